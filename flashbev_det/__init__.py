@@ -1,0 +1,1 @@
+"""Bird's-eye-view perception on nuScenes. The `flashbev` command is the public interface."""

@@ -1,0 +1,32 @@
+"""Which implementation of an op runs."""
+
+import importlib.util
+import os
+from typing import Literal
+
+import torch
+
+Backend = Literal["fused", "tensorized"]
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+def uses_kernels(backend: str, device: torch.device) -> bool:
+    """Whether `backend` means Triton kernels on `device`: on a GPU, or under Triton's interpreter."""
+    if backend not in ("fused", "tensorized"):
+        raise ValueError(f"backend must be 'fused' or 'tensorized', not {backend!r}")
+    if backend == "tensorized":
+        return False
+    if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        return False
+    if not HAS_TRITON:
+        raise RuntimeError("backend='fused' needs Triton on a GPU: install it, or use 'tensorized'")
+    return True
+
+
+def power_of_two(size: int, limit: int | None = None) -> int:
+    """The least power of two that holds `size`, or `limit` if that is smaller: a kernel's block size."""
+    block = 1
+    while block < size and block != limit:  # Comparisons, unlike bit tricks, also take symbolic sizes.
+        block *= 2
+    return block

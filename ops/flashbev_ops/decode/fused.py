@@ -1,0 +1,32 @@
+"""The decoding kernel as an operator."""
+
+import torch
+from torch import Tensor
+from torch.library import triton_op, wrap_triton
+from triton import cdiv
+
+from flashbev_ops.decode.kernels import decode_kernel
+
+
+@triton_op("flashbev::decode_boxes", mutates_args=())
+def decode_boxes(
+    codes: Tensor, rows: Tensor, cells: Tensor, frame: list[float], reach: list[float]
+) -> tuple[Tensor, Tensor]:
+    """See `flashbev_ops.decode.decode_boxes`; `frame` is the origin and then the cell size."""
+    batch, groups, k = rows.shape
+    boxes = codes.new_empty(batch, groups, k, 9)
+    valid = torch.empty_like(rows, dtype=torch.bool, memory_format=torch.contiguous_format)
+    with torch.cuda.device_of(boxes):
+        wrap_triton(decode_kernel)[(batch, groups, cdiv(k, 128))](
+            codes.contiguous(),
+            rows.contiguous(),
+            cells.contiguous(),
+            boxes,
+            valid,
+            cells.shape[1],
+            k,
+            *frame,
+            *reach,
+            BLOCK=128,
+        )
+    return boxes, valid

@@ -1,0 +1,56 @@
+"""The metric grid of a bird's-eye view."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Axis = tuple[float, float, int]
+
+
+@dataclass(frozen=True)
+class BEVGrid:
+    """A box of voxels. Each axis is (low, high, cells) in metres, sampled at the cells' centres."""
+
+    x: Axis
+    y: Axis
+    z: Axis
+
+    def __post_init__(self) -> None:
+        for name in "xyz":
+            axis = getattr(self, name)
+            if not (
+                len(axis) == 3 and -math.inf < axis[0] < axis[1] < math.inf and 1 <= axis[2] == int(axis[2])
+            ):
+                raise ValueError(
+                    f"grid axis {name} must be (low, high, cells) with low < high and a whole, "
+                    f"positive number of cells, not {axis}"
+                )
+            object.__setattr__(self, name, (float(axis[0]), float(axis[1]), int(axis[2])))
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Cells along x, y and z."""
+        return self.x[2], self.y[2], self.z[2]
+
+    @property
+    def low(self) -> tuple[float, float, float]:
+        """The grid's lowest corner."""
+        return self.x[0], self.y[0], self.z[0]
+
+    @property
+    def cell(self) -> tuple[float, float, float]:
+        """A cell's size along x, y and z."""
+        x, y, z = [(high - low) / cells for low, high, cells in (self.x, self.y, self.z)]
+        return x, y, z
+
+    def centres(
+        self, device: torch.device | None = None, dtype: torch.dtype = torch.float32
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Cell centres along each axis: (X,), (Y,) and (Z,)."""
+        x, y, z = [
+            low + (torch.arange(cells, device=device, dtype=dtype) + 0.5) * cell
+            for low, cell, cells in zip(self.low, self.cell, self.shape, strict=True)
+        ]
+        return x, y, z

@@ -1,0 +1,84 @@
+"""Overlap and non-maximum suppression of rotated boxes in the ground plane."""
+
+import torch
+from torch import Tensor
+
+from flashbev_ops.backend import HAS_TRITON, Backend, uses_kernels
+from flashbev_ops.nms import tensorized
+
+if HAS_TRITON:
+    from flashbev_ops.nms import fused
+
+MAX_BOXES = 32_768  # Their overlap bits take 128 MiB.
+
+
+def rotated_iou(a: Tensor, b: Tensor, backend: Backend = "fused") -> Tensor:
+    """Intersection over union of every pair of boxes, by exact clipping in float32.
+
+    Args:
+        a: (M, 5) of x, y, length, width, yaw. Length lies along the yaw, anticlockwise from +x.
+        b: (K, 5), likewise.
+        backend: "fused", or "tensorized" for the plain PyTorch form.
+
+    Returns:
+        (M, K) float32 in [0, 1], without a gradient. An empty, negative or non-finite box overlaps nothing.
+    """
+    _check_boxes("a", a)
+    _check_boxes("b", b)
+    if a.device != b.device:
+        raise ValueError(f"a is on {a.device} but b is on {b.device}")
+    form = fused if uses_kernels(backend, a.device) else tensorized
+    return form.pairwise_iou(a.detach().float(), b.detach().float())
+
+
+def rotated_nms(boxes: Tensor, scores: Tensor, threshold: float, backend: Backend = "fused") -> Tensor:
+    """Greedy suppression: by falling score, a kept box removes those whose IoU with it exceeds `threshold`.
+
+    Args:
+        boxes: (M, 5), as for `rotated_iou`.
+        scores: (M,). Ties go to the lower index; a box whose score is NaN is dropped.
+        threshold: From 0 to 1.
+        backend: "fused", or "tensorized" for the plain PyTorch form.
+
+    Returns:
+        The kept boxes' indices, int64, best first.
+    """
+    _check_boxes("boxes", boxes)
+    if scores.shape != boxes.shape[:1]:
+        raise ValueError(f"scores must be ({len(boxes)},), one for each box, not {tuple(scores.shape)}")
+    if scores.device != boxes.device:
+        raise ValueError(f"scores is on {scores.device} but boxes is on {boxes.device}")
+    if not 0 <= threshold <= 1:
+        raise ValueError(f"threshold must be between 0 and 1, not {threshold}")
+    scores, order = scores.sort(descending=True, stable=True)
+    ranked = boxes.detach().float()[order]
+    kept = suppress(ranked[None], ~scores.isnan()[None], threshold, len(boxes), backend)[0]
+    return order[kept[kept >= 0]]
+
+
+def suppress(boxes: Tensor, valid: Tensor, threshold: float, limit: int, backend: Backend) -> Tensor:
+    """Greedy suppression within each of S ranked sets, with static shapes.
+
+    Args:
+        boxes: (S, K, 5) float32 of x, y, length, width, yaw, best first.
+        valid: (S, K) bool; the others take no part.
+        threshold: The IoU above which the later box of a pair is removed.
+        limit: How many survivors to keep in a set.
+        backend: "fused" or "tensorized".
+
+    Returns:
+        (S, limit) int32: the survivors' places in their set, in order, then -1.
+    """
+    form = fused if uses_kernels(backend, boxes.device) else tensorized
+    if boxes.numel() == 0:
+        return torch.full((len(boxes), limit), -1, dtype=torch.int32, device=boxes.device)
+    return form.suppress(boxes, valid, threshold, limit)
+
+
+def _check_boxes(name: str, boxes: Tensor) -> None:
+    if not isinstance(boxes, Tensor) or not boxes.is_floating_point():
+        raise TypeError(f"{name} must be a floating-point tensor")
+    if boxes.ndim != 2 or boxes.shape[1] != 5:
+        raise ValueError(f"{name} must be (M, 5) of x, y, length, width, yaw, not {tuple(boxes.shape)}")
+    if len(boxes) > MAX_BOXES:
+        raise ValueError(f"{name} has {len(boxes):,} boxes; the limit is {MAX_BOXES:,}")

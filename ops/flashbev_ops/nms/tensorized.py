@@ -1,0 +1,91 @@
+"""Rotated overlap and greedy suppression in plain PyTorch.
+
+One box is moved into the other's frame, where that one is the rectangle |x| <= p, |y| <= q. Clamping
+the moved outline to the rectangle gives a closed curve around exactly the intersection, whose area
+is the integral of x dy along it. That needs no vertex lists and has no special case at shared edges.
+"""
+
+import torch
+from torch import Tensor
+
+_BLOCK_PAIRS = 1 << 21  # Pairs in memory at once.
+
+
+def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
+    """(..., M, 5) and (..., K, 5) to (..., M, K)."""
+    iou = a.new_zeros(*a.shape[:-1], b.shape[-2])
+    step = _block_rows(b)
+    for start in range(0, a.shape[-2], step):
+        first, second = a[..., start : start + step, None, :], b[..., None, :, :]
+        reach = (first[..., 2].hypot(first[..., 3]) + second[..., 2].hypot(second[..., 3])) / 2
+        near = (first[..., 0] - second[..., 0]).hypot(first[..., 1] - second[..., 1]) < reach
+        pairs = near.nonzero(as_tuple=True)
+        first, second = torch.broadcast_tensors(first, second)
+        iou[..., start : start + step, :][pairs] = _iou(first[pairs], second[pairs])
+    return iou
+
+
+def suppress(boxes: Tensor, valid: Tensor, threshold: float, limit: int) -> Tensor:
+    """See `flashbev_ops.nms.suppress`. Overlaps come from the device; the greedy pass runs on the host."""
+    boxes = boxes.masked_fill(~valid[..., None], torch.nan)
+    alive = valid.to("cpu", copy=True)
+    step = _block_rows(boxes)
+    for start in range(0, boxes.shape[1], step):
+        later = alive[:, start:]
+        overlaps = pairwise_iou(boxes[:, start : start + step], boxes[:, start:]) > threshold
+        overlaps = overlaps.triu(1).cpu()
+        for row in overlaps.any(2).any(0).nonzero().flatten().tolist():
+            later &= ~(overlaps[:, row] & later[:, row, None])
+    kept = torch.full((len(boxes), limit), -1, dtype=torch.int32)
+    for places, survivors in zip(kept, alive, strict=True):
+        found = survivors.nonzero().flatten()[:limit]
+        places[: len(found)] = found
+    return kept.to(boxes.device)
+
+
+def _block_rows(boxes: Tensor) -> int:
+    return max(1, _BLOCK_PAIRS // max(1, boxes[..., 0].numel()))
+
+
+def _iou(a: Tensor, b: Tensor) -> Tensor:
+    """(P, 5) and (P, 5) to (P,)."""
+    dx, dy = a[:, 0] - b[:, 0], a[:, 1] - b[:, 1]
+    x = b[:, 4].cos() * dx + b[:, 4].sin() * dy
+    y = b[:, 4].cos() * dy - b[:, 4].sin() * dx
+    # The difference of the yaws, so that equal yaws give an exact 0 however thin the boxes are.
+    cos, sin = (a[:, 4] - b[:, 4]).cos(), (a[:, 4] - b[:, 4]).sin()
+    length, width, p, q = a[:, 2] / 2, a[:, 3] / 2, b[:, 2] / 2, b[:, 3] / 2
+
+    along = torch.stack([length, -length, -length, length])
+    across = torch.stack([width, width, -width, -width])
+    xs, ys = x + (cos * along - sin * across), y + (sin * along + cos * across)
+    area = _edge_integral(xs, ys, xs.roll(-1, 0), ys.roll(-1, 0), p, q).sum(0)
+
+    # Separated boxes give an exact 0, rather than what rounding leaves of the integral.
+    meet = (x.abs() < p + cos.abs() * length + sin.abs() * width) & (
+        y.abs() < q + sin.abs() * length + cos.abs() * width
+    )
+    meet &= ((cos * x + sin * y).abs() < length + cos.abs() * p + sin.abs() * q) & (
+        (cos * y - sin * x).abs() < width + sin.abs() * p + cos.abs() * q
+    )
+    meet &= (length > 0) & (width > 0) & (p > 0) & (q > 0)
+    area_a, area_b = a[:, 2] * a[:, 3], b[:, 2] * b[:, 3]
+    area = area.minimum(area_a.minimum(area_b))
+    iou = area / (area_a + area_b - area)
+    return torch.where(meet & (iou > 0), iou.clamp(max=1), 0.0)
+
+
+def _edge_integral(x0: Tensor, y0: Tensor, x1: Tensor, y1: Tensor, p: Tensor, q: Tensor) -> Tensor:
+    """The integral of clamp(x) d clamp(y) from (x0, y0) to (x1, y1)."""
+    bottom, top = y0.clamp(-q, q), y1.clamp(-q, q)
+    enter = x0 + _fraction(bottom, y0, y1) * (x1 - x0)
+    leave = x0 + _fraction(top, y0, y1) * (x1 - x0)
+    left, right = enter.clamp(-p, p), leave.clamp(-p, p)
+    # Clamped x is constant, then linear from `start` to `stop`, then constant again.
+    start, stop = _fraction(left, enter, leave), _fraction(right, enter, leave)
+    return (top - bottom) * (right + (left - right) * (start + stop) / 2)
+
+
+def _fraction(value: Tensor, start: Tensor, stop: Tensor) -> Tensor:
+    """Where `value` lies from `start` (0) to `stop` (1), clamped."""
+    return ((value - start) / torch.where(stop == start, 1.0, stop - start)).clamp(0, 1)

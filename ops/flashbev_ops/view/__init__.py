@@ -1,0 +1,102 @@
+"""The FlashBEV view transform: camera features to a bird's-eye view."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from flashbev_ops.backend import HAS_TRITON, Backend, uses_kernels
+from flashbev_ops.grid import BEVGrid
+from flashbev_ops.view import gather, tensorized
+
+if HAS_TRITON:
+    from flashbev_ops.view import fused
+
+Height = Literal["sum", "stack"]
+
+MAX_CAMERAS = 64  # The kernels keep the cameras that see a tile in one 64-bit word.
+
+
+def view_transform(
+    features: Tensor | Sequence[Tensor],
+    projections: Tensor | Sequence[Tensor],
+    grid: BEVGrid,
+    height: Height = "sum",
+    margin: float = 0.5,
+    backend: Backend = "fused",
+) -> Tensor:
+    """Sample each voxel's centre in the cameras that see it, and take their mean.
+
+    A camera sees a voxel if its depth is positive, `-margin < u < W - 1 + margin`, and likewise v.
+    Sampling is bilinear, with zeros outside the map. Geometry and sums are at least float32,
+    whatever the features' dtype, autocast and TF32 say. A NaN or all-zero matrix sees nothing.
+
+    Args:
+        features: (B, N, C, H, W) in any strides; channels-last is fastest. float32, float16 or
+            bfloat16, or float64 outside the kernels. A sequence is a pyramid, whose levels may
+            differ in H and W; their results are added.
+        projections: (B, N, 3, 4), from grid metres to homogeneous feature pixels (u, v, 1) * depth,
+            with pixel centres at integers. One for each level. They receive no gradient.
+        grid: The voxels.
+        height: "sum" adds a column's voxels; "stack" keeps them.
+        margin: How far past the outermost pixel centres a camera sees, from 0 to 1.
+        backend: "fused", or "tensorized" for the plain PyTorch form of the same sum.
+
+    Returns:
+        (B, C, X, Y) for "sum" or (B, C, Z, X, Y) for "stack", in the features' dtype, and zero where
+        no camera sees. The fused result is channels-last in memory.
+    """
+    levels, matrices = _as_levels("features", features), _as_levels("projections", projections)
+    _check_levels(levels, matrices)
+    if not isinstance(grid, BEVGrid):
+        raise TypeError(f"grid must be a BEVGrid, not {type(grid).__name__}")
+    if height not in ("sum", "stack"):
+        raise ValueError(f"height must be 'sum' or 'stack', not {height!r}")
+    if not 0 <= margin <= 1:
+        raise ValueError(f"margin must be between 0 and 1, not {margin}")
+
+    kernels = uses_kernels(backend, levels[0].device)
+    if kernels and levels[0].dtype == torch.float64:
+        raise TypeError("features in float64 need backend='tensorized' on a GPU")
+    precision = torch.promote_types(levels[0].dtype, torch.float32)
+    matrices = [matrix.to(precision) for matrix in matrices]
+    stack = height == "stack"
+    if backend == "tensorized":
+        return tensorized.view_transform(levels, matrices, grid, stack, margin)
+    op = fused.view_transform if kernels else gather.view_transform
+    volume = op(levels, matrices, [*grid.x, *grid.y, *grid.z], stack, margin)
+    return volume.movedim(-1, 1)
+
+
+def _as_levels(name: str, value: Tensor | Sequence[Tensor]) -> list[Tensor]:
+    levels = list(value) if isinstance(value, Sequence) else [value]
+    if not levels or not all(isinstance(level, Tensor) for level in levels):
+        raise TypeError(f"{name} must be a tensor or a non-empty sequence of tensors")
+    return levels
+
+
+def _check_levels(levels: list[Tensor], matrices: list[Tensor]) -> None:
+    if len(levels) != len(matrices):
+        raise ValueError(f"features has {len(levels)} levels but projections has {len(matrices)}")
+    first = levels[0]
+    for level, matrix in zip(levels, matrices, strict=True):
+        shape = tuple(level.shape)
+        if level.ndim != 5 or 0 in shape[1:]:
+            raise ValueError(f"features must be (B, N, C, H, W), where only B may be 0, not {shape}")
+        if shape[1] > MAX_CAMERAS:
+            raise ValueError(f"features has {shape[1]} cameras; the limit is {MAX_CAMERAS}")
+        if level.dtype not in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
+            raise TypeError(f"features must be float32, float16, bfloat16 or float64, not {level.dtype}")
+        if (shape[:3], level.dtype, level.device) != (tuple(first.shape[:3]), first.dtype, first.device):
+            raise ValueError("every level of features must have the same B, N, C, dtype and device")
+        if matrix.shape != (*shape[:2], 3, 4):
+            raise ValueError(f"projections must be {(*shape[:2], 3, 4)}, not {tuple(matrix.shape)}")
+        if matrix.dtype not in (torch.float32, torch.float64):
+            raise TypeError(
+                f"projections must be float32 or float64, not {matrix.dtype}: compute them outside autocast"
+            )
+        if matrix.device != level.device:
+            raise ValueError(f"projections is on {matrix.device} but features is on {level.device}")
+        if matrix.requires_grad and torch.is_grad_enabled():
+            raise ValueError("projections requires a gradient, which this op does not provide: detach it")

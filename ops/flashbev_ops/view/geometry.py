@@ -1,0 +1,89 @@
+"""Triton functions for what a camera sees, shared by the forward and backward kernels.
+
+`matrices` points at one sample's (N, 3, 4) projections. A set of cameras is a word with a bit each.
+`view` is (low, u_high, v_high): the open interval of pixel positions that a camera sees.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def centre(index: tl.tensor, low: tl.constexpr, cell: tl.constexpr) -> tl.tensor:
+    return low + (index + 0.5) * cell
+
+
+@triton.jit
+def first_camera(cameras: tl.tensor) -> tl.tensor:
+    """The position of the lowest set bit, read from its exponent as a float."""
+    return (((cameras & -cameras).to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255) - 127
+
+
+@triton.jit
+def load_row(row: tl.tensor) -> tuple:
+    return tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
+
+
+@triton.jit
+def load_matrix(matrices: tl.tensor, camera: tl.tensor) -> tuple:
+    matrix = matrices + camera * 12
+    return load_row(matrix), load_row(matrix + 4), load_row(matrix + 8)
+
+
+@triton.jit
+def apply_row(row: tuple, x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
+    # Explicit FMAs round alike wherever this is inlined, so a camera that samples is also counted.
+    return tl.fma(row[2], z, tl.fma(row[1], y, tl.fma(row[0], x, row[3])))
+
+
+@triton.jit
+def project(matrix: tuple, x: tl.tensor, y: tl.tensor, z: tl.tensor, view: tuple) -> tuple:
+    """A point's pixel (u, v) and whether it is seen. NaN fails every comparison."""
+    depth = apply_row(matrix[2], x, y, z)
+    u = apply_row(matrix[0], x, y, z) / depth
+    v = apply_row(matrix[1], x, y, z) / depth
+    return u, v, (depth > 0) & (u > view[0]) & (u < view[1]) & (v > view[0]) & (v < view[2])
+
+
+@triton.jit
+def camera_share(
+    matrices: tl.tensor,
+    others: tl.tensor,
+    seen: tl.tensor,
+    x: tl.tensor,
+    y: tl.tensor,
+    z: tl.tensor,
+    view: tuple,
+) -> tl.tensor:
+    """One camera's weight in the mean at a point that it sees, given the `others` that may."""
+    count = tl.full(seen.shape, 1.0, tl.float32)
+    while others != 0:
+        count += project(load_matrix(matrices, first_camera(others)), x, y, z, view)[2].to(tl.float32)
+        others &= others - 1
+    return 1.0 / count
+
+
+@triton.jit
+def _reaches(row: tuple, depth: tuple, sign: tl.constexpr, edge: tl.tensor, box: tuple) -> tl.tensor:
+    """Whether `sign * (pixel - edge) * depth`, which is linear in the point, is positive in `box`."""
+    # A sixteenth of a pixel outweighs rounding: a camera too many costs time, one too few is wrong.
+    edge = edge - sign * 0.0625
+    best = sign * (row[3] - edge * depth[3])
+    for axis in tl.static_range(3):
+        slope = sign * (row[axis] - edge * depth[axis])
+        best += tl.maximum(slope * box[axis][0], slope * box[axis][1])
+    return best > 0
+
+
+@triton.jit
+def cameras_near(
+    matrices: tl.tensor, box: tuple, view: tuple, N: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tensor:
+    """The cameras whose frustum may meet `box`, which is a (low, high) pair for x, y and z."""
+    camera = tl.arange(0, BLOCK_N)
+    u, v, depth = load_matrix(matrices, tl.minimum(camera, N - 1))
+    near = _reaches(u, depth, 1, view[0], box) & _reaches(u, depth, -1, view[1], box)
+    near &= _reaches(v, depth, 1, view[0], box) & _reaches(v, depth, -1, view[2], box)
+    near &= camera < N
+    word: tl.constexpr = tl.int64 if N > 32 else tl.int32
+    return tl.sum(near.to(word) << camera.to(word))

@@ -1,0 +1,262 @@
+"""Triton kernels of the view transform.
+
+Both work on tiles of (CHUNKS, ..., voxels, LANES) with CHUNKS * LANES channels. LANES fill a
+128-byte cache line, so eight threads share a voxel and a warp holds four; the chunks fall to the
+same threads, which therefore compute a voxel's geometry once for all of them.
+"""
+
+import triton
+import triton.language as tl
+
+from flashbev_ops.view.geometry import (
+    apply_row,
+    camera_share,
+    cameras_near,
+    centre,
+    first_camera,
+    load_matrix,
+    project,
+)
+
+
+@triton.jit
+def _split(index: tl.tensor, size: tl.constexpr) -> tuple:
+    return index // size, index % size
+
+
+@triton.jit
+def _span(first: tl.tensor, count: tl.constexpr, low: tl.constexpr, cell: tl.constexpr) -> tuple:
+    return centre(first, low, cell), centre(first + (count - 1), low, cell)
+
+
+@triton.jit
+def _window(position: tl.tensor, size: tl.tensor) -> tuple:
+    """Two adjacent pixels inside the map, as the first's index and both bilinear weights.
+
+    At a border the window slides inwards and its far pixel weighs nothing, so loads need no mask.
+    """
+    first = tl.maximum(tl.minimum(tl.floor(position), size - 2.0), 0.0)
+    near = tl.maximum(1.0 - tl.abs(position - first), 0.0)
+    far = tl.where(size > 1, tl.maximum(1.0 - tl.abs(position - (first + 1.0)), 0.0), 0.0)
+    return first.to(tl.int32), near, far
+
+
+@triton.jit
+def _load_channels(pointer: tl.tensor, inside: tl.tensor, WHOLE: tl.constexpr) -> tl.tensor:
+    return (tl.load(pointer) if WHOLE else tl.load(pointer, inside, 0.0)).to(tl.float32)
+
+
+@triton.jit
+def gather_kernel(
+    features: tl.tensor,  # (B, N, H, W, C), with adjacent channels
+    projections: tl.tensor,  # (B, N, 3, 4)
+    partial: tl.tensor,  # like `out`: the sum of the pyramid's earlier levels, if ADD
+    out: tl.tensor,  # (B, Z / HEIGHTS, X, Y, C)
+    stride_b: tl.tensor, stride_n: tl.tensor, stride_h: tl.tensor, stride_w: tl.tensor,
+    H: tl.tensor, W: tl.tensor,
+    N: tl.constexpr, C: tl.constexpr, MARGIN: tl.constexpr,
+    X: tl.constexpr, Y: tl.constexpr, Z: tl.constexpr,
+    LOW_X: tl.constexpr, LOW_Y: tl.constexpr, LOW_Z: tl.constexpr,
+    CELL_X: tl.constexpr, CELL_Y: tl.constexpr, CELL_Z: tl.constexpr,
+    BLOCK_N: tl.constexpr, CHUNKS: tl.constexpr, LANES: tl.constexpr,
+    TILE_X: tl.constexpr, TILE_Y: tl.constexpr,
+    HEIGHTS: tl.constexpr,  # how many are summed: Z or 1
+    ADD: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program sums a tile of neighbouring columns, whose taps mostly share pixels in the L1 cache."""
+    rest, tile_y = _split(tl.program_id(0), (Y + TILE_Y - 1) // TILE_Y)
+    rest, tile_x = _split(rest, (X + TILE_X - 1) // TILE_X)
+    layer, block_c = _split(rest, (C + CHUNKS * LANES - 1) // (CHUNKS * LANES))
+    sample, block_z = _split(layer, Z // HEIGHTS)
+
+    cell = tl.arange(0, TILE_X * TILE_Y)[None, :, None]
+    ix, iy = tile_x * TILE_X + cell // TILE_Y, tile_y * TILE_Y + cell % TILE_Y
+    x, y = centre(ix, LOW_X, CELL_X), centre(iy, LOW_Y, CELL_Y)
+    channel = (block_c * CHUNKS + tl.arange(0, CHUNKS)[:, None, None]) * LANES + tl.arange(0, LANES)[
+        None, None, :
+    ]
+    WHOLE: tl.constexpr = C % (CHUNKS * LANES) == 0
+
+    matrices = projections + sample.to(tl.int64) * (N * 12)
+    view = (-MARGIN, W - 1.0 + MARGIN, H - 1.0 + MARGIN)
+    box = (
+        _span(tile_x * TILE_X, TILE_X, LOW_X, CELL_X),
+        _span(tile_y * TILE_Y, TILE_Y, LOW_Y, CELL_Y),
+        _span(block_z * HEIGHTS, HEIGHTS, LOW_Z, CELL_Z),
+    )
+    cameras = cameras_near(matrices, box, view, N, BLOCK_N)
+    right, down = stride_w * (W > 1), stride_h * (H > 1)
+
+    total = tl.zeros((CHUNKS, TILE_X * TILE_Y, LANES), tl.float32)
+    pending = cameras
+    while pending != 0:
+        camera = first_camera(pending)
+        others = cameras ^ (pending & -pending)
+        pending &= pending - 1
+        matrix = load_matrix(matrices, camera)
+        image = features + sample.to(tl.int64) * stride_b + camera.to(tl.int64) * stride_n
+        for iz in range(HEIGHTS):
+            z = centre(block_z * HEIGHTS + iz, LOW_Z, CELL_Z)
+            u, v, seen = project(matrix, x, y, z, view)
+            column, left_weight, right_weight = _window(tl.where(seen, u, 0.0), W)
+            row, top_weight, bottom_weight = _window(tl.where(seen, v, 0.0), H)
+            tap = image + row.to(tl.int64) * stride_h + column.to(tl.int64) * stride_w
+            top_left = _load_channels(tap + channel, channel < C, WHOLE)
+            top_right = _load_channels(tap + right + channel, channel < C, WHOLE)
+            bottom_left = _load_channels(tap + down + channel, channel < C, WHOLE)
+            bottom_right = _load_channels(tap + down + right + channel, channel < C, WHOLE)
+            share = camera_share(matrices, others, seen, x, y, z, view)
+            top_weight, bottom_weight = top_weight * share, bottom_weight * share
+            added = total + top_left * (top_weight * left_weight) + top_right * (top_weight * right_weight)
+            added = (
+                added
+                + bottom_left * (bottom_weight * left_weight)
+                + bottom_right * (bottom_weight * right_weight)
+            )
+            total = tl.where(seen, added, total)
+
+    offset = ((layer.to(tl.int64) * X + ix) * Y + iy) * C + channel
+    inside = (ix < X) & (iy < Y) & (channel < C)
+    if ADD:
+        total += tl.load(partial + offset, inside)
+    tl.store(out + offset, total, inside)
+
+
+@triton.jit
+def _drift(matrix: tuple, x: tl.tensor, y: tl.tensor, z: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """How fast a point's pixel moves as the point moves along `axis`, times its squared depth."""
+    depth = apply_row(matrix[2], x, y, z)
+    du = matrix[0][axis] * depth - apply_row(matrix[0], x, y, z) * matrix[2][axis]
+    dv = matrix[1][axis] * depth - apply_row(matrix[1], x, y, z) * matrix[2][axis]
+    return tl.abs(du) + tl.abs(dv)
+
+
+@triton.jit
+def _tap(position: tl.tensor, parity: tl.tensor, size: tl.tensor) -> tuple:
+    """The even or the odd one of a position's two pixels, its weight, and whether it is in the map."""
+    low = tl.floor(position).to(tl.int32)
+    index = low + ((low ^ parity) & 1)
+    return index, 1.0 - tl.abs(position - index.to(tl.float32)), (index >= 0) & (index < size)
+
+
+@triton.jit
+def _flush(
+    image: tl.tensor, pixel: tl.tensor, channel: tl.tensor, value: tl.tensor, due: tl.tensor, C: tl.constexpr
+) -> None:
+    pointer = image + pixel.to(tl.int64) * C + channel
+    tl.atomic_add(
+        pointer, value.to(image.dtype.element_ty), due & (pixel >= 0) & (channel < C), sem="relaxed"
+    )
+
+
+@triton.jit
+def scatter_kernel(
+    grad: tl.tensor,  # (B, Z, X, Y, C) in any strides; 0 along Z for a sum over height
+    projections: tl.tensor,  # (B, N, 3, 4)
+    scales: tl.tensor,  # (B, C): from gradient to fixed point, if FIXED_POINT
+    out: tl.tensor,  # (B, N, H, W, C), zeroed: float32, or int64 if FIXED_POINT
+    stride_b: tl.tensor, stride_z: tl.tensor, stride_x: tl.tensor, stride_y: tl.tensor, stride_c: tl.tensor,
+    H: tl.tensor, W: tl.tensor,
+    N: tl.constexpr, C: tl.constexpr, MARGIN: tl.constexpr,
+    X: tl.constexpr, Y: tl.constexpr, Z: tl.constexpr,
+    LOW_X: tl.constexpr, LOW_Y: tl.constexpr, LOW_Z: tl.constexpr,
+    CELL_X: tl.constexpr, CELL_Y: tl.constexpr, CELL_Z: tl.constexpr,
+    BLOCK_N: tl.constexpr, CHUNKS: tl.constexpr, LANES: tl.constexpr,
+    TILE: tl.constexpr, LINES: tl.constexpr, HEIGHTS: tl.constexpr,
+    FIXED_POINT: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program walks a strip of LINES x TILE cells, to and fro, at HEIGHTS heights at once.
+
+    Atomics bound this pass, and cells along a viewing ray share pixels. So each square tile is cut
+    into strips along the axis nearer to the ray, and a walk sums into four slots, one for each
+    parity of (row, column). A slot is written out only when its pixel changes.
+    """
+    rest, block_z = _split(tl.program_id(0), (Z + HEIGHTS - 1) // HEIGHTS)
+    rest, strip = _split(rest, TILE // LINES)
+    rest, tile_y = _split(rest, (Y + TILE - 1) // TILE)
+    rest, tile_x = _split(rest, (X + TILE - 1) // TILE)
+    sample, block_c = _split(rest, (C + CHUNKS * LANES - 1) // (CHUNKS * LANES))
+
+    chunk = block_c * CHUNKS + tl.arange(0, CHUNKS)[:, None, None, None]
+    channel = chunk * LANES + tl.arange(0, LANES)[None, None, None, :]
+    slot = tl.arange(0, 4)[None, :, None, None]
+    iz = block_z * HEIGHTS + tl.arange(0, HEIGHTS)[None, None, :, None]
+    z = centre(iz, LOW_Z, CELL_Z)
+    WHOLE: tl.constexpr = C % (CHUNKS * LANES) == 0
+    source = grad + sample.to(tl.int64) * stride_b + tl.minimum(iz, Z - 1).to(tl.int64) * stride_z
+    source += channel.to(tl.int64) * stride_c
+    if FIXED_POINT:
+        scale = _load_channels(scales + sample.to(tl.int64) * C + channel, channel < C, WHOLE)
+
+    matrices = projections + sample.to(tl.int64) * (N * 12)
+    view = (-MARGIN, W - 1.0 + MARGIN, H - 1.0 + MARGIN)
+    first_x, first_y = tile_x * TILE, tile_y * TILE
+    span_x, span_y = _span(first_x, TILE, LOW_X, CELL_X), _span(first_y, TILE, LOW_Y, CELL_Y)
+    span_z = _span(block_z * HEIGHTS, HEIGHTS, LOW_Z, CELL_Z)
+    # All strips of a tile reach the same choice, from the tile's first camera.
+    cameras = cameras_near(matrices, (span_x, span_y, span_z), view, N, BLOCK_N)
+    guide = load_matrix(matrices, tl.maximum(first_camera(cameras), 0))
+    mid_x, mid_y, mid_z = (
+        (span_x[0] + span_x[1]) / 2,
+        (span_y[0] + span_y[1]) / 2,
+        (span_z[0] + span_z[1]) / 2,
+    )
+    along_x = _drift(guide, mid_x, mid_y, mid_z, 0) * CELL_X < _drift(guide, mid_x, mid_y, mid_z, 1) * CELL_Y
+    first_x += tl.where(along_x, 0, strip * LINES)
+    first_y += tl.where(along_x, strip * LINES, 0)
+    span_x = _span(first_x, tl.where(along_x, TILE, LINES), LOW_X, CELL_X)
+    span_y = _span(first_y, tl.where(along_x, LINES, TILE), LOW_Y, CELL_Y)
+    cameras = cameras_near(matrices, (span_x, span_y, span_z), view, N, BLOCK_N)
+
+    pending = tl.where((first_x < X) & (first_y < Y), cameras, 0)
+    while pending != 0:
+        camera = first_camera(pending)
+        others = cameras ^ (pending & -pending)
+        pending &= pending - 1
+        matrix = load_matrix(matrices, camera)
+        image = out + (sample.to(tl.int64) * N + camera) * H * W * C
+        held = tl.full((1, 4, HEIGHTS, 1), -1, tl.int32)
+        total = tl.zeros((CHUNKS, 4, HEIGHTS, LANES), tl.float32)
+        for step in range(LINES * TILE):
+            line, place = step // TILE, step % TILE
+            place = tl.where(line % 2 == 0, place, TILE - 1 - place)
+            ix, iy = first_x + tl.where(along_x, place, line), first_y + tl.where(along_x, line, place)
+            cell = (
+                tl.minimum(ix, X - 1).to(tl.int64) * stride_x + tl.minimum(iy, Y - 1).to(tl.int64) * stride_y
+            )
+            value = _load_channels(source + cell, channel < C, WHOLE)
+            if FIXED_POINT:
+                value *= scale
+
+            x, y = centre(ix, LOW_X, CELL_X), centre(iy, LOW_Y, CELL_Y)
+            u, v, seen = project(matrix, x, y, z, view)
+            seen &= (ix < X) & (iy < Y) & (iz < Z)
+            column, column_weight, column_inside = _tap(tl.where(seen, u, 0.0), slot, W)
+            row, row_weight, row_inside = _tap(tl.where(seen, v, 0.0), slot // 2, H)
+            pixel = tl.where(seen & column_inside & row_inside, row * W + column, -1)
+            _flush(image, held, channel, total, pixel != held, C)
+            weight = column_weight * row_weight * camera_share(matrices, others, seen, x, y, z, view)
+            total = tl.where(pixel == held, total, 0.0) + weight * value
+            held = pixel
+        _flush(image, held, channel, total, True, C)
+
+
+@triton.jit
+def channels_last_kernel(
+    features: tl.tensor,  # (B, N, C, H, W) in any strides
+    out: tl.tensor,  # (B, N, H, W, C)
+    stride_b: tl.tensor, stride_n: tl.tensor, stride_c: tl.tensor, stride_h: tl.tensor, stride_w: tl.tensor,
+    pixels: tl.tensor, W: tl.tensor,
+    N: tl.constexpr, C: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
+    FLAT: tl.constexpr,  # whether rows follow each other without a gap, which allows wide loads
+) -> None:  # fmt: skip
+    """A tiled transposition."""
+    rest, block_c = _split(tl.program_id(0), (C + BLOCK_C - 1) // BLOCK_C)
+    image, block_p = _split(rest, tl.cdiv(pixels, BLOCK_P))
+    pixel = block_p * BLOCK_P + tl.arange(0, BLOCK_P)[:, None]
+    channel = block_c * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
+    inside = (pixel < pixels) & (channel < C)
+    image, pixel = image.to(tl.int64), pixel.to(tl.int64)
+    offset = pixel * stride_w if FLAT else pixel // W * stride_h + pixel % W * stride_w
+    source = features + image // N * stride_b + image % N * stride_n + channel.to(tl.int64) * stride_c
+    tl.store(out + (image * pixels + pixel) * C + channel, tl.load(source + offset, inside), inside)

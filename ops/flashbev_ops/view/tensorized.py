@@ -1,0 +1,47 @@
+"""The view transform in plain PyTorch, which stores a sample for every camera and voxel."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from flashbev_ops.grid import BEVGrid
+
+
+def project(
+    projections: Tensor, grid: BEVGrid, height: int, width: int, margin: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Every voxel's pixel (u, v) in every camera, and whether it is seen: each (..., Z, X, Y).
+
+    `projections` is (..., 3, 4). Elementwise products keep TF32 and autocast away from the geometry.
+    """
+    x, y, z = grid.centres(projections.device, projections.dtype)
+    by_x, by_y, by_z, offset = projections[..., None, None, None, :].unbind(-1)
+    u, v, depth = (by_x * x[:, None] + (by_y * y + (by_z * z[:, None, None] + offset))).unbind(-4)
+    u, v = u / depth, v / depth
+    seen = (depth > 0) & (u > -margin) & (u < width - 1 + margin) & (v > -margin) & (v < height - 1 + margin)
+    return u, v, seen
+
+
+def view_transform(
+    features: list[Tensor], projections: list[Tensor], grid: BEVGrid, stack: bool, margin: float
+) -> Tensor:
+    """(B, C, Z, X, Y) if `stack`, else (B, C, X, Y); see `flashbev_ops.view_transform`."""
+    total = None
+    for level, matrices in zip(features, projections, strict=True):
+        volume = _camera_mean(level.to(matrices.dtype), matrices, grid, margin)
+        bev = volume if stack else volume.sum(2, dtype=volume.dtype)
+        total = bev if total is None else total + bev
+    assert total is not None
+    return total.to(features[0].dtype)
+
+
+def _camera_mean(features: Tensor, projections: Tensor, grid: BEVGrid, margin: float) -> Tensor:
+    batch, cameras, channels, height, width = features.shape
+    X, Y, Z = grid.shape
+    u, v, seen = project(projections, grid, height, width, margin)
+    position = torch.stack([(2 * u + 1) / width - 1, (2 * v + 1) / height - 1], dim=-1)
+    # Unseen voxels may be at NaN or infinity. Far outside the map, they also cost no taps.
+    position = position.masked_fill(~seen[..., None], -4.0).view(batch * cameras, Z * X, Y, 2)
+    samples = F.grid_sample(features.flatten(0, 1), position, align_corners=False)
+    share = seen.to(features.dtype) / seen.sum(1, keepdim=True).clamp(min=1)
+    return (samples.view(batch, cameras, channels, Z, X, Y) * share[:, :, None]).sum(1)
