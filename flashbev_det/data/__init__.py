@@ -1,0 +1,1 @@
+"""nuScenes as downloaded: its tables, splits and camera samples."""

@@ -1,0 +1,74 @@
+"""Camera samples of one split."""
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import Dataset
+
+from flashbev_det.data.augment import random_ego_warp, random_image_warp
+from flashbev_det.data.images import fit, load_image
+from flashbev_det.data.masks import vehicle_masks
+from flashbev_det.data.settings import DataSettings
+from flashbev_det.data.splits import Split
+from flashbev_det.geometry.batch import CameraBatch, Labels
+from flashbev_ops import BEVGrid
+
+
+class CameraDataset(Dataset[CameraBatch]):
+    """An item is a `CameraBatch` without its first axis."""
+
+    def __init__(self, split: Split, settings: DataSettings, grid: BEVGrid, *, augment: bool) -> None:
+        self.split, self.settings, self.grid, self.augment = split, settings, grid, augment
+        self.first_box = np.searchsorted(split.annotations.boxes.sample, np.arange(len(self) + 1))
+
+    def __len__(self) -> int:
+        return len(self.split.keyframes)
+
+    def __getitem__(self, sample: int) -> CameraBatch:
+        frames, ranges = self.split.keyframes, self.settings.augmentation
+        rng = np.random.default_rng(int(torch.randint(2**62, ())))  # The loader seeds torch in each worker.
+        ego_from_global = np.linalg.inv(frames.global_from_ego[sample])
+        if self.augment:
+            ego_from_global = random_ego_warp(ranges, rng) @ ego_from_global
+
+        height, width = self.settings.image_size
+        images, warps = [], []
+        for file, size in zip(frames.image_file[sample], frames.image_size[sample].tolist(), strict=True):
+            warp = fit(tuple(size), (width, height), self.settings.crop_top)
+            if self.augment:
+                warp = random_image_warp(ranges, (width, height), rng) @ warp
+            images.append(load_image(self.split.root / file.decode(), tuple(size), (width, height), warp))
+            warps.append(warp)
+        camera_from_ego = np.linalg.inv(ego_from_global @ frames.global_from_camera[sample])
+        image_from_ego = np.stack(warps) @ frames.intrinsics[sample] @ camera_from_ego[:, :3]
+        return CameraBatch(
+            images=torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2),
+            image_from_ego=torch.from_numpy(image_from_ego).float(),
+            samples=torch.tensor(sample),
+            labels=self.labels(sample, ego_from_global),
+        )
+
+    def labels(self, sample: int, ego_from_global: np.ndarray) -> Labels:
+        annotations = self.split.annotations[self.first_box[sample] : self.first_box[sample + 1]]
+        boxes, vehicles = annotations.boxes, annotations.is_vehicle
+        cuboids = boxes.cuboids.moved(ego_from_global)
+        vehicle, valid = vehicle_masks(cuboids[vehicles], annotations.is_hidden[vehicles], self.grid)
+        detectable = (boxes.label >= 0) & (boxes.points > 0)
+        arrays = cuboids[detectable].flat().astype(np.float32), boxes.label[detectable], vehicle, valid
+        return Labels(*map(torch.from_numpy, arrays))
+
+
+def collate(items: list[CameraBatch]) -> CameraBatch:
+    images, image_from_ego, samples, labels = map(list, zip(*items, strict=True))
+    boxes, classes, vehicle, valid = map(list, zip(*labels, strict=True))
+    return CameraBatch(
+        torch.stack(images),
+        torch.stack(image_from_ego),
+        torch.stack(samples),
+        Labels(
+            pad_sequence(boxes, batch_first=True),
+            pad_sequence(classes, batch_first=True, padding_value=-1),
+            torch.stack(vehicle),
+            torch.stack(valid),
+        ),
+    )

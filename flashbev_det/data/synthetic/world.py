@@ -1,0 +1,101 @@
+"""Many scenes as one nuScenes root."""
+
+import json
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+from joblib import Parallel, delayed
+from nuscenes.utils import splits
+from PIL import Image
+from tqdm import tqdm
+
+from flashbev_det.classes import ATTRIBUTES
+from flashbev_det.data.index import CAMERAS, LIDAR
+from flashbev_det.data.synthetic.recording import VISIBILITY_LEVELS, Tables, record_scene, token
+from flashbev_det.data.synthetic.shapes import KINDS
+from flashbev_det.errors import require
+
+VERSION = "v1.0-trainval"
+
+
+@dataclass
+class WorldSettings:
+    """configs/generate.yaml describes each key."""
+
+    seed: int
+    train_scenes: int
+    val_scenes: int
+    frames: int
+    image_width: int
+    workers: int
+
+    def __post_init__(self) -> None:
+        limits = {
+            "seed": (0, 2**32 - 1),
+            "train_scenes": (1, len(splits.train)),
+            "val_scenes": (1, len(splits.val)),
+            "frames": (1, 40),
+            "image_width": (64, 1600),
+            "workers": (0, 256),
+        }
+        for name, (low, high) in limits.items():
+            value = getattr(self, name)
+            require(low <= value <= high, f"{name} must be from {low} to {high}, not {value}")
+
+
+def generate_world(root: Path, settings: WorldSettings) -> None:
+    """Scenes take the official splits' names, so that any nuScenes tool finds its train and val."""
+    for name in (VERSION, "samples", "maps"):
+        require(not (root / name).exists(), f"{root / name} exists already: choose another output_dir")
+    for channel in (LIDAR, *CAMERAS):
+        (root / "samples" / channel).mkdir(parents=True)
+
+    names = splits.train[: settings.train_scenes] + splits.val[: settings.val_scenes]
+    record = partial(
+        record_scene, root=root, seed=settings.seed, frames=settings.frames, image_width=settings.image_width
+    )
+    scenes = Parallel(settings.workers or -1, return_as="generator")(delayed(record)(name) for name in names)
+    tables = _vocabulary()
+    for scene in tqdm(scenes, "Generating", len(names), unit="scene", disable=None):
+        for name, records in scene.items():
+            tables.setdefault(name, []).extend(records)
+
+    # The devkit insists on a map for every log. This one marks no drivable area.
+    (root / "maps").mkdir()
+    Image.new("L", (8, 8)).save(root / "maps/blank.png")
+    logs = [log["token"] for log in tables["log"]]
+    tables["map"] = [
+        {
+            "token": token("map"),
+            "category": "semantic_prior",
+            "filename": "maps/blank.png",
+            "log_tokens": logs,
+        }
+    ]
+    (root / VERSION).mkdir()
+    for name, records in tables.items():
+        (root / VERSION / f"{name}.json").write_text(json.dumps(records))
+
+
+def _vocabulary() -> Tables:
+    def named(table: str, names: list[str]) -> list[dict[str, str]]:
+        return [{"token": token(table, name), "name": name, "description": ""} for name in names if name]
+
+    return {
+        "attribute": named("attribute", list(ATTRIBUTES)),
+        "category": named("category", [kind.category for kind in KINDS.values()]),
+        "sensor": [
+            {
+                "token": token("sensor", name),
+                "channel": name,
+                "modality": "lidar" if name == LIDAR else "camera",
+            }
+            for name in (LIDAR, *CAMERAS)
+        ],
+        "visibility": [
+            {"token": str(level), "level": f"v{low}-{high}", "description": f"{low} to {high}% visible"}
+            for level, (low, high) in enumerate(pairwise(VISIBILITY_LEVELS), start=1)
+        ],
+    }

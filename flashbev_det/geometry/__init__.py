@@ -1,0 +1,1 @@
+"""Frames, boxes and the typed data that stages pass to each other."""

@@ -1,0 +1,50 @@
+"""Transforms between frames. They are named `a_from_b`, and quaternions are w, x, y, z."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.spatial.transform import Rotation
+
+
+def rotation_matrices(quaternions: ArrayLike) -> np.ndarray:
+    """(..., 4) of any non-zero length to (..., 3, 3)."""
+    xyzw = np.roll(np.asarray(quaternions, dtype=float), -1, axis=-1)
+    flat = Rotation.from_quat(xyzw.reshape(-1, 4)).as_matrix() if xyzw.size else np.empty(0)
+    return flat.reshape(*xyzw.shape[:-1], 3, 3)
+
+
+def quaternions(rotations: np.ndarray) -> np.ndarray:
+    """(..., 3, 3) to (..., 4)."""
+    flat = Rotation.from_matrix(rotations.reshape(-1, 3, 3)).as_quat() if rotations.size else np.empty(0)
+    return np.roll(flat.reshape(*rotations.shape[:-2], 4), 1, axis=-1)
+
+
+def yaw_matrices(yaw: ArrayLike) -> np.ndarray:
+    """(...) angles, anticlockwise about z, to (..., 3, 3)."""
+    cos, sin = np.cos(yaw), np.sin(yaw)
+    matrices = np.zeros((*np.shape(yaw), 3, 3))
+    matrices[..., 0, 0], matrices[..., 0, 1] = cos, -sin
+    matrices[..., 1, 0], matrices[..., 1, 1] = sin, cos
+    matrices[..., 2, 2] = 1
+    return matrices
+
+
+def headings(rotations: np.ndarray) -> np.ndarray:
+    """The yaw of each (..., 3, 3) matrix's first column, seen from above."""
+    return np.arctan2(rotations[..., 1, 0], rotations[..., 0, 0])
+
+
+def affine(linear: np.ndarray, translation: ArrayLike) -> np.ndarray:
+    """(..., D, D) and (..., D) to the homogeneous (..., D + 1, D + 1)."""
+    matrices = np.zeros((*linear.shape[:-2], linear.shape[-1] + 1, linear.shape[-1] + 1))
+    matrices[..., :-1, :-1], matrices[..., :-1, -1], matrices[..., -1, -1] = linear, translation, 1
+    return matrices
+
+
+def transform(a_from_b: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Apply (..., 4, 4) to (..., 3)."""
+    return rotate(a_from_b, points) + a_from_b[..., :3, 3]
+
+
+def rotate(a_from_b: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """Apply (..., 4, 4) or (..., 3, 3) to the directions (..., 3)."""
+    return (a_from_b[..., :3, :3] @ vectors[..., None])[..., 0]
