@@ -1,0 +1,5 @@
+view_transform: fused
+sparse_conv: fused
+decode: fused
+nms: fused
+row_selective: true

@@ -1,0 +1,22 @@
+# Hydra's own settings, for every verb.
+defaults:
+  - _self_
+  - override hydra/job_logging: stdout
+  - override hydra/hydra_logging: disabled
+
+output_dir: outputs/${hydra:job.config_name}/${now:%Y-%m-%d_%H-%M-%S}
+
+hydra:
+  run:
+    dir: ${output_dir}
+  sweep:
+    dir: ${output_dir}
+  output_subdir: null
+  help:
+    template: |
+      ${hydra.help.header}
+      Settings, with their defaults (change one with key=value):
+
+      $CONFIG
+      ${hydra.help.footer}
+    footer: "Run several values of a key with -m key=a,b. Print the settings of a command with --cfg job."

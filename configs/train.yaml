@@ -1,0 +1,32 @@
+defaults:
+  - program
+  - data: nuscenes
+  - model: camera
+  - ops: fused
+  - trainer: default
+  - _self_
+  - experiment: flashbev_r50
+
+resume: null  # A checkpoint whose run to continue, with its settings.
+init_from: null  # A checkpoint whose weights to start from.
+trusted_targets: []  # Your own classes that a resumed checkpoint may name.
+seed: 0
+tf32: true  # Whether float32 convolutions and matrix products may use TF32.
+checkpoint_every: 1000  # Steps; 0 saves at the end only.
+
+optimizer:  # AdamW on a one-cycle schedule.
+  lr: 5.0e-4  # The peak.
+  weight_decay: 0.01
+  warmup: 0.05  # The share of the steps before the peak.
+
+hydra:
+  help:
+    header: |
+      Train a model. Writes checkpoints/last.ckpt, metrics.json, config.yaml and TensorBoard logs.
+
+        flashbev train experiment=flashbev_r50 data.root=/data/nuscenes
+        flashbev train resume=outputs/train/RUN/checkpoints/last.ckpt
+
+      experiment=  demo, flashbev_r50 (default) or flashbev_r101
+      ops=         fused (default) or tensorized
+      trainer.*    Lightning's Trainer; add an argument that is not listed with +trainer.NAME=

@@ -1,0 +1,33 @@
+"""`flashbev eval`."""
+
+from pathlib import Path
+
+from flashbev_det.cli.program import Config, required, run
+from flashbev_det.data.module import CameraData
+from flashbev_det.data.settings import DataSettings
+from flashbev_det.data.splits import open_dataset
+from flashbev_det.deploy.checkpoint import read_checkpoint
+from flashbev_det.errors import parse_settings
+from flashbev_det.models.ops import Ops
+from flashbev_det.training.module import CameraEvaluation
+from flashbev_det.training.trainer import build_trainer
+
+
+def evaluate(config: Config, output_dir: Path) -> None:
+    ops = parse_settings(Ops, config["ops"], "ops")
+    checkpoint = read_checkpoint(required(config, "checkpoint", "a file written by flashbev train"))
+    trained_on = checkpoint.config["data"]
+    given = {key: value for key, value in config["data"].items() if value is not None}
+    settings = parse_settings(DataSettings, {**trained_on, "version": None, "split": None, **given}, "data")
+    trainer = build_trainer(
+        config["trainer"], tf32=config["tf32"], callbacks=[], logger=False, enable_checkpointing=False
+    )
+    model = checkpoint.model(config["trusted_targets"])
+    index = open_dataset(settings.root, settings.version, preferred=trained_on["version"])
+    data = CameraData(index, settings, model.grid, training=False)
+    trainer.validate(CameraEvaluation(model, ops, data.val_split, output_dir), data, verbose=False)
+    trainer.print(f"Outputs: {output_dir}")
+
+
+if __name__ == "__main__":
+    run("eval", evaluate)

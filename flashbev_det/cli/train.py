@@ -1,0 +1,94 @@
+"""`flashbev train`."""
+
+from pathlib import Path
+
+from omegaconf import OmegaConf
+from pytorch_lightning import Trainer, seed_everything
+from pytorch_lightning.callbacks import LearningRateMonitor, ModelCheckpoint
+from pytorch_lightning.loggers import TensorBoardLogger
+
+from flashbev_det.cli.program import Config, overridden_keys, required, run, with_overrides
+from flashbev_det.data.module import CameraData
+from flashbev_det.data.settings import DataSettings
+from flashbev_det.data.splits import open_dataset
+from flashbev_det.deploy.checkpoint import Checkpoint, build_model, read_checkpoint
+from flashbev_det.errors import parse_settings, require
+from flashbev_det.models import CameraDetector
+from flashbev_det.models.ops import Ops
+from flashbev_det.training.module import CameraTraining
+from flashbev_det.training.optimizer import OptimizerSettings
+from flashbev_det.training.trainer import build_trainer
+
+
+def train(config: Config, output_dir: Path) -> None:
+    resume, init_from, trusted = config.pop("resume"), config.pop("init_from"), config.pop("trusted_targets")
+    resumed = read_checkpoint(resume) if resume else None
+    last = output_dir / "checkpoints" / "last.ckpt"
+    require(
+        not last.exists() or (resumed and resumed.path.samefile(last)),
+        f"{last} exists: continue that run with resume=, or choose another output_dir",
+    )
+    if resumed:
+        config = _resumed_config(resumed, config)
+    required(config, "data.root", "the nuScenes folder, or one from flashbev generate")
+    settings = parse_settings(DataSettings, config["data"], "data")
+    ops = parse_settings(Ops, config["ops"], "ops")
+    optimizer = parse_settings(OptimizerSettings, config["optimizer"], "optimizer")
+    for key in ("seed", "checkpoint_every"):
+        require(type(config[key]) is int and 0 <= config[key] < 2**31, f"{key} must be a whole number from 0")
+    trainer = _trainer(config, last)
+
+    # A resumed run must not replay the order and the augmentation of its first steps.
+    seed_everything(config["seed"] + (resumed.step if resumed else 0), workers=True, verbose=False)
+    index = open_dataset(settings.root, settings.version)
+    model = resumed.model(trusted) if resumed else _new_model(config, init_from)
+    data = CameraData(index, settings, model.grid, training=True)
+    config["data"].update(root=str(index.root.resolve()), version=index.version)
+    if trainer.is_global_zero:
+        OmegaConf.save(config, output_dir / "config.yaml")
+
+    module = CameraTraining(model, ops, data.val_split, output_dir, optimizer, config)
+    trainer.fit(module, data, ckpt_path=resumed.path if resumed else None, weights_only=True)
+    trainer.save_checkpoint(last)
+    if module.validated_step != trainer.global_step:
+        trainer.validate(module, data, verbose=False)
+    trainer.print(f"Checkpoint: {last}")
+
+
+def _resumed_config(checkpoint: Checkpoint, config: Config) -> Config:
+    """The stored run's settings under the command line's. The model and the optimizer cannot change."""
+    merged = with_overrides(checkpoint.config, config)
+    if "experiment" in overridden_keys():
+        merged["model"] = config["model"]
+    for section in ("model", "optimizer"):
+        require(
+            merged[section] == checkpoint.config[section],
+            f"resume= keeps the {section} settings of {checkpoint.path}; to change them, use init_from=",
+        )
+    return merged
+
+
+def _new_model(config: Config, init_from: str | None) -> CameraDetector:
+    start = read_checkpoint(init_from) if init_from else None
+    model = build_model(config["model"], pretrained=start is None)
+    if start:
+        start.load_into(model)
+    return model
+
+
+def _trainer(config: Config, last: Path) -> Trainer:
+    steps, epochs = config["trainer"]["max_steps"], config["trainer"]["max_epochs"]
+    require(
+        steps != -1 or epochs not in (None, -1), "the schedule needs trainer.max_steps or trainer.max_epochs"
+    )
+    saver = ModelCheckpoint(
+        last.parent, last.stem, every_n_train_steps=config["checkpoint_every"], enable_version_counter=False
+    )
+    logger = TensorBoardLogger(last.parent.parent, name="tensorboard", version="", default_hp_metric=False)
+    return build_trainer(
+        config["trainer"], tf32=config["tf32"], callbacks=[saver, LearningRateMonitor()], logger=logger
+    )
+
+
+if __name__ == "__main__":
+    run("train", train)

@@ -1,0 +1,110 @@
+"""Checkpoints: tensors and plain data, with the settings that rebuild the model.
+
+A checkpoint is Lightning's dictionary, plus `flashbev`: {"format": FORMAT, "config": the run's settings}.
+"""
+
+import json
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+from torch import Tensor, nn
+
+from flashbev_det import models
+from flashbev_det.errors import UserError, require
+
+FORMAT = 1
+
+_OWN_TARGETS = (*(f"flashbev_det.models.{name}" for name in models.__all__), "flashbev_ops.BEVGrid")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    config: dict[str, Any]
+    weights: dict[str, Tensor]
+    step: int
+
+    def model(self, trusted_targets: Sequence[str] = ()) -> models.CameraDetector:
+        """The stored model. A file can make us build only our own modules and `trusted_targets`."""
+        for target in _targets(self.config["model"]):
+            require(
+                target in (*_OWN_TARGETS, *trusted_targets),
+                f"{self.path} wants to run {target}; if that is your code, add trusted_targets=[{target}]",
+            )
+        model = build_model(self.config["model"], pretrained=False)
+        self.load_into(model)
+        return model
+
+    def load_into(self, model: nn.Module) -> None:
+        """Strict, because one skipped tensor can cost most of the accuracy without any error."""
+        own = model.state_dict()
+        faults = [f"{name} is missing" for name in own if name not in self.weights]
+        for name, value in self.weights.items():
+            if name not in own:
+                faults.append(f"{name} is not in the model")
+            elif value.shape != own[name].shape:
+                faults.append(f"{name} is {tuple(value.shape)}, not {tuple(own[name].shape)}")
+        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+        require(not faults, f"the weights in {self.path} do not fit the model: {'; '.join(faults[:3])}{more}")
+        model.load_state_dict(self.weights)
+
+
+def stamp(config: dict[str, Any]) -> dict[str, Any]:
+    """The entry that makes a Lightning checkpoint one of ours."""
+    return {"flashbev": {"format": FORMAT, "config": config}}
+
+
+def read_checkpoint(file: str) -> Checkpoint:
+    path = Path(file).expanduser()
+    require(path.is_file(), f"the checkpoint {path} is not a file")
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{path} is not a checkpoint of tensors and plain data, so it is not opened"
+        ) from error
+    except Exception as error:  # torch's readers fail on a damaged file in many ways.
+        raise UserError(f"{path} is damaged or is not a checkpoint: {error}") from error
+    try:
+        version = content["flashbev"]["format"]
+        require(
+            version == FORMAT, f"{path} has checkpoint format {version}; this release reads format {FORMAT}"
+        )
+        config = {**content["flashbev"]["config"]}
+        config.update({section: {**config[section]} for section in ("model", "data")})
+        # Hydra would resolve interpolations, which can read the environment or assemble a target.
+        require("${" not in json.dumps(config), f"{path} has an interpolation in its settings")
+        weights = {
+            name.removeprefix("model."): value.detach() for name, value in content["state_dict"].items()
+        }
+        return Checkpoint(path, config, weights, int(content["global_step"]))
+    except (KeyError, IndexError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is not a flashbev-det checkpoint") from error
+
+
+def build_model(config: Mapping[str, Any], *, pretrained: bool = True) -> models.CameraDetector:
+    """Instantiate the resolved `model` config. Without `pretrained`, nothing is downloaded."""
+    # `grid` and `channels` only feed the parts, through interpolation.
+    arguments = {key: value for key, value in config.items() if key not in ("grid", "channels")}
+    if not pretrained and "pretrained" in arguments.get("encoder", {}):
+        arguments["encoder"] = {**arguments["encoder"], "pretrained": False}
+    try:
+        model = instantiate(arguments, _convert_="all")
+    except InstantiationException as error:
+        where = str(error).partition("full_key: ")[2]
+        raise UserError(f"{'model.' + where if where else 'model'}: {error.__cause__ or error}") from error
+    return model.to(memory_format=torch.channels_last)
+
+
+def _targets(node: object) -> Iterator[object]:
+    if isinstance(node, dict) and "_target_" in node:
+        yield node["_target_"]
+    if isinstance(node, dict | list | tuple):
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from _targets(child)

@@ -1,0 +1,1 @@
+"""Vehicle IoU and the nuScenes detection scores, equal to the published protocols."""

@@ -1,0 +1,89 @@
+"""The metrics as torchmetrics classes.
+
+States keep a row for each sample, so that one which a distributed sampler repeats counts once.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
+
+from flashbev_det.geometry.batch import Detections
+from flashbev_det.geometry.boxes import GroundTruth
+from flashbev_det.metrics.scoring import score_detections
+from flashbev_det.metrics.submission import CAMERA_META, Submission, to_world
+
+
+class _BySample(Metric):
+    full_state_update = False
+
+    def __init__(self, *states: str) -> None:
+        super().__init__()
+        for state in ("samples", *states):
+            self.add_state(state, [], dist_reduce_fx="cat")
+
+    def _append(self, **rows: Tensor) -> None:
+        for state, value in rows.items():
+            getattr(self, state).append(value)
+
+    def _rows(self, *states: str) -> list[np.ndarray]:
+        """The distinct samples in order, and each state's rows for them."""
+        samples, *rest = [dim_zero_cat(getattr(self, state)).cpu().numpy() for state in ("samples", *states)]
+        samples, first = np.unique(samples, return_index=True)
+        return [samples, *(rows[first] for rows in rest)]
+
+
+class VehicleIoU(_BySample):
+    """Intersection and union, each summed over the split. It is NaN without any vehicle cell."""
+
+    higher_is_better = True
+
+    def __init__(self) -> None:
+        super().__init__("cells")
+
+    def update(self, samples: Tensor, logits: Tensor, vehicle: Tensor, valid: Tensor) -> None:
+        """All but `samples` (B,) are (B, X, Y)."""
+        both, either = (logits > 0) & vehicle, (logits > 0) | vehicle
+        self._append(
+            samples=samples, cells=torch.stack([both & valid, either & valid, both, either], 1).sum((2, 3))
+        )
+
+    def compute(self) -> dict[str, float]:
+        both_valid, either_valid, both, either = self._rows("cells")[1].sum(0).tolist()
+        return {
+            "vehicle_iou": both_valid / either_valid if either_valid else np.nan,
+            "vehicle_iou_all": both / either if either else np.nan,
+        }
+
+
+class DetectionScore(_BySample):
+    """mAP, NDS and the five errors, over the samples that it has seen."""
+
+    higher_is_better = True
+
+    def __init__(self, truth: GroundTruth) -> None:
+        super().__init__(*Detections._fields)
+        self.truth = truth
+
+    def update(self, samples: Tensor, detections: Detections) -> None:
+        self._append(samples=samples, **detections._asdict())
+
+    def compute(self) -> dict[str, Any]:
+        submission = self._submission()
+        summary = score_detections(submission.boxes, self.truth, submission.samples)
+        return {**summary, "meta": submission.meta, "samples": len(submission.samples)}
+
+    def submission(self) -> Submission:
+        """Every process must call this, as with `compute`."""
+        with self.sync_context():
+            return self._submission()
+
+    def _submission(self) -> Submission:
+        samples, boxes, scores, classes = self._rows(*Detections._fields)
+        used = classes >= 0
+        owner = samples[used.nonzero()[0]]
+        world = to_world(owner, boxes[used], scores[used], classes[used], self.truth.global_from_ego)
+        return Submission(samples, world, CAMERA_META)

@@ -1,0 +1,57 @@
+"""Scores as `metrics.json`, and as a table for people."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from flashbev_det.metrics.scoring import ERRORS
+
+Report = dict[str, Any]
+
+
+def build_report(
+    scores: dict[str, Any],
+    *,
+    split: str,
+    synthetic: bool,
+    split_samples: int,
+    boxes: int,
+    notes: Sequence[str],
+) -> Report:
+    """Add what a reader needs to judge `scores`, which cover `boxes` detections."""
+    notes = list(notes)
+    if scores["samples"] < split_samples:
+        notes.append(f"Only {scores['samples']} of the {split_samples} samples of {split} are scored.")
+    if not boxes:
+        notes.append("There are no predicted boxes.")
+    if absent := [name for name, count in scores["label_counts"].items() if not count]:
+        notes.append(f"Classes without scored boxes count as AP 0, as in the devkit: {', '.join(absent)}.")
+    return {**scores, "split": split, "synthetic": synthetic, "notes": notes}
+
+
+def write_report(folder: Path, report: Report) -> None:
+    (folder / "metrics.json").write_text(json.dumps(report, indent=2))
+
+
+def format_report(report: Report) -> str:
+    rows = [
+        [name, count, report["mean_dist_aps"][name], *(report["label_tp_errors"][name][e] for e in ERRORS)]
+        for name, count in report["label_counts"].items()
+    ]
+    total = sum(report["label_counts"].values())
+    rows.append(["all", total, report["mean_ap"], *(report["tp_errors"][error] for error in ERRORS)])
+    rows = [[None if value != value else value for value in row] for row in rows]
+    table = tabulate(
+        rows, ["class", "boxes", "AP", "ATE", "ASE", "AOE", "AVE", "AAE"], floatfmt=".3f", missingval="-"
+    )
+
+    totals = [f"mAP {report['mean_ap']:.4f}", f"NDS {report['nd_score']:.4f}"]
+    if "vehicle_iou" in report:
+        totals.append(
+            f"vehicle IoU {report['vehicle_iou']:.4f} ({report['vehicle_iou_all']:.4f} with hidden ones)"
+        )
+    title = f"{'Synthetic ' if report['synthetic'] else ''}{report['split']}, samples: {report['samples']}"
+    return "\n".join([title, table, "   ".join(totals), *(f"Note: {note}" for note in report["notes"])])

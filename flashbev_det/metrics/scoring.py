@@ -1,0 +1,136 @@
+"""The nuScenes detection protocol on flat arrays. It equals the devkit in every figure, ties included."""
+
+import time
+from typing import Any
+
+import numpy as np
+from nuscenes.eval.common.config import config_factory
+from nuscenes.eval.detection.data_classes import DetectionMetrics
+from scipy.spatial import KDTree
+
+from flashbev_det.classes import CLASSES
+from flashbev_det.geometry.boxes import GroundTruth, WorldBoxes
+from flashbev_det.geometry.frames import headings
+
+PROTOCOL = config_factory("detection_cvpr_2019")
+ERRORS = ("trans_err", "scale_err", "orient_err", "vel_err", "attr_err")
+
+_UNDEFINED = {"traffic_cone": ("orient_err", "vel_err", "attr_err"), "barrier": ("vel_err", "attr_err")}
+_RECALLS = np.linspace(0, 1, 101)
+_FIRST_RECALL = round(100 * PROTOCOL.min_recall) + 1
+
+
+def score_detections(detections: WorldBoxes, truth: GroundTruth, samples: np.ndarray) -> dict[str, Any]:
+    """The devkit's summary over `samples`, and `label_counts`: each class's scored annotations.
+
+    Of two detections with one score, the later is matched first.
+    """
+    start = time.perf_counter()
+    labels, found = _scored(truth.boxes, truth, samples), _scored(detections, truth, samples)
+    metrics, counts = DetectionMetrics(PROTOCOL), {}
+    for name in PROTOCOL.class_names:
+        wanted = labels[labels.label == CLASSES.index(name)]
+        own = np.flatnonzero(found.label == CLASSES.index(name))
+        ranked = found[own[np.argsort(found.score[own], kind="stable")[::-1]]]
+        counts[name] = len(wanted)
+        pairs = _near_pairs(ranked, wanted, max(PROTOCOL.dist_ths))
+        for threshold in PROTOCOL.dist_ths:
+            match = _match(*pairs, threshold, len(ranked))
+            metrics.add_label_ap(name, threshold, _average_precision(match, len(wanted)))
+            if threshold == PROTOCOL.dist_th_tp:
+                for error, value in _mean_errors(name, ranked, wanted, match).items():
+                    metrics.add_label_tp(name, error, np.nan if error in _UNDEFINED.get(name, ()) else value)
+    metrics.add_runtime(time.perf_counter() - start)
+    return {**metrics.serialize(), "label_counts": counts}
+
+
+def _scored(boxes: WorldBoxes, truth: GroundTruth, samples: np.ndarray) -> WorldBoxes:
+    """Those of a detection class, within its range, not known to be without points, and not in a rack."""
+    centre = boxes.cuboids.centre
+    offset = centre[:, :2] - truth.global_from_ego[boxes.sample, :2, 3]
+    reach = np.array([PROTOCOL.class_range[name] for name in CLASSES])[boxes.label]
+    keep = (boxes.label >= 0) & (np.linalg.norm(offset, axis=1) < reach) & (boxes.points != 0)
+    keep &= np.isin(boxes.sample, samples)
+
+    racks = truth.boxes[truth.is_rack]
+    cycles = np.flatnonzero(
+        keep & np.isin(boxes.label, [CLASSES.index("bicycle"), CLASSES.index("motorcycle")])
+    )
+    cycle_samples = boxes.sample[cycles]
+    for sample in np.unique(racks.sample):
+        rows = cycles[cycle_samples == sample]
+        keep[rows] = ~racks.cuboids[racks.sample == sample].contain(centre[rows]).any(0)
+    return boxes[keep]
+
+
+def _near_pairs(
+    ranked: WorldBoxes, wanted: WorldBoxes, reach: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Detections, annotations and distances of the pairs within `reach`, in the order that they are tried."""
+    # A third coordinate keeps the samples apart, so that one search serves all.
+    found, labels = (
+        KDTree(np.column_stack([boxes.cuboids.centre[:, :2], boxes.sample * 4 * reach]), balanced_tree=False)
+        for boxes in (ranked, wanted)
+    )
+    pairs = found.sparse_distance_matrix(labels, 1.01 * reach, output_type="ndarray")
+    detection, annotation = pairs["i"], pairs["j"]
+    distance = np.linalg.norm(found.data[detection, :2] - labels.data[annotation, :2], axis=1)
+    order = np.lexsort((annotation, distance, detection))
+    return detection[order], annotation[order], distance[order]
+
+
+def _match(
+    detection: np.ndarray, annotation: np.ndarray, distance: np.ndarray, threshold: float, detections: int
+) -> np.ndarray:
+    """In turn, each detection takes the nearest free annotation under `threshold`, or -1."""
+    near = distance < threshold
+    match, taken = [-1] * detections, set()
+    for found, label in zip(detection[near].tolist(), annotation[near].tolist(), strict=True):
+        if match[found] < 0 and label not in taken:
+            match[found] = label
+            taken.add(label)
+    return np.array(match, dtype=int)
+
+
+def _average_precision(match: np.ndarray, annotations: int) -> float:
+    if not (match >= 0).any():
+        return 0.0
+    hits = np.cumsum(match >= 0)
+    precision = np.interp(_RECALLS, hits / annotations, hits / np.arange(1, len(hits) + 1), right=0)
+    above = np.maximum(precision[_FIRST_RECALL:] - PROTOCOL.min_precision, 0)
+    return float(above.mean()) / (1 - PROTOCOL.min_precision)
+
+
+def _mean_errors(name: str, ranked: WorldBoxes, wanted: WorldBoxes, match: np.ndarray) -> dict[str, float]:
+    """Each error's running mean, averaged over the recalls from 11% to the highest reached."""
+    hit = match >= 0
+    if not hit.any():
+        return dict.fromkeys(ERRORS, 1.0)
+    confidence = np.interp(_RECALLS, np.cumsum(hit) / len(wanted), ranked.score, right=0)
+    confidence = np.trim_zeros(confidence, "b")[_FIRST_RECALL:]
+    if not len(confidence):
+        return dict.fromkeys(ERRORS, 1.0)
+    found = ranked[hit]
+    return {
+        error: float(np.interp(confidence, found.score[::-1], _running_mean(values)[::-1]).mean())
+        for error, values in zip(ERRORS, _pair_errors(name, found, wanted[match[hit]]), strict=True)
+    }
+
+
+def _pair_errors(name: str, found: WorldBoxes, labels: WorldBoxes) -> list[np.ndarray]:
+    a, b = labels.cuboids, found.cuboids
+    common = np.minimum(a.size, b.size).prod(1)
+    period = np.pi if name == "barrier" else 2 * np.pi
+    return [
+        np.linalg.norm(a.centre[:, :2] - b.centre[:, :2], axis=1),
+        1 - common / (a.size.prod(1) + b.size.prod(1) - common),
+        np.abs((headings(a.axes) - headings(b.axes) + period / 2) % period - period / 2),
+        np.linalg.norm(a.velocity[:, :2] - b.velocity[:, :2], axis=1),
+        np.where(labels.attribute == 0, np.nan, labels.attribute != found.attribute),
+    ]
+
+
+def _running_mean(values: np.ndarray) -> np.ndarray:
+    """Skips NaN: 0 before the first known value, and 1 throughout if there is none."""
+    known = np.cumsum(~np.isnan(values))
+    return np.nancumsum(values) / np.maximum(known, 1) if known[-1] else np.ones(len(values))

@@ -1,0 +1,67 @@
+"""The dense network on the bird's-eye view."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+from torchvision.models.resnet import BasicBlock
+
+from flashbev_det.models.layers import conv_block, upsample
+
+
+class BEVDecoder(nn.Module):
+    """SimpleBEV's U-Net of ResNet-18 stages, and its vehicle mask.
+
+    Args:
+        channels: The width of the input, and of the features that come out.
+        widths: Each stage's width. Every stage halves the map.
+        blocks: Residual blocks in a stage.
+    """
+
+    def __init__(self, channels: int, widths: Sequence[int], blocks: int) -> None:
+        super().__init__()
+        stem = nn.Sequential(
+            nn.Conv2d(channels, widths[0], 7, stride=2, padding=3, bias=False),
+            nn.BatchNorm2d(widths[0]),
+            nn.ReLU(inplace=True),
+        )
+        self.down = nn.ModuleList(
+            [nn.Sequential(stem, *[_block(widths[0], widths[0], 1) for _ in range(blocks)])]
+        )
+        for finer, width in zip(widths, widths[1:], strict=False):
+            rest = [_block(width, width, 1) for _ in range(blocks - 1)]
+            self.down.append(nn.Sequential(_block(finer, width, 2), *rest))
+        self.up = nn.ModuleList(map(_UpSkip, widths, [channels, *widths]))
+        self.vehicle = nn.Sequential(conv_block(channels, channels), nn.Conv2d(channels, 1, 1))
+        nn.init.constant_(self.vehicle.get_parameter("1.bias"), -3.0)  # Few cells hold a vehicle.
+
+    def forward(self, bev: Tensor) -> tuple[Tensor, Tensor]:
+        """(B, C, X, Y) to features (B, C, X, Y) and vehicle logits (B, X, Y)."""
+        skips = []
+        for stage in self.down:
+            skips.append(bev)
+            bev = stage(bev)
+        for up in reversed(self.up):
+            bev = up(bev, skips.pop())
+        return bev, self.vehicle(bev)[:, 0]
+
+
+class _UpSkip(nn.Module):
+    def __init__(self, in_channels: int, out_channels: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(in_channels, out_channels, 1, bias=False)
+        self.norm = nn.InstanceNorm2d(out_channels)
+
+    def forward(self, coarse: Tensor, skip: Tensor) -> Tensor:
+        # The 1 x 1 convolution commutes with upsampling, and costs a quarter before it.
+        return skip + self.norm(upsample(self.conv(coarse), skip))
+
+
+def _block(in_channels: int, out_channels: int, stride: int) -> nn.Module:
+    shortcut = None
+    if stride > 1:
+        shortcut = nn.Sequential(
+            nn.Conv2d(in_channels, out_channels, 1, stride, bias=False), nn.BatchNorm2d(out_channels)
+        )
+    block = BasicBlock(in_channels, out_channels, stride, shortcut)
+    nn.init.zeros_(block.bn2.weight)
+    return block

@@ -1,0 +1,53 @@
+"""The image encoder."""
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from flashbev_det.models.layers import conv_block, upsample
+
+
+class ImageEncoder(nn.Module):
+    """A timm backbone up to stride 16, and SimpleBEV's neck, which brings it back to stride 8.
+
+    Args:
+        backbone: A timm model whose third and fourth feature maps have strides 8 and 16, such as a ResNet.
+        pretrained: Whether to download its ImageNet weights.
+        neck_channels: The neck's width.
+        channels: The features' width.
+        pyramid: Whether to give the stride-16 map too.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self, backbone: str, pretrained: bool, neck_channels: int, channels: int, pyramid: bool = False
+    ) -> None:
+        super().__init__()
+        if not timm.is_model(backbone):  # Also keeps out the paths and URLs that timm would open.
+            raise ValueError(f"backbone {backbone!r} is not a timm model")
+        self.backbone = timm.create_model(backbone, pretrained, features_only=True, out_indices=(2, 3))
+        stages = self.backbone.feature_info
+        if stages.reduction() != [8, 16]:  # type: ignore[operator, union-attr]
+            raise ValueError(
+                f"backbone {backbone!r} does not have its third and fourth maps at strides 8 and 16"
+            )
+        fine, coarse = stages.channels()  # type: ignore[operator, union-attr]
+        self.neck = nn.Sequential(
+            conv_block(fine + coarse, neck_channels),
+            conv_block(neck_channels, neck_channels),
+            nn.Conv2d(neck_channels, channels, 1),
+        )
+        self.coarse = nn.Conv2d(coarse, channels, 1) if pyramid else None
+        self.register_buffer("mean", 255 * torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1))
+        self.register_buffer("std", 255 * torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1))
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        """(B, N, 3, H, W) uint8 RGB to a (B, N, C, H / stride, W / stride) map for each level."""
+        flat = images.flatten(0, 1).contiguous(memory_format=torch.channels_last)
+        fine, coarse = self.backbone((flat - self.mean) / self.std)
+        levels = [self.neck(torch.cat([fine, upsample(coarse, fine)], dim=1))]
+        if self.coarse is not None:
+            levels.append(self.coarse(coarse))
+        return [level.unflatten(0, images.shape[:2]) for level in levels]
