@@ -20,14 +20,17 @@ class BEVGrid:
     def __post_init__(self) -> None:
         for name in "xyz":
             axis = getattr(self, name)
-            if not (
-                len(axis) == 3 and -math.inf < axis[0] < axis[1] < math.inf and 1 <= axis[2] == int(axis[2])
-            ):
+            try:
+                low, high, cells = axis
+                valid = -math.inf < low < high < math.inf and 1 <= cells == int(cells)
+            except (TypeError, ValueError, OverflowError):
+                valid = False
+            if not valid:
                 raise ValueError(
                     f"grid axis {name} must be (low, high, cells) with low < high and a whole, "
                     f"positive number of cells, not {axis}"
                 )
-            object.__setattr__(self, name, (float(axis[0]), float(axis[1]), int(axis[2])))
+            object.__setattr__(self, name, (float(low), float(high), int(cells)))
 
     @property
     def shape(self) -> tuple[int, int, int]:

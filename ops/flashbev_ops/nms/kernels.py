@@ -30,7 +30,7 @@ def _edge_integral(
 
 
 @triton.jit
-def _iou(a: tuple, b: tuple) -> tl.tensor:
+def _iou(a: tl.tuple, b: tl.tuple) -> tl.tensor:
     dx, dy = a[0] - b[0], a[1] - b[1]
     x = tl.cos(b[4]) * dx + tl.sin(b[4]) * dy
     y = tl.cos(b[4]) * dy - tl.sin(b[4]) * dx
@@ -56,7 +56,7 @@ def _iou(a: tuple, b: tuple) -> tl.tensor:
 
 
 @triton.jit
-def _tile_iou(a: tuple, b: tuple, wanted: tl.tensor) -> tl.tensor:
+def _tile_iou(a: tl.tuple, b: tl.tuple, wanted: tl.tensor) -> tl.tensor:
     """The IoU of the `wanted` pairs. A tile in which no two circumscribed circles meet is not clipped."""
     dx, dy = a[0] - b[0], a[1] - b[1]
     reach = 0.5 * (tl.sqrt(a[2] * a[2] + a[3] * a[3]) + tl.sqrt(b[2] * b[2] + b[3] * b[3]))
@@ -68,7 +68,7 @@ def _tile_iou(a: tuple, b: tuple, wanted: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_boxes(boxes: tl.tensor, index: tl.tensor, inside: tl.tensor) -> tuple:
+def _load_boxes(boxes: tl.tensor, index: tl.tensor, inside: tl.tensor) -> tl.tuple:
     box = boxes + index * 5
     return (
         tl.load(box, inside, 0.0),

@@ -20,24 +20,24 @@ def first_camera(cameras: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_row(row: tl.tensor) -> tuple:
+def load_row(row: tl.tensor) -> tl.tuple:
     return tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
 
 
 @triton.jit
-def load_matrix(matrices: tl.tensor, camera: tl.tensor) -> tuple:
+def load_matrix(matrices: tl.tensor, camera: tl.tensor) -> tl.tuple:
     matrix = matrices + camera * 12
     return load_row(matrix), load_row(matrix + 4), load_row(matrix + 8)
 
 
 @triton.jit
-def apply_row(row: tuple, x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
+def apply_row(row: tl.tuple, x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
     # Explicit FMAs round alike wherever this is inlined, so a camera that samples is also counted.
     return tl.fma(row[2], z, tl.fma(row[1], y, tl.fma(row[0], x, row[3])))
 
 
 @triton.jit
-def project(matrix: tuple, x: tl.tensor, y: tl.tensor, z: tl.tensor, view: tuple) -> tuple:
+def project(matrix: tl.tuple, x: tl.tensor, y: tl.tensor, z: tl.tensor, view: tl.tuple) -> tl.tuple:
     """A point's pixel (u, v) and whether it is seen. NaN fails every comparison."""
     depth = apply_row(matrix[2], x, y, z)
     u = apply_row(matrix[0], x, y, z) / depth
@@ -53,7 +53,7 @@ def camera_share(
     x: tl.tensor,
     y: tl.tensor,
     z: tl.tensor,
-    view: tuple,
+    view: tl.tuple,
 ) -> tl.tensor:
     """One camera's weight in the mean at a point that it sees, given the `others` that may."""
     count = tl.full(seen.shape, 1.0, tl.float32)
@@ -64,7 +64,7 @@ def camera_share(
 
 
 @triton.jit
-def _reaches(row: tuple, depth: tuple, sign: tl.constexpr, edge: tl.tensor, box: tuple) -> tl.tensor:
+def _reaches(row: tl.tuple, depth: tl.tuple, sign: tl.constexpr, edge: tl.tensor, box: tl.tuple) -> tl.tensor:
     """Whether `sign * (pixel - edge) * depth`, which is linear in the point, is positive in `box`."""
     # A sixteenth of a pixel outweighs rounding: a camera too many costs time, one too few is wrong.
     edge = edge - sign * 0.0625
@@ -77,7 +77,7 @@ def _reaches(row: tuple, depth: tuple, sign: tl.constexpr, edge: tl.tensor, box:
 
 @triton.jit
 def cameras_near(
-    matrices: tl.tensor, box: tuple, view: tuple, N: tl.constexpr, BLOCK_N: tl.constexpr
+    matrices: tl.tensor, box: tl.tuple, view: tl.tuple, N: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tensor:
     """The cameras whose frustum may meet `box`, which is a (low, high) pair for x, y and z."""
     camera = tl.arange(0, BLOCK_N)

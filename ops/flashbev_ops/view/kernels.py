@@ -20,17 +20,17 @@ from flashbev_ops.view.geometry import (
 
 
 @triton.jit
-def _split(index: tl.tensor, size: tl.constexpr) -> tuple:
+def _split(index: tl.tensor, size: tl.constexpr) -> tl.tuple:
     return index // size, index % size
 
 
 @triton.jit
-def _span(first: tl.tensor, count: tl.constexpr, low: tl.constexpr, cell: tl.constexpr) -> tuple:
+def _span(first: tl.tensor, count: tl.constexpr, low: tl.constexpr, cell: tl.constexpr) -> tl.tuple:
     return centre(first, low, cell), centre(first + (count - 1), low, cell)
 
 
 @triton.jit
-def _window(position: tl.tensor, size: tl.tensor) -> tuple:
+def _window(position: tl.tensor, size: tl.tensor) -> tl.tuple:
     """Two adjacent pixels inside the map, as the first's index and both bilinear weights.
 
     At a border the window slides inwards and its far pixel weighs nothing, so loads need no mask.
@@ -123,7 +123,7 @@ def gather_kernel(
 
 
 @triton.jit
-def _drift(matrix: tuple, x: tl.tensor, y: tl.tensor, z: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+def _drift(matrix: tl.tuple, x: tl.tensor, y: tl.tensor, z: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     """How fast a point's pixel moves as the point moves along `axis`, times its squared depth."""
     depth = apply_row(matrix[2], x, y, z)
     du = matrix[0][axis] * depth - apply_row(matrix[0], x, y, z) * matrix[2][axis]
@@ -132,7 +132,7 @@ def _drift(matrix: tuple, x: tl.tensor, y: tl.tensor, z: tl.tensor, axis: tl.con
 
 
 @triton.jit
-def _tap(position: tl.tensor, parity: tl.tensor, size: tl.tensor) -> tuple:
+def _tap(position: tl.tensor, parity: tl.tensor, size: tl.tensor) -> tl.tuple:
     """The even or the odd one of a position's two pixels, its weight, and whether it is in the map."""
     low = tl.floor(position).to(tl.int32)
     index = low + ((low ^ parity) & 1)

@@ -1,0 +1,62 @@
+"""Every kernel compiles for three GPU generations, with the arguments that the ops really give it."""
+
+import subprocess
+import sys
+
+import pytest
+
+KERNELS = {"gather", "scatter", "channels_last", "decode", "iou", "overlap", "greedy"}
+
+
+@pytest.mark.parametrize("architecture", [80, 89, 90])
+def test_kernels_compile(architecture):
+    # Another process, because this one may have loaded Triton's interpreter.
+    result = subprocess.run([sys.executable, __file__, str(architecture)], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert set(result.stdout.split()) == {f"{name}_kernel" for name in KERNELS}
+
+
+def compile_instead_of_launching(architecture, report):
+    from types import SimpleNamespace
+
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    launch = triton.JITFunction.run
+    triton.JITFunction.run = lambda *args, warmup, **kwargs: report(launch(*args, warmup=True, **kwargs))
+
+
+def call_every_op():
+    import torch
+
+    from flashbev_ops.decode.fused import decode_boxes
+    from flashbev_ops.nms.fused import pairwise_iou, suppress
+    from flashbev_ops.view.fused import view_transform
+
+    for dtype, channels, size, stack in ((torch.float32, 128, (56, 100), False), (torch.bfloat16, 37, (1, 1), True)):
+        torch.use_deterministic_algorithms(stack)
+        features = torch.zeros(1, 6, channels, *size, dtype=dtype, requires_grad=True)
+        axes = [-50, 50, 200, -50, 50, 200, -5, 5, 8]
+        out = view_transform([features] * 2, [torch.zeros(1, 6, 3, 4)] * 2, axes, stack, 0.5)
+        out.backward(torch.zeros_like(out))
+    for count in (1, 500):
+        boxes, rows = torch.zeros(6, count, 5), torch.zeros(1, 6, count, dtype=torch.int32)
+        decode_boxes(torch.zeros(1, 6, count, 10), rows, torch.zeros(1, count, 2).long(), [0, 0, 1, 1], [1, 1, 1])
+        pairwise_iou(boxes[0], boxes[0])
+        suppress(boxes, rows[0] == 0, 0.2, min(count, 83))
+
+
+if __name__ == "__main__":
+
+    def report(kernel):
+        assert kernel.asm["cubin"]
+        print(kernel.name)
+
+    compile_instead_of_launching(int(sys.argv[1]), report)
+    call_every_op()
