@@ -51,7 +51,9 @@ def shared():
     """Real nuScenes excerpts and values from published code, which are not ours to ship."""
     folder = Path(os.environ.get("FLASHBEV_TEST_DATA", Path(__file__).parents[2] / "shared"))
     if not (folder / "nuscenes").is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no test data in {folder}: set FLASHBEV_TEST_DATA")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            f"no test data in {folder}: set FLASHBEV_TEST_DATA"
+        )
     return folder.resolve()
 
 
@@ -59,5 +61,7 @@ def shared():
 def world(tmp_path_factory):
     """Nine training and six validation keyframes. Tests that change them work on a copy."""
     root = tmp_path_factory.mktemp("world")
-    generate_world(root, WorldSettings(seed=0, train_scenes=3, val_scenes=2, frames=3, image_width=256, workers=1))
+    generate_world(
+        root, WorldSettings(seed=0, train_scenes=3, val_scenes=2, frames=3, image_width=256, workers=1)
+    )
     return root

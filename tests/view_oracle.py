@@ -18,7 +18,9 @@ def random_rig(batch, cameras, height, width, seed=0):
         ahead = np.array([np.cos(yaw), np.sin(yaw), rng.normal(0, 0.05)])
         right = np.array([np.sin(yaw), -np.cos(yaw), rng.normal(0, 0.05)])
         rotation = np.stack([right, np.cross(ahead, right), ahead])
-        intrinsics = np.array([[0.5 * width, 0, width / 2 - 0.4], [0, 0.9 * height, height / 2 - 0.6], [0, 0, 1]])
+        intrinsics = np.array(
+            [[0.5 * width, 0, width / 2 - 0.4], [0, 0.9 * height, height / 2 - 0.6], [0, 0, 1]]
+        )
         rig[sample, camera] = intrinsics @ np.column_stack([rotation, -rotation @ rng.normal(0, 0.4, 3)])
     return torch.tensor(rig, dtype=torch.float32)
 
@@ -57,7 +59,12 @@ def expected(features, rig, grid, height="sum", margin=0.5):
 
     def gradient(cotangent):
         cotangent = cotangent.double().cpu()
-        full = (cotangent if height == "stack" else cotangent[:, :, None]).expand(volume.shape).flatten(2).numpy()
+        full = (
+            (cotangent if height == "stack" else cotangent[:, :, None])
+            .expand(volume.shape)
+            .flatten(2)
+            .numpy()
+        )
         rows = np.stack([matrix.T @ grad.T for matrix, grad in zip(matrices, full, strict=True)])
         return torch.tensor(rows).view(batch, cameras, H, W, channels).movedim(-1, 2)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock
 
-from flashbev_det.models.layers import conv_block, upsample
+from flashbev_det.models.layers import conv_block, instance_norm, upsample
 
 
 class BEVDecoder(nn.Module):
@@ -49,7 +49,7 @@ class _UpSkip(nn.Module):
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
         self.conv = nn.Conv2d(in_channels, out_channels, 1, bias=False)
-        self.norm = nn.InstanceNorm2d(out_channels)
+        self.norm = instance_norm(out_channels)
 
     def forward(self, coarse: Tensor, skip: Tensor) -> Tensor:
         # The 1 x 1 convolution commutes with upsampling, and costs a quarter before it.

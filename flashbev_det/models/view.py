@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from flashbev_det.models.layers import instance_norm
 from flashbev_det.models.ops import Ops
 from flashbev_ops import BEVGrid, view_transform
 from flashbev_ops.view import Height
@@ -27,7 +28,7 @@ class SamplingView(nn.Module):
         if height == "stack":
             self.compressor = nn.Sequential(
                 nn.Conv2d(channels * grid.shape[2], channels, 3, padding=1, bias=False),
-                nn.InstanceNorm2d(channels),
+                instance_norm(channels),
                 nn.GELU(),
             )
 

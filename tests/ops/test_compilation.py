@@ -39,7 +39,10 @@ def call_every_op():
     from flashbev_ops.nms.fused import pairwise_iou, suppress
     from flashbev_ops.view.fused import view_transform
 
-    for dtype, channels, size, stack in ((torch.float32, 128, (56, 100), False), (torch.bfloat16, 37, (1, 1), True)):
+    for dtype, channels, size, stack in (
+        (torch.float32, 128, (56, 100), False),
+        (torch.bfloat16, 37, (1, 1), True),
+    ):
         torch.use_deterministic_algorithms(stack)
         features = torch.zeros(1, 6, channels, *size, dtype=dtype, requires_grad=True)
         axes = [-50, 50, 200, -50, 50, 200, -5, 5, 8]
@@ -47,7 +50,9 @@ def call_every_op():
         out.backward(torch.zeros_like(out))
     for count in (1, 500):
         boxes, rows = torch.zeros(6, count, 5), torch.zeros(1, 6, count, dtype=torch.int32)
-        decode_boxes(torch.zeros(1, 6, count, 10), rows, torch.zeros(1, count, 2).long(), [0, 0, 1, 1], [1, 1, 1])
+        decode_boxes(
+            torch.zeros(1, 6, count, 10), rows, torch.zeros(1, count, 2).long(), [0, 0, 1, 1], [1, 1, 1]
+        )
         pairwise_iou(boxes[0], boxes[0])
         suppress(boxes, rows[0] == 0, 0.2, min(count, 83))
 

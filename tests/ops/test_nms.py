@@ -39,13 +39,17 @@ def exact_iou(a, b):
             if side_p >= 0:
                 clipped.append(p)
             if side_p * side_q < 0:
-                clipped.append(tuple(i + (j - i) * side_p / (side_p - side_q) for i, j in zip(p, q, strict=True)))
+                clipped.append(
+                    tuple(i + (j - i) * side_p / (side_p - side_q) for i, j in zip(p, q, strict=True))
+                )
         common = clipped
     return float(area(common) / (area(outline(a)) + area(outline(b)) - area(common)))
 
 
 def random_boxes(count, spread):
-    return torch.rand(count, 5) * torch.tensor([spread, spread, 5, 2, 14]) + torch.tensor([0, 0, 0.3, 0.3, -7])
+    return torch.rand(count, 5) * torch.tensor([spread, spread, 5, 2, 14]) + torch.tensor(
+        [0, 0, 0.3, 0.3, -7]
+    )
 
 
 def paired_iou(a, b, device, backend):
@@ -69,7 +73,9 @@ def test_every_pair_matches_exact_clipping(kernel_device, backend):
     torch.testing.assert_close(got.cpu(), want, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("kind", ["identical", "half_turned", "quarter_turned", "touching", "nested", "thin", "far"])
+@pytest.mark.parametrize(
+    "kind", ["identical", "half_turned", "quarter_turned", "touching", "nested", "thin", "far"]
+)
 def test_degenerate_pairs(kernel_device, backend, kind):
     a = random_boxes(32, 10)
     if kind == "thin":
@@ -92,7 +98,9 @@ def test_degenerate_pairs(kernel_device, backend, kind):
 @pytest.mark.reference
 def test_pairs_that_broke_other_libraries(shared, kernel_device, backend):
     cases = json.loads((shared / "reference/rotated_iou_cases.json").read_text())
-    a, b, want = (torch.tensor([case[key] for case in cases], dtype=torch.float32) for key in ("a", "b", "iou"))
+    a, b, want = (
+        torch.tensor([case[key] for case in cases], dtype=torch.float32) for key in ("a", "b", "iou")
+    )
     for first, second in ((a, b), (b, a)):
         torch.testing.assert_close(paired_iou(first, second, kernel_device, backend), want, atol=1e-4, rtol=0)
 
@@ -126,7 +134,10 @@ def test_no_boxes_and_nan_scores(kernel_device, backend):
 
 
 def test_sets_are_suppressed_apart_and_cut_to_the_limit(kernel_device, backend):
-    boxes, valid = random_boxes(3 * 40, 12).view(3, 40, 5), torch.rand(3, 40) < torch.tensor([[0.9], [0.1], [0]])
+    boxes, valid = (
+        random_boxes(3 * 40, 12).view(3, 40, 5),
+        torch.rand(3, 40) < torch.tensor([[0.9], [0.1], [0]]),
+    )
     got = suppress(boxes.to(kernel_device), valid.to(kernel_device), 0.2, 10, backend)
     for kept, ranked, used in zip(got.tolist(), boxes.tolist(), valid, strict=True):
         want = greedy([[exact_iou(a, b) for b in ranked] for a in ranked], used.nonzero()[:, 0].tolist(), 0.2)

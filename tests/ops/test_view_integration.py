@@ -44,7 +44,9 @@ def test_opcheck(device, stack):
 @pytest.mark.parametrize("height", ["sum", "stack"])
 def test_compiles_whole_and_follows_new_shapes(device, height):
     torch.compiler.reset()
-    compiled = torch.compile(Lift(height), fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    compiled = torch.compile(
+        Lift(height), fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager"
+    )
     for arguments in (inputs(device), inputs(device, batch=3, size=(9, 14))):
         got, want = with_gradient(compiled, *arguments), with_gradient(Lift(height), *arguments)
         torch.testing.assert_close(got, want, atol=1e-3, rtol=1e-4)
@@ -95,7 +97,9 @@ def test_side_stream_is_kept_in_order():
 def test_another_gpu_than_the_current_one():
     features, rig = inputs("cuda:0")
     got = with_gradient(Lift(), features.to("cuda:1"), rig.to("cuda:1"))
-    torch.testing.assert_close(got, with_gradient(Lift(), features, rig), atol=1e-3, rtol=1e-4, check_device=False)
+    torch.testing.assert_close(
+        got, with_gradient(Lift(), features, rig), atol=1e-3, rtol=1e-4, check_device=False
+    )
 
 
 @pytest.mark.gpu

@@ -37,7 +37,9 @@ def deterministic():
 
 
 @pytest.mark.parametrize("backend", ["fused", "tensorized"])
-@pytest.mark.parametrize(("height", "margin"), [("sum", 0.5), ("sum", 1), ("stack", 0.5), ("stack", 1), ("sum", 0)])
+@pytest.mark.parametrize(
+    ("height", "margin"), [("sum", 0.5), ("sum", 1), ("stack", 0.5), ("stack", 1), ("sum", 0)]
+)
 def test_matches_the_definition(device, backend, height, margin):
     check(torch.randn(2, 3, 4, 5, 7, device=device), random_rig(2, 3, 5, 7), GRID, height, margin, backend)
 
@@ -83,14 +85,18 @@ def test_gradient_of_a_plain_sum_has_zero_strides(device):
     want, clear, gradient = expected(features, rig, GRID)
     assert clear.all()
     view_transform(features, rig.to(device), GRID).sum().backward()
-    torch.testing.assert_close(features.grad.cpu().double(), gradient(torch.ones_like(want)), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        features.grad.cpu().double(), gradient(torch.ones_like(want)), atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize("backend", ["fused", "tensorized"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_rounds_only_its_result(device, dtype, backend):
     with torch.autocast(device.type, dtype=dtype):
-        check(torch.randn(1, 3, 8, 30, 50, device=device).to(dtype), random_rig(1, 3, 30, 50), backend=backend)
+        check(
+            torch.randn(1, 3, 8, 30, 50, device=device).to(dtype), random_rig(1, 3, 30, 50), backend=backend
+        )
 
 
 @pytest.mark.parametrize("backend", ["fused", "tensorized"])
@@ -209,7 +215,9 @@ def test_bad_input_is_named(change, message):
         view_transform(**arguments | change)
 
 
-@pytest.mark.parametrize("axis", [(1, 1, 4), (0, 1, 0), (0, 1, 2.5), (0, float("inf"), 2), (0, 1), 5, (0, "1", 2)])
+@pytest.mark.parametrize(
+    "axis", [(1, 1, 4), (0, 1, 0), (0, 1, 2.5), (0, float("inf"), 2), (0, 1), 5, (0, "1", 2)]
+)
 def test_bad_grid_is_named(axis):
     with pytest.raises(ValueError, match="grid axis y"):
         BEVGrid((0, 1, 1), axis, (0, 1, 1))

@@ -13,8 +13,8 @@ from flashbev_ops.grid import BEVGrid
 from flashbev_ops.view.kernels import channels_last_kernel, gather_kernel, scatter_kernel
 from flashbev_ops.view.operator import as_grid, register_gradient, volume_shape
 
-FORWARD = dict(TILE_X=4, TILE_Y=4, CH=128, num_warps=4)
-BACKWARD = dict(TILE=16, LINES=1, HEIGHTS=4, CH=128, num_warps=1)
+FORWARD = dict(TILE_X=4, TILE_Y=4, CH=128, BYTES=128, num_warps=4)
+BACKWARD = dict(TILE=16, LINES=1, HEIGHTS=1, CH=128, BYTES=128, num_warps=1)
 TRANSPOSE = dict(BLOCK_P=32, BLOCK_C=128, num_warps=4)
 
 
@@ -30,9 +30,11 @@ def view_transform(
     rounds = len(features) > 1 and out.dtype != torch.float32
     partial = torch.empty_like(out, dtype=torch.float32) if rounds else out
     cfg = dict(FORWARD)
-    constants = _constants(cameras, channels, out.element_size(), grid, margin, cfg.pop("CH"))
+    constants = _constants(
+        cameras, channels, out.element_size(), grid, margin, cfg.pop("CH"), cfg.pop("BYTES")
+    )
     blocks = cdiv(channels, constants["CHUNKS"] * constants["LANES"])
-    programs = batch * (Z if stack else 1) * blocks * cdiv(X, cfg["TILE_X"]) * cdiv(Y, cfg["TILE_Y"])
+    programs = batch * blocks * cdiv(X, cfg["TILE_X"]) * cdiv(Y, cfg["TILE_Y"])
     with torch.cuda.device_of(out):
         for index, (level, matrices) in enumerate(zip(features, projections, strict=True)):
             level = _channels_last(level)
@@ -66,7 +68,7 @@ def level_gradient(
     )
     volume = grad if stack else grad[:, None].expand(-1, Z, -1, -1, -1)
     cfg = dict(BACKWARD)
-    constants = _constants(cameras, channels, 4, grid, margin, cfg.pop("CH"))
+    constants = _constants(cameras, channels, 4, grid, margin, cfg.pop("CH"), cfg.pop("BYTES"))
     blocks = cdiv(channels, constants["CHUNKS"] * constants["LANES"])
     strips = cdiv(X, cfg["TILE"]) * cdiv(Y, cfg["TILE"]) * (cfg["TILE"] // cfg["LINES"])
     with torch.cuda.device_of(out):
@@ -89,10 +91,10 @@ register_gradient(view_transform, level_gradient)
 
 
 def _constants(
-    cameras: int, channels: int, element_size: int, grid: BEVGrid, margin: float, ch: int
+    cameras: int, channels: int, element_size: int, grid: BEVGrid, margin: float, ch: int, nbytes: int
 ) -> dict[str, Any]:
     """The compile-time arguments that both kernels take."""
-    lanes = power_of_two(channels, 128 // element_size)
+    lanes = power_of_two(channels, nbytes // element_size)
     names = ("X", "Y", "Z", "LOW_X", "LOW_Y", "LOW_Z", "CELL_X", "CELL_Y", "CELL_Z")
     return {
         "N": int(cameras),

@@ -49,18 +49,21 @@ def project(matrix: tl.tuple, x: tl.tensor, y: tl.tensor, z: tl.tensor, view: tl
 def camera_share(
     matrices: tl.tensor,
     others: tl.tensor,
-    seen: tl.tensor,
     x: tl.tensor,
     y: tl.tensor,
     z: tl.tensor,
     view: tl.tuple,
+    N: tl.constexpr,
 ) -> tl.tensor:
     """One camera's weight in the mean at a point that it sees, given the `others` that may."""
-    count = tl.full(seen.shape, 1.0, tl.float32)
-    while others != 0:
-        count += project(load_matrix(matrices, first_camera(others)), x, y, z, view)[2].to(tl.float32)
-        others &= others - 1
-    return 1.0 / count
+    share = tl.full((x + z).shape, 1.0, tl.float32)
+    if others != 0:
+        # Unrolled: the result of a loop would reach the sampling threads through shared memory.
+        for camera in tl.static_range(N):
+            if (others >> camera) & 1:
+                share += project(load_matrix(matrices, camera), x, y, z, view)[2].to(tl.float32)
+        share = 1.0 / share
+    return share
 
 
 @triton.jit

@@ -1,8 +1,9 @@
 """Triton kernels of the view transform.
 
-Both work on tiles of (CHUNKS, ..., voxels, LANES) with CHUNKS * LANES channels. LANES fill a
-128-byte cache line, so eight threads share a voxel and a warp holds four; the chunks fall to the
-same threads, which therefore compute a voxel's geometry once for all of them.
+Channels are cut into CHUNKS of LANES, and a tile is a tuple with one (rows, LANES) tensor a chunk.
+A few threads share a row, and the same ones hold it in every chunk, so they compute its geometry
+once for all its channels. A third tensor axis would leave that to a choice that differs between
+Triton's versions.
 """
 
 import triton
@@ -25,8 +26,16 @@ def _split(index: tl.tensor, size: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _span(first: tl.tensor, count: tl.constexpr, low: tl.constexpr, cell: tl.constexpr) -> tl.tuple:
+def _span(first: tl.tensor, count: tl.tensor, low: tl.constexpr, cell: tl.constexpr) -> tl.tuple:
     return centre(first, low, cell), centre(first + (count - 1), low, cell)
+
+
+@triton.jit
+def _zeros(ROWS: tl.constexpr, CHUNKS: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
+    tile: tl.tuple = ()
+    for _ in tl.static_range(CHUNKS):
+        tile += (tl.full((ROWS, LANES), 0.0, tl.float32),)
+    return tile
 
 
 @triton.jit
@@ -39,11 +48,6 @@ def _window(position: tl.tensor, size: tl.tensor) -> tl.tuple:
     near = tl.maximum(1.0 - tl.abs(position - first), 0.0)
     far = tl.where(size > 1, tl.maximum(1.0 - tl.abs(position - (first + 1.0)), 0.0), 0.0)
     return first.to(tl.int32), near, far
-
-
-@triton.jit
-def _load_channels(pointer: tl.tensor, inside: tl.tensor, WHOLE: tl.constexpr) -> tl.tensor:
-    return (tl.load(pointer) if WHOLE else tl.load(pointer, inside, 0.0)).to(tl.float32)
 
 
 @triton.jit
@@ -66,65 +70,62 @@ def gather_kernel(
     """A program sums a tile of neighbouring columns, whose taps mostly share pixels in the L1 cache."""
     rest, tile_y = _split(tl.program_id(0), (Y + TILE_Y - 1) // TILE_Y)
     rest, tile_x = _split(rest, (X + TILE_X - 1) // TILE_X)
-    layer, block_c = _split(rest, (C + CHUNKS * LANES - 1) // (CHUNKS * LANES))
-    sample, block_z = _split(layer, Z // HEIGHTS)
+    sample, block_c = _split(rest, (C + CHUNKS * LANES - 1) // (CHUNKS * LANES))
+    sample = sample.to(tl.int64)
 
-    cell = tl.arange(0, TILE_X * TILE_Y)[None, :, None]
+    cell = tl.arange(0, TILE_X * TILE_Y)[:, None]
     ix, iy = tile_x * TILE_X + cell // TILE_Y, tile_y * TILE_Y + cell % TILE_Y
     x, y = centre(ix, LOW_X, CELL_X), centre(iy, LOW_Y, CELL_Y)
-    channel = (block_c * CHUNKS + tl.arange(0, CHUNKS)[:, None, None]) * LANES + tl.arange(0, LANES)[
-        None, None, :
-    ]
+    lane = block_c * (CHUNKS * LANES) + tl.arange(0, LANES)[None, :]
     WHOLE: tl.constexpr = C % (CHUNKS * LANES) == 0
 
-    matrices = projections + sample.to(tl.int64) * (N * 12)
+    matrices = projections + sample * (N * 12)
     view = (-MARGIN, W - 1.0 + MARGIN, H - 1.0 + MARGIN)
-    box = (
-        _span(tile_x * TILE_X, TILE_X, LOW_X, CELL_X),
-        _span(tile_y * TILE_Y, TILE_Y, LOW_Y, CELL_Y),
-        _span(block_z * HEIGHTS, HEIGHTS, LOW_Z, CELL_Z),
-    )
-    cameras = cameras_near(matrices, box, view, N, BLOCK_N)
-    right, down = stride_w * (W > 1), stride_h * (H > 1)
+    span_x = _span(tile_x * TILE_X, TILE_X, LOW_X, CELL_X)
+    span_y = _span(tile_y * TILE_Y, TILE_Y, LOW_Y, CELL_Y)
+    cameras = cameras_near(matrices, (span_x, span_y, _span(0, Z, LOW_Z, CELL_Z)), view, N, BLOCK_N)
+    across, down = stride_w * (W > 1), stride_h * (H > 1)
 
-    total = tl.zeros((CHUNKS, TILE_X * TILE_Y, LANES), tl.float32)
-    pending = cameras
-    while pending != 0:
-        camera = first_camera(pending)
-        others = cameras ^ (pending & -pending)
-        pending &= pending - 1
-        matrix = load_matrix(matrices, camera)
-        image = features + sample.to(tl.int64) * stride_b + camera.to(tl.int64) * stride_n
-        for iz in range(HEIGHTS):
-            z = centre(block_z * HEIGHTS + iz, LOW_Z, CELL_Z)
-            u, v, seen = project(matrix, x, y, z, view)
-            column, left_weight, right_weight = _window(tl.where(seen, u, 0.0), W)
-            row, top_weight, bottom_weight = _window(tl.where(seen, v, 0.0), H)
-            tap = image + row.to(tl.int64) * stride_h + column.to(tl.int64) * stride_w
-            top_left = _load_channels(tap + channel, channel < C, WHOLE)
-            top_right = _load_channels(tap + right + channel, channel < C, WHOLE)
-            bottom_left = _load_channels(tap + down + channel, channel < C, WHOLE)
-            bottom_right = _load_channels(tap + down + right + channel, channel < C, WHOLE)
-            share = camera_share(matrices, others, seen, x, y, z, view)
-            top_weight, bottom_weight = top_weight * share, bottom_weight * share
-            added = total + top_left * (top_weight * left_weight) + top_right * (top_weight * right_weight)
-            added = (
-                added
-                + bottom_left * (bottom_weight * left_weight)
-                + bottom_right * (bottom_weight * right_weight)
-            )
-            total = tl.where(seen, added, total)
+    for layer in range(Z // HEIGHTS):
+        tile = _zeros(TILE_X * TILE_Y, CHUNKS, LANES)
+        pending = cameras
+        while pending != 0:
+            camera = first_camera(pending)
+            others = cameras ^ (pending & -pending)
+            pending &= pending - 1
+            matrix = load_matrix(matrices, camera)
+            image = features + sample * stride_b + camera.to(tl.int64) * stride_n
+            for iz in range(HEIGHTS):
+                z = centre(layer * HEIGHTS + iz, LOW_Z, CELL_Z)
+                u, v, seen = project(matrix, x, y, z, view)
+                column, left, right = _window(tl.where(seen, u, 0.0), W)
+                row, top, bottom = _window(tl.where(seen, v, 0.0), H)
+                share = camera_share(matrices, others, x, y, z, view, N)
+                top, bottom = top * share, bottom * share
+                upper = image + row.to(tl.int64) * stride_h + column.to(tl.int64) * stride_w + lane
+                taps = upper, upper + across, upper + down, upper + down + across
+                weights = top * left, top * right, bottom * left, bottom * right
+                added: tl.tuple = ()
+                for chunk in tl.static_range(CHUNKS):
+                    total = tile[chunk]
+                    inside = None if WHOLE else lane + chunk * LANES < C
+                    for tap in tl.static_range(4):
+                        total += tl.load(taps[tap] + chunk * LANES, inside).to(tl.float32) * weights[tap]
+                    added += (tl.where(seen, total, tile[chunk]),)
+                tile = added
 
-    offset = ((layer.to(tl.int64) * X + ix) * Y + iy) * C + channel
-    inside = (ix < X) & (iy < Y) & (channel < C)
-    if ADD:
-        total += tl.load(partial + offset, inside)
-    tl.store(out + offset, total, inside)
+        offset = (((sample * (Z // HEIGHTS) + layer) * X + ix) * Y + iy) * C + lane
+        for chunk in tl.static_range(CHUNKS):
+            result, stored = tile[chunk], (ix < X) & (iy < Y) & (lane + chunk * LANES < C)
+            if ADD:
+                result += tl.load(partial + offset + chunk * LANES, stored)
+            tl.store(out + offset + chunk * LANES, result, stored)
 
 
 @triton.jit
-def _drift(matrix: tl.tuple, x: tl.tensor, y: tl.tensor, z: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+def _drift(matrix: tl.tuple, point: tl.tuple, axis: tl.constexpr) -> tl.tensor:
     """How fast a point's pixel moves as the point moves along `axis`, times its squared depth."""
+    x, y, z = point
     depth = apply_row(matrix[2], x, y, z)
     du = matrix[0][axis] * depth - apply_row(matrix[0], x, y, z) * matrix[2][axis]
     dv = matrix[1][axis] * depth - apply_row(matrix[1], x, y, z) * matrix[2][axis]
@@ -137,16 +138,6 @@ def _tap(position: tl.tensor, parity: tl.tensor, size: tl.tensor) -> tl.tuple:
     low = tl.floor(position).to(tl.int32)
     index = low + ((low ^ parity) & 1)
     return index, 1.0 - tl.abs(position - index.to(tl.float32)), (index >= 0) & (index < size)
-
-
-@triton.jit
-def _flush(
-    image: tl.tensor, pixel: tl.tensor, channel: tl.tensor, value: tl.tensor, due: tl.tensor, C: tl.constexpr
-) -> None:
-    pointer = image + pixel.to(tl.int64) * C + channel
-    tl.atomic_add(
-        pointer, value.to(image.dtype.element_ty), due & (pixel >= 0) & (channel < C), sem="relaxed"
-    )
 
 
 @triton.jit
@@ -176,19 +167,15 @@ def scatter_kernel(
     rest, tile_y = _split(rest, (Y + TILE - 1) // TILE)
     rest, tile_x = _split(rest, (X + TILE - 1) // TILE)
     sample, block_c = _split(rest, (C + CHUNKS * LANES - 1) // (CHUNKS * LANES))
+    sample = sample.to(tl.int64)
 
-    chunk = block_c * CHUNKS + tl.arange(0, CHUNKS)[:, None, None, None]
-    channel = chunk * LANES + tl.arange(0, LANES)[None, None, None, :]
-    slot = tl.arange(0, 4)[None, :, None, None]
-    iz = block_z * HEIGHTS + tl.arange(0, HEIGHTS)[None, None, :, None]
+    iz, slot = _split(block_z * (HEIGHTS * 4) + tl.arange(0, HEIGHTS * 4)[:, None], 4)
     z = centre(iz, LOW_Z, CELL_Z)
+    lane = block_c * (CHUNKS * LANES) + tl.arange(0, LANES)[None, :]
     WHOLE: tl.constexpr = C % (CHUNKS * LANES) == 0
-    source = grad + sample.to(tl.int64) * stride_b + tl.minimum(iz, Z - 1).to(tl.int64) * stride_z
-    source += channel.to(tl.int64) * stride_c
-    if FIXED_POINT:
-        scale = _load_channels(scales + sample.to(tl.int64) * C + channel, channel < C, WHOLE)
+    source = grad + sample * stride_b + tl.minimum(iz, Z - 1).to(tl.int64) * stride_z
 
-    matrices = projections + sample.to(tl.int64) * (N * 12)
+    matrices = projections + sample * (N * 12)
     view = (-MARGIN, W - 1.0 + MARGIN, H - 1.0 + MARGIN)
     first_x, first_y = tile_x * TILE, tile_y * TILE
     span_x, span_y = _span(first_x, TILE, LOW_X, CELL_X), _span(first_y, TILE, LOW_Y, CELL_Y)
@@ -196,49 +183,56 @@ def scatter_kernel(
     # All strips of a tile reach the same choice, from the tile's first camera.
     cameras = cameras_near(matrices, (span_x, span_y, span_z), view, N, BLOCK_N)
     guide = load_matrix(matrices, tl.maximum(first_camera(cameras), 0))
-    mid_x, mid_y, mid_z = (
-        (span_x[0] + span_x[1]) / 2,
-        (span_y[0] + span_y[1]) / 2,
-        (span_z[0] + span_z[1]) / 2,
-    )
-    along_x = _drift(guide, mid_x, mid_y, mid_z, 0) * CELL_X < _drift(guide, mid_x, mid_y, mid_z, 1) * CELL_Y
+    middle = (span_x[0] + span_x[1]) / 2, (span_y[0] + span_y[1]) / 2, (span_z[0] + span_z[1]) / 2
+    along_x = _drift(guide, middle, 0) * CELL_X < _drift(guide, middle, 1) * CELL_Y
     first_x += tl.where(along_x, 0, strip * LINES)
     first_y += tl.where(along_x, strip * LINES, 0)
     span_x = _span(first_x, tl.where(along_x, TILE, LINES), LOW_X, CELL_X)
     span_y = _span(first_y, tl.where(along_x, LINES, TILE), LOW_Y, CELL_Y)
     cameras = cameras_near(matrices, (span_x, span_y, span_z), view, N, BLOCK_N)
+    length = tl.minimum(tl.where(along_x, X - first_x, Y - first_y), TILE)
+    lines = tl.minimum(tl.where(along_x, Y - first_y, X - first_x), LINES)
 
-    pending = tl.where((first_x < X) & (first_y < Y), cameras, 0)
+    pending = tl.where(lines > 0, cameras, 0)
     while pending != 0:
         camera = first_camera(pending)
         others = cameras ^ (pending & -pending)
         pending &= pending - 1
         matrix = load_matrix(matrices, camera)
-        image = out + (sample.to(tl.int64) * N + camera) * H * W * C
-        held = tl.full((1, 4, HEIGHTS, 1), -1, tl.int32)
-        total = tl.zeros((CHUNKS, 4, HEIGHTS, LANES), tl.float32)
-        for step in range(LINES * TILE):
-            line, place = step // TILE, step % TILE
-            place = tl.where(line % 2 == 0, place, TILE - 1 - place)
+        image = out + (sample * N + camera) * H * W * C + lane
+        held = tl.full((HEIGHTS * 4, 1), -1, tl.int32)
+        tile = _zeros(HEIGHTS * 4, CHUNKS, LANES)
+        line, place = 0, 0
+        # The extra step sees nothing, and so empties the slots.
+        for step in range(lines * length + 1):
             ix, iy = first_x + tl.where(along_x, place, line), first_y + tl.where(along_x, line, place)
-            cell = (
-                tl.minimum(ix, X - 1).to(tl.int64) * stride_x + tl.minimum(iy, Y - 1).to(tl.int64) * stride_y
-            )
-            value = _load_channels(source + cell, channel < C, WHOLE)
-            if FIXED_POINT:
-                value *= scale
-
+            cell = source + ix.to(tl.int64) * stride_x + iy.to(tl.int64) * stride_y
             x, y = centre(ix, LOW_X, CELL_X), centre(iy, LOW_Y, CELL_Y)
             u, v, seen = project(matrix, x, y, z, view)
-            seen &= (ix < X) & (iy < Y) & (iz < Z)
+            seen &= (iz < Z) & (step < lines * length)
             column, column_weight, column_inside = _tap(tl.where(seen, u, 0.0), slot, W)
             row, row_weight, row_inside = _tap(tl.where(seen, v, 0.0), slot // 2, H)
             pixel = tl.where(seen & column_inside & row_inside, row * W + column, -1)
-            _flush(image, held, channel, total, pixel != held, C)
-            weight = column_weight * row_weight * camera_share(matrices, others, seen, x, y, z, view)
-            total = tl.where(pixel == held, total, 0.0) + weight * value
-            held = pixel
-        _flush(image, held, channel, total, True, C)
+            weight = column_weight * row_weight * camera_share(matrices, others, x, y, z, view, N)
+
+            values: tl.tuple = ()
+            for chunk in tl.static_range(CHUNKS):
+                channel = lane + chunk * LANES
+                inside = None if WHOLE else channel < C
+                value = tl.load(cell + channel.to(tl.int64) * stride_c, inside).to(tl.float32)
+                values += (value * tl.load(scales + sample * C + channel, inside) if FIXED_POINT else value,)
+            target, due = image + held.to(tl.int64) * C, (pixel != held) & (held >= 0)
+            added: tl.tuple = ()
+            for chunk in tl.static_range(CHUNKS):
+                flushed = due if WHOLE else due & (lane + chunk * LANES < C)
+                total = tile[chunk].to(out.dtype.element_ty)
+                tl.atomic_add(target + chunk * LANES, total, flushed, sem="relaxed")
+                added += (tl.where(pixel == held, tile[chunk], 0.0) + weight * values[chunk],)
+            tile, held = added, pixel
+
+            ahead = place + 1 - 2 * (line % 2)
+            turns = (ahead < 0) | (ahead == length)
+            line, place = tl.minimum(line + turns, lines - 1), tl.where(turns, place, ahead)
 
 
 @triton.jit

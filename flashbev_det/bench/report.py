@@ -1,0 +1,95 @@
+"""A benchmark's results as a table, JSON and a plot."""
+
+import json
+import platform
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from tabulate import tabulate
+
+from flashbev_det.bench.measure import Measurement
+from flashbev_det.bench.view import Result, Yardsticks
+
+_HEADERS = ("Case", "Fused µs", "Tensorized µs", "Ratio", "Result MiB", "Peak MiB", "Host µs", "Error")
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    system: dict[str, str]
+    repeats: int
+    experiments: dict[str, list[Result]]
+    yardsticks: Yardsticks | None
+
+
+def describe_system(device: torch.device) -> dict[str, str]:
+    system = {"device": f"{platform.machine()} CPU, {torch.get_num_threads()} threads"}
+    if device.type == "cuda":
+        system = {"device": torch.cuda.get_device_name(device), "CUDA": str(torch.version.cuda)}
+        system["triton"] = version("triton")
+    return system | {name: version(name) for name in ("torch", "flashbev-det")}
+
+
+def write_benchmark(folder: Path, benchmark: Benchmark) -> None:
+    (folder / "bench.json").write_text(json.dumps(asdict(benchmark), indent=2))
+    (folder / "bench.md").write_text(format_benchmark(benchmark) + "\n", encoding="utf-8")
+    _plot(benchmark).savefig(folder / "bench.png", dpi=110)
+
+
+def format_benchmark(benchmark: Benchmark) -> str:
+    rows = [_row(result) for results in benchmark.experiments.values() for result in results]
+    parts = [
+        ", ".join(f"{name}: {value}" for name, value in benchmark.system.items()),
+        tabulate(rows, _HEADERS, "github", disable_numparse=True),
+        f"Times are medians of {benchmark.repeats} calls, ± half the range from the 10th to the 90th percentile.\n"
+        "Pairs are fused / tensorized. The error is the fused form's largest against float64.",
+    ]
+    if extra := benchmark.yardsticks:
+        parts.append(
+            f"- `torch.compile` of the tensorized form: {_time(extra.compiled)} µs, {extra.compiled.peak_mib:,.1f} MiB\n"
+            f"- A plain copy of the result: {_time(extra.copy)} µs\n"
+            f"- The largest grid within the tensorized form's {extra.budget_mib:,.1f} MiB: "
+            f"{extra.largest_side} x {extra.largest_side}, in {_time(extra.largest)} µs "
+            f"and {extra.largest.peak_mib:,.1f} MiB"
+        )
+    return "\n\n".join(parts)
+
+
+def _row(result: Result) -> list[str]:
+    fused, tensorized = result.fused, result.tensorized
+    return [
+        result.case.name,
+        _time(fused),
+        _time(tensorized) if tensorized else "-",
+        f"{tensorized.time_us / fused.time_us:.1f}x" if tensorized else "-",
+        f"{result.result_mib:,.1f}",
+        f"{fused.peak_mib:,.1f} / " + (f"{tensorized.peak_mib:,.0f}" if tensorized else "-"),
+        " / ".join(f"{form.host_us:.0f}" if form and form.host_us else "-" for form in (fused, tensorized)),
+        f"{result.error:.1e}",
+    ]
+
+
+def _time(measurement: Measurement) -> str:
+    low, high = measurement.spread_us
+    return f"{measurement.time_us:,.1f} ± {(high - low) / 2:,.1f}"
+
+
+def _plot(benchmark: Benchmark) -> Figure:
+    results = [result for results in benchmark.experiments.values() for result in results]
+    figure = Figure(figsize=(10, 1.5 + 0.33 * len(results)), layout="constrained")
+    figure.suptitle(f"View transform on {benchmark.system['device']}")
+    time, memory = figure.subplots(1, 2, sharey=True)
+    places = np.arange(len(results))
+    for axes, field, label in ((time, "time_us", "time, µs"), (memory, "peak_mib", "peak memory, MiB")):
+        for shift, form, colour in ((-0.2, "fused", "tab:blue"), (0.2, "tensorized", "silver")):
+            values = [getattr(getattr(result, form), field, np.nan) for result in results]
+            axes.barh(places + shift, values, 0.4, color=colour, label=form, log=True)
+        axes.set_xlabel(label)
+        axes.set_xlim(left=1)
+    time.set_yticks(places, [result.case.name for result in results])
+    time.set_ylim(len(results) - 0.4, -0.6)
+    figure.legend(*time.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    return figure
