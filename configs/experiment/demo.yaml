@@ -1,14 +1,15 @@
 # @package _global_
 # A small model that learns the generated world in a few minutes on two CPU cores, with no download.
 data:
-  image_size: [96, 320]
-  crop_top: 0.7
+  image_size: [64, 320]
+  crop_top: 0.62
   batch_size: 1
   num_workers: 0
   augmentation:
     image_zoom: 0.0
     image_shift: 0.0
     image_rotation: 0.0
+    image_flip: false
     bev_zoom: 0.0
     bev_rotation: 0.0
 
@@ -37,4 +38,4 @@ optimizer:
 
 trainer:
   precision: 32-true
-  max_steps: 1500
+  max_steps: 1400

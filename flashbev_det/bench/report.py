@@ -44,12 +44,13 @@ def format_benchmark(benchmark: Benchmark) -> str:
     parts = [
         ", ".join(f"{name}: {value}" for name, value in benchmark.system.items()),
         tabulate(rows, _HEADERS, "github", disable_numparse=True),
-        f"Times are medians of {benchmark.repeats} calls, ± half the range from the 10th to the 90th percentile.\n"
+        f"Times are medians of {benchmark.repeats} calls, ± half the 10th to 90th percentile range.\n"
         "Pairs are fused / tensorized. The error is the fused form's largest against float64.",
     ]
     if extra := benchmark.yardsticks:
         parts.append(
-            f"- `torch.compile` of the tensorized form: {_time(extra.compiled)} µs, {extra.compiled.peak_mib:,.1f} MiB\n"
+            f"- `torch.compile` of the tensorized form: {_time(extra.compiled)} µs, "
+            f"{extra.compiled.peak_mib:,.1f} MiB\n"
             f"- A plain copy of the result: {_time(extra.copy)} µs\n"
             f"- The largest grid within the tensorized form's {extra.budget_mib:,.1f} MiB: "
             f"{extra.largest_side} x {extra.largest_side}, in {_time(extra.largest)} µs "

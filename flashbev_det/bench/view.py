@@ -123,9 +123,8 @@ def _clear_of_edges(features: list[Tensor], projections: list[Tensor], grid: BEV
     """A mask that broadcasts over the result."""
     edges = []
     for level, matrices in zip(features, projections, strict=True):
-        inner, outer = (
-            project(matrices.double(), grid, *level.shape[-2:], 0.5 + d)[2] for d in (-_EDGE, _EDGE)
-        )
+        height, width = level.shape[-2:]
+        inner, outer = (project(matrices.double(), grid, height, width, 0.5 + d)[2] for d in (-_EDGE, _EDGE))
         edges.append(inner != outer)
     clear = ~torch.cat(edges, dim=1).any(1, keepdim=True)
     return clear if stack else clear.all(2)

@@ -39,7 +39,7 @@ class DataSettings:
         require(
             len(self.image_size) == 2
             and all(32 <= side <= 4096 and side % 16 == 0 for side in self.image_size),
-            f"data.image_size must be [height, width], multiples of 16 from 32 to 4096, not {self.image_size}",
+            f"data.image_size must be [height, width], in 16s from 32 to 4096, not {self.image_size}",
         )
         require(0 <= self.crop_top <= 1, f"data.crop_top must be from 0 to 1, not {self.crop_top}")
         require(self.batch_size >= 1, f"data.batch_size must be at least 1, not {self.batch_size}")

@@ -1,6 +1,7 @@
 """The dense network on the bird's-eye view."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock
@@ -27,7 +28,7 @@ class BEVDecoder(nn.Module):
         self.down = nn.ModuleList(
             [nn.Sequential(stem, *[_block(widths[0], widths[0], 1) for _ in range(blocks)])]
         )
-        for finer, width in zip(widths, widths[1:], strict=False):
+        for finer, width in pairwise(widths):
             rest = [_block(width, width, 1) for _ in range(blocks - 1)]
             self.down.append(nn.Sequential(_block(finer, width, 2), *rest))
         self.up = nn.ModuleList(map(_UpSkip, widths, [channels, *widths]))

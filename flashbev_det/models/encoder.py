@@ -25,6 +25,8 @@ class ImageEncoder(nn.Module):
         self, backbone: str, pretrained: bool, neck_channels: int, channels: int, pyramid: bool = False
     ) -> None:
         super().__init__()
+        if min(neck_channels, channels) < 1:
+            raise ValueError("neck_channels and channels must be at least 1")
         if not timm.is_model(backbone):  # Also keeps out the paths and URLs that timm would open.
             raise ValueError(f"backbone {backbone!r} is not a timm model")
         self.backbone = timm.create_model(backbone, pretrained, features_only=True, out_indices=(2, 3))

@@ -20,6 +20,7 @@ def build_trainer(
 ) -> Trainer:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
     warnings.filterwarnings("ignore", category=PossibleUserWarning)  # Guesses about workers and intervals.
+    warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's own use of torch.
     logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)  # Banners and advertisements.
     if config.get("enable_progress_bar", True):
         # In a log file, every refresh is another line.

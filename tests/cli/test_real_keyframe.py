@@ -9,7 +9,12 @@ pytestmark = pytest.mark.gpu
 
 def test_learns_a_real_keyframe(shared, tmp_path):
     root = shared / "nuscenes/keyframes"
-    settings = ["data.augment=false", "model.encoder.pretrained=false", "trainer.max_steps=600", "optimizer.lr=1e-3"]
+    settings = [
+        "data.augment=false",
+        "model.encoder.pretrained=false",
+        "trainer.max_steps=600",
+        "optimizer.lr=1e-3",
+    ]
     log = flashbev("train", tmp_path, "experiment=flashbev_r50", "ops=fused", f"data.root={root}", *settings)
     assert "view_transform: Triton" in log and "nms: Triton" in log
     checkpoint = f"checkpoint={tmp_path}/checkpoints/last.ckpt"

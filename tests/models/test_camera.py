@@ -49,10 +49,10 @@ def test_gradient_matches_a_finite_difference(world, samples):
     direction = torch.randn_like(weight)
     slope = (torch.autograd.grad(output(), weight)[0] * direction).sum()
     with torch.no_grad():
-        weight += 1e-8 * direction
+        weight += 1e-10 * direction
         above = output()
-        weight -= 2e-8 * direction
-        torch.testing.assert_close(slope, (above - output()) / 2e-8, rtol=1e-3, atol=0)
+        weight -= 2e-10 * direction
+        torch.testing.assert_close(slope, (above - output()) / 2e-10, rtol=1e-3, atol=0)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

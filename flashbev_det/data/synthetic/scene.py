@@ -86,7 +86,7 @@ def random_scene(duration: float, rng: np.random.Generator) -> Scene:
         start, stop = min(passed, 0) - _REACH, max(passed, 0) + _REACH
         for _ in range(rng.poisson((stop - start) / spacing)):
             kind = str(rng.choice(list(kinds), p=np.divide(list(kinds.values()), sum(kinds.values()))))
-            left = rng.uniform(*sorted(lefts))
+            left = rng.uniform(min(lefts), max(lefts))
             own_speed, yaw = speed, (np.pi if left > 0 else 0) + rng.uniform(-turn, turn)
             if kind == "barrier":
                 yaw += np.pi / 2

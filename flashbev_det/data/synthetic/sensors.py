@@ -117,7 +117,7 @@ def _cast(scene: Scene, sensor: Sensor, time: float) -> Hits:
 def _meet_blocks(
     low: np.ndarray, high: np.ndarray, rays: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Where rays (3, h, w) from the origin first meet the blocks (P, 3): distance or inf, block, face's axis."""
+    """Where rays (3, h, w) from the origin first meet blocks (P, 3): distance or inf, block, face axis."""
     slowness = 1 / np.where(rays == 0, np.float32(1e-9), rays)
     to_low, to_high = (side.astype(np.float32)[..., None, None] * slowness for side in (low, high))
     entries = np.minimum(to_low, to_high)

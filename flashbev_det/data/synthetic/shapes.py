@@ -40,11 +40,13 @@ def _lights(bottom: float, top: float) -> tuple[Block, ...]:
 KINDS = {
     "car": Kind("vehicle.car", (4.6, 1.95, 1.7), (
         (-0.49, 0.49, 0.49, 0.14, 0.58, "paint"), (-0.36, 0.2, 0.43, 0.58, 0.93, "glass"),
-        (-0.33, 0.14, 0.44, 0.93, 1, "paint"), *_wheels(-0.3, 0.3, length=0.15, top=0.36), *_lights(0.42, 0.52),
+        (-0.33, 0.14, 0.44, 0.93, 1, "paint"), *_wheels(-0.3, 0.3, length=0.15, top=0.36),
+        *_lights(0.42, 0.52),
     )),
     "truck": Kind("vehicle.truck", (6.9, 2.5, 2.85), (
         (-0.49, 0.2, 0.49, 0.22, 1, "trim"), (0.22, 0.49, 0.47, 0.14, 0.52, "paint"),
-        (0.22, 0.46, 0.45, 0.52, 0.78, "glass"), *_wheels(-0.28, 0.34, length=0.14, top=0.3), *_lights(0.23, 0.3),
+        (0.22, 0.46, 0.45, 0.52, 0.78, "glass"), *_wheels(-0.28, 0.34, length=0.14, top=0.3),
+        *_lights(0.23, 0.3),
     ), spread=0.12),
     "construction_vehicle": Kind("vehicle.construction", (6.4, 2.8, 3.2), (
         (-0.45, 0.2, 0.5, 0, 0.25, "tyre"), (-0.5, 0.12, 0.44, 0.25, 0.58, "yellow"),
@@ -53,7 +55,8 @@ KINDS = {
     ), spread=0.12),
     "bus": Kind("vehicle.bus.rigid", (11.1, 2.9, 3.5), (
         (-0.495, 0.495, 0.49, 0.1, 0.48, "paint"), (-0.49, 0.49, 0.48, 0.48, 0.82, "glass"),
-        (-0.495, 0.495, 0.49, 0.82, 1, "trim"), *_wheels(-0.28, 0.3, length=0.09, top=0.27), *_lights(0.2, 0.27),
+        (-0.495, 0.495, 0.49, 0.82, 1, "trim"), *_wheels(-0.28, 0.3, length=0.09, top=0.27),
+        *_lights(0.2, 0.27),
     )),
     "trailer": Kind("vehicle.trailer", (12.2, 2.9, 3.85), (
         (-0.495, 0.5, 0.49, 0.3, 1, "paint"), (0.3, 0.32, 0.35, 0, 0.3, "metal"),

@@ -13,8 +13,8 @@ from flashbev_ops.grid import BEVGrid
 from flashbev_ops.view.kernels import channels_last_kernel, gather_kernel, scatter_kernel
 from flashbev_ops.view.operator import as_grid, register_gradient, volume_shape
 
-FORWARD = dict(TILE_X=4, TILE_Y=4, CH=128, BYTES=128, num_warps=4)
-BACKWARD = dict(TILE=16, LINES=1, HEIGHTS=1, CH=128, BYTES=128, num_warps=1)
+FORWARD = dict(TILE_X=2, TILE_Y=4, HEIGHTS=16, CH=128, BYTES=256, UNROLL=1, num_warps=4)
+BACKWARD = dict(TILE_X=4, TILE_Y=8, HEIGHTS=1, STEPS=8, AHEAD=2, CH=128, BYTES=128, num_warps=1)
 TRANSPOSE = dict(BLOCK_P=32, BLOCK_C=128, num_warps=4)
 
 
@@ -47,7 +47,7 @@ def view_transform(
                 *level.shape[2:4],
                 **constants,
                 **cfg,
-                HEIGHTS=1 if stack else Z,
+                STACK=stack,
                 ADD=index > 0,
             )
     return out
@@ -70,7 +70,7 @@ def level_gradient(
     cfg = dict(BACKWARD)
     constants = _constants(cameras, channels, 4, grid, margin, cfg.pop("CH"), cfg.pop("BYTES"))
     blocks = cdiv(channels, constants["CHUNKS"] * constants["LANES"])
-    strips = cdiv(X, cfg["TILE"]) * cdiv(Y, cfg["TILE"]) * (cfg["TILE"] // cfg["LINES"])
+    strips = cdiv(X, cfg["TILE_X"]) * cdiv(Y, cfg["TILE_Y"])
     with torch.cuda.device_of(out):
         wrap_triton(scatter_kernel)[(batch * blocks * strips * cdiv(Z, cfg["HEIGHTS"]),)](
             grad,

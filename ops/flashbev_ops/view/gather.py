@@ -18,7 +18,8 @@ def view_transform(
     for sample, out in enumerate(volume.flatten(1, -2)):
         total = None
         for level, matrices in zip(features, projections, strict=True):
-            cells, pixels, weights = _taps(matrices[sample], grid, *level.shape[-2:], stack, margin)
+            height, width = level.shape[-2:]
+            cells, pixels, weights = _taps(matrices[sample], grid, height, width, stack, margin)
             table = level[sample].movedim(1, -1).flatten(0, 2).to(weights.dtype)
             rows = _weighted_rows(table, pixels, weights, torch.bincount(cells, minlength=len(out)) * 4)
             total = rows if total is None else total.add_(rows)

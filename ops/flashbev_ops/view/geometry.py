@@ -40,30 +40,32 @@ def apply_row(row: tl.tuple, x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.ten
 def project(matrix: tl.tuple, x: tl.tensor, y: tl.tensor, z: tl.tensor, view: tl.tuple) -> tl.tuple:
     """A point's pixel (u, v) and whether it is seen. NaN fails every comparison."""
     depth = apply_row(matrix[2], x, y, z)
-    u = apply_row(matrix[0], x, y, z) / depth
-    v = apply_row(matrix[1], x, y, z) / depth
+    u, v = apply_row(matrix[0], x, y, z) / depth, apply_row(matrix[1], x, y, z) / depth
     return u, v, (depth > 0) & (u > view[0]) & (u < view[1]) & (v > view[0]) & (v < view[2])
 
 
 @triton.jit
-def camera_share(
+def nth_sighting(
     matrices: tl.tensor,
-    others: tl.tensor,
+    cameras: tl.tensor,
+    nth: tl.tensor,
     x: tl.tensor,
     y: tl.tensor,
     z: tl.tensor,
     view: tl.tuple,
-    N: tl.constexpr,
-) -> tl.tensor:
-    """One camera's weight in the mean at a point that it sees, given the `others` that may."""
-    share = tl.full((x + z).shape, 1.0, tl.float32)
-    if others != 0:
-        # Unrolled: the result of a loop would reach the sampling threads through shared memory.
-        for camera in tl.static_range(N):
-            if (others >> camera) & 1:
-                share += project(load_matrix(matrices, camera), x, y, z, view)[2].to(tl.float32)
-        share = 1.0 / share
-    return share
+) -> tl.tuple:
+    """How many of `cameras` see each point, and the `nth` of them with its pixel; or -1 and (0, 0)."""
+    count, chosen = tl.full((x + z).shape, 0, tl.int32), tl.full((x + z).shape, -1, tl.int32)
+    chosen_u, chosen_v = tl.full(count.shape, 0.0, tl.float32), tl.full(count.shape, 0.0, tl.float32)
+    while cameras != 0:
+        camera = first_camera(cameras)
+        cameras &= cameras - 1
+        u, v, seen = project(load_matrix(matrices, camera), x, y, z, view)
+        wanted = seen & (count == nth)
+        chosen = tl.where(wanted, camera, chosen)
+        chosen_u, chosen_v = tl.where(wanted, u, chosen_u), tl.where(wanted, v, chosen_v)
+        count += seen.to(tl.int32)
+    return count, chosen, chosen_u, chosen_v
 
 
 @triton.jit

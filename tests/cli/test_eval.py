@@ -1,0 +1,63 @@
+import json
+import shutil
+
+from helpers import assert_same_scores, devkit_scores, edit_table, read_json, writable_copy
+from nuscenes.utils import splits
+
+
+def test_the_checkpoint_alone_repeats_trainings_scores(cli, checkpoint, tmp_path, capsys):
+    cli("eval", f"checkpoint={checkpoint}", "trainer.accelerator=cpu", "data.batch_size=4", "output_dir=out")
+    printed = capsys.readouterr().out
+    assert printed.count("Ops on cpu") == 1 and "Synthetic val" in printed
+    got, want = read_json(tmp_path / "out/metrics.json"), read_json(checkpoint.parents[1] / "metrics.json")
+    assert_same_scores(got, want, ["mean_ap", "vehicle_iou", "vehicle_iou_all", "samples", "active_centres"])
+
+
+def test_the_devkit_and_score_agree_with_eval_on_a_real_keyframe(cli, checkpoint, shared, tmp_path):
+    root, results = shared / "nuscenes/keyframes", tmp_path / "out/results_nusc.json"
+    cli("eval", f"checkpoint={checkpoint}", f"data.root={root}", "output_dir=out")
+    cli("score", f"results={results}", f"data.root={root}", "output_dir=scored")
+    assert all(read_json(results)["results"].values())
+    official = devkit_scores(root, "v1.0-mini", "mini_val", results, tmp_path)
+    for folder in ("out", "scored"):
+        metrics = read_json(tmp_path / folder / "metrics.json")
+        assert_same_scores(metrics, official)
+        assert "Only 1 of the 2 scenes of mini_val are present." in metrics["notes"]
+
+
+def test_the_test_split_gives_a_submission_and_no_score(cli, checkpoint, world, tmp_path):
+    root = writable_copy(world, tmp_path / "root")
+    tables = (root / "v1.0-trainval").rename(root / "v1.0-test")
+    for name in ("sample_annotation", "instance"):
+        edit_table(tables, name, list.clear)
+    edit_table(tables, "scene", lambda records: records[0].update(name=splits.test[0]))
+    cli("eval", f"checkpoint={checkpoint}", f"data.root={root}", "output_dir=out")
+    assert len(read_json(tmp_path / "out/results_nusc.json")["results"]) == 3
+    assert not (tmp_path / "out/metrics.json").exists()
+
+
+def test_a_sweep_keeps_its_outputs_apart(cli, checkpoint, tmp_path):
+    cli("eval", "-m", f"checkpoint={checkpoint}", "ops=fused,tensorized", "output_dir=out")
+    assert len(list(tmp_path.glob("out/*/metrics.json"))) == 2
+
+
+def test_paths_need_no_quoting(cli, checkpoint, tmp_path):
+    shutil.copy(checkpoint, tmp_path / "José's epoch=3 (best), [a].ckpt")
+    cli("eval", "checkpoint=José's epoch=3 (best), [a].ckpt", "output_dir=2026")
+    assert (tmp_path / "2026/metrics.json").exists()
+
+
+def test_no_predictions_and_a_subset_give_a_score_and_a_note(cli, shared, tmp_path):
+    content = read_json(shared / "nuscenes/results/lidar_detector/results_nusc.json")
+    subset = dict(list(content["results"].items())[:40]) | {"unknown": []}
+    for name, results in (("none", {}), ("subset", subset)):
+        (tmp_path / f"{name}.json").write_text(json.dumps(content | {"results": results}), "utf-8-sig")
+        cli(
+            "score",
+            f"results={name}.json",
+            f"data.root={shared}/nuscenes/mini_val_tables",
+            f"output_dir={name}",
+        )
+    none, part = (read_json(tmp_path / name / "metrics.json") for name in ("none", "subset"))
+    assert none["nd_score"] == 0 and "There are no predicted boxes." in none["notes"]
+    assert part["mean_ap"] > 0 and "Only 40 of the 81 samples of mini_val are scored." in part["notes"]

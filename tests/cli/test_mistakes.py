@@ -1,0 +1,115 @@
+"""A user's mistake ends in a short message that names its cause."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import writable_copy
+
+from flashbev_det.cli.main import VERBS
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_help_shows_an_example(cli, verb, capsys):
+    with pytest.raises(SystemExit) as stop:
+        cli(verb, "--help")
+    assert not stop.value.code and f"  flashbev {verb}" in capsys.readouterr().out
+
+
+def test_exit_code_and_no_traceback(tmp_path):
+    command = [sys.executable, "-m", "flashbev_det.cli.score", "results=x.json", "data.root=nowhere"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (1, "flashbev score: data.root: nowhere is not a folder\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train"], "data.root= is needed"),
+        (["eval"], "checkpoint= is needed"),
+        (["score"], "results= is needed"),
+        (["train", "experiment=best"], "Could not find 'experiment/best'"),
+        (["train", "data.rot=x"], "Could not override 'data.rot'"),
+        (["train", "data.root=."], "is not a nuScenes root"),
+        (["eval", "checkpoint=none.ckpt"], "none.ckpt is not a file"),
+        (["generate", "frames=0"], "frames must be from 1 to 40"),
+        (["generate", "frames=many"], "frames: Value 'many'"),
+        (["generate", "output_dir=/dev/null/world"], "Not a directory"),
+        (["bench", "experiments=[all]"], "there is no experiment all"),
+    ],
+)
+def test_wrong_command(cli, arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        cli(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("ops.nms=fast", "ops.nms must be fused or tensorized"),
+        ("data.version=v1.0-mini", "holds v1.0-trainval, but not v1.0-mini"),
+        ("data.split=test", "has no scene of the split test"),
+        ("data.split=validation", "there is no split called validation"),
+        ("data.image_size=[100,100]", "data.image_size must be"),
+        ("data.batch_size=0", "data.batch_size must be"),
+        ("optimizer.lr=-1", "optimizer.lr must be positive"),
+        ("trainer.precision=8", "trainer: Precision"),
+        ("trainer.max_steps=-1", "the schedule needs"),
+        ("model.grid.x=[1,0,5]", "grid axis x"),
+        ("model.view.height=mean", "model.view: height must be sum or stack"),
+        ("model.encoder.backbone=resnet5", "model.encoder: backbone 'resnet5' is not a timm model"),
+        ("model.channels=0", "channels"),
+        ("init_from={checkpoint} model.channels=4", r"do not fit the model: encoder.neck.2.weight is \(8, "),
+        ("resume={checkpoint} model.channels=4", "resume= keeps the model settings"),
+    ],
+)
+def test_wrong_setting(cli, tiny_run, checkpoint, override, message):
+    with pytest.raises(SystemExit, match=message):
+        cli("train", *tiny_run, *override.format(checkpoint=checkpoint).split())
+
+
+def test_a_damaged_image_is_named_from_inside_a_worker(cli, checkpoint, world, tmp_path):
+    image = next(writable_copy(world, tmp_path / "root").glob("samples/CAM_BACK/scene-0003__*"))
+    image.write_bytes(b"")
+    with pytest.raises(SystemExit, match=f"^flashbev eval: the image .*{image.name} cannot be read"):
+        cli("eval", f"checkpoint={checkpoint}", "data.root=root", "data.num_workers=1")
+
+
+class _Touch:
+    def __reduce__(self):
+        return open, ("touched", "w")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda content: content.update(extra=_Touch()), "not a checkpoint of tensors and plain data"),
+        (lambda content: content.pop("flashbev"), "is not a flashbev-det checkpoint"),
+        (lambda content: content["flashbev"].update(format=2), "has checkpoint format 2"),
+        (lambda content: content["state_dict"].pop("model.head.conv.weight"), "head.conv.weight is missing"),
+        (
+            lambda content: content["flashbev"]["config"]["model"].update(
+                view={"_target_": "builtins.open", "_args_": ["touched", "w"]}
+            ),
+            "wants to run builtins.open",
+        ),
+        (
+            lambda content: content["flashbev"]["config"]["data"].update(root="${oc.env:HOME}"),
+            "has an interpolation",
+        ),
+    ],
+)
+def test_a_foreign_checkpoint_is_refused_and_runs_nothing(cli, checkpoint, tmp_path, change, message):
+    content = torch.load(checkpoint, weights_only=True)
+    change(content)
+    torch.save(content, tmp_path / "other.ckpt")
+    with pytest.raises(SystemExit, match=message):
+        cli("eval", "checkpoint=other.ckpt")
+    assert not (tmp_path / "touched").exists()
+
+
+def test_a_truncated_checkpoint_is_named(cli, checkpoint, tmp_path):
+    (tmp_path / "cut.ckpt").write_bytes(checkpoint.read_bytes()[:100_000])
+    with pytest.raises(SystemExit, match=r"cut\.ckpt is damaged"):
+        cli("eval", "checkpoint=cut.ckpt")

@@ -1,0 +1,87 @@
+import shutil
+
+import pytest
+import torch
+from helpers import assert_same_scores, flashbev, read_json
+from omegaconf import OmegaConf
+
+
+def load(path):
+    return torch.load(path, weights_only=True)
+
+
+def test_a_run_leaves_a_plain_checkpoint_scores_and_logs(checkpoint):
+    content, folder = load(checkpoint), checkpoint.parents[1]
+    assert (content["flashbev"]["format"], content["global_step"]) == (1, 4)
+    assert content["flashbev"]["config"] == OmegaConf.to_container(OmegaConf.load(folder / "config.yaml"))
+    metrics = read_json(folder / "metrics.json")
+    assert (metrics["samples"], metrics["split"], metrics["synthetic"]) == (6, "val", True)
+    assert list(folder.glob("tensorboard/events.*"))
+
+
+def test_the_same_seed_gives_the_same_weights(cli, tiny_run, checkpoint):
+    cli("train", *tiny_run, "trainer.max_steps=4", "checkpoint_every=2", "output_dir=again")
+    torch.testing.assert_close(
+        load("again/checkpoints/last.ckpt")["state_dict"], load(checkpoint)["state_dict"]
+    )
+
+
+def test_resume_needs_only_the_checkpoint(cli, checkpoint, tmp_path):
+    shutil.copytree(checkpoint.parents[1], tmp_path / "run")
+    cli(
+        "train", "resume=run/checkpoints/last.ckpt", "output_dir=run", "trainer.max_steps=7", "ops=tensorized"
+    )
+    content = load("run/checkpoints/last.ckpt")
+    assert content["global_step"] == content["optimizer_states"][0]["state"][0]["step"] == 7
+    assert content["flashbev"]["config"]["ops"]["nms"] == "tensorized"
+    assert content["flashbev"]["config"]["model"] == load(checkpoint)["flashbev"]["config"]["model"]
+
+
+def test_resume_takes_the_original_command_line_too(cli, tiny_run, checkpoint):
+    cli("train", *tiny_run, f"resume={checkpoint}", "trainer.max_steps=5", "output_dir=run")
+    assert load("run/checkpoints/last.ckpt")["global_step"] == 5
+
+
+def test_init_from_takes_the_weights_and_starts_afresh(cli, tiny_run, checkpoint):
+    settings = ["seed=1", "trainer.max_steps=1", "optimizer.lr=1e-9", "output_dir=run"]
+    cli("train", *tiny_run, f"init_from={checkpoint}", *settings)
+    content, name = load("run/checkpoints/last.ckpt"), "model.head.conv.weight"
+    assert content["global_step"] == 1
+    torch.testing.assert_close(content["state_dict"][name], load(checkpoint)["state_dict"][name])
+
+
+def test_epochs_can_end_a_run_that_validates_on_the_way(cli, tiny_run, capsys):
+    cli(
+        "train",
+        *tiny_run,
+        "trainer.max_epochs=1",
+        "data.batch_size=2",
+        "trainer.val_check_interval=3",
+        "output_dir=run",
+    )
+    assert load("run/checkpoints/last.ckpt")["global_step"] == 5
+    assert capsys.readouterr().out.count("NDS") == 2
+
+
+def test_another_runs_checkpoint_is_never_overwritten(cli, tiny_run, checkpoint):
+    with pytest.raises(SystemExit, match="exists: continue that run with resume="):
+        cli("train", *tiny_run, f"output_dir={checkpoint.parents[1]}")
+
+
+def test_two_processes_score_as_one(cli, tiny_run, tmp_path):
+    settings = [
+        "trainer.devices=2",
+        "trainer.max_steps=2",
+        "data.split=train",
+    ]  # Nine samples: one is repeated.
+    flashbev("train", tmp_path / "run", *tiny_run, *settings)
+    cli(
+        "eval",
+        "checkpoint=run/checkpoints/last.ckpt",
+        "data.split=train",
+        "trainer.accelerator=cpu",
+        "output_dir=one",
+    )
+    got, want = (read_json(tmp_path / name / "metrics.json") for name in ("run", "one"))
+    assert got["samples"] == 9
+    assert_same_scores(got, want, ["mean_ap", "vehicle_iou", "label_counts"])
