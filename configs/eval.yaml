@@ -5,6 +5,7 @@ defaults:
 
 checkpoint: ???
 trusted_targets: []  # Your own classes that the checkpoint may name.
+tuned: false  # Also run the tuned mode (bfloat16, compiled, one CUDA graph), and compare the scores.
 tf32: false  # Off, so that both op sets give the same boxes.
 
 data:

@@ -1,18 +1,43 @@
+import importlib
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
-# Triton decides when it is imported whether its kernels are interpreted. Afterwards the variable only
-# tells our ops to use them on a CPU, which the `kernel_device` fixture does for single tests.
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
-    import flashbev_ops.decode  # noqa: F401
+from flashbev_det.data.synthetic.world import WorldSettings, generate_world
 
+
+def _load_interpreted_kernels():
+    """Triton decides at import whether to interpret. Afterwards the variable only tells our ops to use
+    the kernels on a CPU, which the `kernel_device` fixture does for single tests.
+    """
+    os.environ["TRITON_INTERPRET"] = "1"
+    for op in ("branches", "decode", "nms", "selection", "view"):
+        importlib.import_module(f"flashbev_ops.{op}")
     del os.environ["TRITON_INTERPRET"]
 
-from flashbev_det.data.synthetic.world import WorldSettings, generate_world
+    # The interpreter spends most of its time on overflow checks that it then ignores, and on patching
+    # the language anew in every helper call.
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+    call, patched = InterpretedFunction.__call__, set()
+
+    def call_patching_once(self, *args, **kwargs):
+        if self.fn.__module__ in patched:
+            return self.rewrite()(*args, **kwargs)
+        patched.add(self.fn.__module__)
+        return call(self, *args, **kwargs)
+
+    InterpretedFunction.__call__ = call_patching_once
+
+
+if not torch.cuda.is_available():
+    _load_interpreted_kernels()
+
+
 
 
 def pytest_runtest_setup(item):

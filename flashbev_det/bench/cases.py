@@ -42,7 +42,7 @@ class Case:
         ]
         shapes = [(1, self.cameras, self.channels, *size) for size in sizes]
         features = [torch.randn(shape, device=device).to(getattr(torch, self.dtype)) for shape in shapes]
-        projections = [torch.tensor(_rig(self.cameras, *size), device=device).float()[None] for size in sizes]
+        projections = [torch.tensor(rig(self.cameras, *size), device=device).float()[None] for size in sizes]
         return with_layout(features, self.channels_last), projections
 
 
@@ -52,7 +52,7 @@ def with_layout(features: list[Tensor], channels_last: bool) -> list[Tensor]:
     return [level.contiguous() for level in features]
 
 
-def _rig(cameras: int, height: int, width: int) -> np.ndarray:
+def rig(cameras: int, height: int, width: int) -> np.ndarray:
     """(N, 3, 4) of a nuScenes-like rig. Past six cameras it repeats, turned by 30 degrees."""
     six = random_rig(1600, np.random.default_rng(0))[1:]
     scale = np.array([width / 1600, height / 900])

@@ -25,12 +25,16 @@ def measure(call: Callable[[], object], device: torch.device, repeats: int) -> M
     peak = peak_bytes(call, device)
     host_us = None
     if device.type == "cuda":
-        host_us = statistics.median(_wall_times(call, repeats, torch.cuda.synchronize))
+        host_us = statistics.median(wall_times(call, repeats, torch.cuda.synchronize))
         times = _device_times(call, device, repeats, host_us)
     else:
-        times = _wall_times(call, repeats, lambda: None)
+        times = wall_times(call, repeats)
+    return Measurement(*median_and_spread(times), host_us, peak / 2**20)
+
+
+def median_and_spread(times: list[float]) -> tuple[float, tuple[float, float]]:
     deciles = statistics.quantiles(times, n=10, method="inclusive")
-    return Measurement(deciles[4], (deciles[0], deciles[-1]), host_us, peak / 2**20)
+    return deciles[4], (deciles[0], deciles[-1])
 
 
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
@@ -47,7 +51,9 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
-def _wall_times(call: Callable[[], object], repeats: int, before: Callable[[], None]) -> list[float]:
+def wall_times(
+    call: Callable[[], object], repeats: int, before: Callable[[], None] = lambda: None
+) -> list[float]:
     times = []
     for _ in range(repeats):
         before()

@@ -2,6 +2,7 @@
 
 import json
 import platform
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -11,7 +12,10 @@ import torch
 from matplotlib.figure import Figure
 from tabulate import tabulate
 
+from flashbev_det.bench.frame import FrameResult
+from flashbev_det.bench.latency import Latency
 from flashbev_det.bench.measure import Measurement
+from flashbev_det.bench.tail import TailResult
 from flashbev_det.bench.view import Result, Yardsticks
 
 _HEADERS = ("Case", "Fused µs", "Tensorized µs", "Ratio", "Result MiB", "Peak MiB", "Host µs", "Error")
@@ -23,6 +27,8 @@ class Benchmark:
     repeats: int
     experiments: dict[str, list[Result]]
     yardsticks: Yardsticks | None
+    tail: TailResult | None
+    frame: FrameResult | None
 
 
 def describe_system(device: torch.device) -> dict[str, str]:
@@ -36,17 +42,22 @@ def describe_system(device: torch.device) -> dict[str, str]:
 def write_benchmark(folder: Path, benchmark: Benchmark) -> None:
     (folder / "bench.json").write_text(json.dumps(asdict(benchmark), indent=2))
     (folder / "bench.md").write_text(format_benchmark(benchmark) + "\n", encoding="utf-8")
-    _plot(benchmark).savefig(folder / "bench.png", dpi=110)
+    if benchmark.experiments:
+        _plot(benchmark).savefig(folder / "bench.png", dpi=110)
 
 
 def format_benchmark(benchmark: Benchmark) -> str:
-    rows = [_row(result) for results in benchmark.experiments.values() for result in results]
     parts = [
         ", ".join(f"{name}: {value}" for name, value in benchmark.system.items()),
-        tabulate(rows, _HEADERS, "github", disable_numparse=True),
-        f"Times are medians of {benchmark.repeats} calls, ± half the 10th to 90th percentile range.\n"
-        "Pairs are fused / tensorized. The error is the fused form's largest against float64.",
+        f"Times are medians of {benchmark.repeats} calls, ± half the 10th to 90th percentile range.",
     ]
+    if benchmark.experiments:
+        parts += [
+            "View transform. Pairs are fused / tensorized; the error is the fused form's largest against float64.",
+            _table(
+                [_row(result) for results in benchmark.experiments.values() for result in results], _HEADERS
+            ),
+        ]
     if extra := benchmark.yardsticks:
         parts.append(
             f"- `torch.compile` of the tensorized form: {_time(extra.compiled)} µs, "
@@ -56,7 +67,52 @@ def format_benchmark(benchmark: Benchmark) -> str:
             f"{extra.largest_side} x {extra.largest_side}, in {_time(extra.largest)} µs "
             f"and {extra.largest.peak_mib:,.1f} MiB"
         )
+    if benchmark.tail:
+        parts += _tail_parts(benchmark.tail)
+    if benchmark.frame:
+        parts += _frame_parts(benchmark.frame)
     return "\n\n".join(parts)
+
+
+def _tail_parts(tail: TailResult) -> list[str]:
+    stages = [
+        [name, _time(stage.fused_device), _time(stage.fused), _time(stage.tensorized)]
+        for name, stage in tail.stages.items()
+    ]
+    return [
+        f"Detection tail: {tail.boxes} boxes, in which the two op sets differ by at most {tail.difference:.1e}.",
+        _runs(tail.runs, weights_mib=0),
+        _table(stages, ["Stage", "Fused, device µs", "Fused, eager µs", "Tensorized, eager µs"]),
+        _table(
+            [[name, _time(replay)] for name, replay in tail.graphs.items()], ["Graph replay", "Device µs"]
+        ),
+    ]
+
+
+def _frame_parts(frame: FrameResult) -> list[str]:
+    differences = " and ".join(f"{share:.1e} ({name})" for name, share in frame.differences.items())
+    stages = [[name, *map(_time, pair)] for name, pair in frame.stages.items()]
+    return [
+        f"Whole frame. Fused is {frame.ops}.\n"
+        f"The vehicle logits differ from the tensorized ones by {differences} of their spread.\n"
+        f"Peaks include {frame.weights_mib:.0f} MiB of weights; a graph's own memory is not counted.",
+        _runs(frame.runs, frame.weights_mib),
+        _table(stages, ["Stage", "Fused, eager µs", "Tensorized, eager µs"]),
+    ]
+
+
+def _runs(runs: dict[str, Latency], weights_mib: float) -> str:
+    baseline = next(iter(runs.values())).time_us
+    rows = [
+        [name, _time(run), f"{baseline / run.time_us:.2f}x", str(run.launches), str(run.syncs)]
+        + [f"{run.peak_mib + weights_mib:,.1f}" if run.peak_mib > 0.5 else "-"]
+        for name, run in runs.items()
+    ]
+    return _table(rows, ["Ops", "Latency µs", "Ratio", "Launches", "Host syncs", "Peak MiB"])
+
+
+def _table(rows: list[list[str]], headers: Sequence[str]) -> str:
+    return tabulate(rows, headers, "github", disable_numparse=True)
 
 
 def _row(result: Result) -> list[str]:
@@ -73,7 +129,7 @@ def _row(result: Result) -> list[str]:
     ]
 
 
-def _time(measurement: Measurement) -> str:
+def _time(measurement: Measurement | Latency) -> str:
     low, high = measurement.spread_us
     return f"{measurement.time_us:,.1f} ± {(high - low) / 2:,.1f}"
 

@@ -7,9 +7,10 @@ from flashbev_det.data.module import CameraData
 from flashbev_det.data.settings import DataSettings
 from flashbev_det.data.splits import open_dataset
 from flashbev_det.deploy.checkpoint import read_checkpoint
-from flashbev_det.errors import parse_settings
+from flashbev_det.deploy.frame import static_ops
+from flashbev_det.errors import parse_settings, require
 from flashbev_det.models.ops import Ops
-from flashbev_det.training.module import CameraEvaluation
+from flashbev_det.training.module import CameraEvaluation, TunedEvaluation
 from flashbev_det.training.trainer import build_trainer
 
 
@@ -22,10 +23,17 @@ def evaluate(config: Config, output_dir: Path) -> None:
     trainer = build_trainer(
         config["trainer"], tf32=config["tf32"], callbacks=[], logger=False, enable_checkpointing=False
     )
+    if tuned := config["tuned"]:
+        require(trainer.strategy.root_device.type == "cuda", "tuned=true needs a CUDA GPU")
+        static_ops(ops)  # Refuses what a graph cannot hold now, rather than after the plain pass.
     model = checkpoint.model(config["trusted_targets"])
     index = open_dataset(settings.root, settings.version, preferred=trained_on["version"])
     data = CameraData(index, settings, model.grid, training=False)
-    trainer.validate(CameraEvaluation(model, ops, data.val_split, output_dir), data, verbose=False)
+    plain = CameraEvaluation(model, ops, data.val_split, output_dir / "plain" if tuned else output_dir)
+    plain.output_dir.mkdir(exist_ok=True)
+    trainer.validate(plain, data, verbose=False)
+    if tuned:
+        trainer.validate(TunedEvaluation(plain, output_dir), data, verbose=False)
     trainer.print(f"Outputs: {output_dir}")
 
 

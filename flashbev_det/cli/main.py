@@ -10,7 +10,7 @@ VERBS = {
     "eval": "evaluate a checkpoint, and write its submission file",
     "score": "score any detector's submission file",
     "generate": "write a synthetic dataset in nuScenes format",
-    "bench": "check and time the fused view transform",
+    "bench": "check and time the fused ops",
 }
 
 

@@ -31,16 +31,17 @@ class CameraDetector(nn.Module):
 
     def forward(self, images: Tensor, image_from_ego: Tensor, ops: Ops) -> Prediction:
         """Takes the fields of a `CameraBatch`, and never its labels."""
-        bev, vehicle_logits = self._bev(images, image_from_ego, ops)
+        bev, vehicle_logits = self.features(images, image_from_ego, ops)
         detections, active = self.head(bev, ops)
         return Prediction(detections, vehicle_logits, active)
 
     def losses(self, batch: CameraBatch, ops: Ops) -> Losses:
         labels = batch.labels
-        bev, vehicle_logits = self._bev(batch.images, batch.image_from_ego, ops)
+        bev, vehicle_logits = self.features(batch.images, batch.image_from_ego, ops)
         foreground, heat, box = self.head.losses(bev, labels.boxes, labels.classes, ops)
         vehicle = vehicle_loss(vehicle_logits, labels.vehicle, labels.valid)
         return Losses(self.vehicle_weight * vehicle, foreground, heat, self.box_weight * box)
 
-    def _bev(self, images: Tensor, image_from_ego: Tensor, ops: Ops) -> tuple[Tensor, Tensor]:
+    def features(self, images: Tensor, image_from_ego: Tensor, ops: Ops) -> tuple[Tensor, Tensor]:
+        """The head's input (B, C, X, Y), and the vehicle logits (B, X, Y)."""
         return self.decoder(self.view(self.encoder(images), image_from_ego, images.shape[-2:], ops))

@@ -9,13 +9,14 @@ from flashbev_det.errors import require
 from flashbev_det.models.sparse import uses_spconv
 from flashbev_ops.backend import Backend, uses_kernels
 
-_SWITCHES = ("view_transform", "sparse_conv", "decode", "nms")
+_SWITCHES = ("view_transform", "sparse_conv", "branches", "decode", "nms")
 
 
 @dataclass
 class Ops:
     view_transform: str = "fused"
     sparse_conv: str = "fused"
+    branches: str = "fused"
     decode: str = "fused"
     nms: str = "fused"
     row_selective: bool = True
@@ -34,5 +35,8 @@ class Ops:
         if self.view_transform == "fused" and forms["view_transform"] == "PyTorch":
             forms["view_transform"] = "gather of visible samples"
         forms["sparse_conv"] = "spconv" if uses_spconv(self.backend("sparse_conv"), device) else "PyTorch"
-        forms["box branches"] = "selected rows" if self.row_selective else "all rows"
+        forms["row_selective"] = str(self.row_selective).lower()
         return ", ".join(f"{op}: {form}" for op, form in forms.items())
+
+
+TENSORIZED = Ops(**dict.fromkeys(_SWITCHES, "tensorized"), row_selective=False)

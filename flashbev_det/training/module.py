@@ -12,7 +12,8 @@ from torchmetrics import MeanMetric
 
 from flashbev_det.data.splits import Split
 from flashbev_det.deploy.checkpoint import stamp
-from flashbev_det.geometry.batch import CameraBatch
+from flashbev_det.deploy.frame import FrameGraph, static_ops
+from flashbev_det.geometry.batch import CameraBatch, Prediction
 from flashbev_det.metrics.modules import DetectionScore, VehicleIoU
 from flashbev_det.metrics.report import build_report, format_report, write_report
 from flashbev_det.metrics.submission import write_submission
@@ -36,14 +37,18 @@ class CameraEvaluation(LightningModule):
         self.detection = DetectionScore(split.ground_truth())
         self.active_centres = MeanMetric()
         self.validated_step: int | None = None
+        self.scores: dict[str, Any] = {}
 
     def setup(self, stage: str) -> None:
         if self.trainer.is_global_zero and not self.global_step:
             device = self.trainer.strategy.root_device
             log.info("Ops on %s: %s", device.type, self.ops.describe(device))
 
+    def forward(self, images: Tensor, image_from_ego: Tensor) -> Prediction:
+        return self.model(images, image_from_ego, self.ops)
+
     def validation_step(self, batch: CameraBatch) -> None:
-        prediction, labels = self.model(batch.images, batch.image_from_ego, self.ops), batch.labels
+        prediction, labels = self(batch.images, batch.image_from_ego), batch.labels
         self.detection.update(batch.samples, prediction.detections)
         self.vehicle_iou.update(batch.samples, prediction.vehicle_logits, labels.vehicle, labels.valid)
         places, classes, _ = locate(labels.boxes, labels.classes, self.model.grid)
@@ -56,6 +61,9 @@ class CameraEvaluation(LightningModule):
         for metric in (self.detection, self.vehicle_iou, self.active_centres):
             metric.reset()
 
+    def notes(self) -> list[str]:
+        return list(self.split.notes)
+
     def _report(self) -> None:
         split, submission = self.split, self.detection.submission()
         if self.trainer.is_global_zero and self.writes_submission:
@@ -65,6 +73,7 @@ class CameraEvaluation(LightningModule):
             return
         scores = self.detection.compute() | self.vehicle_iou.compute()
         scores["active_centres"] = self.active_centres.compute().item()
+        self.scores = scores
         for name in ("mean_ap", "nd_score", "vehicle_iou", "vehicle_iou_all", "active_centres"):
             self.log(f"val/{name}", float(scores[name]), rank_zero_only=True)
         if self.trainer.is_global_zero:
@@ -74,11 +83,29 @@ class CameraEvaluation(LightningModule):
                 synthetic=split.synthetic,
                 split_samples=len(split.keyframes),
                 boxes=len(submission.boxes),
-                notes=split.notes,
+                notes=self.notes(),
             )
             write_report(self.output_dir, report)
             share = 100 * scores["active_centres"]
             self.print(f"\n{format_report(report)}\nObjects whose centre cell was active: {share:.1f}%")
+
+
+class TunedEvaluation(CameraEvaluation):
+    """The same pass in the tuned mode. Its report says how the scores moved from `plain`'s."""
+
+    def __init__(self, plain: CameraEvaluation, output_dir: Path) -> None:
+        super().__init__(plain.model, static_ops(plain.ops), plain.split, output_dir)
+        self.graph, self.plain_scores = FrameGraph(plain.model, plain.ops), plain.scores
+
+    def forward(self, images: Tensor, image_from_ego: Tensor) -> Prediction:
+        return self.graph(images, image_from_ego)
+
+    def notes(self) -> list[str]:
+        changes = [
+            f"{name} {self.scores[key] - self.plain_scores[key]:+.4f}"
+            for name, key in (("mAP", "mean_ap"), ("NDS", "nd_score"), ("vehicle IoU", "vehicle_iou"))
+        ]
+        return [*super().notes(), f"The tuned mode changes the plain scores by: {', '.join(changes)}."]
 
 
 class CameraTraining(CameraEvaluation):

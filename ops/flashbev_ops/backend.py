@@ -30,3 +30,8 @@ def power_of_two(size: int, limit: int | None = None) -> int:
     while block < size and block != limit:  # Comparisons, unlike bit tricks, also take symbolic sizes.
         block *= 2
     return block
+
+
+def blocks(size: int, block: int) -> int:
+    """How many blocks cover `size`. `triton.cdiv` costs the host several microseconds a call."""
+    return (size + block - 1) // block

@@ -5,7 +5,7 @@ import pytest
 import torch
 from helpers import assert_same_scores, data_settings, devkit_scores
 
-from flashbev_det.classes import ATTRIBUTES, CLASSES, GROUPS
+from flashbev_det.classes import ATTRIBUTES, CLASSES
 from flashbev_det.data.dataset import CameraDataset
 from flashbev_det.data.splits import open_dataset, select_split
 from flashbev_det.metrics.modules import DetectionScore, VehicleIoU
@@ -14,7 +14,6 @@ from flashbev_det.models import SparseHead
 from flashbev_det.models.ops import Ops
 from flashbev_det.models.targets import build_targets
 from flashbev_ops import BEVGrid
-from flashbev_ops.decode import select_candidates
 
 
 def test_iou_is_a_ratio_of_sums_and_counts_a_sample_once():
@@ -44,9 +43,10 @@ def test_ground_truth_comes_back_through_targets_decoding_and_submission(shared,
         # A perfect head has a row for each box, which scores where the heat map peaks.
         own_class = targets.classes[..., None] == torch.arange(len(CLASSES))
         logits = torch.where(own_class & (targets.heat[0, targets.places] == 1), 5.0, -5.0)
-        rows, classes, scores = select_candidates(logits, [len(group) for group in GROUPS], 500, 0.1)
+        candidates = head.select(logits, None, Ops())
         cells = torch.stack([targets.places // 200, targets.places % 200], dim=-1)
-        detections = head.finish(targets.codes[0, rows].nan_to_num(), rows, classes, scores, cells, Ops())
+        boxes, valid = head.decode(targets.codes[0, candidates.rows].nan_to_num(), candidates, cells, Ops())
+        detections = head.suppress(boxes, valid, candidates, Ops())
         metric.update(torch.tensor([sample]), detections)
 
     write_submission(results := tmp_path / "results.json", metric.submission(), split.keyframes.token)

@@ -5,11 +5,9 @@ from helpers import TINY, data_settings, train_config
 from flashbev_det.data.dataset import CameraDataset, collate
 from flashbev_det.data.splits import open_dataset, select_split
 from flashbev_det.deploy.checkpoint import build_model
-from flashbev_det.models.ops import Ops
+from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_det.models.view import SamplingView
 from flashbev_ops import BEVGrid
-
-TENSORIZED = Ops(**train_config("ops=tensorized")["ops"])
 
 
 def model_and_batch(world, *overrides, samples=2):
@@ -40,9 +38,7 @@ def test_gradient_matches_a_finite_difference(world, samples):
         weight.data += 0.05 * torch.randn_like(weight)  # Opens the residual blocks, which start at zero.
 
     def output():
-        bev, logits = model.decoder(
-            model.view(model.encoder(batch.images), batch.image_from_ego, (32, 64), Ops())
-        )
+        bev, logits = model.features(batch.images, batch.image_from_ego, Ops())
         return bev.sin().mean() + logits.sin().mean()
 
     weight = next(model.parameters())
@@ -106,18 +102,16 @@ def test_a_batch_without_boxes_trains(world):
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
 
 
-def test_box_branches_see_only_the_candidates(world):
-    model, batch = model_and_batch(world, *TINY, "model.head.rows=2000", samples=1)
-    seen = []
-    model.head.box[0].register_forward_pre_hook(lambda module, rows: seen.append(len(rows[0])))
-    for ops in (Ops(), TENSORIZED):
-        model.eval()(batch.images, batch.image_from_ego, ops)
-    assert seen == [500, 2000]
-
-
 def test_view_reads_a_map_at_the_image_pixel_that_a_voxel_projects_to():
     pixels = torch.stack(torch.meshgrid(torch.arange(64.0), torch.arange(32.0), indexing="xy"))
     levels = [torch.nn.functional.avg_pool2d(pixels, stride)[None, None] for stride in (8, 16)]
     image_from_ego = torch.tensor([[[[0, 0, 0, 41.0], [0, 0, 0, 27.0], [0, 0, 0, 2.0]]]])
     view = SamplingView(BEVGrid((0, 1, 1), (0, 1, 1), (0, 1, 1)), 2, "sum")
     assert view(levels, image_from_ego, (32, 64), Ops()).flatten().tolist() == pytest.approx([41, 27])
+
+
+def test_the_ops_configs_switch_every_op():
+    assert [Ops(**train_config(f"ops={name}")["ops"]) for name in ("fused", "tensorized")] == [
+        Ops(),
+        TENSORIZED,
+    ]

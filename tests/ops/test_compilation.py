@@ -5,7 +5,18 @@ import sys
 
 import pytest
 
-KERNELS = {"gather", "scatter", "channels_last", "decode", "iou", "overlap", "greedy"}
+KERNELS = {
+    "gather",
+    "scatter",
+    "channels_last",
+    "decode",
+    "iou",
+    "overlap",
+    "greedy",
+    "keep",
+    "branch",
+    "select",
+}
 
 
 @pytest.mark.parametrize("architecture", [80, 89, 90])
@@ -29,14 +40,23 @@ def compile_instead_of_launching(architecture, report):
     )
     triton.runtime.driver.set_active(driver)
     launch = triton.JITFunction.run
-    triton.JITFunction.run = lambda *args, warmup, **kwargs: report(launch(*args, warmup=True, **kwargs))
+
+    def compile_only(*args, warmup, **kwargs):
+        if "INTERPRETED" in kwargs:  # The tensors are on the CPU.
+            kwargs["INTERPRETED"] = False
+        report(launch(*args, warmup=True, **kwargs))
+
+    triton.JITFunction.run = compile_only
 
 
 def call_every_op():
     import torch
 
+    from flashbev_det.models.branches import Branches
+    from flashbev_ops.branches.fused import pointwise_branches
     from flashbev_ops.decode.fused import decode_boxes
-    from flashbev_ops.nms.fused import pairwise_iou, suppress
+    from flashbev_ops.nms.fused import keep_best, pairwise_iou, suppress
+    from flashbev_ops.selection.fused import select_candidates
     from flashbev_ops.view.fused import view_transform
 
     for dtype, channels, size, stack in (
@@ -55,12 +75,20 @@ def call_every_op():
         )
         pairwise_iou(boxes[0], boxes[0])
         suppress(boxes, rows[0] == 0, 0.2, min(count, 83))
+        keep_best(torch.zeros(6, count, 9), rows[0] == 0, rows[0].float(), rows[0], 0.2, 83)
+        select_candidates(
+            torch.zeros(1, count, 10), None if count > 1 else rows[:, 0, 0], [1, 2, 2, 1, 2, 2], 500, 0.1
+        )
+        channels = 128 if count > 1 else 256
+        weights = list(Branches(channels, 6, (2, 1, 3))._weights())
+        pointwise_branches(torch.zeros(1, count, channels), weights, [2, 1, 3], rows if count > 1 else None)
 
 
 if __name__ == "__main__":
 
     def report(kernel):
         assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= 99 * 1024 or sys.argv[1] == "90", kernel.name  # What sm_89 has.
         print(kernel.name)
 
     compile_instead_of_launching(int(sys.argv[1]), report)

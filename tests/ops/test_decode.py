@@ -1,11 +1,9 @@
 import math
 
-import numpy as np
 import pytest
 import torch
 
-from flashbev_ops.decode import decode_boxes, select_candidates
-from flashbev_ops.nms import suppress
+from flashbev_ops.decode import decode_boxes
 
 FRAME = {"origin": (-10.0, -20.0), "cell": (0.5, 0.25), "reach": (30.0, 30.0, 10.0)}
 
@@ -33,34 +31,3 @@ def test_fused_matches_tensorized(kernel_device):
     want = decode_boxes(*inputs, **FRAME, backend="tensorized")
     assert 0.5 < want[1].float().mean() < 0.95
     torch.testing.assert_close(decode_boxes(*inputs, **FRAME, backend="fused"), want, atol=2e-6, rtol=1e-6)
-
-
-def test_selection_ranks_each_group_and_breaks_ties_by_index():
-    logits = torch.tensor([[[0.0, 1, 1], [2, -9, 1], [math.nan, 3, -9], [0, -9, -9]]])
-    rows, labels, scores = select_candidates(logits, (1, 2), 5, 0.1)
-    assert rows.tolist() == [[[1, 0, 3, -1, -1], [2, 0, 0, 1, -1]]]
-    assert labels.tolist() == [[[0, 0, 0, -1, -1], [1, 1, 2, 2, -1]]]
-    assert scores[0, 0].tolist() == pytest.approx([1 / (1 + math.exp(-2)), 0.5, 0.5, 0, 0])
-
-
-@pytest.mark.reference
-@pytest.mark.parametrize("backend", ["fused", "tensorized"])
-def test_matches_voxelnext(shared, kernel_device, backend):
-    golden, groups = np.load(shared / "reference/voxelnext_decode.npz"), (1, 2, 2, 1, 2, 2)
-    own, wanted = golden["indices"][:, 0] == 1, golden["box_sample"] == 1
-    heads = torch.tensor(golden["head"][own], device=kernel_device).split(
-        [10 + size for size in groups], dim=1
-    )
-    cells = torch.tensor(golden["indices"][own][None, :, [2, 1]], device=kernel_device)
-
-    rows, labels, scores = select_candidates(
-        torch.cat([head[None, :, 10:] for head in heads], -1), groups, 500, 0.1
-    )
-    codes = torch.stack([head[selected, :10] for head, selected in zip(heads, rows[0], strict=True)])
-    boxes, valid = decode_boxes(codes[None], rows, cells, (-54, -54), (0.6, 0.6), (61.2, 61.2, 10), backend)
-    kept = suppress(boxes[0][..., [0, 1, 3, 4, 6]], valid[0], 0.2, 83, backend)
-    place = (0, (kept >= 0).nonzero()[:, 0], kept[kept >= 0])
-
-    np.testing.assert_array_equal(labels[place].cpu() + 1, golden["labels"][wanted])
-    np.testing.assert_allclose(scores[place].cpu(), golden["scores"][wanted], atol=1e-5)
-    np.testing.assert_allclose(boxes[place].cpu(), golden["boxes"][wanted], atol=2e-4)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from flashbev_ops import rotated_iou, rotated_nms
-from flashbev_ops.nms import MAX_BOXES, suppress
+from flashbev_ops.nms import MAX_BOXES, keep_best
 
 pytestmark = pytest.mark.parametrize("backend", ["fused", "tensorized"])
 
@@ -134,14 +134,19 @@ def test_no_boxes_and_nan_scores(kernel_device, backend):
 
 
 def test_sets_are_suppressed_apart_and_cut_to_the_limit(kernel_device, backend):
-    boxes, valid = (
-        random_boxes(3 * 40, 12).view(3, 40, 5),
+    footprints, valid = (
+        random_boxes(120, 12).view(3, 40, 5),
         torch.rand(3, 40) < torch.tensor([[0.9], [0.1], [0]]),
     )
-    got = suppress(boxes.to(kernel_device), valid.to(kernel_device), 0.2, 10, backend)
-    for kept, ranked, used in zip(got.tolist(), boxes.tolist(), valid, strict=True):
-        want = greedy([[exact_iou(a, b) for b in ranked] for a in ranked], used.nonzero()[:, 0].tolist(), 0.2)
-        assert kept == (want + [-1] * 10)[:10]
+    boxes, scores, labels = torch.randn(3, 40, 9), torch.rand(3, 40), torch.arange(40).int().repeat(3, 1)
+    boxes[..., [0, 1, 3, 4, 6]] = footprints
+    got = keep_best(*(t.to(kernel_device) for t in (boxes, valid, scores, labels)), 0.2, 10, backend)
+    for own, ranked in enumerate(footprints.tolist()):
+        order = valid[own].nonzero()[:, 0].tolist()
+        want = greedy([[exact_iou(a, b) for b in ranked] for a in ranked], order, 0.2)[:10]
+        for kept, given, padding in zip(got, (boxes, scores, labels), (0, 0, -1), strict=True):
+            assert torch.equal(kept[own, : len(want)].cpu(), given[own, want])
+            assert (kept[own, len(want) :] == padding).all()
 
 
 @pytest.mark.gpu

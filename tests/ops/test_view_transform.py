@@ -9,7 +9,7 @@ from view_oracle import expected, random_rig
 
 from flashbev_ops import BEVGrid, view_transform
 
-GRID = BEVGrid(x=(-9, 8, 9), y=(-7, 7, 6), z=(-1, 2, 3))
+GRID = BEVGrid(x=(-9, 8, 5), y=(-7, 7, 6), z=(-1, 2, 2))
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}  # Relative: one rounding.
 
 
@@ -52,7 +52,7 @@ def test_matches_the_definition(device, backend, height, margin):
         (6, 37, (6, 9), (4, 18, 5)),
         (2, 512, (3, 4), (3, 3, 2)),
         (16, 2, (4, 5), (2, 3, 2)),
-        (2, 160, (1, 5), (19, 1, 9)),
+        (2, 160, (1, 5), (3, 1, 17)),
     ],
 )
 def test_any_shape(device, cameras, channels, size, cells):
@@ -137,7 +137,7 @@ def test_a_broken_camera_sees_nothing(device, backend, fill):
 
 
 @pytest.mark.parametrize("backend", ["fused", "tensorized"])
-@pytest.mark.parametrize(("height", "shape"), [("sum", (0, 4, 9, 6)), ("stack", (0, 4, 3, 9, 6))])
+@pytest.mark.parametrize(("height", "shape"), [("sum", (0, 4, 5, 6)), ("stack", (0, 4, 2, 5, 6))])
 def test_empty_batch(device, backend, height, shape):
     features = torch.randn(0, 3, 4, 5, 7, device=device, requires_grad=True)
     got = view_transform(features, torch.zeros(0, 3, 3, 4, device=device), GRID, height, backend=backend)
@@ -168,6 +168,7 @@ def test_deterministic_gradient_keeps_each_channels_scale_and_overflow(kernel_de
 
 @pytest.mark.reference
 @pytest.mark.parametrize("backend", ["fused", "tensorized"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])  # Too large to interpret.
 def test_matches_simplebev(shared, device, backend):
     golden = np.load(shared / "reference/simplebev_op.npz")
     case = json.loads((shared / "reference/simplebev.json").read_text())

@@ -1,15 +1,12 @@
-"""From a centre head's outputs to ranked boxes."""
+"""From a centre head's regression codes to boxes."""
 
 from torch import Tensor
 
 from flashbev_ops.backend import HAS_TRITON, Backend, uses_kernels
 from flashbev_ops.decode import tensorized
-from flashbev_ops.decode.tensorized import select_candidates
 
 if HAS_TRITON:
     from flashbev_ops.decode import fused
-
-__all__ = ["decode_boxes", "select_candidates"]
 
 
 def decode_boxes(

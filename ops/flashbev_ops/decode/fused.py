@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 from torch.library import triton_op, wrap_triton
-from triton import cdiv
 
+from flashbev_ops.backend import blocks
 from flashbev_ops.decode.kernels import decode_kernel
 
 
@@ -17,7 +17,7 @@ def decode_boxes(
     boxes = codes.new_empty(batch, groups, k, 9)
     valid = torch.empty_like(rows, dtype=torch.bool, memory_format=torch.contiguous_format)
     with torch.cuda.device_of(boxes):
-        wrap_triton(decode_kernel)[(batch, groups, cdiv(k, 128))](
+        wrap_triton(decode_kernel)[(batch, groups, blocks(k, 128))](
             codes.contiguous(),
             rows.contiguous(),
             cells.contiguous(),

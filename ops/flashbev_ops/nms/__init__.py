@@ -1,6 +1,5 @@
 """Overlap and non-maximum suppression of rotated boxes in the ground plane."""
 
-import torch
 from torch import Tensor
 
 from flashbev_ops.backend import HAS_TRITON, Backend, uses_kernels
@@ -50,29 +49,38 @@ def rotated_nms(boxes: Tensor, scores: Tensor, threshold: float, backend: Backen
         raise ValueError(f"scores is on {scores.device} but boxes is on {boxes.device}")
     if not 0 <= threshold <= 1:
         raise ValueError(f"threshold must be between 0 and 1, not {threshold}")
+    form = fused if uses_kernels(backend, boxes.device) else tensorized
     scores, order = scores.sort(descending=True, stable=True)
     ranked = boxes.detach().float()[order]
-    kept = suppress(ranked[None], ~scores.isnan()[None], threshold, len(boxes), backend)[0]
+    kept = form.suppress(ranked[None], ~scores.isnan()[None], threshold, len(boxes))[0]
     return order[kept[kept >= 0]]
 
 
-def suppress(boxes: Tensor, valid: Tensor, threshold: float, limit: int, backend: Backend) -> Tensor:
-    """Greedy suppression within each of S ranked sets, with static shapes.
+def keep_best(
+    boxes: Tensor,
+    valid: Tensor,
+    scores: Tensor,
+    labels: Tensor,
+    threshold: float,
+    limit: int,
+    backend: Backend,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Greedy suppression within each of S ranked sets of detections, with static shapes.
 
     Args:
-        boxes: (S, K, 5) float32 of x, y, length, width, yaw, best first.
+        boxes: (S, K, 9) float32 of x, y, z, length, width, height, yaw, vx, vy, best first.
         valid: (S, K) bool; the others take no part.
+        scores: (S, K).
+        labels: (S, K).
         threshold: The IoU above which the later box of a pair is removed.
         limit: How many survivors to keep in a set.
         backend: "fused" or "tensorized".
 
     Returns:
-        (S, limit) int32: the survivors' places in their set, in order, then -1.
+        The survivors' boxes (S, limit, 9), scores and labels, in order, padded with 0, 0 and -1.
     """
     form = fused if uses_kernels(backend, boxes.device) else tensorized
-    if boxes.numel() == 0:
-        return torch.full((len(boxes), limit), -1, dtype=torch.int32, device=boxes.device)
-    return form.suppress(boxes, valid, threshold, limit)
+    return form.keep_best(boxes, valid, scores, labels, threshold, limit)
 
 
 def _check_boxes(name: str, boxes: Tensor) -> None:

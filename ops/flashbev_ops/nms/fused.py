@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 from torch.library import triton_op, wrap_triton
-from triton import cdiv
 
-from flashbev_ops.backend import power_of_two
-from flashbev_ops.nms.kernels import greedy_kernel, iou_kernel, overlap_kernel
+from flashbev_ops.backend import blocks, power_of_two
+from flashbev_ops.nms.kernels import greedy_kernel, iou_kernel, keep_kernel, overlap_kernel
 
-_ROWS = 8  # Of 32 pairs each: two pairs a thread.
+_ROWS = 16  # Of 32 pairs each: four pairs a thread.
 
 
 @triton_op("flashbev::rotated_iou", mutates_args=())
@@ -17,7 +16,7 @@ def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
     M, K = a.shape[0], b.shape[0]
     out = a.new_empty(M, K)
     with torch.cuda.device_of(out):
-        wrap_triton(iou_kernel)[(cdiv(M, _ROWS), cdiv(K, 32))](
+        wrap_triton(iou_kernel)[(blocks(M, _ROWS), blocks(K, 32))](
             a.contiguous(), b.contiguous(), out, M, K, ROWS=_ROWS
         )
     return out
@@ -25,18 +24,49 @@ def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
 
 @triton_op("flashbev::suppress", mutates_args=())
 def suppress(boxes: Tensor, valid: Tensor, threshold: float, limit: int) -> Tensor:
-    """See `flashbev_ops.nms.suppress`."""
+    """Greedy suppression in each of S ranked sets (S, K, 5): the survivors' places (S, limit), then -1."""
     sets, K = valid.shape
-    words = cdiv(K, 32)
-    valid = valid.contiguous()
-    overlaps = boxes.new_empty(sets, K, words, dtype=torch.int32)
-    out = boxes.new_empty(sets, limit, dtype=torch.int32)
-    with torch.cuda.device_of(out):
-        wrap_triton(overlap_kernel)[(sets, cdiv(K, _ROWS), words)](
-            boxes.contiguous(), valid, overlaps, K, threshold, ROWS=_ROWS
+    valid, kept = valid.contiguous(), boxes.new_empty(sets, limit, dtype=torch.int32)
+    with torch.cuda.device_of(kept):
+        overlaps = _overlaps(boxes.contiguous(), valid, threshold)
+        wrap_triton(greedy_kernel)[(sets,)](overlaps, valid, kept, K, limit, **_greedy_settings(K))
+    return kept
+
+
+@triton_op("flashbev::keep_best", mutates_args=())
+def keep_best(
+    boxes: Tensor, valid: Tensor, scores: Tensor, labels: Tensor, threshold: float, limit: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """See `flashbev_ops.nms.keep_best`."""
+    sets, K = valid.shape
+    boxes, valid = boxes.contiguous(), valid.contiguous()
+    results = boxes.new_empty(sets, limit, 9), scores.new_empty(sets, limit), labels.new_empty(sets, limit)
+    with torch.cuda.device_of(boxes):
+        wrap_triton(keep_kernel)[(sets,)](
+            _overlaps(boxes, valid, threshold),
+            valid,
+            boxes.new_empty(sets, limit, dtype=torch.int32),
+            boxes,
+            scores.contiguous(),
+            labels.contiguous(),
+            *results,
+            K,
+            limit,
+            BLOCK=power_of_two(limit),
+            **_greedy_settings(K),
         )
-        # One warp needs no barriers, and has the registers for up to 1,024 boxes.
-        wrap_triton(greedy_kernel)[(sets,)](
-            overlaps, valid, out, K, limit, WORDS=power_of_two(words), num_warps=1 if words <= 32 else 16
-        )
-    return out
+    return results
+
+
+def _overlaps(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:
+    sets, K, columns = boxes.shape
+    overlaps = boxes.new_empty(sets, K, blocks(K, 32), dtype=torch.int32)
+    wrap_triton(overlap_kernel)[(sets, blocks(K, _ROWS), blocks(K, 32))](
+        boxes, valid, overlaps, K, threshold, COLUMNS=int(columns), ROWS=_ROWS
+    )
+    return overlaps
+
+
+def _greedy_settings(boxes: int) -> dict[str, int]:
+    # One warp needs no barriers, and has the registers for up to 1,024 boxes.
+    return {"WORDS": power_of_two(blocks(boxes, 32)), "num_warps": 1 if boxes <= 1024 else 16}

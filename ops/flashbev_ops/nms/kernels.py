@@ -68,14 +68,15 @@ def _tile_iou(a: tl.tuple, b: tl.tuple, wanted: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_boxes(boxes: tl.tensor, index: tl.tensor, inside: tl.tensor) -> tl.tuple:
-    box = boxes + index * 5
+def _load_boxes(boxes: tl.tensor, index: tl.tensor, inside: tl.tensor, COLUMNS: tl.constexpr) -> tl.tuple:
+    """From rows of 5, or from the 9 of a box in three dimensions, which has z and height in between."""
+    box, gap = boxes + index * COLUMNS, 1 if COLUMNS == 9 else 0
     return (
         tl.load(box, inside, 0.0),
         tl.load(box + 1, inside, 0.0),
-        tl.load(box + 2, inside, 0.0),
-        tl.load(box + 3, inside, 0.0),
-        tl.load(box + 4, inside, 0.0),
+        tl.load(box + 2 + gap, inside, 0.0),
+        tl.load(box + 3 + gap, inside, 0.0),
+        tl.load(box + 4 + 2 * gap, inside, 0.0),
     )
 
 
@@ -91,34 +92,33 @@ def iou_kernel(
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * 32 + tl.arange(0, 32)[None, :]
     inside = (row < M) & (column < K)
-    iou = _tile_iou(_load_boxes(a, row, row < M), _load_boxes(b, column, column < K), inside)
+    iou = _tile_iou(_load_boxes(a, row, row < M, 5), _load_boxes(b, column, column < K, 5), inside)
     tl.store(out + row * K + column, iou, inside)
 
 
 @triton.jit
 def overlap_kernel(
-    boxes: tl.tensor,  # (S, K, 5), best first
+    boxes: tl.tensor,  # (S, K, COLUMNS), best first
     valid: tl.tensor,  # (S, K)
     overlaps: tl.tensor,  # (S, K, words) int32: bit i of box j says that the earlier box i would remove it
     K: tl.tensor,
     threshold: tl.tensor,
+    COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Words that hold only later boxes are left unwritten; the greedy pass never reads them."""
-    first = tl.program_id(0).to(tl.int64) * K
+    """Words of later boxes, and of boxes that are not valid, may stay unwritten: they decide nothing."""
     word = tl.program_id(2)
     if word * 32 < (tl.program_id(1) + 1) * ROWS:
-        row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
-        bit = tl.arange(0, 32)[None, :]
-        column = word * 32 + bit
-        wanted = tl.load(valid + first + row, row < K, 0) & tl.load(valid + first + column, column < K, 0)
-        earlier, later = (
-            _load_boxes(boxes, first + column, column < K),
-            _load_boxes(boxes, first + row, row < K),
-        )
-        iou = _tile_iou(earlier, later, wanted & (column < row))
-        bits = tl.sum((iou > tl.cast(threshold, tl.float32)).to(tl.int32) << bit, axis=1, keep_dims=True)
-        tl.store(overlaps + (first + row) * tl.cdiv(K, 32) + word, bits, row < K)
+        first, row = tl.program_id(0).to(tl.int64) * K, tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+        wanted = tl.load(valid + first + row, row < K, 0)
+        if tl.max(wanted.to(tl.int32)) > 0:
+            bit = tl.arange(0, 32)[None, :]
+            column = word * 32 + bit
+            earlier = _load_boxes(boxes, first + column, column < K, COLUMNS)
+            later = _load_boxes(boxes, first + row, row < K, COLUMNS)
+            iou = _tile_iou(earlier, later, wanted & (column < row))
+            bits = tl.sum((iou > tl.cast(threshold, tl.float32)).to(tl.int32) << bit, axis=1, keep_dims=True)
+            tl.store(overlaps + (first + row) * tl.cdiv(K, 32) + word, bits, row < K)
 
 
 @triton.jit
@@ -137,7 +137,9 @@ def greedy_kernel(
     bit, word = tl.arange(0, 32), tl.arange(0, WORDS)
     kept = tl.zeros((WORDS,), tl.int32)
     block, count = 0, 0
-    while (block < words) & (count < limit):
+    every = tl.arange(0, WORDS * 32)
+    last = tl.max(tl.where(tl.load(valid + first + every, every < K, 0), every, -1))
+    while (block * 32 <= last) & (count < limit):
         box = block * 32 + bit
         row = overlaps + (first + box) * words
         by_earlier = tl.load(row[:, None] + word[None, :], (box < K)[:, None] & (word < block)[None, :], 0)
@@ -159,3 +161,27 @@ def greedy_kernel(
     while count < limit:
         tl.store(out + count + bit, -1, count + bit < limit)
         count += 32
+
+
+@triton.jit
+def keep_kernel(
+    overlaps: tl.tensor, valid: tl.tensor, kept: tl.tensor,  # as for the greedy pass
+    boxes: tl.tensor, scores: tl.tensor, labels: tl.tensor,  # (S, K, 9), (S, K), (S, K)
+    kept_boxes: tl.tensor, kept_scores: tl.tensor, kept_labels: tl.tensor,  # with `limit` for K
+    K: tl.tensor, limit: tl.tensor, WORDS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """The greedy pass, and in the same launch a copy of what it kept."""
+    greedy_kernel(overlaps, valid, kept, K, limit, WORDS)
+    tl.debug_barrier()  # Other threads read what these wrote.
+    own, rank = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    target = own * limit + rank
+    box = tl.load(kept + target, rank < limit, -1)
+    source, used = own * K + box, box >= 0
+    score, label = tl.load(scores + source, used, 0.0), tl.load(labels + source, used, -1)
+    values: tl.tuple = ()
+    for column in tl.static_range(9):
+        values += (tl.load(boxes + source * 9 + column, used, 0.0),)
+    for column in tl.static_range(9):
+        tl.store(kept_boxes + target * 9 + column, values[column], rank < limit)
+    tl.store(kept_scores + target, score, rank < limit)
+    tl.store(kept_labels + target, label, rank < limit)

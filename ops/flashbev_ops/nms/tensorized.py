@@ -26,7 +26,7 @@ def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
 
 
 def suppress(boxes: Tensor, valid: Tensor, threshold: float, limit: int) -> Tensor:
-    """See `flashbev_ops.nms.suppress`. Overlaps come from the device; the greedy pass runs on the host."""
+    """As the fused `suppress`. Overlaps come from the device; the greedy pass runs on the host."""
     boxes = boxes.masked_fill(~valid[..., None], torch.nan)
     alive = valid.to("cpu", copy=True)
     step = _block_rows(boxes)
@@ -41,6 +41,21 @@ def suppress(boxes: Tensor, valid: Tensor, threshold: float, limit: int) -> Tens
         found = survivors.nonzero().flatten()[:limit]
         places[: len(found)] = found
     return kept.to(boxes.device)
+
+
+def keep_best(
+    boxes: Tensor, valid: Tensor, scores: Tensor, labels: Tensor, threshold: float, limit: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """See `flashbev_ops.nms.keep_best`."""
+    kept = suppress(
+        torch.cat([boxes[..., :2], boxes[..., 3:5], boxes[..., 6:7]], -1), valid, threshold, limit
+    )
+    used, place = kept >= 0, kept.clamp(min=0).long()
+    return (
+        boxes.take_along_dim(place[..., None], 1).where(used[..., None], 0.0),
+        scores.gather(1, place).where(used, 0.0),
+        labels.gather(1, place).where(used, -1),
+    )
 
 
 def _block_rows(boxes: Tensor) -> int:

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.library import triton_op, wrap_triton
-from triton import cdiv
 
-from flashbev_ops.backend import power_of_two
+from flashbev_ops.backend import blocks, power_of_two
 from flashbev_ops.grid import BEVGrid
 from flashbev_ops.view.kernels import channels_last_kernel, gather_kernel, scatter_kernel
 from flashbev_ops.view.operator import as_grid, register_gradient, volume_shape
@@ -33,8 +32,8 @@ def view_transform(
     constants = _constants(
         cameras, channels, out.element_size(), grid, margin, cfg.pop("CH"), cfg.pop("BYTES")
     )
-    blocks = cdiv(channels, constants["CHUNKS"] * constants["LANES"])
-    programs = batch * blocks * cdiv(X, cfg["TILE_X"]) * cdiv(Y, cfg["TILE_Y"])
+    channel_blocks = blocks(channels, constants["CHUNKS"] * constants["LANES"])
+    programs = batch * channel_blocks * blocks(X, cfg["TILE_X"]) * blocks(Y, cfg["TILE_Y"])
     with torch.cuda.device_of(out):
         for index, (level, matrices) in enumerate(zip(features, projections, strict=True)):
             level = _channels_last(level)
@@ -69,10 +68,10 @@ def level_gradient(
     volume = grad if stack else grad[:, None].expand(-1, Z, -1, -1, -1)
     cfg = dict(BACKWARD)
     constants = _constants(cameras, channels, 4, grid, margin, cfg.pop("CH"), cfg.pop("BYTES"))
-    blocks = cdiv(channels, constants["CHUNKS"] * constants["LANES"])
-    strips = cdiv(X, cfg["TILE_X"]) * cdiv(Y, cfg["TILE_Y"])
+    channel_blocks = blocks(channels, constants["CHUNKS"] * constants["LANES"])
+    strips = blocks(X, cfg["TILE_X"]) * blocks(Y, cfg["TILE_Y"])
     with torch.cuda.device_of(out):
-        wrap_triton(scatter_kernel)[(batch * blocks * strips * cdiv(Z, cfg["HEIGHTS"]),)](
+        wrap_triton(scatter_kernel)[(batch * channel_blocks * strips * blocks(Z, cfg["HEIGHTS"]),)](
             grad,
             projections.contiguous(),
             scales,
@@ -115,7 +114,7 @@ def _channels_last(features: Tensor) -> Tensor:
     out = features.new_empty(batch, cameras, height, width, channels)
     cfg = dict(TRANSPOSE)
     cfg["BLOCK_C"] = power_of_two(channels, cfg["BLOCK_C"])
-    programs = batch * cameras * cdiv(height * width, cfg["BLOCK_P"]) * cdiv(channels, cfg["BLOCK_C"])
+    programs = batch * cameras * blocks(height * width, cfg["BLOCK_P"]) * blocks(channels, cfg["BLOCK_C"])
     wrap_triton(channels_last_kernel)[(programs,)](
         features,
         out,

@@ -1,0 +1,136 @@
+"""The detection tail, from rows to final boxes: 15,000 rows of 128 channels, and six heads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from flashbev_det.bench.latency import Latency, latency
+from flashbev_det.bench.measure import Measurement, measure
+from flashbev_det.deploy.frame import capture
+from flashbev_det.geometry.batch import Detections
+from flashbev_det.models import SparseHead
+from flashbev_det.models.head import GROUP_SIZES
+from flashbev_det.models.ops import TENSORIZED, Ops
+from flashbev_ops import BEVGrid
+
+_ROWS, _CHANNELS = 15_000, 128
+_SURVIVORS = (250, 120, 60, 150, 80, 220)  # Of the threshold, in each group.
+
+
+@dataclass(frozen=True)
+class Stage:
+    fused_device: Measurement
+    fused: Latency
+    tensorized: Latency
+
+
+@dataclass(frozen=True)
+class TailResult:
+    boxes: int
+    difference: float  # The largest between the fused and the tensorized boxes.
+    runs: dict[str, Latency]  # The first is the baseline.
+    stages: dict[str, Stage]
+    graphs: dict[str, Measurement]  # Device times of replays.
+
+
+@torch.inference_mode()
+def run_tail(device: torch.device, repeats: int) -> TailResult:
+    head, rows, cells = tail_inputs(device)
+    tail = partial(head.detect, rows, cells)
+    detections = tail(Ops())
+    difference = box_difference(detections, tail(TENSORIZED))
+    if not difference < 1e-3:
+        raise RuntimeError(f"the fused tail's boxes are off by {difference:.2g}, so it is not timed")
+
+    whole = _replay(partial(tail, Ops()))
+    calls: dict[str, Callable[[], object]] = {"tensorized": partial(tail, TENSORIZED)}
+    calls |= {name: partial(tail, ops) for name, ops in each_switch("branches", "decode", "nms").items()}
+    calls |= {"fused": partial(tail, Ops()), "fused, graph replay": whole}
+    calls["fused, batch of 4"] = partial(head.detect, rows.repeat(4, 1, 1), cells.repeat(4, 1, 1), Ops())
+
+    logits = head.heat.infer(rows, None, "fused")[:, 0]
+    candidates = head.select(logits, None, Ops())
+    codes = head.regress(rows, candidates, Ops())
+    steps: dict[str, Callable[[Ops], object]] = {
+        "ranking branches": lambda ops: head.heat.infer(rows, None, ops.backend("branches")),
+        "selection": partial(head.select, logits, None),
+        "box branches": partial(head.regress, rows, candidates),
+        "decode": partial(head.decode, codes, candidates, cells),
+        "NMS and gather": partial(head.suppress, *head.decode(codes, candidates, cells, Ops()), candidates),
+    }
+
+    def branches(listed: Tensor | None) -> object:
+        return head.heat.infer(rows, None, "fused"), head.box.infer(rows, listed, "fused")
+
+    graphs = {
+        "the whole tail": whole,
+        "36 branches on all rows": _replay(partial(branches, None)),
+        "36 branches, row-selective": _replay(partial(branches, candidates.rows)),
+        "selection when every score survives": _replay(
+            partial(head.select, logits + 20 * logits.std(), None, Ops())
+        ),
+    }
+    return TailResult(
+        boxes=int((detections.classes >= 0).sum()),
+        difference=difference,
+        runs={name: latency(call, repeats) for name, call in calls.items()},
+        stages={name: measure_stage(step, device, repeats) for name, step in steps.items()},
+        graphs={name: measure(call, device, repeats) for name, call in graphs.items()},
+    )
+
+
+def tail_inputs(device: torch.device) -> tuple[SparseHead, Tensor, Tensor]:
+    """An untrained head on a smooth random map, so that candidates cluster as they do around objects."""
+    grid = BEVGrid((-50, 50, 200), (-50, 50, 200), (-5, 5, 8))
+    head = (
+        SparseHead(grid, _CHANNELS, _CHANNELS, _ROWS, score_threshold=0.1, nms_threshold=0.2)
+        .to(device)
+        .eval()
+    )
+    bev = F.interpolate(torch.randn(1, _CHANNELS, 40, 40, device=device), (200, 200), mode="bicubic")
+    rows, cells, _ = head.active_rows(bev, TENSORIZED)
+    make_busy(head, rows)
+    return head, rows, cells
+
+
+def make_busy(head: SparseHead, rows: Tensor) -> None:
+    """Move an untrained head's biases until it finds car-sized boxes, as many as in a crowded frame."""
+    logits = head.heat.infer(rows, None, "tensorized")[0, 0].split(GROUP_SIZES, dim=-1)
+    for group, bias, survivors in zip(
+        logits, head.heat.bias.data[0].split(GROUP_SIZES), _SURVIVORS, strict=True
+    ):
+        bias += (
+            torch.tensor(head.score_threshold).logit()
+            - group.flatten().topk(survivors + 1).values[-2:].mean()
+        )
+    head.box.bias.data[:, 3:7] = torch.tensor([1.5, 0.7, 0.5, 1.0])
+
+
+def each_switch(*ops: str) -> dict[str, Ops]:
+    """The tensorized ops with one of them changed."""
+    alone = {f"{op} alone": replace(TENSORIZED, **{op: "fused"}) for op in ops}  # type: ignore[arg-type]
+    return alone | {"row_selective alone": replace(TENSORIZED, row_selective=True)}
+
+
+def measure_stage(step: Callable[[Ops], object], device: torch.device, repeats: int) -> Stage:
+    fused = partial(step, Ops())
+    return Stage(
+        measure(fused, device, repeats), latency(fused, repeats), latency(partial(step, TENSORIZED), repeats)
+    )
+
+
+def box_difference(a: Detections, b: Detections) -> float:
+    """How far one sample's boxes are from their nearest twins. Nearly equal scores may swap places."""
+    first, second = [torch.cat([d.boxes, d.scores[..., None], d.classes[..., None]], -1)[0] for d in (a, b)]
+    distances = (first[:, None] - second).abs().amax(-1)
+    return max(distances.amin(0).max().item(), distances.amin(1).max().item())
+
+
+def _replay(call: Callable[[], object]) -> Callable[[], object]:
+    graph, outputs = capture(call)
+    # The graph holds only addresses, so the closure keeps its inputs and outputs alive.
+    return lambda: (graph.replay(), outputs, call)

@@ -1,0 +1,81 @@
+"""The tuned inference mode: a whole frame, from images to boxes, as one CUDA graph."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from flashbev_det.errors import require
+from flashbev_det.geometry.batch import Detections, Prediction
+from flashbev_det.models import CameraDetector
+from flashbev_det.models.ops import Ops
+
+Result = TypeVar("Result")
+
+
+def static_ops(ops: Ops) -> Ops:
+    """`ops` without host reads: spconv's counts give way to the static-shape submanifold convolution."""
+    require(ops.nms == "fused", "the tuned mode needs ops.nms=fused: the tensorized NMS runs on the host")
+    return replace(ops, sparse_conv="tensorized")
+
+
+def capture(call: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
+    """A graph of `call`, and the tensors that each replay overwrites."""
+    # Compilation, tuning and first allocations cannot happen inside a capture.
+    for _ in range(2):
+        call()
+    graph = torch.cuda.CUDAGraph()
+    # A data loader's pinning thread may call CUDA meanwhile.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        return graph, call()
+
+
+class FrameGraph:
+    """Runs a copy of a model in bfloat16 and channels-last, compiled, and replayed as one graph.
+
+    The first call compiles, which takes a minute or two, and fixes the images' size and the largest
+    batch. Calibration is an input like the images, so it may change every frame.
+    """
+
+    def __init__(self, model: CameraDetector, ops: Ops) -> None:
+        self.model, self.ops = deepcopy(model).eval().requires_grad_(False), static_ops(ops)
+        for module in self.model.modules():
+            if isinstance(module, nn.Conv2d):  # Else autocast would convert its weights in every frame.
+                module.to(torch.bfloat16, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.inputs: list[Tensor] = []
+
+    @torch.inference_mode()
+    def __call__(self, images: Tensor, image_from_ego: Tensor) -> Prediction:
+        """As `CameraDetector.forward`. The result is the caller's to keep."""
+        if not self.inputs:
+            self._build(images, image_from_ego)
+        batch = len(images)
+        for static, given in zip(self.inputs, (images, image_from_ego), strict=True):
+            if given.shape != static[:batch].shape or given.dtype != static.dtype:
+                raise ValueError(
+                    f"the graph takes {static.dtype} {tuple(static.shape)} or a smaller batch, "
+                    f"not {given.dtype} {tuple(given.shape)}"
+                )
+            static[:batch] = given
+        self.graph.replay()
+        detections, *maps = self.outputs
+        return Prediction(
+            Detections(*[field[:batch].clone() for field in detections]),
+            *[each[:batch].clone() for each in maps],
+        )
+
+    def _build(self, images: Tensor, image_from_ego: Tensor) -> None:
+        require(images.is_cuda, "the tuned mode needs a CUDA GPU")
+        inputs = [images.clone(), image_from_ego.clone()]
+        compiled = torch.compile(self.model.to(images.device), fullgraph=True, dynamic=False)
+        cudnn = torch.backends.cudnn
+        with (
+            torch.cuda.device_of(images),
+            torch.autocast("cuda", torch.bfloat16, cache_enabled=False),
+            cudnn.flags(enabled=True, benchmark=True, allow_tf32=cudnn.allow_tf32),
+        ):
+            self.graph, self.outputs = capture(lambda: compiled(*inputs, self.ops))
+        self.inputs = inputs

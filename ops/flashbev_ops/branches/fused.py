@@ -1,0 +1,43 @@
+"""The branch kernel as an operator."""
+
+import torch
+from torch import Tensor
+from torch.library import triton_op, wrap_triton
+
+from flashbev_ops.backend import blocks, power_of_two
+from flashbev_ops.branches.kernels import branch_kernel
+from flashbev_ops.branches.weights import EPS, BranchWeights
+from flashbev_ops.columns import pack_runs
+
+TUNE = dict(BLOCK_R=128, BLOCK_C=32, num_warps=8, num_stages=2, MANUAL=True)
+
+
+@triton_op("flashbev::pointwise_branches", mutates_args=())
+def pointwise_branches(
+    rows: Tensor, weights: list[Tensor], widths: list[int], listed: Tensor | None
+) -> Tensor:
+    """See `flashbev_ops.branches.pointwise_branches`."""
+    batch, count, channels = rows.shape
+    groups, outputs, size = BranchWeights(*weights).output.shape
+    wanted = count if listed is None else listed.shape[2]
+    out = rows.new_empty(batch, groups, wanted, outputs, dtype=torch.float32)
+    with torch.cuda.device_of(out):
+        wrap_triton(branch_kernel)[(batch * blocks(wanted, TUNE["BLOCK_R"]) * groups * len(widths),)](
+            rows.contiguous(),
+            rows if listed is None else listed.contiguous(),
+            *[tensor.contiguous() for tensor in weights],
+            out,
+            count,
+            wanted,
+            C=int(channels),
+            H=int(size),
+            G=int(groups),
+            EPS=EPS,
+            BRANCHES=len(widths),
+            WIDTHS=pack_runs(widths),
+            OUTPUTS=int(outputs),
+            LISTED=listed is not None,
+            BLOCK_H=max(16, power_of_two(size)),
+            **TUNE,
+        )
+    return out

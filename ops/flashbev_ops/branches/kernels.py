@@ -1,0 +1,73 @@
+"""The Triton kernel of packed pointwise branches."""
+
+import triton
+import triton.language as tl
+
+from flashbev_ops.columns import run_bounds
+
+
+@triton.jit
+def _split(value: tl.tensor) -> tl.tuple:
+    """The nearest TF32 number, and what it leaves."""
+    high = ((value.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return high, value - high
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Three-pass TF32 into one accumulator. Triton's own "tf32x3" takes two, and so halves the occupancy."""
+    a_high, a_low = _split(a)
+    b_high, b_low = _split(b)
+    total = tl.dot(a_low, b_high, total, input_precision="tf32")
+    total = tl.dot(a_high, b_low, total, input_precision="tf32")
+    return tl.dot(a_high, b_high, total, input_precision="tf32")
+
+
+@triton.jit
+def branch_kernel(
+    rows: tl.tensor,  # (B, R, C)
+    listed: tl.tensor,  # (B, G, K), if LISTED; else K is R
+    hidden: tl.tensor, scale: tl.tensor, shift: tl.tensor, mean: tl.tensor, variance: tl.tensor,
+    output: tl.tensor, bias: tl.tensor,  # the fields of BranchWeights
+    out: tl.tensor,  # (B, G, K, OUTPUTS)
+    R: tl.tensor, K: tl.tensor,
+    C: tl.constexpr, H: tl.constexpr, G: tl.constexpr, EPS: tl.constexpr,
+    BRANCHES: tl.constexpr, WIDTHS: tl.constexpr, OUTPUTS: tl.constexpr, LISTED: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_H: tl.constexpr, MANUAL: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes a block of rows through one branch; the hidden values stay in its registers."""
+    branch, rest = tl.program_id(0) % (G * BRANCHES), tl.program_id(0) // (G * BRANCHES)
+    group, sample = branch // BRANCHES, (rest // tl.cdiv(K, BLOCK_R)).to(tl.int64)
+    rank = rest % tl.cdiv(K, BLOCK_R) * BLOCK_R + tl.arange(0, BLOCK_R)
+    place = (sample * G + group) * K + rank
+    row = tl.load(listed + place, rank < K, -1) if LISTED else rank
+    used = (row >= 0) & (row < R)
+    start, stop = run_bounds(WIDTHS, OUTPUTS, branch % BRANCHES)
+
+    unit = tl.arange(0, BLOCK_H)
+    values = tl.zeros((BLOCK_R, BLOCK_H), tl.float32)
+    # Most of a list is usually padding.
+    channels = tl.where(tl.max(used.to(tl.int32)) > 0, C, 0) if LISTED else C
+    for first in range(0, channels, BLOCK_C):
+        channel = first + tl.arange(0, BLOCK_C)
+        inputs = tl.load(rows + (sample * R + row[:, None]) * C + channel, used[:, None] & (channel < C), 0.0)
+        weight = tl.load(
+            hidden + (branch * H + unit) * C + channel[:, None], (unit < H) & (channel[:, None] < C), 0.0
+        )
+        if MANUAL:
+            values = _dot(inputs.to(tl.float32), weight.to(tl.float32), values)
+        else:
+            values = tl.dot(inputs.to(tl.float32), weight.to(tl.float32), values, input_precision="tf32x3")
+
+    norm, inside = branch * H + unit, unit < H
+    factor = tl.load(scale + norm, inside, 0.0) / tl.sqrt(
+        tl.load(variance + norm, inside, 1.0).to(tl.float32) + EPS
+    )
+    values = tl.fma(
+        values, factor, tl.load(shift + norm, inside, 0.0) - tl.load(mean + norm, inside, 0.0) * factor
+    )
+    values = tl.maximum(values, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    for column in range(start, stop):
+        own = group * OUTPUTS + column
+        result = tl.sum(values * tl.load(output + own * H + unit, inside, 0.0), 1) + tl.load(bias + own)
+        tl.store(out + place * OUTPUTS + column, tl.where(used, result, 0.0), rank < K)

@@ -1,0 +1,40 @@
+"""The selection kernel as an operator."""
+
+import torch
+from torch import Tensor
+from torch.library import triton_op, wrap_triton
+
+from flashbev_ops.backend import power_of_two
+from flashbev_ops.columns import pack_runs
+from flashbev_ops.selection.kernels import select_kernel
+
+TUNE = dict(STEPS=8, BLOCK=512, num_warps=16)
+
+
+@triton_op("flashbev::select_candidates", mutates_args=())
+def select_candidates(
+    logits: Tensor, counts: Tensor | None, groups: list[int], k: int, threshold: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """See `flashbev_ops.selection.select_candidates`."""
+    batch, count, classes = logits.shape
+    rows, labels = [logits.new_empty(batch, len(groups), k, dtype=torch.int32) for _ in range(2)]
+    scores = logits.new_empty(batch, len(groups), k)
+    with torch.cuda.device_of(scores):
+        wrap_triton(select_kernel)[(batch, len(groups))](
+            logits.contiguous(),
+            logits if counts is None else counts.contiguous(),
+            logits.new_empty(batch, classes * count, dtype=torch.int64),
+            rows,
+            labels,
+            scores,
+            count,
+            K=k,
+            THRESHOLD=threshold,
+            GROUPS=pack_runs(groups),
+            CLASSES=int(classes),
+            COUNTED=counts is not None,
+            INTERPRETED=not logits.is_cuda,
+            BLOCK_K=max(2, power_of_two(k)),
+            **TUNE,
+        )
+    return rows, labels, scores

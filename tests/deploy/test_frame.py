@@ -1,0 +1,62 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import TINY, train_config
+
+from flashbev_det.bench.frame import frame_inputs
+from flashbev_det.bench.latency import count_syncs
+from flashbev_det.deploy.frame import FrameGraph, static_ops
+from flashbev_det.errors import UserError
+from flashbev_det.models.ops import TENSORIZED, Ops
+
+
+def test_a_frame_traces_as_one_graph_with_every_kernel_op():
+    # Another process, because interpreted kernels cannot be traced.
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    result = subprocess.run([sys.executable, __file__], capture_output=True, text=True, env=environment)
+    branches = "pointwise_branches"
+    want = ["view_transform", branches, "select_candidates", branches, "decode_boxes", "keep_best"]
+    assert result.stdout.split() == want, result.stderr
+
+
+def print_traced_ops():
+    model, *inputs = frame_inputs(train_config(*TINY), torch.device("cpu"))
+    os.environ["TRITON_INTERPRET"] = "1"  # Selects the kernels' operators on a CPU.
+
+    def print_and_stop(graph, example_inputs):
+        targets = [str(node.target).split(".") for node in graph.graph.nodes]
+        print(*[target[1] for target in targets if target[0] == "flashbev"])
+        sys.exit()
+
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        torch.compile(model, fullgraph=True, backend=print_and_stop)(*inputs, static_ops(Ops()))
+
+
+def test_an_op_that_needs_the_host_is_refused():
+    with pytest.raises(UserError, match=r"needs ops\.nms=fused"):
+        static_ops(TENSORIZED)
+
+
+@pytest.mark.gpu
+def test_replays_follow_images_and_calibration():
+    model, images, image_from_ego = frame_inputs(train_config("experiment=demo"), torch.device("cuda"))
+    graph = FrameGraph(model, Ops())
+    graph(torch.zeros_like(images).repeat(2, 1, 1, 1, 1), image_from_ego.repeat(2, 1, 1, 1))
+    frames = [(images, image_from_ego), (images, image_from_ego.roll(1, 1)), (255 - images, image_from_ego)]
+    predictions = [graph(*frame) for frame in frames]
+    for frame, got in zip(frames, predictions, strict=True):
+        with torch.inference_mode():
+            want = model(*frame, Ops())
+        assert (got.vehicle_logits - want.vehicle_logits).std() < 0.1 * want.vehicle_logits.std()
+        assert (got.detections.classes >= 0).sum() > 10
+    assert count_syncs(lambda: graph(*frames[0])) == 0
+    with pytest.raises(ValueError, match="the graph takes"):
+        graph(images[..., :32, :], image_from_ego)
+
+
+if __name__ == "__main__":
+    print_traced_ops()
