@@ -38,8 +38,6 @@ if not torch.cuda.is_available():
     _load_interpreted_kernels()
 
 
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

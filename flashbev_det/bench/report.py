@@ -53,7 +53,7 @@ def format_benchmark(benchmark: Benchmark) -> str:
     ]
     if benchmark.experiments:
         parts += [
-            "View transform. Pairs are fused / tensorized; the error is the fused form's largest against float64.",
+            "View transform. Pairs are fused / tensorized; the error is the largest against float64.",
             _table(
                 [_row(result) for results in benchmark.experiments.values() for result in results], _HEADERS
             ),
@@ -80,7 +80,7 @@ def _tail_parts(tail: TailResult) -> list[str]:
         for name, stage in tail.stages.items()
     ]
     return [
-        f"Detection tail: {tail.boxes} boxes, in which the two op sets differ by at most {tail.difference:.1e}.",
+        f"Detection tail: {tail.boxes} boxes; the op sets differ by at most {tail.difference:.1e}.",
         _runs(tail.runs, weights_mib=0),
         _table(stages, ["Stage", "Fused, device µs", "Fused, eager µs", "Tensorized, eager µs"]),
         _table(
@@ -104,8 +104,14 @@ def _frame_parts(frame: FrameResult) -> list[str]:
 def _runs(runs: dict[str, Latency], weights_mib: float) -> str:
     baseline = next(iter(runs.values())).time_us
     rows = [
-        [name, _time(run), f"{baseline / run.time_us:.2f}x", str(run.launches), str(run.syncs)]
-        + [f"{run.peak_mib + weights_mib:,.1f}" if run.peak_mib > 0.5 else "-"]
+        [
+            name,
+            _time(run),
+            f"{baseline / run.time_us:.2f}x",
+            str(run.launches),
+            str(run.syncs),
+            f"{run.peak_mib + weights_mib:,.1f}" if run.peak_mib > 0.5 else "-",
+        ]
         for name, run in runs.items()
     ]
     return _table(rows, ["Ops", "Latency µs", "Ratio", "Launches", "Host syncs", "Peak MiB"])

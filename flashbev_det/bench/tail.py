@@ -70,9 +70,7 @@ def run_tail(device: torch.device, repeats: int) -> TailResult:
         "the whole tail": whole,
         "36 branches on all rows": _replay(partial(branches, None)),
         "36 branches, row-selective": _replay(partial(branches, candidates.rows)),
-        "selection when every score survives": _replay(
-            partial(head.select, logits + 20 * logits.std(), None, Ops())
-        ),
+        "selection when every score survives": _replay(partial(head.select, logits + 3, None, Ops())),
     }
     return TailResult(
         boxes=int((detections.classes >= 0).sum()),
@@ -132,5 +130,5 @@ def box_difference(a: Detections, b: Detections) -> float:
 
 def _replay(call: Callable[[], object]) -> Callable[[], object]:
     graph, outputs = capture(call)
-    # The graph holds only addresses, so the closure keeps its inputs and outputs alive.
-    return lambda: (graph.replay(), outputs, call)
+    # The graph holds only addresses, so this keeps its inputs and outputs alive.
+    return lambda alive=(call, outputs): graph.replay()  # type: ignore[misc]

@@ -6,7 +6,7 @@ from itertools import pairwise
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock
 
-from flashbev_det.models.layers import conv_block, instance_norm, upsample
+from flashbev_det.models.layers import BatchNorm, conv_block, instance_norm, upsample
 
 
 class BEVDecoder(nn.Module):
@@ -22,7 +22,7 @@ class BEVDecoder(nn.Module):
         super().__init__()
         stem = nn.Sequential(
             nn.Conv2d(channels, widths[0], 7, stride=2, padding=3, bias=False),
-            nn.BatchNorm2d(widths[0]),
+            BatchNorm(widths[0]),
             nn.ReLU(inplace=True),
         )
         self.down = nn.ModuleList(
@@ -61,8 +61,8 @@ def _block(in_channels: int, out_channels: int, stride: int) -> nn.Module:
     shortcut = None
     if stride > 1:
         shortcut = nn.Sequential(
-            nn.Conv2d(in_channels, out_channels, 1, stride, bias=False), nn.BatchNorm2d(out_channels)
+            nn.Conv2d(in_channels, out_channels, 1, stride, bias=False), BatchNorm(out_channels)
         )
-    block = BasicBlock(in_channels, out_channels, stride, shortcut)
+    block = BasicBlock(in_channels, out_channels, stride, shortcut, norm_layer=BatchNorm)
     nn.init.zeros_(block.bn2.weight)
     return block

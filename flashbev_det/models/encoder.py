@@ -4,14 +4,14 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from flashbev_det.models.layers import conv_block, upsample
+from flashbev_det.models.layers import BatchNorm, conv_block, upsample
 
 
 class ImageEncoder(nn.Module):
     """A timm backbone up to stride 16, and SimpleBEV's neck, which brings it back to stride 8.
 
     Args:
-        backbone: A timm model whose third and fourth feature maps have strides 8 and 16, such as a ResNet.
+        backbone: The timm name of a ResNet, or of a relative such as a ResNeXt.
         pretrained: Whether to download its ImageNet weights.
         neck_channels: The neck's width.
         channels: The features' width.
@@ -29,7 +29,9 @@ class ImageEncoder(nn.Module):
             raise ValueError("neck_channels and channels must be at least 1")
         if not timm.is_model(backbone):  # Also keeps out the paths and URLs that timm would open.
             raise ValueError(f"backbone {backbone!r} is not a timm model")
-        self.backbone = timm.create_model(backbone, pretrained, features_only=True, out_indices=(2, 3))
+        self.backbone = timm.create_model(
+            backbone, pretrained, features_only=True, out_indices=(2, 3), norm_layer=BatchNorm
+        )
         stages = self.backbone.feature_info
         if stages.reduction() != [8, 16]:  # type: ignore[operator, union-attr]
             raise ValueError(

@@ -1,7 +1,18 @@
 """Small pieces that the dense networks share."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+
+class BatchNorm(nn.BatchNorm2d):
+    """Evaluates without cuDNN, whose channels-last float32 kernel takes 6 of ResNet-101's 14 ms."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        if self.training:
+            return super().forward(maps)
+        statistics = self.running_mean, self.running_var
+        return torch.native_batch_norm(maps, self.weight, self.bias, *statistics, False, 0.0, self.eps)[0]
 
 
 def instance_norm(channels: int) -> nn.Module:

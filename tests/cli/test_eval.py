@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import pytest
 from helpers import assert_same_scores, devkit_scores, edit_table, read_json, writable_copy
 from nuscenes.utils import splits
 
@@ -61,3 +62,11 @@ def test_no_predictions_and_a_subset_give_a_score_and_a_note(cli, shared, tmp_pa
     none, part = (read_json(tmp_path / name / "metrics.json") for name in ("none", "subset"))
     assert none["nd_score"] == 0 and "There are no predicted boxes." in none["notes"]
     assert part["mean_ap"] > 0 and "Only 40 of the 81 samples of mini_val are scored." in part["notes"]
+
+
+@pytest.mark.gpu
+def test_the_tuned_mode_reports_what_it_does_to_the_scores(cli, checkpoint, tmp_path):
+    cli("eval", f"checkpoint={checkpoint}", "tuned=true", "data.batch_size=4", "output_dir=out")
+    tuned, plain = (read_json(tmp_path / folder / "metrics.json") for folder in ("out", "out/plain"))
+    assert tuned["samples"] == plain["samples"] == 6  # The last batch is smaller than the graph's.
+    assert any(f"NDS {tuned['nd_score'] - plain['nd_score']:+.4f}" in note for note in tuned["notes"])

@@ -69,6 +69,11 @@ def test_wrong_setting(cli, tiny_run, checkpoint, override, message):
         cli("train", *tiny_run, *override.format(checkpoint=checkpoint).split())
 
 
+def test_the_tuned_mode_needs_a_gpu(cli, checkpoint):
+    with pytest.raises(SystemExit, match="tuned=true needs a CUDA GPU"):
+        cli("eval", f"checkpoint={checkpoint}", "tuned=true", "trainer.accelerator=cpu")
+
+
 def test_a_damaged_image_is_named_from_inside_a_worker(cli, checkpoint, world, tmp_path):
     image = next(writable_copy(world, tmp_path / "root").glob("samples/CAM_BACK/scene-0003__*"))
     image.write_bytes(b"")

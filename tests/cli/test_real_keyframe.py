@@ -12,7 +12,7 @@ def test_learns_a_real_keyframe(shared, tmp_path):
     settings = [
         "data.augment=false",
         "model.encoder.pretrained=false",
-        "trainer.max_steps=600",
+        "trainer.max_steps=400",
         "optimizer.lr=1e-3",
     ]
     log = flashbev("train", tmp_path, "experiment=flashbev_r50", "ops=fused", f"data.root={root}", *settings)

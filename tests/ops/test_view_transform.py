@@ -168,7 +168,9 @@ def test_deterministic_gradient_keeps_each_channels_scale_and_overflow(kernel_de
 
 @pytest.mark.reference
 @pytest.mark.parametrize("backend", ["fused", "tensorized"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])  # Too large to interpret.
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)  # Too large to interpret.
 def test_matches_simplebev(shared, device, backend):
     golden = np.load(shared / "reference/simplebev_op.npz")
     case = json.loads((shared / "reference/simplebev.json").read_text())

@@ -9,7 +9,7 @@ from flashbev_ops.branches.kernels import branch_kernel
 from flashbev_ops.branches.weights import EPS, BranchWeights
 from flashbev_ops.columns import pack_runs
 
-TUNE = dict(BLOCK_R=128, BLOCK_C=32, num_warps=8, num_stages=2, MANUAL=True)
+_BLOCK_ROWS = 64
 
 
 @triton_op("flashbev::pointwise_branches", mutates_args=())
@@ -22,7 +22,7 @@ def pointwise_branches(
     wanted = count if listed is None else listed.shape[2]
     out = rows.new_empty(batch, groups, wanted, outputs, dtype=torch.float32)
     with torch.cuda.device_of(out):
-        wrap_triton(branch_kernel)[(batch * blocks(wanted, TUNE["BLOCK_R"]) * groups * len(widths),)](
+        wrap_triton(branch_kernel)[(batch * blocks(wanted, _BLOCK_ROWS) * groups * len(widths),)](
             rows.contiguous(),
             rows if listed is None else listed.contiguous(),
             *[tensor.contiguous() for tensor in weights],
@@ -37,7 +37,10 @@ def pointwise_branches(
             WIDTHS=pack_runs(widths),
             OUTPUTS=int(outputs),
             LISTED=listed is not None,
+            BLOCK_R=_BLOCK_ROWS,
+            BLOCK_C=16,
             BLOCK_H=max(16, power_of_two(size)),
-            **TUNE,
+            num_warps=4,
+            num_stages=3,
         )
     return out

@@ -15,7 +15,7 @@ def _split(value: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """Three-pass TF32 into one accumulator. Triton's own "tf32x3" takes two, and so halves the occupancy."""
+    """Three-pass TF32 into one accumulator. Triton's own "tf32x3" keeps two, and is a quarter slower."""
     a_high, a_low = _split(a)
     b_high, b_low = _split(b)
     total = tl.dot(a_low, b_high, total, input_precision="tf32")
@@ -33,7 +33,7 @@ def branch_kernel(
     R: tl.tensor, K: tl.tensor,
     C: tl.constexpr, H: tl.constexpr, G: tl.constexpr, EPS: tl.constexpr,
     BRANCHES: tl.constexpr, WIDTHS: tl.constexpr, OUTPUTS: tl.constexpr, LISTED: tl.constexpr,
-    BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_H: tl.constexpr, MANUAL: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_H: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes a block of rows through one branch; the hidden values stay in its registers."""
     branch, rest = tl.program_id(0) % (G * BRANCHES), tl.program_id(0) // (G * BRANCHES)
@@ -54,10 +54,7 @@ def branch_kernel(
         weight = tl.load(
             hidden + (branch * H + unit) * C + channel[:, None], (unit < H) & (channel[:, None] < C), 0.0
         )
-        if MANUAL:
-            values = _dot(inputs.to(tl.float32), weight.to(tl.float32), values)
-        else:
-            values = tl.dot(inputs.to(tl.float32), weight.to(tl.float32), values, input_precision="tf32x3")
+        values = _dot(inputs.to(tl.float32), weight.to(tl.float32), values)
 
     norm, inside = branch * H + unit, unit < H
     factor = tl.load(scale + norm, inside, 0.0) / tl.sqrt(

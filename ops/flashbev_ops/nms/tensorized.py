@@ -5,6 +5,8 @@ the moved outline to the rectangle gives a closed curve around exactly the inter
 is the integral of x dy along it. That needs no vertex lists and has no special case at shared edges.
 """
 
+from itertools import compress
+
 import torch
 from torch import Tensor
 
@@ -28,19 +30,17 @@ def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
 def suppress(boxes: Tensor, valid: Tensor, threshold: float, limit: int) -> Tensor:
     """As the fused `suppress`. Overlaps come from the device; the greedy pass runs on the host."""
     boxes = boxes.masked_fill(~valid[..., None], torch.nan)
-    alive = valid.to("cpu", copy=True)
+    alive = valid.tolist()
     step = _block_rows(boxes)
     for start in range(0, boxes.shape[1], step):
-        later = alive[:, start:]
+        if start:  # Removed boxes need no more overlaps.
+            boxes = boxes.masked_fill(~valid.new_tensor(alive)[..., None], torch.nan)
         overlaps = pairwise_iou(boxes[:, start : start + step], boxes[:, start:]) > threshold
-        overlaps = overlaps.triu(1).cpu()
-        for row in overlaps.any(2).any(0).nonzero().flatten().tolist():
-            later &= ~(overlaps[:, row] & later[:, row, None])
-    kept = torch.full((len(boxes), limit), -1, dtype=torch.int32)
-    for places, survivors in zip(kept, alive, strict=True):
-        found = survivors.nonzero().flatten()[:limit]
-        places[: len(found)] = found
-    return kept.to(boxes.device)
+        for own, earlier, later in overlaps.triu(1).nonzero().tolist():
+            if alive[own][start + earlier]:
+                alive[own][start + later] = False
+    kept = [[*compress(range(len(flags)), flags), *[-1] * limit][:limit] for flags in alive]
+    return torch.tensor(kept, dtype=torch.int32, device=boxes.device).view(len(boxes), limit)
 
 
 def keep_best(

@@ -8,8 +8,6 @@ from flashbev_ops.backend import power_of_two
 from flashbev_ops.columns import pack_runs
 from flashbev_ops.selection.kernels import select_kernel
 
-TUNE = dict(STEPS=8, BLOCK=512, num_warps=16)
-
 
 @triton_op("flashbev::select_candidates", mutates_args=())
 def select_candidates(
@@ -35,6 +33,8 @@ def select_candidates(
             COUNTED=counts is not None,
             INTERPRETED=not logits.is_cuda,
             BLOCK_K=max(2, power_of_two(k)),
-            **TUNE,
+            STEPS=16,
+            BLOCK=512,
+            num_warps=16,
         )
     return rows, labels, scores

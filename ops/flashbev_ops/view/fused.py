@@ -9,12 +9,15 @@ from torch.library import triton_op, wrap_triton
 
 from flashbev_ops.backend import blocks, power_of_two
 from flashbev_ops.grid import BEVGrid
-from flashbev_ops.view.kernels import channels_last_kernel, gather_kernel, scatter_kernel
+from flashbev_ops.view.kernels.gather import gather_kernel
+from flashbev_ops.view.kernels.scatter import scatter_kernel
+from flashbev_ops.view.kernels.transpose import channels_last_kernel
 from flashbev_ops.view.operator import as_grid, register_gradient, volume_shape
 
-FORWARD = dict(TILE_X=2, TILE_Y=4, HEIGHTS=16, CH=128, BYTES=256, UNROLL=1, num_warps=4)
-BACKWARD = dict(TILE_X=4, TILE_Y=8, HEIGHTS=1, STEPS=8, AHEAD=2, CH=128, BYTES=128, num_warps=1)
-TRANSPOSE = dict(BLOCK_P=32, BLOCK_C=128, num_warps=4)
+# The fastest of a sweep on an H200. Larger tiles share more pixels, but leave fewer programs to hide latency.
+_FORWARD_TILE, _FORWARD_LANES = (2, 4), 64
+_BACKWARD_TILE, _BACKWARD_LANES = (4, 8), 32
+_TILE_CHANNELS = 128
 
 
 @triton_op("flashbev::view_transform", mutates_args=())
@@ -22,22 +25,17 @@ def view_transform(
     features: list[Tensor], projections: list[Tensor], axes: list[float], stack: bool, margin: float
 ) -> Tensor:
     grid = as_grid(axes)
-    X, Y, Z = grid.shape
     batch, cameras, channels = features[0].shape[:3]
     out = features[0].new_empty(volume_shape(features[0], grid, stack))
     # A pyramid's running sum stays in float32 until its last level.
     rounds = len(features) > 1 and out.dtype != torch.float32
     partial = torch.empty_like(out, dtype=torch.float32) if rounds else out
-    cfg = dict(FORWARD)
-    constants = _constants(
-        cameras, channels, out.element_size(), grid, margin, cfg.pop("CH"), cfg.pop("BYTES")
-    )
-    channel_blocks = blocks(channels, constants["CHUNKS"] * constants["LANES"])
-    programs = batch * channel_blocks * blocks(X, cfg["TILE_X"]) * blocks(Y, cfg["TILE_Y"])
+    tiles, constants = _tiling(cameras, channels, grid, margin, _FORWARD_TILE, _FORWARD_LANES)
+    row_threads = max(8, constants["LANES"] * out.element_size() // 16)  # Each loads 16 bytes.
     with torch.cuda.device_of(out):
         for index, (level, matrices) in enumerate(zip(features, projections, strict=True)):
             level = _channels_last(level)
-            wrap_triton(gather_kernel)[(programs,)](
+            wrap_triton(gather_kernel)[(batch * tiles,)](
                 level,
                 matrices.contiguous(),
                 partial,
@@ -45,9 +43,10 @@ def view_transform(
                 *level.stride()[:4],
                 *level.shape[2:4],
                 **constants,
-                **cfg,
+                HEIGHTS=row_threads,
                 STACK=stack,
                 ADD=index > 0,
+                num_warps=math.prod(_FORWARD_TILE) * row_threads // 32,
             )
     return out
 
@@ -66,12 +65,9 @@ def level_gradient(
         batch, cameras, height, width, channels, dtype=torch.int64 if fixed_point else torch.float32
     )
     volume = grad if stack else grad[:, None].expand(-1, Z, -1, -1, -1)
-    cfg = dict(BACKWARD)
-    constants = _constants(cameras, channels, 4, grid, margin, cfg.pop("CH"), cfg.pop("BYTES"))
-    channel_blocks = blocks(channels, constants["CHUNKS"] * constants["LANES"])
-    strips = blocks(X, cfg["TILE_X"]) * blocks(Y, cfg["TILE_Y"])
+    tiles, constants = _tiling(cameras, channels, grid, margin, _BACKWARD_TILE, _BACKWARD_LANES)
     with torch.cuda.device_of(out):
-        wrap_triton(scatter_kernel)[(batch * channel_blocks * strips * blocks(Z, cfg["HEIGHTS"]),)](
+        wrap_triton(scatter_kernel)[(batch * tiles * Z,)](
             grad,
             projections.contiguous(),
             scales,
@@ -80,8 +76,9 @@ def level_gradient(
             height,
             width,
             **constants,
-            **cfg,
+            STEPS=8,
             FIXED_POINT=fixed_point,
+            num_warps=1,
         )
     return (out / scales[:, None, None, None] if fixed_point else out).to(grad.dtype)
 
@@ -89,19 +86,21 @@ def level_gradient(
 register_gradient(view_transform, level_gradient)
 
 
-def _constants(
-    cameras: int, channels: int, element_size: int, grid: BEVGrid, margin: float, ch: int, nbytes: int
-) -> dict[str, Any]:
-    """The compile-time arguments that both kernels take."""
-    lanes = power_of_two(channels, nbytes // element_size)
-    names = ("X", "Y", "Z", "LOW_X", "LOW_Y", "LOW_Z", "CELL_X", "CELL_Y", "CELL_Z")
-    return {
-        "N": int(cameras),
-        "C": int(channels),
+def _tiling(
+    cameras: int, channels: int, grid: BEVGrid, margin: float, tile: tuple[int, int], lanes: int
+) -> tuple[int, dict[str, Any]]:
+    """How many tiles a sample has, and the compile-time arguments that both kernels take."""
+    cameras, channels = int(cameras), int(channels)
+    lanes, tile_channels = power_of_two(channels, lanes), power_of_two(channels, _TILE_CHANNELS)
+    tiles = blocks(channels, tile_channels) * blocks(grid.x[2], tile[0]) * blocks(grid.y[2], tile[1])
+    names = ("X", "Y", "Z", "LOW_X", "LOW_Y", "LOW_Z", "CELL_X", "CELL_Y", "CELL_Z", "TILE_X", "TILE_Y")
+    return tiles, {
+        "N": cameras,
+        "C": channels,
         "MARGIN": float(margin),
-        **dict(zip(names, (*grid.shape, *grid.low, *grid.cell), strict=True)),
+        **dict(zip(names, (*grid.shape, *grid.low, *grid.cell, *tile), strict=True)),
         "BLOCK_N": power_of_two(cameras),
-        "CHUNKS": power_of_two(channels, ch) // lanes,
+        "CHUNKS": tile_channels // lanes,
         "LANES": lanes,
     }
 
@@ -112,9 +111,8 @@ def _channels_last(features: Tensor) -> Tensor:
     if features.stride(2) == 1 or channels == 1:
         return features.movedim(2, -1)
     out = features.new_empty(batch, cameras, height, width, channels)
-    cfg = dict(TRANSPOSE)
-    cfg["BLOCK_C"] = power_of_two(channels, cfg["BLOCK_C"])
-    programs = batch * cameras * blocks(height * width, cfg["BLOCK_P"]) * blocks(channels, cfg["BLOCK_C"])
+    block_p, block_c = 32, power_of_two(channels, _TILE_CHANNELS)
+    programs = batch * cameras * blocks(height * width, block_p) * blocks(channels, block_c)
     wrap_triton(channels_last_kernel)[(programs,)](
         features,
         out,
@@ -124,7 +122,8 @@ def _channels_last(features: Tensor) -> Tensor:
         N=int(cameras),
         C=int(channels),
         FLAT=bool(features.stride(3) == width * features.stride(4)),
-        **cfg,
+        BLOCK_P=block_p,
+        BLOCK_C=block_c,
     )
     return out
 

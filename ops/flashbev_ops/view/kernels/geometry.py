@@ -14,6 +14,11 @@ def centre(index: tl.tensor, low: tl.constexpr, cell: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def span(first: tl.tensor, count: tl.tensor, low: tl.constexpr, cell: tl.constexpr) -> tl.tuple:
+    return centre(first, low, cell), centre(first + (count - 1), low, cell)
+
+
+@triton.jit
 def first_camera(cameras: tl.tensor) -> tl.tensor:
     """The position of the lowest set bit, read from its exponent as a float."""
     return (((cameras & -cameras).to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255) - 127

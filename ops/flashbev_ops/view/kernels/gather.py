@@ -1,0 +1,133 @@
+"""The forward kernel."""
+
+import triton
+import triton.language as tl
+
+from flashbev_ops.view.kernels.geometry import cameras_near, centre, nth_sighting, span
+from flashbev_ops.view.kernels.tiles import locate_tile, pick, zero_tile
+
+
+@triton.jit
+def _window(position: tl.tensor, size: tl.tensor) -> tl.tuple:
+    """Two adjacent pixels inside the map, as the first's index and both bilinear weights.
+
+    At a border the window slides inwards and its far pixel weighs nothing, so loads need no mask.
+    """
+    first = tl.maximum(tl.minimum(tl.floor(position), size - 2.0), 0.0)
+    near = tl.maximum(1.0 - tl.abs(position - first), 0.0)
+    far = tl.where(size > 1, tl.maximum(1.0 - tl.abs(position - (first + 1.0)), 0.0), 0.0)
+    return first.to(tl.int32), near, far
+
+
+@triton.jit
+def _taps(sighting: tl.tuple, H: tl.tensor, W: tl.tensor) -> tl.tuple:
+    """A window's row * 64 + camera (-1 if unseen), its column, and its four shares of the mean."""
+    count, camera, u, v = sighting
+    column, left, right = _window(u, W)
+    row, top, bottom = _window(v, H)
+    top, bottom = top / tl.maximum(count, 1), bottom / tl.maximum(count, 1)
+    return row * 64 + camera, column, top * left, top * right, bottom * left, bottom * right
+
+
+@triton.jit
+def _add_sample(
+    tile: tl.tuple, maps: tl.tensor, strides: tl.tuple, taps: tl.tuple, height: tl.tensor,
+    lane: tl.tensor, C: tl.constexpr, CHUNKS: tl.constexpr, LANES: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """`tile` plus the bilinear samples at column `height` of `taps`."""
+    stride_n, stride_h, stride_w = strides
+    place, column = pick(taps[0], height), pick(taps[1], height)
+    seen, place = place >= 0, tl.maximum(place, 0).to(tl.int64)
+    upper = maps + (place & 63) * stride_n + (place >> 6) * stride_h + column.to(tl.int64) * stride_w + lane
+    corners = upper, upper + stride_w, upper + stride_h, upper + stride_h + stride_w
+    weights = (
+        pick(taps[2], height),
+        pick(taps[3], height),
+        pick(taps[4], height),
+        pick(taps[5], height),
+    )
+    added: tl.tuple = ()
+    for chunk in tl.static_range(CHUNKS):
+        total = tile[chunk]
+        inside = None if C % (CHUNKS * LANES) == 0 else lane + chunk * LANES < C
+        for corner in tl.static_range(4):
+            total += tl.load(corners[corner] + chunk * LANES, inside).to(tl.float32) * weights[corner]
+        added += (tl.where(seen, total, tile[chunk]),)
+    return added
+
+
+@triton.jit
+def _store(
+    tile: tl.tuple, partial: tl.tensor, out: tl.tensor, offset: tl.tensor, on_grid: tl.tensor,
+    lane: tl.tensor, C: tl.constexpr, CHUNKS: tl.constexpr, LANES: tl.constexpr, ADD: tl.constexpr,
+) -> None:  # fmt: skip
+    for chunk in tl.static_range(CHUNKS):
+        result, inside = tile[chunk], on_grid & (lane + chunk * LANES < C)
+        if ADD:
+            result += tl.load(partial + offset + chunk * LANES, inside)
+        tl.store(out + offset + chunk * LANES, result, inside)
+
+
+@triton.jit
+def gather_kernel(
+    features: tl.tensor,  # (B, N, H, W, C), with adjacent channels
+    projections: tl.tensor,  # (B, N, 3, 4)
+    partial: tl.tensor,  # like `out`: the sum of the pyramid's earlier levels, if ADD
+    out: tl.tensor,  # (B, Z, X, Y, C) if STACK, else (B, X, Y, C)
+    stride_b: tl.tensor, stride_n: tl.tensor, stride_h: tl.tensor, stride_w: tl.tensor,
+    H: tl.tensor, W: tl.tensor,
+    N: tl.constexpr, C: tl.constexpr, MARGIN: tl.constexpr,
+    X: tl.constexpr, Y: tl.constexpr, Z: tl.constexpr,
+    LOW_X: tl.constexpr, LOW_Y: tl.constexpr, LOW_Z: tl.constexpr,
+    CELL_X: tl.constexpr, CELL_Y: tl.constexpr, CELL_Z: tl.constexpr,
+    BLOCK_N: tl.constexpr, CHUNKS: tl.constexpr, LANES: tl.constexpr,
+    TILE_X: tl.constexpr, TILE_Y: tl.constexpr, HEIGHTS: tl.constexpr,
+    STACK: tl.constexpr, ADD: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program sums a tile of neighbouring columns, whose taps mostly share pixels in the L1 cache.
+
+    In round n, each voxel samples the nth camera that sees it. Most tiles need a single round.
+    """
+    sample, first_x, first_y, first_c = locate_tile(tl.program_id(0), X, Y, C, TILE_X, TILE_Y, CHUNKS * LANES)
+    cell = tl.arange(0, TILE_X * TILE_Y)[:, None]
+    ix, iy = first_x + cell // TILE_Y, first_y + cell % TILE_Y
+    x, y = centre(ix, LOW_X, CELL_X), centre(iy, LOW_Y, CELL_Y)
+    lane = first_c + tl.arange(0, LANES)[None, :]
+    offset = ((sample * (Z if STACK else 1) * X + ix) * Y + iy) * C + lane
+    on_grid = (ix < X) & (iy < Y)
+
+    matrices, maps = projections + sample * (N * 12), features + sample * stride_b
+    view = (-MARGIN, W - 1.0 + MARGIN, H - 1.0 + MARGIN)
+    box = (
+        span(first_x, TILE_X, LOW_X, CELL_X),
+        span(first_y, TILE_Y, LOW_Y, CELL_Y),
+        span(0, Z, LOW_Z, CELL_Z),
+    )
+    cameras = cameras_near(matrices, box, view, N, BLOCK_N)
+    strides = stride_n, stride_h * (H > 1), stride_w * (W > 1)
+
+    tile = zero_tile(TILE_X * TILE_Y, CHUNKS, LANES)
+    for first_z in range(0, Z, HEIGHTS):
+        z = centre(first_z + tl.arange(0, HEIGHTS)[None, :], LOW_Z, CELL_Z)
+        sighting = nth_sighting(matrices, cameras, 0, x, y, z, view)
+        first_taps, sightings = _taps(sighting, H, W), tl.max(sighting[0])
+        heights = tl.minimum(Z - first_z, HEIGHTS)
+        if STACK:
+            for height in range(heights):
+                tile = zero_tile(TILE_X * TILE_Y, CHUNKS, LANES)
+                taps = first_taps
+                for nth in range(sightings):
+                    if nth > 0:
+                        taps = _taps(nth_sighting(matrices, cameras, nth, x, y, z, view), H, W)
+                    tile = _add_sample(tile, maps, strides, taps, height, lane, C, CHUNKS, LANES)
+                layer = tl.cast(first_z + height, tl.int64) * (X * Y * C)
+                _store(tile, partial, out, offset + layer, on_grid, lane, C, CHUNKS, LANES, ADD)
+        else:
+            taps = first_taps
+            for nth in range(sightings):
+                if nth > 0:
+                    taps = _taps(nth_sighting(matrices, cameras, nth, x, y, z, view), H, W)
+                for height in range(heights):
+                    tile = _add_sample(tile, maps, strides, taps, height, lane, C, CHUNKS, LANES)
+    if not STACK:
+        _store(tile, partial, out, offset, on_grid, lane, C, CHUNKS, LANES, ADD)
