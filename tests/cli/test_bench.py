@@ -1,0 +1,37 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import read_json
+
+from flashbev_det.bench import cases, view
+
+
+@pytest.fixture(autouse=True)
+def small_cases(monkeypatch):
+    for name in ("paper", "variants"):
+        small = [replace(case, side=12, channels=20) for case in cases.EXPERIMENTS[name]]
+        monkeypatch.setitem(cases.EXPERIMENTS, name, small)
+
+
+def test_writes_a_table_json_and_a_plot(cli, tmp_path):
+    cli("bench", "device=cpu", "experiments=[paper,variants]", "repeats=2", "output_dir=out")
+    benchmark = read_json(tmp_path / "out/bench.json")
+    forward = benchmark["experiments"]["paper"][0]
+    assert benchmark["system"]["torch"] in torch.__version__
+    assert forward["result_mib"] == 12 * 12 * 20 * 4 / 2**20 <= forward["fused"]["peak_mib"]
+    assert 0 < forward["error"] < 3e-4
+    assert "| backward, deterministic" in (tmp_path / "out/bench.md").read_text("utf-8")
+    assert (tmp_path / "out/bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("case", [0, 1], ids=["forward", "backward"])
+def test_a_wrong_result_is_not_timed(monkeypatch, case):
+    right = view.view_transform
+
+    def wrong(*arguments, backend="fused"):
+        return right(*arguments, backend=backend) * (1.01 if backend == "fused" else 1)
+
+    monkeypatch.setattr(view, "view_transform", wrong)
+    with pytest.raises(RuntimeError, match="so it is not timed"):
+        view.run_case(cases.EXPERIMENTS["paper"][case], torch.device("cpu"), 2)
