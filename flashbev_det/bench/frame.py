@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flashbev_det.bench.cases import rig
-from flashbev_det.bench.latency import Latency, latency
-from flashbev_det.bench.tail import each_switch, make_busy
+from flashbev_det.bench.latency import Latency, each_switch, latencies, stage_latencies
+from flashbev_det.bench.tail import make_busy
 from flashbev_det.deploy.checkpoint import build_model
 from flashbev_det.deploy.frame import FrameGraph
 from flashbev_det.models import CameraDetector
-from flashbev_det.models.ops import TENSORIZED, Ops
+from flashbev_det.models.ops import Ops
 
 
 @dataclass(frozen=True)
@@ -23,35 +23,26 @@ class FrameResult:
     ops: str  # What "fused" means on this machine.
     weights_mib: float
     differences: dict[str, float]  # From the tensorized vehicle logits, as a share of their spread.
-    runs: dict[str, Latency]  # The first is the baseline.
-    stages: dict[str, tuple[Latency, Latency]]  # Fused, tensorized.
+    runs: dict[str, Latency]
+    stages: dict[str, dict[str, Latency]]  # Of each op set, eager.
 
 
 def run_frame(config: dict[str, Any], device: torch.device, repeats: int) -> FrameResult:
     """`config` is a training run's. Eager runs are float32 with PyTorch's default TF32 convolutions."""
     model, images, image_from_ego = frame_inputs(config, device)
     with torch.inference_mode():
-        frame = partial(model, images, image_from_ego)
-        calls = {"tensorized": partial(frame, TENSORIZED)}
         switches = each_switch("view_transform", "sparse_conv", "branches", "decode", "nms")
-        calls |= {name: partial(frame, ops) for name, ops in switches.items()}
-        calls |= {
-            "fused": partial(frame, Ops()),
-            "tuned": partial(FrameGraph(model, Ops()), images, image_from_ego),
-        }
+        calls = {name: partial(model, images, image_from_ego, ops) for name, ops in switches.items()}
+        calls["tuned"] = partial(FrameGraph(model, Ops()), images, image_from_ego)
 
         want, differences = calls["tensorized"]().vehicle_logits, {}
         for name, bound in (("fused", 0.02), ("tuned", 0.25)):  # Unrelated logits would differ by 1.4.
-            differences[name] = (
-                (calls[name]().vehicle_logits - want).square().mean().sqrt() / want.std()
-            ).item()
+            error = (calls[name]().vehicle_logits - want).square().mean().sqrt()
+            differences[name] = (error / want.std()).item()
             if not differences[name] < bound:
                 raise RuntimeError(f"the {name} frame is off by {differences[name]:.2g}, so it is not timed")
-        runs = {name: latency(call, repeats) for name, call in calls.items()}
-        stages = {
-            name: (latency(partial(step, Ops()), repeats), latency(partial(step, TENSORIZED), repeats))
-            for name, step in _stages(model, images, image_from_ego).items()
-        }
+        runs, steps = latencies(calls, repeats), _stages(model, images, image_from_ego)
+        stages = {name: stage_latencies(step, repeats) for name, step in steps.items()}
     weights = sum(tensor.nbytes for tensor in model.state_dict().values())
     return FrameResult(Ops().describe(device), weights / 2**20, differences, runs, stages)
 
@@ -61,18 +52,15 @@ def frame_inputs(config: dict[str, Any], device: torch.device) -> tuple[CameraDe
     """An untrained model, with its norms fitted to random images and its head finding a crowd in them."""
     model = build_model(config["model"], pretrained=False).to(device)
     height, width = config["data"]["image_size"]
-    images = F.interpolate(255 * torch.rand(6, 3, height // 16, width // 16, device=device), (height, width))
-    images, image_from_ego = (
-        images.byte()[None],
-        torch.tensor(rig(6, height, width), device=device).float()[None],
-    )
+    coarse = 255 * torch.rand(6, 3, height // 16, width // 16, device=device)
+    images = F.interpolate(coarse, (height, width)).byte()[None]
+    image_from_ego = torch.tensor(rig(6, height, width), device=device).float()[None]
     for module in model.modules():
         if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
             module.momentum = 1.0
     model(images, image_from_ego, Ops())
-    make_busy(
-        model.eval().head, model.head.active_rows(model.features(images, image_from_ego, Ops())[0], Ops())[0]
-    )
+    bev, _ = model.eval().features(images, image_from_ego, Ops())
+    make_busy(model.head, model.head.active_rows(bev, Ops())[0])
     return model, images, image_from_ego
 
 

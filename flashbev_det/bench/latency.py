@@ -1,37 +1,57 @@
 """How long a caller waits for a GPU's result, and what the call does to get it."""
 
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch.autograd import DeviceType
 
 from flashbev_det.bench.measure import median_and_spread, peak_bytes, wall_times
+from flashbev_det.models.ops import TENSORIZED, Ops
+
+_TURN = 5  # Timed calls in a row.
 
 
 @dataclass(frozen=True)
 class Latency:
     time_us: float  # The median wall time, from an idle device to the finished result.
     spread_us: tuple[float, float]  # The 10th and 90th percentiles.
-    launches: int  # Kernels, copies and fills on the device.
-    syncs: int  # Times that PyTorch makes the host wait for the device.
     peak_mib: float  # Above what was allocated before.
 
 
-def latency(call: Callable[[], object], repeats: int) -> Latency:
-    def finished() -> None:
+def latencies(calls: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, Latency]:
+    """The calls take turns, because eager code is as fast as the host, whose speed drifts."""
+
+    def finish(call: Callable[[], object]) -> None:
         call()
         torch.cuda.synchronize()
 
-    for _ in range(3):
-        finished()
-    median, spread = median_and_spread(wall_times(finished, repeats))
-    peak = peak_bytes(call, torch.device("cuda"))
-    return Latency(median, spread, count_launches(call), count_syncs(call), peak / 2**20)
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for done in range(0, repeats, _TURN):
+        for name, call in calls.items():
+            finish(call)
+            times[name] += wall_times(partial(finish, call), min(_TURN, repeats - done))
+    return {
+        name: Latency(*median_and_spread(times[name]), peak_bytes(call, torch.device("cuda")) / 2**20)
+        for name, call in calls.items()
+    }
+
+
+def stage_latencies(step: Callable[[Ops], object], repeats: int) -> dict[str, Latency]:
+    return latencies({"fused": partial(step, Ops()), "tensorized": partial(step, TENSORIZED)}, repeats)
+
+
+def each_switch(*ops: str) -> dict[str, Ops]:
+    """The tensorized ops, then those with one of them changed, then the fused ops."""
+    alone = {f"{op} alone": replace(TENSORIZED, **{op: "fused"}) for op in ops}  # type: ignore[arg-type]
+    alone["row_selective alone"] = replace(TENSORIZED, row_selective=True)
+    return {"tensorized": TENSORIZED, **alone, "fused": Ops()}
 
 
 def count_launches(call: Callable[[], object]) -> int:
+    """Kernels, copies and fills. The profiler slows every later launch, so count after all timing."""
     torch.cuda.synchronize()
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
@@ -42,6 +62,7 @@ def count_launches(call: Callable[[], object]) -> int:
 
 
 def count_syncs(call: Callable[[], object]) -> int:
+    """How often PyTorch makes the host wait for the device."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")

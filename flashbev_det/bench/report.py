@@ -19,6 +19,8 @@ from flashbev_det.bench.tail import TailResult
 from flashbev_det.bench.view import Result, Yardsticks
 
 _HEADERS = ("Case", "Fused µs", "Tensorized µs", "Ratio", "Result MiB", "Peak MiB", "Host µs", "Error")
+_RUN_HEADERS = ("Ops", "Latency µs", "Ratio", "Peak MiB")
+_STAGE_HEADERS = ("Stage", "Tensorized, eager µs", "Fused, eager µs")
 
 
 @dataclass(frozen=True)
@@ -75,46 +77,39 @@ def format_benchmark(benchmark: Benchmark) -> str:
 
 
 def _tail_parts(tail: TailResult) -> list[str]:
-    stages = [
-        [name, _time(stage.fused_device), _time(stage.fused), _time(stage.tensorized)]
-        for name, stage in tail.stages.items()
-    ]
+    runs = [[*row, *map(str, tail.work[row[0]])] for row in _run_rows(tail.runs, weights_mib=0)]
+    stages = [[*row, _time(tail.kernels[row[0]])] for row in _stage_rows(tail.stages)]
+    graphs = [[name, _time(replay)] for name, replay in tail.graphs.items()]
     return [
         f"Detection tail: {tail.boxes} boxes; the op sets differ by at most {tail.difference:.1e}.",
-        _runs(tail.runs, weights_mib=0),
-        _table(stages, ["Stage", "Fused, device µs", "Fused, eager µs", "Tensorized, eager µs"]),
-        _table(
-            [[name, _time(replay)] for name, replay in tail.graphs.items()], ["Graph replay", "Device µs"]
-        ),
+        _table(runs, [*_RUN_HEADERS, "Launches", "Host syncs"]),
+        _table(stages, [*_STAGE_HEADERS, "Fused, device µs"]),
+        _table(graphs, ["Graph replay", "Device µs"]),
     ]
 
 
 def _frame_parts(frame: FrameResult) -> list[str]:
     differences = " and ".join(f"{share:.1e} ({name})" for name, share in frame.differences.items())
-    stages = [[name, *map(_time, pair)] for name, pair in frame.stages.items()]
     return [
         f"Whole frame. Fused is {frame.ops}.\n"
         f"The vehicle logits differ from the tensorized ones by {differences} of their spread.\n"
-        f"Peaks include {frame.weights_mib:.0f} MiB of weights; a graph's own memory is not counted.",
-        _runs(frame.runs, frame.weights_mib),
-        _table(stages, ["Stage", "Fused, eager µs", "Tensorized, eager µs"]),
+        f"Peaks include {frame.weights_mib:.0f} MiB of weights.",
+        _table(_run_rows(frame.runs, frame.weights_mib), _RUN_HEADERS),
+        _table(_stage_rows(frame.stages), _STAGE_HEADERS),
     ]
 
 
-def _runs(runs: dict[str, Latency], weights_mib: float) -> str:
-    baseline = next(iter(runs.values())).time_us
-    rows = [
-        [
-            name,
-            _time(run),
-            f"{baseline / run.time_us:.2f}x",
-            str(run.launches),
-            str(run.syncs),
-            f"{run.peak_mib + weights_mib:,.1f}" if run.peak_mib > 0.5 else "-",
-        ]
-        for name, run in runs.items()
-    ]
-    return _table(rows, ["Ops", "Latency µs", "Ratio", "Launches", "Host syncs", "Peak MiB"])
+def _run_rows(runs: dict[str, Latency], weights_mib: float) -> list[list[str]]:
+    baseline, rows = runs["tensorized"].time_us, []
+    for name, run in runs.items():
+        # A replay allocates next to nothing, because its graph holds the memory.
+        peak = f"{run.peak_mib + weights_mib:,.1f}" if run.peak_mib > 0.5 else "-"
+        rows.append([name, _time(run), f"{baseline / run.time_us:.2f}x", peak])
+    return rows
+
+
+def _stage_rows(stages: dict[str, dict[str, Latency]]) -> list[list[str]]:
+    return [[name, _time(stage["tensorized"]), _time(stage["fused"])] for name, stage in stages.items()]
 
 
 def _table(rows: list[list[str]], headers: Sequence[str]) -> str:

@@ -1,14 +1,21 @@
 """The detection tail, from rows to final boxes: 15,000 rows of 128 channels, and six heads."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flashbev_det.bench.latency import Latency, latency
+from flashbev_det.bench.latency import (
+    Latency,
+    count_launches,
+    count_syncs,
+    each_switch,
+    latencies,
+    stage_latencies,
+)
 from flashbev_det.bench.measure import Measurement, measure
 from flashbev_det.deploy.frame import capture
 from flashbev_det.geometry.batch import Detections
@@ -22,19 +29,14 @@ _SURVIVORS = (250, 120, 60, 150, 80, 220)  # Of the threshold, in each group.
 
 
 @dataclass(frozen=True)
-class Stage:
-    fused_device: Measurement
-    fused: Latency
-    tensorized: Latency
-
-
-@dataclass(frozen=True)
 class TailResult:
     boxes: int
     difference: float  # The largest between the fused and the tensorized boxes.
-    runs: dict[str, Latency]  # The first is the baseline.
-    stages: dict[str, Stage]
+    runs: dict[str, Latency]
+    stages: dict[str, dict[str, Latency]]  # Of each op set, eager.
+    kernels: dict[str, Measurement]  # The fused stages' device times.
     graphs: dict[str, Measurement]  # Device times of replays.
+    work: dict[str, tuple[int, int]]  # Each run's launches and host synchronisations.
 
 
 @torch.inference_mode()
@@ -47,9 +49,9 @@ def run_tail(device: torch.device, repeats: int) -> TailResult:
         raise RuntimeError(f"the fused tail's boxes are off by {difference:.2g}, so it is not timed")
 
     whole = _replay(partial(tail, Ops()))
-    calls: dict[str, Callable[[], object]] = {"tensorized": partial(tail, TENSORIZED)}
-    calls |= {name: partial(tail, ops) for name, ops in each_switch("branches", "decode", "nms").items()}
-    calls |= {"fused": partial(tail, Ops()), "fused, graph replay": whole}
+    switches = each_switch("branches", "decode", "nms")
+    calls: dict[str, Callable[[], object]] = {name: partial(tail, ops) for name, ops in switches.items()}
+    calls["fused, graph replay"] = whole
     calls["fused, batch of 4"] = partial(head.detect, rows.repeat(4, 1, 1), cells.repeat(4, 1, 1), Ops())
 
     logits = head.heat.infer(rows, None, "fused")[:, 0]
@@ -75,20 +77,19 @@ def run_tail(device: torch.device, repeats: int) -> TailResult:
     return TailResult(
         boxes=int((detections.classes >= 0).sum()),
         difference=difference,
-        runs={name: latency(call, repeats) for name, call in calls.items()},
-        stages={name: measure_stage(step, device, repeats) for name, step in steps.items()},
+        runs=latencies(calls, repeats),
+        stages={name: stage_latencies(step, repeats) for name, step in steps.items()},
+        kernels={name: measure(partial(step, Ops()), device, repeats) for name, step in steps.items()},
         graphs={name: measure(call, device, repeats) for name, call in graphs.items()},
+        work={name: (count_launches(call), count_syncs(call)) for name, call in calls.items()},
     )
 
 
 def tail_inputs(device: torch.device) -> tuple[SparseHead, Tensor, Tensor]:
     """An untrained head on a smooth random map, so that candidates cluster as they do around objects."""
     grid = BEVGrid((-50, 50, 200), (-50, 50, 200), (-5, 5, 8))
-    head = (
-        SparseHead(grid, _CHANNELS, _CHANNELS, _ROWS, score_threshold=0.1, nms_threshold=0.2)
-        .to(device)
-        .eval()
-    )
+    head = SparseHead(grid, _CHANNELS, _CHANNELS, _ROWS, score_threshold=0.1, nms_threshold=0.2)
+    head.to(device).eval()
     bev = F.interpolate(torch.randn(1, _CHANNELS, 40, 40, device=device), (200, 200), mode="bicubic")
     rows, cells, _ = head.active_rows(bev, TENSORIZED)
     make_busy(head, rows)
@@ -98,27 +99,10 @@ def tail_inputs(device: torch.device) -> tuple[SparseHead, Tensor, Tensor]:
 def make_busy(head: SparseHead, rows: Tensor) -> None:
     """Move an untrained head's biases until it finds car-sized boxes, as many as in a crowded frame."""
     logits = head.heat.infer(rows, None, "tensorized")[0, 0].split(GROUP_SIZES, dim=-1)
-    for group, bias, survivors in zip(
-        logits, head.heat.bias.data[0].split(GROUP_SIZES), _SURVIVORS, strict=True
-    ):
-        bias += (
-            torch.tensor(head.score_threshold).logit()
-            - group.flatten().topk(survivors + 1).values[-2:].mean()
-        )
+    biases, cutoff = head.heat.bias.data[0].split(GROUP_SIZES), torch.tensor(head.score_threshold).logit()
+    for group, bias, survivors in zip(logits, biases, _SURVIVORS, strict=True):
+        bias += cutoff - group.flatten().topk(survivors + 1).values[-2:].mean()
     head.box.bias.data[:, 3:7] = torch.tensor([1.5, 0.7, 0.5, 1.0])
-
-
-def each_switch(*ops: str) -> dict[str, Ops]:
-    """The tensorized ops with one of them changed."""
-    alone = {f"{op} alone": replace(TENSORIZED, **{op: "fused"}) for op in ops}  # type: ignore[arg-type]
-    return alone | {"row_selective alone": replace(TENSORIZED, row_selective=True)}
-
-
-def measure_stage(step: Callable[[Ops], object], device: torch.device, repeats: int) -> Stage:
-    fused = partial(step, Ops())
-    return Stage(
-        measure(fused, device, repeats), latency(fused, repeats), latency(partial(step, TENSORIZED), repeats)
-    )
 
 
 def box_difference(a: Detections, b: Detections) -> float:

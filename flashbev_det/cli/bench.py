@@ -48,8 +48,9 @@ def bench(config: Config, output_dir: Path) -> None:
         if name in names
     }
     yardsticks = run_yardsticks(device, repeats) if "yardsticks" in names else None
-    tail = run_tail(device, repeats) if "tail" in names else None
     frame = run_frame(_frame_config(), device, repeats) if "frame" in names else None
+    # Last, because it ends by counting launches, and the profiler slows every launch after that.
+    tail = run_tail(device, repeats) if "tail" in names else None
     benchmark = Benchmark(describe_system(device), repeats, experiments, yardsticks, tail, frame)
     write_benchmark(output_dir, benchmark)
     print(f"{format_benchmark(benchmark)}\nOutputs: {output_dir}")
