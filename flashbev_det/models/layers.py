@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 
 class BatchNorm(nn.BatchNorm2d):
-    """Evaluates without cuDNN, whose channels-last float32 kernel takes 6 of ResNet-101's 14 ms."""
+    """Evaluates without cuDNN, whose channels-last float32 kernel adds 4 ms to an 11 ms ResNet-101."""
 
     def forward(self, maps: Tensor) -> Tensor:
         if self.training:
