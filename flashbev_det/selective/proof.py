@@ -1,0 +1,179 @@
+"""Which values may be computed only where they are read.
+
+The graph is walked from its outputs. A gather at a proved index reads its source at points. A value is
+deferred if every use reads it at points and its operation has a rule, which passes the reads on.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import Node
+
+from flashbev_det.selective.effects import Writes, written
+from flashbev_det.selective.gathers import Gather, as_gather, gathered
+from flashbev_det.selective.nodes import (
+    Refusal,
+    arguments,
+    example,
+    is_tensor,
+    operands,
+    operation,
+    reads_shape_only,
+)
+from flashbev_det.selective.primitives import BRANCHES, TAKE_LISTED
+from flashbev_det.selective.reads import At, Call, Read, needs
+from flashbev_det.selective.rules import REDUCTIONS, rule_for
+from flashbev_det.selective.selections import Selections
+from flashbev_det.selective.trace import Trace
+
+_OUTPUT = "it is an output of the module"
+
+
+@dataclass
+class Proof:
+    deferred: dict[Node, dict[Read, Call | At]] = field(default_factory=dict)  # How, for each read.
+    gathers: dict[Node, Call] = field(default_factory=dict)  # What replaces a gather of a deferred value.
+    refusals: dict[Node, str] = field(default_factory=dict)  # Why each other value is computed whole.
+    ranks: dict[Node, Node] = field(default_factory=dict)  # The selection that a value reaches.
+    selected: set[Node] = field(default_factory=set)  # What is computed from selected rows anyway.
+
+
+def prove(trace: Trace) -> Proof:
+    return _Prover(trace).run()
+
+
+class _Prover:
+    def __init__(self, trace: Trace) -> None:
+        self.nodes, self.proof = trace.nodes, Proof()
+        self.writes, self.selections = Writes(self.nodes), Selections(self.nodes, trace.inputs)
+        self.ancestors: dict[Node, set[Node]] = {}  # A node is among its own.
+        for node in self.nodes:
+            self.ancestors[node] = {node}.union(*(self.ancestors[each] for each in operands(node)))
+        self.reads: dict[Node, dict[Read, None]] = defaultdict(dict)  # A set that keeps its order.
+        self.indices: dict[Node, set[Node]] = defaultdict(set)  # What decides a value's points.
+        self.results: dict[Node, Call] = {}  # Of the gathers at proved indices.
+
+    def run(self) -> Proof:
+        for node in reversed(self.nodes):
+            if not reads_shape_only(node) and not self._defer(node) and not self._gather(node):
+                self._read_whole(operands(node), self._blame(node))
+        for node in list(self.proof.deferred):
+            if operation(node) == "getitem" and node.all_input_nodes[0] not in self.proof.deferred:
+                del self.proof.deferred[node]  # A part of a list that is computed whole is there already.
+        for node, result in self.results.items():
+            if node.all_input_nodes[0] in self.proof.deferred:
+                self.proof.gathers[node] = result
+        self._find_roles()
+        return self.proof
+
+    def _defer(self, node: Node) -> bool:
+        if node.op != "call_function" or node in self.proof.refusals or not self.indices[node]:
+            return False
+        try:
+            self._check_effects(node)
+            steps = self._steps(node)
+        except Refusal as refusal:
+            self.proof.refusals[node] = f"`{operation(node)}` {refusal}"
+            return False
+        self.proof.deferred[node] = steps
+        for step in steps.values():
+            self._pass_on(node, step, self.indices[node])
+        if operation(node) == BRANCHES:
+            self._read_whole(operands(node), "packed branches read it")
+        elif gather := as_gather(node):
+            self._use_index(node, gather)
+        return True
+
+    def _check_effects(self, node: Node) -> None:
+        if any(node in self.ancestors[index] for index in self.indices[node]):
+            raise Refusal("decides which of its own rows are read")
+        if self._overwrites(node):
+            raise Refusal("writes in place")
+        if (gather := as_gather(node)) and (fault := self._index_fault(gather)):
+            raise Refusal(fault)
+        for operand in operands(node):
+            if write := self.writes.to(operand, after=node):
+                raise Refusal(f"reads a value that `{operation(write)}` later writes in place")
+
+    def _overwrites(self, node: Node) -> bool:
+        """A norm that updates its statistics is refused for taking them, which says more."""
+        return (
+            bool(written(node)) and not self.writes.is_private(node) and not arguments(node).get("training")
+        )
+
+    def _steps(self, node: Node) -> dict[Read, Call | At]:
+        if operation(node) == BRANCHES and not self.reads[node]:
+            return {}  # Each `take_listed` of it hands its list to the branches.
+        if (rule := rule_for(node)) is None:
+            raise Refusal("is not known to work row by row")
+        return {read: rule(node, read) for read in self.reads[node]}
+
+    def _gather(self, node: Node) -> bool:
+        """Whether the node reads its source only at a selection's rows."""
+        if (gather := as_gather(node)) is None or self._gather_fault(gather):
+            return False
+        if operation(node) == TAKE_LISTED and operation(gather.source) == BRANCHES:
+            self.results[node] = Call(gather.source.target, (*gather.source.args[:3], *gather.indices))  # type: ignore[arg-type]
+        elif result := gathered(node):
+            self.results[node] = result
+            self._pass_on(node, result, set(gather.indices))
+        else:
+            return False
+        self._use_index(node, gather)
+        return True
+
+    def _use_index(self, node: Node, gather: Gather) -> None:
+        self.indices[gather.source] |= set(gather.indices)
+        self._read_whole(gather.indices + gather.plain, f"`{operation(node)}` takes it as its index")
+
+    def _gather_fault(self, gather: Gather) -> str | None:
+        return self._index_fault(gather) or self.selections.fault(gather.indices)
+
+    def _index_fault(self, gather: Gather) -> str | None:
+        for index in gather.indices + gather.plain:
+            if write := self.writes.to(index, after=self.nodes[0]):
+                return f"reads it at an index that `{operation(write)}` writes in place"
+        return None
+
+    def _pass_on(self, node: Node, step: Call | At, indices: set[Node]) -> None:
+        for need in needs(step):
+            if isinstance(need, At):
+                self.reads[need.node][need.read] = None
+                self.indices[need.node] |= indices
+            elif is_tensor(need):
+                self._read_whole([need], f"`{operation(node)}` uses all of it for each row")
+
+    def _read_whole(self, values: list[Node], reason: str) -> None:
+        for value in values:
+            self.proof.refusals.setdefault(value, reason)
+
+    def _blame(self, node: Node) -> str:
+        """The operation that stopped the proof, for the operands of a node that is computed whole."""
+        name = operation(node)
+        if node.op == "output":
+            return _OUTPUT
+        if self._overwrites(node):
+            return f"`{name}` writes in place"
+        if gather := as_gather(node):
+            return f"`{name}` {self._gather_fault(gather) or 'does not read it by rows'}"
+        if name in REDUCTIONS:
+            return f"`{name}` reduces it, and reads every row"
+        if rule_for(node) is None:
+            return f"`{name}` is not known to work row by row"
+        reason = self.proof.refusals.get(node, f"`{name}` reads every row")
+        return f"`{name}` passes every row on to an output" if reason == _OUTPUT else reason
+
+    def _find_roles(self) -> None:
+        origin, proof = self.selections.origin, self.proof
+        # A threshold is a selection only if something is read at its mask.
+        selections = {each for each in origin.values() if example(each).dtype != torch.bool}
+        for node in self.nodes:
+            gather = as_gather(node)
+            if gather and not self.selections.fault(gather.indices):
+                selections |= {origin[index] for index in gather.indices if index in origin}
+                proof.selected.add(node)
+            elif proof.selected.intersection(operands(node)):
+                proof.selected.add(node)
+        for selection in filter(selections.__contains__, reversed(self.nodes)):
+            proof.ranks.update(dict.fromkeys(self.ancestors[selection], selection))
