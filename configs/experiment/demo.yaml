@@ -1,5 +1,8 @@
 # @package _global_
 # A small model that learns the generated world in a few minutes on two CPU cores, with no download.
+defaults:
+  - override /model/head: voxelnext_small
+
 data:
   image_size: [64, 320]
   crop_top: 0.62
@@ -31,7 +34,6 @@ model:
     blocks: 1
   head:
     channels: 32
-    rows: 512
 
 optimizer:
   lr: 4.0e-3

@@ -14,7 +14,7 @@ from flashbev_det.bench.latency import Latency, each_switch, latencies, stage_la
 from flashbev_det.bench.tail import make_busy
 from flashbev_det.deploy.checkpoint import build_model
 from flashbev_det.deploy.frame import FrameGraph
-from flashbev_det.models import CameraDetector
+from flashbev_det.models import CameraDetector, SparseHead
 from flashbev_det.models.ops import Ops
 
 
@@ -60,6 +60,7 @@ def frame_inputs(config: dict[str, Any], device: torch.device) -> tuple[CameraDe
             module.momentum = 1.0
     model(images, image_from_ego, Ops())
     bev, _ = model.eval().features(images, image_from_ego, Ops())
+    assert isinstance(model.head, SparseHead)
     make_busy(model.head, model.head.active_rows(bev, Ops())[0])
     return model, images, image_from_ego
 
@@ -69,6 +70,7 @@ def _stages(
 ) -> dict[str, Callable[[Ops], object]]:
     view = partial(model.view, model.encoder(images), image_from_ego, images.shape[-2:])
     bev = view(Ops())
+    assert isinstance(model.head, SparseHead)
     active_rows = partial(model.head.active_rows, model.decoder(bev)[0])
     return {
         "image encoder": lambda _: model.encoder(images),

@@ -12,6 +12,7 @@ import torch
 from matplotlib.figure import Figure
 from tabulate import tabulate
 
+from flashbev_det.bench.centerpoint import CenterPointResult
 from flashbev_det.bench.frame import FrameResult
 from flashbev_det.bench.latency import Latency
 from flashbev_det.bench.measure import Measurement
@@ -20,6 +21,15 @@ from flashbev_det.bench.view import Result, Yardsticks
 
 _HEADERS = ("Case", "Fused µs", "Tensorized µs", "Ratio", "Result MiB", "Peak MiB", "Host µs", "Error")
 _RUN_HEADERS = ("Ops", "Latency µs", "Ratio", "Peak MiB")
+_CENTERPOINT_HEADERS = (
+    "Form",
+    "Precision",
+    "Dense µs",
+    "Selective µs",
+    "Ratio",
+    "To the faster dense",
+    "Error",
+)
 _STAGE_HEADERS = ("Stage", "Tensorized, eager µs", "Fused, eager µs")
 
 
@@ -31,6 +41,7 @@ class Benchmark:
     yardsticks: Yardsticks | None
     tail: TailResult | None
     frame: FrameResult | None
+    centerpoint: CenterPointResult | None
 
 
 def describe_system(device: torch.device) -> dict[str, str]:
@@ -73,6 +84,8 @@ def format_benchmark(benchmark: Benchmark) -> str:
         parts += _tail_parts(benchmark.tail)
     if benchmark.frame:
         parts += _frame_parts(benchmark.frame)
+    if benchmark.centerpoint:
+        parts += _centerpoint_parts(benchmark.centerpoint)
     return "\n\n".join(parts)
 
 
@@ -96,6 +109,20 @@ def _frame_parts(frame: FrameResult) -> list[str]:
         f"Peaks include {frame.weights_mib:.0f} MiB of weights.",
         _table(_run_rows(frame.runs, frame.weights_mib), _RUN_HEADERS),
         _table(_stage_rows(frame.stages), _STAGE_HEADERS),
+    ]
+
+
+def _centerpoint_parts(result: CenterPointResult) -> list[str]:
+    rows = []
+    for pair in result.pairs:
+        fastest = min(other.dense.time_us for other in result.pairs if other.precision == pair.precision)
+        ratios = [f"{dense / pair.selective.time_us:.2f}x" for dense in (pair.dense.time_us, fastest)]
+        times = _time(pair.dense), _time(pair.selective)
+        rows.append([pair.form, pair.precision, *times, *ratios, f"{pair.difference:.1e}"])
+    return [
+        f"CenterPoint's branches and selection: {result.boxes} boxes, "
+        f"which row-selective evaluation moves by at most {result.difference:.1e}.",
+        _table(rows, _CENTERPOINT_HEADERS),
     ]
 
 

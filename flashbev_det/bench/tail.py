@@ -20,9 +20,10 @@ from flashbev_det.bench.measure import Measurement, measure
 from flashbev_det.deploy.frame import capture
 from flashbev_det.geometry.batch import Detections
 from flashbev_det.models import SparseHead
-from flashbev_det.models.head import GROUP_SIZES
+from flashbev_det.models.heads.center import GROUP_SIZES, CenterHead
 from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_ops import BEVGrid
+from flashbev_ops.branches.tensorized import take_listed
 
 _ROWS, _CHANNELS = 15_000, 128
 _SURVIVORS = (250, 120, 60, 150, 80, 220)  # Of the threshold, in each group.
@@ -48,7 +49,7 @@ def run_tail(device: torch.device, repeats: int) -> TailResult:
     if not difference < 1e-3:
         raise RuntimeError(f"the fused tail's boxes are off by {difference:.2g}, so it is not timed")
 
-    whole = _replay(partial(tail, Ops()))
+    whole = replay(partial(tail, Ops()))
     switches = each_switch("branches", "decode", "nms")
     calls: dict[str, Callable[[], object]] = {name: partial(tail, ops) for name, ops in switches.items()}
     calls["fused, graph replay"] = whole
@@ -56,11 +57,17 @@ def run_tail(device: torch.device, repeats: int) -> TailResult:
 
     logits = head.heat.infer(rows, None, "fused")[:, 0]
     candidates = head.select(logits, None, Ops())
-    codes = head.regress(rows, candidates, Ops())
+
+    def regress(ops: Ops) -> Tensor:
+        if ops.row_selective:
+            return head.box.infer(rows, candidates.rows, ops.backend("branches"))
+        return take_listed(head.box.infer(rows, None, ops.backend("branches")), candidates.rows)
+
+    codes = regress(Ops())
     steps: dict[str, Callable[[Ops], object]] = {
         "ranking branches": lambda ops: head.heat.infer(rows, None, ops.backend("branches")),
         "selection": partial(head.select, logits, None),
-        "box branches": partial(head.regress, rows, candidates),
+        "box branches": regress,
         "decode": partial(head.decode, codes, candidates, cells),
         "NMS and gather": partial(head.suppress, *head.decode(codes, candidates, cells, Ops()), candidates),
     }
@@ -70,9 +77,9 @@ def run_tail(device: torch.device, repeats: int) -> TailResult:
 
     graphs = {
         "the whole tail": whole,
-        "36 branches on all rows": _replay(partial(branches, None)),
-        "36 branches, row-selective": _replay(partial(branches, candidates.rows)),
-        "selection when every score survives": _replay(partial(head.select, logits + 3, None, Ops())),
+        "36 branches on all rows": replay(partial(branches, None)),
+        "36 branches, row-selective": replay(partial(branches, candidates.rows)),
+        "selection when every score survives": replay(partial(head.select, logits + 3, None, Ops())),
     }
     return TailResult(
         boxes=int((detections.classes >= 0).sum()),
@@ -96,7 +103,7 @@ def tail_inputs(device: torch.device) -> tuple[SparseHead, Tensor, Tensor]:
     return head, rows, cells
 
 
-def make_busy(head: SparseHead, rows: Tensor) -> None:
+def make_busy(head: CenterHead, rows: Tensor) -> None:
     """Move an untrained head's biases until it finds car-sized boxes, as many as in a crowded frame."""
     logits = head.heat.infer(rows, None, "tensorized")[0, 0].split(GROUP_SIZES, dim=-1)
     biases, cutoff = head.heat.bias.data[0].split(GROUP_SIZES), torch.tensor(head.score_threshold).logit()
@@ -112,7 +119,7 @@ def box_difference(a: Detections, b: Detections) -> float:
     return max(distances.amin(0).max().item(), distances.amin(1).max().item())
 
 
-def _replay(call: Callable[[], object]) -> Callable[[], object]:
+def replay(call: Callable[[], object]) -> Callable[[], object]:
     graph, outputs = capture(call)
     # The graph holds only addresses, so this keeps its inputs and outputs alive.
     return lambda alive=(call, outputs): graph.replay()  # type: ignore[misc]

@@ -1,5 +1,6 @@
 """`flashbev bench`."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from omegaconf import OmegaConf
 from tqdm import tqdm
 
 from flashbev_det.bench.cases import EXPERIMENTS
+from flashbev_det.bench.centerpoint import run_centerpoint
 from flashbev_det.bench.frame import run_frame
 from flashbev_det.bench.report import Benchmark, describe_system, format_benchmark, write_benchmark
 from flashbev_det.bench.tail import run_tail
@@ -16,7 +18,7 @@ from flashbev_det.bench.view import run_case, run_yardsticks
 from flashbev_det.cli.program import Config, run
 from flashbev_det.errors import parse_settings, require
 
-_CHOICES = (*EXPERIMENTS, "yardsticks", "tail", "frame")
+_CHOICES = (*EXPERIMENTS, "yardsticks", "tail", "frame", "centerpoint")
 
 
 @dataclass
@@ -41,6 +43,7 @@ def bench(config: Config, output_dir: Path) -> None:
     device, repeats = torch.device("cuda" if on_gpu else "cpu"), settings.repeats or (50 if on_gpu else 5)
     names = settings.experiments or (_CHOICES if on_gpu else ["paper"])
     require(on_gpu or not {"tail", "frame"} & set(names), "the experiments tail and frame need a CUDA GPU")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the profiler announces each start and stop.
     torch.manual_seed(0)
     experiments = {
         name: [run_case(case, device, repeats) for case in tqdm(cases, name, leave=False, disable=None)]
@@ -49,9 +52,10 @@ def bench(config: Config, output_dir: Path) -> None:
     }
     yardsticks = run_yardsticks(device, repeats) if "yardsticks" in names else None
     frame = run_frame(_frame_config(), device, repeats) if "frame" in names else None
+    centerpoint = run_centerpoint(device, repeats) if "centerpoint" in names else None
     # Last, because it ends by counting launches, and the profiler slows every launch after that.
     tail = run_tail(device, repeats) if "tail" in names else None
-    benchmark = Benchmark(describe_system(device), repeats, experiments, yardsticks, tail, frame)
+    benchmark = Benchmark(describe_system(device), repeats, experiments, yardsticks, tail, frame, centerpoint)
     write_benchmark(output_dir, benchmark)
     print(f"{format_benchmark(benchmark)}\nOutputs: {output_dir}")
 

@@ -1,12 +1,14 @@
 """Checkpoints: tensors and plain data, with the settings that rebuild the model.
 
-A checkpoint is Lightning's dictionary, plus `flashbev`: {"format": FORMAT, "config": the run's settings}.
+A checkpoint is Lightning's dictionary, plus `flashbev`: {"format": FORMAT, "config": the run's settings,
+"plan": which of the head's branches rank and which are deferred}.
 """
 
 import json
+import logging
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,9 @@ from torch import Tensor, nn
 
 from flashbev_det import models
 from flashbev_det.errors import UserError, require
+from flashbev_det.selective import Plan
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 
@@ -29,6 +34,7 @@ class Checkpoint:
     config: dict[str, Any]
     weights: dict[str, Tensor]
     step: int
+    plan: object  # A record for readers. What runs is always the model's own proof.
 
     def model(self, trusted_targets: Sequence[str] = ()) -> models.CameraDetector:
         """The stored model. A file can make us build only our own modules and `trusted_targets`."""
@@ -39,6 +45,10 @@ class Checkpoint:
             )
         model = build_model(self.config["model"], pretrained=False)
         self.load_into(model)
+        if self.plan not in (None, _plan(model)):
+            log.warning(
+                "The plan stored in %s is not the one proved for its head, and is ignored.", self.path
+            )
         return model
 
     def load_into(self, model: nn.Module) -> None:
@@ -55,9 +65,9 @@ class Checkpoint:
         model.load_state_dict(self.weights)
 
 
-def stamp(config: dict[str, Any]) -> dict[str, Any]:
+def stamp(config: dict[str, Any], model: models.CameraDetector) -> dict[str, Any]:
     """The entry that makes a Lightning checkpoint one of ours."""
-    return {"flashbev": {"format": FORMAT, "config": config}}
+    return {"flashbev": {"format": FORMAT, "config": config, "plan": _plan(model)}}
 
 
 def read_checkpoint(file: str) -> Checkpoint:
@@ -83,7 +93,7 @@ def read_checkpoint(file: str) -> Checkpoint:
         weights = {
             name.removeprefix("model."): value.detach() for name, value in content["state_dict"].items()
         }
-        return Checkpoint(path, config, weights, int(content["global_step"]))
+        return Checkpoint(path, config, weights, int(content["global_step"]), content["flashbev"].get("plan"))
     except (KeyError, IndexError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is not a flashbev-det checkpoint") from error
 
@@ -100,6 +110,11 @@ def build_model(config: Mapping[str, Any], *, pretrained: bool = True) -> models
         where = str(error).partition("full_key: ")[2]
         raise UserError(f"{'model.' + where if where else 'model'}: {error.__cause__ or error}") from error
     return model.to(memory_format=torch.channels_last)
+
+
+def _plan(model: models.CameraDetector) -> dict[str, Any] | None:
+    plan = getattr(model.head, "plan", None)  # A user's own head need not have one.
+    return asdict(plan) if isinstance(plan, Plan) else None
 
 
 def _targets(node: object) -> Iterator[object]:

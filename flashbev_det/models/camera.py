@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from flashbev_det.geometry.batch import CameraBatch, Prediction
 from flashbev_det.models.decoder import BEVDecoder
 from flashbev_det.models.encoder import ImageEncoder
-from flashbev_det.models.head import SparseHead
+from flashbev_det.models.heads import CenterHead
 from flashbev_det.models.losses import Losses, vehicle_loss
 from flashbev_det.models.ops import Ops
 from flashbev_det.models.view import SamplingView
@@ -19,7 +19,7 @@ class CameraDetector(nn.Module):
         encoder: ImageEncoder,
         view: SamplingView,
         decoder: BEVDecoder,
-        head: SparseHead,
+        head: CenterHead,
         vehicle_weight: float,
         box_weight: float,
     ) -> None:

@@ -1,4 +1,4 @@
-"""What the sparse head should predict, built on the device."""
+"""What a head should predict, built on the device."""
 
 from typing import NamedTuple
 

@@ -140,4 +140,4 @@ class CameraTraining(CameraEvaluation):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint.update(stamp(self.config))
+        checkpoint.update(stamp(self.config, self.model))

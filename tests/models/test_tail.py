@@ -8,7 +8,7 @@ from flashbev_det.bench.latency import count_launches, count_syncs
 from flashbev_det.bench.tail import box_difference, tail_inputs
 from flashbev_det.deploy.frame import capture
 from flashbev_det.models import SparseHead
-from flashbev_det.models.head import GROUP_SIZES
+from flashbev_det.models.heads.center import GROUP_SIZES
 from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_ops import BEVGrid
 

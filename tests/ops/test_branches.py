@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from flashbev_det.models.branches import Branches
+from flashbev_det.models.heads.branches import Branches
 
 WIDTHS = (2, 1, 3)
 

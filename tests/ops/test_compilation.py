@@ -52,7 +52,7 @@ def compile_instead_of_launching(architecture, report):
 def call_every_op():
     import torch
 
-    from flashbev_det.models.branches import Branches
+    from flashbev_det.models.heads.branches import Branches
     from flashbev_ops.branches.fused import pointwise_branches
     from flashbev_ops.decode.fused import decode_boxes
     from flashbev_ops.nms.fused import keep_best, pairwise_iou, suppress

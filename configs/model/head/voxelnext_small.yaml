@@ -1,0 +1,4 @@
+defaults:
+  - voxelnext
+
+rows: 512

@@ -1,0 +1,7 @@
+"""Detection heads, which differ in their rows and share the tail from there to boxes."""
+
+from flashbev_det.models.heads.center import CenterHead
+from flashbev_det.models.heads.dense import DenseHead
+from flashbev_det.models.heads.sparse import SparseHead
+
+__all__ = ["CenterHead", "DenseHead", "SparseHead"]

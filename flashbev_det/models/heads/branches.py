@@ -1,0 +1,74 @@
+"""A head's branches, packed so that one product or one kernel serves them all."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from flashbev_det.selective import primitives
+from flashbev_ops.backend import Backend
+from flashbev_ops.branches import BranchWeights, pointwise_branches, tensorized
+from flashbev_ops.branches.windows import window_branches
+
+MAX_CHANNELS = 256  # A row's hidden values must fit the kernel's registers.
+
+
+class Branches(nn.Module):
+    """`groups` sets of branches with `widths` outputs. Each is a layer, batch norm, ReLU and a layer.
+
+    The layers are pointwise on rows (B, R, C), or with `windows`, 3 x 3 convolutions on a map (B, C, X, Y).
+    The first has no bias, which the norm would remove.
+    """
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(
+        self, channels: int, groups: int, widths: Sequence[int], bias: float = 0.0, windows: bool = False
+    ) -> None:
+        super().__init__()
+        if not 1 <= channels <= MAX_CHANNELS:
+            raise ValueError(f"channels must be from 1 to {MAX_CHANNELS}, not {channels}")
+        self.widths, units = tuple(widths), len(widths) * channels
+
+        def layer(outputs: int) -> nn.Parameter:
+            weight = torch.empty(
+                (groups * outputs, channels, 3, 3) if windows else (groups, outputs, channels)
+            )
+            bound = (9 * channels if windows else channels) ** -0.5
+            return nn.Parameter(weight.uniform_(-bound, bound))
+
+        self.hidden = layer(units)
+        self.scale = nn.Parameter(torch.ones(groups * units))
+        self.shift = nn.Parameter(torch.zeros(groups * units))
+        self.register_buffer("running_mean", torch.zeros(groups * units))
+        self.register_buffer("running_var", torch.ones(groups * units))
+        self.output = layer(sum(widths))
+        self.bias = nn.Parameter(torch.full((groups, sum(widths)), bias))
+
+    def forward(self, features: Tensor) -> Tensor:
+        """(B, G, R, outputs), with a gradient. A map's rows are its cells."""
+        form = window_branches if features.ndim == 4 else tensorized.pointwise_branches
+        return form(features, self._weights(), self.widths, None, self.training)
+
+    def infer(self, features: Tensor, listed: Tensor | None, backend: Backend) -> Tensor:
+        return infer(features, self._weights(), self.widths, listed, backend)
+
+    def traced(self, features: Tensor) -> Tensor:
+        """`infer` on all rows, as one step of a dataflow."""
+        return primitives.branches(features, list(self._weights()), list(self.widths), None)
+
+    def _weights(self) -> BranchWeights:
+        return BranchWeights(
+            self.hidden, self.scale, self.shift, self.running_mean, self.running_var, self.output, self.bias
+        )
+
+
+def infer(
+    features: Tensor, weights: BranchWeights, widths: Sequence[int], listed: Tensor | None, backend: Backend
+) -> Tensor:
+    """See `pointwise_branches`. Convolutions are cuDNN's with either backend."""
+    if features.ndim == 3:
+        return pointwise_branches(features, weights, widths, listed, backend)
+    with torch.no_grad():
+        return window_branches(features, weights, widths, listed).float()

@@ -1,0 +1,43 @@
+"""CenterPoint's dense head."""
+
+import torch
+from torch import Tensor, nn
+
+from flashbev_det.geometry.batch import Detections
+from flashbev_det.models.heads.center import CenterHead
+from flashbev_det.models.layers import BatchNorm
+from flashbev_det.models.ops import Ops
+from flashbev_det.models.targets import build_targets
+from flashbev_ops import BEVGrid
+
+
+class DenseHead(CenterHead):
+    """A shared 3 x 3 convolution, then branches of two more. Every cell is a row.
+
+    Args:
+        in_channels: The map's width.
+        channels: The width of the shared map and of each branch's hidden layer.
+    """
+
+    cells: Tensor
+
+    def __init__(
+        self, grid: BEVGrid, in_channels: int, channels: int, score_threshold: float, nms_threshold: float
+    ) -> None:
+        super().__init__(grid, score_threshold, nms_threshold)
+        self.shared = nn.Sequential(
+            nn.Conv2d(in_channels, channels, 3, padding=1, bias=False),
+            BatchNorm(channels),
+            nn.ReLU(inplace=True),
+        )
+        cells = torch.cartesian_prod(torch.arange(grid.shape[0]), torch.arange(grid.shape[1]))
+        self.register_buffer("cells", cells, persistent=False)
+        self.add_branches(channels, windows=True)
+
+    def forward(self, bev: Tensor, ops: Ops) -> tuple[Detections, Tensor]:
+        detections = self.detect(self.shared(bev), self.cells.expand(len(bev), -1, -1), ops)
+        return detections, torch.ones_like(bev[:, 0], dtype=torch.bool)
+
+    def losses(self, bev: Tensor, boxes: Tensor, classes: Tensor, ops: Ops) -> tuple[Tensor, Tensor, Tensor]:
+        heat, box = self.branch_losses(self.shared(bev), build_targets(boxes, classes, self.grid))
+        return torch.zeros_like(heat), heat, box

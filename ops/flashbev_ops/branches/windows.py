@@ -1,0 +1,81 @@
+"""Packed branches of two 3 x 3 convolutions, on a whole map or only around listed cells."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from flashbev_ops.branches.weights import EPS, BranchWeights
+
+
+def window_branches(
+    maps: Tensor, weights: BranchWeights, widths: Sequence[int], listed: Tensor | None, training: bool = False
+) -> Tensor:
+    """Evaluate G groups of branches. In `training` the norm takes the batch's statistics.
+
+    Args:
+        maps: (B, C, X, Y).
+        weights: With kernels for matrices: `hidden` is (G * n * H, C, 3, 3), and `output` (G * O, H, 3, 3).
+        widths: The outputs of each of a group's n branches; O in all.
+        listed: (B, G, K): the cells, as x * Y + y, that each group is wanted at, or -1. None for all.
+        training: Only for all cells.
+
+    Returns:
+        (B, G, K, O), zero at -1; or (B, G, X * Y, O) for all cells.
+    """
+    groups, outputs = weights.bias.shape
+    if listed is None:
+        hidden = _activate(F.conv2d(maps, weights.hidden, padding=1), weights, training)
+        result = F.conv2d(hidden, _joined(weights, widths), weights.bias.flatten(), padding=1, groups=groups)
+        return result.flatten(2).unflatten(1, (groups, outputs)).mT
+
+    windows, inside = _windows(maps, listed)
+    hidden = _activate(F.conv2d(windows, weights.hidden, groups=groups), weights, training=False)
+    # Off the map, the second convolution reads its own padding, not the first one's answer to zeros.
+    hidden = hidden.unflatten(1, (groups, -1)).where(inside[:, :, None], 0.0)
+    result = torch.einsum(
+        "nghxy,gohxy->ngo", hidden, _joined(weights, widths).unflatten(0, (groups, outputs))
+    )
+    result = (result + weights.bias).unflatten(0, (len(listed), listed.shape[2])).transpose(1, 2)
+    return result.where(listed[..., None] >= 0, 0.0)
+
+
+def _activate(hidden: Tensor, weights: BranchWeights, training: bool) -> Tensor:
+    statistics = weights.mean, weights.variance
+    if training:
+        return F.batch_norm(hidden, *statistics, weights.scale, weights.shift, True, eps=EPS).relu_()
+    # cuDNN's channels-last float32 kernel is several times slower than PyTorch's own.
+    normed, *_ = torch.native_batch_norm(hidden, weights.scale, weights.shift, *statistics, False, 0.0, EPS)
+    return normed.relu_()
+
+
+def _joined(weights: BranchWeights, widths: Sequence[int]) -> Tensor:
+    """Each group's last kernels as one, (G * O, n * H, 3, 3), with zeros between the branches.
+
+    Their few outputs fill a tensor core's tile no better apart, and this way take one launch.
+    """
+    kernels = weights.output.unflatten(0, weights.bias.shape)
+    joined = kernels.new_zeros(*weights.bias.shape, len(widths), *kernels.shape[2:])
+    start = 0
+    for branch, width in enumerate(widths):
+        joined[:, start : start + width, branch] = kernels[:, start : start + width]
+        start += width
+    return joined.flatten(2, 3).flatten(0, 1)
+
+
+def _windows(maps: Tensor, listed: Tensor) -> tuple[Tensor, Tensor]:
+    """The 5 x 5 cells around each listed one (B * K, G * C, 5, 5), channels-last, and which of the
+    middle 3 x 3 are on the map (B * K, G, 3, 3).
+    """
+    batch, _, X, Y = maps.shape
+    cells = listed.clamp(min=0).mT[:, :, None, None].long()  # (B, K, 1, 1, G)
+    step = torch.arange(5, device=maps.device)
+    x, y = cells // Y + step[:, None, None], cells % Y + step[:, None]  # On the map with a border of 2.
+    sample = torch.arange(batch, device=maps.device)[:, None, None, None, None]
+    windows = F.pad(maps.permute(0, 2, 3, 1), (0, 0, 2, 2, 2, 2))[sample, x, y]
+    inside = ((x >= 2) & (x < X + 2)) & ((y >= 2) & (y < Y + 2))
+    return (
+        windows.flatten(4).flatten(0, 1).permute(0, 3, 1, 2),
+        inside[:, :, 1:4, 1:4].flatten(0, 1).permute(0, 3, 1, 2),
+    )
