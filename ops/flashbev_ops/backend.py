@@ -1,7 +1,8 @@
-"""Which implementation of an op runs."""
+"""Which implementation of an op runs, and the small helpers that every op needs."""
 
 import importlib.util
 import os
+from numbers import Real
 from typing import Literal
 
 import torch
@@ -22,6 +23,12 @@ def uses_kernels(backend: str, device: torch.device) -> bool:
     if not HAS_TRITON:
         raise RuntimeError("backend='fused' needs Triton on a GPU: install it, or use 'tensorized'")
     return True
+
+
+def as_share(name: str, value: object) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}")
+    return float(value)
 
 
 def power_of_two(size: int, limit: int | None = None) -> int:

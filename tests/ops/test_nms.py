@@ -158,13 +158,24 @@ def test_many_boxes(backend):
     assert torch.equal(kept, ~overlaps[kept].any(0))  # Only the greedy answer has this property.
 
 
+def test_float64_boxes_in_map_coordinates_keep_their_precision(kernel_device, backend):
+    rows = [[4e5, 5e6 + y, 0.6, 0.4, 0] for y in (0.01, 0.11, torch.nan)]
+    boxes = torch.tensor(rows, dtype=torch.float64, device=kernel_device)
+    assert rotated_iou(boxes[:1], boxes, backend)[0].tolist() == pytest.approx([1, 0.6, 0], abs=1e-6)
+    assert rotated_nms(boxes, boxes.new_ones(3), 0.7, backend).tolist() == [0, 1, 2]
+    assert rotated_iou(boxes[:0], boxes[:0], backend).shape == (0, 0)
+
+
 def test_bad_input_is_named(backend):
     boxes = random_boxes(3, 1)
     with pytest.raises(ValueError, match=r"b must be \(M, 5\)"):
         rotated_iou(boxes, boxes[:, :4], backend)
     with pytest.raises(ValueError, match="scores must be"):
         rotated_nms(boxes, torch.zeros(2), 0.5, backend)
-    with pytest.raises(ValueError, match="threshold must be"):
-        rotated_nms(boxes, torch.zeros(3), 2, backend)
+    with pytest.raises(TypeError, match="scores must be a tensor"):
+        rotated_nms(boxes, [0.0] * 3, 0.5, backend)
+    for threshold in (2, None):
+        with pytest.raises(ValueError, match="threshold must be"):
+            rotated_nms(boxes, torch.zeros(3), threshold, backend)
     with pytest.raises(ValueError, match="the limit is"):
         rotated_nms(torch.zeros(MAX_BOXES + 1, 5), torch.zeros(MAX_BOXES + 1), 0.5, backend)

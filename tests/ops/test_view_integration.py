@@ -52,6 +52,12 @@ def test_compiles_whole_and_follows_new_shapes(device, height):
         torch.testing.assert_close(got, want, atol=1e-3, rtol=1e-4)
 
 
+def test_a_forward_mode_derivative_is_refused_rather_than_zero():
+    features, rig = inputs("cpu")
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda given: view_transform(given, rig, GRID), (features,), (features,))
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_exports_with_calibration_as_an_input(device):
     features, rig = inputs(device)

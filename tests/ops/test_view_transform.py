@@ -209,6 +209,7 @@ def test_matches_simplebev(shared, device, backend):
         ({"grid": (1, 2, 3)}, "grid must be"),
         ({"height": "mean"}, "height must be"),
         ({"margin": float("nan")}, "margin must be"),
+        ({"margin": "wide"}, "margin must be"),
         ({"backend": "cuda"}, "backend must be"),
     ],
 )

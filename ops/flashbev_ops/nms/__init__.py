@@ -1,8 +1,9 @@
 """Overlap and non-maximum suppression of rotated boxes in the ground plane."""
 
+import torch
 from torch import Tensor
 
-from flashbev_ops.backend import HAS_TRITON, Backend, uses_kernels
+from flashbev_ops.backend import HAS_TRITON, Backend, as_share, uses_kernels
 from flashbev_ops.nms import tensorized
 
 if HAS_TRITON:
@@ -27,7 +28,7 @@ def rotated_iou(a: Tensor, b: Tensor, backend: Backend = "fused") -> Tensor:
     if a.device != b.device:
         raise ValueError(f"a is on {a.device} but b is on {b.device}")
     form = fused if uses_kernels(backend, a.device) else tensorized
-    return form.pairwise_iou(a.detach().float(), b.detach().float())
+    return form.pairwise_iou(*_in_float32(a, b))
 
 
 def rotated_nms(boxes: Tensor, scores: Tensor, threshold: float, backend: Backend = "fused") -> Tensor:
@@ -43,15 +44,16 @@ def rotated_nms(boxes: Tensor, scores: Tensor, threshold: float, backend: Backen
         The kept boxes' indices, int64, best first.
     """
     _check_boxes("boxes", boxes)
+    if not isinstance(scores, Tensor):
+        raise TypeError(f"scores must be a tensor, not {type(scores).__name__}")
     if scores.shape != boxes.shape[:1]:
         raise ValueError(f"scores must be ({len(boxes)},), one for each box, not {tuple(scores.shape)}")
     if scores.device != boxes.device:
         raise ValueError(f"scores is on {scores.device} but boxes is on {boxes.device}")
-    if not 0 <= threshold <= 1:
-        raise ValueError(f"threshold must be between 0 and 1, not {threshold}")
+    threshold = as_share("threshold", threshold)
     form = fused if uses_kernels(backend, boxes.device) else tensorized
     scores, order = scores.sort(descending=True, stable=True)
-    ranked = boxes.detach().float()[order]
+    ranked = _in_float32(boxes)[0][order]
     kept = form.suppress(ranked[None], ~scores.isnan()[None], threshold, len(boxes))[0]
     return order[kept[kept >= 0]]
 
@@ -81,6 +83,17 @@ def keep_best(
     """
     form = fused if uses_kernels(backend, boxes.device) else tensorized
     return form.keep_best(boxes, valid, scores, labels, threshold, limit)
+
+
+def _in_float32(*sets: Tensor) -> list[Tensor]:
+    """Boxes in float64 first move to their median: float32 would round map coordinates by half a metre."""
+    if any(boxes.dtype == torch.float64 for boxes in sets):
+        joined = torch.cat(sets)
+        origin = joined.new_zeros(5)
+        for axis in (0, 1):
+            origin[axis] = joined[:, axis].nanmedian().nan_to_num(0, 0, 0)
+        sets = tuple(boxes - origin for boxes in sets)
+    return [boxes.detach().float() for boxes in sets]
 
 
 def _check_boxes(name: str, boxes: Tensor) -> None:

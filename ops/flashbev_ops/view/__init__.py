@@ -5,8 +5,9 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
-from flashbev_ops.backend import HAS_TRITON, Backend, uses_kernels
+from flashbev_ops.backend import HAS_TRITON, Backend, as_share, uses_kernels
 from flashbev_ops.grid import BEVGrid
 from flashbev_ops.view import gather, tensorized
 
@@ -53,8 +54,7 @@ def view_transform(
         raise TypeError(f"grid must be a BEVGrid, not {type(grid).__name__}")
     if height not in ("sum", "stack"):
         raise ValueError(f"height must be 'sum' or 'stack', not {height!r}")
-    if not 0 <= margin <= 1:
-        raise ValueError(f"margin must be between 0 and 1, not {margin}")
+    margin = as_share("margin", margin)
 
     kernels = uses_kernels(backend, levels[0].device)
     if kernels and levels[0].dtype == torch.float64:
@@ -64,6 +64,9 @@ def view_transform(
     stack = height == "stack"
     if backend == "tensorized":
         return tensorized.view_transform(levels, matrices, grid, stack, margin)
+    # PyTorch would pass a registered operator's tangent on as zero.
+    if any(unpack_dual(tensor).tangent is not None for tensor in levels + matrices):
+        raise NotImplementedError("forward-mode derivatives need backend='tensorized'")
     op = fused.view_transform if kernels else gather.view_transform
     volume = op(levels, matrices, [*grid.x, *grid.y, *grid.z], stack, margin)
     return volume.movedim(-1, 1)
