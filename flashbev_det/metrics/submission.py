@@ -122,9 +122,11 @@ def _parse_boxes(results: dict[str, list[Any]], samples: np.ndarray) -> WorldBox
 
 def _numbers(boxes: list[dict[str, Any]], field: str, *shape: int) -> np.ndarray:
     try:
-        values = np.array([box[field] for box in boxes], dtype=float).reshape(len(boxes), *shape)
+        values = np.array([box[field] for box in boxes], dtype=float) if boxes else np.empty((0, *shape))
     except (KeyError, TypeError, ValueError, OverflowError):
-        raise ValueError(f"needs a {field} of {shape[0]} numbers" if shape else f"needs a {field}") from None
+        values = None
+    if values is None or values.shape[1:] != shape:
+        raise ValueError(f"needs a {field} of {f'{shape[0]} numbers' if shape else 'one number'}")
     if field != "velocity" and not np.isfinite(values).all():  # A velocity may be unknown.
         raise ValueError(f"has a {field} that is not finite")
     return values

@@ -106,6 +106,8 @@ def test_equals_the_devkit_on_perturbed_ground_truth(shared, tmp_path, seed):
         ([BOX | {"rotation": [0, 0, 0, 0]}], "rotation of zero length"),
         ([BOX | {"detection_name": "Car"}], "has the detection_name 'Car'"),
         ([BOX | {"detection_score": "high"}], "needs a detection_score"),
+        ([BOX | {"detection_score": [0.5]}], "needs a detection_score of one number"),
+        ([BOX | {"size": [[1, 1, 1]]}], "needs a size of 3 numbers"),
         ([BOX | {"sample_token": "b"}], "another sample's sample_token"),
         ([BOX] * 501, "501 boxes; the limit is 500"),
         ([[1, 2]], "is not an object"),
