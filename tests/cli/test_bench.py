@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import read_json
 
-from flashbev_det.bench import cases, view
+from flashbev_det.bench import cases, centerpoint, view
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +23,15 @@ def test_writes_a_table_json_and_a_plot(cli, tmp_path):
     assert 0 < forward["error"] < 3e-4
     assert "| backward, deterministic" in (tmp_path / "out/bench.md").read_text("utf-8")
     assert (tmp_path / "out/bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_centerpoint_is_checked_and_timed_in_both_forms(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr(centerpoint, "SIDE", 24)
+    monkeypatch.setattr(centerpoint, "CHANNELS", 4)
+    cli("bench", "device=cpu", "experiments=[centerpoint]", "repeats=2", "output_dir=out")
+    result = read_json(tmp_path / "out/bench.json")["centerpoint"]
+    assert result["boxes"] > 50 and result["difference"] < 1e-4
+    assert [pair["difference"] < 1e-5 for pair in result["pairs"]] == [True, True]
 
 
 @pytest.mark.parametrize("case", [0, 1], ids=["forward", "backward"])
