@@ -25,3 +25,9 @@ def parse_settings(schema: type[Settings], values: Mapping[str, Any], name: str)
     except OmegaConfBaseException as error:
         key = ".".join(part for part in (name, error.full_key) if part)
         raise UserError(f"{key}: {str(error).splitlines()[0]}") from error
+
+
+def parse_fields(schema: type[Settings], values: Mapping[str, Any], name: str) -> Settings:
+    """Likewise for a node that has more keys than the dataclass."""
+    own = {key: value for key, value in values.items() if key in schema.__annotations__}
+    return parse_settings(schema, own, name)

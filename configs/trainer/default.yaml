@@ -3,13 +3,13 @@ accelerator: auto
 devices: 1
 num_nodes: 1
 strategy: auto
-precision: bf16-mixed
-max_steps: ???
+precision: bf16-mixed  # Or 16-mixed, or 32-true.
+max_steps: ???  # Or null, to go by max_epochs alone.
 max_epochs: null
 accumulate_grad_batches: 1
 gradient_clip_val: 10.0
 val_check_interval: 10000  # Batches, counted across epochs. A run also validates at its end.
-check_val_every_n_epoch: null
+check_val_every_n_epoch: null  # Epochs; replaces val_check_interval.
 limit_train_batches: null
 limit_val_batches: null
 num_sanity_val_steps: 0

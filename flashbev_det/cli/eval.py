@@ -1,5 +1,6 @@
 """`flashbev eval`."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from flashbev_det.cli.program import Config, required, run
@@ -8,25 +9,35 @@ from flashbev_det.data.settings import DataSettings
 from flashbev_det.data.splits import open_dataset
 from flashbev_det.deploy.checkpoint import read_checkpoint
 from flashbev_det.deploy.frame import static_ops
-from flashbev_det.errors import parse_settings, require
+from flashbev_det.errors import parse_fields, parse_settings, require
 from flashbev_det.models.ops import Ops
 from flashbev_det.training.module import CameraEvaluation, TunedEvaluation
-from flashbev_det.training.trainer import build_trainer
+from flashbev_det.training.trainer import build_trainer, trainer_errors
 
 
+@dataclass
+class _Options:
+    trusted_targets: list[str]
+    tuned: bool
+    tf32: bool
+
+
+@trainer_errors()
 def evaluate(config: Config, output_dir: Path) -> None:
+    options = parse_fields(_Options, config, "")
     ops = parse_settings(Ops, config["ops"], "ops")
     checkpoint = read_checkpoint(required(config, "checkpoint", "a file written by flashbev train"))
     trained_on = checkpoint.config["data"]
     given = {key: value for key, value in config["data"].items() if value is not None}
     settings = parse_settings(DataSettings, {**trained_on, "version": None, "split": None, **given}, "data")
     trainer = build_trainer(
-        config["trainer"], tf32=config["tf32"], callbacks=[], logger=False, enable_checkpointing=False
+        config["trainer"], tf32=options.tf32, callbacks=[], logger=False, enable_checkpointing=False
     )
-    if tuned := config["tuned"]:
+    require(trainer.limit_val_batches, "trainer.limit_val_batches=0 leaves nothing to evaluate")
+    if tuned := options.tuned:
         require(trainer.strategy.root_device.type == "cuda", "tuned=true needs a CUDA GPU")
         static_ops(ops)  # Refuses what a graph cannot hold now, rather than after the plain pass.
-    model = checkpoint.model(config["trusted_targets"])
+    model = checkpoint.model(options.trusted_targets)
     index = open_dataset(settings.root, settings.version, preferred=trained_on["version"])
     data = CameraData(index, settings, model.grid, training=False)
     plain = CameraEvaluation(model, ops, data.val_split, output_dir / "plain" if tuned else output_dir)

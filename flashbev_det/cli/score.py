@@ -1,21 +1,30 @@
 """`flashbev score`."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from flashbev_det.cli.program import Config, required, run
 from flashbev_det.data.splits import open_dataset, select_split
-from flashbev_det.errors import require
+from flashbev_det.errors import parse_settings, require
 from flashbev_det.metrics.report import build_report, format_report, write_report
 from flashbev_det.metrics.scoring import score_detections
 from flashbev_det.metrics.submission import read_submission
 
 
+@dataclass
+class _Data:
+    root: str
+    version: str | None
+    split: str | None
+
+
 def score(config: Config, output_dir: Path) -> None:
     path = Path(required(config, "results", "a submission file in the official format"))
-    index = open_dataset(required(config, "data.root", "the nuScenes folder"), config["data"]["version"])
-    split = select_split(index, config["data"]["split"], images=False)
+    required(config, "data.root", "the nuScenes folder")
+    data = parse_settings(_Data, config["data"], "data")
+    split = select_split(open_dataset(data.root, data.version), data.split, images=False)
     require(len(split.annotations), f"the split {split.name} has no annotations to score against")
     tokens = split.keyframes.token
     submission, others = read_submission(path, tokens)

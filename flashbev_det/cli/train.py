@@ -1,5 +1,7 @@
 """`flashbev train`."""
 
+import logging
+from dataclasses import dataclass
 from pathlib import Path
 
 from omegaconf import OmegaConf
@@ -12,17 +14,47 @@ from flashbev_det.data.module import CameraData
 from flashbev_det.data.settings import DataSettings
 from flashbev_det.data.splits import open_dataset
 from flashbev_det.deploy.checkpoint import Checkpoint, build_model, read_checkpoint
-from flashbev_det.errors import parse_settings, require
+from flashbev_det.errors import parse_fields, parse_settings, require
 from flashbev_det.models import CameraDetector
 from flashbev_det.models.ops import Ops
+from flashbev_det.training.guards import SaveOnSigterm, StopOnDivergence
 from flashbev_det.training.module import CameraTraining
 from flashbev_det.training.optimizer import OptimizerSettings
-from flashbev_det.training.trainer import build_trainer
+from flashbev_det.training.trainer import build_trainer, trainer_errors
+
+log = logging.getLogger(__name__)
 
 
+@dataclass
+class _Start:
+    """Where a run starts from, which its checkpoints do not store."""
+
+    resume: str | None
+    init_from: str | None
+    trusted_targets: list[str]
+
+    def __post_init__(self) -> None:
+        require(not (self.resume and self.init_from), "give resume= or init_from=, not both")
+
+
+@dataclass
+class _Run:
+    seed: int
+    tf32: bool
+    checkpoint_every: int
+
+    def __post_init__(self) -> None:
+        require(0 <= self.seed < 2**31, f"seed must be from 0 to {2**31 - 1}, not {self.seed}")
+        require(
+            self.checkpoint_every >= 0, f"checkpoint_every must be at least 0, not {self.checkpoint_every}"
+        )
+
+
+@trainer_errors()
 def train(config: Config, output_dir: Path) -> None:
-    resume, init_from, trusted = config.pop("resume"), config.pop("init_from"), config.pop("trusted_targets")
-    resumed = read_checkpoint(resume) if resume else None
+    start = parse_fields(_Start, config, "")
+    config = {key: value for key, value in config.items() if key not in vars(start)}
+    resumed = read_checkpoint(start.resume) if start.resume else None
     last = output_dir / "checkpoints" / "last.ckpt"
     require(
         not last.exists() or (resumed and resumed.path.samefile(last)),
@@ -34,14 +66,13 @@ def train(config: Config, output_dir: Path) -> None:
     settings = parse_settings(DataSettings, config["data"], "data")
     ops = parse_settings(Ops, config["ops"], "ops")
     optimizer = parse_settings(OptimizerSettings, config["optimizer"], "optimizer")
-    for key in ("seed", "checkpoint_every"):
-        require(type(config[key]) is int and 0 <= config[key] < 2**31, f"{key} must be a whole number from 0")
+    config |= vars(parse_fields(_Run, config, ""))
     trainer = _trainer(config, last)
 
     # A resumed run must not replay the order and the augmentation of its first steps.
     seed_everything(config["seed"] + (resumed.step if resumed else 0), workers=True, verbose=False)
     index = open_dataset(settings.root, settings.version)
-    model = resumed.model(trusted) if resumed else _new_model(config, init_from)
+    model = resumed.model(start.trusted_targets) if resumed else _new_model(config, start.init_from)
     data = CameraData(index, settings, model.grid, training=True)
     config["data"].update(root=str(index.root.resolve()), version=index.version)
     if trainer.is_global_zero:
@@ -49,6 +80,12 @@ def train(config: Config, output_dir: Path) -> None:
 
     module = CameraTraining(model, ops, data.val_split, output_dir, optimizer, config)
     trainer.fit(module, data, ckpt_path=resumed.path if resumed else None, weights_only=True)
+    if config["trainer"].get("fast_dev_run"):
+        return
+    if resumed and resumed.step == trainer.global_step:
+        log.warning(
+            "No steps are left after %d: raise trainer.max_steps or max_epochs to go on.", resumed.step
+        )
     trainer.save_checkpoint(last)
     if module.validated_step != trainer.global_step:
         trainer.validate(module, data, verbose=False)
@@ -79,15 +116,15 @@ def _new_model(config: Config, init_from: str | None) -> CameraDetector:
 def _trainer(config: Config, last: Path) -> Trainer:
     steps, epochs = config["trainer"]["max_steps"], config["trainer"]["max_epochs"]
     require(
-        steps != -1 or epochs not in (None, -1), "the schedule needs trainer.max_steps or trainer.max_epochs"
+        steps not in (None, -1) or epochs not in (None, -1),
+        "the schedule needs trainer.max_steps or trainer.max_epochs",
     )
     saver = ModelCheckpoint(
         last.parent, last.stem, every_n_train_steps=config["checkpoint_every"], enable_version_counter=False
     )
     logger = TensorBoardLogger(last.parent.parent, name="tensorboard", version="", default_hp_metric=False)
-    return build_trainer(
-        config["trainer"], tf32=config["tf32"], callbacks=[saver, LearningRateMonitor()], logger=logger
-    )
+    callbacks = [StopOnDivergence(), SaveOnSigterm(last), saver, LearningRateMonitor()]
+    return build_trainer(config["trainer"], tf32=config["tf32"], callbacks=callbacks, logger=logger)
 
 
 if __name__ == "__main__":

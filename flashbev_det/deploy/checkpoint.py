@@ -62,7 +62,13 @@ class Checkpoint:
                 faults.append(f"{name} is {tuple(value.shape)}, not {tuple(own[name].shape)}")
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
         require(not faults, f"the weights in {self.path} do not fit the model: {'; '.join(faults[:3])}{more}")
+        broken = first_not_finite(self.weights)
+        require(broken is None, f"{self.path} is of a run that diverged: {broken} is not finite")
         model.load_state_dict(self.weights)
+
+
+def first_not_finite(tensors: Mapping[str, Tensor]) -> str | None:
+    return next((name for name, value in tensors.items() if not value.isfinite().all()), None)
 
 
 def stamp(config: dict[str, Any], model: models.CameraDetector) -> dict[str, Any]:

@@ -22,14 +22,17 @@ def build_report(
     notes: Sequence[str],
 ) -> Report:
     """Add what a reader needs to judge `scores`, which cover `boxes` detections."""
-    notes = list(notes)
-    if scores["samples"] < split_samples:
-        notes.append(f"Only {scores['samples']} of the {split_samples} samples of {split} are scored.")
+    notes = [*notes, *subset_notes(scores["samples"], split_samples, split)]
     if not boxes:
         notes.append("There are no predicted boxes.")
     if absent := [name for name, count in scores["label_counts"].items() if not count]:
         notes.append(f"Classes without scored boxes count as AP 0, as in the devkit: {', '.join(absent)}.")
     return {**scores, "split": split, "synthetic": synthetic, "notes": notes}
+
+
+def subset_notes(samples: int, split_samples: int, split: str) -> list[str]:
+    note = f"Only {samples} of the {split_samples} samples of {split} are covered."
+    return [note] if samples < split_samples else []
 
 
 def write_report(folder: Path, report: Report) -> None:

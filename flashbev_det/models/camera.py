@@ -26,6 +26,9 @@ class CameraDetector(nn.Module):
         super().__init__()
         if view.grid != head.grid:
             raise ValueError("the view transform and the head must have the same grid")
+        for name, weight in (("vehicle_weight", vehicle_weight), ("box_weight", box_weight)):
+            if not (isinstance(weight, int | float) and weight >= 0):
+                raise ValueError(f"{name} must be a number from 0, not {weight}")
         self.encoder, self.view, self.decoder, self.head = encoder, view, decoder, head
         self.grid, self.vehicle_weight, self.box_weight = view.grid, vehicle_weight, box_weight
 

@@ -6,6 +6,7 @@ from itertools import pairwise
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock
 
+from flashbev_det.errors import UserError
 from flashbev_det.models.layers import BatchNorm, conv_block, instance_norm, upsample
 
 
@@ -37,6 +38,9 @@ class BEVDecoder(nn.Module):
 
     def forward(self, bev: Tensor) -> tuple[Tensor, Tensor]:
         """(B, C, X, Y) to features (B, C, X, Y) and vehicle logits (B, X, Y)."""
+        stride = 2 ** len(self.down)
+        if bev.shape[2] <= stride and bev.shape[3] <= stride:  # A norm needs more than one cell.
+            raise UserError(f"model.grid needs more than {stride} cells along x or y for this decoder")
         skips = []
         for stage in self.down:
             skips.append(bev)

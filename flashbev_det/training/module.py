@@ -15,7 +15,7 @@ from flashbev_det.deploy.checkpoint import stamp
 from flashbev_det.deploy.frame import FrameGraph, static_ops
 from flashbev_det.geometry.batch import CameraBatch, Prediction
 from flashbev_det.metrics.modules import DetectionScore, VehicleIoU
-from flashbev_det.metrics.report import build_report, format_report, write_report
+from flashbev_det.metrics.report import build_report, format_report, subset_notes, write_report
 from flashbev_det.metrics.submission import write_submission
 from flashbev_det.models import CameraDetector
 from flashbev_det.models.ops import Ops
@@ -69,7 +69,7 @@ class CameraEvaluation(LightningModule):
         if self.trainer.is_global_zero and self.writes_submission:
             write_submission(self.output_dir / "results_nusc.json", submission, split.keyframes.token)
         if split.name == "test":
-            log.info("The test split has no public annotations, so there is nothing to score.")
+            self._report_unscored(len(submission.samples))
             return
         scores = self.detection.compute() | self.vehicle_iou.compute()
         scores["active_centres"] = self.active_centres.compute().item()
@@ -88,6 +88,12 @@ class CameraEvaluation(LightningModule):
             write_report(self.output_dir, report)
             share = 100 * scores["active_centres"]
             self.print(f"\n{format_report(report)}\nObjects whose centre cell was active: {share:.1f}%")
+
+    def _report_unscored(self, samples: int) -> None:
+        (self.output_dir / "metrics.json").unlink(missing_ok=True)  # It was of the submission just replaced.
+        self.print("The test split has no public annotations, so there is nothing to score.")
+        for note in [*self.split.notes, *subset_notes(samples, len(self.split.keyframes), self.split.name)]:
+            self.print(f"Note: {note}")
 
 
 class TunedEvaluation(CameraEvaluation):
@@ -125,17 +131,18 @@ class CameraTraining(CameraEvaluation):
         super().__init__(model, ops, split, output_dir)
         self.optimizer_settings, self.config = optimizer, config
 
-    def training_step(self, batch: CameraBatch) -> Tensor:
+    def training_step(self, batch: CameraBatch) -> dict[str, Tensor]:
         losses = self.model.losses(batch, self.ops)
         total = torch.stack(losses).sum()
+        terms = {f"loss/{name}": loss.detach() for name, loss in losses._asdict().items()}
         self.log("loss", total, prog_bar=True, batch_size=len(batch.samples))
-        self.log_dict(
-            {f"loss/{name}": loss for name, loss in losses._asdict().items()}, batch_size=len(batch.samples)
-        )
-        return total
+        self.log_dict(terms, batch_size=len(batch.samples))
+        return {**terms, "loss": total}
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         steps = int(self.trainer.estimated_stepping_batches)
+        # Only steps end the run, because Lightning counts an epoch that was cut short as a whole one.
+        self.trainer.fit_loop.max_epochs, self.trainer.fit_loop.epoch_loop.max_steps = -1, steps
         optimizer, schedule = build_optimizer(self.model, self.optimizer_settings, steps)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 

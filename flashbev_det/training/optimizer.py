@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 from torch.optim import AdamW
@@ -37,4 +38,14 @@ def build_optimizer(model: nn.Module, settings: OptimizerSettings, steps: int) -
     optimizer = AdamW(
         model.parameters(), settings.lr, (0.9, 0.99), weight_decay=settings.weight_decay, foreach=True
     )
-    return optimizer, LambdaLR(optimizer, factor)
+    return optimizer, _Schedule(optimizer, factor)
+
+
+class _Schedule(LambdaLR):
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The stored rate belongs to the old length: at a run's end it is 0."""
+        super().load_state_dict(state_dict)
+        for group, peak, factor in zip(
+            self.optimizer.param_groups, self.base_lrs, self.lr_lambdas, strict=True
+        ):
+            group["lr"] = peak * factor(self.last_epoch)

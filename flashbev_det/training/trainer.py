@@ -3,16 +3,46 @@
 import logging
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import TQDMProgressBar
-from pytorch_lightning.utilities.exceptions import MisconfigurationException
+from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
-from flashbev_det.errors import UserError
+from flashbev_det.errors import UserError, parse_fields, require
+
+# The others would cast the weights, and with them the calibration, to another type.
+_PRECISIONS = ("32-true", "16-mixed", "bf16-mixed")
+
+
+@dataclass
+class _Checked:
+    """The arguments that Lightning would take unchecked, and fail on or misread later."""
+
+    max_steps: int | None = None
+    max_epochs: int | None = None
+    accumulate_grad_batches: int = 1
+    gradient_clip_val: float | None = None
+    val_check_interval: int | float | None = None
+    check_val_every_n_epoch: int | None = None
+    num_sanity_val_steps: int = 0
+    log_every_n_steps: int = 1
+    deterministic: bool = False
+    enable_progress_bar: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("accumulate_grad_batches", "val_check_interval", "check_val_every_n_epoch"):
+            value = getattr(self, name)
+            require(value is None or value > 0, f"trainer.{name} must be positive, not {value}")
+        if self.max_steps is None:
+            self.max_steps = -1
+        if self.check_val_every_n_epoch:
+            self.val_check_interval = 1.0
 
 
 def build_trainer(
@@ -21,11 +51,27 @@ def build_trainer(
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
     warnings.filterwarnings("ignore", category=PossibleUserWarning)  # Guesses about workers and intervals.
     warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's own use of torch.
+    # `train` has its own rule for a folder with a checkpoint, and keeps no ranking of checkpoints.
+    warnings.filterwarnings("ignore", "Checkpoint directory .* exists|The dirpath has changed")
     logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)  # Banners and advertisements.
-    if config.get("enable_progress_bar", True):
+    arguments = {"enable_model_summary": False, **config, **vars(parse_fields(_Checked, config, "trainer"))}
+    if arguments["enable_progress_bar"]:
         # In a log file, every refresh is another line.
         callbacks = [*callbacks, TQDMProgressBar(refresh_rate=1 if sys.stdout.isatty() else 100)]
     try:
-        return Trainer(**{"enable_model_summary": False, **config}, callbacks=callbacks, **fixed)
-    except (MisconfigurationException, TypeError, ValueError) as error:
+        trainer = Trainer(**arguments, callbacks=callbacks, **fixed)
+    except (TypeError, ValueError) as error:
         raise UserError(f"trainer: {error}") from error
+    require(trainer.precision in _PRECISIONS, f"trainer.precision must be one of {', '.join(_PRECISIONS)}")
+    return trainer
+
+
+@contextmanager
+def trainer_errors() -> Iterator[None]:
+    """Lightning finds some wrong settings only when it has the data, and exits with 0 on SIGTERM."""
+    try:
+        yield
+    except MisconfigurationException as error:
+        raise UserError(f"trainer: {error}") from error
+    except SIGTERMException:
+        raise UserError("stopped by SIGTERM") from None

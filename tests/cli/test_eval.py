@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+import torch
 from helpers import assert_same_scores, devkit_scores, edit_table, read_json, writable_copy
 from nuscenes.utils import splits
 
@@ -26,7 +27,7 @@ def test_the_devkit_and_score_agree_with_eval_on_a_real_keyframe(cli, checkpoint
         assert "Only 1 of the 2 scenes of mini_val are present." in metrics["notes"]
 
 
-def test_the_test_split_gives_a_submission_and_no_score(cli, checkpoint, world, tmp_path):
+def test_the_test_split_gives_a_submission_and_no_score(cli, checkpoint, world, tmp_path, capsys):
     root = writable_copy(world, tmp_path / "root")
     tables = (root / "v1.0-trainval").rename(root / "v1.0-test")
     for name in ("sample_annotation", "instance"):
@@ -35,6 +36,31 @@ def test_the_test_split_gives_a_submission_and_no_score(cli, checkpoint, world, 
     cli("eval", f"checkpoint={checkpoint}", f"data.root={root}", "output_dir=out")
     assert len(read_json(tmp_path / "out/results_nusc.json")["results"]) == 3
     assert not (tmp_path / "out/metrics.json").exists()
+
+    (tmp_path / "out/metrics.json").write_text("{}")
+    cli(
+        "eval",
+        f"checkpoint={checkpoint}",
+        f"data.root={root}",
+        "trainer.limit_val_batches=2",
+        "output_dir=out",
+    )
+    assert "Only 2 of the 3 samples of test are covered." in capsys.readouterr().out
+    assert not (tmp_path / "out/metrics.json").exists()
+
+
+def test_a_stored_plan_is_a_record_and_never_trusted(cli, checkpoint, tmp_path, capsys):
+    content = torch.load(checkpoint, weights_only=True)
+    plan = content["flashbev"]["plan"]
+    assert (len(plan["ranking"]), len(plan["deferred"])) == (6, 30)
+    plan["deferred"] += plan.pop("ranking")
+    torch.save(content, tmp_path / "edited.ckpt")
+    for name, file in (("stored", checkpoint), ("edited", "edited.ckpt")):
+        cli("eval", f"checkpoint={file}", "tuned=no", f"output_dir={name}")
+        assert ("is not the one proved for its head" in capsys.readouterr().out) == (name == "edited")
+    assert read_json(tmp_path / "edited/results_nusc.json") == read_json(
+        tmp_path / "stored/results_nusc.json"
+    )
 
 
 def test_a_sweep_keeps_its_outputs_apart(cli, checkpoint, tmp_path):
@@ -61,7 +87,7 @@ def test_no_predictions_and_a_subset_give_a_score_and_a_note(cli, shared, tmp_pa
         )
     none, part = (read_json(tmp_path / name / "metrics.json") for name in ("none", "subset"))
     assert none["nd_score"] == 0 and "There are no predicted boxes." in none["notes"]
-    assert part["mean_ap"] > 0 and "Only 40 of the 81 samples of mini_val are scored." in part["notes"]
+    assert part["mean_ap"] > 0 and "Only 40 of the 81 samples of mini_val are covered." in part["notes"]
 
 
 @pytest.mark.gpu

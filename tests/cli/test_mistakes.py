@@ -33,6 +33,8 @@ def test_exit_code_and_no_traceback(tmp_path):
         (["train", "data.rot=x"], "Could not override 'data.rot'"),
         (["train", "data.root=."], "is not a nuScenes root"),
         (["eval", "checkpoint=none.ckpt"], "none.ckpt is not a file"),
+        (["eval", "checkpoint=a", "trusted_targets=null"], "trusted_targets: "),
+        (["score", "results=a", "data.root=.", "data.split=[val]"], "data.split: "),
         (["generate", "frames=0"], "frames must be from 1 to 40"),
         (["generate", "frames=many"], "frames: Value 'many'"),
         (["generate", "output_dir=/dev/null/world"], "Not a directory"),
@@ -55,7 +57,16 @@ def test_wrong_command(cli, arguments, message):
         ("data.batch_size=0", "data.batch_size must be"),
         ("optimizer.lr=-1", "optimizer.lr must be positive"),
         ("trainer.precision=8", "trainer: Precision"),
+        ("trainer.precision=bf16-true", "trainer.precision must be one of 32-true, "),
         ("trainer.max_steps=-1", "the schedule needs"),
+        ("trainer.max_steps=null", "the schedule needs"),
+        ("trainer.val_check_interval=0", "trainer.val_check_interval must be positive"),
+        ("trainer.accumulate_grad_batches=0", "trainer.accumulate_grad_batches must be positive"),
+        ("trainer.limit_train_batches=0.01", "trainer: You requested to check 0.01"),
+        ("tf32=perhaps", "tf32: Value 'perhaps'"),
+        ("model.vehicle_weight=abc", "vehicle_weight must be a number"),
+        ("model.grid.x=[0,4,4] model.grid.y=[0,8,8]", "model.grid needs more than 8 cells"),
+        ("resume={checkpoint} init_from={checkpoint}", "not both"),
         ("model.grid.x=[1,0,5]", "grid axis x"),
         ("model.view.height=mean", "model.view: height must be sum or stack"),
         ("model.encoder.backbone=resnet5", "model.encoder: backbone 'resnet5' is not a timm model"),
@@ -69,9 +80,18 @@ def test_wrong_setting(cli, tiny_run, checkpoint, override, message):
         cli("train", *tiny_run, *override.format(checkpoint=checkpoint).split())
 
 
-def test_the_tuned_mode_needs_a_gpu(cli, checkpoint):
-    with pytest.raises(SystemExit, match="tuned=true needs a CUDA GPU"):
-        cli("eval", f"checkpoint={checkpoint}", "tuned=true", "trainer.accelerator=cpu")
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("tuned=true", "tuned=true needs a CUDA GPU"),
+        ("trainer.limit_val_batches=0", "leaves nothing to evaluate"),
+        ("trainer.limit_val_batches=0.1", "trainer: You requested to check 0.1"),
+        ("trainer.precision=16-true", "trainer.precision must be"),
+    ],
+)
+def test_wrong_evaluation(cli, checkpoint, override, message):
+    with pytest.raises(SystemExit, match=message):
+        cli("eval", f"checkpoint={checkpoint}", override, "trainer.accelerator=cpu")
 
 
 def test_a_damaged_image_is_named_from_inside_a_worker(cli, checkpoint, world, tmp_path):
@@ -93,6 +113,10 @@ class _Touch:
         (lambda content: content.pop("flashbev"), "is not a flashbev-det checkpoint"),
         (lambda content: content["flashbev"].update(format=2), "has checkpoint format 2"),
         (lambda content: content["state_dict"].pop("model.head.conv.weight"), "head.conv.weight is missing"),
+        (
+            lambda content: content["state_dict"]["model.head.conv.weight"].fill_(torch.nan),
+            "diverged: head.conv.weight is not finite",
+        ),
         (
             lambda content: content["flashbev"]["config"]["model"].update(
                 view={"_target_": "builtins.open", "_args_": ["touched", "w"]}

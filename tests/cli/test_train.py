@@ -1,9 +1,12 @@
 import shutil
+import signal
 
 import pytest
 import torch
 from helpers import assert_same_scores, flashbev, read_json
 from omegaconf import OmegaConf
+
+from flashbev_det.training.module import CameraTraining
 
 
 def load(path):
@@ -39,7 +42,10 @@ def test_resume_needs_only_the_checkpoint(cli, checkpoint, tmp_path):
 
 def test_resume_takes_the_original_command_line_too(cli, tiny_run, checkpoint):
     cli("train", *tiny_run, f"resume={checkpoint}", "trainer.max_steps=5", "output_dir=run")
-    assert load("run/checkpoints/last.ckpt")["global_step"] == 5
+    content, name = load("run/checkpoints/last.ckpt"), "model.head.conv.weight"
+    assert content["global_step"] == 5
+    # The one new step has the longer schedule's rate, not the 0 at which the first run ended.
+    assert not torch.equal(content["state_dict"][name], load(checkpoint)["state_dict"][name])
 
 
 def test_init_from_takes_the_weights_and_starts_afresh(cli, tiny_run, checkpoint):
@@ -61,6 +67,53 @@ def test_epochs_can_end_a_run_that_validates_on_the_way(cli, tiny_run, capsys):
     )
     assert load("run/checkpoints/last.ckpt")["global_step"] == 5
     assert capsys.readouterr().out.count("NDS") == 2
+
+
+def test_a_resumed_run_counts_the_steps_of_an_epoch_that_was_cut_short(cli, tiny_run, checkpoint, capsys):
+    length = ["trainer.max_steps=null", "trainer.max_epochs=1", "trainer.check_val_every_n_epoch=1"]
+    cli("train", f"resume={checkpoint}", *length, "output_dir=run")
+    assert load("run/checkpoints/last.ckpt")["global_step"] == 9
+    assert "No steps are left" not in capsys.readouterr().out
+    cli("train", "resume=run/checkpoints/last.ckpt", "output_dir=run")
+    assert load("run/checkpoints/last.ckpt")["global_step"] == 9
+    assert "No steps are left after 9" in capsys.readouterr().out
+
+
+def test_a_trial_run_leaves_no_checkpoint(cli, tiny_run, tmp_path):
+    cli("train", *tiny_run, "+trainer.fast_dev_run=true", "output_dir=run")
+    assert not list(tmp_path.rglob("*.ckpt"))
+
+
+def test_the_dense_head_trains_and_evaluates(cli, tiny_run, tmp_path):
+    cli("train", *tiny_run, "model/head=centerpoint", "trainer.max_steps=2", "output_dir=run")
+    cli("eval", "checkpoint=run/checkpoints/last.ckpt", "ops=tensorized", "output_dir=out")
+    assert load("run/checkpoints/last.ckpt")["state_dict"]["model.head.box.hidden"].shape == (240, 8, 3, 3)
+    assert read_json(tmp_path / "out/metrics.json")["active_centres"] == 1
+
+
+def test_divergence_stops_the_run_and_spares_the_last_checkpoint(cli, tiny_run):
+    with pytest.raises(SystemExit, match=r"loss/\w+ is not finite at step \d+, on the samples \w{32}"):
+        cli("train", *tiny_run, "optimizer.lr=1e30", "checkpoint_every=1", "output_dir=run")
+    assert all(value.isfinite().all() for value in load("run/checkpoints/last.ckpt")["state_dict"].values())
+
+
+def test_weights_that_are_not_finite_are_never_saved(cli, tiny_run, tmp_path):
+    with pytest.raises(SystemExit, match=r"weight is not finite at step 1"):
+        cli("train", *tiny_run, "optimizer.weight_decay=inf", "trainer.max_steps=1", "output_dir=run")
+    assert not list(tmp_path.rglob("*.ckpt"))
+
+
+def test_sigterm_saves_first_and_is_no_success(cli, tiny_run, monkeypatch):
+    def terminate(self, *_):
+        if self.global_step == 2:
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="SIGTERM at step 3; continue with"):
+        patch.setattr(CameraTraining, "on_train_batch_start", terminate)
+        cli("train", *tiny_run, "trainer.max_steps=5", "output_dir=run")
+    assert load("run/checkpoints/last.ckpt")["global_step"] == 3
+    cli("train", "resume=run/checkpoints/last.ckpt", "output_dir=run")
+    assert load("run/checkpoints/last.ckpt")["optimizer_states"][0]["state"][0]["step"] == 5
 
 
 def test_another_runs_checkpoint_is_never_overwritten(cli, tiny_run, checkpoint):

@@ -1,0 +1,54 @@
+"""Callbacks that keep a run's checkpoint when the run goes wrong or is stopped."""
+
+import signal
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from flashbev_det.deploy.checkpoint import first_not_finite
+from flashbev_det.errors import UserError
+
+_REMEDY = "The last checkpoint is left as it was; a lower optimizer.lr may help."
+
+
+class StopOnDivergence(Callback):
+    """Lightning runs its checkpoint callback after this one."""
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if not outputs["loss"].isfinite():
+            tokens = trainer.datamodule.train_split.keyframes.token[batch.samples.tolist()]  # type: ignore[attr-defined]
+            terms = {name: value for name, value in outputs.items() if name != "loss"}
+            raise UserError(
+                f"{first_not_finite(terms) or 'loss'} is not finite at step {trainer.global_step}, "
+                f"on the samples {', '.join(tokens)}. {_REMEDY}"
+            )
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """A gradient can overflow while its loss does not."""
+        if broken := first_not_finite(checkpoint["state_dict"]):
+            raise UserError(f"{broken} is not finite at step {trainer.global_step}. {_REMEDY}")
+
+
+class SaveOnSigterm(Callback):
+    """Ends the run after the current batch, in every process, whichever of them got the signal."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.signalled = path, False
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # In place of Lightning's handler, which saves nothing. Lightning restores the original at the end.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "signalled", True))
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if trainer.strategy.reduce_boolean_decision(self.signalled, all=False):
+            trainer.save_checkpoint(self.path)
+            raise UserError(
+                f"stopped by SIGTERM at step {trainer.global_step}; continue with resume={self.path}"
+            )
+
+    on_validation_batch_end = on_train_batch_end
