@@ -32,12 +32,12 @@ def window_branches(
 
     windows, inside = _windows(maps, listed)
     hidden = _activate(F.conv2d(windows, weights.hidden, groups=groups), weights, training=False)
+    # One product for each tap reads the hidden values as they lie, and leaves little to mask.
+    kernels = _joined(weights, widths).unflatten(0, (groups, outputs))
+    taps = torch.einsum("nghxy,gohxy->xygno", hidden.unflatten(1, (groups, -1)), kernels)
     # Off the map, the second convolution reads its own padding, not the first one's answer to zeros.
-    hidden = hidden.unflatten(1, (groups, -1)).where(inside[:, :, None], 0.0)
-    result = torch.einsum(
-        "nghxy,gohxy->ngo", hidden, _joined(weights, widths).unflatten(0, (groups, outputs))
-    )
-    result = (result + weights.bias).unflatten(0, (len(listed), listed.shape[2])).transpose(1, 2)
+    result = taps.where(inside[..., None], 0.0).sum((0, 1)) + weights.bias[:, None]
+    result = result.unflatten(1, (len(listed), listed.shape[2])).transpose(0, 1)
     return result.where(listed[..., None] >= 0, 0.0)
 
 
@@ -66,7 +66,7 @@ def _joined(weights: BranchWeights, widths: Sequence[int]) -> Tensor:
 
 def _windows(maps: Tensor, listed: Tensor) -> tuple[Tensor, Tensor]:
     """The 5 x 5 cells around each listed one (B * K, G * C, 5, 5), channels-last, and which of the
-    middle 3 x 3 are on the map (B * K, G, 3, 3).
+    middle 3 x 3 are on the map (3, 3, G, B * K).
     """
     batch, _, X, Y = maps.shape
     cells = listed.clamp(min=0).mT[:, :, None, None].long()  # (B, K, 1, 1, G)
@@ -77,5 +77,5 @@ def _windows(maps: Tensor, listed: Tensor) -> tuple[Tensor, Tensor]:
     inside = ((x >= 2) & (x < X + 2)) & ((y >= 2) & (y < Y + 2))
     return (
         windows.flatten(4).flatten(0, 1).permute(0, 3, 1, 2),
-        inside[:, :, 1:4, 1:4].flatten(0, 1).permute(0, 3, 1, 2),
+        inside[:, :, 1:4, 1:4].flatten(0, 1).movedim(0, -1),
     )
