@@ -53,9 +53,9 @@ def unravel(flat: Tensor, sizes: Sequence[int], axis: int) -> Tensor:
 
 def take(value: Tensor, read: Sequence[Window | None]) -> Tensor:
     """A whole value at points. Where a window leaves the value, it repeats the border."""
-    axes = [axis for axis, window in enumerate(read) if window]
-    indices = []
-    for position, (axis, window) in enumerate((axis, window) for axis, window in enumerate(read) if window):
+    windows = {axis: window for axis, window in enumerate(read) if window}
+    axes, indices = list(windows), []
+    for position, (axis, window) in enumerate(windows.items()):
         places = _places(window, position, len(axes))
         indices.append(places.clamp(0, value.shape[axis] - 1) if any(window[1:]) else places)
     front = list(range(len(axes)))
