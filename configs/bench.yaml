@@ -17,5 +17,6 @@ hydra:
 
       device=       auto, cpu or cuda
       experiments=  for the view transform: paper, variants, heights, cameras, channels, yardsticks;
-                    centerpoint; on a GPU also tail and frame. By default all on a GPU, and paper on a CPU
+                    centerpoint; on a GPU also tail, frame and lidar.
+                    By default all on a GPU, and paper on a CPU
       repeats=      timed calls of each case; by default 50 on a GPU and 5 on a CPU

@@ -18,6 +18,12 @@ optimizer:  # AdamW on a one-cycle schedule.
   lr: 5.0e-4  # The peak.
   weight_decay: 0.01
   warmup: 0.05  # The share of the steps before the peak.
+  start: 0.04  # The first rate, as a share of the peak.
+  end: 0.0  # The last, likewise.
+  rise: linear  # Or cosine.
+  fall: cosine  # Or linear.
+  beta1: [0.9, 0.9]  # At both ends, and at the peak.
+  beta2: 0.99
 
 hydra:
   help:
@@ -27,6 +33,6 @@ hydra:
         flashbev train experiment=flashbev_r50 data.root=/data/nuscenes
         flashbev train resume=outputs/train/RUN/checkpoints/last.ckpt
 
-      experiment=  demo, flashbev_r50 (default) or flashbev_r101
+      experiment=  demo, flashbev_r50 (default), flashbev_r101, simplebev, flashbev_paper or voxelnext
       ops=         fused (default) or tensorized
       trainer.*    Lightning's Trainer; add an argument that is not listed with +trainer.NAME=

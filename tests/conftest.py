@@ -43,6 +43,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FLASHBEV_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def seeded_and_exact():
     torch.manual_seed(0)
@@ -69,6 +76,14 @@ def _device(mode, monkeypatch):
     return torch.device("cuda" if mode == "cuda" else "cpu")
 
 
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    from helpers import run_cli
+
+    monkeypatch.chdir(tmp_path)
+    return run_cli
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Real nuScenes excerpts and values from published code, which are not ours to ship."""
@@ -84,7 +99,8 @@ def shared():
 def world(tmp_path_factory):
     """Nine training and six validation keyframes. Tests that change them work on a copy."""
     root = tmp_path_factory.mktemp("world")
-    generate_world(
-        root, WorldSettings(seed=0, train_scenes=3, val_scenes=2, frames=3, image_width=256, workers=1)
+    settings = WorldSettings(
+        seed=0, train_scenes=3, val_scenes=2, frames=3, image_width=256, workers=1, sweeps=2
     )
+    generate_world(root, settings)
     return root

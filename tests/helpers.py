@@ -5,18 +5,43 @@ import math
 import shutil
 import subprocess
 import sys
+import warnings
 
 import numpy as np
+import pytest
+import torch
 from hydra import compose, initialize_config_module
 from nuscenes import NuScenes
 from nuscenes.eval.common.config import config_factory
 from nuscenes.eval.detection.evaluate import DetectionEval
 from omegaconf import OmegaConf
 
-from flashbev_det.data.settings import DataSettings
-from flashbev_det.errors import parse_settings
+from flashbev_det.cli.main import main
+from flashbev_det.data.settings import parse_data
 
 TINY = ["experiment=demo", "data.image_size=[32,64]", "model.channels=8", "model.head.channels=8"]
+TINY_SIMPLEBEV = [
+    "experiment=simplebev",
+    "data.image_size=[32,64]",
+    "model.encoder.backbone=test_resnet",
+    "model.encoder.pretrained=false",
+    "model.encoder.neck_channels=8",
+    "model.channels=8",
+    "model.decoder.widths=[8,8,8]",
+    "model.grid.x=[-40,50,24]",
+    "model.grid.y=[-50,50,32]",
+]
+TINY_VOXELNEXT = [
+    "experiment=voxelnext",
+    "data.sweeps=3",
+    "model.backbone.widths=[16,16,16,16,16]",
+    "model.backbone.blocks=1",
+    "model.channels=16",
+    "model.head.channels=16",
+    "model.grid.x=[-48,48,96]",
+    "model.grid.y=[-32,32,64]",
+    "model.grid.z=[-3,3,8]",
+]
 SCORES = ("label_aps", "mean_dist_aps", "mean_ap", "label_tp_errors", "tp_errors", "tp_scores", "nd_score")
 
 
@@ -27,7 +52,15 @@ def train_config(*overrides):
 
 
 def data_settings(*overrides):
-    return parse_settings(DataSettings, train_config(*overrides)["data"], "data")
+    return parse_data(train_config(*overrides)["data"])
+
+
+def run_cli(*arguments):
+    """The `flashbev` command in this process, which spares ten seconds of imports a call."""
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+        patch.setattr(sys, "argv", ["flashbev", *map(str, arguments)])
+        patch.setenv("HYDRA_FULL_ERROR", "")
+        main()
 
 
 def flashbev(verb, output_dir, *overrides):
@@ -36,6 +69,10 @@ def flashbev(verb, output_dir, *overrides):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def to_device(value, device):
+    return value.to(device) if torch.is_tensor(value) else type(value)(*(to_device(v, device) for v in value))
 
 
 def read_json(path):

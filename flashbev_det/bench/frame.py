@@ -51,18 +51,25 @@ def run_frame(config: dict[str, Any], device: torch.device, repeats: int) -> Fra
 def frame_inputs(config: dict[str, Any], device: torch.device) -> tuple[CameraDetector, Tensor, Tensor]:
     """An untrained model, with its norms fitted to random images and its head finding a crowd in them."""
     model = build_model(config["model"], pretrained=False).to(device)
+    assert isinstance(model, CameraDetector)
     height, width = config["data"]["image_size"]
     coarse = 255 * torch.rand(6, 3, height // 16, width // 16, device=device)
     images = F.interpolate(coarse, (height, width)).byte()[None]
     image_from_ego = torch.tensor(rig(6, height, width), device=device).float()[None]
-    for module in model.modules():
-        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
-            module.momentum = 1.0
-    model(images, image_from_ego, Ops())
-    bev, _ = model.eval().features(images, image_from_ego, Ops())
+    fit_norms(model, images, image_from_ego)
+    bev, _ = model.features(images, image_from_ego, Ops())
     assert isinstance(model.head, SparseHead)
     make_busy(model.head, model.head.active_rows(bev, Ops())[0])
     return model, images, image_from_ego
+
+
+def fit_norms(model: nn.Module, *inputs: Tensor) -> None:
+    """Leaves `model` in evaluation mode, with the statistics of `inputs`."""
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
+            module.momentum = 1.0
+    model.train()(*inputs, Ops())
+    model.eval()
 
 
 def _stages(

@@ -15,6 +15,7 @@ from tabulate import tabulate
 from flashbev_det.bench.centerpoint import CenterPointResult
 from flashbev_det.bench.frame import FrameResult
 from flashbev_det.bench.latency import Latency
+from flashbev_det.bench.lidar import LidarResult
 from flashbev_det.bench.measure import Measurement
 from flashbev_det.bench.tail import TailResult
 from flashbev_det.bench.view import Result, Yardsticks
@@ -42,6 +43,7 @@ class Benchmark:
     tail: TailResult | None
     frame: FrameResult | None
     centerpoint: CenterPointResult | None
+    lidar: LidarResult | None
 
 
 def describe_system(device: torch.device) -> dict[str, str]:
@@ -86,6 +88,8 @@ def format_benchmark(benchmark: Benchmark) -> str:
         parts += _frame_parts(benchmark.frame)
     if benchmark.centerpoint:
         parts += _centerpoint_parts(benchmark.centerpoint)
+    if benchmark.lidar:
+        parts += _lidar_parts(benchmark.lidar)
     return "\n\n".join(parts)
 
 
@@ -109,6 +113,16 @@ def _frame_parts(frame: FrameResult) -> list[str]:
         f"Peaks include {frame.weights_mib:.0f} MiB of weights.",
         _table(_run_rows(frame.runs, frame.weights_mib), _RUN_HEADERS),
         _table(_stage_rows(frame.stages), _STAGE_HEADERS),
+    ]
+
+
+def _lidar_parts(lidar: LidarResult) -> list[str]:
+    counts = ", ".join(f"{count:,} {name}" for name, count in lidar.counts.items())
+    return [
+        f"VoxelNeXt's frame: {counts}. Fused is {lidar.ops}.\n"
+        f"The op sets' boxes differ by at most {lidar.difference:.1e}.",
+        _table(_run_rows(lidar.runs, weights_mib=0), _RUN_HEADERS),
+        _table(_stage_rows(lidar.stages), _STAGE_HEADERS),
     ]
 
 

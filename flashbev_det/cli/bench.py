@@ -4,21 +4,20 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-import hydra
 import torch
-from omegaconf import OmegaConf
 from tqdm import tqdm
 
 from flashbev_det.bench.cases import EXPERIMENTS
 from flashbev_det.bench.centerpoint import run_centerpoint
 from flashbev_det.bench.frame import run_frame
+from flashbev_det.bench.lidar import run_lidar
 from flashbev_det.bench.report import Benchmark, describe_system, format_benchmark, write_benchmark
 from flashbev_det.bench.tail import run_tail
 from flashbev_det.bench.view import run_case, run_yardsticks
-from flashbev_det.cli.program import Config, run
+from flashbev_det.cli.program import Config, experiment_config, run
 from flashbev_det.errors import parse_settings, require
 
-_CHOICES = (*EXPERIMENTS, "yardsticks", "tail", "frame", "centerpoint")
+_CHOICES = (*EXPERIMENTS, "yardsticks", "tail", "frame", "centerpoint", "lidar")
 
 
 @dataclass
@@ -42,7 +41,7 @@ def bench(config: Config, output_dir: Path) -> None:
     on_gpu = settings.device != "cpu" and torch.cuda.is_available()
     device, repeats = torch.device("cuda" if on_gpu else "cpu"), settings.repeats or (50 if on_gpu else 5)
     names = settings.experiments or (_CHOICES if on_gpu else ["paper"])
-    require(on_gpu or not {"tail", "frame"} & set(names), "the experiments tail and frame need a CUDA GPU")
+    require(on_gpu or not {"tail", "frame", "lidar"} & set(names), "tail, frame and lidar need a CUDA GPU")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the profiler announces each start and stop.
     torch.manual_seed(0)
     experiments = {
@@ -51,18 +50,16 @@ def bench(config: Config, output_dir: Path) -> None:
         if name in names
     }
     yardsticks = run_yardsticks(device, repeats) if "yardsticks" in names else None
-    frame = run_frame(_frame_config(), device, repeats) if "frame" in names else None
+    frame = run_frame(experiment_config("flashbev_r101"), device, repeats) if "frame" in names else None
     centerpoint = run_centerpoint(device, repeats) if "centerpoint" in names else None
+    lidar = run_lidar(experiment_config("voxelnext"), device, repeats) if "lidar" in names else None
     # Last, because it ends by counting launches, and the profiler slows every launch after that.
     tail = run_tail(device, repeats) if "tail" in names else None
-    benchmark = Benchmark(describe_system(device), repeats, experiments, yardsticks, tail, frame, centerpoint)
+    benchmark = Benchmark(
+        describe_system(device), repeats, experiments, yardsticks, tail, frame, centerpoint, lidar
+    )
     write_benchmark(output_dir, benchmark)
     print(f"{format_benchmark(benchmark)}\nOutputs: {output_dir}")
-
-
-def _frame_config() -> Config:
-    config = hydra.compose("train", ["experiment=flashbev_r101"])
-    return {section: OmegaConf.to_container(config[section], resolve=True) for section in ("model", "data")}
 
 
 if __name__ == "__main__":

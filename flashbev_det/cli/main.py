@@ -9,6 +9,7 @@ VERBS = {
     "train": "train a model",
     "eval": "evaluate a checkpoint, and write its submission file",
     "score": "score any detector's submission file",
+    "convert": "import a published SimpleBEV or VoxelNeXt checkpoint",
     "generate": "write a synthetic dataset in nuScenes format",
     "bench": "check and time the fused ops",
 }

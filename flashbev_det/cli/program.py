@@ -18,7 +18,8 @@ from flashbev_det.errors import UserError, require
 
 Config = dict[str, Any]
 
-_PATH_KEYS = ("output_dir", "data.root", "checkpoint", "results", "resume", "init_from")
+START_KEYS = ("resume", "init_from", "trusted_targets")  # Of `train`, and not stored with its settings.
+_PATH_KEYS = ("output_dir", "data.root", "checkpoint", "results", "resume", "init_from", "source")
 
 
 def run(verb: str, task: Callable[[Config, Path], None]) -> None:
@@ -55,6 +56,13 @@ def required(config: Config, key: str, meaning: str) -> Any:
         value = value[part]
     require(value not in (None, "???"), f"{key}= is needed: {meaning}")
     return value
+
+
+def experiment_config(experiment: str) -> Config:
+    """The settings that a run of `experiment` would store, without a dataset."""
+    config = hydra.compose("train", [f"experiment={experiment}", "output_dir=null", "data.root=null"])
+    resolved = cast(Config, OmegaConf.to_container(config, resolve=True))
+    return {key: value for key, value in resolved.items() if key not in ("output_dir", *START_KEYS)}
 
 
 def with_overrides(stored: Config, config: Config) -> Config:

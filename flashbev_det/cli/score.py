@@ -24,7 +24,7 @@ def score(config: Config, output_dir: Path) -> None:
     path = Path(required(config, "results", "a submission file in the official format"))
     required(config, "data.root", "the nuScenes folder")
     data = parse_settings(_Data, config["data"], "data")
-    split = select_split(open_dataset(data.root, data.version), data.split, images=False)
+    split = select_split(open_dataset(data.root, data.version), data.split)
     require(len(split.annotations), f"the split {split.name} has no annotations to score against")
     tokens = split.keyframes.token
     submission, others = read_submission(path, tokens)

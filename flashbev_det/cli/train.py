@@ -9,16 +9,16 @@ from pytorch_lightning import Trainer, seed_everything
 from pytorch_lightning.callbacks import LearningRateMonitor, ModelCheckpoint
 from pytorch_lightning.loggers import TensorBoardLogger
 
-from flashbev_det.cli.program import Config, overridden_keys, required, run, with_overrides
-from flashbev_det.data.module import CameraData
-from flashbev_det.data.settings import DataSettings
+from flashbev_det.cli.program import START_KEYS, Config, overridden_keys, required, run, with_overrides
+from flashbev_det.data.module import NuScenesData
+from flashbev_det.data.settings import parse_data
 from flashbev_det.data.splits import open_dataset
-from flashbev_det.deploy.checkpoint import Checkpoint, build_model, read_checkpoint
+from flashbev_det.deploy.checkpoint import Checkpoint, build_model, check_pipeline, read_checkpoint
 from flashbev_det.errors import parse_fields, parse_settings, require
-from flashbev_det.models import CameraDetector
+from flashbev_det.models import Model
 from flashbev_det.models.ops import Ops
 from flashbev_det.training.guards import SaveOnSigterm, StopOnDivergence
-from flashbev_det.training.module import CameraTraining
+from flashbev_det.training.module import Training
 from flashbev_det.training.optimizer import OptimizerSettings
 from flashbev_det.training.trainer import build_trainer, trainer_errors
 
@@ -53,7 +53,7 @@ class _Run:
 @trainer_errors()
 def train(config: Config, output_dir: Path) -> None:
     start = parse_fields(_Start, config, "")
-    config = {key: value for key, value in config.items() if key not in vars(start)}
+    config = {key: value for key, value in config.items() if key not in START_KEYS}
     resumed = read_checkpoint(start.resume) if start.resume else None
     last = output_dir / "checkpoints" / "last.ckpt"
     require(
@@ -63,7 +63,7 @@ def train(config: Config, output_dir: Path) -> None:
     if resumed:
         config = _resumed_config(resumed, config)
     required(config, "data.root", "the nuScenes folder, or one from flashbev generate")
-    settings = parse_settings(DataSettings, config["data"], "data")
+    settings = parse_data(config["data"])
     ops = parse_settings(Ops, config["ops"], "ops")
     optimizer = parse_settings(OptimizerSettings, config["optimizer"], "optimizer")
     config |= vars(parse_fields(_Run, config, ""))
@@ -73,12 +73,13 @@ def train(config: Config, output_dir: Path) -> None:
     seed_everything(config["seed"] + (resumed.step if resumed else 0), workers=True, verbose=False)
     index = open_dataset(settings.root, settings.version)
     model = resumed.model(start.trusted_targets) if resumed else _new_model(config, start.init_from)
-    data = CameraData(index, settings, model.grid, training=True)
+    check_pipeline(model, settings.pipeline)
+    data = NuScenesData(index, settings, model.grid, config["seed"])
     config["data"].update(root=str(index.root.resolve()), version=index.version)
     if trainer.is_global_zero:
         OmegaConf.save(config, output_dir / "config.yaml")
 
-    module = CameraTraining(model, ops, data.val_split, output_dir, optimizer, config)
+    module = Training(model, ops, data.val, output_dir, optimizer, config)
     trainer.fit(module, data, ckpt_path=resumed.path if resumed else None, weights_only=True)
     if config["trainer"].get("fast_dev_run"):
         return
@@ -94,6 +95,9 @@ def train(config: Config, output_dir: Path) -> None:
 
 def _resumed_config(checkpoint: Checkpoint, config: Config) -> Config:
     """The stored run's settings under the command line's. The model and the optimizer cannot change."""
+    require(
+        checkpoint.resumable, f"{checkpoint.path} holds weights but no run: start from it with init_from="
+    )
     merged = with_overrides(checkpoint.config, config)
     if "experiment" in overridden_keys():
         merged["model"] = config["model"]
@@ -105,7 +109,7 @@ def _resumed_config(checkpoint: Checkpoint, config: Config) -> Config:
     return merged
 
 
-def _new_model(config: Config, init_from: str | None) -> CameraDetector:
+def _new_model(config: Config, init_from: str | None) -> Model:
     start = read_checkpoint(init_from) if init_from else None
     model = build_model(config["model"], pretrained=start is None)
     if start:

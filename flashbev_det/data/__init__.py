@@ -1,1 +1,1 @@
-"""nuScenes as downloaded: its tables, splits and camera samples."""
+"""nuScenes as downloaded: its tables, splits and samples."""

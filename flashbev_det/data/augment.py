@@ -2,11 +2,13 @@
 
 import numpy as np
 
-from flashbev_det.data.settings import Augmentation
+from flashbev_det.data.settings import CameraAugmentation, WorldAugmentation
 from flashbev_det.geometry.frames import affine, yaw_matrices
 
 
-def random_image_warp(ranges: Augmentation, size: tuple[int, int], rng: np.random.Generator) -> np.ndarray:
+def random_image_warp(
+    ranges: CameraAugmentation, size: tuple[int, int], rng: np.random.Generator
+) -> np.ndarray:
     """(3, 3): zoom, turn and mirror an image of `size` (width, height) about its middle, then shift it."""
     linear = _random_similarity(ranges.image_zoom, ranges.image_rotation, (ranges.image_flip, False), rng)
     middle = (np.array(size) - 1) / 2
@@ -14,10 +16,16 @@ def random_image_warp(ranges: Augmentation, size: tuple[int, int], rng: np.rando
     return affine(linear[:2, :2], middle - linear[:2, :2] @ middle + shift)
 
 
-def random_ego_warp(ranges: Augmentation, rng: np.random.Generator) -> np.ndarray:
-    """(4, 4): scale the world, turn and mirror it about the vertical, and shift it along the ground."""
+def random_ego_warp(
+    ranges: WorldAugmentation, rng: np.random.Generator, *, normal: bool = False
+) -> np.ndarray:
+    """(4, 4): scale the world, turn and mirror it about the vertical, and shift it.
+
+    The shift is even and along the ground, or a `normal` deviate along all three axes.
+    """
     linear = _random_similarity(ranges.bev_zoom, ranges.bev_rotation, (ranges.bev_flip, ranges.bev_flip), rng)
-    return affine(linear, rng.uniform(-1, 1, 3) * (ranges.bev_shift, ranges.bev_shift, 0))
+    shift = rng.normal(size=3) if normal else rng.uniform(-1, 1, 3) * (1, 1, 0)
+    return affine(linear, ranges.bev_shift * shift)
 
 
 def _random_similarity(

@@ -1,5 +1,7 @@
 """From an image file to the network's input. Pixel centres are at integers, and sizes are (width, height)."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import cv2
@@ -26,6 +28,25 @@ def load_image(
     """(H, W, 3) uint8 RGB, black where the source does not reach."""
     # Warping alone would alias, so a filtered resize does the scaling first.
     width, height = np.round(np.linalg.norm(target_from_source[:2, :2], axis=0) * source).astype(int).tolist()
+    with open_image(path, source) as image:
+        draft = image.draft("RGB", (width, height))  # A JPEG decodes faster at a half, quarter or eighth.
+        resized = image.convert("RGB").resize((width, height), Image.Resampling.BILINEAR, draft and draft[1])
+    rest = target_from_source @ np.linalg.inv(_resizing(source, np.array([width, height])))
+    return cv2.warpAffine(np.asarray(resized), rest[:2], target, flags=cv2.INTER_LINEAR)
+
+
+def load_nearest(
+    path: Path, source: tuple[int, int], resized: np.ndarray, corner: np.ndarray, target: tuple[int, int]
+) -> np.ndarray:
+    """SimpleBEV's way: resize by nearest neighbour, then cut `target` from `corner` on, padded with black."""
+    with open_image(path, source) as image:
+        small = image.convert("RGB").resize(resized.tolist(), Image.Resampling.NEAREST)
+    return np.asarray(small.crop((*corner.tolist(), *(corner + target).tolist())))
+
+
+@contextmanager
+def open_image(path: Path, source: tuple[int, int]) -> Iterator[Image.Image]:
+    """Names the file if it is not of the size `source`, or fails to decode within the block."""
     try:
         with Image.open(path) as image:
             require(
@@ -33,14 +54,9 @@ def load_image(
                 f"the image {path} is {image.width} x {image.height}, "
                 f"but its calibration is for {source[0]} x {source[1]}",
             )
-            draft = image.draft("RGB", (width, height))  # A JPEG decodes faster at a half, quarter or eighth.
-            resized = image.convert("RGB").resize(
-                (width, height), Image.Resampling.BILINEAR, draft and draft[1]
-            )
+            yield image
     except (OSError, Image.DecompressionBombError) as error:
         raise UserError(f"the image {path} cannot be read: {error}") from error
-    rest = target_from_source @ np.linalg.inv(_resizing(source, np.array([width, height])))
-    return cv2.warpAffine(np.asarray(resized), rest[:2], target, flags=cv2.INTER_LINEAR)
 
 
 def _resizing(source: tuple[int, int], resized: np.ndarray) -> np.ndarray:

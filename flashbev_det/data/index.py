@@ -33,6 +33,25 @@ class Keyframes(Rows):
     image_size: np.ndarray  # (S, 6, 2): the width and height that the intrinsics belong to
     intrinsics: np.ndarray  # (S, 6, 3, 3)
     global_from_camera: np.ndarray  # (S, 6, 4, 4), each at its camera's own time
+    ego_from_camera: np.ndarray  # (S, 6, 4, 4)
+    scan: np.ndarray  # (S,): the row of its scan
+
+
+@dataclass(frozen=True)
+class Scans(Rows):
+    """The LiDAR's keyframes and the sweeps between them."""
+
+    file: np.ndarray  # (L,) UTF-8, from the root
+    previous: np.ndarray  # (L,): the preceding scan's row, or its own if there is none
+    timestamp: np.ndarray  # (L,) microseconds
+    global_from_lidar: np.ndarray  # (L, 4, 4)
+
+    def history(self, rows: np.ndarray, length: int) -> np.ndarray:
+        """(..., length): `rows` and the scans before them. A short history repeats its oldest scan."""
+        chain = [rows]
+        for _ in range(length - 1):
+            chain.append(self.previous[chain[-1]])
+        return np.stack(chain, axis=-1)
 
 
 @dataclass(frozen=True)
@@ -43,6 +62,7 @@ class Annotations(Rows):
     is_vehicle: np.ndarray  # (M,): by category, so cycles and emergency vehicles too
     is_rack: np.ndarray  # (M,)
     is_hidden: np.ndarray  # (M,): less than 40% visible
+    lidar_points: np.ndarray  # (M,)
 
 
 @dataclass(frozen=True)
@@ -51,6 +71,7 @@ class Index:
     version: str
     synthetic: bool
     keyframes: Keyframes
+    scans: Scans
     annotations: Annotations
 
 
@@ -58,7 +79,7 @@ def read_index(root: Path, version: str) -> Index:
     folder = root / version
     try:
         samples = _read_table(folder, "sample")
-        keyframes = _read_keyframes(folder, samples)
+        keyframes, scans = _read_keyframes(folder, samples)
         annotations = _read_annotations(folder, samples, keyframes)
         synthetic = any(log["vehicle"] == SYNTHETIC_VEHICLE for log in _read_table(folder, "log").values())
     except KeyError as error:
@@ -67,7 +88,7 @@ def read_index(root: Path, version: str) -> Index:
         ) from error
     except (TypeError, ValueError) as error:
         raise UserError(f"the tables in {folder} hold a malformed record: {error}") from error
-    return Index(root, version, synthetic, keyframes, annotations)
+    return Index(root, version, synthetic, keyframes, scans, annotations)
 
 
 def _read_table(folder: Path, name: str, keep: Callable[[Record], bool] = bool) -> dict[str, Record]:
@@ -93,10 +114,15 @@ def _poses(records: list[Record]) -> np.ndarray:
     return affine(rotation_matrices(_column(records, "rotation", 4)), _column(records, "translation", 3))
 
 
-def _read_keyframes(folder: Path, samples: dict[str, Record]) -> Keyframes:
+def _read_keyframes(folder: Path, samples: dict[str, Record]) -> tuple[Keyframes, Scans]:
     scenes, sensors = _read_table(folder, "scene"), _read_table(folder, "sensor")
     calibrations = _read_table(folder, "calibrated_sensor")
-    captures = _read_table(folder, "sample_data", lambda record: record["is_key_frame"])
+    channel_of = {token: sensors[rig["sensor_token"]]["channel"] for token, rig in calibrations.items()}
+
+    def is_scan(capture: Record) -> bool:
+        return channel_of[capture["calibrated_sensor_token"]] == LIDAR
+
+    captures = _read_table(folder, "sample_data", lambda record: record["is_key_frame"] or is_scan(record))
     used = {capture["ego_pose_token"] for capture in captures.values()}
     poses = _read_table(folder, "ego_pose", lambda record: record["token"] in used)
 
@@ -105,8 +131,9 @@ def _read_keyframes(folder: Path, samples: dict[str, Record]) -> Keyframes:
     row_of = {token: row for row, token in enumerate(tokens)}
     by_channel: dict[str, dict[str, Record]] = {channel: {} for channel in (LIDAR, *CAMERAS)}
     for capture in captures.values():
-        channel = sensors[calibrations[capture["calibrated_sensor_token"]]["sensor_token"]]["channel"]
-        by_channel.setdefault(channel, {})[capture["sample_token"]] = capture
+        if capture["is_key_frame"]:
+            channel = channel_of[capture["calibrated_sensor_token"]]
+            by_channel.setdefault(channel, {})[capture["sample_token"]] = capture
     for token in tokens:
         require(
             token in by_channel[LIDAR], f"sample {token} has no {LIDAR} record in {folder}/sample_data.json"
@@ -122,7 +149,16 @@ def _read_keyframes(folder: Path, samples: dict[str, Record]) -> Keyframes:
         table[slots] = values
         return table
 
-    return Keyframes(
+    sweeps = list(filter(is_scan, captures.values()))
+    scan_of = {sweep["token"]: row for row, sweep in enumerate(sweeps)}
+    scans = Scans(
+        file=np.array([sweep["filename"].encode() for sweep in sweeps], dtype=bytes),
+        previous=np.array([scan_of.get(sweep["prev"], row) for row, sweep in enumerate(sweeps)], dtype=int),
+        timestamp=_column(sweeps, "timestamp"),
+        global_from_lidar=_poses([poses[sweep["ego_pose_token"]] for sweep in sweeps])
+        @ _poses([calibrations[sweep["calibrated_sensor_token"]] for sweep in sweeps]),
+    )
+    keyframes = Keyframes(
         token=np.array(tokens, dtype=str),
         scene=np.array([scene[token] for token in tokens], dtype=str),
         previous=np.array([row_of.get(samples[token]["prev"], -1) for token in tokens], dtype=int),
@@ -135,7 +171,10 @@ def _read_keyframes(folder: Path, samples: dict[str, Record]) -> Keyframes:
         global_from_camera=by_camera(
             _poses([poses[shot["ego_pose_token"]] for shot in present]) @ _poses(rigs)
         ),
+        ego_from_camera=by_camera(_poses(rigs)),
+        scan=np.array([scan_of[by_channel[LIDAR][token]["token"]] for token in tokens], dtype=int),
     )
+    return keyframes, scans
 
 
 def _read_annotations(folder: Path, samples: dict[str, Record], keyframes: Keyframes) -> Annotations:
@@ -167,6 +206,7 @@ def _read_annotations(folder: Path, samples: dict[str, Record], keyframes: Keyfr
         is_vehicle=np.array(["vehicle" in name for name in names], dtype=bool),
         is_rack=np.array([name == "static_object.bicycle_rack" for name in names], dtype=bool),
         is_hidden=np.array([record["visibility_token"] == "1" for record in records], dtype=bool),
+        lidar_points=_column(records, "num_lidar_pts").astype(int),
     )
 
 

@@ -1,41 +1,58 @@
 """The Lightning data module."""
 
+import numpy as np
 import torch
 from pytorch_lightning import LightningDataModule
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, Subset
 
-from flashbev_det.data.dataset import CameraDataset, collate
+from flashbev_det.data.balance import balanced_samples
+from flashbev_det.data.datasets import DATASETS, SplitDataset, collate
 from flashbev_det.data.index import Index
-from flashbev_det.data.settings import DataSettings
-from flashbev_det.data.splits import VERSIONS, Split, select_split
+from flashbev_det.data.settings import DataSettings, LidarSettings
+from flashbev_det.data.splits import VERSIONS, select_split
 from flashbev_det.errors import require
-from flashbev_det.geometry.batch import CameraBatch
+from flashbev_det.geometry.batch import Batch
 from flashbev_ops import BEVGrid
 
 
-class CameraData(LightningDataModule):
-    """Checks its splits when it is built, so that a missing image stops a run before it starts."""
+class NuScenesData(LightningDataModule):
+    """Checks its splits when it is built, so that a missing file stops a run before it starts.
 
-    def __init__(self, index: Index, settings: DataSettings, grid: BEVGrid, *, training: bool) -> None:
+    Only a training run gives a `seed`, from which the class-balanced epoch is drawn.
+    """
+
+    def __init__(self, index: Index, settings: DataSettings, grid: BEVGrid, seed: int | None = None) -> None:
         super().__init__()
-        self.settings, self.grid = settings, grid
-        if training:
+        self.settings, self.seed = settings, seed
+        sweeps = settings.sweeps if isinstance(settings, LidarSettings) else 0
+
+        def dataset(name: str | None, augment: bool) -> SplitDataset:
+            split = select_split(index, name, images=not sweeps, sweeps=sweeps)
+            return DATASETS[settings.pipeline](split, settings, grid, augment=augment)
+
+        self.val = dataset(settings.split, augment=False)
+        require(
+            self.val.has_boxes or self.val.split.name != "test",
+            "the test split has no public annotations, and this model gives no boxes to submit",
+        )
+        if seed is not None:
             require(len(index.annotations), f"{index.root / index.version} has no annotations to train on")
-            self.train_split = select_split(
-                index, settings.train_split or VERSIONS[index.version][0], images=True
-            )
-        self.val_split = select_split(index, settings.split, images=True)
+            self.train = dataset(settings.train_split or VERSIONS[index.version][0], settings.augment)
 
-    def train_dataloader(self) -> DataLoader[CameraBatch]:
-        return self._loader(self.train_split, training=True)
+    def train_dataloader(self) -> DataLoader[Batch]:
+        epoch: Dataset[Batch] = self.train
+        if self.settings.balance:
+            samples = balanced_samples(self.train.split.annotations.boxes, np.random.default_rng(self.seed))
+            epoch = Subset(self.train, samples.tolist())
+        return self._loader(epoch, training=True)
 
-    def val_dataloader(self) -> DataLoader[CameraBatch]:
-        return self._loader(self.val_split, training=False)
+    def val_dataloader(self) -> DataLoader[Batch]:
+        return self._loader(self.val, training=False)
 
-    def _loader(self, split: Split, *, training: bool) -> DataLoader[CameraBatch]:
+    def _loader(self, dataset: Dataset[Batch], *, training: bool) -> DataLoader[Batch]:
         settings = self.settings
         return DataLoader(
-            CameraDataset(split, settings, self.grid, augment=training and settings.augment),
+            dataset,
             batch_size=settings.batch_size,
             shuffle=training,
             num_workers=settings.num_workers,

@@ -1,21 +1,17 @@
-"""The `data` config group, typed. configs/data/nuscenes.yaml describes each key."""
+"""The `data` config group, typed. The files in configs/data describe each key.
 
+A key's default here is what checkpoints that were written without it mean.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from flashbev_det.errors import require
+from flashbev_det.errors import parse_settings, require
 
 
 @dataclass
-class Augmentation:
-    image_zoom: float
-    image_shift: float
-    image_rotation: float
-    image_flip: bool
-    bev_zoom: float
-    bev_shift: float
-    bev_rotation: float
-    bev_flip: bool
-
+class _Ranges:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             limit = 0.9 if name.endswith("zoom") else 180
@@ -23,24 +19,98 @@ class Augmentation:
 
 
 @dataclass
+class WorldAugmentation(_Ranges):
+    bev_zoom: float
+    bev_shift: float
+    bev_rotation: float
+    bev_flip: bool
+
+
+@dataclass
+class CameraAugmentation(WorldAugmentation):
+    image_zoom: float
+    image_shift: float
+    image_rotation: float
+    image_flip: bool
+
+
+@dataclass
+class SimpleBEVAugmentation(_Ranges):
+    image_zoom: float
+    image_shift: float
+    image_flip: bool
+    bev_flip: bool
+    any_reference: bool
+
+
+@dataclass
+class LidarAugmentation(WorldAugmentation):
+    paste: int
+
+
+@dataclass(kw_only=True)
 class DataSettings:
+    pipeline: str = "camera"
     root: str
     version: str | None
     train_split: str | None
     split: str | None
-    image_size: list[int]
-    crop_top: float
     batch_size: int
     num_workers: int
+    balance: bool = False
     augment: bool
-    augmentation: Augmentation
 
     def __post_init__(self) -> None:
+        require(self.batch_size >= 1, f"data.batch_size must be at least 1, not {self.batch_size}")
+        require(self.num_workers >= 0, f"data.num_workers must be at least 0, not {self.num_workers}")
+
+
+@dataclass(kw_only=True)
+class ImageSettings(DataSettings):
+    image_size: list[int]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         require(
             len(self.image_size) == 2
             and all(32 <= side <= 4096 and side % 16 == 0 for side in self.image_size),
             f"data.image_size must be [height, width], in 16s from 32 to 4096, not {self.image_size}",
         )
+
+
+@dataclass(kw_only=True)
+class CameraSettings(ImageSettings):
+    crop_top: float
+    augmentation: CameraAugmentation
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         require(0 <= self.crop_top <= 1, f"data.crop_top must be from 0 to 1, not {self.crop_top}")
-        require(self.batch_size >= 1, f"data.batch_size must be at least 1, not {self.batch_size}")
-        require(self.num_workers >= 0, f"data.num_workers must be at least 0, not {self.num_workers}")
+
+
+@dataclass(kw_only=True)
+class SimpleBEVSettings(ImageSettings):
+    augmentation: SimpleBEVAugmentation
+
+
+@dataclass(kw_only=True)
+class LidarSettings(DataSettings):
+    sweeps: int
+    augmentation: LidarAugmentation
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(1 <= self.sweeps <= 40, f"data.sweeps must be from 1 to 40, not {self.sweeps}")
+
+
+_PIPELINES: dict[str, type[DataSettings]] = {
+    "camera": CameraSettings,
+    "simplebev": SimpleBEVSettings,
+    "lidar": LidarSettings,
+}
+
+
+def parse_data(config: Mapping[str, Any]) -> DataSettings:
+    name = str(config.get("pipeline", DataSettings.pipeline))
+    require(name in _PIPELINES, f"data.pipeline must be one of {', '.join(_PIPELINES)}, not {name}")
+    return parse_settings(_PIPELINES[name], config, "data")

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from nuscenes.utils.splits import create_splits_scenes
 
-from flashbev_det.data.index import CAMERAS, Annotations, Index, Keyframes, read_index
+from flashbev_det.data.index import CAMERAS, Annotations, Index, Keyframes, Scans, read_index
 from flashbev_det.errors import UserError, require
 from flashbev_det.geometry.boxes import GroundTruth
 
@@ -27,6 +27,7 @@ class Split:
     root: Path
     synthetic: bool
     keyframes: Keyframes
+    scans: Scans  # Of the whole dataset.
     annotations: Annotations
     notes: tuple[str, ...]  # Why its scores do not compare with published ones.
 
@@ -46,10 +47,11 @@ def open_dataset(root: str, version: str | None, preferred: str | None = None) -
     return read_index(folder, version or (preferred if preferred in found else found[0]))
 
 
-def select_split(index: Index, name: str | None, *, images: bool) -> Split:
+def select_split(index: Index, name: str | None, *, images: bool = False, sweeps: int = 0) -> Split:
     """The scenes of split `name` (by default the version's validation split) that are present.
 
-    With `images`, a scene without any is absent: nuScenes comes in ten parts of whole scenes.
+    If `images` or so many `sweeps` a sample are needed, a scene without any is absent: nuScenes comes in
+    ten parts of whole scenes.
     """
     name = name or VERSIONS[index.version][1]
     official = create_splits_scenes()
@@ -57,8 +59,12 @@ def select_split(index: Index, name: str | None, *, images: bool) -> Split:
     rows = np.flatnonzero(np.isin(index.keyframes.scene, official[name]))
     require(len(rows), f"{index.root / index.version} has no scene of the split {name}")
     if images:
-        rows = _with_images(index, rows)
+        rows = _with_files(index, rows, index.keyframes.image_file[rows], "image")
         require(len(rows), f"{index.root / 'samples'} has no camera images of the split {name}")
+    if sweeps:
+        history = index.scans.history(index.keyframes.scan[rows], sweeps)
+        rows = _with_files(index, rows, index.scans.file[history], "scan")
+        require(len(rows), f"{index.root / 'samples'} has no LiDAR scans of the split {name}")
 
     new_row = np.full(len(index.keyframes) + 1, -1)  # The extra place keeps "no predecessor" at -1.
     new_row[rows] = np.arange(len(rows))
@@ -74,23 +80,29 @@ def select_split(index: Index, name: str | None, *, images: bool) -> Split:
     elif scenes < expected:
         notes.append(f"Only {scenes} of the {expected} scenes of {name} are present.")
     return Split(
-        name, index.root, index.synthetic, keyframes, replace(annotations, boxes=boxes), tuple(notes)
+        name,
+        index.root,
+        index.synthetic,
+        keyframes,
+        index.scans,
+        replace(annotations, boxes=boxes),
+        tuple(notes),
     )
 
 
-def _with_images(index: Index, rows: np.ndarray) -> np.ndarray:
+def _with_files(index: Index, rows: np.ndarray, files: np.ndarray, kind: str) -> np.ndarray:
+    """Those `rows` whose scene has any of its `files` (S, K). Then it must have all."""
     frames = index.keyframes[rows]
-    exists = np.array(
-        [[(index.root / file.decode()).is_file() for file in files] for files in frames.image_file]
-    )
+    exists = np.array([[(index.root / file.decode()).is_file() for file in own] for own in files])
     present = np.isin(frames.scene, frames.scene[exists.any(1)])
     missing = np.argwhere(present[:, None] & ~exists)
     if len(missing):
-        row, camera = missing[0]
-        file = frames.image_file[row, camera].decode()
-        what = f"the image {index.root / file}" if file else f"the {CAMERAS[camera]} record"
+        row, place = missing[0]
+        file = files[row, place].decode()
+        what = f"the {kind} {index.root / file}" if file else f"the {CAMERAS[place]} record"
+        remedy = "; data.sweeps=1 does without sweeps" if kind == "scan" and exists[present, 0].all() else ""
         raise UserError(
-            f"{what} of sample {frames.token[row]} is missing, though {frames.scene[row]} has other images "
-            f"({len(missing)} missing in all)"
+            f"{what} of sample {frames.token[row]} is missing, though {frames.scene[row]} has other {kind}s "
+            f"({len(missing)} missing in all){remedy}"
         )
     return rows[present]

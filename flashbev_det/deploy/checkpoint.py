@@ -35,8 +35,9 @@ class Checkpoint:
     weights: dict[str, Tensor]
     step: int
     plan: object  # A record for readers. What runs is always the model's own proof.
+    resumable: bool
 
-    def model(self, trusted_targets: Sequence[str] = ()) -> models.CameraDetector:
+    def model(self, trusted_targets: Sequence[str] = ()) -> models.Model:
         """The stored model. A file can make us build only our own modules and `trusted_targets`."""
         for target in _targets(self.config["model"]):
             require(
@@ -71,22 +72,43 @@ def first_not_finite(tensors: Mapping[str, Tensor]) -> str | None:
     return next((name for name, value in tensors.items() if not value.isfinite().all()), None)
 
 
-def stamp(config: dict[str, Any], model: models.CameraDetector) -> dict[str, Any]:
+def stamp(config: dict[str, Any], model: models.Model) -> dict[str, Any]:
     """The entry that makes a Lightning checkpoint one of ours."""
     return {"flashbev": {"format": FORMAT, "config": config, "plan": _plan(model)}}
 
 
-def read_checkpoint(file: str) -> Checkpoint:
-    path = Path(file).expanduser()
+def write_weights(path: Path, model: models.Model, config: dict[str, Any]) -> None:
+    """A checkpoint without a run to resume."""
+    content = {"state_dict": model.state_dict(prefix="model."), "global_step": 0, **stamp(config, model)}
+    path.parent.mkdir(exist_ok=True)
+    torch.save(content, partial := path.with_suffix(".partial"))
+    partial.replace(path)
+
+
+def check_pipeline(model: models.Model, pipeline: str) -> None:
+    wanted = getattr(model, "pipeline", "camera")  # A user's own model need not say.
+    require(
+        wanted == pipeline,
+        f"the model takes data.pipeline={wanted}, not {pipeline}: an experiment= sets both",
+    )
+
+
+def load_plain(path: Path) -> Any:
+    """A file of `torch.save`, if it holds only tensors and plain data."""
     require(path.is_file(), f"the checkpoint {path} is not a file")
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise UserError(
             f"{path} is not a checkpoint of tensors and plain data, so it is not opened"
         ) from error
     except Exception as error:  # torch's readers fail on a damaged file in many ways.
         raise UserError(f"{path} is damaged or is not a checkpoint: {error}") from error
+
+
+def read_checkpoint(file: str) -> Checkpoint:
+    path = Path(file).expanduser()
+    content = load_plain(path)
     try:
         version = content["flashbev"]["format"]
         require(
@@ -99,12 +121,15 @@ def read_checkpoint(file: str) -> Checkpoint:
         weights = {
             name.removeprefix("model."): value.detach() for name, value in content["state_dict"].items()
         }
-        return Checkpoint(path, config, weights, int(content["global_step"]), content["flashbev"].get("plan"))
+        step, plan = int(content["global_step"]), content["flashbev"].get("plan")
+        return Checkpoint(path, config, weights, step, plan, "optimizer_states" in content)
     except (KeyError, IndexError, TypeError, AttributeError) as error:
-        raise UserError(f"{path} is not a flashbev-det checkpoint") from error
+        raise UserError(
+            f"{path} is not a flashbev-det checkpoint; flashbev convert imports a published one"
+        ) from error
 
 
-def build_model(config: Mapping[str, Any], *, pretrained: bool = True) -> models.CameraDetector:
+def build_model(config: Mapping[str, Any], *, pretrained: bool = True) -> models.Model:
     """Instantiate the resolved `model` config. Without `pretrained`, nothing is downloaded."""
     # `grid` and `channels` only feed the parts, through interpolation.
     arguments = {key: value for key, value in config.items() if key not in ("grid", "channels")}
@@ -115,11 +140,12 @@ def build_model(config: Mapping[str, Any], *, pretrained: bool = True) -> models
     except InstantiationException as error:
         where = str(error).partition("full_key: ")[2]
         raise UserError(f"{'model.' + where if where else 'model'}: {error.__cause__ or error}") from error
-    return model.to(memory_format=torch.channels_last)
+    # A sparse kernel's channels are last as it is.
+    return model if isinstance(model, models.LidarDetector) else model.to(memory_format=torch.channels_last)
 
 
-def _plan(model: models.CameraDetector) -> dict[str, Any] | None:
-    plan = getattr(model.head, "plan", None)  # A user's own head need not have one.
+def _plan(model: models.Model) -> dict[str, Any] | None:
+    plan = getattr(getattr(model, "head", None), "plan", None)  # Not every model, or user's head, has one.
     return asdict(plan) if isinstance(plan, Plan) else None
 
 

@@ -7,10 +7,11 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from flashbev_det.errors import require
-from flashbev_det.geometry.batch import Detections, Prediction
-from flashbev_det.models import CameraDetector
+from flashbev_det.geometry.batch import Prediction
+from flashbev_det.models import Model
 from flashbev_det.models.ops import Ops
 
 Result = TypeVar("Result")
@@ -34,13 +35,13 @@ def capture(call: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
 
 
 class FrameGraph:
-    """Runs a copy of a model in bfloat16 and channels-last, compiled, and replayed as one graph.
+    """Runs a copy of a camera model in bfloat16 and channels-last, compiled, and replayed as one graph.
 
     The first call compiles, which takes a minute or two, and fixes the images' size and the largest
     batch. Calibration is an input like the images, so it may change every frame.
     """
 
-    def __init__(self, model: CameraDetector, ops: Ops) -> None:
+    def __init__(self, model: Model, ops: Ops) -> None:
         self.model, self.ops = deepcopy(model).eval().requires_grad_(False), static_ops(ops)
         for module in self.model.modules():
             if isinstance(module, nn.Conv2d):  # Else autocast would convert its weights in every frame.
@@ -61,11 +62,7 @@ class FrameGraph:
                 )
             static[:batch] = given
         self.graph.replay()
-        detections, *maps = self.outputs
-        return Prediction(
-            Detections(*[field[:batch].clone() for field in detections]),
-            *[each[:batch].clone() for each in maps],
-        )
+        return tree_map_only(Tensor, lambda field: field[:batch].clone(), self.outputs)
 
     def _build(self, images: Tensor, image_from_ego: Tensor) -> None:
         require(images.is_cuda, "the tuned mode needs a CUDA GPU")

@@ -1,8 +1,12 @@
-"""What the camera model takes and gives.
+"""What the models take and give.
 
-Its grid lies in the ego frame at the keyframe's LiDAR time: x forward, y left, z up. In training,
-"ego" is that frame after augmentation. These are named tuples because data loaders pin them, and
-Lightning moves them, as they are.
+Each model's grid has its own frame, called "ego" throughout, and in training moved by augmentation:
+
+- `CameraBatch`: the ego frame at the keyframe's LiDAR time; x forward, y left, z up.
+- `SimpleBEVBatch`: a reference camera's frame, as x forward, y right, z down.
+- `LidarBatch`: the keyframe's LiDAR frame.
+
+These are named tuples because data loaders pin them, and Lightning moves them, as they are.
 """
 
 from typing import NamedTuple
@@ -23,6 +27,48 @@ class CameraBatch(NamedTuple):
     samples: Tensor  # (B,) int64: positions in the split
     labels: Labels
 
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.images, self.image_from_ego
+
+
+class MaskLabels(NamedTuple):
+    vehicle: Tensor  # As in `Labels`, and so is the next.
+    valid: Tensor
+    centre: Tensor  # (B, X, Y) float32: a Gaussian about each vehicle's centre
+    offset: Tensor  # (B, 2, X, Y) float32: twice the cells from its vehicle's centre, along y and then x
+
+
+class SimpleBEVBatch(NamedTuple):
+    images: Tensor  # As in `CameraBatch`, and so are the next two.
+    image_from_ego: Tensor
+    samples: Tensor
+    labels: MaskLabels
+    mirrored: Tensor  # (B, N) bool: the images that the encoder is to see mirrored
+    flipped: Tensor  # (B, 2) bool: whether the decoder is to see x, and y, reversed
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.images, self.image_from_ego
+
+
+class BoxLabels(NamedTuple):
+    boxes: Tensor  # As in `Labels`, and so is the next.
+    classes: Tensor
+
+
+class LidarBatch(NamedTuple):
+    points: Tensor  # (B, P, 5) float32: x, y, z, intensity, and seconds before the keyframe; NaN is padding
+    samples: Tensor  # As in `CameraBatch`.
+    labels: BoxLabels
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return (self.points,)
+
+
+Batch = CameraBatch | SimpleBEVBatch | LidarBatch
+
 
 class Detections(NamedTuple):
     """Each class group's boxes in turn, best first, with unused places in between."""
@@ -33,6 +79,8 @@ class Detections(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    detections: Detections
-    vehicle_logits: Tensor  # (B, X, Y)
-    active: Tensor  # (B, X, Y) bool: the cells that the sparse head looked at
+    """None stands for what a model does not give."""
+
+    detections: Detections | None = None
+    vehicle_logits: Tensor | None = None  # (B, X, Y)
+    active: Tensor | None = None  # (B, X, Y) bool: the cells that the camera model's head looked at

@@ -14,7 +14,7 @@ from torchmetrics.utilities import dim_zero_cat
 from flashbev_det.geometry.batch import Detections
 from flashbev_det.geometry.boxes import GroundTruth
 from flashbev_det.metrics.scoring import score_detections
-from flashbev_det.metrics.submission import CAMERA_META, Submission, to_world
+from flashbev_det.metrics.submission import Submission, submission_meta, to_world
 
 
 class _BySample(Metric):
@@ -52,21 +52,26 @@ class VehicleIoU(_BySample):
         )
 
     def compute(self) -> dict[str, float]:
-        both_valid, either_valid, both, either = self._rows("cells")[1].sum(0).tolist()
+        samples, cells = self._rows("cells")
+        both_valid, either_valid, both, either = cells.sum(0).tolist()
         return {
+            "samples": len(samples),
             "vehicle_iou": both_valid / either_valid if either_valid else np.nan,
             "vehicle_iou_all": both / either if either else np.nan,
         }
 
 
 class DetectionScore(_BySample):
-    """mAP, NDS and the five errors, over the samples that it has seen."""
+    """mAP, NDS and the five errors, over the samples that it has seen.
+
+    Each sample's detections are in the frame `global_from_grid` (S, 4, 4), and were found with `sensor`.
+    """
 
     higher_is_better = True
 
-    def __init__(self, truth: GroundTruth) -> None:
+    def __init__(self, truth: GroundTruth, global_from_grid: np.ndarray, sensor: str) -> None:
         super().__init__(*Detections._fields)
-        self.truth = truth
+        self.truth, self.global_from_grid, self.sensor = truth, global_from_grid, sensor
 
     def update(self, samples: Tensor, detections: Detections) -> None:
         self._append(samples=samples, **detections._asdict())
@@ -85,5 +90,5 @@ class DetectionScore(_BySample):
         samples, boxes, scores, classes = self._rows(*Detections._fields)
         used = classes >= 0
         owner = samples[used.nonzero()[0]]
-        world = to_world(owner, boxes[used], scores[used], classes[used], self.truth.global_from_ego)
-        return Submission(samples, world, CAMERA_META)
+        world = to_world(owner, boxes[used], scores[used], classes[used], self.global_from_grid)
+        return Submission(samples, world, submission_meta(self.sensor))

@@ -11,6 +11,8 @@ from flashbev_det.metrics.scoring import ERRORS
 
 Report = dict[str, Any]
 
+HEADLINES = {"mean_ap": "mAP", "nd_score": "NDS", "vehicle_iou": "vehicle IoU"}  # A model may lack any.
+
 
 def build_report(
     scores: dict[str, Any],
@@ -18,14 +20,14 @@ def build_report(
     split: str,
     synthetic: bool,
     split_samples: int,
-    boxes: int,
+    boxes: int | None,
     notes: Sequence[str],
 ) -> Report:
-    """Add what a reader needs to judge `scores`, which cover `boxes` detections."""
+    """Add what a reader needs to judge `scores`, which cover `boxes` detections, if the model gives any."""
     notes = [*notes, *subset_notes(scores["samples"], split_samples, split)]
-    if not boxes:
+    if boxes == 0:
         notes.append("There are no predicted boxes.")
-    if absent := [name for name, count in scores["label_counts"].items() if not count]:
+    if absent := [name for name, count in scores.get("label_counts", {}).items() if not count]:
         notes.append(f"Classes without scored boxes count as AP 0, as in the devkit: {', '.join(absent)}.")
     return {**scores, "split": split, "synthetic": synthetic, "notes": notes}
 
@@ -40,6 +42,19 @@ def write_report(folder: Path, report: Report) -> None:
 
 
 def format_report(report: Report) -> str:
+    lines = [f"{'Synthetic ' if report['synthetic'] else ''}{report['split']}, samples: {report['samples']}"]
+    if "mean_ap" in report:
+        lines.append(_class_table(report))
+    lines.append("   ".join(f"{name} {report[key]:.4f}" for key, name in HEADLINES.items() if key in report))
+    if "vehicle_iou" in report:
+        lines[-1] += f" ({report['vehicle_iou_all']:.4f} with hidden ones)"
+    lines += [f"Note: {note}" for note in report["notes"]]
+    if "active_centres" in report:
+        lines.append(f"Objects whose centre cell was active: {100 * report['active_centres']:.1f}%")
+    return "\n".join(lines)
+
+
+def _class_table(report: Report) -> str:
     rows = [
         [name, count, report["mean_dist_aps"][name], *(report["label_tp_errors"][name][e] for e in ERRORS)]
         for name, count in report["label_counts"].items()
@@ -47,14 +62,6 @@ def format_report(report: Report) -> str:
     total = sum(report["label_counts"].values())
     rows.append(["all", total, report["mean_ap"], *(report["tp_errors"][error] for error in ERRORS)])
     rows = [[None if value != value else value for value in row] for row in rows]
-    table = tabulate(
+    return tabulate(
         rows, ["class", "boxes", "AP", "ATE", "ASE", "AOE", "AVE", "AAE"], floatfmt=".3f", missingval="-"
     )
-
-    totals = [f"mAP {report['mean_ap']:.4f}", f"NDS {report['nd_score']:.4f}"]
-    if "vehicle_iou" in report:
-        totals.append(
-            f"vehicle IoU {report['vehicle_iou']:.4f} ({report['vehicle_iou_all']:.4f} with hidden ones)"
-        )
-    title = f"{'Synthetic ' if report['synthetic'] else ''}{report['split']}, samples: {report['samples']}"
-    return "\n".join([title, table, "   ".join(totals), *(f"Note: {note}" for note in report["notes"])])

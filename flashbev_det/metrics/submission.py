@@ -13,14 +13,6 @@ from flashbev_det.geometry.boxes import Cuboids, WorldBoxes
 from flashbev_det.geometry.frames import quaternions, rotation_matrices
 from flashbev_det.metrics.scoring import PROTOCOL
 
-CAMERA_META = {
-    "use_camera": True,
-    "use_lidar": False,
-    "use_radar": False,
-    "use_map": False,
-    "use_external": False,
-}
-
 _ATTRIBUTE_BY_MOTION = np.array(
     [[ATTRIBUTES.index(name) for name in USUAL_ATTRIBUTES[cls]] for cls in CLASSES]
 )
@@ -33,11 +25,16 @@ class Submission:
     meta: dict[str, Any]
 
 
+def submission_meta(sensor: str) -> dict[str, Any]:
+    """What a submission declares of its inputs."""
+    return {f"use_{name}": name == sensor for name in ("camera", "lidar", "radar", "map", "external")}
+
+
 def to_world(
-    sample: np.ndarray, boxes: np.ndarray, score: np.ndarray, label: np.ndarray, global_from_ego: np.ndarray
+    sample: np.ndarray, boxes: np.ndarray, score: np.ndarray, label: np.ndarray, global_from_grid: np.ndarray
 ) -> WorldBoxes:
-    """Move flat boxes (M, 9) from their samples' ego frames to the global one. Speed sets the attribute."""
-    cuboids = Cuboids.from_flat(boxes.astype(float)).moved(global_from_ego[sample])
+    """Move flat boxes (M, 9) from their samples' own frames to the global one. Speed sets the attribute."""
+    cuboids = Cuboids.from_flat(boxes.astype(float)).moved(global_from_grid[sample])
     moving = np.linalg.norm(cuboids.velocity[:, :2], axis=1) > MOVING_SPEED
     attribute = _ATTRIBUTE_BY_MOTION[label, moving.astype(int)]
     return WorldBoxes(sample, cuboids, label, attribute, score.astype(float), np.full(len(sample), -1))

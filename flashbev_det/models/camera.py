@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from flashbev_det.geometry.batch import CameraBatch, Prediction
 from flashbev_det.models.decoder import BEVDecoder
 from flashbev_det.models.encoder import ImageEncoder
-from flashbev_det.models.heads import CenterHead
-from flashbev_det.models.losses import Losses, vehicle_loss
+from flashbev_det.models.heads import DenseHead, SparseHead
+from flashbev_det.models.losses import Losses, check_weights, vehicle_loss
 from flashbev_det.models.ops import Ops
 from flashbev_det.models.view import SamplingView
 
@@ -14,21 +14,21 @@ from flashbev_det.models.view import SamplingView
 class CameraDetector(nn.Module):
     """The weights scale the vehicle-mask and box losses against the heat maps'."""
 
+    pipeline = "camera"
+
     def __init__(
         self,
         encoder: ImageEncoder,
         view: SamplingView,
         decoder: BEVDecoder,
-        head: CenterHead,
+        head: SparseHead | DenseHead,
         vehicle_weight: float,
         box_weight: float,
     ) -> None:
         super().__init__()
         if view.grid != head.grid:
             raise ValueError("the view transform and the head must have the same grid")
-        for name, weight in (("vehicle_weight", vehicle_weight), ("box_weight", box_weight)):
-            if not (isinstance(weight, int | float) and weight >= 0):
-                raise ValueError(f"{name} must be a number from 0, not {weight}")
+        check_weights(vehicle_weight=vehicle_weight, box_weight=box_weight)
         self.encoder, self.view, self.decoder, self.head = encoder, view, decoder, head
         self.grid, self.vehicle_weight, self.box_weight = view.grid, vehicle_weight, box_weight
 

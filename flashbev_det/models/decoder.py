@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock
 
 from flashbev_det.errors import UserError
-from flashbev_det.models.layers import BatchNorm, conv_block, instance_norm, upsample
+from flashbev_det.models.layers import BatchNorm, instance_norm, map_head, upsample
 
 
 class BEVDecoder(nn.Module):
@@ -33,11 +33,15 @@ class BEVDecoder(nn.Module):
             rest = [_block(width, width, 1) for _ in range(blocks - 1)]
             self.down.append(nn.Sequential(_block(finer, width, 2), *rest))
         self.up = nn.ModuleList(map(_UpSkip, widths, [channels, *widths]))
-        self.vehicle = nn.Sequential(conv_block(channels, channels), nn.Conv2d(channels, 1, 1))
+        self.channels, self.vehicle = channels, map_head(channels, 1)
         nn.init.constant_(self.vehicle.get_parameter("1.bias"), -3.0)  # Few cells hold a vehicle.
 
     def forward(self, bev: Tensor) -> tuple[Tensor, Tensor]:
         """(B, C, X, Y) to features (B, C, X, Y) and vehicle logits (B, X, Y)."""
+        features = self.features(bev)
+        return features, self.vehicle(features)[:, 0]
+
+    def features(self, bev: Tensor) -> Tensor:
         stride = 2 ** len(self.down)
         if bev.shape[2] <= stride and bev.shape[3] <= stride:  # A norm needs more than one cell.
             raise UserError(f"model.grid needs more than {stride} cells along x or y for this decoder")
@@ -47,7 +51,7 @@ class BEVDecoder(nn.Module):
             bev = stage(bev)
         for up in reversed(self.up):
             bev = up(bev, skips.pop())
-        return bev, self.vehicle(bev)[:, 0]
+        return bev
 
 
 class _UpSkip(nn.Module):

@@ -29,5 +29,9 @@ def conv_block(in_channels: int, out_channels: int) -> nn.Sequential:
     )
 
 
+def map_head(in_channels: int, out_channels: int) -> nn.Sequential:
+    return nn.Sequential(conv_block(in_channels, in_channels), nn.Conv2d(in_channels, out_channels, 1))
+
+
 def upsample(coarse: Tensor, like: Tensor) -> Tensor:
     return F.interpolate(coarse, like.shape[-2:], mode="bilinear", align_corners=False)

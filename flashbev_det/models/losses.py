@@ -1,5 +1,6 @@
 """Losses, from logits and in float32 whatever the network's precision."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -7,16 +8,34 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _VEHICLE_POSITIVE_WEIGHT = 2.13  # SimpleBEV's.
-_VELOCITY_WEIGHT = 0.2  # One frame hardly shows speed, so its error must not drown the others.
+CODE_WEIGHTS = (1.0,) * 8 + (0.2, 0.2)  # One frame hardly shows speed, so it must not drown the rest.
 
 
 class Losses(NamedTuple):
-    """Weighted scalars, whose sum is trained."""
+    """Weighted scalars, whose sum is trained; likewise the two below."""
 
     vehicle: Tensor
     foreground: Tensor
     heat: Tensor
     box: Tensor
+
+
+class BoxLosses(NamedTuple):
+    heat: Tensor
+    box: Tensor
+
+
+class MaskLosses(NamedTuple):
+    vehicle: Tensor
+    centre: Tensor
+    offset: Tensor
+    uncertainty: Tensor  # What keeps the learned weights of the other three from vanishing.
+
+
+def check_weights(**weights: object) -> None:
+    for name, weight in weights.items():
+        if not (isinstance(weight, int | float) and weight >= 0):
+            raise ValueError(f"{name} must be a number from 0, not {weight}")
 
 
 def focal_loss(logits: Tensor, heat: Tensor) -> Tensor:
@@ -28,15 +47,31 @@ def focal_loss(logits: Tensor, heat: Tensor) -> Tensor:
     return -torch.where(peak, on_peak, elsewhere).sum() / peak.sum().clamp(min=1)
 
 
-def box_loss(codes: Tensor, targets: Tensor, used: Tensor) -> Tensor:
+def box_loss(codes: Tensor, targets: Tensor, used: Tensor, weights: Sequence[float] = CODE_WEIGHTS) -> Tensor:
     """The absolute error of codes (B, M, 10) for each `used` box. Unknown (NaN) targets cost nothing."""
     known = used[..., None] & ~targets.isnan()
     error = (codes.float() - targets.where(known, 0.0)).abs().where(known, 0.0)
-    return (error[..., :8].sum() + _VELOCITY_WEIGHT * error[..., 8:].sum()) / used.sum().clamp(min=1)
+    weighted = error.sum((0, 1)) * torch.tensor(weights).to(error.device, non_blocking=True)
+    return weighted.sum() / used.sum().clamp(min=1)
 
 
 def vehicle_loss(logits: Tensor, vehicle: Tensor, valid: Tensor) -> Tensor:
     """Binary cross-entropy, as a mean over the valid cells."""
     logits = logits.float()
     loss = -torch.where(vehicle, _VEHICLE_POSITIVE_WEIGHT * F.logsigmoid(logits), F.logsigmoid(-logits))
-    return loss.where(valid, 0.0).sum() / valid.sum().clamp(min=1)
+    return _mean_over(loss, valid)
+
+
+def centre_loss(logits: Tensor, centre: Tensor) -> Tensor:
+    """The squared error, with the cells near a centre weighing as much as all others."""
+    error = (logits.float().sigmoid() - centre).square()
+    return (_mean_over(error, centre > 0.5) + _mean_over(error, centre < 0.5)) / 2
+
+
+def offset_loss(offsets: Tensor, targets: Tensor, used: Tensor) -> Tensor:
+    """The absolute error of (B, 2, X, Y), as a mean over the `used` cells."""
+    return _mean_over((offsets.float() - targets).abs().sum(1), used)
+
+
+def _mean_over(values: Tensor, cells: Tensor) -> Tensor:
+    return values.where(cells, 0.0).sum() / cells.sum().clamp(min=1)

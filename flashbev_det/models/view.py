@@ -1,6 +1,7 @@
 """From image features to the bird's-eye view."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,8 @@ from flashbev_det.models.ops import Ops
 from flashbev_ops import BEVGrid, view_transform
 from flashbev_ops.view import Height
 
+Pixels = Literal["centred", "simplebev"]
+
 
 class SamplingView(nn.Module):
     """Samples each voxel in the cameras that see it: the FlashBEV view transform.
@@ -18,13 +21,17 @@ class SamplingView(nn.Module):
         grid: The voxels, in the ego frame.
         channels: The width of the features, and of the result.
         height: "sum" adds each column. "stack" keeps its voxels for a convolution, as SimpleBEV does.
+        pixels: "centred" reads a map where a voxel projects to. "simplebev" reads it where the published
+            weights expect, up to half a pixel away, and lets a camera count wherever a tap is on its map.
     """
 
-    def __init__(self, grid: BEVGrid, channels: int, height: Height) -> None:
+    def __init__(self, grid: BEVGrid, channels: int, height: Height, pixels: Pixels = "centred") -> None:
         super().__init__()
         if height not in ("sum", "stack"):
             raise ValueError(f"height must be sum or stack, not {height}")
-        self.grid, self.height = grid, height
+        if pixels not in ("centred", "simplebev"):
+            raise ValueError(f"pixels must be centred or simplebev, not {pixels}")
+        self.grid, self.height, self.pixels = grid, height, pixels
         if height == "stack":
             self.compressor = nn.Sequential(
                 nn.Conv2d(channels * grid.shape[2], channels, 3, padding=1, bias=False),
@@ -36,9 +43,12 @@ class SamplingView(nn.Module):
         self, levels: list[Tensor], image_from_ego: Tensor, image_size: Sequence[int], ops: Ops
     ) -> Tensor:
         """Maps (B, N, C, h, w) of images of `image_size` (H, W), and their (B, N, 3, 4), to (B, C, X, Y)."""
-        projections = [_to_feature_pixels(image_from_ego, image_size, level.shape[-2:]) for level in levels]
+        projections = [
+            to_feature_pixels(image_from_ego, image_size, level.shape[-2:], self.pixels) for level in levels
+        ]
+        margin = 1.0 if self.pixels == "simplebev" else 0.5
         bev = view_transform(
-            levels, projections, self.grid, self.height, backend=ops.backend("view_transform")
+            levels, projections, self.grid, self.height, margin, ops.backend("view_transform")
         )
         if self.height == "sum":
             return bev
@@ -46,10 +56,16 @@ class SamplingView(nn.Module):
         return self.compressor(bev.permute(0, 3, 4, 1, 2).flatten(3).permute(0, 3, 1, 2))
 
 
-def _to_feature_pixels(image_from_ego: Tensor, image_size: Sequence[int], map_size: Sequence[int]) -> Tensor:
-    """A feature pixel sits in the middle of the image pixels it covers. No matrix product: autocast."""
+def to_feature_pixels(
+    image_from_ego: Tensor, image_size: Sequence[int], map_size: Sequence[int], pixels: Pixels
+) -> Tensor:
+    """No matrix product, which autocast would round."""
     u, v, depth = image_from_ego.unbind(-2)
-    down, across = map_size[0] / image_size[0], map_size[1] / image_size[1]
-    return torch.stack(
-        [across * u + (across - 1) / 2 * depth, down * v + (down - 1) / 2 * depth, depth], dim=-2
-    )
+    rows = []
+    for row, image, size in zip((v, u), image_size, map_size, strict=True):
+        scale = size / image
+        if pixels == "centred":  # A feature pixel sits in the middle of the image pixels it covers.
+            rows.append(scale * row + (scale - 1) / 2 * depth)
+        else:  # SimpleBEV normalises as for align_corners=True, and then samples with False.
+            rows.append(scale * size / (size - 1) * row - 0.5 * depth)
+    return torch.stack([*reversed(rows), depth], dim=-2)

@@ -19,7 +19,7 @@ class StopOnDivergence(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if not outputs["loss"].isfinite():
-            tokens = trainer.datamodule.train_split.keyframes.token[batch.samples.tolist()]  # type: ignore[attr-defined]
+            tokens = trainer.datamodule.train.split.keyframes.token[batch.samples.tolist()]  # type: ignore[attr-defined]
             terms = {name: value for name, value in outputs.items() if name != "loss"}
             raise UserError(
                 f"{first_not_finite(terms) or 'loss'} is not finite at step {trainer.global_step}, "

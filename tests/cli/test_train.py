@@ -6,7 +6,7 @@ import torch
 from helpers import assert_same_scores, flashbev, read_json
 from omegaconf import OmegaConf
 
-from flashbev_det.training.module import CameraTraining
+from flashbev_det.training.module import Training
 
 
 def load(path):
@@ -109,7 +109,7 @@ def test_sigterm_saves_first_and_is_no_success(cli, tiny_run, monkeypatch):
             signal.raise_signal(signal.SIGTERM)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="SIGTERM at step 3; continue with"):
-        patch.setattr(CameraTraining, "on_train_batch_start", terminate)
+        patch.setattr(Training, "on_train_batch_start", terminate)
         cli("train", *tiny_run, "trainer.max_steps=5", "output_dir=run")
     assert load("run/checkpoints/last.ckpt")["global_step"] == 3
     cli("train", "resume=run/checkpoints/last.ckpt", "output_dir=run")

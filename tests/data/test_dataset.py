@@ -9,7 +9,7 @@ from nuscenes.utils.geometry_utils import BoxVisibility
 from PIL import Image
 
 from flashbev_det.data.augment import random_image_warp
-from flashbev_det.data.dataset import CameraDataset
+from flashbev_det.data.datasets import CameraDataset
 from flashbev_det.data.images import fit, load_image
 from flashbev_det.data.index import CAMERAS
 from flashbev_det.data.masks import vehicle_masks

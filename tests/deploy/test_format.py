@@ -5,9 +5,8 @@ from pathlib import Path
 import torch
 from helpers import read_json
 
-from flashbev_det.data.settings import DataSettings
+from flashbev_det.data.settings import parse_data
 from flashbev_det.deploy.checkpoint import read_checkpoint
-from flashbev_det.errors import parse_settings
 
 
 def test_format_1_opens_whole(tmp_path):
@@ -19,4 +18,4 @@ def test_format_1_opens_whole(tmp_path):
     checkpoint = read_checkpoint(tmp_path / "old.ckpt")
     loaded = {f"model.{name}": value.float() for name, value in checkpoint.model().state_dict().items()}
     torch.testing.assert_close(loaded, weights)
-    assert parse_settings(DataSettings, checkpoint.config["data"], "data").image_size == [64, 320]
+    assert parse_data(checkpoint.config["data"]).image_size == [64, 320]

@@ -6,7 +6,7 @@ import torch
 from helpers import assert_same_scores, data_settings, devkit_scores
 
 from flashbev_det.classes import ATTRIBUTES, CLASSES
-from flashbev_det.data.dataset import CameraDataset
+from flashbev_det.data.datasets import CameraDataset
 from flashbev_det.data.splits import open_dataset, select_split
 from flashbev_det.metrics.modules import DetectionScore, VehicleIoU
 from flashbev_det.metrics.submission import to_world, write_submission
@@ -26,7 +26,7 @@ def test_iou_is_a_ratio_of_sums_and_counts_a_sample_once():
     second = torch.tensor([[[1.0, 0, 0, 0]]]), torch.tensor([[[1, 0, 0, 0]]]) > 0, torch.ones(1, 1, 4) > 0
     for sample, maps in ((0, first), (1, second), (0, first)):
         metric.update(torch.tensor([sample]), *maps)
-    assert metric.compute() == {"vehicle_iou": 2 / 4, "vehicle_iou_all": 2 / 5}
+    assert metric.compute() == {"samples": 2, "vehicle_iou": 2 / 4, "vehicle_iou_all": 2 / 5}
 
 
 def test_ground_truth_comes_back_through_targets_decoding_and_submission(shared, tmp_path):
@@ -34,7 +34,7 @@ def test_ground_truth_comes_back_through_targets_decoding_and_submission(shared,
     split = select_split(open_dataset(root, None), None, images=False)
     dataset, metric = (
         CameraDataset(split, data_settings(), grid, augment=False),
-        DetectionScore(split.ground_truth()),
+        DetectionScore(split.ground_truth(), split.keyframes.global_from_ego, "camera"),
     )
     head = SparseHead(grid, 1, 1, rows=2, score_threshold=0.1, nms_threshold=0.2)
     for sample, global_from_ego in enumerate(split.keyframes.global_from_ego):

@@ -1,8 +1,8 @@
 import pytest
 import torch
-from helpers import TINY, data_settings, train_config
+from helpers import TINY, data_settings, to_device, train_config
 
-from flashbev_det.data.dataset import CameraDataset, collate
+from flashbev_det.data.datasets import CameraDataset, collate
 from flashbev_det.data.splits import open_dataset, select_split
 from flashbev_det.deploy.checkpoint import build_model
 from flashbev_det.models.ops import TENSORIZED, Ops
@@ -15,10 +15,6 @@ def model_and_batch(world, *overrides, samples=2):
     split = select_split(open_dataset(world, None), "train", images=True)
     dataset = CameraDataset(split, data_settings(*overrides), model.grid, augment=False)
     return model, collate([dataset[sample] for sample in range(samples)])
-
-
-def to_device(value, device):
-    return value.to(device) if torch.is_tensor(value) else type(value)(*(to_device(v, device) for v in value))
 
 
 @pytest.mark.parametrize("experiment", ["flashbev_r50", "flashbev_r101"])

@@ -25,14 +25,14 @@ def token(*key: object) -> str:
     return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 
-def record_scene(name: str, root: Path, seed: int, frames: int, image_width: int) -> Tables:
+def record_scene(name: str, root: Path, seed: int, frames: int, sweeps: int, image_width: int) -> Tables:
     """Write the files of the scene called `name`, which depends on nothing but its name and the seed."""
     number = int(name.removeprefix("scene-"))
     rng = np.random.default_rng([seed, number])
     scene, rig = random_scene((frames - 1) * KEYFRAME_INTERVAL, rng), random_rig(image_width, rng)
     recorder = _Recorder(root, name, seed, 1_600_000_000_000_000 + number * 3_600_000_000, scene)
     for frame in range(frames):
-        recorder.keyframe(frame * KEYFRAME_INTERVAL, rig)
+        recorder.keyframe(frame * KEYFRAME_INTERVAL, rig, sweeps if frame else 0)
     return recorder.finish(rig)
 
 
@@ -46,8 +46,12 @@ class _Recorder:
     tables: Tables = field(default_factory=lambda: defaultdict(list))
     chains: dict[tuple[str, object], list[Record]] = field(default_factory=lambda: defaultdict(list))
 
-    def keyframe(self, time: float, rig: list[Sensor]) -> None:
+    def keyframe(self, time: float, rig: list[Sensor], sweeps: int) -> None:
         sample = self._link("sample", None, timestamp=self._timestamp(time), scene_token=self._token("scene"))
+        for before in range(sweeps, 0, -1):
+            self._capture(
+                rig[0], time - KEYFRAME_INTERVAL * before / (sweeps + 1), sample, is_key_frame=False
+            )
         lidar, *cameras = [self._capture(sensor, time - sensor.lead, sample) for sensor in rig]
         percent = (
             100 * sum(hits.visible for hits in cameras) / np.maximum(sum(h.unoccluded for h in cameras), 1)
@@ -101,9 +105,10 @@ class _Recorder:
                 self._add("instance", number, category_token=token("category", category), **span)
         return dict(self.tables)
 
-    def _capture(self, sensor: Sensor, time: float, sample: str) -> Hits:
+    def _capture(self, sensor: Sensor, time: float, sample: str, is_key_frame: bool = True) -> Hits:
         timestamp, is_lidar = self._timestamp(time), sensor.channel == LIDAR
-        stem = f"samples/{sensor.channel}/{self.name}__{sensor.channel}__{timestamp}"
+        folder = "samples" if is_key_frame else "sweeps"
+        stem = f"{folder}/{sensor.channel}/{self.name}__{sensor.channel}__{timestamp}"
         file = stem + (".pcd.bin" if is_lidar else ".jpg")
         if is_lidar:
             points, hits = scan(self.scene, sensor, time)
@@ -121,7 +126,7 @@ class _Recorder:
             calibrated_sensor_token=self._token("calibrated_sensor", sensor.channel),
             timestamp=timestamp,
             fileformat="pcd" if is_lidar else "jpg",
-            is_key_frame=True,
+            is_key_frame=is_key_frame,
             width=sensor.size[0],
             height=sensor.size[1],
             filename=file,

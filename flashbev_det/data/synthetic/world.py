@@ -30,6 +30,7 @@ class WorldSettings:
     frames: int
     image_width: int
     workers: int
+    sweeps: int = 0
 
     def __post_init__(self) -> None:
         limits = {
@@ -37,6 +38,7 @@ class WorldSettings:
             "train_scenes": (1, len(splits.train)),
             "val_scenes": (1, len(splits.val)),
             "frames": (1, 40),
+            "sweeps": (0, 9),
             "image_width": (64, 1600),
             "workers": (0, 256),
         }
@@ -47,14 +49,20 @@ class WorldSettings:
 
 def generate_world(root: Path, settings: WorldSettings) -> None:
     """Scenes take the official splits' names, so that any nuScenes tool finds its train and val."""
-    for name in (VERSION, "samples", "maps"):
+    for name in (VERSION, "samples", "sweeps", "maps"):
         require(not (root / name).exists(), f"{root / name} exists already: choose another output_dir")
     for channel in (LIDAR, *CAMERAS):
         (root / "samples" / channel).mkdir(parents=True)
+    (root / "sweeps" / LIDAR).mkdir(parents=True)
 
     names = splits.train[: settings.train_scenes] + splits.val[: settings.val_scenes]
     record = partial(
-        record_scene, root=root, seed=settings.seed, frames=settings.frames, image_width=settings.image_width
+        record_scene,
+        root=root,
+        seed=settings.seed,
+        frames=settings.frames,
+        sweeps=settings.sweeps,
+        image_width=settings.image_width,
     )
     scenes = Parallel(settings.workers or -1, return_as="generator")(delayed(record)(name) for name in names)
     tables = _vocabulary()

@@ -49,7 +49,8 @@ class Branches(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         """(B, G, R, outputs), with a gradient. A map's rows are its cells."""
         form = window_branches if features.ndim == 4 else tensorized.pointwise_branches
-        return form(features, self._weights(), self.widths, None, self.training)
+        several = features.ndim == 4 or features.shape[:2].numel() > 1  # One row has no statistics.
+        return form(features, self._weights(), self.widths, None, self.training and several)
 
     def infer(self, features: Tensor, listed: Tensor | None, backend: Backend) -> Tensor:
         return infer(features, self._weights(), self.widths, listed, backend)

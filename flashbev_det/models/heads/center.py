@@ -1,7 +1,6 @@
 """What the centre-based heads share: six class groups of six branches, the tail to boxes, and the losses."""
 
 import math
-from abc import ABC, abstractmethod
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from flashbev_det.classes import GROUPS
 from flashbev_det.geometry.batch import Detections
 from flashbev_det.models.heads.branches import Branches, infer
-from flashbev_det.models.losses import box_loss, focal_loss
+from flashbev_det.models.losses import CODE_WEIGHTS, box_loss, focal_loss
 from flashbev_det.models.ops import Ops
 from flashbev_det.models.targets import Targets
 from flashbev_det.selective import Plan, primitives
@@ -31,10 +30,10 @@ BOX_WIDTHS = (2, 1, 3, 2, 2)  # A group's box branches: centre, z, size, rotatio
 CANDIDATES = 500  # In each group, before suppression.
 SURVIVORS = 83  # In each group: six times this stays within the 500 boxes that nuScenes allows.
 PRIOR = -math.log(99)  # Logit of an untrained score.
-_OVERHANG = 10.0  # Metres beyond the grid, and above or below the ground, at which a box is dropped.
+_HEIGHT_LIMIT = 10.0  # Metres above or below the origin at which a box is dropped.
 
 
-class CenterHead(nn.Module, ABC):
+class CenterHead(nn.Module):
     """A head that finds each box at the cell of its centre. A subclass ends its setup with `add_branches`.
 
     Args:
@@ -43,19 +42,15 @@ class CenterHead(nn.Module, ABC):
         nms_threshold: The IoU above which a box removes a weaker one of its group.
     """
 
+    overhang = 10.0  # Metres beyond the grid at which a box is dropped.
+    logit_limit = math.inf  # Beyond it, a score's logit is not trained.
+    code_weights = CODE_WEIGHTS
+
     def __init__(self, grid: BEVGrid, score_threshold: float, nms_threshold: float) -> None:
         super().__init__()
         if not (0 <= score_threshold < 1 and 0 <= nms_threshold <= 1):
             raise ValueError("score_threshold and nms_threshold must be from 0 to 1")
         self.grid, self.score_threshold, self.nms_threshold = grid, score_threshold, nms_threshold
-
-    @abstractmethod
-    def forward(self, bev: Tensor, ops: Ops) -> tuple[Detections, Tensor]:
-        """(B, C, X, Y) to detections, and which cells were active (B, X, Y)."""
-
-    @abstractmethod
-    def losses(self, bev: Tensor, boxes: Tensor, classes: Tensor, ops: Ops) -> tuple[Tensor, Tensor, Tensor]:
-        """The foreground, heat-map and box losses for flat boxes (B, M, 9) of `classes` (B, M)."""
 
     def add_branches(self, channels: int, windows: bool) -> None:
         self.heat = Branches(channels, 1, GROUP_SIZES, PRIOR, windows)
@@ -96,8 +91,8 @@ class CenterHead(nn.Module, ABC):
         )
 
     def decode(self, codes: Tensor, candidates: Candidates, cells: Tensor, ops: Ops) -> tuple[Tensor, Tensor]:
-        grid = self.grid
-        reach = max(-grid.x[0], grid.x[1]) + _OVERHANG, max(-grid.y[0], grid.y[1]) + _OVERHANG, _OVERHANG
+        grid, overhang = self.grid, self.overhang
+        reach = max(-grid.x[0], grid.x[1]) + overhang, max(-grid.y[0], grid.y[1]) + overhang, _HEIGHT_LIMIT
         return decode_boxes(
             codes, candidates.rows, cells, grid.low[:2], grid.cell[:2], reach, ops.backend("decode")
         )
@@ -111,13 +106,15 @@ class CenterHead(nn.Module, ABC):
 
     def branch_losses(self, features: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
         """The heat-map and box losses, for targets whose cells are the rows of `features`."""
-        logits, heats = [t.split(GROUP_SIZES, dim=-1) for t in (self.heat(features)[:, 0], targets.heat)]
-        heat_loss = torch.stack(list(map(focal_loss, logits, heats))).sum()
+        logits = self.heat(features)[:, 0].clamp(-self.logit_limit, self.logit_limit)
+        by_group = [t.split(GROUP_SIZES, dim=-1) for t in (logits, targets.heat)]
+        heat_loss = torch.stack(list(map(focal_loss, *by_group))).sum()
         # On all rows, so that batch norm has steady statistics however few boxes there are.
         codes = take_listed(self.box(features), targets.places[:, None].expand(-1, len(GROUPS), -1))
+        members = [(targets.classes >= first) & (targets.classes < stop) for first, stop in _GROUP_BOUNDS]
         box_losses = [
-            box_loss(group_codes, targets.codes, (targets.classes >= first) & (targets.classes < stop))
-            for group_codes, (first, stop) in zip(codes.unbind(1), _GROUP_BOUNDS, strict=True)
+            box_loss(group_codes, targets.codes, used, self.code_weights)
+            for group_codes, used in zip(codes.unbind(1), members, strict=True)
         ]
         return heat_loss, torch.stack(box_losses).sum()
 

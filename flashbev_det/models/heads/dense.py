@@ -14,6 +14,8 @@ from flashbev_ops import BEVGrid
 class DenseHead(CenterHead):
     """A shared 3 x 3 convolution, then branches of two more. Every cell is a row.
 
+    It takes and gives what `SparseHead` does.
+
     Args:
         in_channels: The map's width.
         channels: The width of the shared map and of each branch's hidden layer.

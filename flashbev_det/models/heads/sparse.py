@@ -43,6 +43,7 @@ class SparseHead(CenterHead):
         self.add_branches(channels, windows=False)
 
     def forward(self, bev: Tensor, ops: Ops) -> tuple[Detections, Tensor]:
+        """(B, C, X, Y) to detections, and which cells were active (B, X, Y)."""
         rows, cells, active = self.active_rows(bev, ops)
         return self.detect(rows, cells, ops), active
 
@@ -54,6 +55,7 @@ class SparseHead(CenterHead):
         return *self._rows(bev, places, ops), active.view_as(foreground)
 
     def losses(self, bev: Tensor, boxes: Tensor, classes: Tensor, ops: Ops) -> tuple[Tensor, Tensor, Tensor]:
+        """The foreground, heat-map and box losses for flat boxes (B, M, 9) of `classes` (B, M)."""
         targets = build_targets(boxes, classes, self.grid)
         foreground, any_heat = self.foreground(bev).flatten(1), targets.heat.amax(-1)
         places = self._activate(foreground.detach().masked_fill(any_heat == 1, math.inf))

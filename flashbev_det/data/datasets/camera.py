@@ -1,32 +1,19 @@
-"""Camera samples of one split."""
+"""Images and labels in the ego frame."""
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import Dataset
 
 from flashbev_det.data.augment import random_ego_warp, random_image_warp
+from flashbev_det.data.datasets.base import SplitDataset, item_rng
 from flashbev_det.data.images import fit, load_image
 from flashbev_det.data.masks import vehicle_masks
-from flashbev_det.data.settings import DataSettings
-from flashbev_det.data.splits import Split
+from flashbev_det.data.settings import CameraSettings
 from flashbev_det.geometry.batch import CameraBatch, Labels
-from flashbev_ops import BEVGrid
 
 
-class CameraDataset(Dataset[CameraBatch]):
-    """An item is a `CameraBatch` without its first axis."""
-
-    def __init__(self, split: Split, settings: DataSettings, grid: BEVGrid, *, augment: bool) -> None:
-        self.split, self.settings, self.grid, self.augment = split, settings, grid, augment
-        self.first_box = np.searchsorted(split.annotations.boxes.sample, np.arange(len(self) + 1))
-
-    def __len__(self) -> int:
-        return len(self.split.keyframes)
-
+class CameraDataset(SplitDataset[CameraSettings]):
     def __getitem__(self, sample: int) -> CameraBatch:
-        frames, ranges = self.split.keyframes, self.settings.augmentation
-        rng = np.random.default_rng(int(torch.randint(2**62, ())))  # The loader seeds torch in each worker.
+        frames, ranges, rng = self.split.keyframes, self.settings.augmentation, item_rng()
         ego_from_global = np.linalg.inv(frames.global_from_ego[sample])
         if self.augment:
             ego_from_global = random_ego_warp(ranges, rng) @ ego_from_global
@@ -49,26 +36,10 @@ class CameraDataset(Dataset[CameraBatch]):
         )
 
     def labels(self, sample: int, ego_from_global: np.ndarray) -> Labels:
-        annotations = self.split.annotations[self.first_box[sample] : self.first_box[sample + 1]]
+        annotations = self.annotations(sample)
         boxes, vehicles = annotations.boxes, annotations.is_vehicle
         cuboids = boxes.cuboids.moved(ego_from_global)
         vehicle, valid = vehicle_masks(cuboids[vehicles], annotations.is_hidden[vehicles], self.grid)
         detectable = (boxes.label >= 0) & (boxes.points > 0)
         arrays = cuboids[detectable].flat().astype(np.float32), boxes.label[detectable], vehicle, valid
         return Labels(*map(torch.from_numpy, arrays))
-
-
-def collate(items: list[CameraBatch]) -> CameraBatch:
-    images, image_from_ego, samples, labels = map(list, zip(*items, strict=True))
-    boxes, classes, vehicle, valid = map(list, zip(*labels, strict=True))
-    return CameraBatch(
-        torch.stack(images),
-        torch.stack(image_from_ego),
-        torch.stack(samples),
-        Labels(
-            pad_sequence(boxes, batch_first=True),
-            pad_sequence(classes, batch_first=True, padding_value=-1),
-            torch.stack(vehicle),
-            torch.stack(valid),
-        ),
-    )

@@ -1,0 +1,79 @@
+"""A whole frame of `voxelnext`, from ten sweeps to boxes, at batch 1."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashbev_det.bench.frame import fit_norms
+from flashbev_det.bench.latency import Latency, each_switch, latencies, stage_latencies
+from flashbev_det.bench.tail import box_difference, make_busy
+from flashbev_det.data.module import NuScenesData
+from flashbev_det.data.settings import parse_data
+from flashbev_det.data.splits import open_dataset
+from flashbev_det.data.synthetic.world import WorldSettings, generate_world
+from flashbev_det.deploy.checkpoint import build_model
+from flashbev_det.models import LidarDetector
+from flashbev_det.models.heads.voxel import by_sample
+from flashbev_det.models.ops import TENSORIZED, Ops
+
+
+@dataclass(frozen=True)
+class LidarResult:
+    ops: str  # What "fused" means on this machine.
+    counts: dict[str, int]
+    difference: float  # The largest between the fused and the tensorized boxes.
+    runs: dict[str, Latency]
+    stages: dict[str, dict[str, Latency]]  # Of each op set.
+
+
+@torch.no_grad()
+def run_lidar(config: dict[str, Any], device: torch.device, repeats: int) -> LidarResult:
+    """`config` is a training run's. The model is untrained, with a head that finds a crowd."""
+    model = build_model(config["model"]).to(device)
+    assert isinstance(model, LidarDetector)
+    points, head = _synthetic_cloud(config["data"], model).to(device), model.head
+    fit_norms(model, points)
+    voxels, (rows, sites) = model.voxels(points), model.features(points, Ops())
+    features, cells, counts = by_sample(head.mix(rows, sites, Ops()), sites)
+    make_busy(head, features)
+
+    want = head.mix(*model.features(points, TENSORIZED), TENSORIZED)
+    if not (error := ((features[0] - want).abs().max() / want.abs().max()).item()) < 1e-3:
+        raise RuntimeError(f"the fused rows are off by {error:.2g}, so they are not timed")
+    fused, tensorized = [model(points, ops).detections for ops in (Ops(), TENSORIZED)]
+
+    switches = each_switch("sparse_conv", "branches", "decode", "nms")
+    switches["fused but sparse_conv"] = replace(Ops(), sparse_conv="tensorized")
+    calls: dict[str, Callable[[], object]] = {
+        name: partial(model, points, ops) for name, ops in switches.items()
+    }
+    for name in ("tensorized", "fused"):
+        calls[f"{name}, float16"] = torch.autocast(device.type, torch.float16)(calls[name])
+    steps: dict[str, Callable[[Ops], object]] = {
+        "voxels": lambda _: model.voxels(points),
+        "backbone": lambda ops: model.backbone(*voxels, ops.backend("sparse_conv")),
+        "head's convolution": lambda ops: by_sample(head.mix(rows, sites, ops), sites),
+        "tail": lambda ops: head.detect(features, cells, ops, counts),
+    }
+    boxes = int((fused.classes >= 0).sum())
+    return LidarResult(
+        ops=Ops().describe(device),
+        counts={"points": points.shape[1], "voxels": len(voxels[0]), "rows": len(rows), "boxes": boxes},
+        difference=box_difference(fused, tensorized),
+        runs=latencies(calls, repeats),
+        stages={name: stage_latencies(step, repeats) for name, step in steps.items()},
+    )
+
+
+def _synthetic_cloud(data: dict[str, Any], model: LidarDetector) -> Tensor:
+    """(1, P, 5): a generated scene's second keyframe, which has all its sweeps."""
+    with tempfile.TemporaryDirectory() as root:
+        generate_world(Path(root), WorldSettings(0, 1, 1, frames=2, image_width=64, workers=1, sweeps=9))
+        dataset = NuScenesData(open_dataset(root, None), parse_data({**data, "root": root}), model.grid).val
+        return dataset[1].inputs[0][None]

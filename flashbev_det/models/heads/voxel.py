@@ -1,0 +1,76 @@
+"""VoxelNeXt's sparse head as published, on the cells that a sparse backbone leaves active."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from flashbev_det.geometry.batch import Detections
+from flashbev_det.models.backbone import STRIDE
+from flashbev_det.models.heads.center import CenterHead
+from flashbev_det.models.ops import Ops
+from flashbev_det.models.sparse import RowNorm, Sites, SparseConv
+from flashbev_det.models.targets import nearest_row_targets
+from flashbev_ops import BEVGrid
+
+
+class VoxelHead(CenterHead):
+    """A submanifold convolution, then pointwise branches. Each sample has its own number of rows.
+
+    Args:
+        grid: The voxels. A row's cell is eight of them wide.
+        in_channels: The backbone's width.
+        channels: The width of the rows and of each branch's hidden layer.
+    """
+
+    overhang = 7.2
+    logit_limit = math.log(1 / 1e-4 - 1)
+    code_weights = (1.0,) * 6 + (0.2, 0.2, 1.0, 1.0)  # As published: the fifths fall on cos and sin.
+
+    def __init__(
+        self, grid: BEVGrid, in_channels: int, channels: int, score_threshold: float, nms_threshold: float
+    ) -> None:
+        if grid.shape[0] % STRIDE or grid.shape[1] % STRIDE:
+            raise ValueError(f"the grid's voxels along x and y must be multiples of {STRIDE}")
+        x, y = [(low, high, voxels // STRIDE) for low, high, voxels in (grid.x, grid.y)]
+        super().__init__(BEVGrid(x, y, (*grid.z[:2], 1)), score_threshold, nms_threshold)
+        self.voxel_grid = grid
+        self.conv, self.norm = SparseConv(2, in_channels, channels), RowNorm(channels)
+        self.add_branches(channels, windows=False)
+        nn.init.constant_(self.heat.bias, -2.19)
+        for weight in (self.box.hidden, self.box.output):
+            nn.init.normal_(weight, std=(2 / channels) ** 0.5)
+
+    def forward(self, rows: Tensor, sites: Sites, ops: Ops) -> Detections:
+        """(R, C) at sites (sample, y, x), in the samples' order."""
+        features, cells, counts = by_sample(self.mix(rows, sites, ops), sites)
+        return self.detect(features, cells, ops, counts)
+
+    def losses(
+        self, rows: Tensor, sites: Sites, boxes: Tensor, classes: Tensor, ops: Ops
+    ) -> tuple[Tensor, Tensor]:
+        """The heat-map and box losses for flat boxes (B, M, 9) of `classes` (B, M)."""
+        # All samples go as one, so that no padding enters the norms' statistics.
+        targets = nearest_row_targets(boxes, classes, sites.indices[:, 0], _cells(sites), self.grid)
+        return self.branch_losses(self.mix(rows, sites, ops)[None], targets)
+
+    def mix(self, rows: Tensor, sites: Sites, ops: Ops) -> Tensor:
+        return self.norm(self.conv(rows, sites, ops.backend("sparse_conv"))[0]).relu()
+
+
+def by_sample(rows: Tensor, sites: Sites) -> tuple[Tensor, Tensor, Tensor]:
+    """Padded rows (B, R, C), their cells (B, R, 2), and how many are real (B,)."""
+    sample = sites.indices[:, 0].contiguous()
+    starts = torch.searchsorted(sample, torch.arange(sites.batch + 1).to(sample), out_int32=True)
+    counts, place = starts.diff(), torch.arange(len(rows), device=rows.device) - starts[sample]
+    longest = max(int(counts.max()), 1)
+    padded_rows, padded_cells = [
+        values.new_zeros(sites.batch, longest, values.shape[1]).index_put_((sample, place), values)
+        for values in (rows, _cells(sites))
+    ]
+    return padded_rows, padded_cells, counts
+
+
+def _cells(sites: Sites) -> Tensor:
+    """(R, 2) along x and y."""
+    return sites.indices[:, 1:].flip(-1).long()

@@ -1,0 +1,124 @@
+"""The Lightning modules that evaluate a model."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import LightningModule
+from torch import Tensor
+from torchmetrics import MeanMetric
+
+from flashbev_det.data.datasets import SplitDataset
+from flashbev_det.deploy.frame import FrameGraph, static_ops
+from flashbev_det.geometry.batch import Prediction
+from flashbev_det.metrics.modules import DetectionScore, VehicleIoU
+from flashbev_det.metrics.report import HEADLINES, build_report, format_report, subset_notes, write_report
+from flashbev_det.metrics.submission import write_submission
+from flashbev_det.models import Model
+from flashbev_det.models.ops import Ops
+from flashbev_det.models.targets import locate
+
+log = logging.getLogger(__name__)
+
+
+class Evaluation(LightningModule):
+    """One validation pass gives every metric, `metrics.json` and the submission file."""
+
+    writes_submission = True
+
+    def __init__(self, model: Model, ops: Ops, dataset: SplitDataset, output_dir: Path) -> None:
+        super().__init__()
+        self.model, self.ops, self.dataset, self.output_dir = model, ops, dataset, output_dir
+        self.vehicle_iou = VehicleIoU()
+        self.detection = DetectionScore(
+            dataset.split.ground_truth(), dataset.global_from_grid, dataset.sensor
+        )
+        self.active_centres = MeanMetric()
+        self.validated_step: int | None = None
+        self.scores: dict[str, Any] = {}
+
+    def setup(self, stage: str) -> None:
+        if self.trainer.is_global_zero and not self.global_step:
+            device = self.trainer.strategy.root_device
+            log.info("Ops on %s: %s", device.type, self.ops.describe(device))
+
+    def forward(self, *inputs: Tensor) -> Prediction:
+        return self.model(*inputs, self.ops)
+
+    def validation_step(self, batch: Any) -> None:
+        prediction, labels = self(*batch.inputs), batch.labels
+        if self.dataset.has_boxes:
+            self.detection.update(batch.samples, prediction.detections)
+        if self.dataset.has_masks:
+            self.vehicle_iou.update(batch.samples, prediction.vehicle_logits, labels.vehicle, labels.valid)
+        if prediction.active is not None:
+            places, classes, _ = locate(labels.boxes, labels.classes, self.model.grid)
+            self.active_centres.update(prediction.active.flatten(1).gather(1, places)[classes >= 0].float())
+
+    def on_validation_epoch_end(self) -> None:
+        if not self.trainer.sanity_checking:
+            self._report()
+            self.validated_step = self.global_step
+        for metric in (self.detection, self.vehicle_iou, self.active_centres):
+            metric.reset()
+
+    def notes(self) -> list[str]:
+        return list(self.dataset.split.notes)
+
+    def _report(self) -> None:
+        split = self.dataset.split
+        submission = self.detection.submission() if self.dataset.has_boxes else None
+        if submission and self.trainer.is_global_zero and self.writes_submission:
+            write_submission(self.output_dir / "results_nusc.json", submission, split.keyframes.token)
+        if submission and split.name == "test":
+            self._report_unscored(len(submission.samples))
+            return
+        self.scores = self._compute()
+        for name in (*HEADLINES, "vehicle_iou_all", "active_centres"):
+            if name in self.scores:
+                self.log(f"val/{name}", float(self.scores[name]), rank_zero_only=True)
+        if self.trainer.is_global_zero:
+            report = build_report(
+                self.scores,
+                split=split.name,
+                synthetic=split.synthetic,
+                split_samples=len(split.keyframes),
+                boxes=len(submission.boxes) if submission else None,
+                notes=self.notes(),
+            )
+            write_report(self.output_dir, report)
+            self.print(f"\n{format_report(report)}")
+
+    def _compute(self) -> dict[str, Any]:
+        scores = self.detection.compute() if self.dataset.has_boxes else {}
+        if self.dataset.has_masks:
+            scores |= self.vehicle_iou.compute()
+        if self.active_centres.update_called:
+            scores["active_centres"] = self.active_centres.compute().item()
+        return scores
+
+    def _report_unscored(self, samples: int) -> None:
+        split = self.dataset.split
+        (self.output_dir / "metrics.json").unlink(missing_ok=True)  # It was of the submission just replaced.
+        self.print("The test split has no public annotations, so there is nothing to score.")
+        for note in [*split.notes, *subset_notes(samples, len(split.keyframes), split.name)]:
+            self.print(f"Note: {note}")
+
+
+class TunedEvaluation(Evaluation):
+    """The same pass in the tuned mode. Its report says how the scores moved from `plain`'s."""
+
+    def __init__(self, plain: Evaluation, output_dir: Path) -> None:
+        super().__init__(plain.model, static_ops(plain.ops), plain.dataset, output_dir)
+        self.graph, self.plain_scores = FrameGraph(plain.model, plain.ops), plain.scores
+
+    def forward(self, *inputs: Tensor) -> Prediction:
+        return self.graph(*inputs)
+
+    def notes(self) -> list[str]:
+        changes = [
+            f"{name} {self.scores[key] - self.plain_scores[key]:+.4f}"
+            for key, name in HEADLINES.items()
+            if key in self.scores
+        ]
+        return [*super().notes(), f"The tuned mode changes the plain scores by: {', '.join(changes)}."]
