@@ -1,4 +1,4 @@
-"""The full-size model learns one real keyframe by heart, on the fused ops."""
+"""The full-size models learn one real keyframe by heart, on the fused ops."""
 
 import numpy as np
 import pytest
@@ -44,3 +44,18 @@ def test_learns_a_real_keyframe(shared, tmp_path):
 
 def _numbers(box):
     return np.hstack([box[key] for key in ("translation", "size", "rotation", "velocity", "detection_score")])
+
+
+def test_voxelnext_learns_a_real_keyframe(shared, tmp_path):
+    pytest.importorskip("spconv")
+    root = shared / "nuscenes/keyframes"
+    data = [f"data.root={root}", "data.split=mini_train", "data.augment=false", "data.balance=false"]
+    length = ["trainer.max_epochs=null", "trainer.max_steps=600", "trainer.accumulate_grad_batches=1"]
+    log = flashbev(
+        "train", tmp_path, "experiment=voxelnext", *data, *length, "data.num_workers=0", "optimizer.lr=3e-3"
+    )
+    print(log)
+    assert "sparse_conv: spconv" in log and "nms: Triton" in log
+    scores = read_json(tmp_path / "metrics.json")
+    scored = [name for name, count in scores["label_counts"].items() if count]
+    assert len(scored) >= 4 and min(scores["mean_dist_aps"][name] for name in scored) >= 0.8

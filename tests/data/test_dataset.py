@@ -1,22 +1,19 @@
-import json
 
 import numpy as np
 import pytest
 import torch
-from helpers import data_settings
+from helpers import data_settings, writable_copy
 from nuscenes import NuScenes
 from nuscenes.utils.geometry_utils import BoxVisibility
 from PIL import Image
 
 from flashbev_det.data.augment import random_image_warp
-from flashbev_det.data.datasets import CameraDataset
+from flashbev_det.data.datasets import CameraDataset, SimpleBEVDataset
 from flashbev_det.data.images import fit, load_image
 from flashbev_det.data.index import CAMERAS
-from flashbev_det.data.masks import vehicle_masks
 from flashbev_det.data.splits import open_dataset, select_split
 from flashbev_det.errors import UserError
 from flashbev_det.geometry.boxes import Cuboids
-from flashbev_det.geometry.frames import affine, rotation_matrices
 from flashbev_ops import BEVGrid
 
 GRID = BEVGrid((-50, 50, 200), (-50, 50, 200), (-5, 5, 8))
@@ -93,13 +90,30 @@ def test_an_unusable_image_is_named(tmp_path):
         load_image(path, (64, 36), (32, 32), np.eye(3))
 
 
-@pytest.mark.reference
-def test_vehicle_masks_equal_simplebevs(shared):
-    golden = np.load(shared / "reference/simplebev_labels.npz")
-    front = json.loads((shared / "reference/simplebev.json").read_text())["calibration"]["CAM_FRONT"]
-    camera_from_ego = np.linalg.inv(affine(rotation_matrices(front["rotation"]), front["translation"]))
-    size, axes = golden["size_wlh"][:, [1, 0, 2]], rotation_matrices(golden["rotation_wxyz"])
-    boxes = Cuboids(golden["centre"], size, axes, golden["centre"] * 0).moved(camera_from_ego[[2, 0, 1, 3]])
-    vehicle, valid = vehicle_masks(boxes, golden["visibility"] == 1, GRID)
-    np.testing.assert_array_equal(vehicle, golden["segmentation"])
-    np.testing.assert_array_equal(valid, golden["valid"])
+@pytest.mark.parametrize("seed", range(4))
+def test_simplebevs_augmentation_moves_pixels_and_labels_with_the_calibration(world, tmp_path, seed):
+    root = writable_copy(world, tmp_path / "root")
+    u, v = np.meshgrid(np.arange(256), np.arange(144))
+    for file in root.glob("samples/CAM_*/scene-0001__*"):  # Each pixel says where it was.
+        Image.fromarray(np.dstack([u, v, u * 0 + 1]).astype(np.uint8)).save(file, "BMP")
+    split, grid = (
+        select_split(open_dataset(root, None), "train", images=True),
+        BEVGrid(GRID.x, GRID.y, (-4, 6, 8)),
+    )
+    torch.manual_seed(seed)
+    item = SimpleBEVDataset(split, data_settings("experiment=simplebev"), grid, augment=True)[0]
+
+    # A camera sits at its matrix's null vector, and the reference camera at the origin.
+    [reference] = np.flatnonzero(item.image_from_ego[:, :, 3].norm(dim=1) < 1e-2)
+    grid_from_ego = np.linalg.inv(split.keyframes.ego_from_camera[0, reference])[[2, 0, 1, 3]]
+    for camera, image in enumerate(item.images.numpy()):
+        grid_from_camera = grid_from_ego @ split.keyframes.ego_from_camera[0, camera]
+        ray = np.linalg.solve(split.keyframes.intrinsics[0, camera], [128.5, 70.5, 1])
+        x, y, depth = item.image_from_ego[camera].numpy() @ grid_from_camera @ [*ray, 1]
+        assert image[:, int(y / depth), int(x / depth)].tolist() == [128, 70, 1]
+    vehicles = split.annotations[split.annotations.is_vehicle & (split.annotations.boxes.sample == 0)]
+    centres = vehicles.boxes.cuboids.moved(
+        grid_from_ego @ np.linalg.inv(split.keyframes.global_from_ego[0])
+    ).centre
+    cells = (centres[np.abs(centres).max(1) < 49, :2] * 2 + 100).astype(int)
+    assert len(cells) > 5 and (item.labels.centre[tuple(cells.T)] == 1).all()

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from flashbev_det.models.sparse import SubmanifoldConv, uses_spconv
+from flashbev_det.models.sparse import Sites, SparseConv, SubmanifoldConv, uses_spconv
 
 
 @pytest.mark.parametrize(
@@ -37,6 +37,37 @@ def test_equals_a_dense_convolution_of_the_active_cells(device, backend, autocas
         got = conv(rows, cells, shape, backend)
         with torch.inference_mode():
             torch.testing.assert_close(conv(rows, cells, shape, backend), want, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
+    cotangent = torch.randn_like(want)
+    grads = [torch.autograd.grad(out, (rows, conv.weight), cotangent) for out in (got, want)]
+    torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(5, 8, 7), (9, 6)])
+@pytest.mark.parametrize("stride", [None, 1, 2])
+@pytest.mark.parametrize(
+    ("device", "backend"),
+    [
+        ("cpu", "fused"),
+        *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in ("fused", "tensorized")),
+    ],
+)
+def test_any_sparse_convolution_equals_a_dense_one(device, backend, stride, shape):
+    conv = SparseConv(len(shape), 16, 32, stride).to(device)
+    active = torch.rand(3, *shape, device=device) < 0.15
+    active[1] = False
+    indices = active.nonzero()[torch.randperm(int(active.sum()))]
+    rows = torch.randn(len(indices), 16, device=device, requires_grad=True)
+    got, sites = conv(rows, Sites(indices.int(), shape, 3), backend)
+
+    dense_conv = F.conv3d if len(shape) == 3 else F.conv2d
+    dense = rows.new_zeros(*active.shape, 16).index_put(tuple(indices.T), rows).movedim(-1, 1)
+    want = dense_conv(dense, conv.weight.movedim(-1, 1), stride=stride or 1, padding=1).movedim(1, -1)
+    if stride:
+        ones = torch.ones(1, 1, *[3] * len(shape), device=device)
+        active = dense_conv(active[:, None].float(), ones, stride=stride, padding=1)[:, 0] > 0.5
+    assert sites.shape == active.shape[1:] and sorted(sites.indices.tolist()) == active.nonzero().tolist()
+    want = want[tuple(sites.indices.T)]
     torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
     cotangent = torch.randn_like(want)
     grads = [torch.autograd.grad(out, (rows, conv.weight), cotangent) for out in (got, want)]

@@ -32,7 +32,7 @@ def pointwise_branches(
 
 def take_listed(values: Tensor, listed: Tensor) -> Tensor:
     """Rows (B, G, K) of (B, G or 1, R, C) as (B, G, K, C), and zeros for row -1."""
-    if values.shape[2] == 0:
-        return values.new_zeros(*listed.shape, values.shape[-1])
+    if values.shape[2] == 0:  # A sum of nothing is zero, and still gives the weights a gradient.
+        values = values.sum(2, keepdim=True)
     index = listed.clamp(min=0).long()[..., None].expand(-1, -1, -1, values.shape[-1])
     return values.expand(-1, listed.shape[1], -1, -1).gather(2, index).where(listed[..., None] >= 0, 0.0)

@@ -1,0 +1,47 @@
+"""Each kind of model trains and then validates from the command line."""
+
+import pytest
+import torch
+from helpers import TINY, TINY_SIMPLEBEV, TINY_VOXELNEXT, read_json
+
+from flashbev_det.deploy.checkpoint import read_checkpoint
+
+MODELS = {
+    "camera": ([*TINY, "data.balance=true"], {"mean_ap", "vehicle_iou"}),
+    "simplebev": (TINY_SIMPLEBEV, {"vehicle_iou"}),
+    "voxelnext": (TINY_VOXELNEXT, {"mean_ap"}),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("device", "precision"),
+    [
+        ("cpu", "32-true"),
+        *(
+            pytest.param("cuda", each, marks=pytest.mark.gpu)
+            for each in ("32-true", "16-mixed", "bf16-mixed")
+        ),
+    ],
+)
+def test_trains_and_then_validates(cli, world, tmp_path, capsys, name, device, precision):
+    settings, scores = MODELS[name]
+    where = [f"trainer.accelerator={device}", f"trainer.precision={precision}", "data.num_workers=0"]
+    short = ["trainer.accumulate_grad_batches=1", "data.batch_size=2", f"data.root={world}"]
+    for steps in (0, 12 if precision == "16-mixed" else 3):  # Float16's first steps only find the loss scale.
+        cli("train", *settings, *where, *short, f"trainer.max_steps={steps}", f"output_dir={min(steps, 1)}")
+    if device == "cuda":
+        assert "sparse_conv: spconv" in capsys.readouterr().out
+    before, after = (read_checkpoint(f"{run}/checkpoints/last.ckpt").weights for run in "01")
+    first = next(key for key in before if key.endswith("weight"))
+    assert not torch.equal(before[first], after[first])
+
+    cli("eval", "checkpoint=1/checkpoints/last.ckpt", *where, "output_dir=out")
+    got, want = (read_json(tmp_path / folder / "metrics.json") for folder in ("out", "1"))
+    assert {"mean_ap", "vehicle_iou"} & set(got) == scores and got["samples"] == 6
+    assert [got[key] for key in scores] == pytest.approx([want[key] for key in scores], abs=1e-3)
+
+
+def test_a_model_needs_its_own_pipeline(cli, world):
+    with pytest.raises(SystemExit, match=r"the model takes data\.pipeline=camera, not lidar"):
+        cli("train", "data=lidar", "~data.image_size", "model.encoder.pretrained=false", f"data.root={world}")

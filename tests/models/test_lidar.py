@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+import torch
+from helpers import TINY_VOXELNEXT, data_settings, to_device, train_config
+
+from flashbev_det.data.datasets import LidarDataset, collate
+from flashbev_det.data.splits import open_dataset, select_split
+from flashbev_det.deploy.checkpoint import build_model
+from flashbev_det.geometry.batch import BoxLabels
+from flashbev_det.models import Voxelizer
+from flashbev_det.models.ops import TENSORIZED, Ops
+from flashbev_ops import BEVGrid
+
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+def model_and_batch(world, device):
+    model = build_model(train_config(*TINY_VOXELNEXT)["model"])
+    split = select_split(open_dataset(world, None), "train", sweeps=3)
+    dataset = LidarDataset(split, data_settings(*TINY_VOXELNEXT), model.grid, augment=False)
+    return model.to(device), to_device(collate([dataset[1], dataset[5]]), device)
+
+
+@on_each_device
+@pytest.mark.parametrize("limit", [1, 25, 1000])
+def test_voxels_open_in_point_order(device, limit):
+    points = torch.randn(2, 300, 5)
+    points[0, 200:], points[1, 0, 3] = torch.nan, torch.inf
+    want = {}
+    for sample, cloud in enumerate(points.numpy()):
+        own = {}
+        for point in cloud[np.isfinite(cloud).all(1)]:
+            cell = tuple(np.floor(point[:3] - np.float32([-2, -2, -1])).astype(int)[::-1])
+            if min(cell) >= 0 and all(np.less(cell, (2, 5, 4))) and (cell in own or len(own) < limit):
+                own.setdefault(cell, []).append(point)
+        want |= {(sample, *cell): np.mean(members[:3], 0) for cell, members in own.items()}
+    voxelizer = Voxelizer(BEVGrid((-2, 2, 4), (-2, 3, 5), (-1, 1, 2)), 3, training_voxels=limit, voxels=1)
+    rows, sites = voxelizer(points.to(device))
+    assert list(map(tuple, sites.indices.tolist())) == sorted(want)
+    np.testing.assert_allclose(rows.cpu(), [want[cell] for cell in sorted(want)], atol=1e-6)
+
+
+@on_each_device
+@pytest.mark.parametrize("lacking", ["one scan", "all scans", "all points", "all but a point", "boxes"])
+def test_empty_scans_and_frames_without_boxes_are_valid(world, device, lacking):
+    model, batch = model_and_batch(world, device)
+    if lacking == "boxes":
+        batch = batch._replace(labels=BoxLabels(*[field[:, :0] for field in batch.labels]))
+    elif lacking == "all points":
+        batch = batch._replace(points=batch.points[:, :0])
+    else:
+        batch.points[: 1 if lacking == "one scan" else 2] = torch.nan
+        if lacking == "all but a point":
+            batch.points[1, 0] = -1
+    losses = model.losses(batch, Ops())
+    sum(losses).backward()
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())  # None would stall DDP.
+    assert all(value.isfinite().all() for value in model.state_dict().values())
+    assert (losses.box == 0) == (lacking in ("all scans", "all points", "boxes"))
+    with torch.inference_mode():
+        found = model.eval()(batch.points, Ops()).detections.classes >= 0
+    assert found[0].any() == (lacking == "boxes")
+
+
+@on_each_device
+@torch.no_grad()
+def test_a_sample_gets_the_same_boxes_in_any_batch_and_with_either_op_set(world, device):
+    model, batch = model_and_batch(world, device)
+    model.eval().head.heat.bias -= 0.5
+    both = model(batch.points, Ops()).detections
+    assert (both.classes >= 0).sum() > 20
+    for sample in range(2):
+        alone = model(batch.points[sample : sample + 1], TENSORIZED).detections
+        torch.testing.assert_close(
+            [field[sample] for field in both], [field[0] for field in alone], atol=1e-3, rtol=1e-3
+        )
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [
+        ("cpu", torch.bfloat16),
+        *(pytest.param("cuda", d, marks=pytest.mark.gpu) for d in (torch.float16, torch.bfloat16)),
+    ],
+)
+def test_mixed_precision_stays_near_float32(world, device, dtype):
+    model, batch = model_and_batch(world, device)
+    want = model.losses(batch, Ops())
+    with torch.autocast(device, dtype):
+        torch.testing.assert_close(model.losses(batch, Ops()), want, rtol=0.05, atol=0)
+    with torch.inference_mode():
+        want, _ = model.eval().features(batch.points, Ops())
+        with torch.autocast(device, dtype):
+            got, _ = model.features(batch.points, Ops())
+    assert (got - want).norm() < 0.03 * want.norm()
