@@ -5,6 +5,7 @@ defaults:
 device: auto
 experiments: null
 repeats: null
+root: null
 
 hydra:
   help:
@@ -18,5 +19,7 @@ hydra:
       device=       auto, cpu or cuda
       experiments=  for the view transform: paper, variants, heights, cameras, channels, yardsticks;
                     centerpoint; on a GPU also tail, frame and lidar.
-                    By default all on a GPU, and paper on a CPU
+                    By default all these on a GPU, and paper on a CPU.
+                    Only if named: training (GPU), and scale (20 minutes, 20 GB of memory, Linux)
       repeats=      timed calls of each case; by default 50 on a GPU and 5 on a CPU
+      root=         a dataset for training to read; by default, generated images

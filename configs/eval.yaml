@@ -12,6 +12,7 @@ data:
   root: null  # By default, the one that the checkpoint was trained on.
   version: null  # By default, the checkpoint's if the root has it, else the first there.
   split: null  # By default, the version's validation split.
+  cameras: null  # By default, as in training.
   batch_size: null  # By default, as in training.
   num_workers: null
 

@@ -12,6 +12,7 @@ init_from: null  # A checkpoint whose weights to start from.
 trusted_targets: []  # Your own classes that a resumed checkpoint may name.
 seed: 0
 tf32: true  # Whether float32 convolutions and matrix products may use TF32.
+compile: false  # Whether to compile the image encoder and the BEV decoder for training on a GPU.
 checkpoint_every: 1000  # Steps; 0 saves at the end only.
 
 optimizer:  # AdamW on a one-cycle schedule.
@@ -28,7 +29,7 @@ optimizer:  # AdamW on a one-cycle schedule.
 hydra:
   help:
     header: |
-      Train a model. Writes checkpoints/last.ckpt, metrics.json, config.yaml and TensorBoard logs.
+      Train a model. Writes checkpoints/last.ckpt and best.ckpt, metrics.json, config.yaml and TensorBoard logs.
 
         flashbev train experiment=flashbev_r50 data.root=/data/nuscenes
         flashbev train resume=outputs/train/RUN/checkpoints/last.ckpt

@@ -1,15 +1,54 @@
-"""The nuScenes detection classes. A label is a position in `CLASSES`."""
+"""Detection classes and attributes."""
 
-# Classes of one group share their box branches and suppress each other.
-GROUPS = (
-    ("car",),
-    ("truck", "construction_vehicle"),
-    ("bus", "trailer"),
-    ("barrier",),
-    ("motorcycle", "bicycle"),
-    ("pedestrian", "traffic_cone"),
+from dataclasses import dataclass
+
+from flashbev_det.errors import require
+
+_MAX_CLASSES = 62  # What the kernels' packed groups hold.
+
+
+@dataclass(frozen=True)
+class Classes:
+    """A label is a position in `names`. Classes of one group share box branches and suppress each other."""
+
+    groups: tuple[tuple[str, ...], ...]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(name for group in self.groups for name in group)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(map(len, self.groups))
+
+
+NUSCENES = Classes(
+    (
+        ("car",),
+        ("truck", "construction_vehicle"),
+        ("bus", "trailer"),
+        ("barrier",),
+        ("motorcycle", "bicycle"),
+        ("pedestrian", "traffic_cone"),
+    )
 )
-CLASSES = tuple(name for group in GROUPS for name in group)
+
+
+def parse_classes(value: object) -> Classes:
+    """From `data.classes`: a list of names, in which an inner list is a group."""
+    if value is None:
+        return NUSCENES
+    entries = value if isinstance(value, list) else []
+    classes = Classes(tuple(tuple(entry) if isinstance(entry, list) else (entry,) for entry in entries))
+    names = classes.names
+    require(
+        all(classes.groups)
+        and all(isinstance(name, str) and name for name in names)
+        and 1 <= len(set(names)) == len(names) <= _MAX_CLASSES,
+        f"data.classes must list 1 to {_MAX_CLASSES} distinct names, as in [car,[truck,bus]], not {value}",
+    )
+    return classes
+
 
 ATTRIBUTES = (
     "",

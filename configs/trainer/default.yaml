@@ -1,8 +1,9 @@
 # Arguments of Lightning's Trainer. A run ends at max_steps or max_epochs, whichever comes first.
 accelerator: auto
-devices: 1
+devices: 1  # On each node. Under torchrun or srun, 1 and 1 stand for what was launched.
 num_nodes: 1
 strategy: auto
+sync_batchnorm: false  # Whether batch norms take their statistics over all processes.
 precision: bf16-mixed  # Or 16-mixed, or 32-true.
 max_steps: ???  # Or null, to go by max_epochs alone.
 max_epochs: null

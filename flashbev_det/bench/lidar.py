@@ -14,8 +14,8 @@ from flashbev_det.bench.frame import fit_norms
 from flashbev_det.bench.latency import Latency, each_switch, latencies, stage_latencies
 from flashbev_det.bench.tail import box_difference, make_busy
 from flashbev_det.data.module import NuScenesData
+from flashbev_det.data.root import open_dataset
 from flashbev_det.data.settings import parse_data
-from flashbev_det.data.splits import open_dataset
 from flashbev_det.data.synthetic.world import WorldSettings, generate_world
 from flashbev_det.deploy.checkpoint import build_model
 from flashbev_det.models import LidarDetector

@@ -17,7 +17,9 @@ from flashbev_det.bench.frame import FrameResult
 from flashbev_det.bench.latency import Latency
 from flashbev_det.bench.lidar import LidarResult
 from flashbev_det.bench.measure import Measurement
+from flashbev_det.bench.scale import ScaleResult
 from flashbev_det.bench.tail import TailResult
+from flashbev_det.bench.training import TrainingResult
 from flashbev_det.bench.view import Result, Yardsticks
 
 _HEADERS = ("Case", "Fused µs", "Tensorized µs", "Ratio", "Result MiB", "Peak MiB", "Host µs", "Error")
@@ -39,11 +41,13 @@ class Benchmark:
     system: dict[str, str]
     repeats: int
     experiments: dict[str, list[Result]]
-    yardsticks: Yardsticks | None
-    tail: TailResult | None
-    frame: FrameResult | None
-    centerpoint: CenterPointResult | None
-    lidar: LidarResult | None
+    yardsticks: Yardsticks | None = None
+    tail: TailResult | None = None
+    frame: FrameResult | None = None
+    centerpoint: CenterPointResult | None = None
+    lidar: LidarResult | None = None
+    training: TrainingResult | None = None
+    scale: ScaleResult | None = None
 
 
 def describe_system(device: torch.device) -> dict[str, str]:
@@ -90,6 +94,10 @@ def format_benchmark(benchmark: Benchmark) -> str:
         parts += _centerpoint_parts(benchmark.centerpoint)
     if benchmark.lidar:
         parts += _lidar_parts(benchmark.lidar)
+    if benchmark.training:
+        parts += _training_parts(benchmark.training)
+    if benchmark.scale:
+        parts += _scale_parts(benchmark.scale)
     return "\n\n".join(parts)
 
 
@@ -123,6 +131,32 @@ def _lidar_parts(lidar: LidarResult) -> list[str]:
         f"The op sets' boxes differ by at most {lidar.difference:.1e}.",
         _table(_run_rows(lidar.runs, weights_mib=0), _RUN_HEADERS),
         _table(_stage_rows(lidar.stages), _STAGE_HEADERS),
+    ]
+
+
+def _training_parts(training: TrainingResult) -> list[str]:
+    rows = [
+        [
+            name,
+            f"{run.samples_per_second:.1f}",
+            f"{run.data_wait:.1%}",
+            f"{run.peak_gib:.1f}",
+            str(training.largest_batch.get(name, "-")),
+            f"{run.start_seconds:.0f}",
+        ]
+        for name, run in training.runs.items()
+    ]
+    headers = "Ops", "Samples/s", "Data wait", "Peak GiB", "Largest batch", "Warm-up s"
+    return [f"Training flashbev_r101: {training.setting}.", _table(rows, headers)]
+
+
+def _scale_parts(scale: ScaleResult) -> list[str]:
+    rows = [[name, f"{cost.seconds:.2f}", f"{cost.peak_mib:,.0f}"] for name, cost in scale.costs.items()]
+    return [
+        f"At shares of nuScenes' size. The scores differ from the devkit's by {scale.difference:.1e}.\n"
+        f"A worker's private memory is {scale.worker_mib['early']:.1f} MiB early in an epoch, "
+        f"and {scale.worker_mib['end']:.1f} MiB at its end.",
+        _table(rows, ("Work", "Seconds", "Peak MiB")),
     ]
 
 

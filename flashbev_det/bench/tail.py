@@ -20,7 +20,7 @@ from flashbev_det.bench.measure import Measurement, measure
 from flashbev_det.deploy.frame import capture
 from flashbev_det.geometry.batch import Detections
 from flashbev_det.models import SparseHead
-from flashbev_det.models.heads.center import GROUP_SIZES, CenterHead
+from flashbev_det.models.heads.center import CenterHead
 from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_ops import BEVGrid
 from flashbev_ops.branches.tensorized import take_listed
@@ -105,8 +105,11 @@ def tail_inputs(device: torch.device) -> tuple[SparseHead, Tensor, Tensor]:
 
 def make_busy(head: CenterHead, rows: Tensor) -> None:
     """Move an untrained head's biases until it finds car-sized boxes, as many as in a crowded frame."""
-    logits = head.heat.infer(rows, None, "tensorized")[0, 0].split(GROUP_SIZES, dim=-1)
-    biases, cutoff = head.heat.bias.data[0].split(GROUP_SIZES), torch.tensor(head.score_threshold).logit()
+    logits = head.heat.infer(rows, None, "tensorized")[0, 0].split(head.group_sizes, dim=-1)
+    biases, cutoff = (
+        head.heat.bias.data[0].split(head.group_sizes),
+        torch.tensor(head.score_threshold).logit(),
+    )
     for group, bias, survivors in zip(logits, biases, _SURVIVORS, strict=True):
         bias += cutoff - group.flatten().topk(survivors + 1).values[-2:].mean()
     head.box.bias.data[:, 3:7] = torch.tensor([1.5, 0.7, 0.5, 1.0])

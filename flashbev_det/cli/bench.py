@@ -1,8 +1,10 @@
 """`flashbev bench`."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -12,12 +14,16 @@ from flashbev_det.bench.centerpoint import run_centerpoint
 from flashbev_det.bench.frame import run_frame
 from flashbev_det.bench.lidar import run_lidar
 from flashbev_det.bench.report import Benchmark, describe_system, format_benchmark, write_benchmark
+from flashbev_det.bench.scale import run_scale
 from flashbev_det.bench.tail import run_tail
+from flashbev_det.bench.training import run_training
 from flashbev_det.bench.view import run_case, run_yardsticks
 from flashbev_det.cli.program import Config, experiment_config, run
 from flashbev_det.errors import parse_settings, require
 
-_CHOICES = (*EXPERIMENTS, "yardsticks", "tail", "frame", "centerpoint", "lidar")
+_USUAL = (*EXPERIMENTS, "yardsticks", "tail", "frame", "centerpoint", "lidar")
+_CHOICES = (*_USUAL, "training", "scale")
+_GPU_ONLY = ("tail", "frame", "lidar", "training")
 
 
 @dataclass
@@ -25,6 +31,7 @@ class BenchSettings:
     device: str
     experiments: list[str] | None
     repeats: int | None
+    root: str | None
 
     def __post_init__(self) -> None:
         require(
@@ -40,8 +47,8 @@ def bench(config: Config, output_dir: Path) -> None:
     settings = parse_settings(BenchSettings, config, "")
     on_gpu = settings.device != "cpu" and torch.cuda.is_available()
     device, repeats = torch.device("cuda" if on_gpu else "cpu"), settings.repeats or (50 if on_gpu else 5)
-    names = settings.experiments or (_CHOICES if on_gpu else ["paper"])
-    require(on_gpu or not {"tail", "frame", "lidar"} & set(names), "tail, frame and lidar need a CUDA GPU")
+    names = settings.experiments or (_USUAL if on_gpu else ["paper"])
+    require(on_gpu or not set(_GPU_ONLY) & set(names), f"{', '.join(_GPU_ONLY)} need a CUDA GPU")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the profiler announces each start and stop.
     torch.manual_seed(0)
     experiments = {
@@ -49,16 +56,21 @@ def bench(config: Config, output_dir: Path) -> None:
         for name, cases in EXPERIMENTS.items()
         if name in names
     }
-    yardsticks = run_yardsticks(device, repeats) if "yardsticks" in names else None
-    frame = run_frame(experiment_config("flashbev_r101"), device, repeats) if "frame" in names else None
-    centerpoint = run_centerpoint(device, repeats) if "centerpoint" in names else None
-    lidar = run_lidar(experiment_config("voxelnext"), device, repeats) if "lidar" in names else None
-    # Last, because it ends by counting launches, and the profiler slows every launch after that.
-    tail = run_tail(device, repeats) if "tail" in names else None
-    benchmark = Benchmark(
-        describe_system(device), repeats, experiments, yardsticks, tail, frame, centerpoint, lidar
-    )
+    others: dict[str, Callable[[], Any]] = {
+        "yardsticks": lambda: run_yardsticks(device, repeats),
+        "frame": lambda: run_frame(experiment_config("flashbev_r101"), device, repeats),
+        "centerpoint": lambda: run_centerpoint(device, repeats),
+        "lidar": lambda: run_lidar(experiment_config("voxelnext"), device, repeats),
+        "training": lambda: run_training(experiment_config("flashbev_r101"), settings.root, repeats),
+        "scale": lambda: run_scale(experiment_config("flashbev_r101")["data"]),
+        # Last, because it ends by counting launches, and the profiler slows every launch after that.
+        "tail": lambda: run_tail(device, repeats),
+    }
+    benchmark = Benchmark(describe_system(device), repeats, experiments)
     write_benchmark(output_dir, benchmark)
+    for name in filter(names.__contains__, others):  # Each is saved at once, since a later one may fail.
+        benchmark = replace(benchmark, **{name: others[name]()})
+        write_benchmark(output_dir, benchmark)
     print(f"{format_benchmark(benchmark)}\nOutputs: {output_dir}")
 
 

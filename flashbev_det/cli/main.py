@@ -10,6 +10,7 @@ VERBS = {
     "eval": "evaluate a checkpoint, and write its submission file",
     "score": "score any detector's submission file",
     "convert": "import a published SimpleBEV or VoxelNeXt checkpoint",
+    "check": "list a dataset's missing and undecodable files",
     "generate": "write a synthetic dataset in nuScenes format",
     "bench": "check and time the fused ops",
 }

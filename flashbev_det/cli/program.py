@@ -15,25 +15,34 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from flashbev_det.errors import UserError, require
+from flashbev_det.ranks import is_first_process
 
 Config = dict[str, Any]
 
 START_KEYS = ("resume", "init_from", "trusted_targets")  # Of `train`, and not stored with its settings.
-_PATH_KEYS = ("output_dir", "data.root", "checkpoint", "results", "resume", "init_from", "source")
+_PATH_KEYS = ("output_dir", "data.root", "checkpoint", "results", "resume", "init_from", "source", "root")
 
 
 def run(verb: str, task: Callable[[Config, Path], None]) -> None:
     """Call `task` with the verb's resolved config and its output folder."""
+    is_helper = verb in ("train", "eval") and not is_first_process()
 
     @hydra.main("pkg://flashbev_det.configs", verb, version_base="1.3")
     @_short_errors(verb)
     def main(config: DictConfig) -> None:
         resolved = cast(Config, OmegaConf.to_container(config, resolve=True))
-        del resolved["output_dir"]  # Hydra has made it, with a folder inside for each job of a sweep.
-        task(resolved, Path(HydraConfig.get().runtime.output_dir))
+        # Hydra has made the folder, with one inside for each job of a sweep.
+        asked, made = resolved.pop("output_dir"), HydraConfig.get().runtime.output_dir
+        task(resolved, Path(str(asked) if is_helper else made))
 
     sweep = {"-m", "--multirun"} & set(sys.argv)
     sys.argv[1:] = [_quote_path(argument, bool(sweep)) for argument in sys.argv[1:]]
+    # `+trainer.NAME=` must go on working when NAME joins the listed ones.
+    sys.argv[1:] = [
+        f"+{argument}" if argument.startswith("+trainer.") else argument for argument in sys.argv[1:]
+    ]
+    if is_helper:  # It writes nothing, and by its own clock would make a folder of another name.
+        sys.argv += ["hydra/job_logging=disabled", "hydra.run.dir=."]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves its own exceptions to us.
     with _short_errors(verb):
         main()
@@ -69,7 +78,7 @@ def with_overrides(stored: Config, config: Config) -> Config:
     """`stored`, but with the values that `config` has for the keys named on the command line."""
     merged, given = OmegaConf.create(stored), OmegaConf.create(config)
     for key in overridden_keys():
-        if key.split(".")[0] in stored:
+        if key.split(".")[0] in config:  # Also a key that is newer than `stored`.
             OmegaConf.update(merged, key, OmegaConf.select(given, key), merge=False)
     return cast(Config, OmegaConf.to_container(merged))
 

@@ -1,38 +1,41 @@
 """`flashbev score`."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from flashbev_det.cli.program import Config, required, run
-from flashbev_det.data.splits import open_dataset, select_split
+from flashbev_det.data.settings import SourceSettings
+from flashbev_det.data.splits import select_split
 from flashbev_det.errors import parse_settings, require
 from flashbev_det.metrics.report import build_report, format_report, write_report
 from flashbev_det.metrics.scoring import score_detections
 from flashbev_det.metrics.submission import read_submission
 
 
-@dataclass
-class _Data:
-    root: str
-    version: str | None
-    split: str | None
-
-
 def score(config: Config, output_dir: Path) -> None:
     path = Path(required(config, "results", "a submission file in the official format"))
     required(config, "data.root", "the nuScenes folder")
-    data = parse_settings(_Data, config["data"], "data")
-    split = select_split(open_dataset(data.root, data.version), data.split)
+    data = parse_settings(SourceSettings, config["data"], "data")
+    index = data.open()
+    split = select_split(index, data.split)
     require(len(split.annotations), f"the split {split.name} has no annotations to score against")
     tokens = split.keyframes.token
-    submission, others = read_submission(path, tokens)
+    submission, others = read_submission(path, tokens, split.classes)
     require(len(submission.samples) or not others, f"{path} has no sample of {split.name}: check data.split")
+    # Tables that are an excerpt, as v1.0-mini is, lack most samples of a file for the whole dataset.
+    unknown = sorted(set(others) - set(index.keyframes.token.tolist()))
+    require(
+        not unknown or len(tokens) == len(submission.samples) <= len(unknown),
+        f"{path} has sample tokens that {index.root / index.version} does not know ({len(unknown)}, such as "
+        f"{' '.join(unknown[:1])}): remove them, or check data.root and data.version",
+    )
 
     samples = submission.samples if len(submission.samples) else np.arange(len(tokens))
     scores = score_detections(submission.boxes, split.ground_truth(), samples)
-    ignored = [f"{others} samples of the file are not in {split.name}, and are left out."] if others else []
+    ignored = (
+        [f"{len(others)} samples of the file are not in {split.name}, and are left out."] if others else []
+    )
     report = build_report(
         {**scores, "meta": submission.meta, "samples": len(samples)},
         split=split.name,

@@ -3,30 +3,65 @@
 import os
 import shutil
 from collections.abc import Callable
+from dataclasses import fields, is_dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from filelock import FileLock
 
 from flashbev_det.errors import UserError
 
 
-def cached_folder(name: str, build: Callable[[Path], None]) -> Path:
-    """The folder `name`, which `build` fills unless it exists. So a name must tell all that it depends on.
+class CacheError(UserError):
+    """The cache cannot be written."""
+
+
+def cached_folder(family: str, state: str, build: Callable[[Path], None]) -> Path:
+    """A folder that `build` fills, unless it has for this `state`. It replaces the `family`'s earlier one.
 
     Of processes that start together, one builds and the others wait. None ever sees half a folder.
     """
-    root = Path(os.environ.get("FLASHBEV_CACHE") or "~/.cache/flashbev-det").expanduser()
-    folder, partial = root / name, root / f"{name}.partial"
-    if folder.is_dir():
-        return folder
+    parent = Path(os.environ.get("FLASHBEV_CACHE") or "~/.cache/flashbev-det").expanduser() / family
+    folder, partial = parent / state, parent / "partial"
     try:
-        root.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / f"{name}.lock"):
+        if folder.is_dir():
+            return folder
+        parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(parent / "lock"):
             if not folder.is_dir():
-                shutil.rmtree(partial, ignore_errors=True)  # Of a process that was killed.
-                partial.mkdir()
+                for outdated in filter(Path.is_dir, parent.iterdir()):  # Also that of a killed process.
+                    shutil.rmtree(outdated, ignore_errors=True)
+                partial.mkdir(exist_ok=True)
                 build(partial)
                 partial.rename(folder)
     except OSError as error:
-        raise UserError(f"{error}; set FLASHBEV_CACHE to a writable folder with room") from error
+        shutil.rmtree(partial, ignore_errors=True)
+        raise CacheError(
+            f"the cache cannot be written ({error}): set FLASHBEV_CACHE to another folder"
+        ) from error
     return folder
+
+
+def save_arrays(folder: Path, table: Any) -> None:
+    """A dataclass of arrays and of such dataclasses, as files and folders."""
+    folder.mkdir(exist_ok=True)
+    for field in fields(table):
+        if is_dataclass(value := getattr(table, field.name)):
+            save_arrays(folder / field.name, value)
+        else:
+            np.save(folder / f"{field.name}.npy", value, allow_pickle=False)
+
+
+def load_arrays(folder: Path, schema: Any) -> Any:
+    """The reverse, read-only and memory-mapped."""
+
+    def load(path: Path, kind: Any) -> Any:
+        if kind is np.ndarray:
+            return np.asarray(np.load(path.with_suffix(".npy"), mmap_mode="r"))
+        return kind(*[load(path / field.name, field.type) for field in fields(kind)])
+
+    try:
+        return load(folder, schema)
+    except (OSError, ValueError, EOFError) as error:
+        raise UserError(f"the cache {folder} is damaged: delete it, and it is built again") from error

@@ -56,7 +56,9 @@ def open_image(path: Path, source: tuple[int, int]) -> Iterator[Image.Image]:
             )
             yield image
     except (OSError, Image.DecompressionBombError) as error:
-        raise UserError(f"the image {path} cannot be read: {error}") from error
+        raise UserError(
+            f"the image {path} cannot be read ({error}); flashbev check lists such files"
+        ) from error
 
 
 def _resizing(source: tuple[int, int], resized: np.ndarray) -> np.ndarray:

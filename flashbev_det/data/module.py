@@ -7,9 +7,10 @@ from torch.utils.data import DataLoader, Dataset, Subset
 
 from flashbev_det.data.balance import balanced_samples
 from flashbev_det.data.datasets import DATASETS, SplitDataset, collate
-from flashbev_det.data.index import Index
+from flashbev_det.data.root import Index
 from flashbev_det.data.settings import DataSettings, LidarSettings
-from flashbev_det.data.splits import VERSIONS, select_split
+from flashbev_det.data.splits import select_split
+from flashbev_det.data.workers import start_worker
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Batch
 from flashbev_ops import BEVGrid
@@ -26,30 +27,33 @@ class NuScenesData(LightningDataModule):
         self.settings, self.seed = settings, seed
         sweeps = settings.sweeps if isinstance(settings, LidarSettings) else 0
 
-        def dataset(name: str | None, augment: bool) -> SplitDataset:
+        def dataset(name: str | list[str] | None, augment: bool) -> SplitDataset:
             split = select_split(index, name, images=not sweeps, sweeps=sweeps)
             return DATASETS[settings.pipeline](split, settings, grid, augment=augment)
 
         self.val = dataset(settings.split, augment=False)
         require(
-            self.val.has_boxes or self.val.split.name != "test",
+            self.val.has_boxes or not self.val.split.is_unlabelled,
             "the test split has no public annotations, and this model gives no boxes to submit",
         )
         if seed is not None:
             require(len(index.annotations), f"{index.root / index.version} has no annotations to train on")
-            self.train = dataset(settings.train_split or VERSIONS[index.version][0], settings.augment)
+            self.train = dataset(settings.train_split or index.default_splits[0], settings.augment)
 
     def train_dataloader(self) -> DataLoader[Batch]:
         epoch: Dataset[Batch] = self.train
         if self.settings.balance:
-            samples = balanced_samples(self.train.split.annotations.boxes, np.random.default_rng(self.seed))
+            split = self.train.split
+            samples = balanced_samples(
+                split.annotations.boxes, len(split.classes.names), np.random.default_rng(self.seed)
+            )
             epoch = Subset(self.train, samples.tolist())
-        return self._loader(epoch, training=True)
+        return self.loader(epoch, training=True)
 
     def val_dataloader(self) -> DataLoader[Batch]:
-        return self._loader(self.val, training=False)
+        return self.loader(self.val, training=False)
 
-    def _loader(self, dataset: Dataset[Batch], *, training: bool) -> DataLoader[Batch]:
+    def loader(self, dataset: Dataset[Batch], *, training: bool) -> DataLoader[Batch]:
         settings = self.settings
         return DataLoader(
             dataset,
@@ -58,5 +62,6 @@ class NuScenesData(LightningDataModule):
             num_workers=settings.num_workers,
             persistent_workers=training and settings.num_workers > 0,
             collate_fn=collate,
+            worker_init_fn=start_worker,
             pin_memory=torch.cuda.is_available(),
         )

@@ -12,7 +12,6 @@ import torch
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from flashbev_det.classes import CLASSES
 from flashbev_det.data.cache import cached_folder
 from flashbev_det.geometry.boxes import Cuboids
 from flashbev_ops import rotated_iou
@@ -34,14 +33,14 @@ class ObjectBank:
     """The objects of `samples` clouds, cut out once and kept in the cache under a hash of `sources`."""
 
     def __init__(
-        self, cloud: Callable[[int], LabelledCloud], samples: int, sources: object, workers: int
+        self, cloud: Callable[[int], LabelledCloud], samples: int, classes: int, sources: object, workers: int
     ) -> None:
-        name = f"objects-{_VERSION}-{joblib.hash(sources, coerce_mmap=True)}"
-        self.folder = cached_folder(name, partial(_write_bank, cloud, samples, workers))
+        family = f"objects-{_VERSION}-{joblib.hash(sources)}"  # Not a state: runs may use several at once.
+        self.folder = cached_folder(family, "bank", partial(_write_bank, cloud, samples, workers))
         with np.load(self.folder / "objects.npz") as objects:
             self.boxes, self.classes = objects["boxes"], objects["classes"]
             self.starts = np.cumsum([0, *objects["sizes"]])
-        self.by_class = [np.flatnonzero(self.classes == label) for label in range(len(CLASSES))]
+        self.by_class = [np.flatnonzero(self.classes == label) for label in range(classes)]
 
     @cached_property
     def points(self) -> np.ndarray:
@@ -50,7 +49,7 @@ class ObjectBank:
 
     def paste(self, cloud: LabelledCloud, wanted: int, rng: np.random.Generator) -> LabelledCloud:
         """Draw what each class lacks of `wanted`, and add those that overlap nothing, seen from above."""
-        lacking = wanted - np.bincount(cloud.classes, minlength=len(CLASSES))
+        lacking = wanted - np.bincount(cloud.classes, minlength=len(self.by_class))
         drawn = np.concatenate(
             [
                 rng.choice(objects, np.clip(count, 0, len(objects)), replace=False)

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from flashbev_det.classes import parse_classes
+from flashbev_det.data.root import Index, open_dataset
 from flashbev_det.errors import parse_settings, require
 
 
@@ -49,18 +51,44 @@ class LidarAugmentation(WorldAugmentation):
 
 
 @dataclass(kw_only=True)
-class DataSettings:
-    pipeline: str = "camera"
+class SourceSettings:
+    """Which data, whatever is done with it."""
+
     root: str
     version: str | None
-    train_split: str | None
-    split: str | None
+    split: Any = None
+    classes: Any = None
+    cameras: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        self.split = _split("split", self.split)
+        parse_classes(self.classes)
+
+    def open(self, preferred: str | None = None) -> Index:
+        classes = parse_classes(self.classes)
+        return open_dataset(self.root, self.version, preferred, cameras=self.cameras, classes=classes)
+
+
+def _split(key: str, value: object) -> str | list[str] | None:
+    """Hydra makes a number of a name such as 2024."""
+    require(not isinstance(value, dict) and value != [], f"data.{key} must be a split's name, or list scenes")
+    if isinstance(value, list):
+        return list(map(str, value))
+    return None if value is None else str(value)
+
+
+@dataclass(kw_only=True)
+class DataSettings(SourceSettings):
+    pipeline: str = "camera"
+    train_split: Any
     batch_size: int
     num_workers: int
     balance: bool = False
     augment: bool
 
     def __post_init__(self) -> None:
+        super().__post_init__()
+        self.train_split = _split("train_split", self.train_split)
         require(self.batch_size >= 1, f"data.batch_size must be at least 1, not {self.batch_size}")
         require(self.num_workers >= 0, f"data.num_workers must be at least 0, not {self.num_workers}")
 

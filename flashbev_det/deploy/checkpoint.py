@@ -6,6 +6,7 @@ A checkpoint is Lightning's dictionary, plus `flashbev`: {"format": FORMAT, "con
 
 import json
 import logging
+import os
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -18,6 +19,7 @@ from hydra.utils import instantiate
 from torch import Tensor, nn
 
 from flashbev_det import models
+from flashbev_det.classes import parse_classes
 from flashbev_det.errors import UserError, require
 from flashbev_det.selective import Plan
 
@@ -44,7 +46,7 @@ class Checkpoint:
                 target in (*_OWN_TARGETS, *trusted_targets),
                 f"{self.path} wants to run {target}; if that is your code, add trusted_targets=[{target}]",
             )
-        model = build_model(self.config["model"], pretrained=False)
+        model = build_model(self.config["model"], self.config["data"].get("classes"), pretrained=False)
         self.load_into(model)
         if self.plan not in (None, _plan(model)):
             log.warning(
@@ -79,10 +81,27 @@ def stamp(config: dict[str, Any], model: models.Model) -> dict[str, Any]:
 
 def write_weights(path: Path, model: models.Model, config: dict[str, Any]) -> None:
     """A checkpoint without a run to resume."""
-    content = {"state_dict": model.state_dict(prefix="model."), "global_step": 0, **stamp(config, model)}
-    path.parent.mkdir(exist_ok=True)
-    torch.save(content, partial := path.with_suffix(".partial"))
-    partial.replace(path)
+    save_atomically(
+        path, {"state_dict": model.state_dict(prefix="model."), "global_step": 0, **stamp(config, model)}
+    )
+
+
+def save_atomically(path: Path, content: dict[str, Any]) -> None:
+    """`path` keeps its old content until the new one is on the disk, whole."""
+    partial = path.with_suffix(".partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with partial.open("wb") as file:
+            torch.save(content, file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:  # torch turns a failed write into the latter.
+        raise UserError(
+            f"{path} cannot be written, and is left as it was: {error.__context__ or error}"
+        ) from error
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def check_pipeline(model: models.Model, pipeline: str) -> None:
@@ -112,7 +131,8 @@ def read_checkpoint(file: str) -> Checkpoint:
     try:
         version = content["flashbev"]["format"]
         require(
-            version == FORMAT, f"{path} has checkpoint format {version}; this release reads format {FORMAT}"
+            version == FORMAT,
+            f"{path} has checkpoint format {version}; this release reads {FORMAT}: upgrade flashbev-det",
         )
         config = {**content["flashbev"]["config"]}
         config.update({section: {**config[section]} for section in ("model", "data")})
@@ -129,12 +149,18 @@ def read_checkpoint(file: str) -> Checkpoint:
         ) from error
 
 
-def build_model(config: Mapping[str, Any], *, pretrained: bool = True) -> models.Model:
-    """Instantiate the resolved `model` config. Without `pretrained`, nothing is downloaded."""
+def build_model(
+    config: Mapping[str, Any], classes: object = None, *, pretrained: bool = True
+) -> models.Model:
+    """Instantiate a resolved `model` config for `data.classes`. Only `pretrained` downloads anything."""
     # `grid` and `channels` only feed the parts, through interpolation.
     arguments = {key: value for key, value in config.items() if key not in ("grid", "channels")}
     if not pretrained and "pretrained" in arguments.get("encoder", {}):
         arguments["encoder"] = {**arguments["encoder"], "pretrained": False}
+    if classes is not None and "head" in arguments:
+        parse_classes(classes)  # Now, so that Hydra sees nothing but names.
+        groups = {"_target_": "flashbev_det.classes.parse_classes", "value": classes}
+        arguments["head"] = {**arguments["head"], "classes": groups}
     try:
         model = instantiate(arguments, _convert_="all")
     except InstantiationException as error:

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from flashbev_det.classes import Classes
 from flashbev_det.geometry.frames import headings, rotate, transform, yaw_matrices
 
 AnyRows = TypeVar("AnyRows", bound="Rows")
@@ -70,7 +71,7 @@ class WorldBoxes(Rows):
 
     sample: np.ndarray  # (M,) positions in a list of sample tokens
     cuboids: Cuboids
-    label: np.ndarray  # (M,) in CLASSES; -1 for an annotation of no detection class
+    label: np.ndarray  # (M,) in the classes' names; -1 for an annotation of no detection class
     attribute: np.ndarray  # (M,) in ATTRIBUTES
     score: np.ndarray  # (M,); 1 for annotations
     points: np.ndarray  # (M,) LiDAR and radar points inside; -1 if unknown
@@ -84,3 +85,4 @@ class GroundTruth:
     global_from_ego: np.ndarray  # (S, 4, 4), at the LiDAR's time
     boxes: WorldBoxes  # by sample
     is_rack: np.ndarray  # (M,): which of the boxes are bicycle racks
+    classes: Classes

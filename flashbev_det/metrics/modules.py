@@ -61,6 +61,21 @@ class VehicleIoU(_BySample):
         }
 
 
+class ActiveCentres(_BySample):
+    """The share of the objects whose centre cell the head looked at."""
+
+    def __init__(self) -> None:
+        super().__init__("objects")
+
+    def update(self, samples: Tensor, active: Tensor, used: Tensor) -> None:
+        """For boxes (B, M), of which the `used` count."""
+        self._append(samples=samples, objects=torch.stack([active & used, used], 1).sum(2))
+
+    def compute(self) -> float:
+        active, objects = self._rows("objects")[1].sum(0).tolist()
+        return active / objects if objects else np.nan
+
+
 class DetectionScore(_BySample):
     """mAP, NDS and the five errors, over the samples that it has seen.
 
@@ -90,5 +105,7 @@ class DetectionScore(_BySample):
         samples, boxes, scores, classes = self._rows(*Detections._fields)
         used = classes >= 0
         owner = samples[used.nonzero()[0]]
-        world = to_world(owner, boxes[used], scores[used], classes[used], self.global_from_grid)
+        world = to_world(
+            owner, boxes[used], scores[used], classes[used], self.global_from_grid, self.truth.classes
+        )
         return Submission(samples, world, submission_meta(self.sensor))

@@ -1,6 +1,8 @@
 """The nuScenes detection protocol on flat arrays. It equals the devkit in every figure, ties included."""
 
+import copy
 import time
+import warnings
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,6 @@ from nuscenes.eval.common.config import config_factory
 from nuscenes.eval.detection.data_classes import DetectionMetrics
 from scipy.spatial import KDTree
 
-from flashbev_det.classes import CLASSES
 from flashbev_det.geometry.boxes import GroundTruth, WorldBoxes
 from flashbev_det.geometry.frames import headings
 
@@ -16,6 +17,7 @@ PROTOCOL = config_factory("detection_cvpr_2019")
 ERRORS = ("trans_err", "scale_err", "orient_err", "vel_err", "attr_err")
 
 _UNDEFINED = {"traffic_cone": ("orient_err", "vel_err", "attr_err"), "barrier": ("vel_err", "attr_err")}
+_OTHER_RANGE = 50  # Metres, for a class that nuScenes lacks.
 _RECALLS = np.linspace(0, 1, 101)
 _FIRST_RECALL = round(100 * PROTOCOL.min_recall) + 1
 
@@ -26,12 +28,17 @@ def score_detections(detections: WorldBoxes, truth: GroundTruth, samples: np.nda
     Of two detections with one score, the later is matched first.
     """
     start = time.perf_counter()
-    labels, found = _scored(truth.boxes, truth, samples), _scored(detections, truth, samples)
-    metrics, counts = DetectionMetrics(PROTOCOL), {}
-    for name in PROTOCOL.class_names:
-        wanted = labels[labels.label == CLASSES.index(name)]
-        own = np.flatnonzero(found.label == CLASSES.index(name))
-        ranked = found[own[np.argsort(found.score[own], kind="stable")[::-1]]]
+    names, protocol = truth.classes.names, copy.copy(PROTOCOL)
+    ranges = PROTOCOL.class_range | {name: _OTHER_RANGE for name in names if name not in PROTOCOL.class_range}
+    protocol.class_range = {name: reach for name, reach in ranges.items() if name in names}
+    protocol.class_names = list(protocol.class_range)
+    reach = np.array([ranges[name] for name in names])
+    labels, found = [_scored(boxes, truth, samples, reach) for boxes in (truth.boxes, detections)]
+    metrics, counts = DetectionMetrics(protocol), {}
+    for name in protocol.class_names:
+        wanted = truth.boxes[labels & (truth.boxes.label == names.index(name))]
+        own = np.flatnonzero(found & (detections.label == names.index(name)))
+        ranked = detections[own[np.argsort(detections.score[own], kind="stable")[::-1]]]
         counts[name] = len(wanted)
         pairs = _near_pairs(ranked, wanted, max(PROTOCOL.dist_ths))
         for threshold in PROTOCOL.dist_ths:
@@ -41,26 +48,26 @@ def score_detections(detections: WorldBoxes, truth: GroundTruth, samples: np.nda
                 for error, value in _mean_errors(name, ranked, wanted, match).items():
                     metrics.add_label_tp(name, error, np.nan if error in _UNDEFINED.get(name, ()) else value)
     metrics.add_runtime(time.perf_counter() - start)
-    return {**metrics.serialize(), "label_counts": counts}
+    with warnings.catch_warnings():  # An error may be undefined for every one of a user's classes.
+        warnings.simplefilter("ignore", RuntimeWarning)
+        return {**metrics.serialize(), "label_counts": counts}
 
 
-def _scored(boxes: WorldBoxes, truth: GroundTruth, samples: np.ndarray) -> WorldBoxes:
-    """Those of a detection class, within its range, not known to be without points, and not in a rack."""
+def _scored(boxes: WorldBoxes, truth: GroundTruth, samples: np.ndarray, reach: np.ndarray) -> np.ndarray:
+    """Which are of a class, within its `reach`, not known to be without points, and not cycles in a rack."""
     centre = boxes.cuboids.centre
     offset = centre[:, :2] - truth.global_from_ego[boxes.sample, :2, 3]
-    reach = np.array([PROTOCOL.class_range[name] for name in CLASSES])[boxes.label]
-    keep = (boxes.label >= 0) & (np.linalg.norm(offset, axis=1) < reach) & (boxes.points != 0)
+    keep = (boxes.label >= 0) & (np.linalg.norm(offset, axis=1) < reach[boxes.label]) & (boxes.points != 0)
     keep &= np.isin(boxes.sample, samples)
 
     racks = truth.boxes[truth.is_rack]
-    cycles = np.flatnonzero(
-        keep & np.isin(boxes.label, [CLASSES.index("bicycle"), CLASSES.index("motorcycle")])
-    )
-    cycle_samples = boxes.sample[cycles]
-    for sample in np.unique(racks.sample):
-        rows = cycles[cycle_samples == sample]
-        keep[rows] = ~racks.cuboids[racks.sample == sample].contain(centre[rows]).any(0)
-    return boxes[keep]
+    cycles = np.flatnonzero(keep & np.isin(truth.classes.names, ["bicycle", "motorcycle"])[boxes.label])
+    cycles = cycles[np.argsort(boxes.sample[cycles])]
+    starts = np.searchsorted(boxes.sample[cycles], np.arange(len(truth.tokens) + 1))
+    for rack, sample in enumerate(racks.sample.tolist()):
+        rows = cycles[starts[sample] : starts[sample + 1]]
+        keep[rows] &= ~racks.cuboids[rack : rack + 1].contain(centre[rows])[0]
+    return keep
 
 
 def _near_pairs(

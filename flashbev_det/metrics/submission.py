@@ -1,28 +1,48 @@
-"""The official submission format."""
+"""The official submission format. A full one has three million boxes, so it is handled a sample at a time."""
 
-import json
 from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from flashbev_det.classes import ATTRIBUTES, CLASSES, MOVING_SPEED, USUAL_ATTRIBUTES
+from flashbev_det.classes import ATTRIBUTES, MOVING_SPEED, NUSCENES, USUAL_ATTRIBUTES, Classes
 from flashbev_det.errors import UserError, require
 from flashbev_det.geometry.boxes import Cuboids, WorldBoxes
 from flashbev_det.geometry.frames import quaternions, rotation_matrices
+from flashbev_det.jsonfile import read_json
 from flashbev_det.metrics.scoring import PROTOCOL
-
-_ATTRIBUTE_BY_MOTION = np.array(
-    [[ATTRIBUTES.index(name) for name in USUAL_ATTRIBUTES[cls]] for cls in CLASSES]
-)
 
 
 @dataclass(frozen=True)
 class Submission:
     samples: np.ndarray  # (S,): the split's samples that it covers, with or without boxes
-    boxes: WorldBoxes
+    boxes: WorldBoxes  # by sample
     meta: dict[str, Any]
+
+
+class _Box(msgspec.Struct, gc=False, kw_only=True):
+    sample_token: str | None = None
+    translation: tuple[float | None, float | None, float | None]
+    size: tuple[float | None, float | None, float | None]
+    rotation: tuple[float | None, float | None, float | None, float | None]
+    velocity: tuple[float | None, float | None]
+    detection_name: str
+    detection_score: float | None
+    attribute_name: str
+    num_pts: float | None = None
+
+
+class _File(msgspec.Struct):
+    results: dict[str, msgspec.Raw]
+    meta: Any = {}
+
+
+_BOXES = msgspec.json.Decoder(list[_Box], strict=False)
+_NUMBERS = {"translation": 3, "size": 3, "rotation": 4, "velocity": 2}
 
 
 def submission_meta(sensor: str) -> dict[str, Any]:
@@ -31,16 +51,24 @@ def submission_meta(sensor: str) -> dict[str, Any]:
 
 
 def to_world(
-    sample: np.ndarray, boxes: np.ndarray, score: np.ndarray, label: np.ndarray, global_from_grid: np.ndarray
+    sample: np.ndarray,
+    boxes: np.ndarray,
+    score: np.ndarray,
+    label: np.ndarray,
+    global_from_grid: np.ndarray,
+    classes: Classes = NUSCENES,
 ) -> WorldBoxes:
     """Move flat boxes (M, 9) from their samples' own frames to the global one. Speed sets the attribute."""
     cuboids = Cuboids.from_flat(boxes.astype(float)).moved(global_from_grid[sample])
     moving = np.linalg.norm(cuboids.velocity[:, :2], axis=1) > MOVING_SPEED
-    attribute = _ATTRIBUTE_BY_MOTION[label, moving.astype(int)]
+    usual = [list(map(ATTRIBUTES.index, USUAL_ATTRIBUTES.get(name, ("", "")))) for name in classes.names]
+    attribute = np.array(usual)[label, moving.astype(int)]
     return WorldBoxes(sample, cuboids, label, attribute, score.astype(float), np.full(len(sample), -1))
 
 
-def write_submission(path: Path, submission: Submission, tokens: np.ndarray) -> None:
+def write_submission(
+    path: Path, submission: Submission, tokens: np.ndarray, classes: Classes = NUSCENES
+) -> None:
     boxes, cuboids = submission.boxes, submission.boxes.cuboids
     columns = {
         "sample_token": tokens.astype(object)[boxes.sample],
@@ -48,89 +76,75 @@ def write_submission(path: Path, submission: Submission, tokens: np.ndarray) -> 
         "size": cuboids.size[:, [1, 0, 2]],
         "rotation": quaternions(cuboids.axes),
         "velocity": cuboids.velocity[:, :2],
-        "detection_name": np.array(CLASSES, dtype=object)[boxes.label],
+        "detection_name": np.array(classes.names, dtype=object)[boxes.label],
         "detection_score": boxes.score,
         "attribute_name": np.array(ATTRIBUTES, dtype=object)[boxes.attribute],
     }
-    results: dict[str, list[dict[str, Any]]] = {token: [] for token in tokens[submission.samples].tolist()}
-    for row in zip(*(column.tolist() for column in columns.values()), strict=True):
-        results[row[0]].append(dict(zip(columns, row, strict=True)))
-    path.write_text(json.dumps({"meta": submission.meta, "results": results}))
+    starts, results = np.searchsorted(boxes.sample, np.arange(len(tokens) + 1)), {}
+    for sample in submission.samples.tolist():
+        own = [column[starts[sample] : starts[sample + 1]].tolist() for column in columns.values()]
+        listed = [dict(zip(columns, row, strict=True)) for row in zip(*own, strict=True)]
+        results[str(tokens[sample])] = msgspec.Raw(msgspec.json.encode(listed))
+    path.write_bytes(msgspec.json.encode({"meta": submission.meta, "results": results}))
 
 
-def read_submission(path: Path, tokens: np.ndarray) -> tuple[Submission, int]:
-    """The part of a file that is about `tokens`, and how many other samples it has."""
+def read_submission(
+    path: Path, tokens: np.ndarray, classes: Classes = NUSCENES
+) -> tuple[Submission, list[str]]:
+    """The part of a file that is about `tokens`, and its other samples' tokens."""
     require(path.is_file(), f"results: {path} is not a file")
     try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}") from error
-    require(
-        isinstance(content, dict) and isinstance(content.get("results"), dict),
-        f'{path} is not a nuScenes submission, which maps sample tokens to boxes under "results"',
-    )
+        content = read_json(path, _File)
+    except msgspec.ValidationError as error:
+        raise UserError(
+            f'{path} is not a nuScenes submission, which maps sample tokens to boxes under "results"'
+        ) from error
     row_of = {token: row for row, token in enumerate(tokens.tolist())}
-    results = {token: boxes for token, boxes in content["results"].items() if token in row_of}
-    limit = PROTOCOL.max_boxes_per_sample
-    for token, boxes in results.items():
-        require(isinstance(boxes, list), f"{path}: sample {token} must have a list of boxes")
-        require(len(boxes) <= limit, f"{path}: sample {token} has {len(boxes)} boxes; the limit is {limit}")
-    samples = np.array([row_of[token] for token in results], dtype=int)
-    try:
-        world_boxes = _parse_boxes(results, samples)
-    except ValueError:
-        raise UserError(f"{path}: {_first_fault(results)}") from None
-    return Submission(samples, world_boxes, content.get("meta", {})), len(content["results"]) - len(results)
+    covered, others = [
+        [token for token in content.results if (token in row_of) == own] for own in (True, False)
+    ]
+    names = {"detection_name": classes.names, "attribute_name": ATTRIBUTES}
+    tables = [_parse_boxes(path, token, content.results[token], names) for token in covered]
+    meta, counts = content.meta, np.array([len(table) for table in tables], dtype=int)
+    del content  # Its text is most of the memory.
+    table = np.concatenate([np.empty((0, 16)), *tables])
+    del tables
 
-
-def _first_fault(results: dict[str, list[Any]]) -> str:
-    for token, boxes in results.items():
-        try:
-            _parse_boxes({token: boxes}, np.zeros(1, int))
-        except ValueError as error:
-            return f"a box of sample {token} {error}"
-    raise AssertionError("a file fails only if one of its samples does")
-
-
-def _parse_boxes(results: dict[str, list[Any]], samples: np.ndarray) -> WorldBoxes:
-    """Raises a ValueError whose text completes "a box ..."."""
-    boxes = [box for listed in results.values() for box in listed]
-    if not all(isinstance(box, dict) for box in boxes):
-        raise ValueError("is not an object")
-    if any(box.get("sample_token", token) != token for token, listed in results.items() for box in listed):
-        raise ValueError("has another sample's sample_token")
-    size, rotation = _numbers(boxes, "size", 3), _numbers(boxes, "rotation", 4)
-    if (size <= 0).any():
-        raise ValueError("has a size that is not positive")
-    if not np.linalg.norm(rotation, axis=1).all():
-        raise ValueError("has a rotation of zero length")
-    velocity = np.pad(_numbers(boxes, "velocity", 2), [(0, 0), (0, 1)])
-    return WorldBoxes(
-        sample=np.repeat(samples, np.array([len(listed) for listed in results.values()], dtype=int)),
-        cuboids=Cuboids(
-            _numbers(boxes, "translation", 3), size[:, [1, 0, 2]], rotation_matrices(rotation), velocity
-        ),
-        label=_positions(boxes, "detection_name", CLASSES),
-        attribute=_positions(boxes, "attribute_name", ATTRIBUTES),
-        score=_numbers(boxes, "detection_score"),
-        points=np.array([0 if box.get("num_pts") == 0 else -1 for box in boxes], dtype=int),
+    samples = np.array([row_of[token] for token in covered], dtype=int)
+    centre, size, rotation, velocity, score, whole = np.split(table, [3, 6, 10, 12, 13], axis=1)
+    cuboids = Cuboids(
+        centre, size[:, [1, 0, 2]], rotation_matrices(rotation), np.pad(velocity, [(0, 0), (0, 1)])
     )
+    label, attribute, points = whole.astype(int).T
+    boxes = WorldBoxes(samples.repeat(counts), cuboids, label, attribute, score[:, 0], points)
+    return Submission(samples, boxes, meta), others
 
 
-def _numbers(boxes: list[dict[str, Any]], field: str, *shape: int) -> np.ndarray:
+def _parse_boxes(path: Path, token: str, text: msgspec.Raw, names: dict[str, tuple[str, ...]]) -> np.ndarray:
+    """(M, 16): the `_NUMBERS`, the score, the positions in `names`, and 0 for a box without points or -1."""
     try:
-        values = np.array([box[field] for box in boxes], dtype=float) if boxes else np.empty((0, *shape))
-    except (KeyError, TypeError, ValueError, OverflowError):
-        values = None
-    if values is None or values.shape[1:] != shape:
-        raise ValueError(f"needs a {field} of {f'{shape[0]} numbers' if shape else 'one number'}")
-    if field != "velocity" and not np.isfinite(values).all():  # A velocity may be unknown.
-        raise ValueError(f"has a {field} that is not finite")
-    return values
+        boxes = _BOXES.decode(text)
+    except msgspec.ValidationError as error:
+        raise UserError(
+            f"{path}: sample {token} must have a list of boxes in the official format: {error}"
+        ) from error
+    limit, a_box = PROTOCOL.max_boxes_per_sample, f"{path}: a box of sample {token} has"
+    require(len(boxes) <= limit, f"{path}: sample {token} has {len(boxes)} boxes; the limit is {limit}")
+    require({box.sample_token for box in boxes} <= {token, None}, f"{a_box} another sample's sample_token")
 
-
-def _positions(boxes: list[dict[str, Any]], field: str, names: tuple[str, ...]) -> np.ndarray:
-    for box in boxes:
-        if box.get(field) not in names:
-            raise ValueError(f"has the {field} {box.get(field)!r}, which is none of {names}")
-    return np.array([names.index(box[field]) for box in boxes], dtype=int)
+    columns = {
+        field: np.array([*chain.from_iterable(map(attrgetter(field), boxes))], dtype=float).reshape(-1, width)
+        for field, width in _NUMBERS.items()
+    }
+    columns["detection_score"] = np.array([box.detection_score for box in boxes], dtype=float)
+    for field, values in columns.items():  # A velocity may be unknown.
+        require(field == "velocity" or np.isfinite(values).all(), f"{a_box} a {field} that is not finite")
+    require((columns["size"] > 0).all(), f"{a_box} a size that is not positive")
+    require(np.linalg.norm(columns["rotation"], axis=1).all(), f"{a_box} a rotation of zero length")
+    for field, choices in names.items():
+        place_of = {name: place for place, name in enumerate(choices)}
+        try:
+            columns[field] = np.fromiter(map(place_of.__getitem__, map(attrgetter(field), boxes)), int)
+        except KeyError as error:
+            raise UserError(f"{a_box} the {field} {error}, which is none of {choices}") from None
+    return np.column_stack([*columns.values(), [0 if box.num_pts == 0 else -1 for box in boxes]])

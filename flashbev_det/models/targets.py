@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flashbev_det.classes import CLASSES
 from flashbev_ops import BEVGrid
 
 MIN_RADIUS, MAX_RADIUS = 2, 8  # Of a peak, in cells. At 0.5 m, a 20 m trailer's is 5.
@@ -21,15 +20,15 @@ class Targets(NamedTuple):
     codes: Tensor  # (B, M, 10), as `decode_boxes` reads them; NaN for an unknown velocity
 
 
-def build_targets(boxes: Tensor, classes: Tensor, grid: BEVGrid) -> Targets:
-    """From flat boxes (B, M, 9) and their classes (B, M). Cell (x, y) is row x * Y + y."""
+def build_targets(boxes: Tensor, classes: Tensor, grid: BEVGrid, count: int) -> Targets:
+    """From flat boxes (B, M, 9) and their classes (B, M), of `count`. Cell (x, y) is row x * Y + y."""
     places, classes, offsets = locate(boxes, classes, grid)
-    heat = _heat(places, classes, _radius(boxes, grid).clamp(max=MAX_RADIUS), grid)
+    heat = _heat(places, classes, _radius(boxes, grid).clamp(max=MAX_RADIUS), grid, count)
     return Targets(heat, places, classes, _codes(boxes, offsets))
 
 
 def nearest_row_targets(
-    boxes: Tensor, classes: Tensor, samples: Tensor, cells: Tensor, grid: BEVGrid
+    boxes: Tensor, classes: Tensor, samples: Tensor, cells: Tensor, grid: BEVGrid, count: int
 ) -> Targets:
     """VoxelNeXt's targets for rows of `samples` (R,) at `cells` (R, 2), as one sample of B * M boxes.
 
@@ -54,7 +53,7 @@ def nearest_row_targets(
     # One Gaussian lies about the centre, and one about the row, which so gets its exact 1.
     nearer = to_centre.minimum((cells[:, None] - anchors[samples]).square().sum(-1))
     peaks = _gaussian(nearer, _radius(boxes, grid)[samples]).where(used[samples], 0.0)
-    heat = peaks.new_zeros(len(cells), len(CLASSES))
+    heat = peaks.new_zeros(len(cells), count)
     heat.scatter_reduce_(1, classes.clamp(min=0)[samples], peaks, "amax")
     codes = _codes(boxes.nan_to_num(), centres - anchors)
     per_box = places.where(used, 0), classes.where(used, -1), codes
@@ -88,7 +87,7 @@ def _gaussian(squared_distance: Tensor, radius: Tensor) -> Tensor:
     return torch.exp(-squared_distance / (2 * sigma**2))
 
 
-def _heat(places: Tensor, classes: Tensor, radius: Tensor, grid: BEVGrid) -> Tensor:
+def _heat(places: Tensor, classes: Tensor, radius: Tensor, grid: BEVGrid, count: int) -> Tensor:
     X, Y, _ = grid.shape
     step = torch.arange(-MAX_RADIUS, MAX_RADIUS + 1, device=places.device)
     dx, dy = step[:, None], step
@@ -96,6 +95,6 @@ def _heat(places: Tensor, classes: Tensor, radius: Tensor, grid: BEVGrid) -> Ten
     x, y = places // Y + dx, places % Y + dy
     drawn = (classes >= 0) & (x >= 0) & (x < X) & (y >= 0) & (y < Y) & (dx.abs().maximum(dy.abs()) <= radius)
     value = _gaussian(dx**2 + dy**2, radius).where(drawn, 0.0)
-    index = ((x * Y + y) * len(CLASSES) + classes).where(drawn, 0)
-    heat = value.new_zeros(len(places), X * Y * len(CLASSES))
-    return heat.scatter_reduce_(1, index.flatten(1), value.flatten(1), "amax").view(-1, X * Y, len(CLASSES))
+    index = ((x * Y + y) * count + classes).where(drawn, 0)
+    heat = value.new_zeros(len(places), X * Y * count)
+    return heat.scatter_reduce_(1, index.flatten(1), value.flatten(1), "amax").view(-1, X * Y, count)

@@ -4,14 +4,14 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor
-from torchmetrics import MeanMetric
 
 from flashbev_det.data.datasets import SplitDataset
 from flashbev_det.deploy.frame import FrameGraph, static_ops
 from flashbev_det.geometry.batch import Prediction
-from flashbev_det.metrics.modules import DetectionScore, VehicleIoU
+from flashbev_det.metrics.modules import ActiveCentres, DetectionScore, VehicleIoU
 from flashbev_det.metrics.report import HEADLINES, build_report, format_report, subset_notes, write_report
 from flashbev_det.metrics.submission import write_submission
 from flashbev_det.models import Model
@@ -33,7 +33,7 @@ class Evaluation(LightningModule):
         self.detection = DetectionScore(
             dataset.split.ground_truth(), dataset.global_from_grid, dataset.sensor
         )
-        self.active_centres = MeanMetric()
+        self.active_centres = ActiveCentres()
         self.validated_step: int | None = None
         self.scores: dict[str, Any] = {}
 
@@ -45,6 +45,12 @@ class Evaluation(LightningModule):
     def forward(self, *inputs: Tensor) -> Prediction:
         return self.model(*inputs, self.ops)
 
+    def on_validation_start(self) -> None:
+        """Each process has its own norm statistics. Scores must be of those that checkpoints get."""
+        if self.trainer.world_size > 1:
+            for buffer in self.model.buffers():
+                torch.distributed.broadcast(buffer, src=0)
+
     def validation_step(self, batch: Any) -> None:
         prediction, labels = self(*batch.inputs), batch.labels
         if self.dataset.has_boxes:
@@ -53,7 +59,9 @@ class Evaluation(LightningModule):
             self.vehicle_iou.update(batch.samples, prediction.vehicle_logits, labels.vehicle, labels.valid)
         if prediction.active is not None:
             places, classes, _ = locate(labels.boxes, labels.classes, self.model.grid)
-            self.active_centres.update(prediction.active.flatten(1).gather(1, places)[classes >= 0].float())
+            self.active_centres.update(
+                batch.samples, prediction.active.flatten(1).gather(1, places), classes >= 0
+            )
 
     def on_validation_epoch_end(self) -> None:
         if not self.trainer.sanity_checking:
@@ -69,8 +77,10 @@ class Evaluation(LightningModule):
         split = self.dataset.split
         submission = self.detection.submission() if self.dataset.has_boxes else None
         if submission and self.trainer.is_global_zero and self.writes_submission:
-            write_submission(self.output_dir / "results_nusc.json", submission, split.keyframes.token)
-        if submission and split.name == "test":
+            write_submission(
+                self.output_dir / "results_nusc.json", submission, split.keyframes.token, split.classes
+            )
+        if submission and split.is_unlabelled:
             self._report_unscored(len(submission.samples))
             return
         self.scores = self._compute()
@@ -94,12 +104,13 @@ class Evaluation(LightningModule):
         if self.dataset.has_masks:
             scores |= self.vehicle_iou.compute()
         if self.active_centres.update_called:
-            scores["active_centres"] = self.active_centres.compute().item()
+            scores["active_centres"] = self.active_centres.compute()
         return scores
 
     def _report_unscored(self, samples: int) -> None:
         split = self.dataset.split
-        (self.output_dir / "metrics.json").unlink(missing_ok=True)  # It was of the submission just replaced.
+        if self.trainer.is_global_zero:  # Those scores were of the submission just replaced.
+            (self.output_dir / "metrics.json").unlink(missing_ok=True)
         self.print("The test split has no public annotations, so there is nothing to score.")
         for note in [*split.notes, *subset_notes(samples, len(split.keyframes), split.name)]:
             self.print(f"Note: {note}")

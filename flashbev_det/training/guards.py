@@ -4,6 +4,7 @@ import signal
 from pathlib import Path
 from typing import Any
 
+import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from flashbev_det.deploy.checkpoint import first_not_finite
@@ -18,20 +19,31 @@ class StopOnDivergence(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        fault = None
         if not outputs["loss"].isfinite():
             tokens = trainer.datamodule.train.split.keyframes.token[batch.samples.tolist()]  # type: ignore[attr-defined]
             terms = {name: value for name, value in outputs.items() if name != "loss"}
-            raise UserError(
+            fault = (
                 f"{first_not_finite(terms) or 'loss'} is not finite at step {trainer.global_step}, "
-                f"on the samples {', '.join(tokens)}. {_REMEDY}"
+                f"on the samples {', '.join(tokens)}."
             )
+        _stop_together(trainer, fault)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         """A gradient can overflow while its loss does not."""
-        if broken := first_not_finite(checkpoint["state_dict"]):
-            raise UserError(f"{broken} is not finite at step {trainer.global_step}. {_REMEDY}")
+        broken = first_not_finite(checkpoint["state_dict"])
+        _stop_together(trainer, broken and f"{broken} is not finite at step {trainer.global_step}.")
+
+
+def _stop_together(trainer: Trainer, fault: str | None) -> None:
+    """Every process stops, with the same message, if any has a `fault`."""
+    if trainer.strategy.reduce_boolean_decision(fault is not None, all=False):
+        faults = [fault] * trainer.world_size
+        if trainer.world_size > 1:
+            torch.distributed.all_gather_object(faults, fault)
+        raise UserError(f"{next(filter(None, faults))} {_REMEDY}")
 
 
 class SaveOnSigterm(Callback):
@@ -47,8 +59,7 @@ class SaveOnSigterm(Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if trainer.strategy.reduce_boolean_decision(self.signalled, all=False):
             trainer.save_checkpoint(self.path)
-            raise UserError(
-                f"stopped by SIGTERM at step {trainer.global_step}; continue with resume={self.path}"
-            )
+            path = trainer.strategy.broadcast(self.path)
+            raise UserError(f"stopped by SIGTERM at step {trainer.global_step}; continue with resume={path}")
 
     on_validation_batch_end = on_train_batch_end

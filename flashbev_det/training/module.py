@@ -1,5 +1,6 @@
 """The Lightning module that trains a model."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ from torch import Tensor
 
 from flashbev_det.data.datasets import SplitDataset
 from flashbev_det.deploy.checkpoint import stamp
+from flashbev_det.errors import parse_settings
 from flashbev_det.models import Model
 from flashbev_det.models.ops import Ops
+from flashbev_det.models.statistics import SharedStatistics
 from flashbev_det.training.evaluation import Evaluation
 from flashbev_det.training.optimizer import OptimizerSettings, build_optimizer
 
@@ -20,25 +23,37 @@ class Training(Evaluation):
 
     writes_submission = False
 
-    def __init__(
-        self,
-        model: Model,
-        ops: Ops,
-        dataset: SplitDataset,
-        output_dir: Path,
-        optimizer: OptimizerSettings,
-        config: dict[str, Any],
-    ) -> None:
-        super().__init__(model, ops, dataset, output_dir)
-        self.optimizer_settings, self.config = optimizer, config
+    def __init__(self, model: Model, dataset: SplitDataset, output_dir: Path, config: dict[str, Any]) -> None:
+        super().__init__(model, parse_settings(Ops, config["ops"], "ops"), dataset, output_dir)
+        self.config = config
+        self.optimizer_settings = parse_settings(OptimizerSettings, config["optimizer"], "optimizer")
+        self.compiled_batch: int | None = None
+
+    def on_train_start(self) -> None:
+        self.shares_statistics = self.config["trainer"].get("sync_batchnorm") and self.trainer.world_size > 1
+        if self.config["compile"] and self.device.type == "cuda" and not self.shares_statistics:
+            self.compiled_batch = self.config["data"]["batch_size"]
+            for name, part in self.model.named_children():
+                if name in ("encoder", "decoder"):
+                    part.compile(dynamic=False)
 
     def training_step(self, batch: Any) -> dict[str, Tensor]:
-        losses = self.model.losses(batch, self.ops)
+        # An epoch's last, smaller batch is not worth compiling for. Nor is validation.
+        stance: Any = "default" if len(batch.samples) == self.compiled_batch else "force_eager"
+        with (
+            SharedStatistics() if self.shares_statistics else nullcontext(),
+            torch.compiler.set_stance(stance),
+        ):
+            losses = self.model.losses(batch, self.ops)
         total = torch.stack(losses).sum()
         terms = {f"loss/{name}": loss.detach() for name, loss in losses._asdict().items()}
         self.log("loss", total, prog_bar=True, batch_size=len(batch.samples))
         self.log_dict(terms, batch_size=len(batch.samples))
         return {**terms, "loss": total}
+
+    def validation_step(self, batch: Any) -> None:
+        with torch.compiler.set_stance("force_eager"):
+            super().validation_step(batch)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         steps = int(self.trainer.estimated_stepping_batches)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import read_json
 
-from flashbev_det.bench import cases, centerpoint, view
+from flashbev_det.bench import cases, centerpoint, scale, view
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +32,13 @@ def test_centerpoint_is_checked_and_timed_in_both_forms(cli, monkeypatch, tmp_pa
     result = read_json(tmp_path / "out/bench.json")["centerpoint"]
     assert result["boxes"] > 50 and result["difference"] < 1e-4
     assert [pair["difference"] < 1e-5 for pair in result["pairs"]] == [True, True]
+
+
+def test_scale_compares_with_the_devkit(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr(scale, "SHARES", [0.001])
+    cli("bench", "device=cpu", "experiments=[scale]", "output_dir=out")
+    result = read_json(tmp_path / "out/bench.json")["scale"]
+    assert len(result["costs"]) == 5 and result["difference"] < 1e-9 and result["worker_mib"]["end"] > 0
 
 
 @pytest.mark.parametrize("case", [0, 1], ids=["forward", "backward"])

@@ -76,7 +76,7 @@ def test_paths_need_no_quoting(cli, checkpoint, tmp_path):
 
 def test_no_predictions_and_a_subset_give_a_score_and_a_note(cli, shared, tmp_path):
     content = read_json(shared / "nuscenes/results/lidar_detector/results_nusc.json")
-    subset = dict(list(content["results"].items())[:40]) | {"unknown": []}
+    subset = dict(list(content["results"].items())[:40])
     for name, results in (("none", {}), ("subset", subset)):
         (tmp_path / f"{name}.json").write_text(json.dumps(content | {"results": results}), "utf-8-sig")
         cli(
@@ -88,6 +88,19 @@ def test_no_predictions_and_a_subset_give_a_score_and_a_note(cli, shared, tmp_pa
     none, part = (read_json(tmp_path / name / "metrics.json") for name in ("none", "subset"))
     assert none["nd_score"] == 0 and "There are no predicted boxes." in none["notes"]
     assert part["mean_ap"] > 0 and "Only 40 of the 81 samples of mini_val are covered." in part["notes"]
+
+
+def test_an_unknown_sample_is_refused_unless_the_tables_are_an_excerpt(cli, shared, tmp_path):
+    results = shared / "nuscenes/results/lidar_detector/results_nusc.json"
+    cli("score", f"results={results}", f"data.root={shared}/nuscenes/keyframes", "output_dir=out")
+    assert "80 samples of the file are not in mini_val" in str(
+        read_json(tmp_path / "out/metrics.json")["notes"]
+    )
+    content = read_json(results)
+    content["results"]["stray"] = []
+    (tmp_path / "stray.json").write_text(json.dumps(content))
+    with pytest.raises(SystemExit, match=r"stray.json has sample tokens that .* \(1, such as stray\)"):
+        cli("score", "results=stray.json", f"data.root={shared}/nuscenes/mini_val_tables")
 
 
 @pytest.mark.gpu

@@ -1,10 +1,16 @@
+import os
 import shutil
 import signal
+import subprocess
+import sys
+import time
 
 import pytest
 import torch
-from helpers import assert_same_scores, flashbev, read_json
+from filelock import FileLock
+from helpers import read_json
 from omegaconf import OmegaConf
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from flashbev_det.training.module import Training
 
@@ -121,20 +127,93 @@ def test_another_runs_checkpoint_is_never_overwritten(cli, tiny_run, checkpoint)
         cli("train", *tiny_run, f"output_dir={checkpoint.parents[1]}")
 
 
-def test_two_processes_score_as_one(cli, tiny_run, tmp_path):
-    settings = [
-        "trainer.devices=2",
-        "trainer.max_steps=2",
-        "data.split=train",
-    ]  # Nine samples: one is repeated.
-    flashbev("train", tmp_path / "run", *tiny_run, *settings)
-    cli(
-        "eval",
-        "checkpoint=run/checkpoints/last.ckpt",
-        "data.split=train",
-        "trainer.accelerator=cpu",
-        "output_dir=one",
+def test_a_folder_that_a_live_run_holds_is_refused(cli, tiny_run, tmp_path):
+    (tmp_path / "run/checkpoints").mkdir(parents=True)
+    with FileLock("run/checkpoints/.lock"), pytest.raises(SystemExit, match="another run is writing to"):
+        cli("train", *tiny_run, "output_dir=run")
+
+
+def test_the_best_checkpoint_outlives_worse_ones_and_a_resume(cli, tiny_run, monkeypatch):
+    compute, scores = Training._compute, {1: 0.2, 2: 0.5, 3: 0.3, 4: 0.4, 5: 0.6}
+    monkeypatch.setattr(
+        Training, "_compute", lambda self: compute(self) | {"nd_score": scores[self.global_step]}
     )
-    got, want = (read_json(tmp_path / name / "metrics.json") for name in ("run", "one"))
-    assert got["samples"] == 9
-    assert_same_scores(got, want, ["mean_ap", "vehicle_iou", "label_counts"])
+    each = ["trainer.limit_val_batches=1", "output_dir=run"]
+    cli("train", *tiny_run, "trainer.val_check_interval=1", "trainer.max_steps=3", *each)
+    for steps, best in ((4, 2), (5, 5)):
+        cli(
+            "train",
+            "resume=run/checkpoints/last.ckpt",
+            f"trainer.max_steps={steps}",
+            "trainer.val_check_interval=99",
+            *each,
+        )
+        assert [load(f"run/checkpoints/{name}.ckpt")["global_step"] for name in ("last", "best")] == [
+            steps,
+            best,
+        ]
+    monkeypatch.setattr(Training, "_compute", compute)
+    cli("train", "resume=run/checkpoints/best.ckpt", "trainer.max_steps=6", "output_dir=branch")
+    assert load("branch/checkpoints/last.ckpt")["optimizer_states"][0]["state"][0]["step"] == 6
+
+
+def test_a_failed_write_leaves_the_last_checkpoint(cli, checkpoint, tmp_path, monkeypatch):
+    def fill_the_disk(content, file):
+        file.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    shutil.copytree(checkpoint.parents[1], tmp_path / "run")
+    monkeypatch.setattr(torch, "save", fill_the_disk)
+    with pytest.raises(SystemExit, match=r"last.ckpt cannot be written, and is left as it was: .*No space"):
+        cli("train", "resume=run/checkpoints/last.ckpt", "trainer.max_steps=5", "output_dir=run")
+    assert load("run/checkpoints/last.ckpt")["global_step"] == 4 and not list(tmp_path.rglob("*.partial"))
+
+
+@pytest.mark.parametrize(("ending", "every"), [(signal.SIGKILL, 4), (signal.SIGTERM, 0)])
+def test_a_job_that_is_ended_mid_epoch_resumes_on_its_schedule(cli, tiny_run, tmp_path, ending, every):
+    """As a scheduler does it: the data workers get the signal too."""
+    settings = [
+        "data.num_workers=1",
+        f"checkpoint_every={every}",
+        "trainer.log_every_n_steps=1",
+        "output_dir=run",
+    ]
+    command = [sys.executable, "-m", "flashbev_det.cli.train", *tiny_run, "trainer.max_steps=9999", *settings]
+    job = subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True
+    )
+
+    def is_under_way():
+        if every:
+            return (tmp_path / "run/checkpoints/last.ckpt").exists()
+        return any(
+            b"speed/data_wait" in log.read_bytes() for log in tmp_path.glob("run/tensorboard/events.*")
+        )
+
+    while not is_under_way():
+        assert job.poll() is None, job.communicate()
+        time.sleep(0.1)
+    os.killpg(job.pid, ending)
+    errors = job.communicate(timeout=60)[1]
+    assert every or ("stopped by SIGTERM" in errors and "Traceback" not in errors)
+
+    step, length = (
+        load("run/checkpoints/last.ckpt")["global_step"],
+        ["trainer.limit_val_batches=1", "data.num_workers=0"],
+    )
+    cli(
+        "train",
+        "resume=run/checkpoints/last.ckpt",
+        f"trainer.max_steps={step + 2}",
+        *length,
+        "output_dir=run",
+    )
+    resumed = load("run/checkpoints/last.ckpt")
+    assert (
+        resumed["optimizer_states"][0]["state"][0]["step"]
+        == resumed["lr_schedulers"][0]["last_epoch"]
+        == step + 2
+    )
+    logs = EventAccumulator("run/tensorboard").Reload()
+    assert all(0 < event.value < 1 for event in logs.Scalars("speed/data_wait"))
+    assert logs.Scalars("speed/samples_per_second")[-1].step == step + 2

@@ -1,4 +1,3 @@
-
 import numpy as np
 import pytest
 import torch
@@ -11,7 +10,8 @@ from flashbev_det.data.augment import random_image_warp
 from flashbev_det.data.datasets import CameraDataset, SimpleBEVDataset
 from flashbev_det.data.images import fit, load_image
 from flashbev_det.data.index import CAMERAS
-from flashbev_det.data.splits import open_dataset, select_split
+from flashbev_det.data.root import open_dataset
+from flashbev_det.data.splits import select_split
 from flashbev_det.errors import UserError
 from flashbev_det.geometry.boxes import Cuboids
 from flashbev_ops import BEVGrid

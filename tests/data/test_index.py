@@ -6,7 +6,8 @@ import pytest
 from helpers import edit_table, writable_copy
 from nuscenes import NuScenes
 
-from flashbev_det.data.splits import open_dataset, select_split
+from flashbev_det.data.root import open_dataset
+from flashbev_det.data.splits import select_split
 from flashbev_det.errors import UserError
 
 
@@ -67,7 +68,11 @@ def test_tables_saved_by_an_editor_read_the_same(world, copy, encoding):
     ("table", "change", "message"),
     [
         ("sample_annotation", lambda records: records[0].pop("size"), "'size'"),
-        ("sample_annotation", lambda records: records[0].update(instance_token="lost"), "'lost'"),
+        (
+            "sample_annotation",
+            lambda records: records[0].update(instance_token="lost"),
+            r"sample_annotation.json: record \w+ names the token 'lost', which is not in instance.json",
+        ),
         (
             "ego_pose",
             lambda records: records[0].update(translation=[0, None, 0]),
@@ -81,6 +86,14 @@ def test_a_broken_table_is_explained(copy, table, change, message):
     edit_table(copy / "v1.0-trainval", table, change)
     with pytest.raises(UserError, match=message):
         select_split(open_dataset(copy, None), "train", images=True)
+
+
+def test_a_missing_table_and_a_wrong_root_are_named(copy):
+    with pytest.raises(UserError, match=f"is not a nuScenes root, .* try {copy}$"):
+        open_dataset(copy / "v1.0-trainval", None)
+    (copy / "v1.0-trainval/ego_pose.json").unlink()
+    with pytest.raises(UserError, match=r"the table .*ego_pose\.json is missing"):
+        open_dataset(copy, None)
 
 
 def test_a_truncated_table_is_named(copy):

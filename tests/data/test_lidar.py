@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,8 @@ from shapely import Polygon
 from flashbev_det.data.balance import balanced_samples
 from flashbev_det.data.datasets import LidarDataset
 from flashbev_det.data.pasting import points_inside
-from flashbev_det.data.splits import open_dataset, select_split
+from flashbev_det.data.root import open_dataset
+from flashbev_det.data.splits import select_split
 from flashbev_det.errors import UserError
 from flashbev_det.geometry.boxes import Cuboids
 from flashbev_ops import BEVGrid
@@ -111,9 +114,9 @@ def test_the_object_bank_is_cut_once_for_each_setting(world):
 
 def test_balancing_gives_each_class_an_equal_share(world):
     boxes = open_dataset(world, None).annotations.boxes[:110]
-    boxes.sample[:], boxes.points[:] = np.arange(110), 1
-    boxes.label[:] = [0] * 90 + [3] * 9 + [7] + [-1] * 10
-    epoch = balanced_samples(boxes, np.random.default_rng(0))
+    labels = np.array([0] * 90 + [3] * 9 + [7] + [-1] * 10)
+    boxes = replace(boxes, sample=np.arange(110), points=np.ones(110), label=labels)
+    epoch = balanced_samples(boxes, 10, np.random.default_rng(0))
     assert np.bincount(boxes.label[epoch]).tolist() == [10, 0, 0, 10, 0, 0, 0, 10]
 
 

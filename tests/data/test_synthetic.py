@@ -5,7 +5,8 @@ from nuscenes.utils.data_classes import LidarPointCloud
 from nuscenes.utils.geometry_utils import points_in_box, view_points
 from PIL import Image
 
-from flashbev_det.data.splits import open_dataset, select_split
+from flashbev_det.data.root import open_dataset
+from flashbev_det.data.splits import select_split
 from flashbev_det.data.synthetic.world import WorldSettings, generate_world
 from flashbev_det.errors import UserError
 

@@ -5,9 +5,10 @@ import pytest
 import torch
 from helpers import assert_same_scores, data_settings, devkit_scores
 
-from flashbev_det.classes import ATTRIBUTES, CLASSES
+from flashbev_det.classes import ATTRIBUTES, NUSCENES
 from flashbev_det.data.datasets import CameraDataset
-from flashbev_det.data.splits import open_dataset, select_split
+from flashbev_det.data.root import open_dataset
+from flashbev_det.data.splits import select_split
 from flashbev_det.metrics.modules import DetectionScore, VehicleIoU
 from flashbev_det.metrics.submission import to_world, write_submission
 from flashbev_det.models import SparseHead
@@ -39,9 +40,9 @@ def test_ground_truth_comes_back_through_targets_decoding_and_submission(shared,
     head = SparseHead(grid, 1, 1, rows=2, score_threshold=0.1, nms_threshold=0.2)
     for sample, global_from_ego in enumerate(split.keyframes.global_from_ego):
         labels = dataset.labels(sample, np.linalg.inv(global_from_ego))
-        targets = build_targets(labels.boxes[None], labels.classes[None], grid)
+        targets = build_targets(labels.boxes[None], labels.classes[None], grid, 10)
         # A perfect head has a row for each box, which scores where the heat map peaks.
-        own_class = targets.classes[..., None] == torch.arange(len(CLASSES))
+        own_class = targets.classes[..., None] == torch.arange(len(NUSCENES.names))
         logits = torch.where(own_class & (targets.heat[0, targets.places] == 1), 5.0, -5.0)
         candidates = head.select(logits, None, Ops())
         cells = torch.stack([targets.places // 200, targets.places % 200], dim=-1)
@@ -78,5 +79,7 @@ def test_ground_truth_comes_back_through_targets_decoding_and_submission(shared,
 )
 def test_speed_sets_the_attribute(name, speed, attribute):
     box = np.array([[0, 0, 0, 1, 1, 1, 0, 0, speed]])
-    world = to_world(np.zeros(1, int), box, np.ones(1), np.array([CLASSES.index(name)]), np.eye(4)[None])
+    world = to_world(
+        np.zeros(1, int), box, np.ones(1), np.array([NUSCENES.names.index(name)]), np.eye(4)[None]
+    )
     assert ATTRIBUTES[world.attribute[0]] == attribute

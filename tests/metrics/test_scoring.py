@@ -7,10 +7,11 @@ from nuscenes import NuScenes
 from nuscenes.eval.detection.constants import ATTRIBUTE_NAMES, DETECTION_NAMES
 from nuscenes.eval.detection.utils import category_to_detection_name
 
-from flashbev_det.data.splits import open_dataset, select_split
+from flashbev_det.data.root import open_dataset
+from flashbev_det.data.splits import select_split
 from flashbev_det.errors import UserError
 from flashbev_det.metrics.scoring import score_detections
-from flashbev_det.metrics.submission import CAMERA_META, read_submission
+from flashbev_det.metrics.submission import read_submission, submission_meta
 
 BOX = {
     "sample_token": "a",
@@ -81,7 +82,7 @@ def perturbed_truth(root, rng):
                 "attribute_name": str(rng.choice(["", *ATTRIBUTE_NAMES])),
             }
             results[record["sample_token"]].append(box)
-    return {"meta": CAMERA_META, "results": results}
+    return {"meta": submission_meta("camera"), "results": results}
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -101,16 +102,17 @@ def test_equals_the_devkit_on_perturbed_ground_truth(shared, tmp_path, seed):
     ("boxes", "message"),
     [
         ([BOX | {"size": [1, 0, 1]}], "sample a has a size that is not positive"),
-        ([BOX | {"translation": [1, 2]}], "sample a needs a translation of 3 numbers"),
+        ([BOX | {"translation": [1, 2]}], r"sample a .* length 3 - at .*\[0\].translation"),
         ([BOX, BOX | {"translation": [1, 2, float("nan")]}], "sample a has a translation that is not finite"),
+        ([BOX | {"detection_score": -float("inf")}], "has a detection_score that is not finite"),
         ([BOX | {"rotation": [0, 0, 0, 0]}], "rotation of zero length"),
         ([BOX | {"detection_name": "Car"}], "has the detection_name 'Car'"),
-        ([BOX | {"detection_score": "high"}], "needs a detection_score"),
-        ([BOX | {"detection_score": [0.5]}], "needs a detection_score of one number"),
-        ([BOX | {"size": [[1, 1, 1]]}], "needs a size of 3 numbers"),
+        ([BOX | {"detection_score": "high"}], "got `str` - at .*detection_score"),
+        ([BOX | {"detection_score": [0.5]}], "got `array` - at .*detection_score"),
+        ([BOX | {"size": [[1, 1, 1]]}], "got `array` - at .*size"),
         ([BOX | {"sample_token": "b"}], "another sample's sample_token"),
         ([BOX] * 501, "501 boxes; the limit is 500"),
-        ([[1, 2]], "is not an object"),
+        ([[1, 2]], "Expected `object`"),
         (BOX, "must have a list of boxes"),
     ],
 )

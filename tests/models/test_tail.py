@@ -6,9 +6,9 @@ import torch
 
 from flashbev_det.bench.latency import count_launches, count_syncs
 from flashbev_det.bench.tail import box_difference, tail_inputs
+from flashbev_det.classes import NUSCENES
 from flashbev_det.deploy.frame import capture
 from flashbev_det.models import SparseHead
-from flashbev_det.models.heads.center import GROUP_SIZES
 from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_ops import BEVGrid
 
@@ -32,7 +32,7 @@ def test_matches_voxelnext_on_a_batch_with_different_row_counts(shared, kernel_d
         )
         for table in (golden["head"], golden["indices"][:, [2, 1]])
     )
-    groups = outputs.split([10 + size for size in GROUP_SIZES], dim=-1)
+    groups = outputs.split([10 + size for size in NUSCENES.sizes], dim=-1)
     logits, codes = (
         torch.cat([g[..., 10:] for g in groups], -1),
         torch.stack([g[..., :10] for g in groups], 1),

@@ -14,7 +14,7 @@ def test_a_box_belongs_to_the_cell_that_contains_its_centre():
     boxes = torch.tensor(
         [[[0.4, -4.9, 1, 4, 2, 1, math.pi / 2, 3, math.nan], [10.0, 0, 1, 4, 2, 1, 0, 0, 0]]]
     )
-    targets = build_targets(boxes, torch.tensor([[3, 0]]), GRID)
+    targets = build_targets(boxes, torch.tensor([[3, 0]]), GRID, 10)
     assert targets.classes.tolist() == [[3, -1]]
     assert targets.codes[0, 0, :9].tolist() == pytest.approx(
         [0.8, 0.2, 1, math.log(4), math.log(2), 0, 0, 1, 3], abs=1e-5
@@ -26,7 +26,7 @@ def test_a_box_belongs_to_the_cell_that_contains_its_centre():
 
 
 def test_a_long_box_has_a_wider_peak():
-    targets = build_targets(torch.tensor([[[0.0, 0, 1, 12, 3, 3, 0, 0, 0]]]), torch.tensor([[3]]), GRID)
+    targets = build_targets(torch.tensor([[[0.0, 0, 1, 12, 3, 3, 0, 0, 0]]]), torch.tensor([[3]]), GRID, 10)
     assert targets.heat.count_nonzero() == 9 * 9
 
 

@@ -13,8 +13,8 @@ from PIL import Image
 from flashbev_det.data.datasets import collate
 from flashbev_det.data.index import CAMERAS
 from flashbev_det.data.module import NuScenesData
+from flashbev_det.data.root import open_dataset
 from flashbev_det.data.settings import parse_data
-from flashbev_det.data.splits import open_dataset
 from flashbev_det.deploy.checkpoint import build_model, read_checkpoint
 from flashbev_det.models.ops import Ops
 from flashbev_ops import BEVGrid

@@ -8,14 +8,13 @@ import torch
 from helpers import read_json, run_cli
 from torch.nn.utils.rnn import pad_sequence
 
-from flashbev_det.classes import ATTRIBUTES, CLASSES
+from flashbev_det.classes import ATTRIBUTES, NUSCENES
 from flashbev_det.data.index import Scans
 from flashbev_det.data.scans import read_cloud
 from flashbev_det.deploy.checkpoint import read_checkpoint
 from flashbev_det.geometry.batch import BoxLabels, LidarBatch
 from flashbev_det.geometry.frames import affine, rotation_matrices
 from flashbev_det.metrics.submission import Submission, to_world, write_submission
-from flashbev_det.models.heads.center import GROUP_SIZES
 from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_det.models.sparse import uses_spconv
 from flashbev_det.models.targets import nearest_row_targets
@@ -63,7 +62,7 @@ class Run:
         rows, self.sites = self.stages["conv_out"][0], self.sites_of_last
         mixed = head.mix(rows, self.sites, ops)
         self.record("shared_conv", mixed, self.sites)
-        logits = head.heat.infer(mixed[None], None, ops.backend("branches"))[0, 0].split(GROUP_SIZES, -1)
+        logits = head.heat.infer(mixed[None], None, ops.backend("branches"))[0, 0].split(NUSCENES.sizes, -1)
         codes = head.box.infer(mixed[None], None, ops.backend("branches"))[0]
         self.record(
             "head",
@@ -159,12 +158,14 @@ def test_voxelnext_boxes_and_submission(run, spec, tmp_path):
 def test_voxelnext_targets_and_losses(run):
     case, run = run
     golden, indices = run.golden, run.sites.indices
-    targets = nearest_row_targets(*run.labels, indices[:, 0], indices[:, [2, 1]].long(), run.model.head.grid)
+    targets = nearest_row_targets(
+        *run.labels, indices[:, 0], indices[:, [2, 1]].long(), run.model.head.grid, 10
+    )
     np.testing.assert_allclose(targets.heat[0].cpu(), golden["target_heatmap"], atol=1e-4, rtol=0)
     places, classes, codes = [
         field[0].unflatten(0, run.labels.classes.shape).cpu().numpy() for field in targets[1:]
     ]
-    groups = np.repeat(np.arange(6), GROUP_SIZES)
+    groups = np.repeat(np.arange(6), NUSCENES.sizes)
     for group, sample in np.ndindex(golden["target_mask"].shape[:2]):
         own, slots = (
             (classes[sample] >= 0) & (groups[classes[sample]] == group),
@@ -184,9 +185,12 @@ def test_voxelnext_targets_and_losses(run):
 
 
 def test_voxelnext_attributes(spec):
-    assert tuple(spec["classes"]) == CLASSES
+    assert tuple(spec["classes"]) == NUSCENES.names
     for speed, by_class in spec["attribute_by_speed"].items():
         boxes = np.tile([0, 0, 0, 1, 1, 1, 0, float(speed), 0], (10, 1))
         world = to_world(np.zeros(10, int), boxes, np.ones(10), np.arange(10), np.eye(4)[None])
-        got = {name: ATTRIBUTES[attribute] for name, attribute in zip(CLASSES, world.attribute, strict=True)}
+        got = {
+            name: ATTRIBUTES[attribute]
+            for name, attribute in zip(NUSCENES.names, world.attribute, strict=True)
+        }
         assert got == by_class | {"barrier": "", "traffic_cone": ""}  # The metric ignores these two's.

@@ -40,6 +40,6 @@ class CameraDataset(SplitDataset[CameraSettings]):
         boxes, vehicles = annotations.boxes, annotations.is_vehicle
         cuboids = boxes.cuboids.moved(ego_from_global)
         vehicle, valid = vehicle_masks(cuboids[vehicles], annotations.is_hidden[vehicles], self.grid)
-        detectable = (boxes.label >= 0) & (boxes.points > 0)
+        detectable = (boxes.label >= 0) & (boxes.points != 0)
         arrays = cuboids[detectable].flat().astype(np.float32), boxes.label[detectable], vehicle, valid
         return Labels(*map(torch.from_numpy, arrays))

@@ -23,7 +23,9 @@ class LidarDataset(SplitDataset[LidarSettings]):
         self.bank = None
         if augment and settings.augmentation.paste:
             sources = settings.sweeps, split.keyframes.scan, split.scans, split.annotations
-            self.bank = ObjectBank(self.cloud, len(self), sources, settings.num_workers)
+            self.bank = ObjectBank(
+                self.cloud, len(self), len(split.classes.names), sources, settings.num_workers
+            )
 
     @property
     def global_from_grid(self) -> np.ndarray:
@@ -48,7 +50,7 @@ class LidarDataset(SplitDataset[LidarSettings]):
     def cloud(self, sample: int) -> LabelledCloud:
         """The sample as recorded, with the boxes that hold a point of the keyframe's scan."""
         split, scan, annotations = self.split, self.split.keyframes.scan[sample], self.annotations(sample)
-        boxes = annotations.boxes[(annotations.boxes.label >= 0) & (annotations.lidar_points > 0)]
+        boxes = annotations.boxes[(annotations.boxes.label >= 0) & (annotations.lidar_points != 0)]
         cuboids = boxes.cuboids.moved(np.linalg.inv(split.scans.global_from_lidar[scan]))
         points = read_cloud(split.root, split.scans[split.scans.history(scan, self.settings.sweeps)])
         return LabelledCloud(points, cuboids.flat(), boxes.label)

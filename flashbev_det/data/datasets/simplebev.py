@@ -5,14 +5,11 @@ import torch
 
 from flashbev_det.data.datasets.base import SplitDataset, item_rng
 from flashbev_det.data.images import load_nearest
-from flashbev_det.data.index import CAMERAS
 from flashbev_det.data.masks import instance_maps, vehicle_masks
 from flashbev_det.data.settings import SimpleBEVSettings
 from flashbev_det.geometry.batch import MaskLabels, SimpleBEVBatch
 from flashbev_det.geometry.frames import affine
 
-# The published training never draws this one.
-_REFERENCES = [place for place, camera in enumerate(CAMERAS) if camera != "CAM_FRONT_LEFT"]
 _GRID_FROM_OPTICAL = np.eye(4)[[2, 0, 1, 3]]
 
 
@@ -23,7 +20,11 @@ class SimpleBEVDataset(SplitDataset[SimpleBEVSettings]):
 
     def __getitem__(self, sample: int) -> SimpleBEVBatch:
         frames, ranges, rng = self.split.keyframes, self.settings.augmentation, item_rng()
-        reference = rng.choice(_REFERENCES) if self.augment and ranges.any_reference else 0
+        # The published training never draws this one camera.
+        choices = [
+            place for place, camera in enumerate(self.split.cameras) if camera != "CAM_FRONT_LEFT"
+        ] or [0]
+        reference = rng.choice(choices) if self.augment and ranges.any_reference else 0
         camera_from_ego = np.linalg.inv(frames.ego_from_camera[sample])
         grid_from_ego = _GRID_FROM_OPTICAL @ camera_from_ego[reference]
 

@@ -4,12 +4,13 @@ import hashlib
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from flashbev_det.classes import MOVING_SPEED, USUAL_ATTRIBUTES
-from flashbev_det.data.index import LIDAR, SYNTHETIC_VEHICLE, Record
+from flashbev_det.data.index import LIDAR, SYNTHETIC_VEHICLE
 from flashbev_det.data.synthetic.scene import Scene, random_scene
 from flashbev_det.data.synthetic.sensors import Hits, Sensor, photograph, random_rig, scan
 from flashbev_det.data.synthetic.shapes import KINDS
@@ -18,6 +19,7 @@ from flashbev_det.geometry.frames import quaternions
 KEYFRAME_INTERVAL = 0.5
 VISIBILITY_LEVELS = (0, 40, 60, 80, 100)  # Percent: the bounds of levels "1" to "4".
 
+Record = dict[str, Any]
 Tables = dict[str, list[Record]]
 
 
@@ -97,7 +99,7 @@ class _Recorder:
                 sensor.channel,
                 sensor_token=token("sensor", sensor.channel),
                 camera_intrinsic=sensor.intrinsics.tolist(),
-                **_pose(sensor.ego_from_sensor),
+                **pose_fields(sensor.ego_from_sensor),
             )
         for number, actor in enumerate(self.scene.actors):
             if category := KINDS[actor.kind].category:
@@ -121,7 +123,7 @@ class _Recorder:
             sensor.channel,
             sample_token=sample,
             ego_pose_token=self._add(
-                "ego_pose", file, timestamp=timestamp, **_pose(self.scene.global_from_ego(time))
+                "ego_pose", file, timestamp=timestamp, **pose_fields(self.scene.global_from_ego(time))
             ),
             calibrated_sensor_token=self._token("calibrated_sensor", sensor.channel),
             timestamp=timestamp,
@@ -163,5 +165,5 @@ class _Recorder:
         }
 
 
-def _pose(a_from_b: np.ndarray) -> Record:
+def pose_fields(a_from_b: np.ndarray) -> Record:
     return {"translation": a_from_b[:3, 3].tolist(), "rotation": quaternions(a_from_b[:3, :3]).tolist()}

@@ -65,33 +65,34 @@ def generate_world(root: Path, settings: WorldSettings) -> None:
         image_width=settings.image_width,
     )
     scenes = Parallel(settings.workers or -1, return_as="generator")(delayed(record)(name) for name in names)
-    tables = _vocabulary()
+    tables: Tables = {}
     for scene in tqdm(scenes, "Generating", len(names), unit="scene", disable=None):
         for name, records in scene.items():
             tables.setdefault(name, []).extend(records)
 
-    # The devkit insists on a map for every log. This one marks no drivable area.
-    (root / "maps").mkdir()
-    Image.new("L", (8, 8)).save(root / "maps/blank.png")
-    logs = [log["token"] for log in tables["log"]]
-    tables["map"] = [
-        {
-            "token": token("map"),
-            "category": "semantic_prior",
-            "filename": "maps/blank.png",
-            "log_tokens": logs,
-        }
-    ]
+    tables |= shared_tables(root, [log["token"] for log in tables["log"]])
     (root / VERSION).mkdir()
     for name, records in tables.items():
         (root / VERSION / f"{name}.json").write_text(json.dumps(records))
 
 
-def _vocabulary() -> Tables:
+def shared_tables(root: Path, logs: list[str]) -> Tables:
+    """Those that belong to no scene. The devkit insists on a map for all `logs`: a blank one."""
+    (root / "maps").mkdir()
+    Image.new("L", (8, 8)).save(root / "maps/blank.png")
+
     def named(table: str, names: list[str]) -> list[dict[str, str]]:
         return [{"token": token(table, name), "name": name, "description": ""} for name in names if name]
 
     return {
+        "map": [
+            {
+                "token": token("map"),
+                "category": "semantic_prior",
+                "filename": "maps/blank.png",
+                "log_tokens": logs,
+            }
+        ],
         "attribute": named("attribute", list(ATTRIBUTES)),
         "category": named("category", [kind.category for kind in KINDS.values()]),
         "sensor": [

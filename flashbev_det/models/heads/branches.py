@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from flashbev_det.models.statistics import has_statistics
 from flashbev_det.selective import primitives
 from flashbev_ops.backend import Backend
 from flashbev_ops.branches import BranchWeights, pointwise_branches, tensorized
@@ -49,7 +50,7 @@ class Branches(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         """(B, G, R, outputs), with a gradient. A map's rows are its cells."""
         form = window_branches if features.ndim == 4 else tensorized.pointwise_branches
-        several = features.ndim == 4 or features.shape[:2].numel() > 1  # One row has no statistics.
+        several = features.ndim == 4 or has_statistics(features.shape[:2].numel())
         return form(features, self._weights(), self.widths, None, self.training and several)
 
     def infer(self, features: Tensor, listed: Tensor | None, backend: Backend) -> Tensor:

@@ -1,4 +1,4 @@
-"""What the centre-based heads share: six class groups of six branches, the tail to boxes, and the losses."""
+"""What the centre-based heads share: class groups of six branches, the tail to boxes, and the losses."""
 
 import math
 from itertools import accumulate, pairwise
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flashbev_det.classes import GROUPS
+from flashbev_det.classes import Classes
 from flashbev_det.geometry.batch import Detections
 from flashbev_det.models.heads.branches import Branches, infer
 from flashbev_det.models.losses import CODE_WEIGHTS, box_loss, focal_loss
@@ -23,12 +23,10 @@ from flashbev_ops.decode import decode_boxes
 from flashbev_ops.nms import keep_best
 from flashbev_ops.selection import Candidates, select_candidates
 
-GROUP_SIZES = tuple(len(group) for group in GROUPS)
-_GROUP_BOUNDS = tuple(pairwise(accumulate(GROUP_SIZES, initial=0)))
 BOX_WIDTHS = (2, 1, 3, 2, 2)  # A group's box branches: centre, z, size, rotation and velocity.
 
 CANDIDATES = 500  # In each group, before suppression.
-SURVIVORS = 83  # In each group: six times this stays within the 500 boxes that nuScenes allows.
+MAX_BOXES = 500  # Of a sample, as nuScenes allows. The groups share them evenly: 83 each for six.
 PRIOR = -math.log(99)  # Logit of an untrained score.
 _HEIGHT_LIMIT = 10.0  # Metres above or below the origin at which a box is dropped.
 
@@ -40,21 +38,23 @@ class CenterHead(nn.Module):
         grid: The map's cells.
         score_threshold: What a box's score must exceed.
         nms_threshold: The IoU above which a box removes a weaker one of its group.
+        classes: What it finds.
     """
 
     overhang = 10.0  # Metres beyond the grid at which a box is dropped.
     logit_limit = math.inf  # Beyond it, a score's logit is not trained.
     code_weights = CODE_WEIGHTS
 
-    def __init__(self, grid: BEVGrid, score_threshold: float, nms_threshold: float) -> None:
+    def __init__(self, grid: BEVGrid, score_threshold: float, nms_threshold: float, classes: Classes) -> None:
         super().__init__()
         if not (0 <= score_threshold < 1 and 0 <= nms_threshold <= 1):
             raise ValueError("score_threshold and nms_threshold must be from 0 to 1")
         self.grid, self.score_threshold, self.nms_threshold = grid, score_threshold, nms_threshold
+        self.group_sizes = classes.sizes
 
     def add_branches(self, channels: int, windows: bool) -> None:
-        self.heat = Branches(channels, 1, GROUP_SIZES, PRIOR, windows)
-        self.box = Branches(channels, len(GROUPS), BOX_WIDTHS, 0.0, windows)
+        self.heat = Branches(channels, 1, self.group_sizes, PRIOR, windows)
+        self.box = Branches(channels, len(self.group_sizes), BOX_WIDTHS, 0.0, windows)
         self._example = (2, channels, 3, 5) if windows else (2, 3, channels)
         self._prove()
 
@@ -68,7 +68,7 @@ class CenterHead(nn.Module):
         This is only traced. Which branches really run on every row is for the proof to find.
         """
         logits, codes = self.heat.traced(features).squeeze(1), self.box.traced(features)
-        candidates = Candidates(*primitives.select(logits, counts, [len(GROUPS), CANDIDATES]))
+        candidates = Candidates(*primitives.select(logits, counts, [len(self.group_sizes), CANDIDATES]))
         return candidates, primitives.take_listed(codes, candidates.rows)
 
     def candidates(self, features: Tensor, counts: Tensor | None, ops: Ops) -> tuple[Candidates, Tensor]:
@@ -87,7 +87,7 @@ class CenterHead(nn.Module):
 
     def select(self, logits: Tensor, counts: Tensor | None, ops: Ops) -> Candidates:
         return select_candidates(
-            logits, counts, GROUP_SIZES, CANDIDATES, self.score_threshold, ops.backend("decode")
+            logits, counts, self.group_sizes, CANDIDATES, self.score_threshold, ops.backend("decode")
         )
 
     def decode(self, codes: Tensor, candidates: Candidates, cells: Tensor, ops: Ops) -> tuple[Tensor, Tensor]:
@@ -101,17 +101,19 @@ class CenterHead(nn.Module):
         boxes, valid, scores, labels = [
             t.flatten(0, 1) for t in (boxes, valid, candidates.scores, candidates.labels)
         ]
-        kept = keep_best(boxes, valid, scores, labels, self.nms_threshold, SURVIVORS, ops.backend("nms"))
+        limit = MAX_BOXES // len(self.group_sizes)
+        kept = keep_best(boxes, valid, scores, labels, self.nms_threshold, limit, ops.backend("nms"))
         return Detections(*[field.unflatten(0, candidates.rows.shape[:2]).flatten(1, 2) for field in kept])
 
     def branch_losses(self, features: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
         """The heat-map and box losses, for targets whose cells are the rows of `features`."""
         logits = self.heat(features)[:, 0].clamp(-self.logit_limit, self.logit_limit)
-        by_group = [t.split(GROUP_SIZES, dim=-1) for t in (logits, targets.heat)]
+        by_group = [t.split(self.group_sizes, dim=-1) for t in (logits, targets.heat)]
         heat_loss = torch.stack(list(map(focal_loss, *by_group))).sum()
         # On all rows, so that batch norm has steady statistics however few boxes there are.
-        codes = take_listed(self.box(features), targets.places[:, None].expand(-1, len(GROUPS), -1))
-        members = [(targets.classes >= first) & (targets.classes < stop) for first, stop in _GROUP_BOUNDS]
+        codes = take_listed(self.box(features), targets.places[:, None].expand(-1, len(self.group_sizes), -1))
+        bounds = pairwise(accumulate(self.group_sizes, initial=0))
+        members = [(targets.classes >= first) & (targets.classes < stop) for first, stop in bounds]
         box_losses = [
             box_loss(group_codes, targets.codes, used, self.code_weights)
             for group_codes, used in zip(codes.unbind(1), members, strict=True)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from flashbev_det.classes import NUSCENES, Classes
 from flashbev_det.geometry.batch import Detections
 from flashbev_det.models.heads.center import CenterHead
 from flashbev_det.models.layers import BatchNorm
@@ -24,9 +25,15 @@ class DenseHead(CenterHead):
     cells: Tensor
 
     def __init__(
-        self, grid: BEVGrid, in_channels: int, channels: int, score_threshold: float, nms_threshold: float
+        self,
+        grid: BEVGrid,
+        in_channels: int,
+        channels: int,
+        score_threshold: float,
+        nms_threshold: float,
+        classes: Classes = NUSCENES,
     ) -> None:
-        super().__init__(grid, score_threshold, nms_threshold)
+        super().__init__(grid, score_threshold, nms_threshold, classes)
         self.shared = nn.Sequential(
             nn.Conv2d(in_channels, channels, 3, padding=1, bias=False),
             BatchNorm(channels),
@@ -41,5 +48,7 @@ class DenseHead(CenterHead):
         return detections, torch.ones_like(bev[:, 0], dtype=torch.bool)
 
     def losses(self, bev: Tensor, boxes: Tensor, classes: Tensor, ops: Ops) -> tuple[Tensor, Tensor, Tensor]:
-        heat, box = self.branch_losses(self.shared(bev), build_targets(boxes, classes, self.grid))
+        heat, box = self.branch_losses(
+            self.shared(bev), build_targets(boxes, classes, self.grid, sum(self.group_sizes))
+        )
         return torch.zeros_like(heat), heat, box

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from flashbev_det.classes import NUSCENES, Classes
 from flashbev_det.geometry.batch import Detections
 from flashbev_det.models.heads.center import PRIOR, CenterHead
 from flashbev_det.models.losses import focal_loss
@@ -31,8 +32,9 @@ class SparseHead(CenterHead):
         rows: int,
         score_threshold: float,
         nms_threshold: float,
+        classes: Classes = NUSCENES,
     ) -> None:
-        super().__init__(grid, score_threshold, nms_threshold)
+        super().__init__(grid, score_threshold, nms_threshold, classes)
         if rows < 2:
             raise ValueError(f"rows must be at least 2, not {rows}")
         self.rows = min(rows, grid.shape[0] * grid.shape[1])
@@ -56,7 +58,7 @@ class SparseHead(CenterHead):
 
     def losses(self, bev: Tensor, boxes: Tensor, classes: Tensor, ops: Ops) -> tuple[Tensor, Tensor, Tensor]:
         """The foreground, heat-map and box losses for flat boxes (B, M, 9) of `classes` (B, M)."""
-        targets = build_targets(boxes, classes, self.grid)
+        targets = build_targets(boxes, classes, self.grid, sum(self.group_sizes))
         foreground, any_heat = self.foreground(bev).flatten(1), targets.heat.amax(-1)
         places = self._activate(foreground.detach().masked_fill(any_heat == 1, math.inf))
         box_rows = torch.searchsorted(places, targets.places).clamp(max=self.rows - 1)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from flashbev_det.classes import NUSCENES, Classes
 from flashbev_det.geometry.batch import Detections
 from flashbev_det.models.backbone import STRIDE
 from flashbev_det.models.heads.center import CenterHead
@@ -28,12 +29,18 @@ class VoxelHead(CenterHead):
     code_weights = (1.0,) * 6 + (0.2, 0.2, 1.0, 1.0)  # As published: the fifths fall on cos and sin.
 
     def __init__(
-        self, grid: BEVGrid, in_channels: int, channels: int, score_threshold: float, nms_threshold: float
+        self,
+        grid: BEVGrid,
+        in_channels: int,
+        channels: int,
+        score_threshold: float,
+        nms_threshold: float,
+        classes: Classes = NUSCENES,
     ) -> None:
         if grid.shape[0] % STRIDE or grid.shape[1] % STRIDE:
             raise ValueError(f"the grid's voxels along x and y must be multiples of {STRIDE}")
         x, y = [(low, high, voxels // STRIDE) for low, high, voxels in (grid.x, grid.y)]
-        super().__init__(BEVGrid(x, y, (*grid.z[:2], 1)), score_threshold, nms_threshold)
+        super().__init__(BEVGrid(x, y, (*grid.z[:2], 1)), score_threshold, nms_threshold, classes)
         self.voxel_grid = grid
         self.conv, self.norm = SparseConv(2, in_channels, channels), RowNorm(channels)
         self.add_branches(channels, windows=False)
@@ -51,7 +58,9 @@ class VoxelHead(CenterHead):
     ) -> tuple[Tensor, Tensor]:
         """The heat-map and box losses for flat boxes (B, M, 9) of `classes` (B, M)."""
         # All samples go as one, so that no padding enters the norms' statistics.
-        targets = nearest_row_targets(boxes, classes, sites.indices[:, 0], _cells(sites), self.grid)
+        targets = nearest_row_targets(
+            boxes, classes, sites.indices[:, 0], _cells(sites), self.grid, sum(self.group_sizes)
+        )
         return self.branch_losses(self.mix(rows, sites, ops)[None], targets)
 
     def mix(self, rows: Tensor, sites: Sites, ops: Ops) -> Tensor:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from flashbev_det.models.sparse import engine, twin
 from flashbev_det.models.sparse.sites import Sites
+from flashbev_det.models.statistics import has_statistics
 from flashbev_ops.backend import Backend
 
 
@@ -47,7 +48,7 @@ class RowNorm(nn.BatchNorm1d):
     """Takes its running statistics when there are too few rows to have any of their own."""
 
     def forward(self, rows: Tensor) -> Tensor:
-        if len(rows) > 1:
+        if has_statistics(len(rows)):
             return super().forward(rows)
         return F.batch_norm(rows, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
 

@@ -1,0 +1,103 @@
+"""What `scale` measures, each in a fresh process: `python -m flashbev_det.bench.jobs JOB ROOT OUT`.
+
+A job imports what it needs itself, so that neither side's memory holds the other's libraries.
+"""
+
+import json
+import re
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+def _index(root: Path) -> Callable[[], Any]:
+    from flashbev_det.data.root import open_dataset
+    from flashbev_det.data.splits import select_split
+
+    def start() -> None:
+        index = open_dataset(root, None)
+        for name in ("train", "val"):
+            select_split(index, name, images=True)
+
+    return start
+
+
+def _score(root: Path) -> Callable[[], Any]:
+    from flashbev_det.data.root import open_dataset
+    from flashbev_det.data.splits import select_split
+    from flashbev_det.metrics.scoring import score_detections
+    from flashbev_det.metrics.submission import read_submission
+
+    def score() -> dict[str, Any]:
+        split = select_split(open_dataset(root, None), "val")
+        submission, _ = read_submission(root / "results.json", split.keyframes.token)
+        return score_detections(submission.boxes, split.ground_truth(), submission.samples)
+
+    return score
+
+
+def _devkit_index(root: Path) -> Callable[[], Any]:
+    from nuscenes import NuScenes
+
+    return lambda: NuScenes("v1.0-trainval", str(root), verbose=False)
+
+
+def _devkit_score(root: Path) -> Callable[[], Any]:
+    from nuscenes.eval.common.config import config_factory
+    from nuscenes.eval.detection.evaluate import DetectionEval
+
+    arguments = (
+        _devkit_index(root)(),
+        config_factory("detection_cvpr_2019"),
+        str(root / "results.json"),
+        "val",
+    )
+    return lambda: DetectionEval(*arguments, str(root / "devkit"), verbose=False).evaluate()[0].serialize()
+
+
+def _epoch(root: Path) -> Callable[[], Any]:
+    import torch
+
+    from flashbev_det.data.module import NuScenesData
+    from flashbev_det.data.settings import parse_data
+    from flashbev_ops import BEVGrid
+
+    small = {"root": str(root), "image_size": [32, 64], "num_workers": 1}
+    settings = parse_data(json.loads((root / "data.json").read_text()) | small)
+    grid = BEVGrid((-50, 50, 200), (-50, 50, 200), (-5, 5, 8))
+    loader = NuScenesData(settings.open(), settings, grid, seed=0).train_dataloader()
+
+    def private_mib() -> dict[str, float]:
+        """What the worker has written to, after a twentieth of an epoch and at its end."""
+        readings = []
+        for number, _ in enumerate(loader):
+            if number in (len(loader) // 20, len(loader) - 1):
+                [worker] = torch.multiprocessing.active_children()
+                readings.append(_mib(f"/proc/{worker.pid}/smaps_rollup", "Private_Dirty"))
+        return {"early": readings[0], "end": readings[-1]}
+
+    return private_mib
+
+
+def _mib(file: str, field: str) -> float:
+    [kilobytes] = re.findall(rf"^{field}:\s+(\d+) kB", Path(file).read_text(), re.MULTILINE)
+    return int(kilobytes) / 1024
+
+
+_JOBS = {
+    "index": _index,
+    "score": _score,
+    "devkit_index": _devkit_index,
+    "devkit_score": _devkit_score,
+    "epoch": _epoch,
+}
+
+if __name__ == "__main__":
+    call, began = _JOBS[sys.argv[1]](Path(sys.argv[2])), time.perf_counter()
+    result = call()
+    figures = {"seconds": time.perf_counter() - began, "peak_mib": _mib("/proc/self/status", "VmHWM")}
+    Path(sys.argv[3]).write_text(
+        json.dumps({**figures, "result": result if isinstance(result, dict) else {}})
+    )

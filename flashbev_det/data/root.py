@@ -1,0 +1,123 @@
+"""Opening a dataset: its versions, its cached index, and the cameras and classes that a run uses."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import joblib
+import numpy as np
+from nuscenes.eval.detection.utils import category_to_detection_name
+
+from flashbev_det.classes import NUSCENES, Classes
+from flashbev_det.data.cache import CacheError, cached_folder, load_arrays, save_arrays
+from flashbev_det.data.index import Annotations, Contents, Keyframes, Scans
+from flashbev_det.data.indexing import parse_tables
+from flashbev_det.errors import require
+
+log = logging.getLogger(__name__)
+
+_INDEX_VERSION = 1  # Raise it with any change to `Contents`, or to how the tables are read.
+
+# Each official version's training and validation split, in the order that they are looked for.
+VERSIONS = {
+    "v1.0-trainval": ("train", "val"),
+    "v1.0-mini": ("mini_train", "mini_val"),
+    "v1.0-test": ("train", "test"),
+}
+
+
+@dataclass(frozen=True)
+class Index:
+    root: Path
+    version: str
+    synthetic: bool
+    cameras: tuple[str, ...]
+    classes: Classes
+    keyframes: Keyframes
+    scans: Scans
+    annotations: Annotations
+
+    @property
+    def default_splits(self) -> tuple[str, str]:
+        """For training and for validation."""
+        return VERSIONS.get(self.version, ("train", "val"))
+
+
+def open_dataset(
+    root: str | Path,
+    version: str | None,
+    preferred: str | None = None,
+    *,
+    cameras: Sequence[str] | None = None,
+    classes: Classes = NUSCENES,
+) -> Index:
+    """Open `version`. Without one, take `preferred` if it is there, else the first that is."""
+    folder = Path(root).expanduser()
+    require(folder.is_dir(), f"data.root: {folder} is not a folder")
+    others = sorted(table.parent.name for table in folder.glob("*/sample_data.json"))
+    found = list(dict.fromkeys([*(name for name in VERSIONS if (folder / name).is_dir()), *others]))
+    hint = f"; try {folder.parent}" if (folder / "sample_data.json").exists() else ""
+    require(
+        found,
+        f"data.root: {folder} is not a nuScenes root, with tables in a folder such as v1.0-mini{hint}",
+    )
+    require(version in (None, *found), f"data.version: {folder} holds {', '.join(found)}, but not {version}")
+    version = version or (preferred if preferred in found else found[0])
+
+    contents = _contents(folder / version)
+    names, keyframes = contents.cameras.tolist(), contents.keyframes
+    if cameras is not None:
+        require(
+            cameras and set(cameras) <= set(names),
+            f"data.cameras must be some of {', '.join(names)}, not {list(cameras)}",
+        )
+        keyframes, names = keyframes.with_cameras([names.index(name) for name in cameras]), cameras
+    boxes = contents.annotations.boxes
+    boxes = replace(boxes, label=_labels(contents.categories.tolist(), classes)[boxes.label])
+    annotations = replace(contents.annotations, boxes=boxes)
+    return Index(
+        folder,
+        version,
+        bool(contents.synthetic),
+        tuple(names),
+        classes,
+        keyframes,
+        contents.scans,
+        annotations,
+    )
+
+
+def _contents(folder: Path) -> Contents:
+    """Memory-mapped from the cache, under a name that changes whenever a table does."""
+    stats = {table.name: table.stat() for table in folder.glob("*.json") if table.is_file()}
+    state = {name: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()}
+    family = f"index-{_INDEX_VERSION}-{joblib.hash(str(folder.resolve()))}"
+    try:
+        cached = cached_folder(family, str(joblib.hash(state)), partial(_build, folder))
+    except CacheError as error:
+        log.warning("The tables are parsed at every start, because %s", error)
+        return parse_tables(folder)
+    return load_arrays(cached, Contents)
+
+
+def _build(folder: Path, target: Path) -> None:
+    log.info("Indexing %s, once", folder)
+    save_arrays(target, parse_tables(folder))
+
+
+def _labels(categories: list[str], classes: Classes) -> np.ndarray:
+    """A category's class is its own name, its official detection class, or a dotted prefix; or -1."""
+    names, labels = classes.names, []
+    for category in categories:
+        parts = category.split(".")
+        prefixes = [".".join(parts[:length]) for length in range(len(parts) - 1, 0, -1)]
+        candidates = [category, category_to_detection_name(category), *prefixes]
+        labels.append(next((names.index(name) for name in candidates if name in names), -1))
+    for label, name in enumerate(names):
+        require(
+            label in labels or name in NUSCENES.names,
+            f"data.classes: {name} is none of the dataset's categories: {', '.join(categories)}",
+        )
+    return np.array(labels, dtype=int)

@@ -1,0 +1,64 @@
+"""A run's checkpoints: the last, the best, and never another run's."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.plugins.io import TorchCheckpointIO
+
+from flashbev_det.deploy.checkpoint import load_plain, save_atomically
+from flashbev_det.errors import UserError, require
+
+LAST, BEST = "last.ckpt", "best.ckpt"
+
+
+class AtomicFiles(TorchCheckpointIO):
+    """Lightning's own writer goes through the system's temporary folder, so to another disk it copies."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        save_atomically(Path(path), checkpoint)
+
+
+@contextmanager
+def claim(folder: Path, resumed: Path | None) -> Iterator[None]:
+    """Holds a run's `folder` of checkpoints. It must have none, unless its newest is the one `resumed`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"another run is writing to {folder}: choose another output_dir") from None
+    except NotImplementedError:  # Some clusters' file systems have no locks.
+        lock = None
+    with lock or nullcontext():
+        newest = next((folder / name for name in (LAST, BEST) if (folder / name).exists()), None)
+        require(
+            newest is None or (resumed and resumed.samefile(newest)),
+            f"{newest} exists: continue that run with resume=, or choose another output_dir",
+        )
+        yield
+
+
+class KeepBest(Callback):
+    """Saves after each validation that beats the file's own: by NDS, or without boxes by vehicle IoU."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.score = path, -math.inf
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_global_zero and self.path.exists():
+            self.score = load_plain(self.path).get("best_score", -math.inf)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        score = float(pl_module.scores.get("nd_score", pl_module.scores.get("vehicle_iou", math.nan)))
+        if trainer.strategy.broadcast(score > self.score) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            self.score = score
+            trainer.save_checkpoint(self.path)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        checkpoint["best_score"] = self.score
