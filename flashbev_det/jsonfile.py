@@ -16,10 +16,12 @@ def read_json(path: Path, schema: Any) -> Any:
         content = path.read_bytes()
         text = content.decode(json.detect_encoding(content))
         del content
-        for constant in ("NaN", "-Infinity", "Infinity"):  # Python writes these, though JSON has none.
-            if constant in text:
+        try:
+            return msgspec.json.decode(text, type=schema, strict=False)
+        except msgspec.DecodeError:  # Python writes these, though JSON has none. Looking takes seconds.
+            for constant in ("NaN", "-Infinity", "Infinity"):
                 text = re.sub(constant + r"(?=\s*[,\]}])", "null", text)
-        return msgspec.json.decode(text, type=schema, strict=False)
+            return msgspec.json.decode(text, type=schema, strict=False)
     except msgspec.ValidationError:
         raise
     except (ValueError, RecursionError) as error:
