@@ -18,7 +18,7 @@ hydra:
 
       device=       auto, cpu or cuda
       experiments=  for the view transform: paper, variants, heights, cameras, channels, yardsticks;
-                    centerpoint; on a GPU also tail, frame and lidar.
+                    centerpoint; on a GPU also tail, frame, lidar and cross_attention.
                     By default all these on a GPU, and paper on a CPU.
                     Only if named: training (GPU), and scale (20 minutes, 20 GB of memory, Linux)
       repeats=      timed calls of each case; by default 50 on a GPU and 5 on a CPU

@@ -1,6 +1,7 @@
 # @package _global_
 # A small model that learns the generated world in a few minutes on two CPU cores, with no download.
 defaults:
+  - override /model/view: sampling_stack
   - override /model/head: voxelnext_small
 
 data:
@@ -27,8 +28,6 @@ model:
     backbone: test_resnet
     pretrained: false
     neck_channels: 32
-  view:
-    height: stack
   decoder:
     widths: [32, 48, 64]
     blocks: 1

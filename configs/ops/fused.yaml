@@ -1,4 +1,5 @@
 view_transform: fused
+cross_attention: fused
 sparse_conv: fused
 branches: fused
 decode: fused

@@ -1,4 +1,5 @@
 view_transform: tensorized
+cross_attention: tensorized
 sparse_conv: tensorized
 branches: tensorized
 decode: tensorized

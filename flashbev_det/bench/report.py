@@ -12,6 +12,7 @@ import torch
 from matplotlib.figure import Figure
 from tabulate import tabulate
 
+from flashbev_det.bench.attention import AttentionResult
 from flashbev_det.bench.centerpoint import CenterPointResult
 from flashbev_det.bench.frame import FrameResult
 from flashbev_det.bench.latency import Latency
@@ -46,6 +47,7 @@ class Benchmark:
     frame: FrameResult | None = None
     centerpoint: CenterPointResult | None = None
     lidar: LidarResult | None = None
+    cross_attention: list[AttentionResult] | None = None
     training: TrainingResult | None = None
     scale: ScaleResult | None = None
 
@@ -94,6 +96,8 @@ def format_benchmark(benchmark: Benchmark) -> str:
         parts += _centerpoint_parts(benchmark.centerpoint)
     if benchmark.lidar:
         parts += _lidar_parts(benchmark.lidar)
+    if benchmark.cross_attention:
+        parts += _attention_parts(benchmark.cross_attention)
     if benchmark.training:
         parts += _training_parts(benchmark.training)
     if benchmark.scale:
@@ -132,6 +136,22 @@ def _lidar_parts(lidar: LidarResult) -> list[str]:
         _table(_run_rows(lidar.runs, weights_mib=0), _RUN_HEADERS),
         _table(_stage_rows(lidar.stages), _STAGE_HEADERS),
     ]
+
+
+def _attention_parts(results: list[AttentionResult]) -> list[str]:
+    rows = [
+        [
+            result.name,
+            *map(_time, (result.fused, result.tensorized)),
+            f"{result.tensorized.time_us / result.fused.time_us:.1f}x",
+            f"{result.fused.peak_mib:,.0f} / {result.tensorized.peak_mib:,.0f}",
+            f"{result.tensorized.peak_mib / result.fused.peak_mib:.1f}x",
+            f"{result.error:.1e}",
+        ]
+        for result in results
+    ]
+    headers = [*_HEADERS[:4], "Peak MiB", "Memory ratio", "Error"]
+    return ["Spatial cross-attention, against plain PyTorch that rebatches by camera.", _table(rows, headers)]
 
 
 def _training_parts(training: TrainingResult) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from flashbev_det.bench.attention import run_attention
 from flashbev_det.bench.cases import EXPERIMENTS
 from flashbev_det.bench.centerpoint import run_centerpoint
 from flashbev_det.bench.frame import run_frame
@@ -21,9 +22,9 @@ from flashbev_det.bench.view import run_case, run_yardsticks
 from flashbev_det.cli.program import Config, experiment_config, run
 from flashbev_det.errors import parse_settings, require
 
-_USUAL = (*EXPERIMENTS, "yardsticks", "tail", "frame", "centerpoint", "lidar")
+_USUAL = (*EXPERIMENTS, "yardsticks", "tail", "frame", "centerpoint", "lidar", "cross_attention")
 _CHOICES = (*_USUAL, "training", "scale")
-_GPU_ONLY = ("tail", "frame", "lidar", "training")
+_GPU_ONLY = ("tail", "frame", "lidar", "cross_attention", "training")
 
 
 @dataclass
@@ -61,6 +62,7 @@ def bench(config: Config, output_dir: Path) -> None:
         "frame": lambda: run_frame(experiment_config("flashbev_r101"), device, repeats),
         "centerpoint": lambda: run_centerpoint(device, repeats),
         "lidar": lambda: run_lidar(experiment_config("voxelnext"), device, repeats),
+        "cross_attention": lambda: run_attention(device, repeats),
         "training": lambda: run_training(experiment_config("flashbev_r101"), settings.root, repeats),
         "scale": lambda: run_scale(experiment_config("flashbev_r101")["data"]),
         # Last, because it ends by counting launches, and the profiler slows every launch after that.

@@ -1,5 +1,6 @@
 """The models and their parts: plain modules that configs and checkpoints name by these paths."""
 
+from flashbev_det.models.attention import CrossAttentionView
 from flashbev_det.models.backbone import VoxelBackbone
 from flashbev_det.models.camera import CameraDetector
 from flashbev_det.models.decoder import BEVDecoder
@@ -16,6 +17,7 @@ __all__ = [
     "BEVDecoder",
     "CameraDetector",
     "CameraSegmenter",
+    "CrossAttentionView",
     "DenseHead",
     "ImageEncoder",
     "LidarDetector",

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from flashbev_det.geometry.batch import CameraBatch, Prediction
+from flashbev_det.models.attention import CrossAttentionView
 from flashbev_det.models.decoder import BEVDecoder
 from flashbev_det.models.encoder import ImageEncoder
 from flashbev_det.models.heads import DenseHead, SparseHead
@@ -19,7 +20,7 @@ class CameraDetector(nn.Module):
     def __init__(
         self,
         encoder: ImageEncoder,
-        view: SamplingView,
+        view: SamplingView | CrossAttentionView,
         decoder: BEVDecoder,
         head: SparseHead | DenseHead,
         vehicle_weight: float,

@@ -9,7 +9,7 @@ from flashbev_det.errors import require
 from flashbev_det.models.sparse import uses_spconv
 from flashbev_ops.backend import Backend, uses_kernels
 
-_SWITCHES = ("view_transform", "sparse_conv", "branches", "decode", "nms")
+_SWITCHES = ("view_transform", "cross_attention", "sparse_conv", "branches", "decode", "nms")
 
 
 @dataclass
@@ -20,6 +20,7 @@ class Ops:
     decode: str = "fused"
     nms: str = "fused"
     row_selective: bool = True
+    cross_attention: str = "fused"
 
     def __post_init__(self) -> None:
         for op in _SWITCHES:

@@ -8,6 +8,10 @@ from flashbev_det.deploy.checkpoint import read_checkpoint
 
 MODELS = {
     "camera": ([*TINY, "data.balance=true"], {"mean_ap", "vehicle_iou"}),
+    "cross_attention": (
+        [*TINY, "model/view=cross_attention", "model.encoder.pyramid=true"],
+        {"mean_ap", "vehicle_iou"},
+    ),
     "simplebev": (TINY_SIMPLEBEV, {"vehicle_iou"}),
     "voxelnext": (TINY_VOXELNEXT, {"mean_ap"}),
 }

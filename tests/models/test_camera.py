@@ -50,7 +50,13 @@ def test_gradient_matches_a_finite_difference(world, samples):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
-    "variant", ["model.view.height=stack", "model.view.height=sum", "model.encoder.pyramid=true"]
+    "variant",
+    [
+        "model.view.height=stack",
+        "model.view.height=sum",
+        "model.encoder.pyramid=true",
+        "model/view=cross_attention",
+    ],
 )
 def test_both_op_sets_give_the_same_losses_and_boxes(world, device, variant):
     model, batch = model_and_batch(

@@ -6,6 +6,8 @@ import sys
 import pytest
 
 KERNELS = {
+    "attend",
+    "attend_backward",
     "gather",
     "scatter",
     "channels_last",
@@ -53,6 +55,7 @@ def call_every_op():
     import torch
 
     from flashbev_det.models.heads.branches import Branches
+    from flashbev_ops.attention.fused import cross_attention
     from flashbev_ops.branches.fused import pointwise_branches
     from flashbev_ops.decode.fused import decode_boxes
     from flashbev_ops.nms.fused import keep_best, pairwise_iou, suppress
@@ -67,6 +70,12 @@ def call_every_op():
         features = torch.zeros(1, 6, channels, *size, dtype=dtype, requires_grad=True)
         axes = [-50, 50, 200, -50, 50, 200, -5, 5, 8]
         out = view_transform([features] * 2, [torch.zeros(1, 6, 3, 4)] * 2, axes, stack, 0.5)
+        out.backward(torch.zeros_like(out))
+        shapes = (1, 6, size[0] * size[1], 2, channels), (1, size[0], 2, 1, 8, 2), (1, size[0], 2, 1, 8)
+        learned = [torch.zeros(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+        out = cross_attention(
+            *learned, torch.zeros(size[0], 4, 3), torch.zeros(1, 6, 3, 4), [size[0]], [size[1]]
+        )
         out.backward(torch.zeros_like(out))
     for count in (1, 500):
         boxes, rows = torch.zeros(6, count, 5), torch.zeros(1, 6, count, dtype=torch.int32)

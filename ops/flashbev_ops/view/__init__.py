@@ -95,11 +95,15 @@ def _check_levels(levels: list[Tensor], matrices: list[Tensor]) -> None:
             raise ValueError("every level of features must have the same B, N, C, dtype and device")
         if matrix.shape != (*shape[:2], 3, 4):
             raise ValueError(f"projections must be {(*shape[:2], 3, 4)}, not {tuple(matrix.shape)}")
-        if matrix.dtype not in (torch.float32, torch.float64):
-            raise TypeError(
-                f"projections must be float32 or float64, not {matrix.dtype}: compute them outside autocast"
-            )
         if matrix.device != level.device:
             raise ValueError(f"projections is on {matrix.device} but features is on {level.device}")
-        if matrix.requires_grad and torch.is_grad_enabled():
-            raise ValueError("projections requires a gradient, which this op does not provide: detach it")
+        check_geometry("projections", matrix)
+
+
+def check_geometry(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in (torch.float32, torch.float64):
+        raise TypeError(
+            f"{name} must be float32 or float64, not {tensor.dtype}: compute them outside autocast"
+        )
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} requires a gradient, which this op does not provide: detach it")

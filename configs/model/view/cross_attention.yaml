@@ -1,0 +1,7 @@
+_target_: flashbev_det.models.CrossAttentionView
+grid: ${model.grid}
+channels: ${model.channels}
+pyramid: ${model.encoder.pyramid}
+layers: 3
+heads: 4
+points: 8  # For each head and level, dealt out to a column's voxels in turn.

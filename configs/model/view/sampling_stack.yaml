@@ -1,0 +1,4 @@
+defaults:
+  - sampling
+
+height: stack

@@ -1,0 +1,118 @@
+"""From image features to the bird's-eye view, by BEVFormer's spatial cross-attention."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from flashbev_det.models.ops import Ops
+from flashbev_ops import BEVGrid, spatial_cross_attention
+from flashbev_ops.attention import MAX_POINTS
+from flashbev_ops.backend import Backend
+
+
+class CrossAttentionView(nn.Module):
+    """A learned query for each column of the grid attends to the cameras around its voxels' centres.
+
+    Unlike BEVFormer it has no embedding for each camera, so it takes any rig, and it leaves the mixing of
+    neighbouring queries to the decoder.
+
+    Args:
+        grid: The voxels, in the ego frame.
+        channels: The width of the features, and of the result.
+        pyramid: Whether the encoder gives two levels.
+        layers: Each is cross-attention and a feed-forward network.
+        heads: They divide the channels among them.
+        points: What a head samples on a level.
+    """
+
+    anchors: Tensor
+
+    def __init__(
+        self, grid: BEVGrid, channels: int, pyramid: bool, layers: int, heads: int, points: int
+    ) -> None:
+        super().__init__()
+        if min(layers, heads) < 1 or channels % heads or not 1 <= points <= MAX_POINTS:
+            raise ValueError(
+                f"there must be a layer, heads that divide the channels, and 1 to {MAX_POINTS} points"
+            )
+        self.grid, (X, Y, Z), levels = grid, grid.shape, 2 if pyramid else 1
+        self.register_buffer(
+            "anchors", torch.cartesian_prod(*grid.centres()).view(X * Y, Z, 3), persistent=False
+        )
+        # As a sum over the two axes, which learns from every object in a row rather than in one cell.
+        self.along_x = nn.Parameter(0.1 * torch.randn(X, 1, channels))
+        self.along_y = nn.Parameter(0.1 * torch.randn(Y, channels))
+        self.level_codes = nn.Parameter(torch.zeros(levels, channels))
+        self.layers = nn.ModuleList(_Layer(channels, heads, levels, points, Z) for _ in range(layers))
+
+    def forward(
+        self, levels: list[Tensor], image_from_ego: Tensor, image_size: Sequence[int], ops: Ops
+    ) -> Tensor:
+        """As `SamplingView.forward`."""
+        u, v, depth = image_from_ego.unbind(-2)
+        projections = torch.stack(
+            [(u + depth / 2) / image_size[1], (v + depth / 2) / image_size[0], depth], dim=-2
+        )
+        shapes = [level.shape[-2:] for level in levels]
+        features = torch.cat(
+            [level.flatten(3).mT + self.level_codes[n] for n, level in enumerate(levels)], dim=2
+        )
+        queries = (self.along_x + self.along_y).flatten(0, 1).expand(len(features), -1, -1)
+        for layer in self.layers:
+            queries = layer(
+                queries, features, shapes, self.anchors, projections, ops.backend("cross_attention")
+            )
+        return queries.mT.unflatten(2, self.grid.shape[:2])
+
+
+class CrossAttention(nn.Module):
+    """BEVFormer's four linear maps around the op, and its residual connection."""
+
+    def __init__(self, channels: int, heads: int, levels: int, points: int, anchors: int) -> None:
+        super().__init__()
+        self.layout = heads, levels, points
+        self.value, self.output = nn.Linear(channels, channels), nn.Linear(channels, channels)
+        self.offsets = nn.Linear(channels, heads * levels * points * 2)
+        self.logits = nn.Linear(channels, heads * levels * points)
+        for weight in (self.value.weight, self.output.weight):
+            nn.init.xavier_uniform_(weight)
+        for weight in (self.value.bias, self.output.bias, self.offsets.weight, self.logits.weight):
+            nn.init.zeros_(weight)
+        # Each head starts out looking in its own direction, and mostly at its own height.
+        head, point = torch.arange(heads)[:, None, None], torch.arange(points).expand(levels, -1)
+        angle, reach = 2 * math.pi * head / heads, point // anchors + 0.25
+        self.offsets.bias.data = torch.stack([reach * angle.cos(), reach * angle.sin()], dim=-1).flatten()
+        self.logits.bias.data = 3.0 * (point % anchors * heads // anchors == head).flatten()
+
+    def forward(
+        self,
+        queries: Tensor,
+        features: Tensor,
+        shapes: Sequence[Sequence[int]],
+        anchors: Tensor,
+        projections: Tensor,
+        backend: Backend,
+    ) -> Tensor:
+        """Queries (B, Q, C) and features (B, N, S, C) to (B, Q, C). The rest is the op's."""
+        value = self.value(features).unflatten(-1, (self.layout[0], -1))
+        offsets = self.offsets(queries).unflatten(-1, (*self.layout, 2))
+        logits = self.logits(queries).unflatten(-1, self.layout)
+        return queries + self.output(
+            spatial_cross_attention(value, shapes, offsets, logits, anchors, projections, backend)
+        )
+
+
+class _Layer(nn.Module):
+    def __init__(self, channels: int, heads: int, levels: int, points: int, anchors: int) -> None:
+        super().__init__()
+        self.attention = CrossAttention(channels, heads, levels, points, anchors)
+        self.feed_forward = nn.Sequential(
+            nn.Linear(channels, 2 * channels), nn.ReLU(), nn.Linear(2 * channels, channels)
+        )
+        self.first_norm, self.second_norm = nn.LayerNorm(channels), nn.LayerNorm(channels)
+
+    def forward(self, queries: Tensor, *context: object) -> Tensor:
+        queries = self.first_norm(self.attention(queries, *context))
+        return self.second_norm(queries + self.feed_forward(queries))

@@ -1,0 +1,95 @@
+"""The cross-attention kernels as a differentiable operator."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import triton_op, wrap_triton
+
+from flashbev_ops.attention.kernels import attend_backward_kernel, attend_kernel
+from flashbev_ops.backend import blocks, power_of_two
+
+# A program's warps, and the bytes of a tile that each thread holds.
+_FORWARD, _BACKWARD = (4, 16), (1, 16)
+
+
+@triton_op("flashbev::cross_attention", mutates_args=())
+def cross_attention(
+    value: Tensor,
+    offsets: Tensor,
+    logits: Tensor,
+    anchors: Tensor,
+    projections: Tensor,
+    heights: list[int],
+    widths: list[int],
+) -> Tensor:
+    """See `flashbev_ops.spatial_cross_attention`."""
+    out = value.new_empty(*logits.shape[:2], value.shape[3] * value.shape[4])
+    inputs = [tensor.contiguous() for tensor in (value, offsets, logits, anchors, projections)]
+    programs, settings = _launch(value, logits, anchors, heights, widths, _FORWARD, value.element_size())
+    with torch.cuda.device_of(out):
+        wrap_triton(attend_kernel)[(programs,)](*inputs, out, logits.shape[1], **settings)
+    return out
+
+
+@triton_op("flashbev::cross_attention_backward", mutates_args=())
+def gradients(tensors: list[Tensor], heights: list[int], widths: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """For the operator's five inputs, its result and that result's gradient."""
+    tensors = [tensor.contiguous() for tensor in tensors]
+    value, offsets, logits, anchors = tensors[:4]
+    grads = torch.zeros_like(value, dtype=torch.float32), torch.empty_like(offsets), torch.empty_like(logits)
+    programs, settings = _launch(value, logits, anchors, heights, widths, _BACKWARD, 4)
+    with torch.cuda.device_of(value):
+        wrap_triton(attend_backward_kernel)[(programs,)](*tensors, *grads, logits.shape[1], **settings)
+    return grads[0].to(value.dtype), grads[1], grads[2]
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.heights, ctx.widths = inputs
+    ctx.save_for_backward(*tensors, output)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    strict = (
+        torch.are_deterministic_algorithms_enabled()
+        and not torch.is_deterministic_algorithms_warn_only_enabled()
+    )
+    if strict and grad.is_cuda:
+        raise RuntimeError(
+            "spatial_cross_attention has no deterministic gradient on a GPU, as grid_sample has none"
+        )
+    return *gradients([*ctx.saved_tensors, grad], ctx.heights, ctx.widths), None, None, None, None
+
+
+cross_attention.register_autograd(_backward, setup_context=_setup_context)
+
+
+def _launch(
+    value: Tensor,
+    logits: Tensor,
+    anchors: Tensor,
+    heights: list[int],
+    widths: list[int],
+    tile: tuple[int, int],
+    element_bytes: int,
+) -> tuple[int, dict[str, Any]]:
+    """How many programs there are, and the compile-time arguments that both kernels take."""
+    sizes = dict(
+        zip("NSMDLPA", map(int, (*value.shape[1:], *logits.shape[3:], anchors.shape[1])), strict=True)
+    )
+    (warps, thread_bytes), block_d = tile, power_of_two(sizes["D"])
+    block_q = min(max(32 * warps * thread_bytes // (element_bytes * block_d), 1), 64)
+    return logits.shape[0] * blocks(logits.shape[1], block_q) * sizes["M"], {
+        **sizes,
+        "HEIGHTS": _pack(heights),
+        "WIDTHS": _pack(widths),
+        "BLOCK_Q": block_q,
+        "BLOCK_D": block_d,
+        "BLOCK_N": power_of_two(sizes["N"]),
+        "BLOCK_L": power_of_two(sizes["L"] * sizes["P"]),
+        "num_warps": warps,
+    }
+
+
+def _pack(sides: list[int]) -> int:
+    return sum(int(side) << (12 * level) for level, side in enumerate(sides))
