@@ -34,6 +34,7 @@ hydra:
         flashbev train experiment=flashbev_r50 data.root=/data/nuscenes
         flashbev train resume=outputs/train/RUN/checkpoints/last.ckpt
 
-      experiment=  demo, flashbev_r50 (default), flashbev_r101, simplebev, flashbev_paper or voxelnext
+      experiment=  flashbev_r50 (default), flashbev_r101, simplebev, flashbev_paper, voxelnext,
+                   or for the generated world demo (CPU) and synthetic (GPU)
       ops=         fused (default) or tensorized
       trainer.*    Lightning's Trainer; add an argument that is not listed with +trainer.NAME=

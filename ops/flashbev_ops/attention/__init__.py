@@ -100,10 +100,10 @@ def _check_tensors(
     if value.ndim != 5 or value.shape[2] != pixels or 0 in value.shape[1:]:
         raise ValueError(f"value must be (B, N, {pixels}, M, D) for these shapes, not {tuple(value.shape)}")
     batch, cameras, _, heads, channels = value.shape
-    if cameras > MAX_CAMERAS or channels > MAX_CHANNELS or pixels * heads * channels >= 2**31:
+    if cameras > MAX_CAMERAS or channels > MAX_CHANNELS or pixels * max(heads * channels, 16) >= 2**30:
         raise ValueError(
             f"value is {tuple(value.shape)}; the limits are {MAX_CAMERAS} cameras, {MAX_CHANNELS} channels "
-            "a head, and under 2**31 elements a camera"
+            "a head, and under 2**30 elements a camera"
         )
     if anchors.ndim != 3 or anchors.shape[1] == 0 or anchors.shape[2] != 3:
         raise ValueError(

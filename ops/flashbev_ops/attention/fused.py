@@ -9,8 +9,7 @@ from torch.library import triton_op, wrap_triton
 from flashbev_ops.attention.kernels import attend_backward_kernel, attend_kernel
 from flashbev_ops.backend import blocks, power_of_two
 
-# A program's warps, and the bytes of a tile that each thread holds.
-_FORWARD, _BACKWARD = (4, 16), (1, 16)
+_FORWARD_WARPS, _BACKWARD_WARPS = 4, 4
 
 
 @triton_op("flashbev::cross_attention", mutates_args=())
@@ -26,7 +25,7 @@ def cross_attention(
     """See `flashbev_ops.spatial_cross_attention`."""
     out = value.new_empty(*logits.shape[:2], value.shape[3] * value.shape[4])
     inputs = [tensor.contiguous() for tensor in (value, offsets, logits, anchors, projections)]
-    programs, settings = _launch(value, logits, anchors, heights, widths, _FORWARD, value.element_size())
+    programs, settings = _launch(value, logits, anchors, heights, widths, _FORWARD_WARPS)
     with torch.cuda.device_of(out):
         wrap_triton(attend_kernel)[(programs,)](*inputs, out, logits.shape[1], **settings)
     return out
@@ -38,7 +37,7 @@ def gradients(tensors: list[Tensor], heights: list[int], widths: list[int]) -> t
     tensors = [tensor.contiguous() for tensor in tensors]
     value, offsets, logits, anchors = tensors[:4]
     grads = torch.zeros_like(value, dtype=torch.float32), torch.empty_like(offsets), torch.empty_like(logits)
-    programs, settings = _launch(value, logits, anchors, heights, widths, _BACKWARD, 4)
+    programs, settings = _launch(value, logits, anchors, heights, widths, _BACKWARD_WARPS)
     with torch.cuda.device_of(value):
         wrap_triton(attend_backward_kernel)[(programs,)](*tensors, *grads, logits.shape[1], **settings)
     return grads[0].to(value.dtype), grads[1], grads[2]
@@ -65,20 +64,15 @@ cross_attention.register_autograd(_backward, setup_context=_setup_context)
 
 
 def _launch(
-    value: Tensor,
-    logits: Tensor,
-    anchors: Tensor,
-    heights: list[int],
-    widths: list[int],
-    tile: tuple[int, int],
-    element_bytes: int,
+    value: Tensor, logits: Tensor, anchors: Tensor, heights: list[int], widths: list[int], warps: int
 ) -> tuple[int, dict[str, Any]]:
     """How many programs there are, and the compile-time arguments that both kernels take."""
     sizes = dict(
         zip("NSMDLPA", map(int, (*value.shape[1:], *logits.shape[3:], anchors.shape[1])), strict=True)
     )
-    (warps, thread_bytes), block_d = tile, power_of_two(sizes["D"])
-    block_q = min(max(32 * warps * thread_bytes // (element_bytes * block_d), 1), 64)
+    block_d = max(power_of_two(sizes["D"]), 8)
+    turns = min(block_d // 4, 32)  # A thread loads four channels.
+    block_q = 32 * warps // turns
     return logits.shape[0] * blocks(logits.shape[1], block_q) * sizes["M"], {
         **sizes,
         "HEIGHTS": _pack(heights),
@@ -87,6 +81,7 @@ def _launch(
         "BLOCK_D": block_d,
         "BLOCK_N": power_of_two(sizes["N"]),
         "BLOCK_L": power_of_two(sizes["L"] * sizes["P"]),
+        "TURNS": turns,
         "num_warps": warps,
     }
 

@@ -1,7 +1,8 @@
 """Triton kernels of spatial cross-attention.
 
 A program takes one head of a run of queries, which are neighbours in space and so read nearby pixels.
-A tile has a row for each query; what belongs to a whole row is a column (BLOCK_Q, 1).
+A tile has a row for each query; what belongs to a whole row is a column (BLOCK_Q, 1). The TURNS threads
+that share a row first work out one point's geometry each, then pass it round while they take those in turn.
 """
 
 import triton
@@ -9,6 +10,7 @@ import triton.language as tl
 
 from flashbev_ops.attention import tensorized
 from flashbev_ops.view.kernels.geometry import apply_row, first_camera, load_matrix
+from flashbev_ops.view.kernels.tiles import pick
 
 MIN_DEPTH = tl.constexpr(tensorized.MIN_DEPTH)
 
@@ -24,8 +26,13 @@ def _locate(Q: tl.tensor, M: tl.constexpr, BLOCK_Q: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _project(matrix: tl.tuple, anchor: tl.tensor) -> tl.tuple:
-    x, y, z = tl.load(anchor), tl.load(anchor + 1), tl.load(anchor + 2)
+def _load_anchor(anchor: tl.tensor) -> tl.tuple:
+    return tl.load(anchor), tl.load(anchor + 1), tl.load(anchor + 2)
+
+
+@triton.jit
+def _project(matrix: tl.tuple, anchor: tl.tuple) -> tl.tuple:
+    x, y, z = anchor
     depth = apply_row(matrix[2], x, y, z)
     divisor = tl.maximum(depth, MIN_DEPTH)
     return apply_row(matrix[0], x, y, z) / divisor, apply_row(matrix[1], x, y, z) / divisor, depth
@@ -40,7 +47,7 @@ def _cameras(
     matrix = load_matrix(matrices, tl.minimum(camera, N - 1))
     hit = tl.full((anchors.shape[0], BLOCK_N), 0, tl.int32)
     for anchor in range(A):
-        u, v, depth = _project(matrix, anchors + 3 * anchor)
+        u, v, depth = _project(matrix, _load_anchor(anchors + 3 * anchor))
         hit |= ((depth > MIN_DEPTH) & (u > 0) & (u < 1) & (v > 0) & (v < 1) & (camera < N)).to(tl.int32)
     word: tl.constexpr = tl.int64 if N > 32 else tl.int32
     bits = hit.to(word) << camera.to(word)
@@ -49,8 +56,8 @@ def _cameras(
 
 
 @triton.jit
-def _log_sum_exp(logits: tl.tensor, COUNT: tl.constexpr, BLOCK_L: tl.constexpr) -> tl.tuple:
-    """Each row's largest logit, and the sum of the exponentials above it."""
+def _softmax_terms(logits: tl.tensor, COUNT: tl.constexpr, BLOCK_L: tl.constexpr) -> tl.tuple:
+    """Each row's largest logit, and the sum of exp(logit - largest)."""
     place = tl.arange(0, BLOCK_L)[None, :]
     row = tl.load(logits + place, place < COUNT, other=-float("inf")).to(tl.float32)
     top = tl.max(row, 1)[:, None]
@@ -58,40 +65,74 @@ def _log_sum_exp(logits: tl.tensor, COUNT: tl.constexpr, BLOCK_L: tl.constexpr) 
 
 
 @triton.jit
+def _along_rows(index: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
+    """`index * STRIDE`, with a row in neighbouring threads, which keeps `pick` out of shared memory.
+
+    The claim of contiguity is safe, because each thread has a single element and so merges no accesses.
+    """
+    return tl.max_contiguous(index * STRIDE, [1, 2])
+
+
+@triton.jit
+def _points(
+    offsets: tl.tensor, logits: tl.tensor, anchors: tl.tensor, place: tl.tensor, top: tl.tensor,
+    L: tl.constexpr, P: tl.constexpr, A: tl.constexpr, HEIGHTS: tl.constexpr, WIDTHS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """For places in (L, P): the anchors, offsets, weights before the softmax's division, and levels.
+
+    A level is its first pixel, height and width. HEIGHTS and WIDTHS have 12 bits for each.
+    """
+    first, H, W = place * 0, place * 0, place * 0
+    for level in tl.static_range(L):
+        reached = place >= level * P
+        first += tl.where(reached, H * W, 0)
+        H = tl.where(reached, (HEIGHTS >> (12 * level)) & 4095, H)
+        W = tl.where(reached, (WIDTHS >> (12 * level)) & 4095, W)
+    pair, anchor = offsets + _along_rows(place, 2), anchors + _along_rows(place % P % A, 3)
+    shift = (
+        tl.load(pair, place < L * P, 0.0).to(tl.float32),
+        tl.load(pair + 1, place < L * P, 0.0).to(tl.float32),
+    )
+    weight = tl.exp(tl.load(logits + place, place < L * P, 0.0).to(tl.float32) - top)
+    return _load_anchor(anchor), shift, weight, (first, H, W)
+
+
+@triton.jit
 def _window(
-    u: tl.tensor, v: tl.tensor, shift: tl.tuple, counts: tl.tensor, H: tl.tensor, W: tl.tensor
+    matrix: tl.tuple, anchor: tl.tuple, shift: tl.tuple, level: tl.tuple, counts: tl.tensor
 ) -> tl.tuple:
-    """A sample's upper left pixel, how far right and down of it the sample lies, and which taps exist."""
+    """The upper left tap's pixel * 16 plus a bit for each tap that exists, and the way right and down."""
+    first, H, W = level
+    u, v, _ = _project(matrix, anchor)
     x, y = tl.fma(u, W.to(tl.float32), shift[0] - 0.5), tl.fma(v, H.to(tl.float32), shift[1] - 0.5)
     # An anchor behind its camera lies beyond any integer. NaN fails every comparison.
     near = counts & (x >= -1) & (x < W) & (y >= -1) & (y < H)
     x, y = tl.where(near, x, 0.0), tl.where(near, y, 0.0)
     left, top = tl.floor(x), tl.floor(y)
     column, row = left.to(tl.int32), top.to(tl.int32)
-    west, east, north, south = near & (column >= 0), near & (column < W - 1), row >= 0, row < H - 1
-    return row * W + column, x - left, y - top, (north & west, north & east, south & west, south & east)
-
-
-@triton.jit
-def _side(sides: tl.constexpr, level: tl.tensor) -> tl.tensor:
-    """`sides` has 12 bits for each level."""
-    return ((tl.full((), sides, tl.int64) >> (12 * level)) & 4095).to(tl.int32)
-
-
-@triton.jit
-def _shift(offsets: tl.tensor, place: tl.tensor) -> tl.tuple:
-    return tl.load(offsets + 2 * place).to(tl.float32), tl.load(offsets + 2 * place + 1).to(tl.float32)
-
-
-@triton.jit
-def _corners(pixel: tl.tensor, W: tl.tensor, STEP: tl.constexpr) -> tl.tuple:
-    return pixel, pixel + STEP, pixel + W * STEP, pixel + W * STEP + STEP
+    columns = tl.where(column >= 0, 0b0101, 0) | tl.where(column < W - 1, 0b1010, 0)
+    rows = tl.where(row >= 0, 0b0011, 0) | tl.where(row < H - 1, 0b1100, 0)
+    return (first + row * W + column) * 16 + tl.where(near, columns & rows, 0), x - left, y - top
 
 
 @triton.jit
 def _shares(right: tl.tensor, down: tl.tensor, weight: tl.tensor) -> tl.tuple:
     upper, lower = weight * (1 - down), weight * down
     return upper * (1 - right), upper * right, lower * (1 - right), lower * right
+
+
+@triton.jit
+def _taps(window: tl.tensor, W: tl.tensor, lane: tl.tensor, M: tl.constexpr, D: tl.constexpr) -> tl.tuple:
+    """Where in a camera's values the four taps are, and which elements of them exist."""
+    upper, real = (window >> 4) * (M * D) + lane, lane < D
+    lower = upper + W * (M * D)
+    exists = (
+        real & (window & 1 != 0),
+        real & (window & 2 != 0),
+        real & (window & 4 != 0),
+        real & (window & 8 != 0),
+    )
+    return (upper, upper + M * D, lower, lower + M * D), exists
 
 
 @triton.jit
@@ -106,33 +147,34 @@ def attend_kernel(
     N: tl.constexpr, S: tl.constexpr, M: tl.constexpr, D: tl.constexpr,
     L: tl.constexpr, P: tl.constexpr, A: tl.constexpr, HEIGHTS: tl.constexpr, WIDTHS: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_L: tl.constexpr,
+    TURNS: tl.constexpr,
 ) -> None:  # fmt: skip
     sample, head, query, real, row = _locate(Q, M, BLOCK_Q)
     matrices, anchors = projections + sample * (N * 12), anchors + query * (A * 3)
     offsets, logits = offsets + row * (L * P * 2), logits + row * (L * P)
     own, cameras, count = _cameras(matrices, anchors, N, A, BLOCK_N)
-    top, mass = _log_sum_exp(logits, L * P, BLOCK_L)
-    lane = tl.arange(0, BLOCK_D)[None, :]
+    top, mass = _softmax_terms(logits, L * P, BLOCK_L)
+    lane, turns = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, TURNS)[None, :]
 
     total = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
     while cameras != 0:
         camera = first_camera(cameras)
         cameras &= cameras - 1
-        matrix, counts = load_matrix(matrices, camera), (own >> camera) & 1 != 0
-        for anchor in range(A):
-            u, v, _ = _project(matrix, anchors + 3 * anchor)
-            plane = value + ((sample * N + camera) * S * M + head) * D
-            for level in range(L):
-                H, W = _side(HEIGHTS, level), _side(WIDTHS, level)
-                for place in range(level * P + anchor, (level + 1) * P, A):
-                    pixel, right, down, exists = _window(u, v, _shift(offsets, place), counts, H, W)
-                    shares = _shares(right, down, tl.exp(tl.load(logits + place).to(tl.float32) - top))
-                    corners = _corners(plane + (pixel * (M * D) + lane), W, M * D)
-                    for tap in tl.static_range(4):
-                        total += shares[tap] * tl.load(corners[tap], exists[tap] & (lane < D), 0.0).to(
-                            tl.float32
-                        )
-                plane += H * W * (M * D)
+        plane = value + ((sample * N + camera) * S * M + head) * D
+        for start in range(0, L * P, TURNS):
+            place = start + turns
+            anchor, shift, weight, level = _points(
+                offsets, logits, anchors, place, top, L, P, A, HEIGHTS, WIDTHS
+            )
+            counts = ((own >> camera) & 1 != 0) & (place < L * P)
+            window, right, down = _window(load_matrix(matrices, camera), anchor, shift, level, counts)
+            shares, W = _shares(right, down, weight), level[2].broadcast_to(BLOCK_Q, TURNS)
+            for turn in tl.static_range(TURNS):
+                taps, exists = _taps(pick(window, turn), pick(W, turn), lane, M, D)
+                for tap in tl.static_range(4):
+                    total += pick(shares[tap], turn) * tl.load(plane + taps[tap], exists[tap], 0.0).to(
+                        tl.float32
+                    )
     tl.store(out + row * D + lane, total / (mass * tl.maximum(count, 1)), real & (lane < D))
 
 
@@ -146,54 +188,52 @@ def attend_backward_kernel(
     N: tl.constexpr, S: tl.constexpr, M: tl.constexpr, D: tl.constexpr,
     L: tl.constexpr, P: tl.constexpr, A: tl.constexpr, HEIGHTS: tl.constexpr, WIDTHS: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_L: tl.constexpr,
+    TURNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The cameras are the inner loop here, so that a point's own gradients are stored once."""
     sample, head, query, real, row = _locate(Q, M, BLOCK_Q)
     matrices, anchors = projections + sample * (N * 12), anchors + query * (A * 3)
     offsets, logits = offsets + row * (L * P * 2), logits + row * (L * P)
     own, any_cameras, count = _cameras(matrices, anchors, N, A, BLOCK_N)
-    top, mass = _log_sum_exp(logits, L * P, BLOCK_L)
-    lane = tl.arange(0, BLOCK_D)[None, :]
+    top, mass = _softmax_terms(logits, L * P, BLOCK_L)
+    lane, turns = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, TURNS)[None, :]
     wanted = tl.load(grad + row * D + lane, lane < D, 0.0).to(tl.float32)
     # The softmax's gradient needs the weighted mean of the points' slopes, which the result already holds.
     mean = tl.sum(wanted * tl.load(out + row * D + lane, lane < D, 0.0).to(tl.float32), 1)[:, None]
     wanted /= tl.maximum(count, 1)
 
-    first = (sample * N * S * M + head) * D
-    for level in range(L):
-        H, W = _side(HEIGHTS, level), _side(WIDTHS, level)
-        for point in range(P):
-            place = level * P + point
-            shift, weight = (
-                _shift(offsets, place),
-                tl.exp(tl.load(logits + place).to(tl.float32) - top) / mass,
-            )
-            sampled = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
-            by_x, by_y, cameras = sampled, sampled, any_cameras
-            while cameras != 0:
-                camera = first_camera(cameras)
-                cameras &= cameras - 1
-                u, v, _ = _project(load_matrix(matrices, camera), anchors + 3 * (point % A))
-                pixel, right, down, exists = _window(u, v, shift, real & ((own >> camera) & 1 != 0), H, W)
-                corners = _corners(
-                    first + camera.to(tl.int64) * (S * M * D) + (pixel * (M * D) + lane), W, M * D
-                )
-                shares = _shares(right, down, weight)
-                taps: tl.tuple = ()
+    for start in range(0, L * P, TURNS):
+        place = start + turns
+        anchor, shift, weight, level = _points(offsets, logits, anchors, place, top, L, P, A, HEIGHTS, WIDTHS)
+        weight, W, used = weight / mass, level[2].broadcast_to(BLOCK_Q, TURNS), real & (place < L * P)
+        zeros = tl.zeros((BLOCK_Q, TURNS), tl.float32)
+        by_weight, by_x, by_y, cameras = zeros, zeros, zeros, any_cameras
+        while cameras != 0:
+            camera = first_camera(cameras)
+            cameras &= cameras - 1
+            plane, counts = ((sample * N + camera) * S * M + head) * D, used & ((own >> camera) & 1 != 0)
+            window, right, down = _window(load_matrix(matrices, camera), anchor, shift, level, counts)
+            shares = _shares(right, down, weight)
+            slopes = zeros, zeros, zeros, zeros  # The loss's, along each tap's values.
+            for turn in range(TURNS):
+                taps, exists = _taps(pick(window, turn), pick(W, turn), lane, M, D)
+                found: tl.tuple = ()
                 for tap in tl.static_range(4):
-                    taps += (tl.load(value + corners[tap], exists[tap] & (lane < D), 0.0).to(tl.float32),)
+                    values = tl.load(value + plane + taps[tap], exists[tap], 0.0).to(tl.float32)
+                    found += (tl.where(turns == turn, tl.sum(wanted * values, 1)[:, None], slopes[tap]),)
+                slopes = found[0], found[1], found[2], found[3]
+            for turn in range(TURNS):  # In the loop above, the addresses would go through shared memory.
+                taps, exists = _taps(pick(window, turn), pick(W, turn), lane, M, D)
                 for tap in tl.static_range(4):
-                    tl.atomic_add(
-                        grad_value + corners[tap], shares[tap] * wanted, exists[tap] & (lane < D), "relaxed"
-                    )
-                upper_slope, lower_slope = taps[1] - taps[0], taps[3] - taps[2]
-                upper, lower = taps[0] + right * upper_slope, taps[2] + right * lower_slope
-                sampled += upper + down * (lower - upper)
-                by_x += upper_slope + down * (lower_slope - upper_slope)
-                by_y += lower - upper
-            slope = tl.sum(wanted * sampled, 1)[:, None]
-            tl.store(grad_logits + row * (L * P) + place, weight * (slope - mean), real)
-            target = grad_offsets + (row * (L * P) + place) * 2
-            tl.store(target, weight * tl.sum(wanted * by_x, 1)[:, None], real)
-            tl.store(target + 1, weight * tl.sum(wanted * by_y, 1)[:, None], real)
-        first += H * W * (M * D)
+                    added = pick(shares[tap], turn) * wanted
+                    tl.atomic_add(grad_value + plane + taps[tap], added, exists[tap], "relaxed")
+            along_upper, along_lower = slopes[1] - slopes[0], slopes[3] - slopes[2]
+            upper, lower = slopes[0] + right * along_upper, slopes[2] + right * along_lower
+            by_weight += upper + down * (lower - upper)
+            by_x += along_upper + down * (along_lower - along_upper)
+            by_y += lower - upper
+        target = row * (L * P) + place
+        tl.store(grad_logits + target, weight * (by_weight - mean), used)
+        pair = grad_offsets + _along_rows(target, 2)
+        tl.store(pair, weight * by_x, used)
+        tl.store(pair + 1, weight * by_y, used)
