@@ -1,14 +1,14 @@
 """Spatial cross-attention at BEVFormer-base's size, for one layer."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from flashbev_det.bench.cases import rig
-from flashbev_det.bench.measure import Measurement, measure
+from flashbev_det.bench.measure import Measurement, measure, peak_bytes
 from flashbev_ops import spatial_cross_attention
 
 SIDE, SHAPES = 200, [(116, 200), (58, 100), (29, 50), (15, 25)]
@@ -71,5 +71,13 @@ def _both_passes(points: int, device: torch.device, repeats: int) -> list[Attent
         if not error < (1e-3 if name == "forward" else 2e-2):
             raise RuntimeError(f"the fused {name} pass is off by {error:.2g}, so it is not timed")
         fused, tensorized = [measure(call, device, repeats) for call in calls]
+        if name == "backward":  # What the forward pass saves is most of its cost, so the peak is of both.
+            steps = [
+                partial(lambda form: torch.autograd.grad(form(), inputs, cotangent), form) for form in forms
+            ]
+            fused, tensorized = [
+                replace(each, peak_mib=peak_bytes(step, device) / 2**20)
+                for each, step in zip((fused, tensorized), steps, strict=True)
+            ]
         results.append(AttentionResult(f"{points} points, {name}", fused, tensorized, error))
     return results

@@ -42,11 +42,11 @@ def run_lidar(config: dict[str, Any], device: torch.device, repeats: int) -> Lid
     voxels, (rows, sites) = model.voxels(points), model.features(points, Ops())
     features, cells, counts = by_sample(head.mix(rows, sites, Ops()), sites)
     make_busy(head, features)
+    head.box.output *= 0.02  # Its initial weights would make some boxes kilometres long.
 
-    want = head.mix(*model.features(points, TENSORIZED), TENSORIZED)
-    if not (error := ((features[0] - want).abs().max() / want.abs().max()).item()) < 1e-3:
-        raise RuntimeError(f"the fused rows are off by {error:.2g}, so they are not timed")
     fused, tensorized = [model(points, ops).detections for ops in (Ops(), TENSORIZED)]
+    if not (difference := box_difference(fused, tensorized)) < 1e-2:
+        raise RuntimeError(f"the fused boxes are off by {difference:.2g}, so they are not timed")
 
     switches = each_switch("sparse_conv", "branches", "decode", "nms")
     switches["fused but sparse_conv"] = replace(Ops(), sparse_conv="tensorized")
@@ -65,7 +65,7 @@ def run_lidar(config: dict[str, Any], device: torch.device, repeats: int) -> Lid
     return LidarResult(
         ops=Ops().describe(device),
         counts={"points": points.shape[1], "voxels": len(voxels[0]), "rows": len(rows), "boxes": boxes},
-        difference=box_difference(fused, tensorized),
+        difference=difference,
         runs=latencies(calls, repeats),
         stages={name: stage_latencies(step, repeats) for name, step in steps.items()},
     )

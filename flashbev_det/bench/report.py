@@ -151,7 +151,11 @@ def _attention_parts(results: list[AttentionResult]) -> list[str]:
         for result in results
     ]
     headers = [*_HEADERS[:4], "Peak MiB", "Memory ratio", "Error"]
-    return ["Spatial cross-attention, against plain PyTorch that rebatches by camera.", _table(rows, headers)]
+    return [
+        "Spatial cross-attention, against plain PyTorch that rebatches by camera.\n"
+        "A backward pass's peak includes its forward pass.",
+        _table(rows, headers),
+    ]
 
 
 def _training_parts(training: TrainingResult) -> list[str]:

@@ -50,7 +50,8 @@ def test_voxelnext_learns_a_real_keyframe(shared, tmp_path):
     pytest.importorskip("spconv")
     root = shared / "nuscenes/keyframes"
     data = [f"data.root={root}", "data.split=mini_train", "data.augment=false", "data.balance=false"]
-    length = ["trainer.max_epochs=null", "trainer.max_steps=600", "trainer.accumulate_grad_batches=1"]
+    length = ["trainer.max_epochs=null", "trainer.max_steps=450", "trainer.accumulate_grad_batches=1"]
+    data += ["data.sweeps=1"]  # It has no history, so more would only repeat it.
     log = flashbev(
         "train", tmp_path, "experiment=voxelnext", *data, *length, "data.num_workers=0", "optimizer.lr=3e-3"
     )

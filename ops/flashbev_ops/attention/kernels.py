@@ -74,27 +74,17 @@ def _along_rows(index: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _points(
-    offsets: tl.tensor, logits: tl.tensor, anchors: tl.tensor, place: tl.tensor, top: tl.tensor,
-    L: tl.constexpr, P: tl.constexpr, A: tl.constexpr, HEIGHTS: tl.constexpr, WIDTHS: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """For places in (L, P): the anchors, offsets, weights before the softmax's division, and levels.
-
-    A level is its first pixel, height and width. HEIGHTS and WIDTHS have 12 bits for each.
-    """
+def _level(
+    place: tl.tensor, L: tl.constexpr, P: tl.constexpr, HEIGHTS: tl.constexpr, WIDTHS: tl.constexpr
+) -> tl.tuple:
+    """The first pixel, height and width of each place in (L, P). HEIGHTS and WIDTHS have 12 bits a level."""
     first, H, W = place * 0, place * 0, place * 0
     for level in tl.static_range(L):
         reached = place >= level * P
         first += tl.where(reached, H * W, 0)
         H = tl.where(reached, (HEIGHTS >> (12 * level)) & 4095, H)
         W = tl.where(reached, (WIDTHS >> (12 * level)) & 4095, W)
-    pair, anchor = offsets + _along_rows(place, 2), anchors + _along_rows(place % P % A, 3)
-    shift = (
-        tl.load(pair, place < L * P, 0.0).to(tl.float32),
-        tl.load(pair + 1, place < L * P, 0.0).to(tl.float32),
-    )
-    weight = tl.exp(tl.load(logits + place, place < L * P, 0.0).to(tl.float32) - top)
-    return _load_anchor(anchor), shift, weight, (first, H, W)
+    return first, H, W
 
 
 @triton.jit
@@ -163,10 +153,12 @@ def attend_kernel(
         plane = value + ((sample * N + camera) * S * M + head) * D
         for start in range(0, L * P, TURNS):
             place = start + turns
-            anchor, shift, weight, level = _points(
-                offsets, logits, anchors, place, top, L, P, A, HEIGHTS, WIDTHS
-            )
-            counts = ((own >> camera) & 1 != 0) & (place < L * P)
+            pair, listed = offsets + _along_rows(place, 2), place < L * P
+            shift = tl.load(pair, listed, 0.0).to(tl.float32), tl.load(pair + 1, listed, 0.0).to(tl.float32)
+            weight = tl.exp(tl.load(logits + place, listed, 0.0).to(tl.float32) - top)
+            anchor = _load_anchor(anchors + _along_rows(place % P % A, 3))
+            level = _level(place, L, P, HEIGHTS, WIDTHS)
+            counts = ((own >> camera) & 1 != 0) & listed
             window, right, down = _window(load_matrix(matrices, camera), anchor, shift, level, counts)
             shares, W = _shares(right, down, weight), level[2].broadcast_to(BLOCK_Q, TURNS)
             for turn in tl.static_range(TURNS):
@@ -190,7 +182,10 @@ def attend_backward_kernel(
     BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_L: tl.constexpr,
     TURNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The cameras are the inner loop here, so that a point's own gradients are stored once."""
+    """The cameras are the inner loop here, so that a point's own gradients are stored once.
+
+    No helper loads the offsets: torch.compile would take whatever leads through one to an address as written.
+    """
     sample, head, query, real, row = _locate(Q, M, BLOCK_Q)
     matrices, anchors = projections + sample * (N * 12), anchors + query * (A * 3)
     offsets, logits = offsets + row * (L * P * 2), logits + row * (L * P)
@@ -204,8 +199,12 @@ def attend_backward_kernel(
 
     for start in range(0, L * P, TURNS):
         place = start + turns
-        anchor, shift, weight, level = _points(offsets, logits, anchors, place, top, L, P, A, HEIGHTS, WIDTHS)
-        weight, W, used = weight / mass, level[2].broadcast_to(BLOCK_Q, TURNS), real & (place < L * P)
+        pair, listed = offsets + _along_rows(place, 2), place < L * P
+        shift = tl.load(pair, listed, 0.0).to(tl.float32), tl.load(pair + 1, listed, 0.0).to(tl.float32)
+        weight = tl.exp(tl.load(logits + place, listed, 0.0).to(tl.float32) - top)
+        anchor = _load_anchor(anchors + _along_rows(place % P % A, 3))
+        level = _level(place, L, P, HEIGHTS, WIDTHS)
+        weight, W, used = weight / mass, level[2].broadcast_to(BLOCK_Q, TURNS), real & listed
         zeros = tl.zeros((BLOCK_Q, TURNS), tl.float32)
         by_weight, by_x, by_y, cameras = zeros, zeros, zeros, any_cameras
         while cameras != 0:
