@@ -11,7 +11,7 @@ hydra:
       Import a published checkpoint. Writes checkpoints/last.ckpt, with the model's preprocessing.
 
         flashbev convert source=model-000025000.pth model=simplebev output_dir=simplebev
-        flashbev convert source=voxelnext_nuscenes_kernel1.pth model=voxelnext output_dir=voxelnext
+        flashbev convert source=voxelnext.pth model=voxelnext output_dir=voxelnext
 
       source=  the authors' file
       model=   simplebev or voxelnext

@@ -9,7 +9,9 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
-@pytest.mark.parametrize("example", blocks("ops.md", "python"), ids=["view_transform", "rotated_boxes"])
+@pytest.mark.parametrize(
+    "example", blocks("ops.md", "python"), ids=["view_transform", "cross_attention", "rotated_boxes"]
+)
 def test_the_ops_examples_run(example):
     exec(example, {})  # They assert their own results.
 
