@@ -31,7 +31,7 @@ def run_frame(config: dict[str, Any], device: torch.device, repeats: int) -> Fra
     """`config` is a training run's. Eager runs are float32 with PyTorch's default TF32 convolutions."""
     model, images, image_from_ego = frame_inputs(config, device)
     with torch.inference_mode():
-        switches = each_switch("view_transform", "sparse_conv", "branches", "decode", "nms")
+        switches = each_switch("view_transform", "sparse_conv", "branches", "decode", "nms", "row_selective")
         calls = {name: partial(model, images, image_from_ego, ops) for name, ops in switches.items()}
         calls["tuned"] = partial(FrameGraph(model, Ops()), images, image_from_ego)
 

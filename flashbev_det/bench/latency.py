@@ -1,4 +1,4 @@
-"""How long a caller waits for a GPU's result, and what the call does to get it."""
+"""How long a caller waits for a result, and what the call does to get it."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -12,6 +12,7 @@ from flashbev_det.bench.measure import median_and_spread, peak_bytes, wall_times
 from flashbev_det.models.ops import TENSORIZED, Ops
 
 _TURN = 5  # Timed calls in a row.
+_GPU = torch.device("cuda")
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,15 @@ class Latency:
     peak_mib: float  # Above what was allocated before.
 
 
-def latencies(calls: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, Latency]:
+def latencies(
+    calls: Mapping[str, Callable[[], object]], repeats: int, device: torch.device = _GPU
+) -> dict[str, Latency]:
     """The calls take turns, because eager code is as fast as the host, whose speed drifts."""
 
     def finish(call: Callable[[], object]) -> None:
         call()
-        torch.cuda.synchronize()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
 
     times: dict[str, list[float]] = {name: [] for name in calls}
     for done in range(0, repeats, _TURN):
@@ -34,7 +38,7 @@ def latencies(calls: Mapping[str, Callable[[], object]], repeats: int) -> dict[s
             finish(call)
             times[name] += wall_times(partial(finish, call), min(_TURN, repeats - done))
     return {
-        name: Latency(*median_and_spread(times[name]), peak_bytes(call, torch.device("cuda")) / 2**20)
+        name: Latency(*median_and_spread(times[name]), peak_bytes(call, device) / 2**20)
         for name, call in calls.items()
     }
 
@@ -45,8 +49,7 @@ def stage_latencies(step: Callable[[Ops], object], repeats: int) -> dict[str, La
 
 def each_switch(*ops: str) -> dict[str, Ops]:
     """The tensorized ops, then those with one of them changed, then the fused ops."""
-    alone = {f"{op} alone": replace(TENSORIZED, **{op: "fused"}) for op in ops}  # type: ignore[arg-type]
-    alone["row_selective alone"] = replace(TENSORIZED, row_selective=True)
+    alone = {f"{op} alone": replace(TENSORIZED, **{op: getattr(Ops(), op)}) for op in ops}
     return {"tensorized": TENSORIZED, **alone, "fused": Ops()}
 
 

@@ -42,13 +42,13 @@ def run_lidar(config: dict[str, Any], device: torch.device, repeats: int) -> Lid
     voxels, (rows, sites) = model.voxels(points), model.features(points, Ops())
     features, cells, counts = by_sample(head.mix(rows, sites, Ops()), sites)
     make_busy(head, features)
-    head.box.output *= 0.02  # Its initial weights would make some boxes kilometres long.
+    head.box.output.mul_(0.02)  # Its initial weights would make some boxes kilometres long.
 
     fused, tensorized = [model(points, ops).detections for ops in (Ops(), TENSORIZED)]
     if not (difference := box_difference(fused, tensorized)) < 1e-2:
         raise RuntimeError(f"the fused boxes are off by {difference:.2g}, so they are not timed")
 
-    switches = each_switch("sparse_conv", "branches", "decode", "nms")
+    switches = each_switch("sparse_conv", "branches", "decode", "nms", "row_selective")
     switches["fused but sparse_conv"] = replace(Ops(), sparse_conv="tensorized")
     calls: dict[str, Callable[[], object]] = {
         name: partial(model, points, ops) for name, ops in switches.items()

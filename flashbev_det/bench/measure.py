@@ -1,6 +1,7 @@
 """Time and memory of one call."""
 
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -44,6 +45,7 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         call()
         return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the profiler announces each start and stop.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()
     assert profile.kineto_results is not None

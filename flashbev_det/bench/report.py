@@ -18,6 +18,7 @@ from flashbev_det.bench.frame import FrameResult
 from flashbev_det.bench.latency import Latency
 from flashbev_det.bench.lidar import LidarResult
 from flashbev_det.bench.measure import Measurement
+from flashbev_det.bench.package import PackageResult
 from flashbev_det.bench.scale import ScaleResult
 from flashbev_det.bench.tail import TailResult
 from flashbev_det.bench.training import TrainingResult
@@ -49,6 +50,7 @@ class Benchmark:
     lidar: LidarResult | None = None
     cross_attention: list[AttentionResult] | None = None
     training: TrainingResult | None = None
+    package: PackageResult | None = None
     scale: ScaleResult | None = None
 
 
@@ -60,6 +62,10 @@ def describe_system(device: torch.device) -> dict[str, str]:
     return system | {name: version(name) for name in ("torch", "flashbev-det")}
 
 
+def format_system(system: dict[str, str]) -> str:
+    return ", ".join(f"{name}: {value}" for name, value in system.items())
+
+
 def write_benchmark(folder: Path, benchmark: Benchmark) -> None:
     (folder / "bench.json").write_text(json.dumps(asdict(benchmark), indent=2))
     (folder / "bench.md").write_text(format_benchmark(benchmark) + "\n", encoding="utf-8")
@@ -69,7 +75,7 @@ def write_benchmark(folder: Path, benchmark: Benchmark) -> None:
 
 def format_benchmark(benchmark: Benchmark) -> str:
     parts = [
-        ", ".join(f"{name}: {value}" for name, value in benchmark.system.items()),
+        format_system(benchmark.system),
         f"Times are medians of {benchmark.repeats} calls, ± half the 10th to 90th percentile range.",
     ]
     if benchmark.experiments:
@@ -100,6 +106,8 @@ def format_benchmark(benchmark: Benchmark) -> str:
         parts += _attention_parts(benchmark.cross_attention)
     if benchmark.training:
         parts += _training_parts(benchmark.training)
+    if benchmark.package:
+        parts += _package_parts(benchmark.package)
     if benchmark.scale:
         parts += _scale_parts(benchmark.scale)
     return "\n\n".join(parts)
@@ -172,6 +180,19 @@ def _training_parts(training: TrainingResult) -> list[str]:
     ]
     headers = "Ops", "Samples/s", "Data wait", "Peak GiB", "Largest batch", "Warm-up s"
     return [f"Training flashbev_r101: {training.setting}.", _table(rows, headers)]
+
+
+def _package_parts(package: PackageResult) -> list[str]:
+    views = [
+        [f"Z = {count}, {name}", *rest]
+        for count, runs in package.views.items()
+        for name, *rest in _run_rows(runs, 0)
+    ]
+    return [
+        "flashbev_r101 as an AOTInductor package, beside the eager model; then the view transform as one.",
+        _table(_run_rows(package.frame, weights_mib=0), _RUN_HEADERS),
+        _table(views, _RUN_HEADERS),
+    ]
 
 
 def _scale_parts(scale: ScaleResult) -> list[str]:

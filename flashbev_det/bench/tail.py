@@ -50,7 +50,7 @@ def run_tail(device: torch.device, repeats: int) -> TailResult:
         raise RuntimeError(f"the fused tail's boxes are off by {difference:.2g}, so it is not timed")
 
     whole = replay(partial(tail, Ops()))
-    switches = each_switch("branches", "decode", "nms")
+    switches = each_switch("branches", "decode", "nms", "row_selective")
     calls: dict[str, Callable[[], object]] = {name: partial(tail, ops) for name, ops in switches.items()}
     calls["fused, graph replay"] = whole
     calls["fused, batch of 4"] = partial(head.detect, rows.repeat(4, 1, 1), cells.repeat(4, 1, 1), Ops())

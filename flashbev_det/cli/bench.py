@@ -14,6 +14,7 @@ from flashbev_det.bench.cases import EXPERIMENTS
 from flashbev_det.bench.centerpoint import run_centerpoint
 from flashbev_det.bench.frame import run_frame
 from flashbev_det.bench.lidar import run_lidar
+from flashbev_det.bench.package import run_package
 from flashbev_det.bench.report import Benchmark, describe_system, format_benchmark, write_benchmark
 from flashbev_det.bench.scale import run_scale
 from flashbev_det.bench.tail import run_tail
@@ -23,8 +24,8 @@ from flashbev_det.cli.program import Config, experiment_config, run
 from flashbev_det.errors import parse_settings, require
 
 _USUAL = (*EXPERIMENTS, "yardsticks", "tail", "frame", "centerpoint", "lidar", "cross_attention")
-_CHOICES = (*_USUAL, "training", "scale")
-_GPU_ONLY = ("tail", "frame", "lidar", "cross_attention", "training")
+_CHOICES = (*_USUAL, "training", "package", "scale")
+_GPU_ONLY = ("tail", "frame", "lidar", "cross_attention", "training", "package")
 
 
 @dataclass
@@ -64,6 +65,7 @@ def bench(config: Config, output_dir: Path) -> None:
         "lidar": lambda: run_lidar(experiment_config("voxelnext"), device, repeats),
         "cross_attention": lambda: run_attention(device, repeats),
         "training": lambda: run_training(experiment_config("flashbev_r101"), settings.root, repeats),
+        "package": lambda: run_package(experiment_config("flashbev_r101"), device, repeats),
         "scale": lambda: run_scale(experiment_config("flashbev_r101")["data"]),
         # Last, because it ends by counting launches, and the profiler slows every launch after that.
         "tail": lambda: run_tail(device, repeats),

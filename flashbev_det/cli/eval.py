@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from flashbev_det.cli.program import Config, required, run
+from flashbev_det.cli.program import Config, run
+from flashbev_det.cli.stored import checkpoint_path, open_stored_data
 from flashbev_det.data.module import NuScenesData
-from flashbev_det.data.settings import parse_data
 from flashbev_det.deploy.checkpoint import check_pipeline, read_checkpoint
-from flashbev_det.deploy.frame import static_ops
+from flashbev_det.deploy.frame import check_tuned
 from flashbev_det.errors import parse_fields, parse_settings, require
 from flashbev_det.models.ops import Ops
 from flashbev_det.ranks import is_first_process
@@ -26,14 +26,7 @@ class _Options:
 def evaluate(config: Config, output_dir: Path) -> None:
     options = parse_fields(_Options, config, "")
     ops = parse_settings(Ops, config["ops"], "ops")
-    checkpoint = read_checkpoint(
-        required(config, "checkpoint", "a file written by flashbev train or convert")
-    )
-    trained_on = checkpoint.config["data"]
-    given = {key: value for key, value in config["data"].items() if value is not None}
-    config["data"] = {**trained_on, "version": None, "split": None, **given}
-    required(config, "data.root", "the nuScenes folder")
-    settings = parse_data(config["data"])
+    checkpoint = read_checkpoint(checkpoint_path(config))
     trainer = build_trainer(
         config["trainer"],
         tf32=options.tf32,
@@ -43,13 +36,11 @@ def evaluate(config: Config, output_dir: Path) -> None:
         default_root_dir=output_dir,
     )
     require(trainer.limit_val_batches, "trainer.limit_val_batches=0 leaves nothing to evaluate")
+    settings, index = open_stored_data(checkpoint.config["data"], config["data"])
     if tuned := options.tuned:
-        require(settings.pipeline != "lidar", "tuned=true is for camera models: a scan has no fixed size")
-        require(trainer.strategy.root_device.type == "cuda", "tuned=true needs a CUDA GPU")
-        static_ops(ops)  # Refuses what a graph cannot hold now, rather than after the plain pass.
+        check_tuned(settings.pipeline, trainer.strategy.root_device, ops)
     model = checkpoint.model(options.trusted_targets)
     check_pipeline(model, settings.pipeline)
-    index = settings.open(preferred=trained_on["version"])
     data = NuScenesData(index, settings, model.grid)
     plain = Evaluation(model, ops, data.val, output_dir / "plain" if tuned else output_dir)
     if is_first_process():

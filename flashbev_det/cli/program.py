@@ -20,7 +20,19 @@ from flashbev_det.ranks import is_first_process
 Config = dict[str, Any]
 
 START_KEYS = ("resume", "init_from", "trusted_targets")  # Of `train`, and not stored with its settings.
-_PATH_KEYS = ("output_dir", "data.root", "checkpoint", "results", "resume", "init_from", "source", "root")
+_TEXT_KEYS = (
+    "output_dir",
+    "data.root",
+    "checkpoint",
+    "results",
+    "resume",
+    "init_from",
+    "source",
+    "root",
+    "frame",
+    "data.sample",
+    "data.scene",
+)
 
 
 def run(verb: str, task: Callable[[Config, Path], None]) -> None:
@@ -36,7 +48,7 @@ def run(verb: str, task: Callable[[Config, Path], None]) -> None:
         task(resolved, Path(str(asked) if is_helper else made))
 
     sweep = {"-m", "--multirun"} & set(sys.argv)
-    sys.argv[1:] = [_quote_path(argument, bool(sweep)) for argument in sys.argv[1:]]
+    sys.argv[1:] = [_quote_text(argument, bool(sweep)) for argument in sys.argv[1:]]
     # `+trainer.NAME=` must go on working when NAME joins the listed ones.
     sys.argv[1:] = [
         f"+{argument}" if argument.startswith("+trainer.") else argument for argument in sys.argv[1:]
@@ -88,9 +100,9 @@ def overridden_keys() -> list[str]:
     return [override.lstrip("+~").split("=")[0].replace("/", ".") for override in overrides]
 
 
-def _quote_path(argument: str, sweep: bool) -> str:
-    """Let a path hold what Hydra's grammar would refuse or convert: `epoch=3.ckpt`, `~`, `é`, `2026`."""
+def _quote_text(argument: str, sweep: bool) -> str:
+    """Let a path or name hold what Hydra would refuse or convert: `epoch=3.ckpt`, `~`, `é`, `2026`."""
     key, _, value = argument.partition("=")
-    if key not in _PATH_KEYS or value in ("", "null") or value[0] in "'\"" or (sweep and "," in value):
+    if key not in _TEXT_KEYS or value in ("", "null") or value[0] in "'\"" or (sweep and "," in value):
         return argument
     return f"{key}={QuotedString(os.path.expanduser(value), Quote.single).with_quotes()}"  # noqa: PTH111

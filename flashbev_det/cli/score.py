@@ -11,6 +11,7 @@ from flashbev_det.errors import parse_settings, require
 from flashbev_det.metrics.report import build_report, format_report, write_report
 from flashbev_det.metrics.scoring import score_detections
 from flashbev_det.metrics.submission import read_submission
+from flashbev_det.viz.curves import write_curves
 
 
 def score(config: Config, output_dir: Path) -> None:
@@ -45,6 +46,7 @@ def score(config: Config, output_dir: Path) -> None:
         notes=[*split.notes, *ignored],
     )
     write_report(output_dir, report)
+    write_curves(output_dir, report)
     print(f"{format_report(report)}\nOutputs: {output_dir}")
 
 

@@ -26,6 +26,7 @@ from flashbev_det.models import Model
 from flashbev_det.ranks import is_first_process
 from flashbev_det.training.guards import SaveOnSigterm, StopOnDivergence
 from flashbev_det.training.module import Training
+from flashbev_det.training.samples import LogSample
 from flashbev_det.training.saving import BEST, LAST, AtomicFiles, KeepBest, claim
 from flashbev_det.training.speed import Speed
 from flashbev_det.training.trainer import build_trainer, trainer_errors
@@ -144,7 +145,7 @@ def _trainer(config: Config, folder: Path) -> Trainer:
     return build_trainer(
         config["trainer"],
         tf32=config["tf32"],
-        callbacks=[*guards, Speed(), saver, KeepBest(folder / BEST), LearningRateMonitor()],
+        callbacks=[*guards, Speed(), LogSample(), saver, KeepBest(folder / BEST), LearningRateMonitor()],
         logger=TensorBoardLogger(folder.parent, name="tensorboard", version="", default_hp_metric=False),
         plugins=[AtomicFiles()],
         default_root_dir=folder,  # Under SLURM, Lightning would resume any run that it finds there.

@@ -1,4 +1,4 @@
-"""From an image file to the network's input. Pixel centres are at integers, and sizes are (width, height)."""
+"""From images to a network's input. Pixel centres are at integers, and sizes are (width, height)."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,26 +22,32 @@ def fit(source: tuple[int, int], target: tuple[int, int], crop_top: float) -> np
     return affine(np.eye(2), -cut) @ _resizing(source, resized)
 
 
-def load_image(
-    path: Path, source: tuple[int, int], target: tuple[int, int], target_from_source: np.ndarray
-) -> np.ndarray:
+def warp_image(image: Image.Image, target: tuple[int, int], target_from_source: np.ndarray) -> np.ndarray:
     """(H, W, 3) uint8 RGB, black where the source does not reach."""
     # Warping alone would alias, so a filtered resize does the scaling first.
+    source = image.size
     width, height = np.round(np.linalg.norm(target_from_source[:2, :2], axis=0) * source).astype(int).tolist()
-    with open_image(path, source) as image:
-        draft = image.draft("RGB", (width, height))  # A JPEG decodes faster at a half, quarter or eighth.
-        resized = image.convert("RGB").resize((width, height), Image.Resampling.BILINEAR, draft and draft[1])
+    draft = image.draft("RGB", (width, height))  # A JPEG decodes faster at a half, quarter or eighth.
+    resized = image.convert("RGB").resize((width, height), Image.Resampling.BILINEAR, draft and draft[1])
     rest = target_from_source @ np.linalg.inv(_resizing(source, np.array([width, height])))
     return cv2.warpAffine(np.asarray(resized), rest[:2], target, flags=cv2.INTER_LINEAR)
 
 
-def load_nearest(
-    path: Path, source: tuple[int, int], resized: np.ndarray, corner: np.ndarray, target: tuple[int, int]
-) -> np.ndarray:
-    """SimpleBEV's way: resize by nearest neighbour, then cut `target` from `corner` on, padded with black."""
-    with open_image(path, source) as image:
-        small = image.convert("RGB").resize(resized.tolist(), Image.Resampling.NEAREST)
-    return np.asarray(small.crop((*corner.tolist(), *(corner + target).tolist())))
+def cut_nearest(
+    image: Image.Image,
+    intrinsics: np.ndarray,
+    resized: np.ndarray,
+    corner: np.ndarray,
+    target: tuple[int, int],
+) -> tuple[np.ndarray, np.ndarray]:
+    """SimpleBEV's way: resize by nearest neighbour, then cut `target` from `corner` on, padded with black.
+
+    Returns the pixels, and their intrinsics, which as published get no half-pixel term and lose their skew.
+    """
+    small = image.convert("RGB").resize(resized.tolist(), Image.Resampling.NEAREST)
+    intrinsics = affine(np.diag(resized / image.size), -corner) @ intrinsics
+    intrinsics[0, 1] = 0
+    return np.asarray(small.crop((*corner.tolist(), *(corner + target).tolist()))), intrinsics
 
 
 @contextmanager

@@ -16,6 +16,19 @@ from flashbev_det.geometry.batch import Batch
 from flashbev_ops import BEVGrid
 
 
+def build_dataset(
+    index: Index,
+    settings: DataSettings,
+    grid: BEVGrid,
+    choice: str | list[str] | None,
+    *,
+    augment: bool = False,
+) -> SplitDataset:
+    sweeps = settings.sweeps if isinstance(settings, LidarSettings) else 0
+    split = select_split(index, choice, images=not sweeps, sweeps=sweeps)
+    return DATASETS[settings.pipeline](split, settings, grid, augment=augment)
+
+
 class NuScenesData(LightningDataModule):
     """Checks its splits when it is built, so that a missing file stops a run before it starts.
 
@@ -25,20 +38,15 @@ class NuScenesData(LightningDataModule):
     def __init__(self, index: Index, settings: DataSettings, grid: BEVGrid, seed: int | None = None) -> None:
         super().__init__()
         self.settings, self.seed = settings, seed
-        sweeps = settings.sweeps if isinstance(settings, LidarSettings) else 0
-
-        def dataset(name: str | list[str] | None, augment: bool) -> SplitDataset:
-            split = select_split(index, name, images=not sweeps, sweeps=sweeps)
-            return DATASETS[settings.pipeline](split, settings, grid, augment=augment)
-
-        self.val = dataset(settings.split, augment=False)
+        self.val = build_dataset(index, settings, grid, settings.split)
         require(
             self.val.has_boxes or not self.val.split.is_unlabelled,
             "the test split has no public annotations, and this model gives no boxes to submit",
         )
         if seed is not None:
             require(len(index.annotations), f"{index.root / index.version} has no annotations to train on")
-            self.train = dataset(settings.train_split or index.default_splits[0], settings.augment)
+            choice = settings.train_split or index.default_splits[0]
+            self.train = build_dataset(index, settings, grid, choice, augment=settings.augment)
 
     def train_dataloader(self) -> DataLoader[Batch]:
         epoch: Dataset[Batch] = self.train

@@ -125,7 +125,7 @@ def load_plain(path: Path) -> Any:
         raise UserError(f"{path} is damaged or is not a checkpoint: {error}") from error
 
 
-def read_checkpoint(file: str) -> Checkpoint:
+def read_checkpoint(file: str | Path) -> Checkpoint:
     path = Path(file).expanduser()
     content = load_plain(path)
     try:

@@ -23,6 +23,13 @@ def static_ops(ops: Ops) -> Ops:
     return replace(ops, sparse_conv="tensorized")
 
 
+def check_tuned(pipeline: str, device: torch.device, ops: Ops) -> None:
+    """Refuses at once what a graph cannot hold."""
+    require(pipeline != "lidar", "tuned=true is for camera models: a scan has no fixed size")
+    require(device.type == "cuda", "tuned=true needs a CUDA GPU")
+    static_ops(ops)
+
+
 def capture(call: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
     """A graph of `call`, and the tensors that each replay overwrites."""
     # Compilation, tuning and first allocations cannot happen inside a capture.

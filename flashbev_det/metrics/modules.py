@@ -71,9 +71,9 @@ class ActiveCentres(_BySample):
         """For boxes (B, M), of which the `used` count."""
         self._append(samples=samples, objects=torch.stack([active & used, used], 1).sum(2))
 
-    def compute(self) -> float:
+    def compute(self) -> dict[str, float]:
         active, objects = self._rows("objects")[1].sum(0).tolist()
-        return active / objects if objects else np.nan
+        return {"active_centres": active / objects if objects else np.nan}
 
 
 class DetectionScore(_BySample):

@@ -38,7 +38,8 @@ def subset_notes(samples: int, split_samples: int, split: str) -> list[str]:
 
 
 def write_report(folder: Path, report: Report) -> None:
-    (folder / "metrics.json").write_text(json.dumps(report, indent=2))
+    summary = {key: value for key, value in report.items() if key != "precision"}  # That is for a plot.
+    (folder / "metrics.json").write_text(json.dumps(summary, indent=2))
 
 
 def format_report(report: Report) -> str:

@@ -23,7 +23,8 @@ _FIRST_RECALL = round(100 * PROTOCOL.min_recall) + 1
 
 
 def score_detections(detections: WorldBoxes, truth: GroundTruth, samples: np.ndarray) -> dict[str, Any]:
-    """The devkit's summary over `samples`, and `label_counts`: each class's scored annotations.
+    """The devkit's summary over `samples`, with each class's scored annotations (`label_counts`) and its
+    `precision` at 101 recalls for each distance.
 
     Of two detections with one score, the later is matched first.
     """
@@ -35,6 +36,7 @@ def score_detections(detections: WorldBoxes, truth: GroundTruth, samples: np.nda
     reach = np.array([ranges[name] for name in names])
     labels, found = [_scored(boxes, truth, samples, reach) for boxes in (truth.boxes, detections)]
     metrics, counts = DetectionMetrics(protocol), {}
+    curves: dict[str, dict[float, list[float]]] = {}
     for name in protocol.class_names:
         wanted = truth.boxes[labels & (truth.boxes.label == names.index(name))]
         own = np.flatnonzero(found & (detections.label == names.index(name)))
@@ -43,14 +45,15 @@ def score_detections(detections: WorldBoxes, truth: GroundTruth, samples: np.nda
         pairs = _near_pairs(ranked, wanted, max(PROTOCOL.dist_ths))
         for threshold in PROTOCOL.dist_ths:
             match = _match(*pairs, threshold, len(ranked))
-            metrics.add_label_ap(name, threshold, _average_precision(match, len(wanted)))
+            precision = curves.setdefault(name, {})[threshold] = _precision(match, len(wanted))
+            metrics.add_label_ap(name, threshold, _average_precision(precision))
             if threshold == PROTOCOL.dist_th_tp:
                 for error, value in _mean_errors(name, ranked, wanted, match).items():
                     metrics.add_label_tp(name, error, np.nan if error in _UNDEFINED.get(name, ()) else value)
     metrics.add_runtime(time.perf_counter() - start)
     with warnings.catch_warnings():  # An error may be undefined for every one of a user's classes.
         warnings.simplefilter("ignore", RuntimeWarning)
-        return {**metrics.serialize(), "label_counts": counts}
+        return {**metrics.serialize(), "label_counts": counts, "precision": curves}
 
 
 def _scored(boxes: WorldBoxes, truth: GroundTruth, samples: np.ndarray, reach: np.ndarray) -> np.ndarray:
@@ -99,12 +102,15 @@ def _match(
     return np.array(match, dtype=int)
 
 
-def _average_precision(match: np.ndarray, annotations: int) -> float:
+def _precision(match: np.ndarray, annotations: int) -> list[float]:
     if not (match >= 0).any():
-        return 0.0
+        return [0.0] * len(_RECALLS)
     hits = np.cumsum(match >= 0)
-    precision = np.interp(_RECALLS, hits / annotations, hits / np.arange(1, len(hits) + 1), right=0)
-    above = np.maximum(precision[_FIRST_RECALL:] - PROTOCOL.min_precision, 0)
+    return np.interp(_RECALLS, hits / annotations, hits / np.arange(1, len(hits) + 1), right=0).tolist()
+
+
+def _average_precision(precision: list[float]) -> float:
+    above = np.maximum(np.array(precision)[_FIRST_RECALL:] - PROTOCOL.min_precision, 0)
     return float(above.mean()) / (1 - PROTOCOL.min_precision)
 
 

@@ -46,6 +46,10 @@ class CameraDetector(nn.Module):
         vehicle = vehicle_loss(vehicle_logits, labels.vehicle, labels.valid)
         return Losses(self.vehicle_weight * vehicle, foreground, heat, self.box_weight * box)
 
+    def heat_map(self, images: Tensor, image_from_ego: Tensor, ops: Ops) -> Tensor:
+        """(B, X, Y) from 0 to 1: where objects' centres seem to be."""
+        return self.head.heat_map(self.features(images, image_from_ego, ops)[0], ops)
+
     def features(self, images: Tensor, image_from_ego: Tensor, ops: Ops) -> tuple[Tensor, Tensor]:
         """The head's input (B, C, X, Y), and the vehicle logits (B, X, Y)."""
         return self.decoder(self.view(self.encoder(images), image_from_ego, images.shape[-2:], ops))

@@ -34,5 +34,9 @@ class LidarDetector(nn.Module):
         heat, box = self.head.losses(*self.features(batch.points, ops), *batch.labels, ops)
         return BoxLosses(heat, self.box_weight * box)
 
+    def heat_map(self, points: Tensor, ops: Ops) -> Tensor:
+        """As `CameraDetector.heat_map`, with a cell for each 8 x 8 columns of voxels."""
+        return self.head.heat_map(*self.features(points, ops), ops)
+
     def features(self, points: Tensor, ops: Ops) -> tuple[Tensor, Sites]:
         return self.backbone(*self.voxels(points), ops.backend("sparse_conv"))

@@ -28,18 +28,26 @@ class CameraSegmenter(nn.Module):
 
     def forward(self, images: Tensor, image_from_ego: Tensor, ops: Ops) -> Prediction:
         """Takes the images and projections of a `SimpleBEVBatch`."""
-        bev = self.view(self.encoder(images), image_from_ego, images.shape[-2:], ops)
-        return Prediction(vehicle_logits=self.decoder(bev)[1])
+        return Prediction(
+            vehicle_logits=self.decoder.vehicle(self.features(images, image_from_ego, ops))[:, 0]
+        )
+
+    def heat_map(self, images: Tensor, image_from_ego: Tensor, ops: Ops) -> Tensor:
+        """As `CameraDetector.heat_map`."""
+        return self.centre(self.features(images, image_from_ego, ops))[:, 0].sigmoid()
+
+    def features(self, images: Tensor, image_from_ego: Tensor, ops: Ops) -> Tensor:
+        return self.decoder.features(self.view(self.encoder(images), image_from_ego, images.shape[-2:], ops))
 
     def losses(self, batch: SimpleBEVBatch, ops: Ops) -> MaskLosses:
-        features, labels = self._features(batch, ops), batch.labels
+        features, labels = self._flipped_features(batch, ops), batch.labels
         vehicle = vehicle_loss(self.decoder.vehicle(features)[:, 0], labels.vehicle, labels.valid)
         centre = centre_loss(self.centre(features)[:, 0], labels.centre)
         offset = offset_loss(self.offset(features), labels.offset, labels.vehicle & labels.valid)
         weighted = torch.stack([10 * vehicle, centre / 2, offset / 2]) * (-self.log_variances).exp()
         return MaskLosses._make([*weighted, self.log_variances.sum() / 2])
 
-    def _features(self, batch: SimpleBEVBatch, ops: Ops) -> Tensor:
+    def _flipped_features(self, batch: SimpleBEVBatch, ops: Ops) -> Tensor:
         """The encoder sees the batch's mirrored images, and the decoder its flipped volumes."""
         levels = self.encoder(_flip(batch.images, batch.mirrored, -1))
         levels = [_flip(level, batch.mirrored, -1) for level in levels]

@@ -11,12 +11,12 @@ from torch import Tensor
 from flashbev_det.data.datasets import SplitDataset
 from flashbev_det.deploy.frame import FrameGraph, static_ops
 from flashbev_det.geometry.batch import Prediction
-from flashbev_det.metrics.modules import ActiveCentres, DetectionScore, VehicleIoU
 from flashbev_det.metrics.report import HEADLINES, build_report, format_report, subset_notes, write_report
 from flashbev_det.metrics.submission import write_submission
 from flashbev_det.models import Model
 from flashbev_det.models.ops import Ops
-from flashbev_det.models.targets import locate
+from flashbev_det.training.scores import Scores
+from flashbev_det.viz.curves import write_curves
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +29,7 @@ class Evaluation(LightningModule):
     def __init__(self, model: Model, ops: Ops, dataset: SplitDataset, output_dir: Path) -> None:
         super().__init__()
         self.model, self.ops, self.dataset, self.output_dir = model, ops, dataset, output_dir
-        self.vehicle_iou = VehicleIoU()
-        self.detection = DetectionScore(
-            dataset.split.ground_truth(), dataset.global_from_grid, dataset.sensor
-        )
-        self.active_centres = ActiveCentres()
+        self.metrics = Scores(dataset)
         self.validated_step: int | None = None
         self.scores: dict[str, Any] = {}
 
@@ -52,30 +48,20 @@ class Evaluation(LightningModule):
                 torch.distributed.broadcast(buffer, src=0)
 
     def validation_step(self, batch: Any) -> None:
-        prediction, labels = self(*batch.inputs), batch.labels
-        if self.dataset.has_boxes:
-            self.detection.update(batch.samples, prediction.detections)
-        if self.dataset.has_masks:
-            self.vehicle_iou.update(batch.samples, prediction.vehicle_logits, labels.vehicle, labels.valid)
-        if prediction.active is not None:
-            places, classes, _ = locate(labels.boxes, labels.classes, self.model.grid)
-            self.active_centres.update(
-                batch.samples, prediction.active.flatten(1).gather(1, places), classes >= 0
-            )
+        self.metrics.update(batch, self(*batch.inputs))
 
     def on_validation_epoch_end(self) -> None:
         if not self.trainer.sanity_checking:
             self._report()
             self.validated_step = self.global_step
-        for metric in (self.detection, self.vehicle_iou, self.active_centres):
-            metric.reset()
+        self.metrics.reset()
 
     def notes(self) -> list[str]:
         return list(self.dataset.split.notes)
 
     def _report(self) -> None:
         split = self.dataset.split
-        submission = self.detection.submission() if self.dataset.has_boxes else None
+        submission = self.metrics.detection.submission() if self.dataset.has_boxes else None
         if submission and self.trainer.is_global_zero and self.writes_submission:
             write_submission(
                 self.output_dir / "results_nusc.json", submission, split.keyframes.token, split.classes
@@ -83,7 +69,7 @@ class Evaluation(LightningModule):
         if submission and split.is_unlabelled:
             self._report_unscored(len(submission.samples))
             return
-        self.scores = self._compute()
+        self.scores = self.metrics.compute()
         for name in (*HEADLINES, "vehicle_iou_all", "active_centres"):
             if name in self.scores:
                 self.log(f"val/{name}", float(self.scores[name]), rank_zero_only=True)
@@ -97,15 +83,9 @@ class Evaluation(LightningModule):
                 notes=self.notes(),
             )
             write_report(self.output_dir, report)
+            if submission and self.writes_submission:
+                write_curves(self.output_dir, report)
             self.print(f"\n{format_report(report)}")
-
-    def _compute(self) -> dict[str, Any]:
-        scores = self.detection.compute() if self.dataset.has_boxes else {}
-        if self.dataset.has_masks:
-            scores |= self.vehicle_iou.compute()
-        if self.active_centres.update_called:
-            scores["active_centres"] = self.active_centres.compute()
-        return scores
 
     def _report_unscored(self, samples: int) -> None:
         split = self.dataset.split

@@ -25,7 +25,8 @@ def test_a_run_leaves_a_plain_checkpoint_scores_and_logs(checkpoint):
     assert content["flashbev"]["config"] == OmegaConf.to_container(OmegaConf.load(folder / "config.yaml"))
     metrics = read_json(folder / "metrics.json")
     assert (metrics["samples"], metrics["split"], metrics["synthetic"]) == (6, "val", True)
-    assert list(folder.glob("tensorboard/events.*"))
+    [picture] = EventAccumulator(str(folder / "tensorboard")).Reload().Images("val/sample")
+    assert (picture.step, picture.width) == (4, 1440)
 
 
 def test_the_same_seed_gives_the_same_weights(cli, tiny_run, checkpoint):
@@ -134,10 +135,13 @@ def test_a_folder_that_a_live_run_holds_is_refused(cli, tiny_run, tmp_path):
 
 
 def test_the_best_checkpoint_outlives_worse_ones_and_a_resume(cli, tiny_run, monkeypatch):
-    compute, scores = Training._compute, {1: 0.2, 2: 0.5, 3: 0.3, 4: 0.4, 5: 0.6}
-    monkeypatch.setattr(
-        Training, "_compute", lambda self: compute(self) | {"nd_score": scores[self.global_step]}
-    )
+    report, scores = Training._report, {1: 0.2, 2: 0.5, 3: 0.3, 4: 0.4, 5: 0.6, 6: 0.1}
+
+    def report_a_chosen_score(self):
+        report(self)
+        self.scores["nd_score"] = scores[self.global_step]
+
+    monkeypatch.setattr(Training, "_report", report_a_chosen_score)
     each = ["trainer.limit_val_batches=1", "output_dir=run"]
     cli("train", *tiny_run, "trainer.val_check_interval=1", "trainer.max_steps=3", *each)
     for steps, best in ((4, 2), (5, 5)):
@@ -152,7 +156,6 @@ def test_the_best_checkpoint_outlives_worse_ones_and_a_resume(cli, tiny_run, mon
             steps,
             best,
         ]
-    monkeypatch.setattr(Training, "_compute", compute)
     cli("train", "resume=run/checkpoints/best.ckpt", "trainer.max_steps=6", "output_dir=branch")
     assert load("branch/checkpoints/last.ckpt")["optimizer_states"][0]["state"][0]["step"] == 6
 

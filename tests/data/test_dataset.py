@@ -8,7 +8,7 @@ from PIL import Image
 
 from flashbev_det.data.augment import random_image_warp
 from flashbev_det.data.datasets import CameraDataset, SimpleBEVDataset
-from flashbev_det.data.images import fit, load_image
+from flashbev_det.data.images import fit, open_image, warp_image
 from flashbev_det.data.index import CAMERAS
 from flashbev_det.data.root import open_dataset
 from flashbev_det.data.splits import select_split
@@ -17,6 +17,11 @@ from flashbev_det.geometry.boxes import Cuboids
 from flashbev_ops import BEVGrid
 
 GRID = BEVGrid((-50, 50, 200), (-50, 50, 200), (-5, 5, 8))
+
+
+def load_image(path, source, target, warp):
+    with open_image(path, source) as image:
+        return warp_image(image, target, warp)
 
 
 def project(item, points):

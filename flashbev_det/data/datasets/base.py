@@ -32,8 +32,11 @@ class SplitDataset(Dataset[Batch], Generic[Settings]):
 
     @property
     def global_from_grid(self) -> np.ndarray:
-        """(S, 4, 4): the frame of each sample's boxes, without augmentation."""
+        """(S, 4, 4): the frame of each sample's grid, without augmentation."""
         return self.split.keyframes.global_from_ego
+
+    def ego_from_grid(self, sample: int) -> np.ndarray:
+        return np.linalg.inv(self.split.keyframes.global_from_ego[sample]) @ self.global_from_grid[sample]
 
     def annotations(self, sample: int) -> Annotations:
         return self.split.annotations[self.first_box[sample] : self.first_box[sample + 1]]

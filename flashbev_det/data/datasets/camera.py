@@ -5,7 +5,7 @@ import torch
 
 from flashbev_det.data.augment import random_ego_warp, random_image_warp
 from flashbev_det.data.datasets.base import SplitDataset, item_rng
-from flashbev_det.data.images import fit, load_image
+from flashbev_det.data.images import fit, open_image, warp_image
 from flashbev_det.data.masks import vehicle_masks
 from flashbev_det.data.settings import CameraSettings
 from flashbev_det.geometry.batch import CameraBatch, Labels
@@ -24,7 +24,8 @@ class CameraDataset(SplitDataset[CameraSettings]):
             warp = fit(tuple(size), (width, height), self.settings.crop_top)
             if self.augment:
                 warp = random_image_warp(ranges, (width, height), rng) @ warp
-            images.append(load_image(self.split.root / file.decode(), tuple(size), (width, height), warp))
+            with open_image(self.split.root / file.decode(), tuple(size)) as image:
+                images.append(warp_image(image, (width, height), warp))
             warps.append(warp)
         camera_from_ego = np.linalg.inv(ego_from_global @ frames.global_from_camera[sample])
         image_from_ego = np.stack(warps) @ frames.intrinsics[sample] @ camera_from_ego[:, :3]

@@ -6,7 +6,7 @@ import torch
 from flashbev_det.data.augment import random_ego_warp
 from flashbev_det.data.datasets.base import SplitDataset, item_rng
 from flashbev_det.data.pasting import LabelledCloud, ObjectBank
-from flashbev_det.data.scans import read_cloud
+from flashbev_det.data.scans import read_cloud, shuffled
 from flashbev_det.data.settings import LidarSettings
 from flashbev_det.data.splits import Split
 from flashbev_det.geometry.batch import BoxLabels, LidarBatch
@@ -32,12 +32,10 @@ class LidarDataset(SplitDataset[LidarSettings]):
         return self.split.scans.global_from_lidar[self.split.keyframes.scan]
 
     def __getitem__(self, sample: int) -> LidarBatch:
-        # A voxel keeps its first points, and the published weights are used to a random choice of them.
-        rng = item_rng() if self.augment else np.random.default_rng(0)
-        cloud = self.cloud(sample)
+        cloud, rng = self.cloud(sample), item_rng()
         if self.bank:
             cloud = self.bank.paste(cloud, self.settings.augmentation.paste, rng)
-        points, boxes = cloud.points.take(rng.permutation(len(cloud.points)), axis=0), cloud.boxes
+        points, boxes = shuffled(cloud.points, rng if self.augment else None), cloud.boxes
         if self.augment:
             warp = random_ego_warp(self.settings.augmentation, rng, normal=True)
             points[:, :3] = points[:, :3] @ warp[:3, :3].T + warp[:3, 3]

@@ -4,19 +4,23 @@ import numpy as np
 import torch
 
 from flashbev_det.data.datasets.base import SplitDataset, item_rng
-from flashbev_det.data.images import load_nearest
+from flashbev_det.data.images import cut_nearest, open_image
 from flashbev_det.data.masks import instance_maps, vehicle_masks
 from flashbev_det.data.settings import SimpleBEVSettings
 from flashbev_det.geometry.batch import MaskLabels, SimpleBEVBatch
-from flashbev_det.geometry.frames import affine
 
-_GRID_FROM_OPTICAL = np.eye(4)[[2, 0, 1, 3]]
+GRID_FROM_OPTICAL = np.eye(4)[[2, 0, 1, 3]]
 
 
 class SimpleBEVDataset(SplitDataset[SimpleBEVSettings]):
     """The grid follows a reference camera, tilt included. The car's motion between sensors is ignored."""
 
     has_boxes = False
+
+    @property
+    def global_from_grid(self) -> np.ndarray:
+        frames = self.split.keyframes
+        return frames.global_from_ego @ frames.ego_from_camera[:, 0] @ GRID_FROM_OPTICAL.T
 
     def __getitem__(self, sample: int) -> SimpleBEVBatch:
         frames, ranges, rng = self.split.keyframes, self.settings.augmentation, item_rng()
@@ -26,20 +30,20 @@ class SimpleBEVDataset(SplitDataset[SimpleBEVSettings]):
         ] or [0]
         reference = rng.choice(choices) if self.augment and ranges.any_reference else 0
         camera_from_ego = np.linalg.inv(frames.ego_from_camera[sample])
-        grid_from_ego = _GRID_FROM_OPTICAL @ camera_from_ego[reference]
+        grid_from_ego = GRID_FROM_OPTICAL @ camera_from_ego[reference]
 
         height, width = self.settings.image_size
-        images, warps = [], []
-        for file, size in zip(frames.image_file[sample], frames.image_size[sample].tolist(), strict=True):
-            resized, corner = self._resize_and_corner(np.array([width, height]), rng)
-            path = self.split.root / file.decode()
-            images.append(load_nearest(path, tuple(size), resized, corner, (width, height)))
-            warps.append(affine(np.diag(resized / size), -corner))  # With no half-pixel term.
-        intrinsics = np.stack(warps) @ frames.intrinsics[sample]
-        intrinsics[:, 0, 1] = 0
+        cuts = []
+        for place, (file, size) in enumerate(
+            zip(frames.image_file[sample], frames.image_size[sample], strict=True)
+        ):
+            window = self._resize_and_corner(np.array([width, height]), rng)
+            with open_image(self.split.root / file.decode(), tuple(size.tolist())) as image:
+                cuts.append(cut_nearest(image, frames.intrinsics[sample, place], *window, (width, height)))
+        images, intrinsics = map(np.stack, zip(*cuts, strict=True))
         image_from_grid = intrinsics @ (camera_from_ego @ np.linalg.inv(grid_from_ego))[:, :3]
         return SimpleBEVBatch(
-            images=torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2),
+            images=torch.from_numpy(images).permute(0, 3, 1, 2),
             image_from_ego=torch.from_numpy(image_from_grid).float(),
             samples=torch.tensor(sample),
             labels=self._labels(sample, grid_from_ego @ np.linalg.inv(frames.global_from_ego[sample])),

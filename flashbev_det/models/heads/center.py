@@ -105,6 +105,10 @@ class CenterHead(nn.Module):
         kept = keep_best(boxes, valid, scores, labels, self.nms_threshold, limit, ops.backend("nms"))
         return Detections(*[field.unflatten(0, candidates.rows.shape[:2]).flatten(1, 2) for field in kept])
 
+    def best_scores(self, features: Tensor, ops: Ops) -> Tensor:
+        """(B, R): each row's highest score, for pictures."""
+        return self.heat.infer(features, None, ops.backend("branches"))[:, 0].amax(-1).sigmoid()
+
     def branch_losses(self, features: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
         """The heat-map and box losses, for targets whose cells are the rows of `features`."""
         logits = self.heat(features)[:, 0].clamp(-self.logit_limit, self.logit_limit)

@@ -47,6 +47,9 @@ class DenseHead(CenterHead):
         detections = self.detect(self.shared(bev), self.cells.expand(len(bev), -1, -1), ops)
         return detections, torch.ones_like(bev[:, 0], dtype=torch.bool)
 
+    def heat_map(self, bev: Tensor, ops: Ops) -> Tensor:
+        return self.best_scores(self.shared(bev), ops).unflatten(1, bev.shape[2:])
+
     def losses(self, bev: Tensor, boxes: Tensor, classes: Tensor, ops: Ops) -> tuple[Tensor, Tensor, Tensor]:
         heat, box = self.branch_losses(
             self.shared(bev), build_targets(boxes, classes, self.grid, sum(self.group_sizes))

@@ -56,6 +56,11 @@ class SparseHead(CenterHead):
         active = torch.zeros_like(foreground, dtype=torch.bool).flatten(1).scatter(1, places, True)
         return *self._rows(bev, places, ops), active.view_as(foreground)
 
+    def heat_map(self, bev: Tensor, ops: Ops) -> Tensor:
+        """(B, X, Y) of `best_scores`; 0 in inactive cells."""
+        rows, _, active = self.active_rows(bev, ops)
+        return active.float().masked_scatter(active, self.best_scores(rows, ops))
+
     def losses(self, bev: Tensor, boxes: Tensor, classes: Tensor, ops: Ops) -> tuple[Tensor, Tensor, Tensor]:
         """The foreground, heat-map and box losses for flat boxes (B, M, 9) of `classes` (B, M)."""
         targets = build_targets(boxes, classes, self.grid, sum(self.group_sizes))

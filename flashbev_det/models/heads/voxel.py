@@ -63,6 +63,11 @@ class VoxelHead(CenterHead):
         )
         return self.branch_losses(self.mix(rows, sites, ops)[None], targets)
 
+    def heat_map(self, rows: Tensor, sites: Sites, ops: Ops) -> Tensor:
+        """(B, X, Y) of `best_scores`; 0 in inactive cells."""
+        scores = self.best_scores(self.mix(rows, sites, ops)[None], ops)[0]
+        return scores.new_zeros(sites.batch, *sites.shape).index_put(tuple(sites.indices.T), scores).mT
+
     def mix(self, rows: Tensor, sites: Sites, ops: Ops) -> Tensor:
         return self.norm(self.conv(rows, sites, ops.backend("sparse_conv"))[0]).relu()
 

@@ -29,6 +29,8 @@ def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
 
 def suppress(boxes: Tensor, valid: Tensor, threshold: float, limit: int) -> Tensor:
     """As the fused `suppress`. Overlaps come from the device; the greedy pass runs on the host."""
+    if torch.compiler.is_compiling():
+        return _suppress_in_a_graph(boxes, valid, threshold, limit)
     boxes = boxes.masked_fill(~valid[..., None], torch.nan)
     alive = valid.tolist()
     step = _block_rows(boxes)
@@ -56,6 +58,25 @@ def keep_best(
         scores.gather(1, place).where(used, 0.0),
         labels.gather(1, place).where(used, -1),
     )
+
+
+def _suppress_in_a_graph(boxes: Tensor, valid: Tensor, threshold: float, limit: int) -> Tensor:
+    """The same with static shapes: every pair's overlap, then a step for each place of the result."""
+    sets, count, _ = boxes.shape
+    first, second = [
+        pairs.reshape(-1, 5) for pairs in torch.broadcast_tensors(boxes[:, :, None], boxes[:, None])
+    ]
+    place = torch.arange(count, device=boxes.device, dtype=torch.int32)
+    removes = (_iou(first, second).view(sets, count, count) > threshold) | (place[:, None] == place)
+    # Each waiting box holds its own place, so the least is the next survivor.
+    waiting, kept = place.where(valid, count), []
+    for _ in range(limit):
+        best = waiting.amin(1, keepdim=True)
+        kept.append(best)
+        row = best.clamp(max=count - 1).long()[..., None].expand(-1, -1, count)
+        waiting = waiting.masked_fill(removes.gather(1, row)[:, 0], count)
+    survivors = torch.cat(kept, dim=1)
+    return survivors.masked_fill(survivors == count, -1)
 
 
 def _block_rows(boxes: Tensor) -> int:

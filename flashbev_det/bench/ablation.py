@@ -1,0 +1,119 @@
+"""One checkpoint under every op switch: scores, latency, memory, and distance from the tensorized run."""
+
+import csv
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from tabulate import tabulate
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from tqdm import tqdm
+
+from flashbev_det import models
+from flashbev_det.bench.latency import Latency, each_switch, latencies
+from flashbev_det.data.module import NuScenesData
+from flashbev_det.deploy.compare import Difference, compare
+from flashbev_det.models.ops import Ops
+from flashbev_det.training.scores import Scores
+
+# The switches that each part obeys.
+_SWITCHES: dict[type, tuple[str, ...]] = {
+    models.SamplingView: ("view_transform",),
+    models.CrossAttentionView: ("cross_attention",),
+    models.SparseHead: ("sparse_conv", "branches", "decode", "nms", "row_selective"),
+    models.VoxelHead: ("sparse_conv", "branches", "decode", "nms", "row_selective"),
+    models.DenseHead: ("decode", "nms", "row_selective"),
+}
+_SCORES = {"vehicle_iou": "IoU", "mean_ap": "mAP", "nd_score": "NDS"}
+_FORMATS = {"Latency ms": ",.2f", "Peak MiB": ",.1f", "Largest difference": ".1e"}
+
+
+@dataclass(frozen=True)
+class Ablation:
+    caption: str
+    rows: list[dict[str, Any]]
+
+
+@torch.inference_mode()
+def run_ablation(
+    model: models.Model, data: NuScenesData, device: torch.device, samples: int | None, repeats: int
+) -> Ablation:
+    """One pass over the first `samples` of the split, in which every switch gets each batch."""
+    used = [
+        op
+        for part in model.modules()
+        for kind, ops in _SWITCHES.items()
+        if isinstance(part, kind)
+        for op in ops
+    ]
+    switches, split = each_switch(*used), data.val.split
+    scores = {name: Scores(data.val) for name in switches}
+    differences = dict.fromkeys(switches, Difference())
+    count = min(samples or len(data.val), len(data.val))
+    loader = data.loader(torch.utils.data.Subset(data.val, range(count)), training=False)
+    for batch in tqdm(loader, "Evaluating", unit="batch", disable=None):
+        batch = tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
+        predictions = {name: model(*batch.inputs, ops) for name, ops in switches.items()}
+        for name, prediction in predictions.items():
+            scores[name].update(batch, prediction)
+            differences[name] |= compare(prediction, predictions["tensorized"])
+
+    frame = [tensor[None].to(device) for tensor in data.val[0].inputs]
+    times = latencies({name: partial(model, *frame, ops) for name, ops in switches.items()}, repeats, device)
+    rows = [
+        _row(name, scores[name].compute(), times[name], differences[name])
+        for name in tqdm(switches, "Scoring", disable=None)
+    ]
+    caption = [
+        f"{'Synthetic ' if split.synthetic else ''}{split.name}: {count} of {len(data.val)} samples, in float32.",
+        f"Latency is the median of {repeats} calls on the first sample. The peak is above the weights and inputs.",
+        "The difference is from the tensorized run, over the vehicle logits and all boxes that both runs have.",
+        f"Fused is {Ops().describe(device)}.",
+        *split.notes,
+    ]
+    return Ablation("\n".join(caption), rows)
+
+
+def _row(name: str, scores: dict[str, Any], latency: Latency, difference: Difference) -> dict[str, Any]:
+    return {
+        "Ops": name,
+        **{label: scores[key] for key, label in _SCORES.items() if key in scores},
+        "Latency ms": latency.time_us / 1000,
+        "Peak MiB": latency.peak_mib,
+        "Largest difference": difference.largest,
+        **({"Unmatched boxes": difference.unmatched} if "mean_ap" in scores else {}),
+    }
+
+
+def write_ablation(folder: Path, ablation: Ablation, system: str) -> str:
+    """`ablation.md`, `.csv` and `.png`. Returns the first's text."""
+    rows = ablation.rows
+    table = tabulate(rows, "keys", "github", floatfmt=[_FORMATS.get(column, ".4f") for column in rows[0]])
+    text = f"{table}\n\n{system}\n{ablation.caption}"
+    (folder / "ablation.md").write_text(text + "\n", "utf-8")
+    with (folder / "ablation.csv").open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+
+    columns = [column for column in ("Latency ms", "Peak MiB", "IoU", "NDS") if column in rows[0]]
+    figure = Figure(figsize=(2 + 2.6 * len(columns), 1.2 + 0.38 * len(rows)), layout="constrained")
+    colours = ["silver", *["lightsteelblue"] * (len(rows) - 2), "tab:blue"]
+    for axes, column in zip(figure.subplots(1, len(columns), sharey=True), columns, strict=True):
+        bars = axes.barh(
+            [row["Ops"] for row in rows], np.nan_to_num([row[column] for row in rows]), color=colours
+        )
+        axes.bar_label(
+            bars, [format(row[column], _FORMATS.get(column, ".4f")) for row in rows], padding=3, fontsize=9
+        )
+        axes.set(title=column, xticks=[], ylim=(len(rows) - 0.4, -0.6))
+        axes.margins(x=0.3)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.suptitle(f"{ablation.caption.splitlines()[0]}\n{system}", fontsize=9, parse_math=False)
+    figure.savefig(folder / "ablation.png", dpi=110)
+    return text

@@ -1,0 +1,131 @@
+"""One camera's image and calibration, checked."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+from PIL import Image
+
+from flashbev_det.errors import UserError, require
+from flashbev_det.geometry.frames import affine, rotation_matrices
+from flashbev_ops.view import MAX_CAMERAS
+
+log = logging.getLogger(__name__)
+
+_SIDES, _MAX_ASPECT, _MAX_PIXELS = (16, 8192), 10, 2**28  # The last is of all cameras together.
+_MAX_FIELD = 170  # Degrees.
+_MAX_DISTANCE = 100  # Metres.
+
+
+class Camera:
+    """A pinhole camera without distortion. Its frame has x right, y down and z forward.
+
+    Args:
+        name: For messages and pictures.
+        image: A Pillow image, or uint8 (H, W), (H, W, 3) RGB or (H, W, 4) RGBA.
+        intrinsic: 3 x 3 rows, in pixels of this very image.
+        translation: The camera's place in the ego frame (x forward, y left, z up), in metres.
+        rotation: From the camera's frame to the ego frame, as a unit quaternion (w, x, y, z).
+    """
+
+    def __init__(
+        self,
+        name: str,
+        image: Image.Image | ArrayLike,
+        intrinsic: ArrayLike,
+        translation: ArrayLike,
+        rotation: ArrayLike,
+    ) -> None:
+        try:
+            self.name, self.image = name, _as_rgb(image)
+            self.intrinsic = _checked_intrinsic(_numbers("intrinsic", intrinsic, 3, 3), self.image.size)
+            self.ego_from_camera = _pose(
+                _numbers("translation", translation, 3), _numbers("rotation", rotation, 4)
+            )
+        except UserError as error:
+            raise UserError(f"camera {name}: {error}") from None
+        if not 0.3 < self.intrinsic[0, 2] / self.image.width < 0.7:
+            log.warning(
+                "Camera %s: its principal point is far off centre. Is the intrinsic for this image size?",
+                name,
+            )
+
+
+def check_count(cameras: int) -> None:
+    require(1 <= cameras <= MAX_CAMERAS, f"there must be 1 to {MAX_CAMERAS} cameras, not {cameras}")
+
+
+def check_size(size: tuple[int, int]) -> None:
+    require(
+        _SIDES[0] <= min(size) and max(size) <= min(_SIDES[1], _MAX_ASPECT * min(size)),
+        f"the image is {size[0]} x {size[1]}; its sides must be from {_SIDES[0]} to {_SIDES[1]}, "
+        f"and within {_MAX_ASPECT} times each other",
+    )
+
+
+def check_total(sizes: Sequence[tuple[int, int]]) -> None:
+    pixels = sum(width * height for width, height in sizes)
+    require(pixels <= _MAX_PIXELS, f"the images have {pixels:,} pixels in all; the limit is {_MAX_PIXELS:,}")
+
+
+def _as_rgb(image: Image.Image | ArrayLike) -> Image.Image:
+    if not isinstance(image, Image.Image):
+        pixels = np.asarray(image)
+        require(
+            pixels.dtype == np.uint8 and pixels.ndim >= 2 and pixels.shape[2:] in ((), (1,), (3,), (4,)),
+            f"the image must be uint8 (H, W), (H, W, 3) or (H, W, 4), not {pixels.dtype} {pixels.shape}",
+        )
+        check_size((pixels.shape[1], pixels.shape[0]))
+        return Image.fromarray(pixels.squeeze()).convert("RGB")
+    check_size(image.size)
+    require(image.mode != "F", "the image must hold integers")
+    if image.mode.startswith("I"):  # Pillow would clip 16 bits at 255.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return image.convert("RGBA").convert("RGB") if image.mode == "P" else image.convert("RGB")
+
+
+def _numbers(key: str, values: object, *shape: int) -> np.ndarray:
+    """Text counts, since YAML takes 1e3 for text."""
+
+    def parse(value: object, shape: Sequence[int]) -> object:
+        if not shape and not isinstance(value, bool):
+            return float(value)  # type: ignore[arg-type]
+        if not shape or isinstance(value, str | dict) or len(value) != shape[0]:  # type: ignore[arg-type]
+            raise ValueError
+        return [parse(each, shape[1:]) for each in value]  # type: ignore[attr-defined]
+
+    try:
+        numbers = np.array(parse(values, shape))
+    except (TypeError, ValueError, OverflowError):
+        numbers = np.array(np.nan)
+    require(np.isfinite(numbers).all(), f"{key} must be {' rows of '.join(map(str, shape))} finite numbers")
+    return numbers
+
+
+def _checked_intrinsic(intrinsic: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    (fx, _, cx), (below, fy, cy), last = intrinsic
+    require(
+        fx > 0 and fy > 0 and np.allclose([below, *last], [0, 0, 0, 1], atol=1e-6),
+        "intrinsic must have the rows [fx, 0, cx], [0, fy, cy] and [0, 0, 1], with positive focal lengths",
+    )
+    cannot = f"the intrinsic cannot belong to an image of {size[0]} x {size[1]}"
+    require(
+        0 < cx < size[0] and 0 < cy < size[1], f"{cannot}: its principal point ({cx:g}, {cy:g}) is outside"
+    )
+    field = 2 * np.degrees(np.arctan(max(size[0] / fx, size[1] / fy) / 2))
+    require(field < _MAX_FIELD, f"{cannot}: it would see {field:.0f} degrees. It must be in pixels")
+    return intrinsic
+
+
+def _pose(translation: np.ndarray, rotation: np.ndarray) -> np.ndarray:
+    length = np.linalg.norm(rotation)
+    require(
+        abs(length - 1) < 0.02,
+        f"rotation must be a unit quaternion (w, x, y, z), but its length is {length:.3g}",
+    )
+    require(
+        np.linalg.norm(translation) <= _MAX_DISTANCE,
+        f"translation must be in metres from the ego frame's origin, and within {_MAX_DISTANCE} of it",
+    )
+    return affine(rotation_matrices(rotation), translation)

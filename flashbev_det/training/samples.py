@@ -1,0 +1,35 @@
+"""A picture in TensorBoard at each validation."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.loggers import TensorBoardLogger
+
+from flashbev_det.inference.result import Result
+from flashbev_det.inference.scenes import heat_map, predicted_scene
+from flashbev_det.viz.picture import draw_scene
+
+_THRESHOLD = 0.2
+
+
+class LogSample(Callback):
+    """Always of the split's first sample, so that the pictures show the run's progress."""
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, *_: Any
+    ) -> None:
+        if batch_idx or not trainer.is_global_zero or not isinstance(trainer.logger, TensorBoardLogger):
+            return
+        dataset, sample = pl_module.dataset, int(batch.samples[0])
+        with torch.compiler.set_stance("force_eager"), trainer.precision_plugin.forward_context():
+            prediction = pl_module(*[tensor[:1] for tensor in batch.inputs])
+            heat = heat_map(pl_module.model, batch.inputs, pl_module.ops)
+        result = Result.of(
+            prediction, dataset.split.classes, pl_module.model.grid, dataset.ego_from_grid(sample)
+        )
+        picture = draw_scene(predicted_scene(dataset, sample, result, heat, _THRESHOLD))
+        trainer.logger.experiment.add_image(
+            "val/sample", np.asarray(picture), trainer.global_step, dataformats="HWC"
+        )

@@ -1,0 +1,79 @@
+"""Views from above, with x up and y to the left."""
+
+import cv2
+import numpy as np
+from matplotlib import colormaps
+
+from flashbev_det.geometry.frames import affine
+from flashbev_det.viz.scene import Raster, Scene
+from flashbev_det.viz.style import GUIDE, LABEL, PANEL, TEXT, blank, class_colour, draw_caption, draw_lines
+
+_BOTH, _ONLY_PREDICTED, _ONLY_LABELLED = (235, 238, 242), (64, 190, 255), (255, 140, 60)
+_RING_STEP = 10  # Metres.
+
+
+def draw_above(scene: Scene, side: int) -> list[np.ndarray]:
+    """A square for each of the boxes, the vehicle mask and the heat map that the scene has."""
+    scale = side / (2 * scene.reach)
+    pixel_from_ego = affine(np.array([[0, -scale], [-scale, 0]]), (side - 1) / 2)
+
+    def raster(values: Raster | None) -> np.ndarray:
+        if values is None:
+            return np.zeros((side, side), np.float32)
+        pixel_from_cell = pixel_from_ego[:2] @ np.vstack([values.ego_from_cell, [0, 0, 1]])
+        return cv2.warpAffine(
+            values.values.T.astype(np.float32), pixel_from_cell, (side, side), flags=cv2.INTER_NEAREST
+        )
+
+    panels = []
+    if scene.predicted or scene.labelled:
+        panel = _with_guides(blank(side, side), scene, scale)
+        _draw_boxes(panel, scene, pixel_from_ego)
+        panels.append(panel)
+    if scene.predicted_mask:
+        predicted, labelled = raster(scene.predicted_mask) > 0.5, raster(scene.labelled_mask) > 0.5
+        colours = np.array([PANEL, _ONLY_PREDICTED, _ONLY_LABELLED, _BOTH], np.uint8)
+        panels.append(_with_guides(colours[predicted + 2 * labelled], scene, scale))
+        key = [("both", _BOTH), ("predicted", _ONLY_PREDICTED), ("labelled", _ONLY_LABELLED)]
+        draw_caption(panels[-1], [("Vehicle mask", TEXT), *(key if scene.labelled_mask else [])])
+    if scene.heat:
+        heat = np.sqrt(raster(scene.heat))  # So that weak scores show.
+        panels.append(
+            _with_guides(
+                np.maximum(colormaps["inferno"](heat, bytes=True)[..., :3], PANEL).astype(np.uint8),
+                scene,
+                scale,
+            )
+        )
+        draw_caption(panels[-1], [("Heat map", TEXT)])
+    return panels
+
+
+def _with_guides(panel: np.ndarray, scene: Scene, scale: float) -> np.ndarray:
+    """Rings every ten metres and a mark at the origin, behind whatever is brighter."""
+    guides, middle = np.zeros_like(panel), (len(panel) - 1) / 2
+    angles = np.linspace(0, 2 * np.pi, 181)
+    radii = scale * np.arange(_RING_STEP, scene.reach + 1, _RING_STEP)
+    draw_lines(
+        guides, middle + radii[:, None, None] * np.column_stack([np.cos(angles), np.sin(angles)]), GUIDE
+    )
+    draw_lines(guides, middle + np.array([[(-4, 5), (0, -6), (4, 5), (0, 2), (-4, 5)]]), TEXT)
+    return np.maximum(panel, guides)
+
+
+def _draw_boxes(panel: np.ndarray, scene: Scene, pixel_from_ego: np.ndarray) -> None:
+    def pixels(places: np.ndarray) -> np.ndarray:
+        return places[..., :2] @ pixel_from_ego[:2, :2].T + pixel_from_ego[:2, 2]
+
+    if scene.points is not None:
+        dots = pixels(scene.points).round()
+        x, y = dots[((dots >= 0) & (dots < len(panel))).all(1)].astype(int).T
+        panel[y, x] = (92, 100, 116)
+    for objects in filter(None, (scene.labelled, scene.predicted)):
+        plain = objects is scene.labelled and scene.predicted is not None
+        for roof, label in zip(pixels(objects.cuboids.corners()[:, :4]), objects.labels, strict=True):
+            nose = (roof[0] + roof[3]) / 2  # A line from the centre to it shows the heading.
+            draw_lines(
+                panel, np.array([[roof.mean(0), nose, *roof, nose]]), LABEL if plain else class_colour(label)
+            )
+    draw_caption(panel, [("Boxes", TEXT), (f"rings every {_RING_STEP} m", (150, 156, 168))])

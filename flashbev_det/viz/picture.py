@@ -1,0 +1,51 @@
+"""A whole scene as one picture, and pictures as a film."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from flashbev_det.errors import require
+from flashbev_det.viz.above import draw_above
+from flashbev_det.viz.cameras import draw_cameras
+from flashbev_det.viz.scene import Scene
+from flashbev_det.viz.style import BACKGROUND, LABEL, TEXT, blank, class_colour, draw_caption
+
+_WIDTH, _GAP = 1440, 4
+_FRAMES_PER_SECOND = 2  # That of nuScenes' keyframes.
+
+
+def draw_scene(scene: Scene) -> Image.Image:
+    """A title, the cameras, the views from above, and a key to the colours."""
+    title, key = blank(_WIDTH, 28, BACKGROUND), blank(_WIDTH, 24 * (1 + len(scene.classes) // 11), BACKGROUND)
+    draw_caption(title, [(scene.title, TEXT)], size=15)
+    compared = [("labels are white", LABEL)] if scene.predicted and scene.labelled else []
+    if scene.predicted or scene.labelled:
+        draw_caption(key, [*((name, class_colour(n)) for n, name in enumerate(scene.classes)), *compared])
+
+    count = bool(scene.predicted or scene.labelled) + bool(scene.predicted_mask) + bool(scene.heat)
+    side = _WIDTH // max(count, 2)
+    above = blank(_WIDTH, side + _GAP, BACKGROUND)
+    for place, panel in enumerate(draw_above(scene, side - _GAP)):
+        left = (_WIDTH - count * side + _GAP) // 2 + place * side
+        above[_GAP : _GAP + len(panel), left : left + len(panel)] = panel
+    cameras = [draw_cameras(scene, _WIDTH)] if scene.views else []
+    return Image.fromarray(np.concatenate([title, *cameras, above, key]))
+
+
+def write_film(path: Path, pictures: Sequence[Path]) -> None:
+    """A .gif or .mp4 of the `pictures`, read one at a time."""
+    size = Image.open(pictures[0]).size
+    frames = (Image.open(file).convert("RGB").resize(size) for file in pictures)
+    if path.suffix == ".gif":
+        next(frames).save(
+            path, save_all=True, append_images=frames, duration=1000 // _FRAMES_PER_SECOND, loop=0
+        )
+        return
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), _FRAMES_PER_SECOND, size)
+    require(writer.isOpened(), f"OpenCV cannot write {path}; video=gif needs no codec")
+    for frame in frames:
+        writer.write(np.asarray(frame)[..., ::-1].copy())
+    writer.release()

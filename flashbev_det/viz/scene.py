@@ -1,0 +1,40 @@
+"""What a picture shows. All of it is in one frame: x forward, y left, z up."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from flashbev_det.geometry.boxes import Cuboids
+
+
+@dataclass(frozen=True)
+class View:
+    name: str
+    image: np.ndarray  # (H, W, 3) uint8 RGB
+    image_from_ego: np.ndarray  # (3, 4)
+
+
+@dataclass(frozen=True)
+class Objects:
+    cuboids: Cuboids
+    labels: np.ndarray  # (M,) in the scene's classes
+
+
+@dataclass(frozen=True)
+class Raster:
+    values: np.ndarray  # (X, Y) from 0 to 1
+    ego_from_cell: np.ndarray  # (2, 3), with the cells' centres at integers
+
+
+@dataclass(frozen=True)
+class Scene:
+    title: str
+    classes: tuple[str, ...]
+    reach: float = 50.0  # Metres from the origin to the edge of the views from above.
+    views: list[View] = field(default_factory=list)
+    points: np.ndarray | None = None  # (P, 3+)
+    predicted: Objects | None = None
+    labelled: Objects | None = None
+    predicted_mask: Raster | None = None
+    labelled_mask: Raster | None = None
+    heat: Raster | None = None

@@ -1,0 +1,62 @@
+"""Colours, lines and text."""
+
+from functools import cache
+
+import cv2
+import numpy as np
+from matplotlib import font_manager
+from PIL import Image, ImageDraw, ImageFont
+
+Colour = tuple[int, int, int]
+
+BACKGROUND, PANEL, GUIDE, TEXT = (16, 18, 22), (27, 30, 37), (62, 68, 80), (228, 231, 236)
+LABEL = (255, 255, 255)  # Of a label, when predictions have the classes' colours.
+_CLASSES = (
+    (64, 190, 255),
+    (255, 170, 40),
+    (205, 125, 70),
+    (255, 235, 70),
+    (175, 130, 255),
+    (60, 225, 200),
+    (255, 110, 220),
+    (190, 240, 90),
+    (70, 230, 100),
+    (255, 85, 75),
+)
+_FRACTION = 4  # Bits below a pixel, in the coordinates that OpenCV draws at.
+
+
+def class_colour(label: int) -> Colour:
+    return _CLASSES[label % len(_CLASSES)]
+
+
+def blank(width: int, height: int, colour: Colour = PANEL) -> np.ndarray:
+    return np.full((height, width, 3), colour, np.uint8)
+
+
+def draw_lines(image: np.ndarray, paths: np.ndarray, colour: Colour, width: int = 1) -> None:
+    """Paths (K, points, 2) in pixels."""
+    fixed = (np.clip(paths, -1e6, 1e6) * 2**_FRACTION).round().astype(np.int32)
+    cv2.polylines(image, list(fixed), False, colour, width, cv2.LINE_AA, _FRACTION)
+
+
+def draw_caption(
+    image: np.ndarray, parts: list[tuple[str, Colour]], *, left: int = 0, size: int = 14
+) -> None:
+    """Words in the top left corner, on a dark band, wrapped at the image's edge."""
+    canvas, font = Image.fromarray(image), _font(size)
+    pen, x, y = ImageDraw.Draw(canvas, "RGBA"), left, 0
+    for text, colour in parts:
+        text = " ".join(text.split())[:200]
+        width = round(font.getlength(text)) + size
+        if x > left and x + width > canvas.width:
+            x, y = left, y + 2 * size - 4
+        pen.rectangle((x, y, x + width - 1, y + 2 * size - 5), fill=(*BACKGROUND, 190))
+        pen.text((x + size // 2, y + size - 2), text, colour, font, anchor="lm")
+        x += width
+    image[:] = canvas
+
+
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(str(font_manager.findfont("DejaVu Sans")), size)
