@@ -70,9 +70,9 @@ def run_ablation(
         for name in tqdm(switches, "Scoring", disable=None)
     ]
     caption = [
-        f"{'Synthetic ' if split.synthetic else ''}{split.name}: {count} of {len(data.val)} samples, in float32.",
-        f"Latency is the median of {repeats} calls on the first sample. The peak is above the weights and inputs.",
-        "The difference is from the tensorized run, over the vehicle logits and all boxes that both runs have.",
+        f"{'Synthetic ' if split.synthetic else ''}{split.name}: {count} of {len(data.val)} samples.",
+        f"Latency is the median of {repeats} float32 calls on one sample; peaks are above the weights.",
+        "The difference is from the tensorized run, over the vehicle logits and the boxes that both have.",
         f"Fused is {Ops().describe(device)}.",
         *split.notes,
     ]

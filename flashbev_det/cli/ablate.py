@@ -40,9 +40,8 @@ def ablate(config: Config, output_dir: Path) -> None:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False  # As in `eval`.
     with torch.cuda.device(device if device.type == "cuda" else -1):
         ablation = run_ablation(predictor.model, data, device, options.samples, options.repeats)
-    print(
-        f"{write_ablation(output_dir, ablation, format_system(describe_system(device)))}\nOutputs: {output_dir}"
-    )
+    print(write_ablation(output_dir, ablation, format_system(describe_system(device))))
+    print(f"Outputs: {output_dir}")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -82,6 +83,13 @@ def package(module: nn.Module, example: Sequence[Tensor], path: Path) -> Runner:
 
 def _onnx(flat: _Flat, example: Sequence[Tensor], path: Path) -> Runner:
     import onnxruntime
+    from onnxscript import opset20
+
+    def stable_sort(values: Any, *, stable: bool, dim: int = -1, descending: bool = False) -> Any:
+        """The exporter lacks it. ONNX's TopK gives ties to the lower index."""
+        return opset20.TopK(
+            values, opset20.Constant(value_ints=[values.shape[dim]]), axis=dim, largest=descending
+        )
 
     for name in ("onnxscript", "onnx_ir", "torch.onnx"):
         logging.getLogger(name).setLevel(logging.ERROR)  # Each pass reports itself.
@@ -89,7 +97,13 @@ def _onnx(flat: _Flat, example: Sequence[Tensor], path: Path) -> Runner:
         warnings.simplefilter("ignore", FutureWarning)  # torch's own use of itself.
         names = output_names(flat.model)
         program = torch.onnx.export(
-            flat, tuple(example), input_names=INPUTS, output_names=names, opset_version=20, verbose=False
+            flat,
+            tuple(example),
+            input_names=INPUTS,
+            output_names=names,
+            opset_version=20,
+            custom_translation_table={torch.ops.aten.sort.stable: stable_sort},
+            verbose=False,
         )
     assert program is not None
     for node in program.model.graph:

@@ -19,8 +19,9 @@ from flashbev_det.viz.style import (
 )
 
 _RING = [(0, 1), (1, 2), (2, 3), (3, 0)]
-# Of `Cuboids.corners`: the roof, the floor, the posts, and a cross on the front.
-_EDGES = [*_RING, *((a + 4, b + 4) for a, b in _RING), *((a, a + 4) for a in range(4)), (0, 7), (3, 4)]
+# Of `Cuboids.corners`: the roof, the floor and the posts; then a cross on the front.
+_EDGES = [*_RING, *((a + 4, b + 4) for a, b in _RING), *((a, a + 4) for a in range(4))]
+_CROSS, _CROSS_ABOVE = [(0, 7), (3, 4)], 30  # Pixels across. On a smaller box it would be a blot.
 _NEAR = 0.2  # Metres: where an edge is cut off before the camera.
 
 
@@ -63,7 +64,9 @@ def _tile(scene: Scene, view: View, size: tuple[int, int]) -> np.ndarray:
 
 
 def _draw_box(image: np.ndarray, projection: np.ndarray, box: Cuboids, colour: Colour) -> None:
-    ends = transform(projection, box.corners()[0])[_EDGES]
+    corners = transform(projection, box.corners()[0])
+    span = np.ptp(corners[:, 0] / np.maximum(corners[:, 2], _NEAR))
+    ends = corners[_EDGES + _CROSS if span > _CROSS_ABOVE and colour != LABEL else _EDGES]
     ends = ends[(ends[..., 2] > _NEAR).any(1)]
     others, depth = ends[:, ::-1], ends[..., 2:]
     share = np.divide(_NEAR - depth, others[..., 2:] - depth, out=np.zeros_like(depth), where=depth < _NEAR)

@@ -10,7 +10,8 @@ def decode_boxes(
 ) -> tuple[Tensor, Tensor]:
     """See `flashbev_ops.decode.decode_boxes`; `frame` is the origin and then the cell size."""
     # Row -1 reads the padding, which also serves a sample without rows.
-    place = F.pad(cells, (0, 0, 0, 1))[torch.arange(len(rows), device=rows.device)[:, None, None], rows]
+    sample = torch.arange(len(rows), device=rows.device)[:, None, None]
+    place = F.pad(cells, (0, 0, 0, 1))[sample, rows.long()]  # ONNX wants both indices in one type.
     x = (place[..., :1] + codes[..., :1]) * frame[2] + frame[0]
     y = (place[..., 1:] + codes[..., 1:2]) * frame[3] + frame[1]
     yaw = torch.atan2(codes[..., 7:8], codes[..., 6:7])

@@ -29,8 +29,6 @@ def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
 
 def suppress(boxes: Tensor, valid: Tensor, threshold: float, limit: int) -> Tensor:
     """As the fused `suppress`. Overlaps come from the device; the greedy pass runs on the host."""
-    if torch.compiler.is_compiling():
-        return _suppress_in_a_graph(boxes, valid, threshold, limit)
     boxes = boxes.masked_fill(~valid[..., None], torch.nan)
     alive = valid.tolist()
     step = _block_rows(boxes)
@@ -49,10 +47,9 @@ def keep_best(
     boxes: Tensor, valid: Tensor, scores: Tensor, labels: Tensor, threshold: float, limit: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `flashbev_ops.nms.keep_best`."""
-    kept = suppress(
-        torch.cat([boxes[..., :2], boxes[..., 3:5], boxes[..., 6:7]], -1), valid, threshold, limit
-    )
-    used, place = kept >= 0, kept.clamp(min=0).long()
+    form = _suppress_in_a_graph if torch.compiler.is_exporting() else suppress
+    kept = form(torch.cat([boxes[..., :2], boxes[..., 3:5], boxes[..., 6:7]], -1), valid, threshold, limit)
+    used, place = kept >= 0, kept.long().clamp(min=0)
     return (
         boxes.take_along_dim(place[..., None], 1).where(used[..., None], 0.0),
         scores.gather(1, place).where(used, 0.0),
@@ -61,7 +58,7 @@ def keep_best(
 
 
 def _suppress_in_a_graph(boxes: Tensor, valid: Tensor, threshold: float, limit: int) -> Tensor:
-    """The same with static shapes: every pair's overlap, then a step for each place of the result."""
+    """`suppress` with static shapes: every pair's overlap, then a step for each place of the result."""
     sets, count, _ = boxes.shape
     first, second = [
         pairs.reshape(-1, 5) for pairs in torch.broadcast_tensors(boxes[:, :, None], boxes[:, None])
@@ -73,7 +70,7 @@ def _suppress_in_a_graph(boxes: Tensor, valid: Tensor, threshold: float, limit: 
     for _ in range(limit):
         best = waiting.amin(1, keepdim=True)
         kept.append(best)
-        row = best.clamp(max=count - 1).long()[..., None].expand(-1, -1, count)
+        row = best.long().clamp(max=count - 1)[..., None].expand(-1, -1, count)
         waiting = waiting.masked_fill(removes.gather(1, row)[:, 0], count)
     survivors = torch.cat(kept, dim=1)
     return survivors.masked_fill(survivors == count, -1)
