@@ -87,9 +87,8 @@ def _onnx(flat: _Flat, example: Sequence[Tensor], path: Path) -> Runner:
 
     def stable_sort(values: Any, *, stable: bool, dim: int = -1, descending: bool = False) -> Any:
         """The exporter lacks it. ONNX's TopK gives ties to the lower index."""
-        return opset20.TopK(
-            values, opset20.Constant(value_ints=[values.shape[dim]]), axis=dim, largest=descending
-        )
+        count: Any = opset20.Constant(value_ints=[values.shape[dim]])
+        return opset20.TopK(values, count, axis=dim, largest=descending)
 
     for name in ("onnxscript", "onnx_ir", "torch.onnx"):
         logging.getLogger(name).setLevel(logging.ERROR)  # Each pass reports itself.
