@@ -126,7 +126,7 @@ def _resumed_config(checkpoint: Checkpoint, config: Config) -> Config:
 
 def _new_model(config: Config, init_from: str | None) -> Model:
     start = read_checkpoint(init_from) if init_from else None
-    model = build_model(config["model"], config["data"]["classes"], pretrained=start is None)
+    model = build_model(config["model"], config["data"].get("classes"), pretrained=start is None)
     if start:
         start.load_into(model)
     return model

@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -12,26 +14,32 @@ from filelock import FileLock
 
 from flashbev_det.errors import UserError
 
+_UNUSED_SECONDS = 30 * 86_400
+
 
 class CacheError(UserError):
     """The cache cannot be written."""
 
 
 def cached_folder(family: str, state: str, build: Callable[[Path], None]) -> Path:
-    """A folder that `build` fills, unless it has for this `state`. It replaces the `family`'s earlier one.
+    """A folder that `build` fills, unless it has for this `state`.
 
     Of processes that start together, one builds and the others wait. None ever sees half a folder.
+    The `family`'s other states go only when long unused, since each node may have its own copy of a dataset.
     """
     parent = Path(os.environ.get("FLASHBEV_CACHE") or "~/.cache/flashbev-det").expanduser() / family
     folder, partial = parent / state, parent / "partial"
     try:
         if folder.is_dir():
+            with suppress(OSError):
+                os.utime(folder)
             return folder
         parent.mkdir(parents=True, exist_ok=True)
         with FileLock(parent / "lock"):
             if not folder.is_dir():
-                for outdated in filter(Path.is_dir, parent.iterdir()):  # Also that of a killed process.
-                    shutil.rmtree(outdated, ignore_errors=True)
+                for other in filter(Path.is_dir, parent.iterdir()):
+                    if other == partial or time.time() - other.stat().st_mtime > _UNUSED_SECONDS:
+                        shutil.rmtree(other, ignore_errors=True)
                 partial.mkdir(exist_ok=True)
                 build(partial)
                 partial.rename(folder)

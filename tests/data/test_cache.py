@@ -1,4 +1,5 @@
 import multiprocessing
+import os
 import time
 
 import numpy as np
@@ -29,8 +30,8 @@ def test_later_starts_map_the_cache_until_a_table_changes(world, tmp_path, cache
 
     edit_table(root / "v1.0-trainval", "scene", lambda records: records[0].update(name="scene-9999"))
     assert open_dataset(root, None).keyframes.scene[-1] == "scene-9999" != first.keyframes.scene[-1]
-    [file] = cache.rglob("centre.npy")
-    file.write_bytes(b"")
+    for file in cache.rglob("centre.npy"):
+        file.write_bytes(b"")
     with pytest.raises(UserError, match="is damaged: delete it"):
         open_dataset(root, None)
 
@@ -55,6 +56,15 @@ def test_processes_that_start_together_build_once(tmp_path):
         for rank in ranks:
             getattr(rank, step)()
     assert [rank.exitcode for rank in ranks] == [0, 0, 0] and (tmp_path / "builds").read_text() == "one"
+
+
+def test_other_states_go_only_when_long_unused():
+    old, used = (cached_folder("family", state, lambda _: None) for state in ("old", "used"))
+    for folder in (old, used):
+        os.utime(folder, (0, 0))
+    for state in ("used", "new"):
+        cached_folder("family", state, lambda _: None)
+    assert (old.exists(), used.exists()) == (False, True)
 
 
 def test_an_interrupted_build_is_never_used():

@@ -71,7 +71,7 @@ def call_every_op():
         axes = [-50, 50, 200, -50, 50, 200, -5, 5, 8]
         out = view_transform([features] * 2, [torch.zeros(1, 6, 3, 4)] * 2, axes, stack, 0.5)
         out.backward(torch.zeros_like(out))
-        shapes = (1, 6, size[0] * size[1], 2, channels), (1, size[0], 2, 1, 8, 2), (1, size[0], 2, 1, 8)
+        shapes = (1, 6, size[0] * size[1], 2, channels // 4), (1, size[0], 2, 1, 8, 2), (1, size[0], 2, 1, 8)
         learned = [torch.zeros(shape, dtype=dtype, requires_grad=True) for shape in shapes]
         out = cross_attention(
             *learned, torch.zeros(size[0], 4, 3), torch.zeros(1, 6, 3, 4), [size[0]], [size[1]]
