@@ -10,6 +10,7 @@ from flashbev_det.bench.report import describe_system, format_system
 from flashbev_det.cli.program import Config, run
 from flashbev_det.cli.stored import checkpoint_path, open_stored_data
 from flashbev_det.data.module import NuScenesData
+from flashbev_det.deploy.device import allow_tf32
 from flashbev_det.errors import parse_fields, require
 from flashbev_det.inference import Predictor
 
@@ -37,7 +38,7 @@ def ablate(config: Config, output_dir: Path) -> None:
         len(data.val.split.annotations),
         f"the split {data.val.split.name} has no annotations to score against",
     )
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False  # As in `eval`.
+    allow_tf32(False)
     with torch.cuda.device(device if device.type == "cuda" else -1):
         ablation = run_ablation(predictor.model, data, device, options.samples, options.repeats)
     print(write_ablation(output_dir, ablation, format_system(describe_system(device))))

@@ -11,6 +11,7 @@ from flashbev_det.cli.program import Config, required, run
 from flashbev_det.cli.stored import checkpoint_path
 from flashbev_det.data.synthetic.scene import random_scene
 from flashbev_det.data.synthetic.sensors import photograph, random_rig
+from flashbev_det.deploy.device import allow_tf32
 from flashbev_det.deploy.export import FILES, INPUTS, export_model, exported_ops, output_names
 from flashbev_det.errors import parse_fields, require
 from flashbev_det.geometry.frames import quaternions
@@ -41,7 +42,7 @@ def export(config: Config, output_dir: Path) -> None:
         predictor.settings.pipeline != "lidar",
         "only a camera model can be exported: a scan has no fixed size",
     )
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False  # For the comparison.
+    allow_tf32(False)
     example, second = [_inputs(predictor, options, seed) for seed in (0, 1)]
     path = output_dir / FILES[options.format]
     print("Exporting, which takes a minute or more.", flush=True)

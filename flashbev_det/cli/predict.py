@@ -16,6 +16,7 @@ from flashbev_det.cli.program import Config, run
 from flashbev_det.cli.stored import checkpoint_path, open_stored_data
 from flashbev_det.data.datasets import DATASETS
 from flashbev_det.data.module import build_dataset
+from flashbev_det.deploy.device import allow_tf32
 from flashbev_det.errors import parse_fields, require
 from flashbev_det.inference import Predictor, Result
 from flashbev_det.inference.frame_file import read_frame
@@ -41,7 +42,7 @@ def predict(config: Config, output_dir: Path) -> None:
     given = [key for key, value in config["data"].items() if value is not None]
     require(not (options.frame and given), "give frame= or data.*, not both")
     rig = read_frame(Path(options.frame)) if options.frame else None  # Before the slower model.
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False  # As in `eval`.
+    allow_tf32(False)
     predictor = Predictor(
         checkpoint_path(config),
         device=options.device,

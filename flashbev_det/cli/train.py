@@ -10,14 +10,7 @@ from pytorch_lightning import Trainer, seed_everything
 from pytorch_lightning.callbacks import LearningRateMonitor, ModelCheckpoint
 from pytorch_lightning.loggers import TensorBoardLogger
 
-from flashbev_det.cli.program import (
-    START_KEYS,
-    Config,
-    overridden_keys,
-    required,
-    run,
-    with_overrides,
-)
+from flashbev_det.cli.program import START_KEYS, Config, overridden_keys, required, run, with_overrides
 from flashbev_det.data.module import NuScenesData
 from flashbev_det.data.settings import parse_data
 from flashbev_det.deploy.checkpoint import Checkpoint, build_model, check_pipeline, read_checkpoint

@@ -1,4 +1,4 @@
-"""The `device=` key."""
+"""The `device=` and `tf32=` keys."""
 
 import torch
 
@@ -18,3 +18,8 @@ def choose_device(device: str | torch.device | None) -> torch.device:
         f"device={device}, but torch finds no such GPU",
     )
     return chosen
+
+
+def allow_tf32(allowed: bool) -> None:
+    """Without it, both op sets give the same boxes."""
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed

@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import TQDMProgressBar
 from pytorch_lightning.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
+from flashbev_det.deploy.device import allow_tf32
 from flashbev_det.errors import UserError, parse_fields, require
 from flashbev_det.ranks import RANK_VARIABLES, is_first_process
 
@@ -52,7 +52,7 @@ class _Checked:
 def build_trainer(
     config: Mapping[str, Any], *, tf32: bool, callbacks: list[Callback], **fixed: Any
 ) -> Trainer:
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+    allow_tf32(tf32)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)  # Guesses about workers and intervals.
     warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's own use of torch.
     # `train` has its own rule for a folder with a checkpoint, and keeps no ranking of checkpoints.
