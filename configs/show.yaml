@@ -8,6 +8,7 @@ data:
   sample: null  # A token. By default, the first sample of the split.
   scene: null  # A name, for all its samples.
   split: null  # By default, the version's validation split.
+  cameras: null  # By default, all.
   classes: null  # By default, nuScenes' ten.
 video: gif  # Of a scene; or mp4, or null.
 

@@ -18,6 +18,11 @@ from flashbev_det.geometry.frames import quaternions
 from flashbev_det.inference import Camera, Predictor
 from flashbev_det.inference.camera import check_count
 
+_FRAMES = {  # Of the grid, and so of `image_from_ego` and the boxes.
+    "camera": "ego: x forward, y left, z up",
+    "simplebev": "the first camera's, as x forward, y right, z down",
+}
+
 
 @dataclass
 class _Options:
@@ -57,6 +62,7 @@ def export(config: Config, output_dir: Path) -> None:
         "outputs": output_names(predictor.model),
         "classes": predictor.classes.names,
         "grid": asdict(predictor.model.grid),
+        "frame": _FRAMES[predictor.settings.pipeline],
         "preprocessing": {
             "pipeline": predictor.settings.pipeline,
             **{key: stored[key] for key in ("image_size", "crop_top") if key in stored},

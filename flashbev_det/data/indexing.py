@@ -146,7 +146,7 @@ def _read_annotations(
         boxes,
         is_vehicle=np.array(["vehicle" in name or name in _VEHICLES for name in names], dtype=bool)[category],
         is_rack=np.array([name == "static_object.bicycle_rack" for name in names], dtype=bool)[category],
-        is_hidden=np.array([token == "1" for token in records.values("visibility_token")], dtype=bool),
+        is_hidden=np.array([token in ("1", 1) for token in records.values("visibility_token")], dtype=bool),
         lidar_points=lidar_points,
     )
     return annotations[np.argsort(sample, kind="stable")]

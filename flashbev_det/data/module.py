@@ -41,12 +41,17 @@ class NuScenesData(LightningDataModule):
         self.val = build_dataset(index, settings, grid, settings.split)
         require(
             self.val.has_boxes or not self.val.split.is_unlabelled,
-            "the test split has no public annotations, and this model gives no boxes to submit",
+            "the split has no annotations, and this model gives no boxes to submit",
         )
         if seed is not None:
             require(len(index.annotations), f"{index.root / index.version} has no annotations to train on")
             choice = settings.train_split or index.default_splits[0]
             self.train = build_dataset(index, settings, grid, choice, augment=settings.augment)
+            require(
+                (index.annotations.boxes.label >= 0).any() or not self.train.has_boxes,
+                f"no annotation is of the classes {', '.join(index.classes.names)}: "
+                f"set data.classes to names from {index.root / index.version / 'category.json'}",
+            )
 
     def train_dataloader(self) -> DataLoader[Batch]:
         epoch: Dataset[Batch] = self.train

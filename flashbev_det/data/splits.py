@@ -30,10 +30,7 @@ class Split:
     scans: Scans  # Of the whole dataset.
     annotations: Annotations
     notes: tuple[str, ...]  # Why its scores do not compare with published ones.
-
-    @property
-    def is_unlabelled(self) -> bool:
-        return self.name == "test" and not len(self.annotations)
+    is_unlabelled: bool  # Not merely empty.
 
     def ground_truth(self) -> GroundTruth:
         frames, annotations = self.keyframes, self.annotations
@@ -85,8 +82,9 @@ def select_split(
         notes.append("The scenes are not those of an official split.")
     if set(index.classes.names) != set(NUSCENES.names):
         notes.append("The classes are not the ten official ones.")
+    is_unlabelled = not len(annotations if name == "test" else index.annotations)
     shared = index.root, index.synthetic, index.cameras, index.classes
-    return Split(name, *shared, keyframes, index.scans, annotations, tuple(notes))
+    return Split(name, *shared, keyframes, index.scans, annotations, tuple(notes), is_unlabelled)
 
 
 def _scenes(index: Index, choice: str | list[str]) -> tuple[str, list[str], bool]:

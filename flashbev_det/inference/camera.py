@@ -43,7 +43,7 @@ class Camera:
             self.ego_from_camera = _pose(
                 _numbers("translation", translation, 3), _numbers("rotation", rotation, 4)
             )
-        except UserError as error:
+        except (UserError, OSError) as error:  # Pillow decodes a file only now.
             raise UserError(f"camera {name}: {error}") from None
         if not 0.3 < self.intrinsic[0, 2] / self.image.width < 0.7:
             log.warning(
@@ -79,8 +79,8 @@ def _as_rgb(image: Image.Image | ArrayLike) -> Image.Image:
         check_size((pixels.shape[1], pixels.shape[0]))
         return Image.fromarray(pixels.squeeze()).convert("RGB")
     check_size(image.size)
-    require(image.mode != "F", "the image must hold integers")
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits at 255.
+    require(image.mode not in ("F", "I"), f"the image must have 8 or 16 bits, not Pillow's mode {image.mode}")
+    if image.mode.startswith("I;16"):  # Pillow would clip 16 bits at 255.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return image.convert("RGBA").convert("RGB") if image.mode == "P" else image.convert("RGB")
 

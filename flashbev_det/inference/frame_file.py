@@ -41,8 +41,8 @@ def read_frame(path: Path) -> tuple[list[Camera], np.ndarray | None]:
     try:
         content = _parse(path)
         require(
-            isinstance(content, dict) and {"cameras", "points"} & set(content),
-            "it must list `cameras:`, or name a scan as `points:`",
+            isinstance(content, dict) and len({"cameras", "points"} & set(content)) == 1,
+            "it must list `cameras:`, or name a scan as `points:`, and not both",
         )
         cameras = _cameras(path.parent, content["cameras"]) if "cameras" in content else []
         points = read_scan(_beside(path.parent, content["points"], "points")) if "points" in content else None

@@ -1,7 +1,7 @@
 """What to draw of a frame: its sensors, its labels, and a model's prediction."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -30,18 +30,27 @@ def rig_scene(title: str, cameras: Sequence[Camera], points: np.ndarray | None, 
     return Scene(title, classes.names, views=views, points=points)
 
 
-def sample_scene(split: Split, sample: int) -> Scene:
-    """A keyframe in its ego frame, with those of its images and its scan that are there."""
+def sample_scene(split: Split, sample: int, needs: str | None = None) -> Scene:
+    """A keyframe in its ego frame, with those of its images and its scan that are there.
+
+    If a model `needs` one sensor, the other's damaged files are left out, since they must not stop it.
+    """
     frames, views, points = split.keyframes, [], None
     ego_from_global = np.linalg.inv(frames.global_from_ego[sample])
     for place, name in enumerate(split.cameras):
         if (path := split.root / frames.image_file[sample, place].decode()).is_file():
             camera_from_ego = np.linalg.inv(ego_from_global @ frames.global_from_camera[sample, place])
-            with open_image(path, tuple(frames.image_size[sample, place].tolist())) as image:
-                pixels = np.asarray(image.convert("RGB"))
-            views.append(View(name, pixels, frames.intrinsics[sample, place] @ camera_from_ego[:3]))
+            size, projection = (
+                frames.image_size[sample, place].tolist(),
+                frames.intrinsics[sample, place] @ camera_from_ego[:3],
+            )
+            with (
+                suppress(UserError) if needs == "lidar" else nullcontext(),
+                open_image(path, tuple(size)) as image,
+            ):
+                views.append(View(name, np.asarray(image.convert("RGB")), projection))
     if len(split.scans) and (path := split.root / split.scans.file[frames.scan[sample]].decode()).is_file():
-        with suppress(UserError):  # A camera model needs no scan, so a bad one must not stop it.
+        with suppress(UserError) if needs == "camera" else nullcontext():
             points = transform(
                 ego_from_global @ split.scans.global_from_lidar[frames.scan[sample]], read_scan(path)[:, :3]
             )
@@ -58,7 +67,9 @@ def predicted_scene(
 ) -> Scene:
     """`sample_scene` with a result, and the labelled mask on that result's grid."""
     split = dataset.split
-    scene = with_result(sample_scene(split, sample), result, heat, threshold if dataset.has_boxes else None)
+    scene = with_result(
+        sample_scene(split, sample, dataset.sensor), result, heat, threshold if dataset.has_boxes else None
+    )
     if result.vehicle is None or not scene.labelled:
         return scene
     annotations = dataset.annotations(sample)

@@ -91,7 +91,7 @@ class Evaluation(LightningModule):
         split = self.dataset.split
         if self.trainer.is_global_zero:  # Those scores were of the submission just replaced.
             (self.output_dir / "metrics.json").unlink(missing_ok=True)
-        self.print("The test split has no public annotations, so there is nothing to score.")
+        self.print("The split has no annotations, so there is nothing to score.")
         for note in [*split.notes, *subset_notes(samples, len(split.keyframes), split.name)]:
             self.print(f"Note: {note}")
 

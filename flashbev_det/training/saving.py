@@ -37,7 +37,7 @@ def claim(folder: Path, resumed: Path | None) -> Iterator[None]:
         newest = next((folder / name for name in (LAST, BEST) if (folder / name).exists()), None)
         require(
             newest is None or (resumed and resumed.samefile(newest)),
-            f"{newest} exists: continue that run with resume=, or choose another output_dir",
+            f"{newest} exists: continue that run with resume={newest}, or choose another output_dir",
         )
         yield
 

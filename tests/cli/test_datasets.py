@@ -124,3 +124,26 @@ def test_another_dataset_in_the_same_table_format(cli, root, tmp_path):
     assert {box["detection_name"] for box in found} == {"car", "machine", "worker"}
     with pytest.raises(SystemExit, match="has no LiDAR, which this model needs"):
         cli("train", "experiment=voxelnext", f"data.root={root}")
+
+
+def test_categories_of_no_class_are_refused(cli, root):
+    edit_table(
+        root / "v1.0-trainval", "category", lambda rows: [r.update(name=r["name"].upper()) for r in rows]
+    )
+    with pytest.raises(SystemExit, match=r"no annotation is of the classes car, .* set data.classes"):
+        cli("train", *SHORT, f"data.root={root}")
+
+
+def test_unlabelled_scenes_get_no_score(cli, checkpoint, root, tmp_path):
+    edit_table(root / "v1.0-trainval", "sample_annotation", list.clear)
+    cli("eval", f"checkpoint={checkpoint}", f"data.root={root}", "data.split=[scene-0003]", "output_dir=out")
+    assert [file.name for file in (tmp_path / "out").iterdir()] == ["results_nusc.json"]
+
+
+@pytest.mark.parametrize(("pipeline", "unused"), [("lidar", "CAM_BACK"), ("camera", "LIDAR_TOP")])
+def test_a_damaged_file_that_only_the_picture_uses_stops_nothing(cli, checkpoints, root, pipeline, unused):
+    for file in root.glob(f"samples/{unused}/*"):
+        file.write_bytes(b"odd")
+    cli("predict", f"checkpoint={checkpoints[pipeline]}", f"data.root={root}")
+    with pytest.raises(SystemExit, match=unused):
+        cli("show", f"data.root={root}")

@@ -80,7 +80,9 @@ def test_torchrun_with_fewer_samples_than_processes(cli, checkpoint, shared, tmp
         "--master-addr=127.0.0.1",
     ]
     subprocess.run(
-        [*launcher, f"--master-port={free_port()}", "-m", "flashbev_det.cli.eval", *same], check=True
+        [*launcher, f"--master-port={free_port()}", "-m", "flashbev_det.cli.eval", *same],
+        check=True,
+        env=os.environ | {"SLURM_PROCID": "1"},
     )
     [folder] = tmp_path.glob("outputs/eval/*")
     cli("eval", *same, "output_dir=one")

@@ -144,6 +144,8 @@ def test_any_number_of_cameras_of_any_size(predictor):
         assert result.vehicle.shape == result.grid.shape[:2] and scores == sorted(scores, reverse=True) != []
     with pytest.raises(UserError, match="1 to 64 cameras, not 65"):
         predictor([tall] * 65)
+    with pytest.raises(UserError, match="camera front: the image must have 8 or 16 bits"):
+        Camera("front", Image.fromarray(GREY).convert("I"), **FRONT)
     with pytest.raises(UserError, match="this is a camera model"):
         predictor(points=np.zeros((1, 4)))
 
@@ -250,6 +252,7 @@ def test_files_as_people_save_them(cli, checkpoint, predictor, rig, name, text, 
         ),
         ("    image:", "    name: back\n    image:", "the key name stands twice"),
         ("cameras:\n", "cameras:\n" + "  - {}\n" * 64, "1 to 64 cameras, not 65"),
+        ("cameras:", "points: a.bin\ncameras:", "and not both"),
         ("cameras:", "camera:", "it must list `cameras:`"),
         ("front.png", "!!python/name:os.getcwd", "cannot be parsed"),
         ("[0, 0, 1]]", "[0, 0, 1]", "(?s)cannot be parsed.*line 5"),

@@ -100,3 +100,13 @@ def test_a_truncated_table_is_named(copy):
     (copy / "v1.0-trainval/scene.json").write_text('[{"token": "a", ')
     with pytest.raises(UserError, match=r"scene\.json is not valid JSON"):
         open_dataset(copy, None)
+
+
+def test_a_visibility_may_be_a_number(world, copy):
+    edit_table(
+        copy / "v1.0-trainval",
+        "sample_annotation",
+        lambda rows: [r.update(visibility_token=int(r["visibility_token"])) for r in rows],
+    )
+    got, want = (open_dataset(root, None).annotations.is_hidden for root in (copy, world))
+    assert want.any() and (got == want).all()
