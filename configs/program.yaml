@@ -4,7 +4,7 @@ defaults:
   - override hydra/job_logging: stdout
   - override hydra/hydra_logging: disabled
 
-output_dir: outputs/${hydra:job.config_name}/${now:%Y-%m-%d_%H-%M-%S}
+output_dir: outputs/${verb:}/${now:%Y-%m-%d_%H-%M-%S}
 
 hydra:
   run:

@@ -47,6 +47,8 @@ def run(verb: str, task: Callable[[Config, Path], None]) -> None:
         asked, made = resolved.pop("output_dir"), HydraConfig.get().runtime.output_dir
         task(resolved, Path(str(asked) if is_helper else made))
 
+    # Hydra knows the verb too, but not yet when it names a sweep's folder.
+    OmegaConf.register_new_resolver("verb", lambda: verb, replace=True)
     sweep = {"-m", "--multirun"} & set(sys.argv)
     sys.argv[1:] = [_quote_text(argument, bool(sweep)) for argument in sys.argv[1:]]
     # `+trainer.NAME=` must go on working when NAME joins the listed ones.

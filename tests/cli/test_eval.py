@@ -64,8 +64,8 @@ def test_a_stored_plan_is_a_record_and_never_trusted(cli, checkpoint, tmp_path, 
 
 
 def test_a_sweep_keeps_its_outputs_apart(cli, checkpoint, tmp_path):
-    cli("eval", "-m", f"checkpoint={checkpoint}", "ops=fused,tensorized", "output_dir=out")
-    assert len(list(tmp_path.glob("out/*/metrics.json"))) == 2
+    cli("eval", "-m", f"checkpoint={checkpoint}", "ops=fused,tensorized")
+    assert len(list(tmp_path.glob("outputs/eval/*/*/metrics.json"))) == 2
 
 
 def test_paths_need_no_quoting(cli, checkpoint, tmp_path):
