@@ -13,7 +13,7 @@ from torch import Tensor
 from flashbev_det.bench.frame import fit_norms
 from flashbev_det.bench.latency import Latency, each_switch, latencies, stage_latencies
 from flashbev_det.bench.tail import box_difference, make_busy
-from flashbev_det.data.module import NuScenesData
+from flashbev_det.data.module import build_dataset
 from flashbev_det.data.root import open_dataset
 from flashbev_det.data.settings import parse_data
 from flashbev_det.data.synthetic.world import WorldSettings, generate_world
@@ -75,5 +75,7 @@ def _synthetic_cloud(data: dict[str, Any], model: LidarDetector) -> Tensor:
     """(1, P, 5): a generated scene's second keyframe, which has all its sweeps."""
     with tempfile.TemporaryDirectory() as root:
         generate_world(Path(root), WorldSettings(0, 1, 1, frames=2, image_width=64, workers=1, sweeps=9))
-        dataset = NuScenesData(open_dataset(root, None), parse_data({**data, "root": root}), model.grid).val
+        dataset = build_dataset(
+            open_dataset(root, None), parse_data({**data, "root": root}), model.grid, None
+        )
         return dataset[1].inputs[0][None]

@@ -46,17 +46,11 @@ class Predictor:
         tuned: bool = False,
         trusted_targets: Sequence[str] = (),
     ) -> None:
-        require(
-            isinstance(ops, dict) or ops in ("fused", "tensorized"),
-            f"ops must be fused or tensorized, not {ops}",
-        )
-        self.ops = (
-            parse_settings(Ops, ops, "ops")
-            if isinstance(ops, dict)
-            else Ops()
-            if ops == "fused"
-            else TENSORIZED
-        )
+        if isinstance(ops, dict):
+            self.ops = parse_settings(Ops, ops, "ops")
+        else:
+            require(ops in ("fused", "tensorized"), f"ops must be fused or tensorized, not {ops}")
+            self.ops = Ops() if ops == "fused" else TENSORIZED
         self.device, stored = choose_device(device), read_checkpoint(checkpoint)
         self.stored_data = stored.config["data"]
         self.settings = parse_data({**self.stored_data, "root": ""})
@@ -87,10 +81,8 @@ class Predictor:
         check_total([camera.image.size for camera in cameras])
         size = self.settings.image_size[1], self.settings.image_size[0]
         if isinstance(self.settings, CameraSettings):
-            ego_from_grid, warps = (
-                np.eye(4),
-                [fit(camera.image.size, size, self.settings.crop_top) for camera in cameras],
-            )
+            ego_from_grid = np.eye(4)
+            warps = [fit(camera.image.size, size, self.settings.crop_top) for camera in cameras]
             cuts = [
                 (warp_image(c.image, size, warp), warp @ c.intrinsic)
                 for c, warp in zip(cameras, warps, strict=True)

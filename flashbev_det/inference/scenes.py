@@ -40,10 +40,8 @@ def sample_scene(split: Split, sample: int, needs: str | None = None) -> Scene:
     for place, name in enumerate(split.cameras):
         if (path := split.root / frames.image_file[sample, place].decode()).is_file():
             camera_from_ego = np.linalg.inv(ego_from_global @ frames.global_from_camera[sample, place])
-            size, projection = (
-                frames.image_size[sample, place].tolist(),
-                frames.intrinsics[sample, place] @ camera_from_ego[:3],
-            )
+            size = frames.image_size[sample, place].tolist()
+            projection = frames.intrinsics[sample, place] @ camera_from_ego[:3]
             with (
                 suppress(UserError) if needs == "lidar" else nullcontext(),
                 open_image(path, tuple(size)) as image,
@@ -73,10 +71,8 @@ def predicted_scene(
     if result.vehicle is None or not scene.labelled:
         return scene
     annotations = dataset.annotations(sample)
-    vehicles, grid_from_global = (
-        annotations[annotations.is_vehicle],
-        np.linalg.inv(dataset.global_from_grid[sample]),
-    )
+    vehicles = annotations[annotations.is_vehicle]
+    grid_from_global = np.linalg.inv(dataset.global_from_grid[sample])
     mask, _ = vehicle_masks(vehicles.boxes.cuboids.moved(grid_from_global), vehicles.is_hidden, result.grid)
     return replace(scene, labelled_mask=_raster(mask, result))
 

@@ -1,6 +1,7 @@
 """What the datasets share."""
 
 import math
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -21,7 +22,7 @@ _PADDING = {"boxes": 0, "classes": -1, "points": math.nan}  # Of the fields whos
 
 class SplitDataset(Dataset[Batch], Generic[Settings]):
     sensor = "camera"
-    has_boxes = has_masks = True
+    has_boxes = True
 
     def __init__(self, split: Split, settings: Settings, grid: BEVGrid, *, augment: bool) -> None:
         self.split, self.settings, self.grid, self.augment = split, settings, grid, augment
@@ -30,7 +31,7 @@ class SplitDataset(Dataset[Batch], Generic[Settings]):
     def __len__(self) -> int:
         return len(self.split.keyframes)
 
-    @property
+    @cached_property
     def global_from_grid(self) -> np.ndarray:
         """(S, 4, 4): the frame of each sample's grid, without augmentation."""
         return self.split.keyframes.global_from_ego

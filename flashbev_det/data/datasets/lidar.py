@@ -1,5 +1,7 @@
 """Point clouds and boxes in the keyframe's LiDAR frame."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 
@@ -16,7 +18,6 @@ from flashbev_ops import BEVGrid
 
 class LidarDataset(SplitDataset[LidarSettings]):
     sensor = "lidar"
-    has_masks = False
 
     def __init__(self, split: Split, settings: LidarSettings, grid: BEVGrid, *, augment: bool) -> None:
         super().__init__(split, settings, grid, augment=augment)
@@ -27,7 +28,7 @@ class LidarDataset(SplitDataset[LidarSettings]):
                 self.cloud, len(self), len(split.classes.names), sources, settings.num_workers
             )
 
-    @property
+    @cached_property
     def global_from_grid(self) -> np.ndarray:
         return self.split.scans.global_from_lidar[self.split.keyframes.scan]
 

@@ -1,5 +1,7 @@
 """Images and labels exactly as SimpleBEV's published weights expect them."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 
@@ -17,7 +19,7 @@ class SimpleBEVDataset(SplitDataset[SimpleBEVSettings]):
 
     has_boxes = False
 
-    @property
+    @cached_property
     def global_from_grid(self) -> np.ndarray:
         frames = self.split.keyframes
         return frames.global_from_ego @ frames.ego_from_camera[:, 0] @ GRID_FROM_OPTICAL.T
