@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock
 
 from flashbev_det.errors import UserError
-from flashbev_det.models.layers import BatchNorm, instance_norm, map_head, upsample
+from flashbev_det.models.layers import BatchNorm, InstanceNorm, map_head, upsample
 
 
 class BEVDecoder(nn.Module):
@@ -58,7 +58,7 @@ class _UpSkip(nn.Module):
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
         self.conv = nn.Conv2d(in_channels, out_channels, 1, bias=False)
-        self.norm = instance_norm(out_channels)
+        self.norm = InstanceNorm(out_channels)
 
     def forward(self, coarse: Tensor, skip: Tensor) -> Tensor:
         # The 1 x 1 convolution commutes with upsampling, and costs a quarter before it.

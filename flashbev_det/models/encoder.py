@@ -38,7 +38,7 @@ class ImageEncoder(nn.Module):
                 f"backbone {backbone!r} does not have its third and fourth maps at strides 8 and 16"
             )
         fine, coarse = stages.channels()  # type: ignore[operator, union-attr]
-        self.neck = nn.Sequential(
+        self.neck = _Neck(
             conv_block(fine + coarse, neck_channels),
             conv_block(neck_channels, neck_channels),
             nn.Conv2d(neck_channels, channels, 1),
@@ -51,7 +51,17 @@ class ImageEncoder(nn.Module):
         """(B, N, 3, H, W) uint8 RGB to a (B, N, C, H / stride, W / stride) map for each level."""
         flat = images.flatten(0, 1).contiguous(memory_format=torch.channels_last)
         fine, coarse = self.backbone((flat - self.mean) / self.std)
-        levels = [self.neck(torch.cat([fine, upsample(coarse, fine)], dim=1))]
+        levels = [self.neck(fine, coarse)]
         if self.coarse is not None:
             levels.append(self.coarse(coarse))
         return [level.unflatten(0, images.shape[:2]) for level in levels]
+
+    def regions(self) -> list[nn.Module]:
+        """The parts to compile one by one. A stage's blocks share a graph, which saves minutes."""
+        stages = [child for child in self.backbone.children() if isinstance(child, nn.Sequential)]
+        return [*(block for stage in stages for block in stage), self.neck]
+
+
+class _Neck(nn.Sequential):
+    def forward(self, fine: Tensor, coarse: Tensor) -> Tensor:  # type: ignore[override]
+        return super().forward(torch.cat([fine, upsample(coarse, fine)], dim=1))

@@ -15,16 +15,26 @@ class BatchNorm(nn.BatchNorm2d):
         return torch.native_batch_norm(maps, self.weight, self.bias, *statistics, False, 0.0, self.eps)[0]
 
 
-def instance_norm(channels: int) -> nn.Module:
+class InstanceNorm(nn.GroupNorm):
     """Not `nn.InstanceNorm2d`: on a CPU its gradient is wrong for a channels-last batch of one."""
-    return nn.GroupNorm(channels, channels, affine=False)
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels, channels, affine=False)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        if not _compiles_gradient(maps):
+            return super().forward(maps)
+        # A group norm's gradient would be summed in NCHW order, across the channels-last strides.
+        maps = maps.float()
+        variance, mean = torch.var_mean(maps, (2, 3), correction=0, keepdim=True)
+        return (maps - mean) * (variance + self.eps).rsqrt()
 
 
 def conv_block(in_channels: int, out_channels: int) -> nn.Sequential:
     """SimpleBEV's 3 x 3 convolution, instance norm and ReLU."""
     return nn.Sequential(
         nn.Conv2d(in_channels, out_channels, 3, padding=1, bias=False),
-        instance_norm(out_channels),
+        InstanceNorm(out_channels),
         nn.ReLU(inplace=True),
     )
 
@@ -34,4 +44,19 @@ def map_head(in_channels: int, out_channels: int) -> nn.Sequential:
 
 
 def upsample(coarse: Tensor, like: Tensor) -> Tensor:
+    """Bilinear, to the size of `like`."""
+    if _compiles_gradient(coarse) and like.shape[-2:] == (2 * coarse.shape[-2], 2 * coarse.shape[-1]):
+        # The gradient of slices is gathered. That of `interpolate` would be scattered, by slow atomics.
+        return _double(_double(coarse.movedim(1, -1), 1), 2).movedim(-1, 1)
     return F.interpolate(coarse, like.shape[-2:], mode="bilinear", align_corners=False)
+
+
+def _double(maps: Tensor, axis: int) -> Tensor:
+    size = maps.shape[axis]
+    padded = torch.cat([maps.narrow(axis, 0, 1), maps, maps.narrow(axis, size - 1, 1)], axis)
+    halves = [0.75 * maps + 0.25 * padded.narrow(axis, start, size) for start in (0, 2)]
+    return torch.stack(halves, axis + 1).flatten(axis, axis + 1)
+
+
+def _compiles_gradient(maps: Tensor) -> bool:
+    return torch.compiler.is_compiling() and maps.requires_grad

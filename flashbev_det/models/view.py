@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from flashbev_det.models.layers import instance_norm
+from flashbev_det.models.layers import InstanceNorm
 from flashbev_det.models.ops import Ops
 from flashbev_ops import BEVGrid, view_transform
 from flashbev_ops.view import Height
@@ -35,7 +35,7 @@ class SamplingView(nn.Module):
         if height == "stack":
             self.compressor = nn.Sequential(
                 nn.Conv2d(channels * grid.shape[2], channels, 3, padding=1, bias=False),
-                instance_norm(channels),
+                InstanceNorm(channels),
                 nn.GELU(),
             )
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from flashbev_det.data.datasets import SplitDataset
 from flashbev_det.deploy.checkpoint import stamp
 from flashbev_det.errors import parse_settings
-from flashbev_det.models import Model
+from flashbev_det.models import LidarDetector, Model
 from flashbev_det.models.ops import Ops
 from flashbev_det.models.statistics import SharedStatistics
 from flashbev_det.training.evaluation import Evaluation
@@ -33,9 +33,9 @@ class Training(Evaluation):
         self.shares_statistics = self.config["trainer"].get("sync_batchnorm") and self.trainer.world_size > 1
         if self.config["compile"] and self.device.type == "cuda" and not self.shares_statistics:
             self.compiled_batch = self.config["data"]["batch_size"]
-            for name, part in self.model.named_children():
-                if name in ("encoder", "decoder"):
-                    part.compile(dynamic=False)
+            if not isinstance(self.model, LidarDetector):
+                for region in (*self.model.encoder.regions(), self.model.decoder):
+                    region.compile(dynamic=False)
 
     def training_step(self, batch: Any) -> dict[str, Tensor]:
         # An epoch's last, smaller batch is not worth compiling for. Nor is validation.

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import TINY, TINY_SIMPLEBEV, TINY_VOXELNEXT, read_json
+from torch._dynamo.utils import counters
 
 from flashbev_det.deploy.checkpoint import read_checkpoint
 
@@ -49,3 +50,21 @@ def test_trains_and_then_validates(cli, world, tmp_path, capsys, name, device, p
 def test_a_model_needs_its_own_pipeline(cli, world):
     with pytest.raises(SystemExit, match=r"the model takes data\.pipeline=camera, not lidar"):
         cli("train", "data=lidar", "~data.image_size", "model.encoder.pretrained=false", f"data.root={world}")
+
+
+def gradient(run):
+    """Adam's first average, up to a factor. Its step would blow up the rounding of gradients near 0."""
+    [optimizer] = torch.load(f"{run}/checkpoints/last.ckpt", weights_only=True)["optimizer_states"]
+    return torch.cat([state["exp_avg"].flatten() for state in optimizer["state"].values()])
+
+
+@pytest.mark.gpu
+def test_compiling_keeps_the_gradient(cli, world):
+    torch.compiler.reset()
+    run = [*TINY, f"data.root={world}", "trainer.precision=32-true", "tf32=false", "trainer.max_steps=1"]
+    cli("train", *run, "output_dir=eager")
+    graphs = counters["stats"]["unique_graphs"]
+    cli("train", *run, "compile=true", "output_dir=compiled")
+    assert counters["stats"]["unique_graphs"] >= graphs + 3  # A block, the neck and the decoder at least.
+    want, got = map(gradient, ("eager", "compiled"))
+    assert (got - want).norm() < 0.01 * want.norm()
