@@ -4,6 +4,7 @@
 data:
   image_size: [448, 800]
   batch_size: 8
+  num_workers: 12  # Eight hardly keep up with an H100.
 
 model:
   encoder:

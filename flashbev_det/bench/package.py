@@ -49,12 +49,16 @@ def run_package(config: dict[str, Any], device: torch.device, repeats: int) -> P
             "fused": partial(model, *frame, Ops()),
             "package": partial(torch._inductor.aoti_load_package(str(path)), *frame),
         }
-        views = {count: _views(Case("", heights=count), device, repeats, Path(scratch)) for count in HEIGHTS}
-        return PackageResult(latencies(calls, repeats, device), views)
+        views = {count: _packaged_views(Case("", heights=count), device, Path(scratch)) for count in HEIGHTS}
+        return PackageResult(
+            latencies(calls, repeats, device),
+            {count: latencies(forms, repeats, device) for count, forms in views.items()},
+        )
 
 
-def _views(case: Case, device: torch.device, repeats: int, scratch: Path) -> dict[str, Latency]:
-    inputs, forms = [levels[0] for levels in case.inputs(device)], {}
+def _packaged_views(case: Case, device: torch.device, scratch: Path) -> dict[str, Callable[[], Any]]:
+    inputs = [levels[0] for levels in case.inputs(device)]
+    forms: dict[str, Callable[[], Any]] = {}
     for backend in get_args(Backend):
         forms[backend] = partial(
             package(_View(case, backend), inputs, scratch / f"{backend}{case.heights}.pt2"), *inputs
@@ -63,4 +67,4 @@ def _views(case: Case, device: torch.device, repeats: int, scratch: Path) -> dic
     for name, form in forms.items():
         if not (error := ((form() - want).norm() / want.norm()).item()) < 1e-2:
             raise RuntimeError(f"the {name} package is off by {error:.2g}, so it is not timed")
-    return latencies(forms, repeats, device)
+    return forms

@@ -51,6 +51,7 @@ def run_training(config: dict[str, Any], root: str | None, batches: int) -> Trai
             "tensorized": (TENSORIZED, False),
             "fused": (Ops(), False),
             "fused, compiled": (Ops(), True),
+            "fused but sparse_conv, compiled": (Ops(sparse_conv="tensorized"), True),
         }
         runs = {
             name: _throughput({**config, "ops": asdict(ops), "compile": compiled}, batches, Path(scratch))
