@@ -2,7 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -74,7 +75,8 @@ def package(module: nn.Module, example: Sequence[Tensor], path: Path) -> Runner:
     """Write an AOTInductor package, and load it again."""
     program = torch.export.export(module, tuple(example))
     try:
-        torch._inductor.aoti_compile_and_package(program, package_path=str(path))
+        with _quietly():
+            torch._inductor.aoti_compile_and_package(program, package_path=str(path))
     except Exception as error:
         require("InvalidCxxCompiler" not in repr(error), "format=aoti needs a C++ compiler, such as g++")
         raise
@@ -92,14 +94,12 @@ def _onnx(flat: _Flat, example: Sequence[Tensor], path: Path) -> Runner:
 
     for name in ("onnxscript", "onnx_ir", "torch.onnx"):
         logging.getLogger(name).setLevel(logging.ERROR)  # Each pass reports itself.
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # torch's own use of itself.
-        names = output_names(flat.model)
+    with _quietly():
         program = torch.onnx.export(
             flat,
             tuple(example),
             input_names=INPUTS,
-            output_names=names,
+            output_names=output_names(flat.model),
             opset_version=20,
             custom_translation_table={torch.ops.aten.sort.stable: stable_sort},
             verbose=False,
@@ -115,6 +115,14 @@ def _onnx(flat: _Flat, example: Sequence[Tensor], path: Path) -> Runner:
         return list(map(torch.from_numpy, session.run(None, feed)))
 
     return run
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # torch's own use of itself.
+        warnings.filterwarnings("ignore", "TensorFloat32")  # The check needs it off.
+        yield
 
 
 def _prediction(outputs: Sequence[Tensor]) -> Prediction:

@@ -58,6 +58,7 @@ def build_trainer(
     # `train` has its own rule for a folder with a checkpoint, and keeps no ranking of checkpoints.
     warnings.filterwarnings("ignore", "Checkpoint directory .* exists|The dirpath has changed")
     logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)  # Banners and advertisements.
+    logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)  # Advice meant for spconv.
     arguments = {"enable_model_summary": False, **config, **vars(parse_fields(_Checked, config, "trainer"))}
     del arguments["sync_batchnorm"]  # `Training` sees to it.
     if (arguments.get("devices"), arguments.get("num_nodes", 1)) == (1, 1):
