@@ -5,10 +5,10 @@ defaults:
   - override /model/view: sampling_stack
 
 data:
-  image_size: [128, 640]
-  crop_top: 0.6
-  batch_size: 4
-  num_workers: 3
+  image_size: [160, 640]
+  crop_top: 0.68
+  batch_size: 8
+  num_workers: 4
   balance: true
   augmentation:
     image_zoom: 0.0
@@ -18,15 +18,14 @@ data:
     bev_rotation: 0.0
 
 model:
-  channels: 48
+  channels: 64
+  vehicle_weight: 60.0
   grid:
-    x: [-50, 50, 160]
-    y: [-50, 50, 160]
     z: [-0.75, 2.25, 6]
   encoder:
     backbone: resnet18
     pretrained: false
-    neck_channels: 96
+    neck_channels: 128
   head:
     channels: 64
     rows: 1500
@@ -36,4 +35,4 @@ optimizer:
 
 trainer:
   max_steps: 4000
-  val_check_interval: 1000
+  val_check_interval: 500

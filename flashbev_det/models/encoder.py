@@ -56,12 +56,9 @@ class ImageEncoder(nn.Module):
             levels.append(self.coarse(coarse))
         return [level.unflatten(0, images.shape[:2]) for level in levels]
 
-    def regions(self) -> list[nn.Module]:
-        """The parts to compile one by one. A stage's blocks share a graph, which saves minutes."""
-        stages = [child for child in self.backbone.children() if isinstance(child, nn.Sequential)]
-        return [*(block for stage in stages for block in stage), self.neck]
-
 
 class _Neck(nn.Sequential):
+    """Takes both maps, so that their upsampling is compiled with it."""
+
     def forward(self, fine: Tensor, coarse: Tensor) -> Tensor:  # type: ignore[override]
         return super().forward(torch.cat([fine, upsample(coarse, fine)], dim=1))

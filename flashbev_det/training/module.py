@@ -11,11 +11,12 @@ from torch import Tensor
 from flashbev_det.data.datasets import SplitDataset
 from flashbev_det.deploy.checkpoint import stamp
 from flashbev_det.errors import parse_settings
-from flashbev_det.models import LidarDetector, Model
+from flashbev_det.models import Model
 from flashbev_det.models.ops import Ops
 from flashbev_det.models.statistics import SharedStatistics
 from flashbev_det.training.evaluation import Evaluation
 from flashbev_det.training.optimizer import OptimizerSettings, build_optimizer
+from flashbev_det.training.regions import regions
 
 
 class Training(Evaluation):
@@ -33,9 +34,8 @@ class Training(Evaluation):
         self.shares_statistics = self.config["trainer"].get("sync_batchnorm") and self.trainer.world_size > 1
         if self.config["compile"] and self.device.type == "cuda" and not self.shares_statistics:
             self.compiled_batch = self.config["data"]["batch_size"]
-            if not isinstance(self.model, LidarDetector):
-                for region in (*self.model.encoder.regions(), self.model.decoder):
-                    region.compile(dynamic=False)
+            for region in regions(self.model):
+                region.compile(dynamic=False)
 
     def training_step(self, batch: Any) -> dict[str, Tensor]:
         # An epoch's last, smaller batch is not worth compiling for. Nor is validation.

@@ -7,6 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from flashbev_det.models import ImageEncoder
 from flashbev_det.models.layers import InstanceNorm, upsample
+from flashbev_det.training.regions import regions
 
 
 @pytest.fixture(autouse=True)
@@ -41,8 +42,8 @@ def test_a_deeper_encoder_needs_no_more_graphs():
     compiler, graphs = CompileCounterWithBackend("eager"), []
     for backbone in ("resnet18", "resnet34"):
         encoder = ImageEncoder(backbone, False, 8, 8)
-        for region in encoder.regions():
+        for region in regions(torch.nn.ModuleDict({"encoder": encoder})):
             region.compile(backend=compiler, dynamic=False, fullgraph=True)
         encoder(torch.randint(256, (1, 2, 3, 32, 32)).byte())
         graphs.append(compiler.frame_count)
-    assert graphs == [6, 6]  # The neck, and the blocks of three stages, two of which begin with a stride.
+    assert graphs == [7, 7]  # The stem's norm, three stages' blocks, two blocks with a stride, and the neck.
