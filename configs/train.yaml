@@ -12,7 +12,7 @@ init_from: null  # A checkpoint whose weights to start from.
 trusted_targets: []  # Your own classes that a resumed checkpoint may name.
 seed: 0
 tf32: true  # Whether float32 convolutions and matrix products may use TF32.
-compile: false  # Whether to compile the image encoder and the BEV decoder for training on a GPU.
+compile: false  # Whether to compile a camera model's dense parts for training on a GPU.
 checkpoint_every: 1000  # Steps; 0 saves at the end only.
 
 optimizer:  # AdamW on a one-cycle schedule.

@@ -35,4 +35,4 @@ optimizer:
 
 trainer:
   max_steps: 4000
-  val_check_interval: 500
+  val_check_interval: 800
