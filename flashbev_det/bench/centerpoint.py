@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flashbev_det.bench.measure import Measurement, measure
-from flashbev_det.bench.tail import box_difference, make_busy, replay
+from flashbev_det.bench.crowd import box_difference, make_busy
+from flashbev_det.bench.measure import Measurement, measure, replay
 from flashbev_det.models import DenseHead
 from flashbev_det.models.heads.branches import Branches
 from flashbev_det.models.heads.center import CANDIDATES

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from flashbev_det.bench.cases import rig
+from flashbev_det.bench.crowd import fit_norms, make_busy
 from flashbev_det.bench.latency import Latency, each_switch, latencies, stage_latencies
-from flashbev_det.bench.tail import make_busy
 from flashbev_det.deploy.checkpoint import build_model
 from flashbev_det.deploy.frame import FrameGraph
 from flashbev_det.models import CameraDetector, SparseHead
@@ -61,15 +61,6 @@ def frame_inputs(config: dict[str, Any], device: torch.device) -> tuple[CameraDe
     assert isinstance(model.head, SparseHead)
     make_busy(model.head, model.head.active_rows(bev, Ops())[0])
     return model, images, image_from_ego
-
-
-def fit_norms(model: nn.Module, *inputs: Tensor) -> None:
-    """Leaves `model` in evaluation mode, with the statistics of `inputs`."""
-    for module in model.modules():
-        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
-            module.momentum = 1.0
-    model.train()(*inputs, Ops())
-    model.eval()
 
 
 def _stages(

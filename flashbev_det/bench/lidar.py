@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashbev_det.bench.frame import fit_norms
+from flashbev_det.bench.crowd import box_difference, fit_norms, make_busy
 from flashbev_det.bench.latency import Latency, each_switch, latencies, stage_latencies
-from flashbev_det.bench.tail import box_difference, make_busy
 from flashbev_det.data.module import build_dataset
 from flashbev_det.data.root import open_dataset
 from flashbev_det.data.settings import parse_data

@@ -10,7 +10,11 @@ from itertools import accumulate
 
 import torch
 
+from flashbev_det.deploy.frame import capture
+
 _FLUSH_BYTES = 2**28  # Several times any L2 cache.
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the profiler announces each start and stop.
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,12 @@ def measure(call: Callable[[], object], device: torch.device, repeats: int) -> M
     return Measurement(*median_and_spread(times), host_us, peak / 2**20)
 
 
+def replay(call: Callable[[], object]) -> Callable[[], object]:
+    graph, outputs = capture(call)
+    # The graph holds only addresses, so this keeps its inputs and outputs alive.
+    return lambda alive=(call, outputs): graph.replay()  # type: ignore[misc]
+
+
 def median_and_spread(times: list[float]) -> tuple[float, tuple[float, float]]:
     deciles = statistics.quantiles(times, n=10, method="inclusive")
     return deciles[4], (deciles[0], deciles[-1])
@@ -45,7 +55,6 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         call()
         return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the profiler announces each start and stop.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()
     assert profile.kineto_results is not None

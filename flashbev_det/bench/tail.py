@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flashbev_det.bench.crowd import box_difference, make_busy
 from flashbev_det.bench.latency import (
     Latency,
     count_launches,
@@ -16,17 +17,13 @@ from flashbev_det.bench.latency import (
     latencies,
     stage_latencies,
 )
-from flashbev_det.bench.measure import Measurement, measure
-from flashbev_det.deploy.frame import capture
-from flashbev_det.geometry.batch import Detections
+from flashbev_det.bench.measure import Measurement, measure, replay
 from flashbev_det.models import SparseHead
-from flashbev_det.models.heads.center import CenterHead
 from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_ops import BEVGrid
 from flashbev_ops.branches.tensorized import take_listed
 
 _ROWS, _CHANNELS = 15_000, 128
-_SURVIVORS = (250, 120, 60, 150, 80, 220)  # Of the threshold, in each group.
 
 
 @dataclass(frozen=True)
@@ -101,28 +98,3 @@ def tail_inputs(device: torch.device) -> tuple[SparseHead, Tensor, Tensor]:
     rows, cells, _ = head.active_rows(bev, TENSORIZED)
     make_busy(head, rows)
     return head, rows, cells
-
-
-def make_busy(head: CenterHead, rows: Tensor) -> None:
-    """Move an untrained head's biases until it finds car-sized boxes, as many as in a crowded frame."""
-    logits = head.heat.infer(rows, None, "tensorized")[0, 0].split(head.group_sizes, dim=-1)
-    biases, cutoff = (
-        head.heat.bias.data[0].split(head.group_sizes),
-        torch.tensor(head.score_threshold).logit(),
-    )
-    for group, bias, survivors in zip(logits, biases, _SURVIVORS, strict=True):
-        bias += cutoff - group.flatten().topk(survivors + 1).values[-2:].mean()
-    head.box.bias.data[:, 3:7] = torch.tensor([1.5, 0.7, 0.5, 1.0])
-
-
-def box_difference(a: Detections, b: Detections) -> float:
-    """How far one sample's boxes are from their nearest twins. Nearly equal scores may swap places."""
-    first, second = [torch.cat([d.boxes, d.scores[..., None], d.classes[..., None]], -1)[0] for d in (a, b)]
-    distances = (first[:, None] - second).abs().amax(-1)
-    return max(distances.amin(0).max().item(), distances.amin(1).max().item())
-
-
-def replay(call: Callable[[], object]) -> Callable[[], object]:
-    graph, outputs = capture(call)
-    # The graph holds only addresses, so this keeps its inputs and outputs alive.
-    return lambda alive=(call, outputs): graph.replay()  # type: ignore[misc]

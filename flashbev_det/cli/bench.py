@@ -1,6 +1,5 @@
 """`flashbev bench`."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,6 +20,7 @@ from flashbev_det.bench.tail import run_tail
 from flashbev_det.bench.training import run_training
 from flashbev_det.bench.view import run_case, run_yardsticks
 from flashbev_det.cli.program import Config, experiment_config, run
+from flashbev_det.deploy.device import choose_device
 from flashbev_det.errors import parse_settings, require
 
 _USUAL = (*EXPERIMENTS, "yardsticks", "tail", "frame", "centerpoint", "lidar", "cross_attention")
@@ -39,7 +39,6 @@ class BenchSettings:
         require(
             self.device in ("auto", "cpu", "cuda"), f"device must be auto, cpu or cuda, not {self.device}"
         )
-        require(self.device != "cuda" or torch.cuda.is_available(), "device=cuda, but torch finds no GPU")
         for name in self.experiments or ():
             require(name in _CHOICES, f"there is no experiment {name}; choose from {', '.join(_CHOICES)}")
         require(self.repeats is None or self.repeats >= 2, f"repeats must be at least 2, not {self.repeats}")
@@ -47,11 +46,11 @@ class BenchSettings:
 
 def bench(config: Config, output_dir: Path) -> None:
     settings = parse_settings(BenchSettings, config, "")
-    on_gpu = settings.device != "cpu" and torch.cuda.is_available()
-    device, repeats = torch.device("cuda" if on_gpu else "cpu"), settings.repeats or (50 if on_gpu else 5)
+    device = choose_device(settings.device)
+    on_gpu = device.type == "cuda"
+    repeats = settings.repeats or (50 if on_gpu else 5)
     names = settings.experiments or (_USUAL if on_gpu else ["paper"])
     require(on_gpu or not set(_GPU_ONLY) & set(names), f"{', '.join(_GPU_ONLY)} need a CUDA GPU")
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the profiler announces each start and stop.
     torch.manual_seed(0)
     experiments = {
         name: [run_case(case, device, repeats) for case in tqdm(cases, name, leave=False, disable=None)]

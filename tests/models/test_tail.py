@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from flashbev_det.bench.crowd import box_difference
 from flashbev_det.bench.latency import count_launches, count_syncs
-from flashbev_det.bench.tail import box_difference, tail_inputs
+from flashbev_det.bench.tail import tail_inputs
 from flashbev_det.classes import NUSCENES
 from flashbev_det.deploy.frame import capture
 from flashbev_det.models import SparseHead
