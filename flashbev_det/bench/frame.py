@@ -12,7 +12,7 @@ from torch import Tensor
 from flashbev_det.bench.cases import rig
 from flashbev_det.bench.crowd import fit_norms, make_busy
 from flashbev_det.bench.latency import Latency, each_switch, latencies, stage_latencies
-from flashbev_det.deploy.checkpoint import build_model
+from flashbev_det.deploy.build import build_model
 from flashbev_det.deploy.frame import FrameGraph
 from flashbev_det.models import CameraDetector, SparseHead
 from flashbev_det.models.ops import Ops

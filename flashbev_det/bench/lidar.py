@@ -16,7 +16,7 @@ from flashbev_det.data.module import build_dataset
 from flashbev_det.data.root import open_dataset
 from flashbev_det.data.settings import parse_data
 from flashbev_det.data.synthetic.world import WorldSettings, generate_world
-from flashbev_det.deploy.checkpoint import build_model
+from flashbev_det.deploy.build import build_model
 from flashbev_det.models import LidarDetector
 from flashbev_det.models.heads.voxel import by_sample
 from flashbev_det.models.ops import TENSORIZED, Ops

@@ -16,7 +16,7 @@ from flashbev_det.data.datasets import collate
 from flashbev_det.data.module import NuScenesData
 from flashbev_det.data.settings import parse_data
 from flashbev_det.data.synthetic.world import WorldSettings, generate_world
-from flashbev_det.deploy.checkpoint import build_model
+from flashbev_det.deploy.build import build_model
 from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_det.training.guards import StopOnDivergence
 from flashbev_det.training.module import Training

@@ -6,7 +6,8 @@ from pathlib import Path
 from flashbev_det.cli.program import Config, run
 from flashbev_det.cli.stored import checkpoint_path, open_stored_data
 from flashbev_det.data.module import NuScenesData
-from flashbev_det.deploy.checkpoint import check_pipeline, read_checkpoint
+from flashbev_det.deploy.build import check_pipeline
+from flashbev_det.deploy.checkpoint import read_checkpoint
 from flashbev_det.deploy.frame import check_tuned
 from flashbev_det.errors import parse_fields, parse_settings, require
 from flashbev_det.models.ops import Ops

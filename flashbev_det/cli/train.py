@@ -13,7 +13,8 @@ from pytorch_lightning.loggers import TensorBoardLogger
 from flashbev_det.cli.program import START_KEYS, Config, overridden_keys, required, run, with_overrides
 from flashbev_det.data.module import NuScenesData
 from flashbev_det.data.settings import parse_data
-from flashbev_det.deploy.checkpoint import Checkpoint, build_model, check_pipeline, read_checkpoint
+from flashbev_det.deploy.build import build_model, check_pipeline
+from flashbev_det.deploy.checkpoint import Checkpoint, read_checkpoint
 from flashbev_det.errors import parse_fields, require
 from flashbev_det.models import Model
 from flashbev_det.ranks import is_first_process

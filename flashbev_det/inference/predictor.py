@@ -14,7 +14,8 @@ from flashbev_det.data.datasets.simplebev import GRID_FROM_OPTICAL
 from flashbev_det.data.images import cut_nearest, fit, warp_image
 from flashbev_det.data.scans import shuffled
 from flashbev_det.data.settings import CameraSettings, ImageSettings, parse_data
-from flashbev_det.deploy.checkpoint import check_pipeline, read_checkpoint
+from flashbev_det.deploy.build import check_pipeline
+from flashbev_det.deploy.checkpoint import read_checkpoint
 from flashbev_det.deploy.device import choose_device
 from flashbev_det.deploy.frame import FrameGraph, check_tuned
 from flashbev_det.errors import parse_settings, require

@@ -5,7 +5,7 @@ from helpers import TINY, data_settings, to_device, train_config
 from flashbev_det.data.datasets import CameraDataset, collate
 from flashbev_det.data.root import open_dataset
 from flashbev_det.data.splits import select_split
-from flashbev_det.deploy.checkpoint import build_model
+from flashbev_det.deploy.build import build_model
 from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_det.models.view import SamplingView
 from flashbev_ops import BEVGrid

@@ -6,7 +6,7 @@ from helpers import TINY_VOXELNEXT, data_settings, to_device, train_config
 from flashbev_det.data.datasets import LidarDataset, collate
 from flashbev_det.data.root import open_dataset
 from flashbev_det.data.splits import select_split
-from flashbev_det.deploy.checkpoint import build_model
+from flashbev_det.deploy.build import build_model
 from flashbev_det.geometry.batch import BoxLabels
 from flashbev_det.models import Voxelizer
 from flashbev_det.models.ops import TENSORIZED, Ops

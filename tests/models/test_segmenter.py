@@ -5,7 +5,7 @@ from helpers import TINY_SIMPLEBEV, data_settings, train_config
 from flashbev_det.data.datasets import SimpleBEVDataset, collate
 from flashbev_det.data.root import open_dataset
 from flashbev_det.data.splits import select_split
-from flashbev_det.deploy.checkpoint import build_model
+from flashbev_det.deploy.build import build_model
 from flashbev_det.models.ops import Ops
 
 

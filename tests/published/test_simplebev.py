@@ -15,7 +15,8 @@ from flashbev_det.data.index import CAMERAS
 from flashbev_det.data.module import NuScenesData
 from flashbev_det.data.root import open_dataset
 from flashbev_det.data.settings import parse_data
-from flashbev_det.deploy.checkpoint import build_model, read_checkpoint
+from flashbev_det.deploy.build import build_model
+from flashbev_det.deploy.checkpoint import read_checkpoint
 from flashbev_det.models.ops import Ops
 from flashbev_ops import BEVGrid
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from flashbev_det.deploy.checkpoint import build_model
+from flashbev_det.deploy.build import build_model
 from flashbev_det.deploy.published import simplebev, voxelnext
 from flashbev_det.deploy.published.source import Source
 from flashbev_det.errors import require
