@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from flashbev_det.data.synthetic.sensors import random_rig
-from flashbev_det.geometry.frames import affine, yaw_matrices
+from flashbev_det.geometry.frames import affine, resizing, yaw_matrices
 from flashbev_ops import BEVGrid
 from flashbev_ops.view import Height
 
@@ -55,8 +55,7 @@ def with_layout(features: list[Tensor], channels_last: bool) -> list[Tensor]:
 def rig(cameras: int, height: int, width: int) -> np.ndarray:
     """(N, 3, 4) of a nuScenes-like rig. Past six cameras it repeats, turned by 30 degrees."""
     six = random_rig(1600, np.random.default_rng(0))[1:]
-    scale = np.array([width / 1600, height / 900])
-    map_from_image = affine(np.diag(scale), (scale - 1) / 2)
+    map_from_image = resizing((width / 1600, height / 900))
     matrices = []
     for index in range(cameras):
         camera, turn = six[index % 6], affine(yaw_matrices(index // 6 * np.pi / 6), 0)

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from flashbev_det.errors import UserError, require
-from flashbev_det.geometry.frames import affine
+from flashbev_det.geometry.frames import affine, resizing
 
 
 def fit(source: tuple[int, int], target: tuple[int, int], crop_top: float) -> np.ndarray:
@@ -19,7 +19,7 @@ def fit(source: tuple[int, int], target: tuple[int, int], crop_top: float) -> np
     """
     resized = np.round(np.multiply(source, np.divide(target, source).max()))
     cut = np.round((resized - target) * (0.5, crop_top))
-    return affine(np.eye(2), -cut) @ _resizing(source, resized)
+    return affine(np.eye(2), -cut) @ resizing(resized / source)
 
 
 def warp_image(image: Image.Image, target: tuple[int, int], target_from_source: np.ndarray) -> np.ndarray:
@@ -29,7 +29,7 @@ def warp_image(image: Image.Image, target: tuple[int, int], target_from_source: 
     width, height = np.round(np.linalg.norm(target_from_source[:2, :2], axis=0) * source).astype(int).tolist()
     draft = image.draft("RGB", (width, height))  # A JPEG decodes faster at a half, quarter or eighth.
     resized = image.convert("RGB").resize((width, height), Image.Resampling.BILINEAR, draft and draft[1])
-    rest = target_from_source @ np.linalg.inv(_resizing(source, np.array([width, height])))
+    rest = target_from_source @ np.linalg.inv(resizing(np.divide((width, height), source)))
     return cv2.warpAffine(np.asarray(resized), rest[:2], target, flags=cv2.INTER_LINEAR)
 
 
@@ -65,8 +65,3 @@ def open_image(path: Path, source: tuple[int, int]) -> Iterator[Image.Image]:
         raise UserError(
             f"the image {path} cannot be read ({error}); flashbev check lists such files"
         ) from error
-
-
-def _resizing(source: tuple[int, int], resized: np.ndarray) -> np.ndarray:
-    scale = resized / source
-    return affine(np.diag(scale), (scale - 1) / 2)

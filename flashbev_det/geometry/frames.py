@@ -40,6 +40,11 @@ def affine(linear: np.ndarray, translation: ArrayLike) -> np.ndarray:
     return matrices
 
 
+def resizing(scale: ArrayLike) -> np.ndarray:
+    """(3, 3) from an image's pixels to those of its copy, `scale` (2,) times as wide and as high."""
+    return affine(np.diag(scale), np.subtract(scale, 1) / 2)
+
+
 def transform(a_from_b: np.ndarray, points: np.ndarray) -> np.ndarray:
     """Apply (..., 4, 4) to (..., 3)."""
     return rotate(a_from_b, points) + a_from_b[..., :3, 3]

@@ -44,7 +44,7 @@ class SamplingView(nn.Module):
     ) -> Tensor:
         """Maps (B, N, C, h, w) of images of `image_size` (H, W), and their (B, N, 3, 4), to (B, C, X, Y)."""
         projections = [
-            to_feature_pixels(image_from_ego, image_size, level.shape[-2:], self.pixels) for level in levels
+            _to_feature_pixels(image_from_ego, image_size, level.shape[-2:], self.pixels) for level in levels
         ]
         margin = 1.0 if self.pixels == "simplebev" else 0.5
         bev = view_transform(
@@ -56,7 +56,7 @@ class SamplingView(nn.Module):
         return self.compressor(bev.permute(0, 3, 4, 1, 2).flatten(3).permute(0, 3, 1, 2))
 
 
-def to_feature_pixels(
+def _to_feature_pixels(
     image_from_ego: Tensor, image_size: Sequence[int], map_size: Sequence[int], pixels: Pixels
 ) -> Tensor:
     """No matrix product, which autocast would round."""

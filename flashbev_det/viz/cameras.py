@@ -5,7 +5,7 @@ import numpy as np
 from matplotlib import colormaps
 
 from flashbev_det.geometry.boxes import Cuboids
-from flashbev_det.geometry.frames import transform
+from flashbev_det.geometry.frames import resizing, transform
 from flashbev_det.viz.scene import Scene, View
 from flashbev_det.viz.style import (
     BACKGROUND,
@@ -42,9 +42,7 @@ def draw_cameras(scene: Scene, width: int) -> np.ndarray:
 def _tile(scene: Scene, view: View, size: tuple[int, int]) -> np.ndarray:
     scale = min(size[0] / view.image.shape[1], size[1] / view.image.shape[0])
     image = cv2.resize(view.image, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
-    projection = (
-        np.array([[scale, 0, (scale - 1) / 2], [0, scale, (scale - 1) / 2], [0, 0, 1]]) @ view.image_from_ego
-    )
+    projection = resizing((scale, scale)) @ view.image_from_ego
     if scene.points is not None and scene.predicted is None:
         _draw_points(image, projection, scene.points[:, :3])
     for objects in filter(None, (scene.labelled, scene.predicted)):

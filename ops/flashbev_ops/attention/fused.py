@@ -9,7 +9,7 @@ from torch.library import triton_op, wrap_triton
 from flashbev_ops.attention.kernels import attend_backward_kernel, attend_kernel
 from flashbev_ops.backend import blocks, power_of_two
 
-_FORWARD_WARPS, _BACKWARD_WARPS = 4, 4
+_WARPS = 4
 
 
 @triton_op("flashbev::cross_attention", mutates_args=())
@@ -25,7 +25,7 @@ def cross_attention(
     """See `flashbev_ops.spatial_cross_attention`."""
     out = value.new_empty(*logits.shape[:2], value.shape[3] * value.shape[4])
     inputs = [tensor.contiguous() for tensor in (value, offsets, logits, anchors, projections)]
-    programs, settings = _launch(value, logits, anchors, heights, widths, _FORWARD_WARPS)
+    programs, settings = _launch(value, logits, anchors, heights, widths)
     with torch.cuda.device_of(out):
         wrap_triton(attend_kernel)[(programs,)](*inputs, out, logits.shape[1], **settings)
     return out
@@ -37,7 +37,7 @@ def gradients(tensors: list[Tensor], heights: list[int], widths: list[int]) -> t
     tensors = [tensor.contiguous() for tensor in tensors]
     value, offsets, logits, anchors = tensors[:4]
     grads = torch.zeros_like(value, dtype=torch.float32), torch.empty_like(offsets), torch.empty_like(logits)
-    programs, settings = _launch(value, logits, anchors, heights, widths, _BACKWARD_WARPS)
+    programs, settings = _launch(value, logits, anchors, heights, widths)
     with torch.cuda.device_of(value):
         wrap_triton(attend_backward_kernel)[(programs,)](*tensors, *grads, logits.shape[1], **settings)
     return grads[0].to(value.dtype), grads[1], grads[2]
@@ -64,7 +64,7 @@ cross_attention.register_autograd(_backward, setup_context=_setup_context)
 
 
 def _launch(
-    value: Tensor, logits: Tensor, anchors: Tensor, heights: list[int], widths: list[int], warps: int
+    value: Tensor, logits: Tensor, anchors: Tensor, heights: list[int], widths: list[int]
 ) -> tuple[int, dict[str, Any]]:
     """How many programs there are, and the compile-time arguments that both kernels take."""
     sizes = dict(
@@ -72,7 +72,7 @@ def _launch(
     )
     block_d = max(power_of_two(sizes["D"]), 8)
     turns = min(block_d // 4, 32)  # A thread loads four channels.
-    block_q = 32 * warps // turns
+    block_q = 32 * _WARPS // turns
     return logits.shape[0] * blocks(logits.shape[1], block_q) * sizes["M"], {
         **sizes,
         "HEIGHTS": _pack(heights),
@@ -82,7 +82,7 @@ def _launch(
         "BLOCK_N": power_of_two(sizes["N"]),
         "BLOCK_L": power_of_two(sizes["L"] * sizes["P"]),
         "TURNS": turns,
-        "num_warps": warps,
+        "num_warps": _WARPS,
     }
 
 

@@ -64,6 +64,5 @@ def project(anchors: Tensor, projections: Tensor) -> tuple[Tensor, Tensor]:
     scaled, depth = (by_z * z + (by_y * y + (by_x * x + offset))).split([2, 1], dim=-1)
     places = scaled / depth.clamp(min=MIN_DEPTH)
     seen = ((places > 0) & (places < 1) & (depth > MIN_DEPTH)).all(-1)
-    return places.nan_to_num(-1e6).clamp(-1e6, 1e6), seen.any(
-        -1
-    )  # Beyond that, a sampler's integers overflow.
+    # Further out, a sampler's integers would overflow.
+    return places.nan_to_num(-1e6).clamp(-1e6, 1e6), seen.any(-1)
