@@ -41,10 +41,12 @@ def cached_folder(family: str, state: str, build: Callable[[Path], None]) -> Pat
                     if other == partial or time.time() - other.stat().st_mtime > _UNUSED_SECONDS:
                         shutil.rmtree(other, ignore_errors=True)
                 partial.mkdir(exist_ok=True)
-                build(partial)
-                partial.rename(folder)
+                try:
+                    build(partial)
+                    partial.rename(folder)
+                finally:  # Under the lock, or it could be another process's.
+                    shutil.rmtree(partial, ignore_errors=True)
     except OSError as error:
-        shutil.rmtree(partial, ignore_errors=True)
         raise CacheError(
             f"the cache cannot be written ({error}): set FLASHBEV_CACHE to another folder"
         ) from error

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from helpers import edit_table, writable_copy
 
+from flashbev_det.data import cache as caching
 from flashbev_det.data import root as opening
 from flashbev_det.data.cache import cached_folder
 from flashbev_det.data.root import open_dataset
@@ -56,6 +57,19 @@ def test_processes_that_start_together_build_once(tmp_path):
         for rank in ranks:
             getattr(rank, step)()
     assert [rank.exitcode for rank in ranks] == [0, 0, 0] and (tmp_path / "builds").read_text() == "one"
+
+
+def test_a_process_that_cannot_lock_spares_the_build_of_another(monkeypatch):
+    def refuse(path):
+        raise PermissionError(path)
+
+    def build(folder):
+        (folder / "half").touch()
+        monkeypatch.setattr(caching, "FileLock", refuse)
+        with pytest.raises(UserError, match="cannot be written"):
+            cached_folder("family", "state", build)
+
+    assert (cached_folder("family", "state", build) / "half").exists()
 
 
 def test_other_states_go_only_when_long_unused():
