@@ -29,9 +29,15 @@ class ImageEncoder(nn.Module):
             raise ValueError("neck_channels and channels must be at least 1")
         if not timm.is_model(backbone):  # Also keeps out the paths and URLs that timm would open.
             raise ValueError(f"backbone {backbone!r} is not a timm model")
-        self.backbone = timm.create_model(
-            backbone, pretrained, features_only=True, out_indices=(2, 3), norm_layer=BatchNorm
-        )
+        try:
+            self.backbone = timm.create_model(
+                backbone, pretrained, features_only=True, out_indices=(2, 3), norm_layer=BatchNorm
+            )
+        except OSError as error:
+            raise ValueError(
+                f"the ImageNet weights of {backbone} cannot be downloaded: fetch them where there is a "
+                f"network and share HF_HOME, or set model.encoder.pretrained=false ({error})"
+            ) from error
         stages = self.backbone.feature_info
         if stages.reduction() != [8, 16]:  # type: ignore[operator, union-attr]
             raise ValueError(

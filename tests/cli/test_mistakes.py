@@ -99,6 +99,13 @@ def test_wrong_evaluation(cli, checkpoint, override, message):
         cli("eval", f"checkpoint={checkpoint}", override, "trainer.accelerator=cpu")
 
 
+def test_weights_that_cannot_be_downloaded(cli, tiny_run, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(SystemExit, match=r"test_resnet cannot be downloaded.*encoder\.pretrained=false"):
+        cli("train", *tiny_run, "model.encoder.pretrained=true")
+
+
 def test_a_damaged_image_is_named_from_inside_a_worker(cli, checkpoint, world, tmp_path):
     image = next(writable_copy(world, tmp_path / "root").glob("samples/CAM_BACK/scene-0003__*"))
     image.write_bytes(b"")
