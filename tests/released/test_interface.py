@@ -1,0 +1,53 @@
+"""The verbs, keys, `_target_` names and Python names of release 0.1.0 keep working."""
+
+import inspect
+import json
+
+import pytest
+import yaml
+from helpers import read_json
+from hydra.utils import get_object
+from released_cases import FOLDER
+
+INTERFACE = read_json(FOLDER / "interface.json")
+# The default class of the model may change. The released classes are built in the tests of checkpoints.
+FREE = {"model._target_"}
+
+
+def composed(cli, capsys, *arguments):
+    """The settings of a command line, as it prints them."""
+    capsys.readouterr()
+    cli(*arguments, "output_dir=out", "--cfg", "job", "--resolve")
+    return yaml.safe_load(capsys.readouterr().out)
+
+
+def assert_has(config, values):
+    for key, want in values.items():
+        node = config
+        for part in key.split("."):
+            node = node[part]
+        assert node == want or key in FREE, key
+
+
+@pytest.mark.parametrize("verb", INTERFACE["verbs"])
+def test_a_verb_keeps_its_defaults_and_takes_its_keys(cli, capsys, verb):
+    defaults = INTERFACE["verbs"][verb]
+    assert_has(composed(cli, capsys, verb), defaults)
+    given = [f"{key}={json.dumps(value)}" for key, value in defaults.items() if key != "output_dir"]
+    assert_has(composed(cli, capsys, verb, *given), defaults)
+
+
+@pytest.mark.parametrize("choice", INTERFACE["choices"])
+def test_a_config_file_keeps_its_values(cli, capsys, choice):
+    assert_has(composed(cli, capsys, "train", *choice.split()), INTERFACE["choices"][choice])
+
+
+@pytest.mark.parametrize("name", INTERFACE["names"])
+def test_a_name_keeps_its_arguments(name):
+    public, released = get_object(name), INTERFACE["names"][name]
+    if not released:
+        assert issubclass(public, Exception)
+        return
+    present = list(inspect.signature(public).parameters.values())
+    assert [[each.name, each.kind.name] for each in present[: len(released)]] == released
+    assert all(each.default is not each.empty for each in present[len(released) :])
