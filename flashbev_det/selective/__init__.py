@@ -1,4 +1,9 @@
-"""Row-selective evaluation: compute a head's branches only where its selection reads them."""
+"""Row-selective evaluation: run a head's branches only on the rows that its top-k or threshold selects.
+
+A row is the feature vector of one BEV cell or query. `trace` exports a module's graph, `proof` finds the
+values that can be deferred (computed after the selection, on the selected rows only), `rewrite` builds the
+graph that does so, and `plan` reports the outcome. `reads` defines the terms that they share.
+"""
 
 from flashbev_det.selective.module import optimize
 from flashbev_det.selective.plan import Plan

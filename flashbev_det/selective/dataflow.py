@@ -1,4 +1,4 @@
-"""A dataflow of `primitives`, proved and bound to the functions that do its steps."""
+"""Row-selective evaluation for the built-in heads, which are written with the operators in `primitives`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +12,10 @@ from flashbev_det.selective.trace import trace
 
 
 class Dataflow:
-    """A method of `owner` as two programs (see `rewrite`): `as_written`, and `selective`.
+    """Compiles a method of `owner` into two programs: `as_written`, and `selective`, which defers branches.
 
-    The method must not depend on its inputs' sizes. Then one proof serves every call, a call checks
-    nothing, and `torch.compile` sees only the bound functions.
+    `rewrite` gives their signature. The method's graph must not depend on its inputs' sizes, so that one
+    proof serves every call, calls need no guards, and `torch.compile` sees only the functions in `bindings`.
     """
 
     def __init__(
@@ -28,7 +28,7 @@ class Dataflow:
 
 
 class _Method(nn.Module):
-    """Export takes a module's `forward`. This one has the owner's layers under the same names."""
+    """Wraps a method as `forward`, which is what export traces. The owner's layers keep their names."""
 
     def __init__(self, owner: nn.Module, method: Callable[..., Any]) -> None:
         super().__init__()

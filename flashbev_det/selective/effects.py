@@ -1,4 +1,4 @@
-"""In-place writes. A deferred operation runs later than it did, so nothing it reads may change meanwhile."""
+"""Tracks in-place writes. A deferred operation runs later, so its inputs must not change in the meantime."""
 
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Node
@@ -8,11 +8,12 @@ from flashbev_det.selective.nodes import arguments, example, is_tensor, operands
 
 
 class Writes:
-    """Which writes can reach which values, by the operators' alias annotations."""
+    """Finds which in-place writes can change which values, from the operators' alias annotations."""
 
     def __init__(self, nodes: list[Node]) -> None:
         self._position = {node: position for position, node in enumerate(nodes)}
-        self._memory: dict[Node, set[Node | None]] = {}  # Where a value may live; None is the caller's.
+        # The nodes whose memory each value may share. None stands for memory that the caller owns.
+        self._memory: dict[Node, set[Node | None]] = {}
         for node in nodes:
             own: set[Node | None] = {None if node.op == "placeholder" else node}
             self._memory[node] = own.union(*(self._memory[source] for source in _aliased(node)))
@@ -31,7 +32,7 @@ class Writes:
         return True
 
     def to(self, value: Node, after: Node) -> Node | None:
-        """A write that may change `value` once `after` has run."""
+        """Return a write that may change `value` once the node `after` has run, if there is one."""
         for write in self._writes:
             if self._position[write] > self._position[after] and any(
                 self._memory[target] & self._memory[value] for target in written(write)
@@ -41,13 +42,13 @@ class Writes:
 
 
 def written(node: Node) -> list[Node]:
-    if isinstance(node.target, HigherOrderOperator):  # Its body is not looked into.
+    if isinstance(node.target, HigherOrderOperator):  # Its body is not inspected, so assume the worst.
         return operands(node)
     if not isinstance(node.target, OpOverload):
         return []
     values, targets = arguments(node), list[Node]()
     for argument in node.target._schema.arguments:
-        # A norm's schema does not say that it updates its running statistics.
+        # A normalisation layer's schema does not declare that it updates its running statistics.
         updated = argument.name.startswith("running_") and (
             values.get("training") or values.get("use_input_stats")
         )
@@ -62,6 +63,6 @@ def _aliased(node: Node) -> list[Node]:
         return operands(node)
     if any(result.alias_info for result in node.target._schema.returns):
         return written(node) or operands(node)[:1]
-    # Some composite operators, such as an inactive dropout, return their input without saying so.
+    # Some composite operators, such as an inactive dropout, return their input without declaring it.
     memory = example(node).untyped_storage() if is_tensor(node) else None
     return [operand for operand in operands(node) if example(operand).untyped_storage() is memory]

@@ -1,4 +1,4 @@
-"""The operations that read a value at an index: where the deferred computation ends."""
+"""Gathers: the operations that read a tensor at an index. Every deferred computation ends in one."""
 
 from dataclasses import dataclass
 
@@ -8,24 +8,24 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from flashbev_det.selective import points
 from flashbev_det.selective.nodes import arguments, example, operation, shape
-from flashbev_det.selective.primitives import TAKE_LISTED
+from flashbev_det.selective.primitives import TAKE_SELECTED
 from flashbev_det.selective.reads import At, Axis, Call, Shared, call, shared
 
-GATHERS = ("index", "index_select", "gather", "take_along_dim", TAKE_LISTED)
+GATHERS = ("index", "index_select", "gather", "take_along_dim", TAKE_SELECTED)
 
 
 @dataclass(frozen=True)
 class Gather:
     source: Node
     indices: list[Node]
-    plain: list[Node]  # The same without their repetition along channels, which the points are taken from.
+    plain: list[Node]  # The indices before they were repeated along the channels. These define the points.
 
 
 def as_gather(node: Node) -> Gather | None:
     if operation(node) not in GATHERS:
         return None
     given = arguments(node)
-    index = given.get("index") or given.get("indices") or given["listed"]
+    index = given.get("index") or given.get("indices") or given["selected"]
     indices = [index] if isinstance(index, Node) else [each for each in index if each is not None]
     repeats = operation(node) in ("gather", "take_along_dim")
     plain = [_earliest(_unrepeated(each) if repeats else each) for each in indices]
@@ -33,9 +33,9 @@ def as_gather(node: Node) -> Gather | None:
 
 
 def gathered(node: Node) -> Call | None:
-    """The gather's result from its source at points, or None for a form that has no points."""
+    """Express the gather's result through its source's values at points, or return None if that fails."""
     name, given = operation(node), arguments(node)
-    if name == TAKE_LISTED or not shape(node) or not shape(given["self"]):
+    if name == TAKE_SELECTED or not shape(node) or not shape(given["self"]):
         return None
     if name in ("index", "index_select"):
         result = _indexed(node)
@@ -49,7 +49,7 @@ def gathered(node: Node) -> Call | None:
 
 
 def located(node: Node) -> tuple[Shared, list[int]]:
-    """The points of `value[indices]` or an `index_select`, and the axes that they lie on."""
+    """Return the points that `value[indices]` or an `index_select` reads, and the axes that they index."""
     given = arguments(node)
     if operation(node) == "index_select":
         index = _earliest(given["index"])
@@ -65,12 +65,11 @@ def located(node: Node) -> tuple[Shared, list[int]]:
 
 def _indexed(node: Node) -> Call:
     source, (where, axes) = node.all_input_nodes[0], located(node)
-    # NumPy's rule: the points take the indexed axes' place if those are adjacent, and else come first.
+    # As in NumPy, the index's axes replace the indexed axes if those are adjacent, and otherwise come first.
     start = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
     count = len(shape(node)) - len(shape(source)) + len(axes)
-    return call(
-        points.arrange, _at(source, where, axes), where, tuple(axes), tuple(range(start, start + count))
-    )
+    result_axes = tuple(range(start, start + count))
+    return call(points.arrange, _at(source, where, axes), where, tuple(axes), result_axes)
 
 
 def _gathered_along(node: Node, index: Node, dim: int) -> Call:
@@ -78,19 +77,16 @@ def _gathered_along(node: Node, index: Node, dim: int) -> Call:
     sizes, along = shape(source), dim % len(shape(source))
     axes = tuple(axis for axis, size in enumerate(shape(index)) if size != 1 or axis == along)
     where = shared(points.locate_gather, index, along, axes, tuple(sizes[axis] for axis in axes))
-    return call(
-        points.fit, call(points.arrange, _at(source, where, list(axes)), where, axes, axes), shape(node)
-    )
+    arranged = call(points.arrange, _at(source, where, list(axes)), where, axes, axes)
+    return call(points.fit, arranged, shape(node))
 
 
 def _at(source: Node, where: Shared, axes: list[int]) -> At:
-    return At(
-        source,
-        tuple(
-            Axis(shared(points.place_on, where, axes.index(axis), size)) if axis in axes else None
-            for axis, size in enumerate(shape(source))
-        ),
+    read = tuple(
+        Axis(shared(points.indices_on, where, axes.index(axis), size)) if axis in axes else None
+        for axis, size in enumerate(shape(source))
     )
+    return At(source, read)
 
 
 def _is_mask(index: Node) -> bool:
@@ -98,7 +94,7 @@ def _is_mask(index: Node) -> bool:
 
 
 def _unrepeated(index: Node) -> Node:
-    """The index before it was repeated along the channels. That shows that it reads whole rows."""
+    """Undo an index's repetition along the channels, which reveals that the gather reads whole rows."""
     while operation(index) in ("expand", "expand_as", "repeat", "contiguous", "clone", "to"):
         before = index.all_input_nodes[0]
         if example(before).is_floating_point() or example(before).itemsize > example(index).itemsize:
@@ -112,7 +108,7 @@ def _unrepeated(index: Node) -> Node:
 
 
 def _earliest(index: Node) -> Node:
-    """The first node with the same value, so that branches which each reshape one index share its points."""
+    """Find the first node with the same value, so that branches which reshape one index share its points."""
     if operation(index) not in ("unsqueeze", "view", "reshape", "select", "slice"):
         return index
     source = _earliest(index.all_input_nodes[0])

@@ -1,4 +1,4 @@
-"""The rules of operations that only move values, and so change the points' places."""
+"""Rules for permutations, reshapes and indexing, which only move values and so change the points' indices."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "
 
 
 def permute(node: Node, read: Read) -> Call:
-    # The operation itself says where each axis goes, on a tensor whose sizes name its axes.
+    # To learn where each axis goes, run the operation on a meta tensor whose axes all have different sizes.
     named = torch.empty(tuple(range(2, len(read) + 2)), device="meta")
     order = [size - 2 for size in node.target(named, *node.args[1:], **node.kwargs).shape]  # type: ignore[operator]
     own = tuple(read[order.index(axis)] for axis in range(len(read)))
@@ -27,7 +27,7 @@ def permute(node: Node, read: Read) -> Call:
 
 
 def reshape(node: Node, read: Read) -> Call:
-    """Axes may be split and merged freely, as long as no indexed axis is merged with a whole one."""
+    """Axes may be split and merged freely, unless an indexed axis is merged with one that is read in full."""
     source = node.all_input_nodes[0]
     before, after = shape(source), shape(node)
     if example(source).dtype != example(node).dtype:
@@ -40,40 +40,36 @@ def reshape(node: Node, read: Read) -> Call:
         elif axes:
             if len(axes) < len(new) or any(axis.is_window for axis in axes):
                 raise Refusal("mixes the rows with another axis")
-            flat = _ravel([axis.place for axis in axes], [after[position] for position in new])
-            for position, place in zip(
-                old, _unravel(flat, [before[position] for position in old]), strict=True
-            ):
-                own[position] = Axis(place)
-    if not any(own) or any(
-        axis and axis.is_window and size == 1 for axis, size in zip(read, after, strict=True)
-    ):
+            flat = _ravel([axis.index for axis in axes], [after[position] for position in new])
+            indices = _unravel(flat, [before[position] for position in old])
+            for position, index in zip(old, indices, strict=True):
+                own[position] = Axis(index)
+    read_sizes = list(zip(read, after, strict=True))
+    if not any(own) or any(axis and axis.is_window and size == 1 for axis, size in read_sizes):
         raise Refusal("has a single row")
-    sizes = tuple(
-        axis.last - axis.first + 1 if axis else size for axis, size in zip(read, after, strict=True)
-    )
+    sizes = tuple(axis.last - axis.first + 1 if axis else size for axis, size in read_sizes)
     return call(points.reshape, At(source, tuple(own)), sizes)
 
 
 def sample(source: Node, index: int, read: Read) -> Call:
-    """`source[index]`."""
-    any_place = next(axis.place for axis in read if axis)
-    fixed = Axis(shared(torch.full_like, any_place, index + shape(source)[0] if index < 0 else index))
+    """The rule for `source[index]`, which takes one sample from a batch: every point gets that index."""
+    any_index = next(axis.index for axis in read if axis)
+    fixed = Axis(shared(torch.full_like, any_index, index + shape(source)[0] if index < 0 else index))
     return call(Tensor.squeeze, At(source, (fixed, *read)), 1)
 
 
 def look_up(node: Node, read: Read) -> At:
-    """One gather before another, as in `rows[in_sample][best]`, leads to the places that both leave."""
+    """The rule for chained gathers such as `rows[in_sample][best]`, which composes their two indices."""
     source, (where, axes) = node.all_input_nodes[0], located(node)
     outer = read[axes[0]] if len(axes) == 1 and len(read) == len(shape(source)) else None
     if outer is None or outer.is_window:
         raise Refusal("is known before another gather only along the same axis")
-    table = shared(points.place_on, where, 0, shape(source)[axes[0]])
-    return At(source, (*read[: axes[0]], Axis(shared(getitem, table, outer.place)), *read[axes[0] + 1 :]))
+    table = shared(points.indices_on, where, 0, shape(source)[axes[0]])
+    return At(source, (*read[: axes[0]], Axis(shared(getitem, table, outer.index)), *read[axes[0] + 1 :]))
 
 
 def _matching_runs(before: Sequence[Size], after: Sequence[Size]) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of axes that hold the same elements at any size. Axes of size 1 are in none."""
+    """Pair the shortest groups of axes that hold the same elements at any input size, skipping size 1."""
     old, new = ([axis for axis, size in enumerate(sizes) if size != 1] for sizes in (before, after))
     while old or new:
         counts = ((i, j) for i in range(1, len(old) + 1) for j in range(1, len(new) + 1))
@@ -87,11 +83,11 @@ def _matching_runs(before: Sequence[Size], after: Sequence[Size]) -> Iterator[tu
         old, new = old[i:], new[j:]
 
 
-# Each undoes the other, so that a value read through a reshape and past it is computed only once.
-def _ravel(places: list[Shared], sizes: list[Size]) -> Shared:
-    if places[0].function is points.unravel and places == _unravel(places[0].args[0], sizes):
-        return places[0].args[0]
-    return shared(points.ravel, tuple(places), tuple(sizes)) if len(places) > 1 else places[0]
+# These two cancel each other, so a value that is read both directly and through a reshape is computed once.
+def _ravel(indices: list[Shared], sizes: list[Size]) -> Shared:
+    if indices[0].function is points.unravel and indices == _unravel(indices[0].args[0], sizes):
+        return indices[0].args[0]
+    return shared(points.ravel, tuple(indices), tuple(sizes)) if len(indices) > 1 else indices[0]
 
 
 def _unravel(flat: Shared, sizes: list[Size]) -> list[Shared]:

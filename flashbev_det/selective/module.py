@@ -14,32 +14,31 @@ from flashbev_det.selective.proof import prove
 from flashbev_det.selective.rewrite import rewrite
 from flashbev_det.selective.trace import Trace, trace
 
-MAX_PROOFS = 8  # A module that needs more is traced anew for every size, which costs more than it saves.
+MAX_PROOFS = 8  # A module that needs more is being retraced for every size, which costs more than it saves.
 
 
 def optimize(module: nn.Module, example_inputs: Tensor | tuple[Any, ...]) -> "Selective":
-    """`module`, computing each branch that is read only at selected rows on those rows alone.
+    """Wrap `module` so that each branch whose output is read only at selected rows runs on those rows alone.
 
     Args:
-        module: In evaluation mode. The result shares its weights, and does not change it.
+        module: A module in evaluation mode. The result shares its weights and does not change it.
         example_inputs: Positional arguments for it. Later calls may have other sizes.
 
     Returns:
         A module with the same results, up to rounding and without gradients. Its `plan` says what
-        was deferred, and why the rest was not. Whatever cannot be proved runs as it did.
+        was deferred, and why the rest was not. Anything not proved safe to defer runs unchanged.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
     if not isinstance(example_inputs, Tensor | tuple | list):
         raise TypeError(f"example_inputs must be a tuple of arguments, not {type(example_inputs).__name__}")
-    return Selective(
-        module, (example_inputs,) if isinstance(example_inputs, Tensor) else tuple(example_inputs)
-    )
+    inputs = (example_inputs,) if isinstance(example_inputs, Tensor) else tuple(example_inputs)
+    return Selective(module, inputs)
 
 
 @dataclass(frozen=True)
 class _Variant:
-    """The proof for one kind of call. Without a program, the module runs as it is."""
+    """The outcome of the proof for one kind of call. If `program` is None, the original module runs."""
 
     kind: object
     plan: Plan
@@ -48,7 +47,7 @@ class _Variant:
 
 
 class Selective(nn.Module):
-    """A call that the proofs so far do not cover, such as one with a single row, gets its own."""
+    """The result of `optimize`. A call that no earlier proof covers, such as a single row, gets a new one."""
 
     def __init__(self, module: nn.Module, example_inputs: tuple[Any, ...]) -> None:
         super().__init__()
@@ -73,7 +72,7 @@ class Selective(nn.Module):
             return tree_unflatten(variant.program(self.module, None, *leaves), variant.trace.outputs)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy proves again."""
+        """Leave out the traced graphs. A copy repeats the proof when it is first called."""
         return {**super().__getstate__(), "_variants": []}
 
     def _prove(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Variant:
@@ -89,7 +88,7 @@ class Selective(nn.Module):
         return variant
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], object]:
-        """The arguments' leaves, and all but their sizes that tracing takes for fixed."""
+        """Return the flattened arguments, and a key of all that tracing treats as constant, except sizes."""
         leaves, structure = tree_flatten((args, kwargs))
         modes = [module.training for module in self.module.modules()]
         return leaves, (structure, list(map(_kind, leaves)), modes)

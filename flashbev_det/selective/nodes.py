@@ -1,4 +1,4 @@
-"""What the proof asks of a node in an exported graph."""
+"""Helpers that inspect the nodes of an exported graph."""
 
 import operator
 from typing import Any, TypeAlias
@@ -13,11 +13,11 @@ Size: TypeAlias = int | sympy.Expr
 
 
 class Refusal(Exception):
-    """Why a value must be computed on every row."""
+    """Raised when a value cannot be deferred and must be computed on every row. The message says why."""
 
 
 def operation(node: Node) -> str:
-    """`relu` for ATen's; any other keeps its namespace, so that it cannot pass for one of them."""
+    """The operator's name, such as `relu`. Names outside ATen keep their namespace, to avoid confusion."""
     if isinstance(node.target, OpOverload):
         return node.target.name().partition(".")[0].removeprefix("aten::")
     if node.target is operator.getitem:
@@ -35,7 +35,7 @@ def arguments(node: Node) -> dict[str, Any]:
 
 
 def example(node: Node) -> Any:
-    """The node's fake value; for a list of tensors, the first."""
+    """The fake value that tracing recorded for the node. For a list of tensors, this is the first of them."""
     value = node.meta.get("val")
     return value[0] if isinstance(value, list | tuple) and value else value
 
@@ -54,7 +54,7 @@ def reads_shape_only(node: Node) -> bool:
 
 
 def shape(node: Node) -> tuple[Size, ...]:
-    """A size that may change from call to call is an expression."""
+    """The node's shape, in which a size that may change from call to call is a SymPy expression."""
     return tuple(map(size, example(node).shape))
 
 

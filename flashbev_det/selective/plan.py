@@ -1,4 +1,4 @@
-"""A proof's outcome in terms of the module's own layers."""
+"""Reports the outcome of a proof in terms of the module's own layers."""
 
 import textwrap
 from collections import defaultdict
@@ -15,12 +15,12 @@ from flashbev_det.selective.trace import Trace
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """What each branch does. A branch is a chain of layers, and is named after its submodule."""
+    """How each branch is evaluated. A branch is a chain of layers, and is named after its submodule."""
 
-    ranking: dict[str, str] = field(default_factory=dict)  # With the operation that selects by it.
-    deferred: list[str] = field(default_factory=list)
-    refused: dict[str, str] = field(default_factory=dict)  # With what stopped the proof.
-    selected: list[str] = field(default_factory=list)  # The module itself runs these on selected rows.
+    ranking: dict[str, str] = field(default_factory=dict)  # Maps a branch to the selection that it feeds.
+    deferred: list[str] = field(default_factory=list)  # These now run only on the selected rows.
+    refused: dict[str, str] = field(default_factory=dict)  # Maps a branch to why it cannot be deferred.
+    selected: list[str] = field(default_factory=list)  # The module already runs these on selected rows.
 
     def __repr__(self) -> str:
         lines = []
@@ -63,16 +63,16 @@ def describe(trace: Trace, proof: Proof) -> Plan:
         if operation(chain[0]) == BRANCHES:
             count = shape(chain[0])[1] * len(arguments(chain[0])["widths"])
             names = [f"{names[0]}[{branch}]" for branch in range(count)]
-        listed = getattr(plan, role)
-        if isinstance(listed, dict):
-            listed.update(dict.fromkeys(names, detail))
+        entries = getattr(plan, role)
+        if isinstance(entries, dict):
+            entries.update(dict.fromkeys(names, detail))
         else:
-            listed += names
+            entries += names
     return plan
 
 
 def _layers(trace: Trace) -> dict[Node, str]:
-    """The operations that apply the module's state to its inputs, with the path of that state's owner."""
+    """Find the layers: nodes that combine weights with input-dependent values. Map each to its submodule."""
     owners = {node: path.rpartition(".")[0] or path for node, path in trace.state.items()}
     owners |= {node: node.name for node in trace.constants if len(shape(node)) > 1}
     varying, layers = set(trace.inputs), {}
@@ -88,7 +88,7 @@ def _layers(trace: Trace) -> dict[Node, str]:
 
 
 def _chains(trace: Trace, verdicts: dict[Node, tuple[str, str]]) -> list[list[Node]]:
-    """Runs of layers that feed only each other and have one verdict."""
+    """Group the layers into branches: sequences of layers that feed only each other and share a verdict."""
     previous: dict[Node, set[Node]] = {}
     following: dict[Node, set[Node]] = defaultdict(set)
     for node in trace.nodes:
@@ -97,7 +97,7 @@ def _chains(trace: Trace, verdicts: dict[Node, tuple[str, str]]) -> list[list[No
         )
         for layer in previous[node] if node in verdicts else ():
             following[layer].add(node)
-    chains: dict[Node, list[Node]] = {}  # By their last layer.
+    chains: dict[Node, list[Node]] = {}  # Keyed by each chain's last layer.
     for layer in verdicts:
         before = next(iter(previous[layer])) if len(previous[layer]) == 1 else None
         joins = before is not None and following[before] == {layer} and verdicts[before] == verdicts[layer]
@@ -106,7 +106,7 @@ def _chains(trace: Trace, verdicts: dict[Node, tuple[str, str]]) -> list[list[No
 
 
 def _name(own: list[str], others: list[str]) -> str:
-    """The submodule that holds just these layers, or else the first and the last of them."""
+    """Name a branch after the submodule that holds exactly its layers, or else after its first and last."""
     levels = zip(*(path.split(".") for path in own), strict=False)
     parent = ".".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
     if own[0] == own[-1] or (parent and not any(f"{path}.".startswith(f"{parent}.") for path in others)):

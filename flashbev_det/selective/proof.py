@@ -1,7 +1,8 @@
-"""Which values may be computed only where they are read.
+"""Finds the values of a graph that can be deferred, that is, computed only at the points that are read.
 
-The graph is walked from its outputs. A gather at a proved index reads its source at points. A value is
-deferred if every use reads it at points and its operation has a rule, which passes the reads on.
+The graph is walked backwards from its outputs. A gather whose index comes from a selection, such as a top-k,
+needs its source only at some points (see `reads`). A value is deferred if all of its users need it only at
+points and its operation has a rule in `rules`. The rule says at which points the operands are needed in turn.
 """
 
 from collections import defaultdict
@@ -21,7 +22,7 @@ from flashbev_det.selective.nodes import (
     operation,
     reads_shape_only,
 )
-from flashbev_det.selective.primitives import BRANCHES, TAKE_LISTED
+from flashbev_det.selective.primitives import BRANCHES, TAKE_SELECTED
 from flashbev_det.selective.reads import At, Call, Read, needs
 from flashbev_det.selective.rules import REDUCTIONS, rule_for
 from flashbev_det.selective.selections import Selections
@@ -32,11 +33,12 @@ _OUTPUT = "it is an output of the module"
 
 @dataclass
 class Proof:
-    deferred: dict[Node, dict[Read, Call | At]] = field(default_factory=dict)  # How, for each read.
+    # For each deferred value, how to compute it at each set of points where it is read.
+    deferred: dict[Node, dict[Read, Call | At]] = field(default_factory=dict)
     gathers: dict[Node, Call] = field(default_factory=dict)  # What replaces a gather of a deferred value.
-    refusals: dict[Node, str] = field(default_factory=dict)  # Why each other value is computed whole.
-    ranks: dict[Node, Node] = field(default_factory=dict)  # The selection that a value reaches.
-    selected: set[Node] = field(default_factory=set)  # What is computed from selected rows anyway.
+    refusals: dict[Node, str] = field(default_factory=dict)  # Why each other value is computed in full.
+    ranks: dict[Node, Node] = field(default_factory=dict)  # The selection that depends on each value.
+    selected: set[Node] = field(default_factory=set)  # Values that already come from selected rows only.
 
 
 def prove(trace: Trace) -> Proof:
@@ -47,12 +49,12 @@ class _Prover:
     def __init__(self, trace: Trace) -> None:
         self.nodes, self.proof = trace.nodes, Proof()
         self.writes, self.selections = Writes(self.nodes), Selections(self.nodes, trace.inputs)
-        self.ancestors: dict[Node, set[Node]] = {}  # A node is among its own.
+        self.ancestors: dict[Node, set[Node]] = {}  # Each node counts as its own ancestor.
         for node in self.nodes:
             self.ancestors[node] = {node}.union(*(self.ancestors[each] for each in operands(node)))
-        self.reads: dict[Node, dict[Read, None]] = defaultdict(dict)  # A set that keeps its order.
-        self.indices: dict[Node, set[Node]] = defaultdict(set)  # What decides a value's points.
-        self.results: dict[Node, Call] = {}  # Of the gathers at proved indices.
+        self.reads: dict[Node, dict[Read, None]] = defaultdict(dict)  # The inner dict is an ordered set.
+        self.indices: dict[Node, set[Node]] = defaultdict(set)  # The indices at which a value is read.
+        self.results: dict[Node, Call] = {}  # The replacement for each gather at a selection's indices.
 
     def run(self) -> Proof:
         for node in reversed(self.nodes):
@@ -60,7 +62,7 @@ class _Prover:
                 self._read_whole(operands(node), self._blame(node))
         for node in list(self.proof.deferred):
             if operation(node) == "getitem" and node.all_input_nodes[0] not in self.proof.deferred:
-                del self.proof.deferred[node]  # A part of a list that is computed whole is there already.
+                del self.proof.deferred[node]  # Its list is computed in full, so there is nothing to defer.
         for node, result in self.results.items():
             if node.all_input_nodes[0] in self.proof.deferred:
                 self.proof.gathers[node] = result
@@ -68,6 +70,7 @@ class _Prover:
         return self.proof
 
     def _defer(self, node: Node) -> bool:
+        """Try to defer the node, and return whether that succeeded. All of its users have been visited."""
         if node.op != "call_function" or node in self.proof.refusals or not self.indices[node]:
             return False
         try:
@@ -97,23 +100,26 @@ class _Prover:
                 raise Refusal(f"reads a value that `{operation(write)}` later writes in place")
 
     def _overwrites(self, node: Node) -> bool:
-        """A norm that updates its statistics is refused for taking them, which says more."""
+        """Whether the node writes in place to a value that something else can see.
+
+        Batch norm in training mode is excluded, because its own rule refuses it with a more useful message.
+        """
         return (
             bool(written(node)) and not self.writes.is_private(node) and not arguments(node).get("training")
         )
 
     def _steps(self, node: Node) -> dict[Read, Call | At]:
         if operation(node) == BRANCHES and not self.reads[node]:
-            return {}  # Each `take_listed` of it hands its list to the branches.
+            return {}  # `_gather` passes the indices of each `take_selected` straight to the branches.
         if (rule := rule_for(node)) is None:
             raise Refusal("is not known to work row by row")
         return {read: rule(node, read) for read in self.reads[node]}
 
     def _gather(self, node: Node) -> bool:
-        """Whether the node reads its source only at a selection's rows."""
+        """If the node is a gather at a selection's indices, record the points it reads and return True."""
         if (gather := as_gather(node)) is None or self._gather_fault(gather):
             return False
-        if operation(node) == TAKE_LISTED and operation(gather.source) == BRANCHES:
+        if operation(node) == TAKE_SELECTED and operation(gather.source) == BRANCHES:
             self.results[node] = Call(gather.source.target, (*gather.source.args[:3], *gather.indices))  # type: ignore[arg-type]
         elif result := gathered(node):
             self.results[node] = result
@@ -137,6 +143,7 @@ class _Prover:
         return None
 
     def _pass_on(self, node: Node, step: Call | At, indices: set[Node]) -> None:
+        """Record which operands `step` needs only at points, and which it needs in full."""
         for need in needs(step):
             if isinstance(need, At):
                 self.reads[need.node][need.read] = None
@@ -149,7 +156,7 @@ class _Prover:
             self.proof.refusals.setdefault(value, reason)
 
     def _blame(self, node: Node) -> str:
-        """The operation that stopped the proof, for the operands of a node that is computed whole."""
+        """Explain, for the plan, why the operands of a node that is not deferred must be computed in full."""
         name = operation(node)
         if node.op == "output":
             return _OUTPUT
@@ -165,8 +172,9 @@ class _Prover:
         return f"`{name}` passes every row on to an output" if reason == _OUTPUT else reason
 
     def _find_roles(self) -> None:
+        """Record, for the plan, which values feed a selection and which already use selected rows only."""
         origin, proof = self.selections.origin, self.proof
-        # A threshold is a selection only if something is read at its mask.
+        # A threshold counts as a selection only if its mask is used as an index.
         selections = {each for each in origin.values() if example(each).dtype != torch.bool}
         for node in self.nodes:
             gather = as_gather(node)

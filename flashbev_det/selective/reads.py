@@ -1,7 +1,8 @@
-"""The proof's terms: where a value is read, and how to compute it there.
+"""Symbolic terms that describe where a value is read, and how to compute it there.
 
-A value that is read at N points has the shape (N, *its own), except that each indexed axis holds only
-the point's window, which is one place wide unless a convolution needs its neighbours.
+A point is one position that a gather reads, such as the (sample, x, y) of a selected cell. Its window is the
+range of cells needed around it: one cell, unless a convolution needs the neighbours. A value "at N points"
+has the shape (N, *its own shape), with each indexed axis cut down to the window's width.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,14 +23,14 @@ class Call:
 
 @dataclass(frozen=True)
 class Shared(Call):
-    """A call that is made once, however many branches want it."""
+    """A call that the rewritten graph makes only once, however many branches use its result."""
 
 
 @dataclass(frozen=True)
 class Axis:
-    """An indexed axis: each point's place on it (N,), and the window's first and last offset from there."""
+    """An indexed axis: each point's index on it (N,), and the window's first and last offset from there."""
 
-    place: Shared
+    index: Shared
     first: int = 0
     last: int = 0
 
@@ -38,12 +39,12 @@ class Axis:
         return (self.first, self.last) != (0, 0)
 
 
-Read = tuple[Axis | None, ...]  # None for an axis that is read whole.
+Read = tuple[Axis | None, ...]  # One entry per axis of a value; None if that axis is read in full.
 
 
 @dataclass(frozen=True)
 class At:
-    """A node's value at some points. A bare `Node` stands for its whole value."""
+    """A node's value at some points. A bare `Node` stands for its full value."""
 
     node: Node
     read: Read
@@ -58,7 +59,7 @@ def shared(function: Callable[..., Any], *args: Any) -> Shared:
 
 
 def needs(term: Any) -> Iterator[At | Node]:
-    """The values that a term is computed from."""
+    """Yield the graph values that a term is computed from."""
     if isinstance(term, At | Node):
         yield term
     elif isinstance(term, Call):

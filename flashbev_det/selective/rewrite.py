@@ -1,4 +1,4 @@
-"""A traced graph without its deferred values, which each gather now computes at its own points."""
+"""Rebuilds a traced graph so that each deferred value is computed only at the points that a gather reads."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -21,10 +21,11 @@ Bindings = Mapping[Any, Callable[..., Any]]
 
 
 def rewrite(trace: Trace, proof: Proof, bindings: Bindings) -> GraphModule:
-    """A function of (module, context, *leaves of the arguments) that returns the leaves of the result.
+    """Build a function of (module, context, *flattened arguments) that returns the flattened result.
 
-    It holds no weights: it takes them from the module in each call, so they cannot go stale.
-    An operator in `bindings` is replaced by its function, which takes the module and the context first.
+    The function holds no weights. It reads them from the module on each call, so they cannot go stale. Each
+    operator in `bindings` is replaced by its function, whose first two arguments are the module and the
+    context.
     """
     return _Rewriter(trace, proof, bindings).run()
 
@@ -34,9 +35,8 @@ class _Rewriter:
         self.trace, self.proof, self.bindings, self.graph = trace, proof, bindings, Graph()
         self.position = {node: position for position, node in enumerate(trace.nodes)}
         self.bound = self.graph.placeholder("module"), self.graph.placeholder("context")
-        self.made: dict[Any, Any] = {
-            node: self.graph.placeholder(f"input_{i}") for i, node in enumerate(trace.inputs)
-        }
+        inputs = {node: self.graph.placeholder(f"input_{i}") for i, node in enumerate(trace.inputs)}
+        self.made: dict[Any, Any] = inputs  # The new graph's value for each term that has been emitted.
 
     def run(self) -> GraphModule:
         held: dict[str, Any] = {}
@@ -44,9 +44,8 @@ class _Rewriter:
             if node in self.trace.state and node.users:
                 self.made[node] = self._attribute(self.trace.state[node])
             elif node in self.trace.constants or node.op == "get_attr":
-                held[node.name] = self.trace.constants.get(
-                    node, getattr(self.trace.module, str(node.target), None)
-                )
+                attribute = getattr(self.trace.module, str(node.target), None)
+                held[node.name] = self.trace.constants.get(node, attribute)
                 self.made[node] = self.graph.get_attr(node.name)
             elif node.op == "output":
                 self.graph.output(self._emit(node.args[0]))
@@ -65,7 +64,7 @@ class _Rewriter:
         if reads_shape_only(node) and node.all_input_nodes[0] in self.proof.deferred:
             return None if example(node) is None else self._emit(size(example(node)))
         if result := self.proof.gathers.get(node):
-            # In the graph's order rather than by recursion, which a long branch would exhaust.
+            # Emit in the graph's order, because recursion would overflow the stack on a long branch.
             for at in sorted(self._deferred_in(result), key=lambda at: self.position[at.node]):
                 self.made[at] = self._emit(self.proof.deferred[at.node][at.read])
             return self._emit(result)
@@ -76,12 +75,9 @@ class _Rewriter:
         pending: list[Call | At] = [result]
         while pending:
             for at in needs(pending.pop()):
-                if (
-                    isinstance(at, At)
-                    and at.node in self.proof.deferred
-                    and at not in self.made
-                    and at not in found
-                ):
+                if not isinstance(at, At) or at.node not in self.proof.deferred:
+                    continue
+                if at not in self.made and at not in found:
                     found[at] = None
                     pending.append(self.proof.deferred[at.node][at.read])
         return list(found)
@@ -97,7 +93,7 @@ class _Rewriter:
         if isinstance(term, At):
             return self._emit(Call(points.take, (term.node, term.read)))
         if isinstance(term, Axis):
-            return self._emit((term.place, term.first, term.last))
+            return self._emit((term.index, term.first, term.last))
         if isinstance(term, Call):
             args, kwargs = self._emit(term.args), dict(self._emit(term.kwargs))
             if term.function in self.bindings:
@@ -110,19 +106,16 @@ class _Rewriter:
         return term
 
     def _size(self, expression: sympy.Expr) -> Any:
-        """From the first value that has this size, or else from the symbols in it."""
+        """Emit a symbolic size. Read it from the first value that has it, or compute it from its symbols."""
         for node in self.trace.nodes:
-            if (
-                isinstance(example(node), torch.SymInt)
-                and node in self.made
-                and size(example(node)) == expression
-            ):
+            value = example(node)
+            if isinstance(value, torch.SymInt) and node in self.made and size(value) == expression:
                 return self.made[node]
             if isinstance(node.meta.get("val"), torch.Tensor) and expression in shape(node):
                 if node in self.made:
                     return self.graph.call_method("size", (self.made[node], shape(node).index(expression)))
                 if node in self.proof.deferred and operation(node) == "index" and expression.is_Symbol:
-                    return self._emit(Call(points.count, (located(node)[0],)))  # What its mask keeps.
+                    return self._emit(Call(points.count, (located(node)[0],)))  # The mask's True count.
         if expression.is_Symbol:
             raise Refusal("a size of the deferred values cannot be told from the others")
         tracer = GraphAppendingTracer(self.graph)

@@ -1,6 +1,6 @@
-"""For each operation that is known: its result at some points, from its operands at points.
+"""Rules that compute an operation's result at some points from its operands at points (see `reads`).
 
-A rule is both a step of the proof and its rewrite, so the two cannot disagree.
+A rule raises `Refusal` if it cannot. The proof and the rewrite use the same rules, so they cannot disagree.
 """
 
 import string
@@ -18,11 +18,11 @@ from flashbev_det.selective import layout, points
 from flashbev_det.selective.nodes import Refusal, arguments, example, is_tensor, operands, operation, shape
 from flashbev_det.selective.reads import At, Call, Read, call, shared
 
-MAX_WINDOW = 9  # Four 3 x 3 layers. Past that, the windows of a few hundred points outweigh a usual map.
+MAX_WINDOW = 9  # Four 3 x 3 layers. A few hundred wider windows would cost more than a typical full map.
 
 REDUCTIONS = {"sum", "mean", "amax", "amin", "var", "std", "logsumexp", "linalg_vector_norm", "norm"}
 _DROPOUTS = {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
-# Pointwise, though PyTorch does not tag them so.
+# These operators are pointwise, although PyTorch does not tag them as such.
 _UNTAGGED = {"hardswish", "log_sigmoid", "floor_divide", "masked_fill", "where", "rsub", "softshrink"}
 _UNTAGGED |= {"leaky_relu", "elu", "selu", "celu", "gelu", "mish", "softplus", "hardtanh", "hardsigmoid"}
 _UNTAGGED |= {"relu6", "square"}
@@ -31,7 +31,7 @@ Rule = Callable[[Node, Read], Call | At]
 
 
 def rule_for(node: Node) -> Rule | None:
-    """None for an operation that is not known. One that writes in place has its out-of-place form's rule."""
+    """Return the node's rule, or None if it has none. An in-place operation uses its out-of-place rule."""
     name, target = operation(node), _out_of_place(node)
     if rule := _RULES.get(name.removesuffix("_") if name.removesuffix("_") in _DROPOUTS else name):
         return rule
@@ -51,7 +51,7 @@ def _out_of_place(node: Node) -> OpOverload | None:
 
 
 def _again(node: Node, **changes: Any) -> Call:
-    """The node's operation with some arguments changed."""
+    """Build a call to the node's operation, with some arguments replaced."""
     target, given = _out_of_place(node), arguments(node) | changes
     assert target is not None
     schema = target._schema.arguments
@@ -64,12 +64,13 @@ def _again(node: Node, **changes: Any) -> Call:
 
 
 def _whole(read: Read, axes: Sequence[int], how: str = "mixes the rows") -> None:
+    """Refuse, with the message `how`, unless each of `axes` is read in full."""
     if any(read[axis] for axis in axes):
         raise Refusal(how)
 
 
 def _first(node: Node) -> tuple[str, Node]:
-    """The name and the value of the argument that the rows come in by."""
+    """Return the name and value of the first argument, which is the one that carries the rows."""
     return next(iter(arguments(node).items()))
 
 
@@ -80,7 +81,7 @@ def _pointwise(node: Node, read: Read) -> Call:
             at = At(value, own)
             changes[name] = at if len(own) == len(read) else call(points.with_rank, at, len(read))
     result = _again(node, **changes)
-    # In place, the result has the first operand's type rather than the widest.
+    # An in-place operation keeps its first operand's dtype, whereas the out-of-place form promotes it.
     return result if _out_of_place(node) is node.target else call(Tensor.to, result, example(node).dtype)
 
 
@@ -153,7 +154,7 @@ def _channel_norm(node: Node, read: Read) -> Call:
 
 
 def _convolution(node: Node, read: Read) -> Call:
-    """The neighbourhood rule: the window grows by the kernel's reach, and is convolved without padding."""
+    """Grow the window by the kernel's receptive field, and convolve it without padding."""
     given = arguments(node)
     source, kernel = given["input"], shape(given["weight"])[2:]
     if len(read) != len(kernel) + 2:
@@ -171,22 +172,19 @@ def _convolution(node: Node, read: Read) -> Call:
         if window is not None:
             if stride != 1:
                 raise Refusal("has a stride")
-            own[axis + 2] = grown = replace(
-                window, first=window.first - before, last=window.last + reach - before
-            )
+            first, last = window.first - before, window.last + reach - before
+            own[axis + 2] = grown = replace(window, first=first, last=last)
             if grown.last - grown.first >= MAX_WINDOW:
                 raise Refusal(f"would need windows more than {MAX_WINDOW} cells wide")
         padding.append(0 if window else before)
     padded = _padded(At(source, tuple(own)))
-    # The overload that takes "same" takes no numbers.
     convolve = _again(node, input=call(points.fold, padded), padding=padding)
-    return call(
-        points.unfold, replace(convolve, function=getattr(torch.ops.aten, operation(node)).default), padded
-    )
+    overload = getattr(torch.ops.aten, operation(node)).default  # The "same" overload rejects numbers.
+    return call(points.unfold, replace(convolve, function=overload), padded)
 
 
 def _padded(at: At) -> Call | At:
-    """Off the map a convolution reads zeros, not what the layers before it would make of zeros."""
+    """Zero a window's cells outside the map, where the original convolution reads its own zero padding."""
     windows = tuple(axis if axis and axis.is_window else None for axis in at.read)
     sizes = tuple(size if axis else None for axis, size in zip(windows, shape(at.node), strict=True))
     return shared(torch.where, shared(points.inside, windows, sizes), at, 0) if any(windows) else at
@@ -197,7 +195,7 @@ def _on_axis(setting: Any, axis: int) -> Any:
 
 
 def _along_axis(node: Node, read: Read) -> Call:
-    """Counted from the end, an axis is the same with the points in front."""
+    """The rule for an operation along `dim`. A negative `dim` stays valid with the point axis in front."""
     name, source = _first(node)
     dim = arguments(node)["dim"] % len(read) - len(read)
     _whole(read, [dim], "works along the rows")
@@ -220,7 +218,7 @@ def _stack(node: Node, read: Read) -> Call:
 
 
 def _drop_axes(node: Node, read: Read) -> Call:
-    """A reduction, or an operation that picks from an axis and removes it."""
+    """The rule for a reduction, or for an operation that picks from an axis and removes it."""
     name, source = _first(node)
     given, rank = arguments(node), len(shape(source))
     dims = given.get("dim")
@@ -232,22 +230,17 @@ def _drop_axes(node: Node, read: Read) -> Call:
         for axis in axes:
             own.insert(axis, None)
     from_end = [axis - rank for axis in axes]
-    return _again(
-        node, **{name: At(source, tuple(own))}, dim=from_end[0] if isinstance(dims, int) else from_end
-    )
+    new_dim = from_end[0] if isinstance(dims, int) else from_end
+    return _again(node, **{name: At(source, tuple(own))}, dim=new_dim)
 
 
 def _select(node: Node, read: Read) -> Call:
-    """Taking one sample from a batch fixes a place; else every sample would be computed at its points."""
+    """Treat taking one sample from a batch as an index, so that the other samples are not computed too."""
     source, given = _first(node)[1], arguments(node)
-    if (
-        given["dim"] != 0
-        or len(read) < 2
-        or operation(source) == "stack"
-        or not isinstance(given["index"], int)
-    ):
-        return _drop_axes(node, read)
-    return layout.sample(source, given["index"], read)
+    from_batch = given["dim"] == 0 and len(read) >= 2 and operation(source) != "stack"
+    if from_batch and isinstance(given["index"], int):
+        return layout.sample(source, given["index"], read)
+    return _drop_axes(node, read)
 
 
 def _part(node: Node, read: Read) -> Call:

@@ -1,4 +1,4 @@
-"""Which indices a selection has produced."""
+"""Finds the indices and masks that come from a selection, such as a top-k, a sort or a threshold."""
 
 import torch
 from torch.fx import Node
@@ -15,7 +15,7 @@ _LOGIC |= {"logical_and", "logical_or", "logical_not", "any", "all"}
 _MOVES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "expand_as", "repeat"}
 _MOVES |= {"permute", "transpose", "t", "mT", "slice", "narrow", "select", "unbind", "split", "getitem"}
 _MOVES |= {"view_as", "cat", "stack", "clone", "contiguous", "detach", "alias", "to", "type_as", "_to_copy"}
-# What splits a flat index into coordinates, joins those again, or keeps padding in range.
+# Arithmetic that splits a flat index into coordinates, joins them again, or keeps padding indices in range.
 _ARITHMETIC = {"floor_divide", "div", "floor", "trunc", "remainder", "fmod", "mul", "add", "sub"}
 _ARITHMETIC |= {"clamp", "clamp_min", "clamp_max", "where", "masked_fill"}
 
@@ -24,9 +24,9 @@ class Selections:
     """Follows each selection's indices, and each threshold's mask, forward through the graph."""
 
     def __init__(self, nodes: list[Node], inputs: list[Node]) -> None:
-        self.origin: dict[Node, Node] = {}  # The selection that a proved index comes from.
-        self._broken: dict[Node, Node] = {}  # The operation at which another index left its selection.
-        self._varying = set(inputs)  # Whatever depends on the inputs' values.
+        self.origin: dict[Node, Node] = {}  # Maps an index to the selection that it comes from.
+        self._broken: dict[Node, Node] = {}  # Maps an altered index to the operation that altered it.
+        self._varying = set(inputs)  # The nodes that depend on the inputs' values.
         for node in nodes:
             sources = operands(node)
             if self._varying.intersection(sources):
@@ -44,7 +44,10 @@ class Selections:
                 self._broken[node] = node
 
     def fault(self, indices: list[Node]) -> str | None:
-        """Why a gather's indices are not a selection's, if so. Some may be fixed, as samples are."""
+        """Explain why a gather's indices do not come from a selection, or return None if they do.
+
+        Some of them may be independent of the inputs' values, as a batch index from `arange` is.
+        """
         unproved = [index for index in indices if index not in self.origin]
         for index in unproved:
             if index in self._broken:
@@ -54,13 +57,14 @@ class Selections:
         return None
 
     def _carries(self, node: Node) -> bool:
+        """Whether the node's result still counts as a selection's index, given that an operand does."""
         name, sources = operation(node), operands(node)
         if name in GATHERS:
             return sources[0] in self.origin
         if name in _LOGIC:
             return example(node).dtype == torch.bool
         if name in ("add", "sub") and isinstance(node.args[1], int | float) and node.args[1]:
-            return False  # A neighbour of the selected row.
+            return False  # Adding a constant gives a neighbour of the selected row.
         condition = arguments(node).get("condition") or arguments(node).get("mask")
         sources = [source for source in sources if source is not condition]
         return (

@@ -1,4 +1,4 @@
-"""A module as a graph of ATen operators, and the inputs for which that graph is the module."""
+"""Exports a module as a graph of ATen operators, with a guard that says for which inputs it is valid."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from flashbev_det.selective.nodes import Refusal, example, is_tensor, operation
 @dataclass(frozen=True)
 class Trace:
     module: GraphModule
-    inputs: list[Node]  # One for each leaf of the arguments.
+    inputs: list[Node]  # One for each of the flattened arguments.
     state: dict[Node, str]  # The path of each parameter and buffer.
     constants: dict[Node, Tensor]
     outputs: TreeSpec
@@ -30,8 +30,8 @@ class Trace:
 
 
 def trace(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
-    """Every size that the module does not fix stays symbolic. Raises `Refusal` if it cannot be exported."""
-    # Export would merge two arguments that are one object.
+    """Export the module with every size that it does not fix left symbolic. Raise `Refusal` on failure."""
+    # Detaching makes new objects. Export would otherwise merge two arguments that are the same tensor.
     args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
     shapes = ShapesCollection()
     for leaf in tree_leaves((args, kwargs)):
@@ -65,7 +65,7 @@ def trace(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> T
 
 
 def drop_unused(graph: Graph) -> None:
-    """Of ATen's operators only: any other may have an effect that its schema does not show."""
+    """Remove unused ATen operators. Others stay, as they may have effects that their schemas do not show."""
     graph.eliminate_dead_code(
         lambda node: (
             node.is_impure()
@@ -75,7 +75,10 @@ def drop_unused(graph: Graph) -> None:
 
 
 def _guard(inputs: list[Node]) -> Callable[[Sequence[Tensor]], bool]:
-    """All that tracing assumed. Export's own check leaves out strides, and that no size is 0 or 1."""
+    """Build a check that new inputs satisfy everything that tracing assumed.
+
+    Export's own check is not enough: it omits strides, and the assumption that no symbolic size is 0 or 1.
+    """
     fakes = [example(node) for node in inputs if is_tensor(node)]
     mode = detect_fake_mode(fakes)
     if mode is None or mode.shape_env is None:
