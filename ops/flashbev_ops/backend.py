@@ -1,4 +1,4 @@
-"""Which implementation of an op runs, and the small helpers that every op needs."""
+"""Chooses which implementation of an op runs, and holds the small helpers that every op needs."""
 
 import importlib.util
 import os
@@ -7,9 +7,10 @@ from typing import Literal
 
 import torch
 
-Backend = Literal["fused", "tensorized"]
+Backend = Literal["fused", "tensorized"]  # "tensorized" is the plain PyTorch implementation.
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
+FLOAT_DTYPES = torch.float32, torch.float16, torch.bfloat16, torch.float64
 
 
 def uses_kernels(backend: str, device: torch.device) -> bool:
@@ -32,9 +33,9 @@ def as_share(name: str, value: object) -> float:
 
 
 def power_of_two(size: int, limit: int | None = None) -> int:
-    """The least power of two that holds `size`, or `limit` if that is smaller: a kernel's block size."""
+    """Choose a kernel's block size: `size` rounded up to a power of two, or `limit` if that is smaller."""
     block = 1
-    while block < size and block != limit:  # Comparisons, unlike bit tricks, also take symbolic sizes.
+    while block < size and block != limit:  # Comparisons, unlike bit tricks, work on symbolic sizes.
         block *= 2
     return block
 

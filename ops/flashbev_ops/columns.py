@@ -1,6 +1,6 @@
-"""Runs of consecutive columns, such as class groups, as one integer that a kernel is compiled with.
+"""Encodes runs of consecutive columns, such as class groups, as one compile-time integer for a kernel.
 
-A table of them on the device would need a copy from the host, which a CUDA graph cannot hold.
+A lookup table on the device would need a copy from the host, which a CUDA graph cannot capture.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ MAX_COLUMNS = 62
 
 
 def pack_runs(sizes: Sequence[int]) -> int:
-    """A bit at each run's last column."""
+    """Encode the runs' lengths as a bit mask, with a bit set at each run's last column."""
     if min(sizes) < 1 or sum(sizes) > MAX_COLUMNS:
         raise ValueError(
             f"each run needs a column, and all together at most {MAX_COLUMNS}, not {tuple(sizes)}"
@@ -23,7 +23,7 @@ def pack_runs(sizes: Sequence[int]) -> int:
 
 @triton.jit
 def run_bounds(RUNS: tl.constexpr, COLUMNS: tl.constexpr, run: tl.tensor) -> tl.tuple:
-    """The first column of `run`, and the one after its last."""
+    """Return the first column of run number `run`, and the column after its last."""
     start, stop, runs_before = run * 0, run * 0, 0
     for column in tl.static_range(COLUMNS):
         start += (runs_before < run).to(tl.int32)

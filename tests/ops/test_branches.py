@@ -77,19 +77,19 @@ def test_training_uses_the_batchs_statistics():
 
 
 @pytest.mark.parametrize("backend", ["fused", "tensorized"])
-def test_listed_rows_equal_all_rows(kernel_device, backend):
+def test_selected_rows_equal_all_rows(kernel_device, backend):
     branches, rows = random_branches(128, kernel_device), torch.randn(2, 140, 128, device=kernel_device)
     rows[0, 0] = torch.nan
-    listed = torch.randint(-1, 140, (2, 2, 200), device=kernel_device).int()
-    listed[0, 0, 0], listed[1, 0, 20:], listed[1, 1] = 0, -1, -1
+    selected = torch.randint(-1, 140, (2, 2, 200), device=kernel_device).int()
+    selected[0, 0, 0], selected[1, 0, 20:], selected[1, 1] = 0, -1, -1
     everywhere = branches.infer(rows, None, backend)
     assert everywhere[0, :, 0].isnan().all()
-    want = everywhere.take_along_dim(listed.clamp(min=0).long()[..., None], 2).where(
-        listed[..., None] >= 0, 0.0
+    want = everywhere.take_along_dim(selected.clamp(min=0).long()[..., None], 2).where(
+        selected[..., None] >= 0, 0.0
     )
     # Bit for bit in the kernel. The interpreter's products, like PyTorch's, come from a BLAS.
     exact = {"atol": 0, "rtol": 0} if (backend, kernel_device.type) == ("fused", "cuda") else {}
-    torch.testing.assert_close(branches.infer(rows, listed, backend), want, equal_nan=True, **exact)
+    torch.testing.assert_close(branches.infer(rows, selected, backend), want, equal_nan=True, **exact)
 
 
 def test_the_kernel_follows_every_change_of_the_weights(kernel_device):

@@ -7,14 +7,14 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from flashbev_ops.attention import tensorized
-from flashbev_ops.backend import HAS_TRITON, Backend, uses_kernels
+from flashbev_ops.backend import FLOAT_DTYPES, HAS_TRITON, Backend, uses_kernels
 from flashbev_ops.view import MAX_CAMERAS, check_geometry
 
 if HAS_TRITON:
     from flashbev_ops.attention import fused
 
-MAX_LEVELS, MAX_SIDE = 5, 4095  # The kernels keep all levels' heights in one word, and their widths.
-MAX_CHANNELS, MAX_POINTS = 256, 128  # Of a head, and of a head on one level.
+MAX_LEVELS, MAX_SIDE = 5, 4095  # The kernels pack all heights, or all widths, into one 64-bit integer.
+MAX_CHANNELS, MAX_POINTS = 256, 128  # Channels per head, and sampling points per head and level.
 
 
 def spatial_cross_attention(
@@ -26,7 +26,7 @@ def spatial_cross_attention(
     projections: Tensor,
     backend: Backend = "fused",
 ) -> Tensor:
-    """For each query and head, a weighted sum of samples near its anchors, averaged over the cameras.
+    """For each query and head, take a weighted sum of samples near its anchors, and average over cameras.
 
     A camera counts for a query if any of its anchors has a depth over 1e-5 and lies strictly within the
     image. Then point p of level l is read at `(u * W, v * H) - 0.5 + offset` of anchor `p % A`, whether
@@ -34,12 +34,12 @@ def spatial_cross_attention(
     outside. Geometry and sums are at least float32, whatever the dtypes, autocast and TF32 say.
 
     Args:
-        value: (B, N, S, M, D) for N cameras and M heads. S runs through each level in turn, row by row.
-            float32, float16 or bfloat16, or float64 outside the kernels; so are the next two tensors.
+        value: (B, N, S, M, D) for N cameras and M heads. S holds each level's flattened pixels in turn.
+            Like `offsets` and `logits`, it is float32, float16 or bfloat16, or float64 outside the kernels.
         shapes: Each of the L levels' (H, W).
         offsets: (B, Q, M, L, P, 2), x first, in pixels of their level.
         logits: (B, Q, M, L, P). The weights are their softmax over L and P together.
-        anchors: (Q, A, 3): each query's points in space. They receive no gradient.
+        anchors: (Q, A, 3): each query's 3D reference points. They receive no gradient.
         projections: (B, N, 3, 4), from the anchors' frame to (u, v, 1) * depth, where u and v run from 0
             to 1 between the image's edges. They receive no gradient. A NaN matrix sees nothing.
         backend: "fused", or "tensorized" for the plain PyTorch form of the same sum.
@@ -87,12 +87,7 @@ def _check_tensors(
 ) -> None:
     learned = {"value": value, "offsets": offsets, "logits": logits}
     for name, tensor in {**learned, "anchors": anchors, "projections": projections}.items():
-        if not isinstance(tensor, Tensor) or tensor.dtype not in (
-            torch.float32,
-            torch.float16,
-            torch.bfloat16,
-            torch.float64,
-        ):
+        if not isinstance(tensor, Tensor) or tensor.dtype not in FLOAT_DTYPES:
             raise TypeError(f"{name} must be a tensor of float32, float16, bfloat16 or float64")
         if tensor.device != value.device:
             raise ValueError(f"{name} is on {tensor.device} but value is on {value.device}")

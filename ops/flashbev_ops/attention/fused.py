@@ -33,7 +33,10 @@ def cross_attention(
 
 @triton_op("flashbev::cross_attention_backward", mutates_args=())
 def gradients(tensors: list[Tensor], heights: list[int], widths: list[int]) -> tuple[Tensor, Tensor, Tensor]:
-    """For the operator's five inputs, its result and that result's gradient."""
+    """Return the gradients of `value`, `offsets` and `logits`.
+
+    `tensors` holds the forward operator's five inputs, then its output, then the output's gradient.
+    """
     tensors = [tensor.contiguous() for tensor in tensors]
     value, offsets, logits, anchors = tensors[:4]
     grads = torch.zeros_like(value, dtype=torch.float32), torch.empty_like(offsets), torch.empty_like(logits)
@@ -66,12 +69,11 @@ cross_attention.register_autograd(_backward, setup_context=_setup_context)
 def _launch(
     value: Tensor, logits: Tensor, anchors: Tensor, heights: list[int], widths: list[int]
 ) -> tuple[int, dict[str, Any]]:
-    """How many programs there are, and the compile-time arguments that both kernels take."""
-    sizes = dict(
-        zip("NSMDLPA", map(int, (*value.shape[1:], *logits.shape[3:], anchors.shape[1])), strict=True)
-    )
+    """Return the number of Triton programs, and the compile-time arguments that both kernels take."""
+    lengths = *value.shape[1:], *logits.shape[3:], anchors.shape[1]
+    sizes = dict(zip("NSMDLPA", map(int, lengths), strict=True))
     block_d = max(power_of_two(sizes["D"]), 8)
-    turns = min(block_d // 4, 32)  # A thread loads four channels.
+    turns = min(block_d // 4, 32)  # The threads per query, each of which loads four channels.
     block_q = 32 * _WARPS // turns
     return logits.shape[0] * blocks(logits.shape[1], block_q) * sizes["M"], {
         **sizes,

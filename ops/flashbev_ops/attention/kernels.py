@@ -1,8 +1,9 @@
 """Triton kernels of spatial cross-attention.
 
-A program takes one head of a run of queries, which are neighbours in space and so read nearby pixels.
-A tile has a row for each query; what belongs to a whole row is a column (BLOCK_Q, 1). The TURNS threads
-that share a row first work out one point's geometry each, then pass it round while they take those in turn.
+A program handles one head of a block of consecutive queries, which are close in space and so read nearby
+pixels. A tile has one row per query, and per-query values have the shape (BLOCK_Q, 1). TURNS threads share a
+row. Each computes the geometry of one sampling point, and then all sample those points in turn, passing the
+geometry by warp shuffles. A tap is one of the four pixels of a bilinear sample.
 """
 
 import triton
@@ -17,7 +18,7 @@ MIN_DEPTH = tl.constexpr(tensorized.MIN_DEPTH)
 
 @triton.jit
 def _locate(Q: tl.tensor, M: tl.constexpr, BLOCK_Q: tl.constexpr) -> tl.tuple:
-    """This program's sample and head; and its queries, whether each is real, and their rows of (B, Q, M)."""
+    """Return this program's sample and head, its queries, their validity mask, and offsets into (B, Q, M)."""
     program, runs = tl.program_id(0), tl.cdiv(Q, BLOCK_Q)
     head, run, sample = program % M, program // M % runs, (program // M // runs).to(tl.int64)
     query = run * BLOCK_Q + tl.arange(0, BLOCK_Q)[:, None]
@@ -42,7 +43,7 @@ def _project(matrix: tl.tuple, anchor: tl.tuple) -> tl.tuple:
 def _cameras(
     matrices: tl.tensor, anchors: tl.tensor, N: tl.constexpr, A: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tuple:
-    """A word with a bit for each camera that counts, for each query and for any; and each query's count."""
+    """Return a bit mask of the cameras that see each query, the masks' union, and each query's count."""
     camera = tl.arange(0, BLOCK_N)[None, :]
     matrix = load_matrix(matrices, tl.minimum(camera, N - 1))
     hit = tl.full((anchors.shape[0], BLOCK_N), 0, tl.int32)
@@ -57,7 +58,7 @@ def _cameras(
 
 @triton.jit
 def _softmax_terms(logits: tl.tensor, COUNT: tl.constexpr, BLOCK_L: tl.constexpr) -> tl.tuple:
-    """Each row's largest logit, and the sum of exp(logit - largest)."""
+    """Return each query's largest logit, and its sum of exp(logit - largest)."""
     place = tl.arange(0, BLOCK_L)[None, :]
     row = tl.load(logits + place, place < COUNT, other=-float("inf")).to(tl.float32)
     top = tl.max(row, 1)[:, None]
@@ -66,9 +67,10 @@ def _softmax_terms(logits: tl.tensor, COUNT: tl.constexpr, BLOCK_L: tl.constexpr
 
 @triton.jit
 def _along_rows(index: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
-    """`index * STRIDE`, with a row in neighbouring threads, which keeps `pick` out of shared memory.
+    """Return `index * STRIDE`, laid out with a row in adjacent threads so that `pick` avoids shared memory.
 
-    The claim of contiguity is safe, because each thread has a single element and so merges no accesses.
+    The contiguity hint is safe, because each thread holds a single element and so cannot vectorise its
+    accesses.
     """
     return tl.max_contiguous(index * STRIDE, [1, 2])
 
@@ -77,7 +79,7 @@ def _along_rows(index: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
 def _level(
     place: tl.tensor, L: tl.constexpr, P: tl.constexpr, HEIGHTS: tl.constexpr, WIDTHS: tl.constexpr
 ) -> tl.tuple:
-    """The first pixel, height and width of each place in (L, P). HEIGHTS and WIDTHS have 12 bits a level."""
+    """Return the first pixel, H and W of the level of each index into (L, P). A size is packed in 12 bits."""
     first, H, W = place * 0, place * 0, place * 0
     for level in tl.static_range(L):
         reached = place >= level * P
@@ -91,11 +93,14 @@ def _level(
 def _window(
     matrix: tl.tuple, anchor: tl.tuple, shift: tl.tuple, level: tl.tuple, counts: tl.tensor
 ) -> tl.tuple:
-    """The upper left tap's pixel * 16 plus a bit for each tap that exists, and the way right and down."""
+    """Locate a bilinear sample, and return its window and its fractional position in x and y.
+
+    A window is the top-left tap's pixel index * 16, plus one bit for each tap that is inside the map.
+    """
     first, H, W = level
     u, v, _ = _project(matrix, anchor)
     x, y = tl.fma(u, W.to(tl.float32), shift[0] - 0.5), tl.fma(v, H.to(tl.float32), shift[1] - 0.5)
-    # An anchor behind its camera lies beyond any integer. NaN fails every comparison.
+    # An anchor behind the camera would overflow an integer. A NaN fails every comparison and is masked too.
     near = counts & (x >= -1) & (x < W) & (y >= -1) & (y < H)
     x, y = tl.where(near, x, 0.0), tl.where(near, y, 0.0)
     left, top = tl.floor(x), tl.floor(y)
@@ -107,13 +112,14 @@ def _window(
 
 @triton.jit
 def _shares(right: tl.tensor, down: tl.tensor, weight: tl.tensor) -> tl.tuple:
+    """Split `weight` among the four taps: top left, top right, bottom left and bottom right."""
     upper, lower = weight * (1 - down), weight * down
     return upper * (1 - right), upper * right, lower * (1 - right), lower * right
 
 
 @triton.jit
 def _taps(window: tl.tensor, W: tl.tensor, lane: tl.tensor, M: tl.constexpr, D: tl.constexpr) -> tl.tuple:
-    """Where in a camera's values the four taps are, and which elements of them exist."""
+    """Return the four taps' offsets into one camera's values, and their load masks."""
     upper, real = (window >> 4) * (M * D) + lane, lane < D
     lower = upper + W * (M * D)
     exists = (
@@ -153,12 +159,12 @@ def attend_kernel(
         plane = value + ((sample * N + camera) * S * M + head) * D
         for start in range(0, L * P, TURNS):
             place = start + turns
-            pair, listed = offsets + _along_rows(place, 2), place < L * P
-            shift = tl.load(pair, listed, 0.0).to(tl.float32), tl.load(pair + 1, listed, 0.0).to(tl.float32)
-            weight = tl.exp(tl.load(logits + place, listed, 0.0).to(tl.float32) - top)
+            pair, valid = offsets + _along_rows(place, 2), place < L * P
+            shift = tl.load(pair, valid, 0.0).to(tl.float32), tl.load(pair + 1, valid, 0.0).to(tl.float32)
+            weight = tl.exp(tl.load(logits + place, valid, 0.0).to(tl.float32) - top)
             anchor = _load_anchor(anchors + _along_rows(place % P % A, 3))
             level = _level(place, L, P, HEIGHTS, WIDTHS)
-            counts = ((own >> camera) & 1 != 0) & listed
+            counts = ((own >> camera) & 1 != 0) & valid
             window, right, down = _window(load_matrix(matrices, camera), anchor, shift, level, counts)
             shares, W = _shares(right, down, weight), level[2].broadcast_to(BLOCK_Q, TURNS)
             for turn in tl.static_range(TURNS):
@@ -182,9 +188,10 @@ def attend_backward_kernel(
     BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_L: tl.constexpr,
     TURNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The cameras are the inner loop here, so that a point's own gradients are stored once.
+    """The loop over cameras is the inner one here, so that each sampling point's gradients are stored once.
 
-    No helper loads the offsets: torch.compile would take whatever leads through one to an address as written.
+    The offsets are loaded inline: torch.compile treats a tensor as mutated if it leads to a store's address
+    through a helper function.
     """
     sample, head, query, real, row = _locate(Q, M, BLOCK_Q)
     matrices, anchors = projections + sample * (N * 12), anchors + query * (A * 3)
@@ -193,18 +200,18 @@ def attend_backward_kernel(
     top, mass = _softmax_terms(logits, L * P, BLOCK_L)
     lane, turns = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, TURNS)[None, :]
     wanted = tl.load(grad + row * D + lane, lane < D, 0.0).to(tl.float32)
-    # The softmax's gradient needs the weighted mean of the points' slopes, which the result already holds.
+    # The softmax's backward needs the weighted mean of the weights' gradients, which equals dot(grad, out).
     mean = tl.sum(wanted * tl.load(out + row * D + lane, lane < D, 0.0).to(tl.float32), 1)[:, None]
     wanted /= tl.maximum(count, 1)
 
     for start in range(0, L * P, TURNS):
         place = start + turns
-        pair, listed = offsets + _along_rows(place, 2), place < L * P
-        shift = tl.load(pair, listed, 0.0).to(tl.float32), tl.load(pair + 1, listed, 0.0).to(tl.float32)
-        weight = tl.exp(tl.load(logits + place, listed, 0.0).to(tl.float32) - top)
+        pair, valid = offsets + _along_rows(place, 2), place < L * P
+        shift = tl.load(pair, valid, 0.0).to(tl.float32), tl.load(pair + 1, valid, 0.0).to(tl.float32)
+        weight = tl.exp(tl.load(logits + place, valid, 0.0).to(tl.float32) - top)
         anchor = _load_anchor(anchors + _along_rows(place % P % A, 3))
         level = _level(place, L, P, HEIGHTS, WIDTHS)
-        weight, W, used = weight / mass, level[2].broadcast_to(BLOCK_Q, TURNS), real & listed
+        weight, W, used = weight / mass, level[2].broadcast_to(BLOCK_Q, TURNS), real & valid
         zeros = tl.zeros((BLOCK_Q, TURNS), tl.float32)
         by_weight, by_x, by_y, cameras = zeros, zeros, zeros, any_cameras
         while cameras != 0:
@@ -213,7 +220,7 @@ def attend_backward_kernel(
             plane, counts = ((sample * N + camera) * S * M + head) * D, used & ((own >> camera) & 1 != 0)
             window, right, down = _window(load_matrix(matrices, camera), anchor, shift, level, counts)
             shares = _shares(right, down, weight)
-            slopes = zeros, zeros, zeros, zeros  # The loss's, along each tap's values.
+            slopes = zeros, zeros, zeros, zeros  # For each tap, dot(grad, the tap's values).
             for turn in range(TURNS):
                 taps, exists = _taps(pick(window, turn), pick(W, turn), lane, M, D)
                 found: tl.tuple = ()
@@ -221,7 +228,7 @@ def attend_backward_kernel(
                     values = tl.load(value + plane + taps[tap], exists[tap], 0.0).to(tl.float32)
                     found += (tl.where(turns == turn, tl.sum(wanted * values, 1)[:, None], slopes[tap]),)
                 slopes = found[0], found[1], found[2], found[3]
-            for turn in range(TURNS):  # In the loop above, the addresses would go through shared memory.
+            for turn in range(TURNS):  # A separate loop keeps the addresses out of shared memory.
                 taps, exists = _taps(pick(window, turn), pick(W, turn), lane, M, D)
                 for tap in tl.static_range(4):
                     added = pick(shares[tap], turn) * wanted

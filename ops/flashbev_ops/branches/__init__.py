@@ -1,4 +1,4 @@
-"""Many two-layer pointwise branches at once, on all rows or on listed ones."""
+"""Evaluates many two-layer pointwise branches of a head at once, on all cells or only on selected ones."""
 
 from collections.abc import Sequence
 
@@ -15,24 +15,23 @@ __all__ = ["BranchWeights", "pointwise_branches"]
 
 
 def pointwise_branches(
-    rows: Tensor, weights: BranchWeights, widths: Sequence[int], listed: Tensor | None, backend: Backend
+    rows: Tensor, weights: BranchWeights, widths: Sequence[int], selected: Tensor | None, backend: Backend
 ) -> Tensor:
-    """Evaluate the branches with the norm's running statistics, without a gradient.
+    """Evaluate the branches with batch norm's running statistics, without a gradient.
 
-    The kernel folds the norm in as it runs, so there is no copy of the weights to go stale. It has
-    float32 accuracy (three-pass TF32), and gives a row the same bits whether it is listed or not.
+    The kernel folds batch norm in as it runs, so there is no copy of the weights to go stale. It has float32
+    accuracy (three-pass TF32), and a cell's result is bit-identical with and without `selected`.
 
     Args:
-        rows: (B, R, C).
-        weights: Of G groups.
-        widths: The outputs of each of a group's branches; O in all.
-        listed: (B, G, K) int32: the rows that each group is wanted at, or -1. None for all rows.
-        backend: "fused" or "tensorized".
+        rows: (B, R, C), the feature vectors of R cells.
+        weights: The weights of G groups of branches.
+        widths: The number of outputs of each branch in a group. They add up to O.
+        selected: (B, G, K) int32 indices of the cells to evaluate for each group, padded with -1; or None.
 
     Returns:
-        (B, G, K, O) float32, zero at -1; or (B, G, R, O) for all rows.
+        (B, G, K, O) float32, zero where the index is -1; or (B, G, R, O) for all cells if `selected` is None.
     """
     rows, weights = rows.detach(), BranchWeights(*[tensor.detach() for tensor in weights])
     if uses_kernels(backend, rows.device):
-        return fused.pointwise_branches(rows, list(weights), list(widths), listed)
-    return tensorized.pointwise_branches(rows, weights, widths, listed).float()
+        return fused.pointwise_branches(rows, list(weights), list(widths), selected)
+    return tensorized.pointwise_branches(rows, weights, widths, selected).float()

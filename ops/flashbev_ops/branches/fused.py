@@ -1,4 +1,4 @@
-"""The branch kernel as an operator."""
+"""Registers the pointwise branch kernel as a PyTorch operator."""
 
 import torch
 from torch import Tensor
@@ -14,17 +14,17 @@ _BLOCK_ROWS = 64
 
 @triton_op("flashbev::pointwise_branches", mutates_args=())
 def pointwise_branches(
-    rows: Tensor, weights: list[Tensor], widths: list[int], listed: Tensor | None
+    rows: Tensor, weights: list[Tensor], widths: list[int], selected: Tensor | None
 ) -> Tensor:
     """See `flashbev_ops.branches.pointwise_branches`."""
     batch, count, channels = rows.shape
     groups, outputs, size = BranchWeights(*weights).output.shape
-    wanted = count if listed is None else listed.shape[2]
+    wanted = count if selected is None else selected.shape[2]
     out = rows.new_empty(batch, groups, wanted, outputs, dtype=torch.float32)
     with torch.cuda.device_of(out):
         wrap_triton(branch_kernel)[(batch * blocks(wanted, _BLOCK_ROWS) * groups * len(widths),)](
             rows.contiguous(),
-            rows if listed is None else listed.contiguous(),
+            rows if selected is None else selected.contiguous(),
             *[tensor.contiguous() for tensor in weights],
             out,
             count,
@@ -36,7 +36,7 @@ def pointwise_branches(
             BRANCHES=len(widths),
             WIDTHS=pack_runs(widths),
             OUTPUTS=int(outputs),
-            LISTED=listed is not None,
+            SELECTED=selected is not None,
             BLOCK_R=_BLOCK_ROWS,
             BLOCK_C=16,
             BLOCK_H=max(16, power_of_two(size)),

@@ -1,4 +1,4 @@
-"""The Triton kernel of packed pointwise branches."""
+"""The Triton kernel that evaluates all of a head's pointwise branches in one launch."""
 
 import triton
 import triton.language as tl
@@ -8,14 +8,14 @@ from flashbev_ops.columns import run_bounds
 
 @triton.jit
 def _split(value: tl.tensor) -> tl.tuple:
-    """The nearest TF32 number, and what it leaves."""
+    """Split a float32 value into the nearest TF32 number and the remainder."""
     high = ((value.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
     return high, value - high
 
 
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """Three-pass TF32 into one accumulator. Triton's own "tf32x3" keeps two, and is a quarter slower."""
+    """Multiply in three TF32 passes with one accumulator. Triton's "tf32x3" keeps two, and is 25% slower."""
     a_high, a_low = _split(a)
     b_high, b_low = _split(b)
     total = tl.dot(a_low, b_high, total, input_precision="tf32")
@@ -26,28 +26,28 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 @triton.jit
 def branch_kernel(
     rows: tl.tensor,  # (B, R, C)
-    listed: tl.tensor,  # (B, G, K), if LISTED; else K is R
+    selected: tl.tensor,  # (B, G, K), if SELECTED; else K is R
     hidden: tl.tensor, scale: tl.tensor, shift: tl.tensor, mean: tl.tensor, variance: tl.tensor,
     output: tl.tensor, bias: tl.tensor,  # the fields of BranchWeights
     out: tl.tensor,  # (B, G, K, OUTPUTS)
     R: tl.tensor, K: tl.tensor,
     C: tl.constexpr, H: tl.constexpr, G: tl.constexpr, EPS: tl.constexpr,
-    BRANCHES: tl.constexpr, WIDTHS: tl.constexpr, OUTPUTS: tl.constexpr, LISTED: tl.constexpr,
+    BRANCHES: tl.constexpr, WIDTHS: tl.constexpr, OUTPUTS: tl.constexpr, SELECTED: tl.constexpr,
     BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_H: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes a block of rows through one branch; the hidden values stay in its registers."""
+    """A program runs one branch on a block of cells, and keeps the hidden activations in registers."""
     branch, rest = tl.program_id(0) % (G * BRANCHES), tl.program_id(0) // (G * BRANCHES)
     group, sample = branch // BRANCHES, (rest // tl.cdiv(K, BLOCK_R)).to(tl.int64)
     rank = rest % tl.cdiv(K, BLOCK_R) * BLOCK_R + tl.arange(0, BLOCK_R)
     place = (sample * G + group) * K + rank
-    row = tl.load(listed + place, rank < K, -1) if LISTED else rank
+    row = tl.load(selected + place, rank < K, -1) if SELECTED else rank
     used = (row >= 0) & (row < R)
     start, stop = run_bounds(WIDTHS, OUTPUTS, branch % BRANCHES)
 
     unit = tl.arange(0, BLOCK_H)
     values = tl.zeros((BLOCK_R, BLOCK_H), tl.float32)
-    # Most of a list is usually padding.
-    channels = tl.where(tl.max(used.to(tl.int32)) > 0, C, 0) if LISTED else C
+    # Most of `selected` is usually padding, so skip the product for a block that holds nothing else.
+    channels = tl.where(tl.max(used.to(tl.int32)) > 0, C, 0) if SELECTED else C
     for first in range(0, channels, BLOCK_C):
         channel = first + tl.arange(0, BLOCK_C)
         inputs = tl.load(rows + (sample * R + row[:, None]) * C + channel, used[:, None] & (channel < C), 0.0)

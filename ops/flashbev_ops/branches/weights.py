@@ -1,17 +1,17 @@
-"""The weights of packed pointwise branches."""
+"""The weights of a head's branches, packed into one tensor per kind of parameter."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
-EPS = 1e-5  # The batch norm's.
+EPS = 1e-5  # Batch norm's epsilon.
 
 
 class BranchWeights(NamedTuple):
     """G groups of n branches. A branch is linear (C to H), batch norm, ReLU, and linear (H to its width)."""
 
     hidden: Tensor  # (G, n * H, C)
-    scale: Tensor  # (G * n * H,), like the norm's other three
+    scale: Tensor  # (G * n * H,), as are batch norm's shift, mean and variance
     shift: Tensor
     mean: Tensor
     variance: Tensor

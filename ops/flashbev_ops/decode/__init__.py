@@ -1,4 +1,4 @@
-"""From a centre head's regression codes to boxes."""
+"""Decodes the regression outputs of a centre-based head into boxes."""
 
 from torch import Tensor
 
@@ -18,21 +18,20 @@ def decode_boxes(
     reach: tuple[float, float, float],
     backend: Backend,
 ) -> tuple[Tensor, Tensor]:
-    """Turn the candidates' regression codes into boxes.
+    """Decode the regression outputs of K candidates in each of G groups into boxes in the grid's frame.
 
     Args:
         codes: (B, G, K, 10) float32: x and y from the cell's low corner, in cells; z; the logarithms
             of length, width and height; cos and sin of the yaw; vx and vy.
-        rows: (B, G, K) int32: each candidate's row, or -1 for none.
-        cells: (B, R, 2): each row's cell along x and y.
+        rows: (B, G, K) int32: each candidate's index into `cells`, or -1 for an unused slot.
+        cells: (B, R, 2): the integer x and y coordinates of each cell.
         origin: The low corner of cell (0, 0), in metres.
         cell: A cell's size, in metres.
-        reach: The largest |x|, |y| and |z| of a box that counts.
-        backend: "fused" or "tensorized".
+        reach: The largest |x|, |y| and |z| of a valid box's centre, in metres.
 
     Returns:
-        Boxes (B, G, K, 9) and whether each counts (B, G, K): a candidate, finite, of a positive size
-        and within reach. The others are zero.
+        Boxes (B, G, K, 9) and a validity mask (B, G, K). A box is valid if its slot is used, its values are
+        finite, its size is positive and its centre is within `reach`. Invalid boxes are zero.
     """
     form = fused if uses_kernels(backend, codes.device) else tensorized
     return form.decode_boxes(codes, rows, cells, [*origin, *cell], [*reach])

@@ -1,4 +1,4 @@
-"""The decoding kernel as an operator."""
+"""Registers the box decoding kernel as a PyTorch operator."""
 
 import torch
 from torch import Tensor
@@ -16,17 +16,9 @@ def decode_boxes(
     batch, groups, k = rows.shape
     boxes = codes.new_empty(batch, groups, k, 9)
     valid = torch.empty_like(rows, dtype=torch.bool, memory_format=torch.contiguous_format)
+    inputs = [tensor.contiguous() for tensor in (codes, rows, cells)]
     with torch.cuda.device_of(boxes):
         wrap_triton(decode_kernel)[(batch, groups, blocks(k, 128))](
-            codes.contiguous(),
-            rows.contiguous(),
-            cells.contiguous(),
-            boxes,
-            valid,
-            cells.shape[1],
-            k,
-            *frame,
-            *reach,
-            BLOCK=128,
+            *inputs, boxes, valid, cells.shape[1], k, *frame, *reach, BLOCK=128
         )
     return boxes, valid

@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def _atan2(y: tl.tensor, x: tl.tensor) -> tl.tensor:
-    """Triton has none outside libdevice, which its interpreter cannot run. Right to 3e-7."""
+    """Compute atan2 to within 3e-7. Triton has it only in libdevice, which its interpreter cannot run."""
     small, large = tl.minimum(tl.abs(x), tl.abs(y)), tl.maximum(tl.abs(x), tl.abs(y))
     tangent = small / tl.where(large == 0, 1.0, large)
     # Halving the angle twice leaves a tangent under 0.2, where five terms of the series are enough.
@@ -36,7 +36,7 @@ def decode_kernel(
     REACH_X: tl.constexpr, REACH_Y: tl.constexpr, REACH_Z: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (sample, group, block of candidates)."""
+    """The launch grid is (sample, group, block of candidates)."""
     sample = tl.program_id(0).to(tl.int64)
     rank = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     place = (sample * tl.num_programs(1) + tl.program_id(1)) * K + rank

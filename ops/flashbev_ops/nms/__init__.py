@@ -9,7 +9,7 @@ from flashbev_ops.nms import tensorized
 if HAS_TRITON:
     from flashbev_ops.nms import fused
 
-MAX_BOXES = 32_768  # Their overlap bits take 128 MiB.
+MAX_BOXES = 32_768  # The pairwise overlap bit mask of this many boxes takes 128 MiB.
 
 
 def rotated_iou(a: Tensor, b: Tensor, backend: Backend = "fused") -> Tensor:
@@ -32,7 +32,7 @@ def rotated_iou(a: Tensor, b: Tensor, backend: Backend = "fused") -> Tensor:
 
 
 def rotated_nms(boxes: Tensor, scores: Tensor, threshold: float, backend: Backend = "fused") -> Tensor:
-    """Greedy suppression: by falling score, a kept box removes those whose IoU with it exceeds `threshold`.
+    """Greedy NMS: in order of score, each kept box removes those whose IoU with it exceeds `threshold`.
 
     Args:
         boxes: (M, 5), as for `rotated_iou`.
@@ -67,26 +67,29 @@ def keep_best(
     limit: int,
     backend: Backend,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Greedy suppression within each of S ranked sets of detections, with static shapes.
+    """Run greedy NMS within each of S sets of detections that are sorted by score, with static shapes.
 
     Args:
         boxes: (S, K, 9) float32 of x, y, z, length, width, height, yaw, vx, vy, best first.
-        valid: (S, K) bool; the others take no part.
+        valid: (S, K) bool. Boxes that are not valid are ignored.
         scores: (S, K).
         labels: (S, K).
         threshold: The IoU above which the later box of a pair is removed.
-        limit: How many survivors to keep in a set.
-        backend: "fused" or "tensorized".
+        limit: The most boxes to keep in a set.
 
     Returns:
-        The survivors' boxes (S, limit, 9), scores and labels, in order, padded with 0, 0 and -1.
+        The kept boxes (S, limit, 9) with their scores and labels, in order, padded with 0, 0 and -1.
     """
     form = fused if uses_kernels(backend, boxes.device) else tensorized
     return form.keep_best(boxes, valid, scores, labels, threshold, limit)
 
 
 def _in_float32(*sets: Tensor) -> list[Tensor]:
-    """Boxes in float64 first move to their median: float32 would round map coordinates by half a metre."""
+    """Convert the boxes to float32.
+
+    Boxes in float64 are first centred on their median, because float32 would round map coordinates by half a
+    metre.
+    """
     if any(boxes.dtype == torch.float64 for boxes in sets):
         joined = torch.cat(sets)
         origin = joined.new_zeros(5)

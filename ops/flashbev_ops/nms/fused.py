@@ -1,4 +1,4 @@
-"""The overlap and suppression kernels as operators."""
+"""Registers the rotated IoU and NMS kernels as PyTorch operators."""
 
 import torch
 from torch import Tensor
@@ -7,12 +7,12 @@ from torch.library import triton_op, wrap_triton
 from flashbev_ops.backend import blocks, power_of_two
 from flashbev_ops.nms.kernels import greedy_kernel, iou_kernel, keep_kernel, overlap_kernel
 
-_ROWS = 16  # Of 32 pairs each: four pairs a thread.
+_ROWS = 16  # A tile of the IoU matrix has 16 rows and 32 columns, which gives each thread four pairs.
 
 
 @triton_op("flashbev::rotated_iou", mutates_args=())
 def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
-    """(M, 5) and (K, 5) to (M, K)."""
+    """Return the IoU (M, K) of every pair of boxes from (M, 5) and (K, 5)."""
     M, K = a.shape[0], b.shape[0]
     out = a.new_empty(M, K)
     with torch.cuda.device_of(out):
@@ -24,7 +24,7 @@ def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
 
 @triton_op("flashbev::suppress", mutates_args=())
 def suppress(boxes: Tensor, valid: Tensor, threshold: float, limit: int) -> Tensor:
-    """Greedy suppression in each of S ranked sets (S, K, 5): the survivors' places (S, limit), then -1."""
+    """Run greedy NMS on S sorted sets (S, K, 5). Return the kept indices (S, limit), padded with -1."""
     sets, K = valid.shape
     valid, kept = valid.contiguous(), boxes.new_empty(sets, limit, dtype=torch.int32)
     with torch.cuda.device_of(kept):
@@ -42,19 +42,10 @@ def keep_best(
     boxes, valid = boxes.contiguous(), valid.contiguous()
     results = boxes.new_empty(sets, limit, 9), scores.new_empty(sets, limit), labels.new_empty(sets, limit)
     with torch.cuda.device_of(boxes):
-        wrap_triton(keep_kernel)[(sets,)](
-            _overlaps(boxes, valid, threshold),
-            valid,
-            boxes.new_empty(sets, limit, dtype=torch.int32),
-            boxes,
-            scores.contiguous(),
-            labels.contiguous(),
-            *results,
-            K,
-            limit,
-            BLOCK=power_of_two(limit),
-            **_greedy_settings(K),
-        )
+        overlaps, kept = _overlaps(boxes, valid, threshold), boxes.new_empty(sets, limit, dtype=torch.int32)
+        inputs = overlaps, valid, kept, boxes, scores.contiguous(), labels.contiguous()
+        settings = {"BLOCK": power_of_two(limit), **_greedy_settings(K)}
+        wrap_triton(keep_kernel)[(sets,)](*inputs, *results, K, limit, **settings)
     return results
 
 

@@ -57,7 +57,7 @@ def _iou(a: tl.tuple, b: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _tile_iou(a: tl.tuple, b: tl.tuple, wanted: tl.tensor) -> tl.tensor:
-    """The IoU of the `wanted` pairs. A tile in which no two circumscribed circles meet is not clipped."""
+    """Return the IoU of the `wanted` pairs, skipping a tile in which no two circumscribed circles meet."""
     dx, dy = a[0] - b[0], a[1] - b[1]
     reach = 0.5 * (tl.sqrt(a[2] * a[2] + a[3] * a[3]) + tl.sqrt(b[2] * b[2] + b[3] * b[3]))
     near = wanted & (dx * dx + dy * dy < reach * reach)
@@ -69,7 +69,7 @@ def _tile_iou(a: tl.tuple, b: tl.tuple, wanted: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_boxes(boxes: tl.tensor, index: tl.tensor, inside: tl.tensor, COLUMNS: tl.constexpr) -> tl.tuple:
-    """From rows of 5, or from the 9 of a box in three dimensions, which has z and height in between."""
+    """Load BEV boxes from 5 columns, or from the 9 columns of 3D boxes, whose z and height are skipped."""
     box, gap = boxes + index * COLUMNS, 1 if COLUMNS == 9 else 0
     return (
         tl.load(box, inside, 0.0),
@@ -106,7 +106,7 @@ def overlap_kernel(
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Words of later boxes, and of boxes that are not valid, may stay unwritten: they decide nothing."""
+    """Write the overlap mask. Words for later or invalid boxes have no effect, so may stay unwritten."""
     word = tl.program_id(2)
     if word * 32 < (tl.program_id(1) + 1) * ROWS:
         first, row = tl.program_id(0).to(tl.int64) * K, tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -130,7 +130,7 @@ def greedy_kernel(
     limit: tl.tensor,
     WORDS: tl.constexpr,
 ) -> None:
-    """A program decides one set, 32 boxes at a time."""
+    """A program runs greedy NMS on one set, 32 boxes at a time, and writes the kept indices."""
     first = tl.program_id(0).to(tl.int64) * K
     out += tl.program_id(0).to(tl.int64) * limit
     words = tl.cdiv(K, 32)
@@ -146,8 +146,8 @@ def greedy_kernel(
         by_own = tl.load(row + block, box < K, 0)
         alive = tl.load(valid + first + box, box < K, 0)
         alive &= tl.max(((by_earlier & kept[None, :]) != 0).to(tl.int32), axis=1) == 0
-        # A box depends on earlier ones only, so guessing and correcting all 32 at once settles on
-        # the greedy answer, in as many rounds as the longest chain of overlaps.
+        # Whether a box is kept depends only on earlier boxes, so a fixed-point iteration over all 32 at once
+        # converges to the greedy result, in as many rounds as the longest chain of overlaps.
         guess, previous = tl.sum(alive.to(tl.int32) << bit), 0
         while guess != previous:
             previous = guess
@@ -165,12 +165,12 @@ def greedy_kernel(
 
 @triton.jit
 def keep_kernel(
-    overlaps: tl.tensor, valid: tl.tensor, kept: tl.tensor,  # as for the greedy pass
+    overlaps: tl.tensor, valid: tl.tensor, kept: tl.tensor,  # as in `greedy_kernel`, whose `out` is `kept`
     boxes: tl.tensor, scores: tl.tensor, labels: tl.tensor,  # (S, K, 9), (S, K), (S, K)
-    kept_boxes: tl.tensor, kept_scores: tl.tensor, kept_labels: tl.tensor,  # with `limit` for K
+    kept_boxes: tl.tensor, kept_scores: tl.tensor, kept_labels: tl.tensor,  # likewise, but `limit` long
     K: tl.tensor, limit: tl.tensor, WORDS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The greedy pass, and in the same launch a copy of what it kept."""
+    """Run greedy NMS and, in the same launch, copy out the kept boxes, scores and labels."""
     greedy_kernel(overlaps, valid, kept, K, limit, WORDS)
     tl.debug_barrier()  # Other threads read what these wrote.
     own, rank = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)

@@ -1,8 +1,8 @@
-"""Rotated overlap and greedy suppression in plain PyTorch.
+"""Rotated IoU and greedy NMS in plain PyTorch.
 
-One box is moved into the other's frame, where that one is the rectangle |x| <= p, |y| <= q. Clamping
-the moved outline to the rectangle gives a closed curve around exactly the intersection, whose area
-is the integral of x dy along it. That needs no vertex lists and has no special case at shared edges.
+Box a is moved into the frame of box b, where b is the rectangle |x| <= p, |y| <= q. Clamping a's outline to
+that rectangle gives a closed curve around exactly the intersection, whose area is the integral of x dy along
+the curve (Green's theorem). This needs no vertex lists and has no special case at shared edges.
 """
 
 from itertools import compress
@@ -10,11 +10,11 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-_BLOCK_PAIRS = 1 << 21  # Pairs in memory at once.
+_BLOCK_PAIRS = 1 << 21  # The most pairs of boxes to hold in memory at once.
 
 
 def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
-    """(..., M, 5) and (..., K, 5) to (..., M, K)."""
+    """Return the IoU (..., M, K) of every pair of boxes from (..., M, 5) and (..., K, 5)."""
     iou = a.new_zeros(*a.shape[:-1], b.shape[-2])
     step = _block_rows(b)
     for start in range(0, a.shape[-2], step):
@@ -28,7 +28,7 @@ def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
 
 
 def suppress(boxes: Tensor, valid: Tensor, threshold: float, limit: int) -> Tensor:
-    """As the fused `suppress`. Overlaps come from the device; the greedy pass runs on the host."""
+    """Match the fused `suppress`. IoUs are computed on the device, and the greedy loop runs on the host."""
     boxes = boxes.masked_fill(~valid[..., None], torch.nan)
     alive = valid.tolist()
     step = _block_rows(boxes)
@@ -49,24 +49,23 @@ def keep_best(
     """See `flashbev_ops.nms.keep_best`."""
     form = _suppress_in_a_graph if torch.compiler.is_exporting() else suppress
     kept = form(torch.cat([boxes[..., :2], boxes[..., 3:5], boxes[..., 6:7]], -1), valid, threshold, limit)
-    used, place = kept >= 0, kept.long().clamp(min=0)
+    used, index = kept >= 0, kept.long().clamp(min=0)
     return (
-        boxes.take_along_dim(place[..., None], 1).where(used[..., None], 0.0),
-        scores.gather(1, place).where(used, 0.0),
-        labels.gather(1, place).where(used, -1),
+        boxes.take_along_dim(index[..., None], 1).where(used[..., None], 0.0),
+        scores.gather(1, index).where(used, 0.0),
+        labels.gather(1, index).where(used, -1),
     )
 
 
 def _suppress_in_a_graph(boxes: Tensor, valid: Tensor, threshold: float, limit: int) -> Tensor:
-    """`suppress` with static shapes: every pair's overlap, then a step for each place of the result."""
+    """`suppress` with static shapes, for export: compute every IoU, then take one step per output slot."""
     sets, count, _ = boxes.shape
-    first, second = [
-        pairs.reshape(-1, 5) for pairs in torch.broadcast_tensors(boxes[:, :, None], boxes[:, None])
-    ]
-    place = torch.arange(count, device=boxes.device, dtype=torch.int32)
-    removes = (_iou(first, second).view(sets, count, count) > threshold) | (place[:, None] == place)
-    # Each waiting box holds its own place, so the least is the next survivor.
-    waiting, kept = place.where(valid, count), []
+    pairs = torch.broadcast_tensors(boxes[:, :, None], boxes[:, None])
+    first, second = [side.reshape(-1, 5) for side in pairs]
+    index = torch.arange(count, device=boxes.device, dtype=torch.int32)
+    removes = (_iou(first, second).view(sets, count, count) > threshold) | (index[:, None] == index)
+    # An undecided box holds its own index and any other holds `count`, so the minimum is the next to keep.
+    waiting, kept = index.where(valid, count), []
     for _ in range(limit):
         best = waiting.amin(1, keepdim=True)
         kept.append(best)
@@ -81,11 +80,11 @@ def _block_rows(boxes: Tensor) -> int:
 
 
 def _iou(a: Tensor, b: Tensor) -> Tensor:
-    """(P, 5) and (P, 5) to (P,)."""
+    """Return the IoU (P,) of corresponding boxes in (P, 5) and (P, 5)."""
     dx, dy = a[:, 0] - b[:, 0], a[:, 1] - b[:, 1]
     x = b[:, 4].cos() * dx + b[:, 4].sin() * dy
     y = b[:, 4].cos() * dy - b[:, 4].sin() * dx
-    # The difference of the yaws, so that equal yaws give an exact 0 however thin the boxes are.
+    # Subtract the yaws first, so that equal yaws give a sine of exactly 0, which matters for very thin boxes.
     cos, sin = (a[:, 4] - b[:, 4]).cos(), (a[:, 4] - b[:, 4]).sin()
     length, width, p, q = a[:, 2] / 2, a[:, 3] / 2, b[:, 2] / 2, b[:, 3] / 2
 
@@ -94,7 +93,7 @@ def _iou(a: Tensor, b: Tensor) -> Tensor:
     xs, ys = x + (cos * along - sin * across), y + (sin * along + cos * across)
     area = _edge_integral(xs, ys, xs.roll(-1, 0), ys.roll(-1, 0), p, q).sum(0)
 
-    # Separated boxes give an exact 0, rather than what rounding leaves of the integral.
+    # A separating-axis test gives disjoint boxes exactly 0, rather than the integral's rounding error.
     meet = (x.abs() < p + cos.abs() * length + sin.abs() * width) & (
         y.abs() < q + sin.abs() * length + cos.abs() * width
     )

@@ -1,4 +1,4 @@
-"""The best-scoring (row, class) pairs of each class group."""
+"""Top-k selection: finds the best-scoring (cell, class) pairs in each group of classes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,27 +13,26 @@ if HAS_TRITON:
 
 
 class Candidates(NamedTuple):
-    """Each (B, G, k), best first. Ties go to the lower row, then to the lower class."""
+    """Each field is (B, G, k), best first. Ties go to the lower cell index, then to the lower class."""
 
-    rows: Tensor  # int32; -1 in unused places
-    labels: Tensor  # int32; -1 in unused places
-    scores: Tensor  # float32; 0 in unused places
+    rows: Tensor  # int32 indices into the R cells; -1 in unused slots
+    labels: Tensor  # int32; -1 in unused slots
+    scores: Tensor  # float32; 0 in unused slots
 
 
 def select_candidates(
     logits: Tensor, counts: Tensor | None, groups: Sequence[int], k: int, threshold: float, backend: Backend
 ) -> Candidates:
-    """Each group's best `k` pairs among those whose score exceeds `threshold`.
+    """Select each group's best `k` (cell, class) pairs among those whose score exceeds `threshold`.
 
-    The test is on the float32 sigmoid that is returned. A cutoff on the logit would round differently.
+    The threshold applies to the float32 sigmoid that is returned. One on the logit would round differently.
 
     Args:
-        logits: (B, R, classes) float32. NaN is never selected.
-        counts: (B,): how many of each sample's rows are real. None if all are.
+        logits: (B, R, classes) float32, for R cells. A NaN is never selected.
+        counts: (B,): how many of each sample's cells come before its padding. None if there is no padding.
         groups: How many consecutive classes each of the G groups has.
-        k: Places in a group.
-        threshold: Not negative.
-        backend: "fused" or "tensorized".
+        k: The number of candidate slots in each group.
+        threshold: A score, which must not be negative.
     """
     form = fused if uses_kernels(backend, logits.device) else tensorized
     return Candidates(*form.select_candidates(logits, counts, list(groups), k, threshold))

@@ -1,4 +1,4 @@
-"""The selection kernel as an operator."""
+"""Registers the top-k selection kernel as a PyTorch operator."""
 
 import torch
 from torch import Tensor

@@ -9,7 +9,7 @@ from flashbev_ops.columns import run_bounds
 
 @triton.jit
 def _sigmoid(logit: tl.tensor, INTERPRETED: tl.constexpr) -> tl.tensor:
-    """Bit for bit PyTorch's on a GPU, which `tl.sigmoid` is not. The interpreter has no libdevice."""
+    """Match PyTorch's GPU sigmoid bit for bit, unlike `tl.sigmoid`. The interpreter has no libdevice."""
     return tl.div_rn(1.0, 1.0 + (tl.exp(-logit) if INTERPRETED else libdevice.exp(-logit)))
 
 
@@ -24,9 +24,10 @@ def select_kernel(
     COUNTED: tl.constexpr, INTERPRETED: tl.constexpr, STEPS: tl.constexpr, BLOCK: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program packs one sample's and group's survivors, then sorts them a buffer at a time.
+    """A program compacts one sample's and group's scores above the threshold, then sorts them in blocks.
 
-    A key has the score's bits above and the inverted (row, class) below, so no two are equal.
+    A sort key has the score in its high 32 bits and the inverted (cell, class) index below, so keys are
+    unique.
     """
     sample, group = tl.program_id(0).to(tl.int64), tl.program_id(1)
     start, stop = run_bounds(GROUPS, CLASSES, group)
@@ -37,7 +38,7 @@ def select_kernel(
     found = 0
     for first in range(0, real, STEPS * BLOCK):
         for label in range(start, stop):
-            # A thread tests several rows, so that one prefix sum over the threads places them all.
+            # Each thread tests several cells, so that one prefix sum over the threads finds all their slots.
             tested: tl.tuple = ()
             own = tl.full((BLOCK,), 0, tl.int32)
             for step in tl.static_range(STEPS):
@@ -62,7 +63,7 @@ def select_kernel(
     for first in range(BLOCK_K, found, BLOCK_K):
         more = tl.load(survivors + first + rank, first + rank < found, 0)
         if tl.max(more) > tl.min(best):
-            # The larger of a falling and a rising sequence are the best half of both, and bitonic.
+            # The elementwise maximum of a descending and an ascending list is their top half, and is bitonic.
             best = tl.bitonic_merge(tl.maximum(best, tl.sort(more)), descending=True)
 
     best_pair = 0x7FFFFFFF - best.to(tl.int32)

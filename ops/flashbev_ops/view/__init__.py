@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from flashbev_ops.backend import HAS_TRITON, Backend, as_share, uses_kernels
+from flashbev_ops.backend import FLOAT_DTYPES, HAS_TRITON, Backend, as_share, uses_kernels
 from flashbev_ops.grid import BEVGrid
 from flashbev_ops.view import gather, tensorized
 
@@ -89,7 +89,7 @@ def _check_levels(levels: list[Tensor], matrices: list[Tensor]) -> None:
             raise ValueError(f"features must be (B, N, C, H, W), where only B may be 0, not {shape}")
         if shape[1] > MAX_CAMERAS:
             raise ValueError(f"features has {shape[1]} cameras; the limit is {MAX_CAMERAS}")
-        if level.dtype not in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
+        if level.dtype not in FLOAT_DTYPES:
             raise TypeError(f"features must be float32, float16, bfloat16 or float64, not {level.dtype}")
         if (shape[:3], level.dtype, level.device) != (tuple(first.shape[:3]), first.dtype, first.device):
             raise ValueError("every level of features must have the same B, N, C, dtype and device")

@@ -14,7 +14,7 @@ from flashbev_ops.view.kernels.scatter import scatter_kernel
 from flashbev_ops.view.kernels.transpose import channels_last_kernel
 from flashbev_ops.view.operator import as_grid, register_gradient, volume_shape
 
-# The fastest of a sweep on an H200. Larger tiles share more pixels, but leave fewer programs to hide latency.
+# Tuned by a sweep on an H200. Larger tiles share more pixels, but leave fewer programs to hide latency.
 _FORWARD_TILE, _FORWARD_LANES = (2, 4), 64
 _BACKWARD_TILE, _BACKWARD_LANES = (4, 8), 32
 _TILE_CHANNELS = 128
@@ -31,7 +31,7 @@ def view_transform(
     rounds = len(features) > 1 and out.dtype != torch.float32
     partial = torch.empty_like(out, dtype=torch.float32) if rounds else out
     tiles, constants = _tiling(cameras, channels, grid, margin, _FORWARD_TILE, _FORWARD_LANES)
-    row_threads = max(8, constants["LANES"] * out.element_size() // 16)  # Each loads 16 bytes.
+    row_threads = max(8, constants["LANES"] * out.element_size() // 16)  # A thread loads 16 bytes.
     with torch.cuda.device_of(out):
         for index, (level, matrices) in enumerate(zip(features, projections, strict=True)):
             level = _channels_last(level)
@@ -61,9 +61,8 @@ def level_gradient(
     # Integer sums, unlike float ones, do not depend on the order in which the atomics land.
     fixed_point = torch.are_deterministic_algorithms_enabled()
     scales = _fixed_point_scales(grad, X * Y * Z) if fixed_point else projections
-    out = grad.new_zeros(
-        batch, cameras, height, width, channels, dtype=torch.int64 if fixed_point else torch.float32
-    )
+    dtype = torch.int64 if fixed_point else torch.float32
+    out = grad.new_zeros(batch, cameras, height, width, channels, dtype=dtype)
     volume = grad if stack else grad[:, None].expand(-1, Z, -1, -1, -1)
     tiles, constants = _tiling(cameras, channels, grid, margin, _BACKWARD_TILE, _BACKWARD_LANES)
     with torch.cuda.device_of(out):
@@ -89,7 +88,7 @@ register_gradient(view_transform, level_gradient)
 def _tiling(
     cameras: int, channels: int, grid: BEVGrid, margin: float, tile: tuple[int, int], lanes: int
 ) -> tuple[int, dict[str, Any]]:
-    """How many tiles a sample has, and the compile-time arguments that both kernels take."""
+    """Return the number of tiles per sample, and the compile-time arguments that both kernels take."""
     cameras, channels = int(cameras), int(channels)
     lanes, tile_channels = power_of_two(channels, lanes), power_of_two(channels, _TILE_CHANNELS)
     tiles = blocks(channels, tile_channels) * blocks(grid.x[2], tile[0]) * blocks(grid.y[2], tile[1])
@@ -106,7 +105,7 @@ def _tiling(
 
 
 def _channels_last(features: Tensor) -> Tensor:
-    """(B, N, C, H, W) as (B, N, H, W, C) with adjacent channels: a view if they are, else a copy."""
+    """Turn (B, N, C, H, W) into (B, N, H, W, C) with contiguous channels, copying only if necessary."""
     batch, cameras, channels, height, width = features.shape
     if features.stride(2) == 1 or channels == 1:
         return features.movedim(2, -1)
@@ -129,9 +128,10 @@ def _channels_last(features: Tensor) -> Tensor:
 
 
 def _fixed_point_scales(grad: Tensor, terms: int) -> Tensor:
-    """(B, C) factors such that `terms` scaled gradients cannot overflow 63 bits.
+    """Return scale factors (B, C) such that a sum of `terms` scaled gradients cannot overflow 63 bits.
 
-    A channel whose gradient is not finite gets NaN, which loss scaling must be able to notice.
+    A channel whose gradient is not finite gets NaN, so that mixed-precision loss scaling still sees the
+    overflow.
     """
     largest = torch.linalg.vector_norm(grad, math.inf, dim=tuple(range(1, grad.ndim - 1))).float()
     scales = (2.0**62 / terms / largest).clamp(max=2.0**126)

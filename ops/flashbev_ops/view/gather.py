@@ -58,7 +58,7 @@ register_gradient(view_transform, level_gradient)
 
 
 def _weighted_rows(table: Tensor, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    """Sum consecutive runs of `weights * table[rows]`, whose lengths are `counts`."""
+    """Weight the given rows of the matrix `table`, and sum them in consecutive groups of sizes `counts`."""
     return F.embedding_bag(
         rows, table.contiguous(), counts.cumsum(0) - counts, mode="sum", per_sample_weights=weights
     )
@@ -67,10 +67,10 @@ def _weighted_rows(table: Tensor, rows: Tensor, weights: Tensor, counts: Tensor)
 def _taps(
     projections: Tensor, grid: BEVGrid, height: int, width: int, stack: bool, margin: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """One sample's hits (a camera that sees a voxel), in the order of the output's cells.
+    """Find one sample's T hits (pairs of a voxel and a camera that sees it), sorted by output cell.
 
-    Returns:
-        Each hit's cell (T,), and its four taps' pixels (4T,), counted over all cameras, and weights (4T,).
+    Returns each hit's cell (T,), and the pixel indices (4T,) and weights (4T,) of its four bilinear taps. The
+    pixel indices run over all cameras.
     """
     X, Y, Z = grid.shape
     u, v, seen = project(projections, grid, height, width, margin)
@@ -91,7 +91,7 @@ def _taps(
 
 
 def _neighbours(position: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """The pixels on both sides of each position (2, T) and their weights, zero outside the map."""
+    """Return the pixels on both sides of each position (2, T), and their weights, zero outside the map."""
     low = position.floor()
     index = torch.stack([low, low + 1])
     inside = index.clamp(0, size - 1)

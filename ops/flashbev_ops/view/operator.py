@@ -1,7 +1,7 @@
-"""What the two fused forms share as `torch.library` operators.
+"""Code shared by the view transform's two `torch.library` operators, in `fused` (GPU) and `gather` (CPU).
 
-Both take `(features, projections, axes, stack, margin)`, where `axes` is a grid's nine numbers,
-and return the volume with its channels last: (B, Z, X, Y, C) if `stack`, else (B, X, Y, C).
+Both take `(features, projections, axes, stack, margin)`, where `axes` is (low, high, cells) for x, y and z in
+one list. Both return a channels-last volume: (B, Z, X, Y, C) if `stack`, else (B, X, Y, C).
 """
 
 from collections.abc import Callable, Sequence
@@ -25,10 +25,10 @@ def volume_shape(features: Tensor, grid: BEVGrid, stack: bool) -> tuple[int, ...
 
 
 def register_gradient(op: CustomOpDef, level_gradient: Callable[..., Tensor]) -> None:
-    """Differentiate `op` by `level_gradient(grad, projections, H, W, axes, stack, margin)`.
+    """Give `op` a backward pass that calls `level_gradient(grad, projections, H, W, axes, stack, margin)`.
 
-    That returns one level's gradient as (B, N, H, W, C). The op is linear in the features, so only
-    the projections are saved.
+    That function returns one pyramid level's gradient as (B, N, H, W, C). The op is linear in the features,
+    so only the projections are saved.
     """
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -37,11 +37,10 @@ def register_gradient(op: CustomOpDef, level_gradient: Callable[..., Tensor]) ->
         ctx.save_for_backward(*projections)
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        levels = zip(ctx.saved_tensors, ctx.sizes, ctx.needs_input_grad[0], strict=True)
         grads = [
             level_gradient(grad, matrices, *size, *ctx.settings).movedim(-1, 2) if needed else None
-            for matrices, size, needed in zip(
-                ctx.saved_tensors, ctx.sizes, ctx.needs_input_grad[0], strict=True
-            )
+            for matrices, size, needed in levels
         ]
         return grads, [None] * len(grads), None, None, None
 

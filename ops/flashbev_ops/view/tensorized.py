@@ -10,9 +10,9 @@ from flashbev_ops.grid import BEVGrid
 def project(
     projections: Tensor, grid: BEVGrid, height: int, width: int, margin: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Every voxel's pixel (u, v) in every camera, and whether it is seen: each (..., Z, X, Y).
+    """Return every voxel's pixel (u, v) in every camera, and whether it is visible, each (..., Z, X, Y).
 
-    `projections` is (..., 3, 4). Elementwise products keep TF32 and autocast away from the geometry.
+    `projections` is (..., 3, 4). Elementwise products stop TF32 and autocast from lowering the precision.
     """
     x, y, z = grid.centres(projections.device, projections.dtype)
     by_x, by_y, by_z, offset = projections[..., None, None, None, :].unbind(-1)
@@ -40,7 +40,7 @@ def _camera_mean(features: Tensor, projections: Tensor, grid: BEVGrid, margin: f
     X, Y, Z = grid.shape
     u, v, seen = project(projections, grid, height, width, margin)
     position = torch.stack([(2 * u + 1) / width - 1, (2 * v + 1) / height - 1], dim=-1)
-    # Unseen voxels may be at NaN or infinity. Far outside the map, they also cost no taps.
+    # Unseen voxels may project to NaN or infinity. Moving them far outside the map also saves their reads.
     position = position.masked_fill(~seen[..., None], -4.0).view(batch * cameras, Z * X, Y, 2)
     samples = F.grid_sample(features.flatten(0, 1), position, align_corners=False)
     share = seen.to(features.dtype) / seen.sum(1, keepdim=True).clamp(min=1)

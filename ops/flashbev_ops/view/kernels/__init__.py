@@ -1,7 +1,8 @@
-"""Triton kernels of the view transform.
+"""Triton kernels of the view transform. A tap is one of the four pixels of a bilinear sample.
 
-Channels are cut into CHUNKS of LANES, and a tile is a tuple with one (rows, LANES) tensor a chunk.
-(A third tensor axis would be spread over the threads differently by each version of Triton.) The few
-threads that share a row first work out the geometry of one voxel each, then pass it round by
-shuffles while they take those voxels in turn. So geometry is not repeated for the channels.
+A tile has one row per BEV cell, or per accumulator in the backward pass. Its channels are split into CHUNKS
+chunks of LANES, and it is held as a tuple of one (rows, LANES) tensor per chunk, because each version of
+Triton would spread a third tensor axis over the threads differently. The threads that share a row each
+compute the geometry of one voxel. They then sample those voxels in turn, passing the geometry by warp
+shuffles, so that it is not recomputed for each channel.
 """

@@ -1,4 +1,4 @@
-"""The forward kernel."""
+"""The view transform's forward kernel, which gathers image features into the grid."""
 
 import triton
 import triton.language as tl
@@ -9,9 +9,9 @@ from flashbev_ops.view.kernels.tiles import locate_tile, pick, zero_tile
 
 @triton.jit
 def _window(position: tl.tensor, size: tl.tensor) -> tl.tuple:
-    """Two adjacent pixels inside the map, as the first's index and both bilinear weights.
+    """Return the index of the first of two adjacent pixels inside the map, and both bilinear weights.
 
-    At a border the window slides inwards and its far pixel weighs nothing, so loads need no mask.
+    At a border, the pair slides inwards and the extra pixel gets zero weight, so that loads need no mask.
     """
     first = tl.maximum(tl.minimum(tl.floor(position), size - 2.0), 0.0)
     near = tl.maximum(1.0 - tl.abs(position - first), 0.0)
@@ -21,7 +21,7 @@ def _window(position: tl.tensor, size: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _taps(sighting: tl.tuple, H: tl.tensor, W: tl.tensor) -> tl.tuple:
-    """A window's row * 64 + camera (-1 if unseen), its column, and its four shares of the mean."""
+    """Return a 2 x 2 window's row * 64 + camera (-1 if unseen), its column, and its four taps' weights."""
     count, camera, u, v = sighting
     column, left, right = _window(u, W)
     row, top, bottom = _window(v, H)
@@ -34,7 +34,7 @@ def _add_sample(
     tile: tl.tuple, maps: tl.tensor, strides: tl.tuple, taps: tl.tuple, height: tl.tensor,
     lane: tl.tensor, C: tl.constexpr, CHUNKS: tl.constexpr, LANES: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """`tile` plus the bilinear samples at column `height` of `taps`."""
+    """Add to `tile` the bilinear samples of one voxel per cell, which column `height` of `taps` describes."""
     stride_n, stride_h, stride_w = strides
     place, column = pick(taps[0], height), pick(taps[1], height)
     seen, place = place >= 0, tl.maximum(place, 0).to(tl.int64)
@@ -70,7 +70,7 @@ def _store(
 
 @triton.jit
 def gather_kernel(
-    features: tl.tensor,  # (B, N, H, W, C), with adjacent channels
+    features: tl.tensor,  # (B, N, H, W, C), with contiguous channels
     projections: tl.tensor,  # (B, N, 3, 4)
     partial: tl.tensor,  # like `out`: the sum of the pyramid's earlier levels, if ADD
     out: tl.tensor,  # (B, Z, X, Y, C) if STACK, else (B, X, Y, C)
@@ -84,7 +84,7 @@ def gather_kernel(
     TILE_X: tl.constexpr, TILE_Y: tl.constexpr, HEIGHTS: tl.constexpr,
     STACK: tl.constexpr, ADD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program sums a tile of neighbouring columns, whose taps mostly share pixels in the L1 cache.
+    """A program handles a tile of neighbouring BEV cells, whose taps mostly share pixels in the L1 cache.
 
     In round n, each voxel samples the nth camera that sees it. Most tiles need a single round.
     """

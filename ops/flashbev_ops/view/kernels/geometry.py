@@ -1,7 +1,7 @@
-"""Triton functions for what a camera sees, shared by the forward and backward kernels.
+"""Triton functions for projection and visibility, shared by the forward and backward kernels.
 
-`matrices` points at one sample's (N, 3, 4) projections. A set of cameras is a word with a bit each.
-`view` is (low, u_high, v_high): the open interval of pixel positions that a camera sees.
+`matrices` points at one sample's (N, 3, 4) projections. A set of cameras is a bit mask in one integer. `view`
+is (low, u_high, v_high), the open interval of pixel positions that a camera sees.
 """
 
 import triton
@@ -20,7 +20,7 @@ def span(first: tl.tensor, count: tl.tensor, low: tl.constexpr, cell: tl.constex
 
 @triton.jit
 def first_camera(cameras: tl.tensor) -> tl.tensor:
-    """The position of the lowest set bit, read from its exponent as a float."""
+    """Return the position of the lowest set bit, read from the exponent of its float representation."""
     return (((cameras & -cameras).to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255) - 127
 
 
@@ -37,7 +37,7 @@ def load_matrix(matrices: tl.tensor, camera: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def apply_row(row: tl.tuple, x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
-    # Explicit FMAs round alike wherever this is inlined, so a camera that samples is also counted.
+    # Explicit FMAs round the same wherever this is inlined, so sampling and counting agree on visibility.
     return tl.fma(row[2], z, tl.fma(row[1], y, tl.fma(row[0], x, row[3])))
 
 
@@ -59,7 +59,7 @@ def nth_sighting(
     z: tl.tensor,
     view: tl.tuple,
 ) -> tl.tuple:
-    """How many of `cameras` see each point, and the `nth` of them with its pixel; or -1 and (0, 0)."""
+    """Return how many `cameras` see each point, the `nth` of those (or -1), and its u and v (or 0)."""
     count, chosen = tl.full((x + z).shape, 0, tl.int32), tl.full((x + z).shape, -1, tl.int32)
     chosen_u, chosen_v = tl.full(count.shape, 0.0, tl.float32), tl.full(count.shape, 0.0, tl.float32)
     while cameras != 0:
@@ -75,8 +75,11 @@ def nth_sighting(
 
 @triton.jit
 def _reaches(row: tl.tuple, depth: tl.tuple, sign: tl.constexpr, edge: tl.tensor, box: tl.tuple) -> tl.tensor:
-    """Whether `sign * (pixel - edge) * depth`, which is linear in the point, is positive in `box`."""
-    # A sixteenth of a pixel outweighs rounding: a camera too many costs time, one too few is wrong.
+    """Whether any part of `box` is on the visible side of one image edge.
+
+    That holds where `sign * (pixel - edge) * depth` is positive, and this expression is linear in the point.
+    """
+    # Allow 1/16 pixel for rounding: an extra camera only costs time, but a missing one gives a wrong result.
     edge = edge - sign * 0.0625
     best = sign * (row[3] - edge * depth[3])
     for axis in tl.static_range(3):
@@ -89,7 +92,7 @@ def _reaches(row: tl.tuple, depth: tl.tuple, sign: tl.constexpr, edge: tl.tensor
 def cameras_near(
     matrices: tl.tensor, box: tl.tuple, view: tl.tuple, N: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tensor:
-    """The cameras whose frustum may meet `box`, which is a (low, high) pair for x, y and z."""
+    """Return the cameras whose frustum may meet `box`, which is a (low, high) pair for each of x, y and z."""
     camera = tl.arange(0, BLOCK_N)
     u, v, depth = load_matrix(matrices, tl.minimum(camera, N - 1))
     near = _reaches(u, depth, 1, view[0], box) & _reaches(u, depth, -1, view[1], box)

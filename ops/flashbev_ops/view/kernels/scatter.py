@@ -1,4 +1,4 @@
-"""The backward kernel."""
+"""The view transform's backward kernel, which scatters the grid's gradient onto the image features."""
 
 import triton
 import triton.language as tl
@@ -17,7 +17,7 @@ from flashbev_ops.view.kernels.tiles import divide, locate_tile, pick, zero_tile
 
 @triton.jit
 def _tap(position: tl.tensor, parity: tl.tensor, size: tl.tensor) -> tl.tuple:
-    """The even or the odd one of a position's two pixels, its weight, and whether it is in the map."""
+    """Return the even or odd one of a position's two pixels, its weight, and whether it is inside the map."""
     low = tl.floor(position).to(tl.int32)
     index = low + ((low ^ parity) & 1)
     return index, 1.0 - tl.abs(position - index.to(tl.float32)), (index >= 0) & (index < size)
@@ -27,7 +27,7 @@ def _tap(position: tl.tensor, parity: tl.tensor, size: tl.tensor) -> tl.tuple:
 def _slot_taps(
     u: tl.tensor, v: tl.tensor, seen: tl.tensor, slot: tl.tensor, H: tl.tensor, W: tl.tensor
 ) -> tl.tuple:
-    """Of each sample's four pixels, the one that belongs in `slot` (-1 if none), and its weight."""
+    """Return which of each sample's four pixels accumulates in `slot` (-1 if none), and its weight."""
     column, column_weight, column_inside = _tap(tl.where(seen, u, 0.0), slot, W)
     row, row_weight, row_inside = _tap(tl.where(seen, v, 0.0), slot // 2, H)
     return tl.where(seen & column_inside & row_inside, row * W + column, -1), column_weight * row_weight
@@ -35,9 +35,9 @@ def _slot_taps(
 
 @triton.jit
 def _walk_order(u: tl.tensor, v: tl.tensor, seen: tl.tensor, cell: tl.tensor) -> tl.tensor:
-    """Up to 256 cells, down one pixel column and up the next, and the unseen ones last."""
+    """Order up to 256 cells by pixel, going down one image column and up the next, with unseen cells last."""
     column, row = tl.floor(tl.where(seen, u, 0.0)).to(tl.int32), tl.floor(tl.where(seen, v, 0.0)).to(tl.int32)
-    # Pixels that the masks confuse only merge less well.
+    # Coordinates wrap at 2048. A collision only merges fewer atomics, and the result stays correct.
     key = (((column + 1) & 2047) << 19) | ((((row + 1) ^ -(column & 1)) & 2047) << 8)
     return tl.sort(tl.where(seen, key, 1 << 30) | cell) & 255
 
@@ -68,10 +68,11 @@ def scatter_kernel(
     BLOCK_N: tl.constexpr, CHUNKS: tl.constexpr, LANES: tl.constexpr,
     TILE_X: tl.constexpr, TILE_Y: tl.constexpr, STEPS: tl.constexpr, FIXED_POINT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program walks over a tile of cells at one height, in the order of their pixels.
+    """A program visits a tile of cells at one height, in the order of the pixels that they project to.
 
-    Atomics bound this pass, and many cells share a pixel. So the walk sums into four slots, one for
-    each parity of (row, column), and a slot is written out only when its pixel changes.
+    Atomic adds limit this pass's speed, and many cells share a pixel. So the program accumulates in four
+    slots, one for each parity of the pixel's (row, column), and writes a slot out only when its pixel
+    changes.
     """
     rest, iz = divide(tl.program_id(0), Z)
     sample, first_x, first_y, first_c = locate_tile(rest, X, Y, C, TILE_X, TILE_Y, CHUNKS * LANES)

@@ -1,4 +1,4 @@
-"""How programs divide a volume, and the tiles that they hold."""
+"""Triton helpers that divide the volume into tiles, one per program, and work on those tiles."""
 
 import triton
 import triton.language as tl
@@ -14,12 +14,12 @@ def locate_tile(
     index: tl.tensor, X: tl.constexpr, Y: tl.constexpr, C: tl.constexpr,
     TILE_X: tl.constexpr, TILE_Y: tl.constexpr, TILE_C: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """A tile's sample, and its first cell along x and y and first channel."""
+    """Return a tile's sample, its first cell along x and along y, and its first channel."""
     TILES_X: tl.constexpr = (X + TILE_X - 1) // TILE_X
     rest, tile_y = divide(index, (Y + TILE_Y - 1) // TILE_Y)
     rest, turn = divide(rest, TILES_X)
     sample, tile_c = divide(rest, (C + TILE_C - 1) // TILE_C)
-    # From the middle outwards: tiles among the cameras take longest, so they should start first.
+    # Go from the middle outwards, because the tiles near the cameras take longest and should start first.
     tile_x = TILES_X // 2 + tl.where(turn % 2 == 0, turn // 2, -1 - turn // 2)
     return sample.to(tl.int64), tile_x * TILE_X, tile_y * TILE_Y, tile_c * TILE_C
 
@@ -34,9 +34,9 @@ def zero_tile(ROWS: tl.constexpr, CHUNKS: tl.constexpr, LANES: tl.constexpr) -> 
 
 @triton.jit
 def pick(table: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """One column (rows, 1) of a table, in every thread of its row: a shuffle.
+    """Broadcast one column (rows, 1) of a table to every thread of its row, with a warp shuffle.
 
-    Call it before the loads that it is combined with. Triton gives a sum the layout of whichever
-    comes last, and only the loads' layout keeps the sum out of shared memory.
+    Call this before the loads that its result is combined with. Triton gives a sum the layout of whichever
+    operand comes last, and only the loads' layout keeps the sum out of shared memory.
     """
     return tl.gather(table, tl.full((table.shape[0], 1), 0, tl.int32) + index, 1)

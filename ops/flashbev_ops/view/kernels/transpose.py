@@ -1,4 +1,4 @@
-"""The kernel that brings features' channels next to each other."""
+"""The kernel that copies features into channels-last layout, one tile per program."""
 
 import triton
 import triton.language as tl
@@ -13,9 +13,8 @@ def channels_last_kernel(
     stride_b: tl.tensor, stride_n: tl.tensor, stride_c: tl.tensor, stride_h: tl.tensor, stride_w: tl.tensor,
     pixels: tl.tensor, W: tl.tensor,
     N: tl.constexpr, C: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
-    FLAT: tl.constexpr,  # whether rows follow each other without a gap, which allows wide loads
+    FLAT: tl.constexpr,  # whether image rows follow each other without a gap, which allows wide loads
 ) -> None:  # fmt: skip
-    """A tiled transposition."""
     rest, block_c = divide(tl.program_id(0), (C + BLOCK_C - 1) // BLOCK_C)
     image, block_p = divide(rest, tl.cdiv(pixels, BLOCK_P))
     pixel = block_p * BLOCK_P + tl.arange(0, BLOCK_P)[:, None]
