@@ -1,18 +1,21 @@
 defaults:
   - program
+  - stored
   - _self_
 
-checkpoint: ???
-trusted_targets: []  # Your own classes that the checkpoint may name.
 device: auto
-samples: null  # How many of the split to score; by default all.
-repeats: 20  # Timed calls of each row.
+samples: null
+repeats: 20
 
 data:
-  root: null  # By default, the one that the checkpoint was trained on.
-  version: null  # By default, the checkpoint's if the root has it, else the first there.
-  split: null  # By default, the version's validation split.
-  cameras: null  # By default, as in training.
+  root: null
+  version: null
+  split: null
+  cameras: null
+  classes: null
+  image_size: null
+  crop_top: null
+  sweeps: null
   batch_size: null
   num_workers: null
 

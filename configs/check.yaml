@@ -4,10 +4,11 @@ defaults:
 
 data:
   root: ???
-  version: null  # By default, the first there of v1.0-trainval, v1.0-mini and v1.0-test.
-  split: null  # By default, every scene.
-  cameras: null  # By default, all.
-workers: 0  # Threads; 0 takes every core.
+  version: null
+  split: null
+  cameras: null
+  classes: null
+workers: 0
 
 hydra:
   help:

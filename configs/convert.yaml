@@ -12,6 +12,3 @@ hydra:
 
         flashbev convert source=model-000025000.pth model=simplebev output_dir=simplebev
         flashbev convert source=voxelnext.pth model=voxelnext output_dir=voxelnext
-
-      source=  the authors' file
-      model=   simplebev or voxelnext

@@ -1,24 +1,30 @@
 defaults:
   - program
+  - stored
   - ops: fused
   - _self_
 
-checkpoint: ???
-trusted_targets: []  # Your own classes that the checkpoint may name.
-tuned: false  # Also run the tuned mode (bfloat16, compiled, one CUDA graph), and compare the scores.
-tf32: false  # Off, so that both op sets give the same boxes.
+tuned: false
+tf32: false
 
 data:
-  root: null  # By default, the one that the checkpoint was trained on.
-  version: null  # By default, the checkpoint's if the root has it, else the first there.
-  split: null  # By default, the version's validation split.
-  cameras: null  # By default, as in training.
-  batch_size: null  # By default, as in training.
+  root: null
+  version: null
+  split: null
+  cameras: null
+  classes: null
+  image_size: null
+  crop_top: null
+  sweeps: null
+  batch_size: null
   num_workers: null
 
 trainer:
   accelerator: auto
   devices: 1
+  num_nodes: 1
+  strategy: auto
+  deterministic: false
   precision: 32-true
   limit_val_batches: null
   enable_progress_bar: true

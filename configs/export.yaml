@@ -1,11 +1,10 @@
 defaults:
   - program
+  - stored
   - _self_
 
-checkpoint: ???
-trusted_targets: []  # Your own classes that the checkpoint may name.
 format: ???
-device: auto  # That an AOTInductor package is for.
+device: auto
 cameras: 6
 batch_size: 1
 
@@ -17,5 +16,5 @@ hydra:
         flashbev export checkpoint=last.ckpt format=aoti
         flashbev export checkpoint=last.ckpt format=onnx cameras=4
 
-      format=  aoti for an AOTInductor package (model.pt2), which on a GPU holds the fused kernels;
-               onnx for standard operators only (model.onnx). model.json describes either.
+      aoti writes model.pt2, which on a GPU holds the fused kernels; onnx writes model.onnx.
+      model.json describes either.

@@ -1,25 +1,28 @@
 defaults:
   - program
+  - stored
   - ops: fused
   - _self_
 
-checkpoint: ???
-trusted_targets: []  # Your own classes that the checkpoint may name.
-frame: null  # A YAML or JSON file of cameras, in place of a dataset.
+frame: null
 
 data:
-  root: null  # By default, the one that the checkpoint was trained on.
+  root: null
   version: null
-  sample: null  # A token. By default, the first sample of the split.
-  scene: null  # A name, for all its samples.
-  split: null  # By default, the version's validation split.
-  cameras: null  # By default, as in training.
+  sample: null
+  scene: null
+  split: null
+  cameras: null
+  classes: null
+  image_size: null
+  crop_top: null
+  sweeps: null
 
 device: auto
-tuned: false  # Run a frame as one compiled CUDA graph in bfloat16.
+tuned: false
 pictures: true
-draw_above: 0.25  # The least score of a box in the pictures. detections.json has all.
-video: gif  # Of a scene; or mp4, or null.
+draw_above: 0.25
+video: gif
 
 hydra:
   help:

@@ -15,8 +15,9 @@ hydra:
   help:
     template: |
       ${hydra.help.header}
-      Settings, with their defaults (change one with key=value):
+      Settings, with their values (change one with key=value):
 
-      $CONFIG
+      ${keys:}
+
       ${hydra.help.footer}
     footer: "Run several values of a key with -m key=a,b. Print the settings of a command with --cfg job."

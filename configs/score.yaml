@@ -6,9 +6,9 @@ results: ???
 
 data:
   root: ???
-  version: null  # By default, the first there of v1.0-trainval, v1.0-mini and v1.0-test.
-  split: null  # By default, the version's validation split.
-  classes: null  # By default, nuScenes' ten.
+  version: null
+  split: null
+  classes: null
 
 hydra:
   help:

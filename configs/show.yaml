@@ -4,13 +4,13 @@ defaults:
 
 data:
   root: ???
-  version: null  # By default, the first there of v1.0-trainval, v1.0-mini and v1.0-test.
-  sample: null  # A token. By default, the first sample of the split.
-  scene: null  # A name, for all its samples.
-  split: null  # By default, the version's validation split.
-  cameras: null  # By default, all.
-  classes: null  # By default, nuScenes' ten.
-video: gif  # Of a scene; or mp4, or null.
+  version: null
+  sample: null
+  scene: null
+  split: null
+  cameras: null
+  classes: null
+video: gif
 
 hydra:
   help:

@@ -7,23 +7,23 @@ defaults:
   - _self_
   - experiment: flashbev_r50
 
-resume: null  # A checkpoint whose run to continue, with its settings.
-init_from: null  # A checkpoint whose weights to start from.
-trusted_targets: []  # Your own classes that a resumed checkpoint may name.
+resume: null
+init_from: null
+trusted_targets: []
 seed: 0
-tf32: true  # Whether float32 convolutions and matrix products may use TF32.
-compile: false  # Whether to compile a camera model's dense parts for training on a GPU.
-checkpoint_every: 1000  # Steps; 0 saves at the end only.
+tf32: true
+compile: false
+checkpoint_every: 1000
 
-optimizer:  # AdamW on a one-cycle schedule.
-  lr: 5.0e-4  # The peak.
+optimizer:
+  lr: 5.0e-4
   weight_decay: 0.01
-  warmup: 0.05  # The share of the steps before the peak.
-  start: 0.04  # The first rate, as a share of the peak.
-  end: 0.0  # The last, likewise.
-  rise: linear  # Or cosine.
-  fall: cosine  # Or linear.
-  beta1: [0.9, 0.9]  # At both ends, and at the peak.
+  warmup: 0.05
+  start: 0.04
+  end: 0.0
+  rise: linear
+  fall: cosine
+  beta1: [0.9, 0.9]
   beta2: 0.99
 
 hydra:

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from flashbev_det.data.synthetic.world import WorldSettings, generate_world
+from flashbev_det.settings.verbs import Generate
+from flashbev_det.synthetic.world import generate_world
 
 
 def _load_interpreted_kernels():
@@ -99,8 +100,37 @@ def shared():
 def world(tmp_path_factory):
     """Nine training and six validation keyframes. Tests that change them work on a copy."""
     root = tmp_path_factory.mktemp("world")
-    settings = WorldSettings(
-        seed=0, train_scenes=3, val_scenes=2, frames=3, image_width=256, workers=1, sweeps=2
-    )
+    settings = Generate(seed=0, train_scenes=3, val_scenes=2, frames=3, image_width=256, workers=1, sweeps=2)
     generate_world(root, settings)
     return root
+
+
+@pytest.fixture(scope="session")
+def tiny_run(world):
+    from helpers import TINY
+
+    return [*TINY, f"data.root={world}", "model.head.score_threshold=0.01", "trainer.accelerator=cpu"]
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tiny_run, tmp_path_factory):
+    from helpers import run_cli
+
+    folder = tmp_path_factory.mktemp("run")
+    run_cli("train", *tiny_run, "trainer.max_steps=4", f"output_dir={folder}")
+    return folder / "checkpoints/last.ckpt"
+
+
+@pytest.fixture(scope="session")
+def checkpoints(checkpoint, world, tmp_path_factory):
+    """One of each built-in model. The two published kinds are untrained."""
+    from helpers import TINY_SIMPLEBEV, TINY_VOXELNEXT, run_cli
+
+    found = {"camera": checkpoint}
+    for name, settings in (("simplebev", TINY_SIMPLEBEV), ("lidar", TINY_VOXELNEXT)):
+        folder, rest = tmp_path_factory.mktemp(name), ["trainer.accelerator=cpu", "data.num_workers=0"]
+        run_cli(
+            "train", *settings, *rest, f"data.root={world}", "trainer.max_steps=0", f"output_dir={folder}"
+        )
+        found[name] = folder / "checkpoints/last.ckpt"
+    return found

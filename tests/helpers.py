@@ -2,10 +2,12 @@
 
 import json
 import math
+import re
 import shutil
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,9 +18,18 @@ from nuscenes.eval.common.config import config_factory
 from nuscenes.eval.detection.evaluate import DetectionEval
 from omegaconf import OmegaConf
 
+from flashbev_det.building import build_model
 from flashbev_det.cli.main import main
-from flashbev_det.data.settings import parse_data
+from flashbev_det.data.dataset import Needs, collate
+from flashbev_det.data.module import build_dataset
+from flashbev_det.data.root import open_dataset
+from flashbev_det.geometry.batch import map_tensors
+from flashbev_det.models import SparseHead
+from flashbev_det.parts import BoxTask
+from flashbev_det.settings.schema import parse
+from flashbev_det.settings.verbs import Train
 
+ROOT = Path(__file__).parents[1]
 TINY = ["experiment=demo", "data.image_size=[32,64]", "model.channels=8", "model.head.channels=8"]
 TINY_SIMPLEBEV = [
     "experiment=simplebev",
@@ -48,11 +59,45 @@ SCORES = ("label_aps", "mean_dist_aps", "mean_ap", "label_tp_errors", "tp_errors
 def train_config(*overrides):
     with initialize_config_module("flashbev_det.configs", version_base="1.3"):
         config = compose("train", ["output_dir=unused", "data.root=unused", *overrides])
-    return OmegaConf.to_container(config, resolve=True)
+    values = OmegaConf.to_container(config, resolve=True)
+    del values["output_dir"]
+    return values
+
+
+def train_settings(*overrides):
+    return parse(Train, train_config(*overrides))
 
 
 def data_settings(*overrides):
-    return parse_data(train_config(*overrides)["data"])
+    return train_settings(*overrides).data
+
+
+def needs(grid, frame="ego", sensors=("cameras",), **tasks):
+    """What a model with these tasks would need of a dataset."""
+    return Needs(sensors, frame, grid, {name: task.targets for name, task in tasks.items()})
+
+
+def box_task(grid, lidar_labels=False):
+    return BoxTask(SparseHead(grid, 1, 1, 2, score_threshold=0.1, nms_threshold=0.2), 1, lidar_labels)
+
+
+def model_and_batch(root, *overrides, samples=(0, 1), augment=False):
+    settings = train_settings(*overrides)
+    model = build_model(settings.model, pretrained=False)
+    dataset = build_dataset(open_dataset(root, None), settings.data, model.needs(), "train", augment=augment)
+    return model, collate([dataset[sample] for sample in samples])
+
+
+def with_boxes(batch, count):
+    """The batch with only the first `count` boxes of each sample."""
+    boxes = {name: values[:, :count] for name, values in batch.targets["boxes"].items()}
+    return batch._replace(targets=batch.targets | {"boxes": boxes})
+
+
+def open_residual_blocks(model):
+    """A block's last norm starts at zero, which hides the block from the gradient."""
+    for weight in model.parameters():
+        weight.data += 0.05 * torch.randn_like(weight) * (not weight.any())
 
 
 def run_cli(*arguments):
@@ -72,7 +117,12 @@ def flashbev(verb, output_dir, *overrides):
 
 
 def to_device(value, device):
-    return value.to(device) if torch.is_tensor(value) else type(value)(*(to_device(v, device) for v in value))
+    return map_tensors(lambda tensor: tensor.to(device), value)
+
+
+def blocks(page, language):
+    """The code blocks of a page of the manual."""
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
 
 
 def read_json(path):

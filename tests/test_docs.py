@@ -1,18 +1,11 @@
 import re
 import shutil
-from pathlib import Path
 
 import pytest
+from helpers import ROOT, blocks
 from PIL import Image
 
 from flashbev_det.inference.frame_file import read_frame
-
-ROOT = Path(__file__).parents[1]
-
-
-def blocks(page, language):
-    text = (ROOT / "docs" / page).read_text("utf-8")
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +23,7 @@ def test_the_selective_example_prints_the_plan_shown(capsys):
 
 def test_the_prediction_examples_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    shutil.copy(ROOT / "tests/deploy/format_1.ckpt", "last.ckpt")
+    shutil.copy(ROOT / "tests/released/format_1/first.ckpt", "last.ckpt")
     exec(*blocks("deployment.md", "python"), {})
     assert len(capsys.readouterr().out.splitlines()) == 3
     Image.new("RGB", (1600, 900)).save("front.jpg")

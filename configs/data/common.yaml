@@ -1,12 +1,32 @@
-root: ???  # The folder that holds samples/ and v1.0-*/.
-version: null  # By default, the first there of v1.0-trainval, v1.0-mini and v1.0-test.
-train_split: null  # By default, the version's training split.
-split: null  # What to validate on; by default, the version's validation split.
-# Either split may be a name, also from VERSION/splits.json, or a list of scenes.
-classes: null  # By default nuScenes' ten. Else a list of names, in which an inner list is a group.
-cameras: null  # By default, all that the dataset has.
-
-batch_size: 8  # On each device.
+root: ???
+version: null
+train_split: null
+split: null
+classes: null
+cameras: null
+batch_size: 8
 num_workers: 8
-balance: false  # Resample the training split, so that each class brings equally many samples.
+balance: false
+
+# The files beside this one set those of the keys below that their sensor uses.
+pipeline: camera
+image_size: null
+resize: null
+crop_top: null
+static_calibration: null
+sweeps: null
+
 augment: true
+augmentation:
+  image_zoom: 0.0
+  image_shift: 0.0
+  image_rotation: 0.0
+  image_flip: false
+  bev_zoom: 0.0
+  bev_shift: 0.0
+  bev_rotation: 0.0
+  bev_flip: false
+  any_reference: false
+  paste: 0
+  normal_shift: null
+  undo_flips: null

@@ -3,11 +3,11 @@ defaults:
   - _self_
 
 pipeline: simplebev
-image_size: [448, 800]  # Height and width, which an image is resized to by nearest neighbour.
+image_size: [448, 800]
 
-augmentation:  # Each is drawn evenly from plus to minus its value; a flip half of the time.
+augmentation:
   image_zoom: 0.2
-  image_shift: 0.2  # As a share of the image's shorter side.
-  image_flip: true  # Undone after the encoder.
-  bev_flip: true  # Undone before the heads.
-  any_reference: true  # Whether other cameras than the front one may carry the grid.
+  image_shift: 0.2
+  image_flip: true
+  bev_flip: true
+  any_reference: true

@@ -1,12 +1,13 @@
-_target_: flashbev_det.models.LidarDetector
+_target_: flashbev_det.parts.BEVModel
+frame: lidar
 box_weight: 0.25
 
 voxels:
   _target_: flashbev_det.models.Voxelizer
   grid: ${model.grid}
-  points: 10  # That count in a voxel.
-  training_voxels: 120000  # The most in a sample.
-  voxels: 160000  # The same in evaluation.
+  points: 10
+  training_voxels: 120000
+  voxels: 160000
 
 backbone:
   _target_: flashbev_det.models.VoxelBackbone
@@ -21,10 +22,22 @@ head:
   score_threshold: 0.1
   nms_threshold: 0.2
 
-# Shared by the parts.
 channels: 128
-grid:  # Low, high and voxels, in metres of the LiDAR's frame.
+grid:
   _target_: flashbev_ops.BEVGrid
   x: [-54, 54, 1440]
   y: [-54, 54, 1440]
   z: [-5, 3, 40]
+
+branches:
+  lidar:
+    _target_: flashbev_det.parts.LidarBranch
+    voxels: ${model.voxels}
+    backbone: ${model.backbone}
+stages: {}
+tasks:
+  boxes:
+    _target_: flashbev_det.parts.BoxTask
+    head: ${model.head}
+    box_weight: ${model.box_weight}
+    lidar_labels: true

@@ -1,16 +1,16 @@
 # Arguments of Lightning's Trainer. A run ends at max_steps or max_epochs, whichever comes first.
 accelerator: auto
-devices: 1  # On each node. Under torchrun or srun, 1 and 1 stand for what was launched.
+devices: 1
 num_nodes: 1
 strategy: auto
-sync_batchnorm: false  # Whether batch norms take their statistics over all processes.
-precision: bf16-mixed  # Or 16-mixed, or 32-true.
-max_steps: ???  # Or null, to go by max_epochs alone.
+sync_batchnorm: false
+precision: bf16-mixed
+max_steps: ???
 max_epochs: null
 accumulate_grad_batches: 1
 gradient_clip_val: 10.0
-val_check_interval: 10000  # Batches, counted across epochs. A run also validates at its end.
-check_val_every_n_epoch: null  # Epochs; replaces val_check_interval.
+val_check_interval: 10000
+check_val_every_n_epoch: null
 limit_train_batches: null
 limit_val_batches: null
 num_sanity_val_steps: 0

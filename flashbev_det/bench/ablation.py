@@ -10,15 +10,16 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 from tabulate import tabulate
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from tqdm import tqdm
 
 from flashbev_det import models
 from flashbev_det.bench.latency import Latency, each_switch, latencies
 from flashbev_det.data.module import NuScenesData
 from flashbev_det.deploy.compare import Difference, compare
-from flashbev_det.models.ops import Ops
+from flashbev_det.geometry.batch import map_tensors
+from flashbev_det.metrics.report import headlines
+from flashbev_det.models.ops import Ops, describe_ops
+from flashbev_det.parts import BEVModel
 from flashbev_det.training.scores import Scores
 
 # The switches that each part obeys.
@@ -29,7 +30,6 @@ _SWITCHES: dict[type, tuple[str, ...]] = {
     models.VoxelHead: ("sparse_conv", "branches", "decode", "nms", "row_selective"),
     models.DenseHead: ("decode", "nms", "row_selective"),
 }
-_SCORES = {"vehicle_iou": "IoU", "mean_ap": "mAP", "nd_score": "NDS"}
 _FORMATS = {"Latency ms": ",.2f", "Peak MiB": ",.1f", "Largest difference": ".1e"}
 
 
@@ -41,7 +41,7 @@ class Ablation:
 
 @torch.inference_mode()
 def run_ablation(
-    model: models.Model, data: NuScenesData, device: torch.device, samples: int | None, repeats: int
+    model: BEVModel, data: NuScenesData, device: torch.device, samples: int | None, repeats: int
 ) -> Ablation:
     """One pass over the first `samples` of the split, in which every switch gets each batch."""
     used = [
@@ -52,19 +52,19 @@ def run_ablation(
         for op in ops
     ]
     switches, split = each_switch(*used), data.val.split
-    scores = {name: Scores(data.val) for name in switches}
+    scores = {name: Scores(model, data.val) for name in switches}
     differences = dict.fromkeys(switches, Difference())
     count = min(samples or len(data.val), len(data.val))
     loader = data.loader(torch.utils.data.Subset(data.val, range(count)), training=False)
     for batch in tqdm(loader, "Evaluating", unit="batch", disable=None):
-        batch = tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
-        predictions = {name: model(*batch.inputs, ops) for name, ops in switches.items()}
+        batch = map_tensors(lambda tensor: tensor.to(device), batch)
+        predictions = {name: model(batch.frame, ops) for name, ops in switches.items()}
         for name, prediction in predictions.items():
             scores[name].update(batch, prediction)
             differences[name] |= compare(prediction, predictions["tensorized"])
 
-    frame = [tensor[None].to(device) for tensor in data.val[0].inputs]
-    times = latencies({name: partial(model, *frame, ops) for name, ops in switches.items()}, repeats, device)
+    frame = map_tensors(lambda tensor: tensor[None].to(device), data.val[0].frame)
+    times = latencies({name: partial(model, frame, ops) for name, ops in switches.items()}, repeats, device)
     rows = [
         _row(name, scores[name].compute(), times[name], differences[name])
         for name in tqdm(switches, "Scoring", disable=None)
@@ -72,17 +72,19 @@ def run_ablation(
     caption = [
         f"{'Synthetic ' if split.synthetic else ''}{split.name}: {count} of {len(data.val)} samples.",
         f"Latency is the median of {repeats} float32 calls on one sample; peaks are above the weights.",
-        "The difference is from the tensorized run, over the vehicle logits and the boxes that both have.",
-        f"Fused is {Ops().describe(device)}.",
+        "The difference is from the tensorized run, over the masks' logits and the boxes that both have.",
+        f"Fused is {describe_ops(Ops(), device)}.",
         *split.notes,
     ]
     return Ablation("\n".join(caption), rows)
 
 
 def _row(name: str, scores: dict[str, Any], latency: Latency, difference: Difference) -> dict[str, Any]:
+    labels = headlines(scores)
+    masks_first = sorted(labels, key=lambda key: not key.endswith("_iou"))
     return {
         "Ops": name,
-        **{label: scores[key] for key, label in _SCORES.items() if key in scores},
+        **{"IoU" if key == "vehicle_iou" else labels[key]: scores[key] for key in masks_first},
         "Latency ms": latency.time_us / 1000,
         "Peak MiB": latency.peak_mib,
         "Largest difference": difference.largest,

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flashbev_det.data.synthetic.sensors import random_rig
 from flashbev_det.geometry.frames import affine, resizing, yaw_matrices
+from flashbev_det.synthetic.sensors import random_rig
 from flashbev_ops import BEVGrid
 from flashbev_ops.view import Height
 

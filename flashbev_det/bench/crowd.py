@@ -3,19 +3,20 @@
 import torch
 from torch import Tensor, nn
 
-from flashbev_det.geometry.batch import Detections
+from flashbev_det.geometry.batch import Detections, Frame
 from flashbev_det.models.heads.center import CenterHead
+from flashbev_det.models.norms import MaskedBatchNorm
 from flashbev_det.models.ops import Ops
 
 _SURVIVORS = (250, 120, 60, 150, 80, 220)  # Of the threshold, in each group.
 
 
-def fit_norms(model: nn.Module, *inputs: Tensor) -> None:
-    """Leaves `model` in evaluation mode, with the statistics of `inputs`."""
+def fit_norms(model: nn.Module, frame: Frame) -> None:
+    """Leaves `model` in evaluation mode, with the statistics of `frame`."""
     for module in model.modules():
-        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
+        if isinstance(module, nn.BatchNorm2d | nn.BatchNorm1d | MaskedBatchNorm):
             module.momentum = 1.0
-    model.train()(*inputs, Ops())
+    model.train()(frame, Ops())
     model.eval()
 
 
@@ -32,9 +33,9 @@ def make_busy(head: CenterHead, rows: Tensor) -> None:
 
 
 def box_difference(a: Detections, b: Detections) -> float:
-    """How far one sample's boxes are from their nearest twins. Nearly equal scores may swap places.
+    """How far one sample's boxes are from their best matches. Boxes of nearly equal score may swap.
 
-    Unlike `deploy.compare`, it lets no box go without a twin.
+    Unlike `deploy.compare`, it lets no box go without a match.
     """
     first, second = [torch.cat([d.boxes, d.scores[..., None], d.classes[..., None]], -1)[0] for d in (a, b)]
     distances = (first[:, None] - second).abs().amax(-1)

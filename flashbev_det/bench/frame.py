@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from flashbev_det.bench.cases import rig
 from flashbev_det.bench.crowd import fit_norms, make_busy
 from flashbev_det.bench.latency import Latency, each_switch, latencies, stage_latencies
-from flashbev_det.deploy.build import build_model
+from flashbev_det.building import build_model
 from flashbev_det.deploy.frame import FrameGraph
-from flashbev_det.models import CameraDetector, SparseHead
-from flashbev_det.models.ops import Ops
+from flashbev_det.geometry.batch import Cameras, Frame
+from flashbev_det.models.ops import Ops, describe_ops
+from flashbev_det.parts import BEVModel
+from flashbev_det.settings.training import RunSettings
 
 
 @dataclass(frozen=True)
@@ -27,53 +28,48 @@ class FrameResult:
     stages: dict[str, dict[str, Latency]]  # Of each op set, eager.
 
 
-def run_frame(config: dict[str, Any], device: torch.device, repeats: int) -> FrameResult:
-    """`config` is a training run's. Eager runs are float32 with PyTorch's default TF32 convolutions."""
-    model, images, image_from_ego = frame_inputs(config, device)
+def run_frame(run: RunSettings, device: torch.device, repeats: int) -> FrameResult:
+    """Eager runs are float32, with PyTorch's default of TF32 convolutions."""
+    model, frame = frame_inputs(run, device)
     with torch.inference_mode():
         switches = each_switch("view_transform", "sparse_conv", "branches", "decode", "nms", "row_selective")
-        calls = {name: partial(model, images, image_from_ego, ops) for name, ops in switches.items()}
-        calls["tuned"] = partial(FrameGraph(model, Ops()), images, image_from_ego)
+        calls = {name: partial(model, frame, ops) for name, ops in switches.items()}
+        calls["tuned"] = partial(FrameGraph(model, Ops()), frame)
 
-        want, differences = calls["tensorized"]().vehicle_logits, {}
+        want, differences = calls["tensorized"]().masks["vehicle"], {}
         for name, bound in (("fused", 0.02), ("tuned", 0.25)):  # Unrelated logits would differ by 1.4.
-            error = (calls[name]().vehicle_logits - want).square().mean().sqrt()
+            error = (calls[name]().masks["vehicle"] - want).square().mean().sqrt()
             differences[name] = (error / want.std()).item()
             if not differences[name] < bound:
                 raise RuntimeError(f"the {name} frame is off by {differences[name]:.2g}, so it is not timed")
-        runs, steps = latencies(calls, repeats), _stages(model, images, image_from_ego)
+        runs, steps = latencies(calls, repeats), _stages(model, frame)
         stages = {name: stage_latencies(step, repeats) for name, step in steps.items()}
     weights = sum(tensor.nbytes for tensor in model.state_dict().values())
-    return FrameResult(Ops().describe(device), weights / 2**20, differences, runs, stages)
+    return FrameResult(describe_ops(Ops(), device), weights / 2**20, differences, runs, stages)
 
 
 @torch.no_grad()
-def frame_inputs(config: dict[str, Any], device: torch.device) -> tuple[CameraDetector, Tensor, Tensor]:
+def frame_inputs(run: RunSettings, device: torch.device) -> tuple[BEVModel, Frame]:
     """An untrained model, with its norms fitted to random images and its head finding a crowd in them."""
-    model = build_model(config["model"], pretrained=False).to(device)
-    assert isinstance(model, CameraDetector)
-    height, width = config["data"]["image_size"]
+    assert run.data.image_size is not None
+    model, (height, width) = build_model(run.model, pretrained=False).to(device), run.data.image_size
     coarse = 255 * torch.rand(6, 3, height // 16, width // 16, device=device)
     images = F.interpolate(coarse, (height, width)).byte()[None]
-    image_from_ego = torch.tensor(rig(6, height, width), device=device).float()[None]
-    fit_norms(model, images, image_from_ego)
-    bev, _ = model.features(images, image_from_ego, Ops())
-    assert isinstance(model.head, SparseHead)
-    make_busy(model.head, model.head.active_rows(bev, Ops())[0])
-    return model, images, image_from_ego
+    frame = Frame(Cameras(images, torch.tensor(rig(6, height, width), device=device).float()[None]))
+    fit_norms(model, frame)
+    make_busy(model.box_head, model.box_head.active_cells(model.features(frame, Ops()), Ops())[0])
+    return model, frame
 
 
-def _stages(
-    model: CameraDetector, images: Tensor, image_from_ego: Tensor
-) -> dict[str, Callable[[Ops], object]]:
-    view = partial(model.view, model.encoder(images), image_from_ego, images.shape[-2:])
+def _stages(model: BEVModel, frame: Any) -> dict[str, Callable[[Ops], object]]:
+    camera, decoder, images = model.branches["camera"], model.stages["decoder"], frame.cameras.images
+    view = partial(camera.view, camera.encoder(images), frame.cameras.image_from_grid, images.shape[-2:])
     bev = view(Ops())
-    assert isinstance(model.head, SparseHead)
-    active_rows = partial(model.head.active_rows, model.decoder(bev)[0])
+    active_cells = partial(model.box_head.active_cells, decoder(bev))
     return {
-        "image encoder": lambda _: model.encoder(images),
+        "image encoder": lambda _: camera.encoder(images),
         "view transform": view,
-        "BEV decoder": lambda _: model.decoder(bev),
-        "active rows and sparse convolution": active_rows,
-        "tail": partial(model.head.detect, *active_rows(Ops())[:2]),
+        "BEV decoder": lambda ops: model.tasks["masks"](decoder(bev), ops),
+        "active rows and sparse convolution": active_cells,
+        "tail": partial(model.box_head.detect, *active_cells(Ops())[:2]),
     }

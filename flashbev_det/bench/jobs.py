@@ -8,6 +8,7 @@ import re
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -60,14 +61,16 @@ def _devkit_score(root: Path) -> Callable[[], Any]:
 def _epoch(root: Path) -> Callable[[], Any]:
     import torch
 
+    from flashbev_det.building import build_model
     from flashbev_det.data.module import NuScenesData
-    from flashbev_det.data.settings import parse_data
-    from flashbev_ops import BEVGrid
+    from flashbev_det.data.root import open_data
+    from flashbev_det.settings.schema import parse
+    from flashbev_det.settings.training import RunSettings
 
-    small = {"root": str(root), "image_size": [32, 64], "num_workers": 1}
-    settings = parse_data(json.loads((root / "data.json").read_text()) | small)
-    grid = BEVGrid((-50, 50, 200), (-50, 50, 200), (-5, 5, 8))
-    loader = NuScenesData(settings.open(), settings, grid, seed=0).train_dataloader()
+    run = parse(RunSettings, json.loads((root / "run.json").read_text()))
+    data = replace(run.data, root=str(root), image_size=[32, 64], num_workers=1)
+    needs = build_model(run.model, pretrained=False).needs()
+    loader = NuScenesData(open_data(data), data, needs, seed=0).train_dataloader()
 
     def private_mib() -> dict[str, float]:
         """What the worker has written to, after a twentieth of an epoch and at its end."""

@@ -5,21 +5,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from flashbev_det.bench.crowd import box_difference, fit_norms, make_busy
 from flashbev_det.bench.latency import Latency, each_switch, latencies, stage_latencies
+from flashbev_det.building import build_model
 from flashbev_det.data.module import build_dataset
 from flashbev_det.data.root import open_dataset
-from flashbev_det.data.settings import parse_data
-from flashbev_det.data.synthetic.world import WorldSettings, generate_world
-from flashbev_det.deploy.build import build_model
-from flashbev_det.models import LidarDetector
+from flashbev_det.geometry.batch import Frame
 from flashbev_det.models.heads.voxel import by_sample
-from flashbev_det.models.ops import TENSORIZED, Ops
+from flashbev_det.models.ops import TENSORIZED, Ops, describe_ops
+from flashbev_det.parts import BEVModel
+from flashbev_det.settings.data import DataSettings
+from flashbev_det.settings.training import RunSettings
+from flashbev_det.settings.verbs import Generate
+from flashbev_det.synthetic.world import generate_world
 
 
 @dataclass(frozen=True)
@@ -32,37 +34,40 @@ class LidarResult:
 
 
 @torch.no_grad()
-def run_lidar(config: dict[str, Any], device: torch.device, repeats: int) -> LidarResult:
-    """`config` is a training run's. The model is untrained, with a head that finds a crowd."""
-    model = build_model(config["model"]).to(device)
-    assert isinstance(model, LidarDetector)
-    points, head = _synthetic_cloud(config["data"], model).to(device), model.head
-    fit_norms(model, points)
-    voxels, (rows, sites) = model.voxels(points), model.features(points, Ops())
+def run_lidar(run: RunSettings, device: torch.device, repeats: int) -> LidarResult:
+    """The model is untrained, with a head that finds a crowd."""
+    model = build_model(run.model).to(device)
+    points, branch, head = (
+        _synthetic_cloud(run.data, model).to(device),
+        model.branches["lidar"],
+        model.box_head,
+    )
+    fit_norms(model, frame := Frame(lidar=points))
+    voxels, (rows, sites) = branch.voxels(points), model.features(frame, Ops())
     features, cells, counts = by_sample(head.mix(rows, sites, Ops()), sites)
     make_busy(head, features)
     head.box.output.mul_(0.02)  # Its initial weights would make some boxes kilometres long.
 
-    fused, tensorized = [model(points, ops).detections for ops in (Ops(), TENSORIZED)]
+    fused, tensorized = [model(frame, ops).detections for ops in (Ops(), TENSORIZED)]
     if not (difference := box_difference(fused, tensorized)) < 1e-2:
         raise RuntimeError(f"the fused boxes are off by {difference:.2g}, so they are not timed")
 
     switches = each_switch("sparse_conv", "branches", "decode", "nms", "row_selective")
     switches["fused but sparse_conv"] = replace(Ops(), sparse_conv="tensorized")
     calls: dict[str, Callable[[], object]] = {
-        name: partial(model, points, ops) for name, ops in switches.items()
+        name: partial(model, frame, ops) for name, ops in switches.items()
     }
     for name in ("tensorized", "fused"):
         calls[f"{name}, float16"] = torch.autocast(device.type, torch.float16)(calls[name])
     steps: dict[str, Callable[[Ops], object]] = {
-        "voxels": lambda _: model.voxels(points),
-        "backbone": lambda ops: model.backbone(*voxels, ops.backend("sparse_conv")),
+        "voxels": lambda _: branch.voxels(points),
+        "backbone": lambda ops: branch.backbone(*voxels, ops.backend("sparse_conv")),
         "head's convolution": lambda ops: by_sample(head.mix(rows, sites, ops), sites),
         "tail": lambda ops: head.detect(features, cells, ops, counts),
     }
     boxes = int((fused.classes >= 0).sum())
     return LidarResult(
-        ops=Ops().describe(device),
+        ops=describe_ops(Ops(), device),
         counts={"points": points.shape[1], "voxels": len(voxels[0]), "rows": len(rows), "boxes": boxes},
         difference=difference,
         runs=latencies(calls, repeats),
@@ -70,11 +75,10 @@ def run_lidar(config: dict[str, Any], device: torch.device, repeats: int) -> Lid
     )
 
 
-def _synthetic_cloud(data: dict[str, Any], model: LidarDetector) -> Tensor:
+def _synthetic_cloud(data: DataSettings, model: BEVModel) -> Tensor:
     """(1, P, 5): a generated scene's second keyframe, which has all its sweeps."""
     with tempfile.TemporaryDirectory() as root:
-        generate_world(Path(root), WorldSettings(0, 1, 1, frames=2, image_width=64, workers=1, sweeps=9))
-        dataset = build_dataset(
-            open_dataset(root, None), parse_data({**data, "root": root}), model.grid, None
-        )
-        return dataset[1].inputs[0][None]
+        generate_world(Path(root), Generate(0, 1, 1, frames=2, image_width=64, workers=1, sweeps=9))
+        cloud = build_dataset(open_dataset(root, None), data, model.needs(), None)[1].frame.lidar
+    assert cloud is not None
+    return cloud[None]

@@ -15,6 +15,7 @@ from flashbev_det.bench.frame import frame_inputs
 from flashbev_det.bench.latency import Latency, latencies
 from flashbev_det.deploy.export import export_model, package
 from flashbev_det.models.ops import TENSORIZED, Ops
+from flashbev_det.settings.training import RunSettings
 from flashbev_ops import view_transform
 from flashbev_ops.backend import Backend
 
@@ -37,17 +38,19 @@ class _View(nn.Module):
 
 
 @torch.no_grad()
-def run_package(config: dict[str, Any], device: torch.device, repeats: int) -> PackageResult:
-    """`config` is a training run's. All is float32, with TF32 convolutions once the package is checked."""
-    model, images, image_from_ego = frame_inputs(config, device)
+def run_package(run: RunSettings, device: torch.device, repeats: int) -> PackageResult:
+    """All is float32, with TF32 convolutions once the package is checked."""
+    model, frame = frame_inputs(run, device)
+    assert frame.cameras is not None
+    images, projections, _ = frame.cameras
     with tempfile.TemporaryDirectory() as scratch:
-        path, frame = Path(scratch, "model.pt2"), (images, image_from_ego)
+        path = Path(scratch, "model.pt2")
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            export_model(model, "aoti", path, (255 - images, image_from_ego.roll(1, 1)), frame)
+            export_model(model, "aoti", path, (255 - images, projections.roll(1, 1)), (images, projections))
         calls: dict[str, Callable[[], object]] = {
-            "tensorized": partial(model, *frame, TENSORIZED),
-            "fused": partial(model, *frame, Ops()),
-            "package": partial(torch._inductor.aoti_load_package(str(path)), *frame),
+            "tensorized": partial(model, frame, TENSORIZED),
+            "fused": partial(model, frame, Ops()),
+            "package": partial(torch._inductor.aoti_load_package(str(path)), images, projections),
         }
         views = {count: _packaged_views(Case("", heights=count), device, Path(scratch)) for count in HEIGHTS}
         return PackageResult(

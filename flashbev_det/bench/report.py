@@ -15,9 +15,9 @@ from flashbev_det.bench.centerpoint import CenterPointResult
 from flashbev_det.bench.frame import FrameResult
 from flashbev_det.bench.lidar import LidarResult
 from flashbev_det.bench.package import PackageResult
+from flashbev_det.bench.postprocess import TailResult
 from flashbev_det.bench.scale import ScaleResult
 from flashbev_det.bench.sections import SECTIONS, view_parts
-from flashbev_det.bench.tail import TailResult
 from flashbev_det.bench.training import TrainingResult
 from flashbev_det.bench.view import Result, Yardsticks
 

@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from flashbev_det.data.synthetic.scale import write_scale_dataset
+from flashbev_det.settings.schema import as_config
+from flashbev_det.settings.training import RunSettings
+from flashbev_det.synthetic.scale import write_scale_dataset
 
 SHARES = (0.1, 0.3, 1.0)  # Of nuScenes' size. The devkit runs on the last.
 
@@ -29,14 +31,14 @@ class ScaleResult:
     worker_mib: dict[str, float]  # A data worker's private memory, early in an epoch and at its end.
 
 
-def run_scale(data: dict[str, Any]) -> ScaleResult:
-    """`data` is a camera run's config. It takes 5 GB of disk, and the devkit needs 20 GB of memory."""
+def run_scale(run: RunSettings) -> ScaleResult:
+    """`run` is of a camera model. It takes 5 GB of disk, and the devkit needs 20 GB of memory."""
     costs: dict[str, Cost] = {}
     for share in SHARES:
         with tempfile.TemporaryDirectory() as scratch:
             root = Path(scratch, "root")
             write_scale_dataset(root, share)
-            (root / "data.json").write_text(json.dumps(data))
+            (root / "run.json").write_text(json.dumps(as_config(run)))
             costs[f"first start, {share:.0%}"], _ = _measure("index", root)
             costs[f"later start, {share:.0%}"], _ = _measure("index", root)
             costs[f"score, {share:.0%}"], ours = _measure("score", root)

@@ -12,8 +12,8 @@ from flashbev_det.bench.latency import Latency
 from flashbev_det.bench.lidar import LidarResult
 from flashbev_det.bench.measure import Measurement
 from flashbev_det.bench.package import PackageResult
+from flashbev_det.bench.postprocess import TailResult
 from flashbev_det.bench.scale import ScaleResult
-from flashbev_det.bench.tail import TailResult
 from flashbev_det.bench.training import TrainingResult
 from flashbev_det.bench.view import Result, Yardsticks
 
@@ -54,7 +54,7 @@ def _tail_parts(tail: TailResult) -> list[str]:
     stages = [[*row, _time(tail.kernels[row[0]])] for row in _stage_rows(tail.stages)]
     graphs = [[name, _time(replay)] for name, replay in tail.graphs.items()]
     return [
-        f"Detection tail: {tail.boxes} boxes; the op sets differ by at most {tail.difference:.1e}.",
+        f"Post-processing: {tail.boxes} boxes; the op sets differ by at most {tail.difference:.1e}.",
         _table(runs, [*_RUN_HEADERS, "Launches", "Host syncs"]),
         _table(stages, [*_STAGE_HEADERS, "Fused, device µs"]),
         _table(graphs, ["Graph replay", "Device µs"]),

@@ -3,23 +3,25 @@
 import gc
 import tempfile
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import Subset
 
-from flashbev_det.data.datasets import collate
+from flashbev_det.building import build_model
+from flashbev_det.data.dataset import collate
 from flashbev_det.data.module import NuScenesData
-from flashbev_det.data.settings import parse_data
-from flashbev_det.data.synthetic.world import WorldSettings, generate_world
-from flashbev_det.deploy.build import build_model
+from flashbev_det.data.root import open_data
+from flashbev_det.geometry.batch import map_tensors
 from flashbev_det.models.ops import TENSORIZED, Ops
+from flashbev_det.settings.training import RunSettings
+from flashbev_det.settings.verbs import Generate
+from flashbev_det.synthetic.world import generate_world
 from flashbev_det.training.guards import StopOnDivergence
-from flashbev_det.training.module import Training
+from flashbev_det.training.module import BEVModule
 from flashbev_det.training.speed import Speed
 from flashbev_det.training.trainer import build_trainer
 
@@ -41,12 +43,12 @@ class TrainingResult:
     largest_batch: dict[str, int]  # Eager.
 
 
-def run_training(config: dict[str, Any], root: str | None, batches: int) -> TrainingResult:
-    """`config` is a training run's. Without a `root`, images are generated. Samples are repeated."""
+def run_training(run: RunSettings, root: str | None, batches: int) -> TrainingResult:
+    """Without a `root`, images are generated. Samples are repeated."""
     with tempfile.TemporaryDirectory() as scratch:
         if root is None:
-            generate_world(Path(scratch), WorldSettings(0, 7, 1, frames=1, image_width=1600, workers=0))
-        config = {**config, "data": {**config["data"], "root": root or scratch}}
+            generate_world(Path(scratch), Generate(0, 7, 1, frames=1, image_width=1600, workers=0))
+        run = replace(run, data=replace(run.data, root=root or scratch))
         variants = {
             "tensorized": (TENSORIZED, False),
             "fused": (Ops(), False),
@@ -54,13 +56,12 @@ def run_training(config: dict[str, Any], root: str | None, batches: int) -> Trai
             "fused but sparse_conv, compiled": (Ops(sparse_conv="tensorized"), True),
         }
         runs = {
-            name: _throughput({**config, "ops": asdict(ops), "compile": compiled}, batches, Path(scratch))
+            name: _throughput(replace(run, ops=ops, compile=compiled), batches, Path(scratch))
             for name, (ops, compiled) in variants.items()
         }
-        largest = {name: _largest_batch(config, variants[name][0]) for name in ("tensorized", "fused")}
-    data = config["data"]
+        largest = {name: _largest_batch(run, variants[name][0]) for name in ("tensorized", "fused")}
     images = "generated images" if root is None else "the dataset's images"
-    setting = f"{images}, batches of {data['batch_size']}, {data['num_workers']} workers"
+    setting = f"{images}, batches of {run.data.batch_size}, {run.data.num_workers} workers"
     return TrainingResult(setting, runs, largest)
 
 
@@ -75,42 +76,40 @@ class _AfterWarmUp(Callback):
             torch.cuda.reset_peak_memory_stats()
 
 
-def _throughput(config: dict[str, Any], batches: int, scratch: Path) -> Throughput:
-    model, data = _model_and_data(config)
-    accumulated, samples = config["trainer"]["accumulate_grad_batches"], len(data.train)
+def _throughput(run: RunSettings, batches: int, scratch: Path) -> Throughput:
+    model, data = _model_and_data(run)
+    accumulated, samples = run.trainer.accumulate_grad_batches, len(data.train)
     steps = _WARM_UP + -(-batches // accumulated)
     # Twice as long as the run, so that the workers are as busy at its end as in a real epoch.
     epoch = Subset(
         data.train, [n % samples for n in range(2 * steps * accumulated * data.settings.batch_size)]
     )
-    quiet = {"max_steps": steps, "limit_val_batches": 0, "log_every_n_steps": 0, "enable_progress_bar": False}
+    quiet = replace(
+        run.trainer, max_steps=steps, limit_val_batches=0, log_every_n_steps=0, enable_progress_bar=False
+    )
     speed = Speed()
     warm_up = _AfterWarmUp(speed)
     callbacks = [StopOnDivergence(), speed, warm_up]
     trainer = build_trainer(
-        config["trainer"] | quiet,
-        tf32=config["tf32"],
-        callbacks=callbacks,
-        logger=False,
-        enable_checkpointing=False,
+        quiet, tf32=run.tf32, callbacks=callbacks, logger=False, enable_checkpointing=False
     )
-    trainer.fit(Training(model, data.val, scratch, config), data.loader(epoch, training=True))
+    trainer.fit(BEVModule(model, run.ops, data.val, scratch, run), data.loader(epoch, training=True))
     return Throughput(*speed.take(), torch.cuda.max_memory_allocated() / 2**30, warm_up.seconds)
 
 
-def _largest_batch(config: dict[str, Any], ops: Ops) -> int:
+def _largest_batch(run: RunSettings, ops: Ops) -> int:
     """The largest that gets through a step beside the optimizer's state, searched from an estimate."""
-    model, data = _model_and_data(config)
+    model, data = _model_and_data(run)
     optimizer, sample = torch.optim.AdamW(model.cuda().parameters()), data.train[0]
 
     def peak(size: int) -> int | None:
-        batch = tree_map_only(torch.Tensor, torch.Tensor.cuda, collate([sample] * size))
+        batch = map_tensors(torch.Tensor.cuda, collate([sample] * size))
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         try:
             with torch.autocast("cuda", torch.bfloat16):
                 losses = model.losses(batch, ops)
-            torch.stack(losses).sum().backward()
+            torch.stack(list(losses.values())).sum().backward()
             optimizer.step()
         except torch.OutOfMemoryError:
             return None
@@ -127,7 +126,7 @@ def _largest_batch(config: dict[str, Any], ops: Ops) -> int:
     return size
 
 
-def _model_and_data(config: dict[str, Any]) -> tuple[Any, NuScenesData]:
+def _model_and_data(run: RunSettings) -> tuple[Any, NuScenesData]:
     gc.collect()  # The previous run's tensors.
-    model, settings = build_model(config["model"], pretrained=False), parse_data(config["data"])
-    return model, NuScenesData(settings.open(), settings, model.grid, seed=0)
+    model = build_model(run.model, pretrained=False)
+    return model, NuScenesData(open_data(run.data), run.data, model.needs(), seed=0)

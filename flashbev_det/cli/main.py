@@ -5,19 +5,7 @@ import runpy
 import sys
 from importlib.metadata import version
 
-VERBS = {
-    "train": "train a model",
-    "eval": "evaluate a checkpoint, and write its submission file",
-    "score": "score any detector's submission file",
-    "predict": "predict on a sample, a scene or your own rig, with pictures",
-    "show": "draw a dataset's labels",
-    "ablate": "compare a checkpoint's fused and tensorized ops",
-    "export": "write a camera model for AOTInductor or ONNX Runtime",
-    "convert": "import a published SimpleBEV or VoxelNeXt checkpoint",
-    "check": "list a dataset's missing and undecodable files",
-    "generate": "write a synthetic dataset in nuScenes format",
-    "bench": "check and time the fused ops",
-}
+from flashbev_det.settings.verbs import VERBS
 
 
 def main() -> None:
@@ -28,7 +16,7 @@ def main() -> None:
     )
     parser.add_argument("--version", action="version", version=version("flashbev-det"))
     verbs = parser.add_subparsers(dest="verb", metavar="VERB", required=True)
-    for name, purpose in VERBS.items():
+    for name, (_, purpose) in VERBS.items():
         verbs.add_parser(name, help=purpose)
     verb = parser.parse_args(sys.argv[1:2]).verb
     del sys.argv[1]

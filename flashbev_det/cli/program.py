@@ -1,9 +1,10 @@
-"""What every verb shares: Hydra, and short messages for a user's mistakes."""
+"""What every verb shares: Hydra, typed settings, and short messages for a user's mistakes."""
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,12 +15,14 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from flashbev_det.errors import UserError, require
+from flashbev_det.cli.keys import describe_keys, explain_override, variables_of
+from flashbev_det.errors import UserError
 from flashbev_det.ranks import is_first_process
+from flashbev_det.settings.model import check_model
+from flashbev_det.settings.schema import Config, UnknownKey, parse, real_keys
+from flashbev_det.settings.training import RunSettings
+from flashbev_det.settings.verbs import VERBS, Train
 
-Config = dict[str, Any]
-
-START_KEYS = ("resume", "init_from", "trusted_targets")  # Of `train`, and not stored with its settings.
 _TEXT_KEYS = (
     "output_dir",
     "data.root",
@@ -35,18 +38,19 @@ _TEXT_KEYS = (
 )
 
 
-def run(verb: str, task: Callable[[Config, Path], None]) -> None:
-    """Call `task` with the verb's resolved config and its output folder."""
+def run(verb: str) -> None:
+    """Composes the verb's settings from the command line, and calls its `main` in `commands`."""
     is_helper = verb in ("train", "eval") and not is_first_process()
 
     @hydra.main("pkg://flashbev_det.configs", verb, version_base="1.3")
     @_short_errors(verb)
     def main(config: DictConfig) -> None:
-        resolved = cast(Config, OmegaConf.to_container(config, resolve=True))
         # Hydra has made the folder, with one inside for each job of a sweep.
-        asked, made = resolved.pop("output_dir"), HydraConfig.get().runtime.output_dir
-        task(resolved, Path(str(asked) if is_helper else made))
+        folder = config.output_dir if is_helper else HydraConfig.get().runtime.output_dir
+        settings = _typed(verb, config)
+        import_module(f"flashbev_det.commands.{verb}").main(settings, Path(str(folder)))
 
+    OmegaConf.register_new_resolver("keys", lambda _root_: describe_keys(verb, _root_), replace=True)
     # Hydra knows the verb too, but not yet when it names a sweep's folder.
     OmegaConf.register_new_resolver("verb", lambda: verb, replace=True)
     sweep = {"-m", "--multirun"} & set(sys.argv)
@@ -69,35 +73,44 @@ def _short_errors(verb: str) -> Iterator[None]:
     except (UserError, OSError, HydraException, OmegaConfBaseException) as error:
         # A data worker's error arrives with that process's traceback in front of its message.
         message = str(error).rpartition(f"{UserError.__name__}: ")[2].partition("Config search path:")[0]
-        sys.exit(f"flashbev {verb}: {message.strip()}")
+        sys.exit(f"flashbev {verb}: {explain_override(verb, error) or message.strip()}")
 
 
-def required(config: Config, key: str, meaning: str) -> Any:
-    """The value of a dotted key that has no default."""
-    value: Any = config
-    for part in key.split("."):
-        value = value[part]
-    require(value not in (None, "???"), f"{key}= is needed: {meaning}")
-    return value
+def _typed(verb: str, config: DictConfig) -> Any:
+    """The verb's dataclass. A key that would have no effect is refused here."""
+    schema, hydras = VERBS[verb][0], HydraConfig.get()
+    written, values = [cast(Config, OmegaConf.to_container(config, resolve=each)) for each in (False, True)]
+    variables = variables_of(written, hydras.overrides.hydra)
+    del values["output_dir"]
+    if verb == "train":
+        check_model(written["model"], variables, typed_keys())
+    elif verb == "convert":  # Its `model=` picks a config file, of which only the name is used.
+        values["model"] = hydras.runtime.choices.get("model")
+        for name in typed_keys():
+            if name.startswith("model."):
+                raise UnknownKey(name, real_keys(schema))
+    return parse(schema, values, variables=variables)
 
 
-def experiment_config(experiment: str) -> Config:
+def experiment_settings(experiment: str) -> RunSettings:
     """The settings that a run of `experiment` would store, without a dataset."""
-    config = hydra.compose("train", [f"experiment={experiment}", "output_dir=null", "data.root=null"])
-    resolved = cast(Config, OmegaConf.to_container(config, resolve=True))
-    return {key: value for key, value in resolved.items() if key not in ("output_dir", *START_KEYS)}
+    config = hydra.compose("train", [f"experiment={experiment}", "output_dir=null"])
+    values = cast(Config, OmegaConf.to_container(config, resolve=True))
+    del values["output_dir"]
+    return parse(Train, values).stored()
 
 
 def with_overrides(stored: Config, config: Config) -> Config:
     """`stored`, but with the values that `config` has for the keys named on the command line."""
     merged, given = OmegaConf.create(stored), OmegaConf.create(config)
-    for key in overridden_keys():
+    for key in typed_keys():
         if key.split(".")[0] in config:  # Also a key that is newer than `stored`.
             OmegaConf.update(merged, key, OmegaConf.select(given, key), merge=False)
     return cast(Config, OmegaConf.to_container(merged))
 
 
-def overridden_keys() -> list[str]:
+def typed_keys() -> list[str]:
+    """The keys and the groups that the command line names."""
     overrides = HydraConfig.get().overrides.task
     return [override.lstrip("+~").split("=")[0].replace("/", ".") for override in overrides]
 

@@ -1,31 +1,40 @@
-"""Random changes of the images and of the ego frame, as matrices that calibration and labels follow."""
+"""Random changes of the images and of the world, as matrices that calibration and labels follow."""
 
 import numpy as np
 
-from flashbev_det.data.settings import CameraAugmentation, WorldAugmentation
 from flashbev_det.geometry.frames import affine, yaw_matrices
+from flashbev_det.settings.data import Augmentation
+from flashbev_ops import BEVGrid
 
 
-def random_image_warp(
-    ranges: CameraAugmentation, size: tuple[int, int], rng: np.random.Generator
-) -> np.ndarray:
+def random_image_warp(ranges: Augmentation, size: tuple[int, int], rng: np.random.Generator) -> np.ndarray:
     """(3, 3): zoom, turn and mirror an image of `size` (width, height) about its middle, then shift it."""
-    linear = _random_similarity(ranges.image_zoom, ranges.image_rotation, (ranges.image_flip, False), rng)
+    flip = ranges.image_flip and not ranges.undo_flips
+    linear = _random_similarity(ranges.image_zoom, ranges.image_rotation, (flip, False), rng)
     middle = (np.array(size) - 1) / 2
     shift = rng.uniform(-1, 1, 2) * ranges.image_shift * np.array(size)
     return affine(linear[:2, :2], middle - linear[:2, :2] @ middle + shift)
 
 
-def random_ego_warp(
-    ranges: WorldAugmentation, rng: np.random.Generator, *, normal: bool = False
-) -> np.ndarray:
-    """(4, 4): scale the world, turn and mirror it about the vertical, and shift it.
+def random_window(ranges: Augmentation, size: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
+    """SimpleBEV's zoom and shift: the size to resize an image to, and the corner of the crop in that."""
+    resized = (size * rng.uniform(1 - ranges.image_zoom, 1 + ranges.image_zoom)).astype(int)
+    reach = int(ranges.image_shift * size.min())
+    return [resized, ((resized - size) / 2).astype(int) + rng.integers(-reach, reach + 1, 2)]
 
-    The shift is even and along the ground, or a `normal` deviate along all three axes.
-    """
-    linear = _random_similarity(ranges.bev_zoom, ranges.bev_rotation, (ranges.bev_flip, ranges.bev_flip), rng)
-    shift = rng.normal(size=3) if normal else rng.uniform(-1, 1, 3) * (1, 1, 0)
+
+def random_world_warp(ranges: Augmentation, rng: np.random.Generator) -> np.ndarray:
+    """(4, 4): scale the world, turn and mirror it about the vertical axis, and shift it."""
+    flip = ranges.bev_flip and not ranges.undo_flips
+    linear = _random_similarity(ranges.bev_zoom, ranges.bev_rotation, (flip, flip), rng)
+    shift = rng.normal(size=3) if ranges.normal_shift else rng.uniform(-1, 1, 3) * (1, 1, 0)
     return affine(linear, ranges.bev_shift * shift)
+
+
+def mirror(grid: BEVGrid, flipped: np.ndarray) -> np.ndarray:
+    """(4, 4): reverses the grid's cells along those of x and y that `flipped` (2,) marks."""
+    sums = np.array([grid.x[0] + grid.x[1], grid.y[0] + grid.y[1]])
+    return affine(np.diag([*(1 - 2 * flipped), 1]), [*(flipped * sums), 0])
 
 
 def _random_similarity(

@@ -26,9 +26,9 @@ class Keyframes(Rows):
     ego_from_camera: np.ndarray  # (S, N, 4, 4)
     scan: np.ndarray  # (S,): the row of its scan, if the dataset has any
 
-    def with_cameras(self, places: list[int]) -> "Keyframes":
+    def with_cameras(self, chosen: list[int]) -> "Keyframes":
         fields = ("image_file", "image_size", "intrinsics", "global_from_camera", "ego_from_camera")
-        return replace(self, **{name: getattr(self, name)[:, places] for name in fields})
+        return replace(self, **{name: getattr(self, name)[:, chosen] for name in fields})
 
 
 @dataclass(frozen=True)
@@ -50,18 +50,17 @@ class Scans(Rows):
 
 @dataclass(frozen=True)
 class Annotations(Rows):
-    """By keyframe, and within one in the table's order."""
+    """Sorted by keyframe, and within a keyframe in the order of the dataset's table."""
 
     boxes: WorldBoxes
-    is_vehicle: np.ndarray  # (M,): by category, so cycles and emergency vehicles too
-    is_rack: np.ndarray  # (M,)
+    category: np.ndarray  # (M,): a position in the dataset's categories
     is_hidden: np.ndarray  # (M,): less than 40% visible
     lidar_points: np.ndarray  # (M,); negative if unknown
 
 
 @dataclass(frozen=True)
 class Contents:
-    """All that we take from a version's tables. Here a box's label is a position in `categories`."""
+    """All that we take from a version's tables. A box has no label yet, since a run chooses its classes."""
 
     synthetic: np.ndarray  # () bool
     cameras: np.ndarray  # (N,) str: those of `CAMERAS` in that order, then any others by name

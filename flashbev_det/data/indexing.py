@@ -11,9 +11,6 @@ from flashbev_det.data.tables import Table, read_table
 from flashbev_det.errors import UserError
 from flashbev_det.geometry.boxes import Cuboids, WorldBoxes
 
-# Categories of other datasets, which lack nuScenes' prefix "vehicle.".
-_VEHICLES = ("car", "truck", "bus", "trailer", "motorcycle", "bicycle")
-
 
 def parse_tables(folder: Path) -> Contents:
     samples, scenes = read_table(folder, "sample", tables.Sample), read_table(folder, "scene", tables.Named)
@@ -124,7 +121,6 @@ def _read_annotations(
     sample = records.rows_in(samples, records.values("sample_token"))
     instance = records.rows_in(instances, records.values("instance_token"))
     category = instances.rows_in(categories, instances.values("category_token"))[instance]
-    names = categories.values("name")
 
     attributes.append(tables.Named("", ""))
     known = np.array(
@@ -137,15 +133,14 @@ def _read_annotations(
     boxes = WorldBoxes(
         sample=sample,
         cuboids=Cuboids(centre, size, records.rotations(), velocity),
-        label=category,
+        label=np.full(len(records), -1),
         attribute=known[records.rows_in(attributes, first_attributes)],
         score=np.ones(len(records)),
         points=np.where(lidar_points < 0, -1, lidar_points + records.numbers("num_radar_pts").astype(int)),
     )
     annotations = Annotations(
         boxes,
-        is_vehicle=np.array(["vehicle" in name or name in _VEHICLES for name in names], dtype=bool)[category],
-        is_rack=np.array([name == "static_object.bicycle_rack" for name in names], dtype=bool)[category],
+        category=category,
         is_hidden=np.array([token in ("1", 1) for token in records.values("visibility_token")], dtype=bool),
         lidar_points=lidar_points,
     )

@@ -1,4 +1,4 @@
-"""Maps of the vehicles, by SimpleBEV's published rules."""
+"""Maps of objects as seen from above, by SimpleBEV's published rules."""
 
 import cv2
 import numpy as np
@@ -7,31 +7,34 @@ from flashbev_det.geometry.boxes import Cuboids
 from flashbev_ops import BEVGrid
 
 
-def vehicle_masks(vehicles: Cuboids, is_hidden: np.ndarray, grid: BEVGrid) -> tuple[np.ndarray, np.ndarray]:
-    """The cells under a vehicle, and the cells not under a hidden one: each (X, Y) bool."""
-    return _owners(vehicles, grid) >= 0, _owners(vehicles[is_hidden], grid) < 0
+def object_masks(objects: Cuboids, is_hidden: np.ndarray, grid: BEVGrid) -> tuple[np.ndarray, np.ndarray]:
+    """The cells under an object, and the cells not under a hidden one: each (X, Y) bool."""
+    return _owners(objects, grid) >= 0, _owners(objects[is_hidden], grid) < 0
 
 
-def instance_maps(vehicles: Cuboids, grid: BEVGrid) -> tuple[np.ndarray, np.ndarray]:
-    """`MaskLabels.centre` (X, Y) and `MaskLabels.offset` (2, X, Y)."""
-    centres = _in_cells(vehicles.centre, grid).round().astype(np.float32)
+def instance_maps(objects: Cuboids, grid: BEVGrid) -> tuple[np.ndarray, np.ndarray]:
+    """A Gaussian (X, Y) about each object's centre, and each covered cell's offset (2, X, Y) from that.
+
+    As published, an offset is twice the distance in cells, first along y and then along x.
+    """
+    centres = _in_cells(objects.centre, grid).round().astype(np.float32)
     dx, dy = [np.arange(grid.shape[axis], dtype=np.float32) - centres[:, axis, None] for axis in (0, 1)]
     heat = np.exp(-(dx[:, :, None] ** 2 + dy[:, None] ** 2).min(0, initial=np.inf) / 18)
     heat[heat < 0.001] = 0
 
-    owners, offset = _owners(vehicles, grid), np.zeros((2, *grid.shape[:2]), np.float32)
+    owners, offset = _owners(objects, grid), np.zeros((2, *grid.shape[:2]), np.float32)
     x, y = np.nonzero(owners >= 0)
     offset[:, x, y] = 2 * dy[owners[x, y], y], 2 * dx[owners[x, y], x]
     return heat, offset
 
 
-def _owners(vehicles: Cuboids, grid: BEVGrid) -> np.ndarray:
-    """(X, Y): the last vehicle whose roof covers each cell, or -1.
+def _owners(objects: Cuboids, grid: BEVGrid) -> np.ndarray:
+    """(X, Y): the last object whose roof covers each cell, or -1.
 
     Corners are truncated towards index 0 and the outline is drawn too, so a mask is larger than its
     box and about half a cell off. Published IoU is measured against exactly these masks.
     """
-    roofs = _in_cells(vehicles.corners()[:, :4], grid).astype(np.int32)
+    roofs = _in_cells(objects.corners()[:, :4], grid).astype(np.int32)
     owners = np.full(grid.shape[:2], -1, np.int32)
     for number, roof in enumerate(np.ascontiguousarray(roofs[..., ::-1])):
         cv2.fillPoly(owners, [roof], (number,))

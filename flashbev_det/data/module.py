@@ -6,27 +6,29 @@ from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader, Dataset, Subset
 
 from flashbev_det.data.balance import balanced_samples
-from flashbev_det.data.datasets import DATASETS, SplitDataset, collate
+from flashbev_det.data.dataset import FrameDataset, Needs, collate
 from flashbev_det.data.root import Index
-from flashbev_det.data.settings import DataSettings, LidarSettings
 from flashbev_det.data.splits import select_split
 from flashbev_det.data.workers import start_worker
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Batch
-from flashbev_ops import BEVGrid
+from flashbev_det.settings.data import DataSettings
 
 
 def build_dataset(
     index: Index,
     settings: DataSettings,
-    grid: BEVGrid,
+    needs: Needs,
     choice: str | list[str] | None,
     *,
     augment: bool = False,
-) -> SplitDataset:
-    sweeps = settings.sweeps if isinstance(settings, LidarSettings) else 0
-    split = select_split(index, choice, images=not sweeps, sweeps=sweeps)
-    return DATASETS[settings.pipeline](split, settings, grid, augment=augment)
+) -> FrameDataset:
+    """The dataset of the split `choice`, after a check that its files are there."""
+    settings.check_for(needs.sensors, needs.frame)
+    split = select_split(index, choice, images="cameras" in needs.sensors, sweeps=settings.sweeps or 0)
+    carriers = {"camera": len(index.cameras), "lidar": len(index.scans)}.get(needs.frame, 1)
+    require(carriers, f"{index.root / index.version} lacks the sensor of model.frame={needs.frame}")
+    return FrameDataset(split, settings, needs, augment=augment)
 
 
 class NuScenesData(LightningDataModule):
@@ -35,23 +37,14 @@ class NuScenesData(LightningDataModule):
     Only a training run gives a `seed`, from which the class-balanced epoch is drawn.
     """
 
-    def __init__(self, index: Index, settings: DataSettings, grid: BEVGrid, seed: int | None = None) -> None:
+    def __init__(self, index: Index, settings: DataSettings, needs: Needs, seed: int | None = None) -> None:
         super().__init__()
         self.settings, self.seed = settings, seed
-        self.val = build_dataset(index, settings, grid, settings.split)
-        require(
-            self.val.has_boxes or not self.val.split.is_unlabelled,
-            "the split has no annotations, and this model gives no boxes to submit",
-        )
+        self.val = build_dataset(index, settings, needs, settings.split)
         if seed is not None:
             require(len(index.annotations), f"{index.root / index.version} has no annotations to train on")
             choice = settings.train_split or index.default_splits[0]
-            self.train = build_dataset(index, settings, grid, choice, augment=settings.augment)
-            require(
-                (index.annotations.boxes.label >= 0).any() or not self.train.has_boxes,
-                f"no annotation is of the classes {', '.join(index.classes.names)}: "
-                f"set data.classes to names from {index.root / index.version / 'category.json'}",
-            )
+            self.train = build_dataset(index, settings, needs, choice, augment=settings.augment)
 
     def train_dataloader(self) -> DataLoader[Batch]:
         epoch: Dataset[Batch] = self.train

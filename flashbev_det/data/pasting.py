@@ -1,8 +1,8 @@
-"""Object pasting: rare classes are topped up with objects from other frames, each at its own old place."""
+"""Object pasting: rare classes are topped up with objects from other frames, each where it was recorded."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -13,6 +13,8 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from flashbev_det.data.cache import cached_folder
+from flashbev_det.data.labels import Labels
+from flashbev_det.data.readers import Cloud
 from flashbev_det.geometry.boxes import Cuboids
 from flashbev_ops import rotated_iou
 
@@ -21,42 +23,40 @@ log = logging.getLogger(__name__)
 _VERSION = 1
 _MIN_POINTS = 5
 
-
-@dataclass(frozen=True)
-class LabelledCloud:
-    points: np.ndarray  # (P, 5) float32
-    boxes: np.ndarray  # (M, 9) flat
-    classes: np.ndarray  # (M,)
+Sample = tuple[Cloud, Labels]
+Read = Callable[[int], Sample]
 
 
 class ObjectBank:
-    """The objects of `samples` clouds, cut out once and kept in the cache under a hash of `sources`."""
+    """The objects of a split's clouds, cut out once and kept in the cache under a hash of `sources`.
 
-    def __init__(
-        self, cloud: Callable[[int], LabelledCloud], samples: int, classes: int, sources: object, workers: int
-    ) -> None:
+    An object's box and points are stored in the frame of the LiDAR that recorded them.
+    """
+
+    def __init__(self, read: Read, samples: int, names: Sequence[str], sources: object, workers: int) -> None:
         family = f"objects-{_VERSION}-{joblib.hash(sources)}"  # Not a state: runs may use several at once.
-        self.folder = cached_folder(family, "bank", partial(_write_bank, cloud, samples, workers))
+        self.folder = cached_folder(family, "bank", partial(_write_bank, read, samples, workers))
         with np.load(self.folder / "objects.npz") as objects:
-            self.boxes, self.classes = objects["boxes"], objects["classes"]
-            self.starts = np.cumsum([0, *objects["sizes"]])
-        self.by_class = [np.flatnonzero(self.classes == label) for label in range(classes)]
+            self.boxes, self.classes, self.sizes = objects["boxes"], objects["classes"], objects["sizes"]
+        self.names, self.starts = np.array(names), np.cumsum([0, *self.sizes])
+        self.by_class = [np.flatnonzero(self.classes == label) for label in range(len(names))]
 
     @cached_property
     def points(self) -> np.ndarray:
-        """Mapped by each worker on its first use."""
+        """Each worker maps the file into memory on its first use."""
         return np.memmap(self.folder / "points.bin", np.float32, "r").reshape(-1, 5)
 
-    def paste(self, cloud: LabelledCloud, wanted: int, rng: np.random.Generator) -> LabelledCloud:
-        """Draw what each class lacks of `wanted`, and add those that overlap nothing, seen from above."""
-        lacking = wanted - np.bincount(cloud.classes, minlength=len(self.by_class))
+    def paste(self, cloud: Cloud, labels: Labels, wanted: int, rng: np.random.Generator) -> Sample:
+        """Draws what each class lacks of `wanted` objects, and adds those that overlap no other box."""
+        boxes, classes = _objects_with_points(cloud, labels)
+        lacking = wanted - np.bincount(classes, minlength=len(self.by_class))
         drawn = np.concatenate(
             [
                 rng.choice(objects, np.clip(count, 0, len(objects)), replace=False)
                 for objects, count in zip(self.by_class, lacking, strict=True)
             ]
         )
-        outlines = torch.from_numpy(np.concatenate([self.boxes[drawn], cloud.boxes])[:, [0, 1, 3, 4, 6]])
+        outlines = torch.from_numpy(np.concatenate([self.boxes[drawn], boxes])[:, [0, 1, 3, 4, 6]])
         overlaps = rotated_iou(outlines[: len(drawn)], outlines, "tensorized").numpy() > 0
         placed = np.arange(len(outlines)) >= len(drawn)
         for candidate, overlap in enumerate(overlaps):
@@ -67,48 +67,55 @@ class ObjectBank:
         for inside in points_inside(self.boxes[drawn], cloud.points):
             covered[inside] = True
         pasted = [self.points[self.starts[each] : self.starts[each + 1]] for each in drawn]
-        return LabelledCloud(
-            np.concatenate([*pasted, cloud.points.compress(~covered, axis=0)]),
-            np.concatenate([cloud.boxes, self.boxes[drawn]]),
-            np.concatenate([cloud.classes, self.classes[drawn]]),
-        )
+        points = np.concatenate([*pasted, cloud.points.compress(~covered, axis=0)])
+        cuboids = Cuboids.from_flat(self.boxes[drawn]).moved(cloud.world_from_lidar)
+        classes, sizes = self.classes[drawn], self.sizes[drawn]
+        added = Labels(cuboids, self.names[classes], classes, np.zeros(len(drawn), bool), sizes, sizes)
+        return replace(cloud, points=points), labels + added
 
 
 def points_inside(boxes: np.ndarray, points: np.ndarray) -> list[np.ndarray]:
-    """The rows of (P, 3+) in each flat box."""
+    """For each flat box (M, 9), the indices of the points (P, 3+) that lie in it."""
     cuboids, (x, y) = Cuboids.from_flat(boxes), np.ascontiguousarray(points[:, :2].T)
     rows = []
-    for place, (centre_x, centre_y, _, length, width, *_) in enumerate(boxes.tolist()):
+    for number, (centre_x, centre_y, _, length, width, *_) in enumerate(boxes.tolist()):
         reach = (length + width) / 2  # A coarse test first spares most of the products.
         near = np.flatnonzero((np.abs(x - centre_x) <= reach) & (np.abs(y - centre_y) <= reach))
-        rows.append(near[cuboids[place : place + 1].contain(points[near, :3])[0]])
+        rows.append(near[cuboids[number : number + 1].contain(points[near, :3])[0]])
     return rows
 
 
-def _write_bank(cloud: Callable[[int], LabelledCloud], samples: int, workers: int, folder: Path) -> None:
+def _objects_with_points(cloud: Cloud, labels: Labels) -> tuple[np.ndarray, np.ndarray]:
+    """The flat boxes, in the LiDAR's frame, and the classes of the objects that the keyframe's scan hit."""
+    hit = labels[(labels.classes >= 0) & (labels.lidar_points != 0)]
+    return hit.cuboids.moved(np.linalg.inv(cloud.world_from_lidar)).flat(), hit.classes
+
+
+def _write_bank(read: Read, samples: int, workers: int, folder: Path) -> None:
     log.info("Cutting the objects out of the training scans, once, into %s", folder.parent)
-    # A generator of its own, or a run would depend on whether its cache was there.
+    # The loader gets its own generator, or a run's random numbers would depend on whether it had the cache.
     loader = DataLoader(
         range(samples),  # type: ignore[arg-type, var-annotated]
         batch_size=None,
-        collate_fn=partial(_cut, cloud),
+        collate_fn=partial(_cut, read),
         num_workers=workers,
         generator=torch.Generator(),
     )
     tables = []
     with (folder / "points.bin").open("wb") as file:
-        for objects, sizes in tqdm(loader, "Objects", unit="sample", disable=None):
-            objects.points.tofile(file)
-            tables.append((objects.boxes, objects.classes, sizes))
+        for points, *table in tqdm(loader, "Objects", unit="sample", disable=None):
+            points.tofile(file)
+            tables.append(table)
     boxes, classes, sizes = map(np.concatenate, zip(*tables, strict=True))
     np.savez(folder / "objects.npz", boxes=boxes, classes=classes, sizes=sizes)
 
 
-def _cut(cloud: Callable[[int], LabelledCloud], sample: int) -> tuple[LabelledCloud, np.ndarray]:
-    """A sample's objects with their points in turn, and how many each has."""
-    whole = cloud(sample)
-    rows = points_inside(whole.boxes, whole.points)
-    sizes = np.array([len(each) for each in rows], dtype=int)
+def _cut(read: Read, sample: int) -> tuple[np.ndarray, ...]:
+    """The points of a sample's objects, one object after another; and their boxes, classes and counts."""
+    cloud, labels = read(sample)
+    boxes, classes = _objects_with_points(cloud, labels)
+    inside = points_inside(boxes, cloud.points)
+    sizes = np.array([len(each) for each in inside], dtype=int)
     kept = sizes >= _MIN_POINTS
-    points = [whole.points[:0], *(whole.points[rows[place]] for place in np.flatnonzero(kept))]
-    return LabelledCloud(np.concatenate(points), whole.boxes[kept], whole.classes[kept]), sizes[kept]
+    points = [cloud.points[:0], *(cloud.points[inside[number]] for number in np.flatnonzero(kept))]
+    return np.concatenate(points), boxes[kept], classes[kept], sizes[kept]

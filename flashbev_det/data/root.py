@@ -8,17 +8,18 @@ from pathlib import Path
 
 import joblib
 import numpy as np
-from nuscenes.eval.detection.utils import category_to_detection_name
 
-from flashbev_det.classes import NUSCENES, Classes
+from flashbev_det.classes import NUSCENES, Classes, parse_classes
 from flashbev_det.data.cache import CacheError, cached_folder, load_arrays, save_arrays
 from flashbev_det.data.index import Annotations, Contents, Keyframes, Scans
 from flashbev_det.data.indexing import parse_tables
+from flashbev_det.data.labels import names_of
 from flashbev_det.errors import require
+from flashbev_det.settings.data import LabelSource
 
 log = logging.getLogger(__name__)
 
-_INDEX_VERSION = 1  # Raise it with any change to `Contents`, or to how the tables are read.
+_INDEX_VERSION = 2  # Raise it with any change to `Contents`, or to how the tables are read.
 
 # Each official version's training and validation split, in the order that they are looked for.
 VERSIONS = {
@@ -35,6 +36,7 @@ class Index:
     synthetic: bool
     cameras: tuple[str, ...]
     classes: Classes
+    categories: np.ndarray  # The dataset's own names, which `Annotations.category` points to.
     keyframes: Keyframes
     scans: Scans
     annotations: Annotations
@@ -43,6 +45,15 @@ class Index:
     def default_splits(self) -> tuple[str, str]:
         """For training and for validation."""
         return VERSIONS.get(self.version, ("train", "val"))
+
+
+def open_data(source: LabelSource, preferred: str | None = None) -> Index:
+    """The dataset that a verb's `data` settings name."""
+    require(
+        source.root is not None, "data.root= is needed: the nuScenes folder, or one from flashbev generate"
+    )
+    cameras, classes = getattr(source, "cameras", None), parse_classes(source.classes)
+    return open_dataset(str(source.root), source.version, preferred, cameras=cameras, classes=classes)
 
 
 def open_dataset(
@@ -74,19 +85,10 @@ def open_dataset(
             f"data.cameras must be some of {', '.join(names)}, not {list(cameras)}",
         )
         keyframes, names = keyframes.with_cameras([names.index(name) for name in cameras]), cameras
-    boxes = contents.annotations.boxes
-    boxes = replace(boxes, label=_labels(contents.categories.tolist(), classes)[boxes.label])
-    annotations = replace(contents.annotations, boxes=boxes)
-    return Index(
-        folder,
-        version,
-        bool(contents.synthetic),
-        tuple(names),
-        classes,
-        keyframes,
-        contents.scans,
-        annotations,
-    )
+    labels = _labels(contents.categories.tolist(), classes)[contents.annotations.category]
+    annotations = replace(contents.annotations, boxes=replace(contents.annotations.boxes, label=labels))
+    tables = contents.categories, keyframes, contents.scans, annotations
+    return Index(folder, version, bool(contents.synthetic), tuple(names), classes, *tables)
 
 
 def _contents(folder: Path) -> Contents:
@@ -108,13 +110,9 @@ def _build(folder: Path, target: Path) -> None:
 
 
 def _labels(categories: list[str], classes: Classes) -> np.ndarray:
-    """A category's class is its own name, its official detection class, or a dotted prefix; or -1."""
-    names, labels = classes.names, []
-    for category in categories:
-        parts = category.split(".")
-        prefixes = [".".join(parts[:length]) for length in range(len(parts) - 1, 0, -1)]
-        candidates = [category, category_to_detection_name(category), *prefixes]
-        labels.append(next((names.index(name) for name in candidates if name in names), -1))
+    """Each category's position in `classes`, or -1."""
+    names = classes.names
+    labels = [next((names.index(n) for n in names_of(category) if n in names), -1) for category in categories]
     for label, name in enumerate(names):
         require(
             label in labels or name in NUSCENES.names,

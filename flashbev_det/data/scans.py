@@ -39,11 +39,3 @@ def read_cloud(root: Path, scans: Scans) -> np.ndarray:
         points[:, 4] = 1e-6 * (scans.timestamp[0] - scans.timestamp[place])
         clouds.append(points)
     return np.concatenate(clouds)
-
-
-def shuffled(points: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
-    """A voxel keeps its first points, and the published weights are used to a random choice of them.
-
-    Without `rng` the order is always the same.
-    """
-    return points.take((rng or np.random.default_rng(0)).permutation(len(points)), axis=0)

@@ -2,15 +2,14 @@
 
 import logging
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import msgspec
 import numpy as np
 from nuscenes.utils.splits import create_splits_scenes
 
-from flashbev_det.classes import NUSCENES, Classes
+from flashbev_det.classes import NUSCENES
 from flashbev_det.data.files import files_exist
-from flashbev_det.data.index import Annotations, Keyframes, Scans
+from flashbev_det.data.labels import Labels
 from flashbev_det.data.root import Index
 from flashbev_det.errors import UserError, require
 from flashbev_det.geometry.boxes import GroundTruth
@@ -20,23 +19,23 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Split:
+class Split(Index):
+    """An index with only the keyframes and annotations of some scenes. Its scans are the whole dataset's."""
+
     name: str
-    root: Path
-    synthetic: bool
-    cameras: tuple[str, ...]
-    classes: Classes
-    keyframes: Keyframes
-    scans: Scans  # Of the whole dataset.
-    annotations: Annotations
     notes: tuple[str, ...]  # Why its scores do not compare with published ones.
-    is_unlabelled: bool  # Not merely empty.
+    is_unlabelled: bool  # True if nobody annotated it, as opposed to its having no objects.
+
+    def labels(self, sample: int) -> Labels:
+        """One sample's annotations, in the global frame."""
+        own = self.annotations[slice(*np.searchsorted(self.annotations.boxes.sample, [sample, sample + 1]))]
+        boxes, categories = own.boxes, self.categories[own.category]
+        return Labels(boxes.cuboids, categories, boxes.label, own.is_hidden, boxes.points, own.lidar_points)
 
     def ground_truth(self) -> GroundTruth:
         frames, annotations = self.keyframes, self.annotations
-        return GroundTruth(
-            frames.token, frames.global_from_ego, annotations.boxes, annotations.is_rack, self.classes
-        )
+        is_rack = (self.categories == "static_object.bicycle_rack")[annotations.category]
+        return GroundTruth(frames.token, frames.global_from_ego, annotations.boxes, is_rack, self.classes)
 
 
 def select_split(
@@ -44,8 +43,8 @@ def select_split(
 ) -> Split:
     """The scenes that are present of a named split (by default the validation split), or of a list.
 
-    If `images` or so many `sweeps` a sample are needed, a scene without any is absent: nuScenes comes in
-    ten parts of whole scenes.
+    A model may need `images`, or a number of `sweeps` for each sample. A scene that has none of those files
+    is left out, because nuScenes is downloaded in ten parts of whole scenes.
     """
     name, wanted, official = _scenes(index, index.default_splits[1] if choice is None else choice)
     rows = np.flatnonzero(np.isin(index.keyframes.scene, wanted))
@@ -63,7 +62,7 @@ def select_split(
         rows = _with_files(index, rows, index.scans.file[history], "scan")
         require(len(rows), f"{index.root / 'samples'} has no LiDAR scans of the split {name}")
 
-    new_row = np.full(len(index.keyframes) + 1, -1)  # The extra place keeps "no predecessor" at -1.
+    new_row = np.full(len(index.keyframes) + 1, -1)  # The extra entry keeps "no predecessor" at -1.
     new_row[rows] = np.arange(len(rows))
     keyframes = replace(index.keyframes[rows], previous=new_row[index.keyframes.previous[rows]])
     annotations = index.annotations[new_row[index.annotations.boxes.sample] >= 0]
@@ -83,8 +82,8 @@ def select_split(
     if set(index.classes.names) != set(NUSCENES.names):
         notes.append("The classes are not the ten official ones.")
     is_unlabelled = not len(annotations if name == "test" else index.annotations)
-    shared = index.root, index.synthetic, index.cameras, index.classes
-    return Split(name, *shared, keyframes, index.scans, annotations, tuple(notes), is_unlabelled)
+    tables = vars(replace(index, keyframes=keyframes, annotations=annotations))
+    return Split(**tables, name=name, notes=tuple(notes), is_unlabelled=is_unlabelled)
 
 
 def _scenes(index: Index, choice: str | list[str]) -> tuple[str, list[str], bool]:
@@ -109,13 +108,13 @@ def _with_files(index: Index, rows: np.ndarray, files: np.ndarray, kind: str) ->
     present = np.isin(scene, np.unique(scene[exists.any(1)]))
     missing = np.argwhere(present[:, None] & ~exists)
     if len(missing):
-        row, place = missing[0]
-        file = files[row, place].decode()
-        what = f"the {kind} {index.root / file}" if file else f"the {index.cameras[place]} record"
+        row, column = missing[0]
+        file = files[row, column].decode()
+        what = f"the {kind} {index.root / file}" if file else f"the {index.cameras[column]} record"
         remedy = "flashbev check lists them"
         if kind == "scan" and exists[present, 0].all():
             remedy = "data.sweeps=1 does without sweeps"
-        elif kind == "image" and not exists[:, place].any():
+        elif kind == "image" and not exists[:, column].any():
             remedy = "data.cameras=[...] does without a camera"
         raise UserError(
             f"{what} of sample {index.keyframes.token[rows[row]]} is missing, though {scene[row]} has other "

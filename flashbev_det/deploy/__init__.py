@@ -1,1 +1,1 @@
-"""Models as files."""
+"""Running a trained model fast, or without this project."""

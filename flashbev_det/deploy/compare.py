@@ -6,14 +6,14 @@ import torch
 
 from flashbev_det.geometry.batch import Prediction
 
-_SAME_PLACE = 0.05  # Metres.
+_SAME_BOX = 0.05  # Two boxes of one class match if their centres are within this many metres.
 
 
 @dataclass(frozen=True)
 class Difference:
-    """A score within rounding of a threshold, or of another score, can leave a box without a twin."""
+    """A score within rounding of a threshold, or of another score, can leave a box without a match."""
 
-    largest: float = 0.0  # Of any vehicle logit, and of any number of two boxes that are twins.
+    largest: float = 0.0  # Over all masks and other outputs, and over all numbers of matching boxes.
     boxes: int = 0  # Of both runs together.
     unmatched: int = 0
 
@@ -23,11 +23,17 @@ class Difference:
         )
 
 
+def errors(a: Prediction, b: Prediction) -> list[torch.Tensor]:
+    """The difference of each mask's logits, and of each other output."""
+    pairs = [(a.masks, b.masks), (a.outputs, b.outputs)]
+    return [first[name].float() - second[name].float() for first, second in pairs for name in second]
+
+
 def compare(a: Prediction, b: Prediction) -> Difference:
-    """Twins are boxes of one class in one place. NaN counts as infinitely far."""
+    """Matches the boxes of the two predictions. NaN counts as infinitely far."""
     total = Difference()
-    if a.vehicle_logits is not None and b.vehicle_logits is not None:
-        total |= Difference((a.vehicle_logits - b.vehicle_logits).abs().nan_to_num(torch.inf).max().item())
+    for error in errors(a, b):
+        total |= Difference(error.abs().nan_to_num(torch.inf).max().item())
     if a.detections is None or b.detections is None:
         return total
     for sample in range(len(a.detections.boxes)):
@@ -39,10 +45,12 @@ def compare(a: Prediction, b: Prediction) -> Difference:
         ]
         gaps = (first[:, None] - second).abs().nan_to_num(torch.inf)
         gaps[..., 6] = gaps[..., 6].minimum(2 * torch.pi - gaps[..., 6]).abs()  # Yaws of pi and -pi are one.
-        twins = gaps[..., [0, 1, -1]].amax(-1) < _SAME_PLACE
-        unmatched = int((~twins.any(0)).sum() + (~twins.any(1)).sum())
+        matches = gaps[..., [0, 1, -1]].amax(-1) < _SAME_BOX
+        unmatched = int((~matches.any(0)).sum() + (~matches.any(1)).sum())
         largest = (
-            gaps.amax(-1).where(twins, torch.inf).amin(1)[twins.any(1)].max().item() if twins.any() else 0.0
+            gaps.amax(-1).where(matches, torch.inf).amin(1)[matches.any(1)].max().item()
+            if matches.any()
+            else 0.0
         )
         total |= Difference(largest, len(first) + len(second), unmatched)
     return total

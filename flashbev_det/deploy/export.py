@@ -11,34 +11,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flashbev_det.deploy.compare import Difference, compare
+from flashbev_det.deploy.compare import Difference, compare, errors
 from flashbev_det.errors import require
-from flashbev_det.geometry.batch import Detections, Prediction
-from flashbev_det.models import Model
+from flashbev_det.geometry.batch import Cameras, Detections, Frame, Prediction, map_tensors
 from flashbev_det.models.ops import TENSORIZED, Ops
+from flashbev_det.parts import BEVModel
 
 Runner = Callable[..., Sequence[Tensor]]
 
 FILES = {"aoti": "model.pt2", "onnx": "model.onnx"}
-INPUTS = ("images", "image_from_ego")
+INPUTS = ("images", "image_from_ego")  # The second is `Cameras.image_from_grid`, under its released name.
 # A voxel within rounding of a view's edge moves a few logits further than rounding does.
 _LARGEST, _TYPICAL, _UNMATCHED = 0.25, 2e-3, 0.05
 
 
 class _Flat(nn.Module):
-    """The model with its ops chosen, and a plain tuple for a result."""
+    """The model with its ops chosen, from plain tensors to a plain tuple."""
 
-    def __init__(self, model: Model, ops: Ops) -> None:
+    def __init__(self, model: BEVModel, ops: Ops) -> None:
         super().__init__()
         self.model, self.ops = model, ops
 
+    def predict(self, images: Tensor, image_from_grid: Tensor) -> Prediction:
+        return self.model(Frame(Cameras(images, image_from_grid)), self.ops)._replace(active=None)
+
     def forward(self, images: Tensor, image_from_ego: Tensor) -> tuple[Tensor, ...]:
-        detections, logits, _ = self.model(images, image_from_ego, self.ops)
-        return *(detections or ()), logits
-
-
-def output_names(model: Model) -> list[str]:
-    return [*(Detections._fields if hasattr(model, "head") else ()), "vehicle_logits"]
+        found = self.predict(images, image_from_ego)
+        return *(found.detections or ()), *found.masks.values(), *found.outputs.values()
 
 
 def exported_ops(kind: str, device: torch.device) -> Ops:
@@ -50,17 +49,24 @@ def exported_ops(kind: str, device: torch.device) -> Ops:
 
 @torch.no_grad()
 def export_model(
-    model: Model, kind: str, path: Path, example: Sequence[Tensor], second: Sequence[Tensor]
-) -> Difference:
-    """Trace on `example`, and compare with the eager model on `second`. A file that differs is not kept."""
+    model: BEVModel, kind: str, path: Path, example: Sequence[Tensor], second: Sequence[Tensor]
+) -> tuple[list[str], Difference]:
+    """Traces on `example`, and compares with the eager model on `second`. A file that differs is not kept.
+
+    Returns the names of the file's outputs, and how far they are from the eager model's.
+    """
     flat, partial = _Flat(model, exported_ops(kind, example[0].device)).eval(), path.with_stem("partial")
+    want = map_tensors(Tensor.cpu, flat.predict(*second))  # This call also proves the head's plan.
+    masks = [f"{name}_logits" for name in want.masks]
+    names = [*(Detections._fields if want.detections else ()), *masks, *want.outputs]
     try:
-        run = package(flat, example, partial) if kind == "aoti" else _onnx(flat, example, partial)
-        got, want = [_prediction([each.cpu() for each in form(*second)]) for form in (run, flat)]
-        difference, error = compare(got, want), got.vehicle_logits - want.vehicle_logits  # type: ignore[operator]
+        run = package(flat, example, partial) if kind == "aoti" else _onnx(flat, example, partial, names)
+        outputs = iter(run(*second))
+        got = map_tensors(lambda _: next(outputs).cpu(), want)
+        difference = compare(got, want)
         require(
             difference.largest < _LARGEST
-            and error.square().mean().sqrt() < _TYPICAL
+            and all(error.square().mean().sqrt() < _TYPICAL for error in errors(got, want))
             and difference.unmatched <= 2 + _UNMATCHED * difference.boxes,
             f"the exported model differs from the eager one by up to {difference.largest:.2g}, and in "
             f"{difference.unmatched} of their {difference.boxes} boxes, so it is not written",
@@ -68,7 +74,7 @@ def export_model(
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    return difference
+    return names, difference
 
 
 def package(module: nn.Module, example: Sequence[Tensor], path: Path) -> Runner:
@@ -83,7 +89,7 @@ def package(module: nn.Module, example: Sequence[Tensor], path: Path) -> Runner:
     return torch._inductor.aoti_load_package(str(path))
 
 
-def _onnx(flat: _Flat, example: Sequence[Tensor], path: Path) -> Runner:
+def _onnx(flat: _Flat, example: Sequence[Tensor], path: Path, names: list[str]) -> Runner:
     import onnxruntime
     from onnxscript import opset20
 
@@ -99,7 +105,7 @@ def _onnx(flat: _Flat, example: Sequence[Tensor], path: Path) -> Runner:
             flat,
             tuple(example),
             input_names=INPUTS,
-            output_names=output_names(flat.model),
+            output_names=names,
             opset_version=20,
             custom_translation_table={torch.ops.aten.sort.stable: stable_sort},
             verbose=False,
@@ -123,7 +129,3 @@ def _quietly() -> Iterator[None]:
         warnings.simplefilter("ignore", FutureWarning)  # torch's own use of itself.
         warnings.filterwarnings("ignore", "TensorFloat32")  # The check needs it off.
         yield
-
-
-def _prediction(outputs: Sequence[Tensor]) -> Prediction:
-    return Prediction(Detections(*outputs[:-1]) if len(outputs) > 1 else None, outputs[-1])

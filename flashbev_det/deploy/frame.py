@@ -7,25 +7,25 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from flashbev_det.errors import require
-from flashbev_det.geometry.batch import Prediction
-from flashbev_det.models import Model
+from flashbev_det.geometry.batch import Frame, Prediction, map_tensors
 from flashbev_det.models.ops import Ops
+from flashbev_det.parts import BEVModel
 
 Result = TypeVar("Result")
 
 
 def static_ops(ops: Ops) -> Ops:
-    """`ops` without host reads: spconv's counts give way to the static-shape submanifold convolution."""
+    """`ops` without reads by the host. spconv needs those, so the static-shape convolution replaces it."""
     require(ops.nms == "fused", "the tuned mode needs ops.nms=fused: the tensorized NMS runs on the host")
     return replace(ops, sparse_conv="tensorized")
 
 
-def check_tuned(pipeline: str, device: torch.device, ops: Ops) -> None:
+def check_tuned(model: BEVModel, device: torch.device, ops: Ops) -> None:
     """Refuses at once what a graph cannot hold."""
-    require(pipeline != "lidar", "tuned=true is for camera models: a scan has no fixed size")
+    require("lidar" not in model.sensors, "tuned=true is for camera models: a scan has no fixed size")
     require(device.type == "cuda", "tuned=true needs a CUDA GPU")
     static_ops(ops)
 
@@ -48,7 +48,7 @@ class FrameGraph:
     batch. Calibration is an input like the images, so it may change every frame.
     """
 
-    def __init__(self, model: Model, ops: Ops) -> None:
+    def __init__(self, model: BEVModel, ops: Ops) -> None:
         self.model, self.ops = deepcopy(model).eval().requires_grad_(False), static_ops(ops)
         for module in self.model.modules():
             if isinstance(module, nn.Conv2d):  # Else autocast would convert its weights in every frame.
@@ -56,12 +56,13 @@ class FrameGraph:
         self.inputs: list[Tensor] = []
 
     @torch.inference_mode()
-    def __call__(self, images: Tensor, image_from_ego: Tensor) -> Prediction:
-        """As `CameraDetector.forward`. The result is the caller's to keep."""
+    def __call__(self, frame: Frame) -> Prediction:
+        """As `BEVModel.forward`. The result is the caller's to keep."""
+        tensors = [leaf for leaf in tree_leaves(frame) if leaf is not None]
         if not self.inputs:
-            self._build(images, image_from_ego)
-        batch = len(images)
-        for static, given in zip(self.inputs, (images, image_from_ego), strict=True):
+            self._build(map_tensors(Tensor.clone, frame), tensors[0].device)
+        batch = len(tensors[0])
+        for static, given in zip(self.inputs, tensors, strict=True):
             if given.shape != static[:batch].shape or given.dtype != static.dtype:
                 raise ValueError(
                     f"the graph takes {static.dtype} {tuple(static.shape)} or a smaller batch, "
@@ -69,17 +70,17 @@ class FrameGraph:
                 )
             static[:batch] = given
         self.graph.replay()
-        return tree_map_only(Tensor, lambda field: field[:batch].clone(), self.outputs)
+        return map_tensors(lambda field: field[:batch].clone(), self.outputs)
 
-    def _build(self, images: Tensor, image_from_ego: Tensor) -> None:
-        require(images.is_cuda, "the tuned mode needs a CUDA GPU")
-        inputs = [images.clone(), image_from_ego.clone()]
-        compiled = torch.compile(self.model.to(images.device), fullgraph=True, dynamic=False)
+    def _build(self, frame: Frame, device: torch.device) -> None:
+        require(device.type == "cuda", "the tuned mode needs a CUDA GPU")
+        self.model.to(device).prove()
+        compiled = torch.compile(self.model, fullgraph=True, dynamic=False)
         cudnn = torch.backends.cudnn
         with (
-            torch.cuda.device_of(images),
+            torch.cuda.device(device),
             torch.autocast("cuda", torch.bfloat16, cache_enabled=False),
             cudnn.flags(enabled=True, benchmark=True, allow_tf32=cudnn.allow_tf32),
         ):
-            self.graph, self.outputs = capture(lambda: compiled(*inputs, self.ops))
-        self.inputs = inputs
+            self.graph, self.outputs = capture(lambda: compiled(frame, self.ops))
+        self.inputs = [leaf for leaf in tree_leaves(frame) if leaf is not None]

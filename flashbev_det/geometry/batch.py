@@ -1,86 +1,63 @@
-"""What the models take and give.
+"""What a model takes and gives. All of it is in the grid's frame, which `model.frame` chooses.
 
-Each model's grid has its own frame, called "ego" throughout, and in training moved by augmentation:
-
-- `CameraBatch`: the ego frame at the keyframe's LiDAR time; x forward, y left, z up.
-- `SimpleBEVBatch`: a reference camera's frame, as x forward, y right, z down.
-- `LidarBatch`: the keyframe's LiDAR frame.
-
-These are named tuples because data loaders pin them, and Lightning moves them, as they are.
+These are named tuples, because data loaders, Lightning and torch's compilers all handle those as they are.
+Later releases may add fields, so read them by name.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
+import numpy as np
+import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+Tree = TypeVar("Tree")
+Tensors = dict[str, Tensor]
 
 
-class Labels(NamedTuple):
-    boxes: Tensor  # (B, M, 9) float32 flat boxes; an unknown velocity is NaN
-    classes: Tensor  # (B, M) int64; -1 is padding
-    vehicle: Tensor  # (B, X, Y) bool
-    valid: Tensor  # (B, X, Y) bool: false under vehicles that are less than 40% visible
-
-
-class CameraBatch(NamedTuple):
+class Cameras(NamedTuple):
     images: Tensor  # (B, N, 3, H, W) uint8, RGB
-    image_from_ego: Tensor  # (B, N, 3, 4) float32: metres to homogeneous pixels, centres at integers
-    samples: Tensor  # (B,) int64: positions in the split
-    labels: Labels
-
-    @property
-    def inputs(self) -> tuple[Tensor, ...]:
-        return self.images, self.image_from_ego
+    image_from_grid: Tensor  # (B, N, 3, 4) float32: metres to homogeneous pixels, with centres at integers
+    mirrored: Tensor | None = None  # (B, N) bool: in training, the images that the encoder is to see mirrored
 
 
-class MaskLabels(NamedTuple):
-    vehicle: Tensor  # As in `Labels`, and so is the next.
-    valid: Tensor
-    centre: Tensor  # (B, X, Y) float32: a Gaussian about each vehicle's centre
-    offset: Tensor  # (B, 2, X, Y) float32: twice the cells from its vehicle's centre, along y and then x
+class Frame(NamedTuple):
+    """All that a model may see of one moment. A sensor that no branch reads is None. There are no labels."""
+
+    cameras: Cameras | None = None
+    lidar: Tensor | None = None  # (B, P, 5) float32: x, y, z, intensity and age in seconds; NaN is padding
+    flipped: Tensor | None = None  # (B, 2) bool: in training, whether the sensors are mirrored along x and y
 
 
-class SimpleBEVBatch(NamedTuple):
-    images: Tensor  # As in `CameraBatch`, and so are the next two.
-    image_from_ego: Tensor
-    samples: Tensor
-    labels: MaskLabels
-    mirrored: Tensor  # (B, N) bool: the images that the encoder is to see mirrored
-    flipped: Tensor  # (B, 2) bool: whether the decoder is to see x, and y, reversed
-
-    @property
-    def inputs(self) -> tuple[Tensor, ...]:
-        return self.images, self.image_from_ego
-
-
-class BoxLabels(NamedTuple):
-    boxes: Tensor  # As in `Labels`, and so is the next.
-    classes: Tensor
-
-
-class LidarBatch(NamedTuple):
-    points: Tensor  # (B, P, 5) float32: x, y, z, intensity, and seconds before the keyframe; NaN is padding
-    samples: Tensor  # As in `CameraBatch`.
-    labels: BoxLabels
-
-    @property
-    def inputs(self) -> tuple[Tensor, ...]:
-        return (self.points,)
-
-
-Batch = CameraBatch | SimpleBEVBatch | LidarBatch
+class Batch(NamedTuple):
+    frame: Frame
+    samples: Tensor  # (B,) int64: each sample's position in its split
+    targets: dict[str, Tensors]  # What each task's `targets` gave, by the task's name.
 
 
 class Detections(NamedTuple):
-    """Each class group's boxes in turn, best first, with unused places in between."""
+    """Each class group has a fixed range of the K slots, and fills it from its best box on."""
 
-    boxes: Tensor  # (B, K, 9) float32 flat boxes
-    scores: Tensor  # (B, K) float32; 0 in unused places
-    classes: Tensor  # (B, K) int32; -1 in unused places
+    boxes: Tensor  # (B, K, 9) float32: x, y, z, length, width, height, yaw, vx, vy
+    scores: Tensor  # (B, K) float32; 0 in an unused slot
+    classes: Tensor  # (B, K) int32; -1 in an unused slot
 
 
 class Prediction(NamedTuple):
-    """None stands for what a model does not give."""
+    """A task fills in the fields that are its own, and the model merges those of all its tasks."""
 
     detections: Detections | None = None
-    vehicle_logits: Tensor | None = None  # (B, X, Y)
-    active: Tensor | None = None  # (B, X, Y) bool: the cells that the camera model's head looked at
+    masks: Tensors = {}  # Logits (B, X, Y), by class name.  # noqa: RUF012
+    active: Tensor | None = None  # (B, X, Y) bool: the cells in which the head looked for boxes
+    outputs: Tensors = {}  # Anything else (B, ...), by a name that the task chooses.  # noqa: RUF012
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], tree: Tree) -> Tree:
+    """A copy of any of the types above, with `change` applied to each tensor."""
+    return tree_map_only(Tensor, change, tree)
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """Half precision becomes float32: NumPy has no bfloat16, and a sum in float16 would overflow."""
+    return (tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor).cpu().numpy()

@@ -1,7 +1,7 @@
 """Boxes in three dimensions.
 
-The models' flat box is (x, y, z, length, width, height, yaw, vx, vy), with z at its centre and the
-length along the yaw, which turns anticlockwise from +x.
+A model's box is nine numbers, (x, y, z, length, width, height, yaw, vx, vy). It is called "flat", because it
+has no pitch and roll. z is its centre, and the length lies along the yaw, which turns anticlockwise from +x.
 """
 
 from dataclasses import dataclass, fields, replace
@@ -20,13 +20,18 @@ _CORNERS = np.array([(x, y, z) for z in (1, -1) for x, y in _OUTLINE]) / 2
 
 @dataclass(frozen=True)
 class Rows:
-    """A table whose fields all have one row an item."""
+    """A table of arrays with one row for each item. Indexing it selects the same rows of every array."""
 
     def __getitem__(self: AnyRows, rows: np.ndarray | slice) -> AnyRows:
         return replace(self, **{field.name: getattr(self, field.name)[rows] for field in fields(self)})
 
     def __len__(self) -> int:
         return len(getattr(self, fields(self)[0].name))
+
+    def __add__(self: AnyRows, other: AnyRows) -> AnyRows:
+        """The rows of both tables, in turn."""
+        pairs = [(getattr(self, field.name), getattr(other, field.name)) for field in fields(self)]
+        return type(self)(*[a + b if isinstance(a, Rows) else np.concatenate([a, b]) for a, b in pairs])
 
 
 @dataclass(frozen=True)

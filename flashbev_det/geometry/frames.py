@@ -4,6 +4,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
+# A grid that follows a camera has x along the optical axis, y right and z down.
+CAMERA_FROM_GRID = np.eye(4)[[1, 2, 0, 3]]
+
 
 def rotation_matrices(quaternions: ArrayLike) -> np.ndarray:
     """(..., 4) of any non-zero length to (..., 3, 3)."""

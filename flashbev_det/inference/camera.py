@@ -25,7 +25,7 @@ class Camera:
         name: For messages and pictures.
         image: A Pillow image, or uint8 (H, W), (H, W, 3) RGB or (H, W, 4) RGBA.
         intrinsic: 3 x 3 rows, in pixels of this very image.
-        translation: The camera's place in the ego frame (x forward, y left, z up), in metres.
+        translation: The camera's position in the ego frame (x forward, y left, z up), in metres.
         rotation: From the camera's frame to the ego frame, as a unit quaternion (w, x, y, z).
     """
 

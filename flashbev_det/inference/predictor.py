@@ -1,33 +1,34 @@
 """A checkpoint's model, with its preprocessing."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from torch import Tensor
 
+from flashbev_det.checkpoints.files import read_checkpoint
 from flashbev_det.classes import parse_classes
-from flashbev_det.data.datasets.simplebev import GRID_FROM_OPTICAL
-from flashbev_det.data.images import cut_nearest, fit, warp_image
-from flashbev_det.data.scans import shuffled
-from flashbev_det.data.settings import CameraSettings, ImageSettings, parse_data
-from flashbev_det.deploy.build import check_pipeline
-from flashbev_det.deploy.checkpoint import read_checkpoint
+from flashbev_det.data.readers import CameraReader, Cloud, LidarReader, Shot
 from flashbev_det.deploy.device import choose_device
 from flashbev_det.deploy.frame import FrameGraph, check_tuned
-from flashbev_det.errors import parse_settings, require
+from flashbev_det.errors import require
+from flashbev_det.geometry.batch import Frame, map_tensors
+from flashbev_det.geometry.frames import CAMERA_FROM_GRID
 from flashbev_det.inference.camera import Camera, check_count, check_total
 from flashbev_det.inference.result import Result
-from flashbev_det.models.ops import TENSORIZED, Ops
+from flashbev_det.settings.ops import TENSORIZED, Ops
+from flashbev_det.settings.schema import parse
+from flashbev_det.settings.verbs import Thresholds
 
 _MAX_POINTS = 2**24
 
 
 class Predictor:
-    """Call it with a frame's cameras, or for a LiDAR model with its points. Bad input raises `UserError`.
+    """Call it with the cameras or the points that its model reads. Bad input raises `UserError`.
 
     Args:
         checkpoint: A file from `flashbev train` or `flashbev convert`.
@@ -36,6 +37,8 @@ class Predictor:
         tuned: Whether a frame runs as one compiled CUDA graph in bfloat16. The first call with each
             number of cameras then takes a minute or two.
         trusted_targets: Your own classes that the checkpoint may name.
+        score_threshold: What a box's score must exceed. By default it is the checkpoint's.
+        nms_threshold: The IoU above which NMS drops the weaker box. By default it is the checkpoint's.
     """
 
     def __init__(
@@ -46,68 +49,62 @@ class Predictor:
         ops: str | dict[str, Any] = "fused",
         tuned: bool = False,
         trusted_targets: Sequence[str] = (),
+        score_threshold: float | None = None,
+        nms_threshold: float | None = None,
     ) -> None:
         if isinstance(ops, dict):
-            self.ops = parse_settings(Ops, ops, "ops")
+            self.ops = parse(Ops, ops, "ops.")
         else:
             require(ops in ("fused", "tensorized"), f"ops must be fused or tensorized, not {ops}")
             self.ops = Ops() if ops == "fused" else TENSORIZED
+        thresholds = parse(Thresholds, {"score_threshold": score_threshold, "nms_threshold": nms_threshold})
         self.device, stored = choose_device(device), read_checkpoint(checkpoint)
-        self.stored_data = stored.config["data"]
-        self.settings = parse_data({**self.stored_data, "root": ""})
+        self.settings, self.classes = stored.data, parse_classes(stored.data.classes)
+        self.model = stored.model(trusted_targets, thresholds).to(self.device).eval()
+        self.settings.check_for(self.model.sensors, self.model.frame)
         if tuned:
-            check_tuned(self.settings.pipeline, self.device, self.ops)
-        self.classes = parse_classes(self.settings.classes)
-        self.model = stored.model(trusted_targets).to(self.device).eval()
-        check_pipeline(self.model, self.settings.pipeline)
+            check_tuned(self.model, self.device, self.ops)
         self._graphs: dict[int, FrameGraph] | None = {} if tuned else None
 
     def __call__(self, cameras: Sequence[Camera] | None = None, *, points: ArrayLike | None = None) -> Result:
         """`points` is (P, 5): x, y, z, intensity from 0 to 255, and seconds of age; or the first four."""
         return self.run(*self.prepare(cameras, points))
 
-    def prepare(
-        self, cameras: Sequence[Camera] | None, points: ArrayLike | None
-    ) -> tuple[list[Tensor], np.ndarray]:
-        """Internal: the model's inputs as a batch of one, and `Result.ego_from_grid`."""
-        if not isinstance(self.settings, ImageSettings):
+    def prepare(self, cameras: Sequence[Camera] | None, points: ArrayLike | None) -> tuple[Frame, np.ndarray]:
+        """Internal: the model's input without a batch axis, and `Result.ego_from_grid`."""
+        frame, sensors, cameras, ego_from_grid = Frame(), self.model.sensors, cameras or [], np.eye(4)
+        if "cameras" in sensors or self.model.frame == "camera":
+            require(
+                cameras and all(isinstance(each, Camera) for each in cameras),
+                "this is a camera model, so it needs a list of cameras",
+            )
+            check_count(len(cameras))
+            check_total([camera.image.size for camera in cameras])
+        if self.model.frame == "camera":
+            ego_from_grid = cameras[0].ego_from_camera @ CAMERA_FROM_GRID
+        grid_from_ego = np.linalg.inv(ego_from_grid)
+        if "cameras" in sensors:
+            shots = [Shot(partial(nullcontext, c.image), c.intrinsic, c.ego_from_camera) for c in cameras]
+            frame = frame._replace(cameras=CameraReader(self.settings).prepare(shots, grid_from_ego))
+        if "lidar" in sensors:
             require(points is not None, "this is a LiDAR model, so it needs points")
-            return [torch.from_numpy(shuffled(_cloud(points)))[None]], np.eye(4)
-        require(
-            cameras and all(isinstance(each, Camera) for each in cameras),
-            "this is a camera model, so it needs a list of cameras",
-        )
-        assert cameras is not None
-        check_count(len(cameras))
-        check_total([camera.image.size for camera in cameras])
-        size = self.settings.image_size[1], self.settings.image_size[0]
-        if isinstance(self.settings, CameraSettings):
-            ego_from_grid = np.eye(4)
-            warps = [fit(camera.image.size, size, self.settings.crop_top) for camera in cameras]
-            cuts = [
-                (warp_image(c.image, size, warp), warp @ c.intrinsic)
-                for c, warp in zip(cameras, warps, strict=True)
-            ]
-        else:
-            ego_from_grid = cameras[0].ego_from_camera @ GRID_FROM_OPTICAL.T
-            cuts = [
-                cut_nearest(c.image, c.intrinsic, np.array(size), np.zeros(2, int), size) for c in cameras
-            ]
-        images, intrinsics = map(np.stack, zip(*cuts, strict=True))
-        camera_from_grid = np.linalg.inv([camera.ego_from_camera for camera in cameras]) @ ego_from_grid
-        projections = torch.from_numpy(intrinsics @ camera_from_grid[:, :3]).float()
-        return [torch.from_numpy(images).permute(0, 3, 1, 2)[None], projections[None]], ego_from_grid
+            cloud = Cloud(_cloud(points), np.eye(4))
+            frame = frame._replace(lidar=LidarReader(self.settings).prepare(cloud, grid_from_ego))
+        return frame, ego_from_grid
+
+    def batched(self, frame: Frame) -> Frame:
+        """Internal: a batch of this one frame, on the model's device."""
+        return map_tensors(lambda tensor: tensor[None].to(self.device), frame)
 
     @torch.inference_mode()
-    def run(self, inputs: Sequence[Tensor], ego_from_grid: np.ndarray) -> Result:
+    def run(self, frame: Frame, ego_from_grid: np.ndarray) -> Result:
         """Internal: takes what `prepare` gives."""
-        inputs = [tensor.to(self.device) for tensor in inputs]
-        if self._graphs is None:
-            prediction = self.model(*inputs, self.ops)
+        if self._graphs is None or frame.cameras is None:
+            prediction = self.model(self.batched(frame), self.ops)
         else:
-            if (cameras := inputs[0].shape[1]) not in self._graphs:
+            if (cameras := len(frame.cameras.images)) not in self._graphs:
                 self._graphs[cameras] = FrameGraph(self.model, self.ops)
-            prediction = self._graphs[cameras](*inputs)
+            prediction = self._graphs[cameras](self.batched(frame))
         return Result.of(prediction, self.classes, self.model.grid, ego_from_grid)
 
 

@@ -1,17 +1,16 @@
 """What to draw of a frame: its sensors, its labels, and a model's prediction."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from flashbev_det.classes import Classes
-from flashbev_det.data.datasets import SplitDataset
+from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.data.images import open_image
-from flashbev_det.data.masks import vehicle_masks
+from flashbev_det.data.masks import object_masks
 from flashbev_det.data.scans import read_scan
 from flashbev_det.data.splits import Split
 from flashbev_det.errors import UserError
@@ -19,7 +18,6 @@ from flashbev_det.geometry.boxes import Cuboids
 from flashbev_det.geometry.frames import affine, transform
 from flashbev_det.inference.camera import Camera
 from flashbev_det.inference.result import Result
-from flashbev_det.models.ops import Ops
 from flashbev_det.viz.scene import Objects, Raster, Scene, View
 
 
@@ -30,51 +28,45 @@ def rig_scene(title: str, cameras: Sequence[Camera], points: np.ndarray | None, 
     return Scene(title, classes.names, views=views, points=points)
 
 
-def sample_scene(split: Split, sample: int, needs: str | None = None) -> Scene:
+def sample_scene(split: Split, sample: int, needs: Collection[str] = ("cameras", "lidar")) -> Scene:
     """A keyframe in its ego frame, with those of its images and its scan that are there.
 
-    If a model `needs` one sensor, the other's damaged files are left out, since they must not stop it.
+    A damaged file of a sensor that is not among the `needs` is left out, since it must not stop a run.
     """
     frames, views, points = split.keyframes, [], None
     ego_from_global = np.linalg.inv(frames.global_from_ego[sample])
-    for place, name in enumerate(split.cameras):
-        if (path := split.root / frames.image_file[sample, place].decode()).is_file():
-            camera_from_ego = np.linalg.inv(ego_from_global @ frames.global_from_camera[sample, place])
-            size = frames.image_size[sample, place].tolist()
-            projection = frames.intrinsics[sample, place] @ camera_from_ego[:3]
+    for camera, name in enumerate(split.cameras):
+        if (path := split.root / frames.image_file[sample, camera].decode()).is_file():
+            camera_from_ego = np.linalg.inv(ego_from_global @ frames.global_from_camera[sample, camera])
+            size = frames.image_size[sample, camera].tolist()
+            projection = frames.intrinsics[sample, camera] @ camera_from_ego[:3]
             with (
-                suppress(UserError) if needs == "lidar" else nullcontext(),
+                suppress(UserError) if "cameras" not in needs else nullcontext(),
                 open_image(path, tuple(size)) as image,
             ):
                 views.append(View(name, np.asarray(image.convert("RGB")), projection))
     if len(split.scans) and (path := split.root / split.scans.file[frames.scan[sample]].decode()).is_file():
-        with suppress(UserError) if needs == "camera" else nullcontext():
+        with suppress(UserError) if "lidar" not in needs else nullcontext():
             points = transform(
                 ego_from_global @ split.scans.global_from_lidar[frames.scan[sample]], read_scan(path)[:, :3]
             )
 
-    boxes = split.annotations.boxes
-    boxes = boxes[(boxes.sample == sample) & (boxes.label >= 0)]
-    labelled = Objects(boxes.cuboids.moved(ego_from_global), boxes.label) if len(split.annotations) else None
+    labels = split.labels(sample).moved(ego_from_global)
+    labels = labels[labels.classes >= 0]
+    labelled = Objects(labels.cuboids, labels.classes) if len(split.annotations) else None
     title = f"{'Synthetic ' if split.synthetic else ''}{frames.scene[sample]}, sample {frames.token[sample]}"
     return Scene(title, split.classes.names, views=views, points=points, labelled=labelled)
 
 
 def predicted_scene(
-    dataset: SplitDataset, sample: int, result: Result, heat: Tensor | None, threshold: float
+    dataset: FrameDataset, sample: int, result: Result, heat: Tensor | None, threshold: float | None
 ) -> Scene:
-    """`sample_scene` with a result, and the labelled mask on that result's grid."""
-    split = dataset.split
-    scene = with_result(
-        sample_scene(split, sample, dataset.sensor), result, heat, threshold if dataset.has_boxes else None
-    )
-    if result.vehicle is None or not scene.labelled:
-        return scene
-    annotations = dataset.annotations(sample)
-    vehicles = annotations[annotations.is_vehicle]
-    grid_from_global = np.linalg.inv(dataset.global_from_grid[sample])
-    mask, _ = vehicle_masks(vehicles.boxes.cuboids.moved(grid_from_global), vehicles.is_hidden, result.grid)
-    return replace(scene, labelled_mask=_raster(mask, result))
+    """`sample_scene` with a result, and with the labelled masks on that result's grid."""
+    scene = with_result(sample_scene(dataset.split, sample, dataset.needs.sensors), result, heat, threshold)
+    labels = dataset.split.labels(sample).moved(dataset.grid_from_global[sample])
+    by_class = {name: labels.of_class(name) for name in result.masks if scene.labelled}
+    masks = {name: object_masks(own.cuboids, own.is_hidden, result.grid)[0] for name, own in by_class.items()}
+    return replace(scene, labelled_masks={name: _raster(mask, result) for name, mask in masks.items()})
 
 
 def with_result(scene: Scene, result: Result, heat: Tensor | None, threshold: float | None) -> Scene:
@@ -90,18 +82,9 @@ def with_result(scene: Scene, result: Result, heat: Tensor | None, threshold: fl
         scene,
         reach=max(map(abs, (*result.grid.x[:2], *result.grid.y[:2]))),
         predicted=predicted,
-        predicted_mask=None if result.vehicle is None else _raster(result.vehicle, result),
+        predicted_masks={name: _raster(mask, result) for name, mask in result.masks.items()},
         heat=None if heat is None else _raster(heat[0].float().cpu().numpy(), result),
     )
-
-
-@torch.inference_mode()
-def heat_map(model: nn.Module, inputs: Sequence[Tensor], ops: Ops) -> Tensor | None:
-    """A user's own model or head need not have one."""
-    if not hasattr(getattr(model, "head", model), "heat_map") or not hasattr(model, "heat_map"):
-        return None
-    device = next(model.parameters()).device
-    return model.heat_map(*[tensor[:1].to(device) for tensor in inputs], ops)  # type: ignore[operator]
 
 
 def _raster(values: np.ndarray, result: Result) -> Raster:

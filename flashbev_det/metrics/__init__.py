@@ -1,1 +1,1 @@
-"""Vehicle IoU and the nuScenes detection scores, equal to the published protocols."""
+"""The nuScenes detection scores, the submission format, and the report of all scores."""

@@ -11,30 +11,37 @@ from flashbev_det.metrics.scoring import ERRORS
 
 Report = dict[str, Any]
 
-HEADLINES = {"mean_ap": "mAP", "nd_score": "NDS", "vehicle_iou": "vehicle IoU"}  # A model may lack any.
+_COUNTS = ("samples", "boxes", "eval_time", "synthetic")  # Numbers that describe the run, and are no scores.
+
+
+def headlines(scores: Report) -> dict[str, str]:
+    """The keys of the main scores that a model has, with their names for people."""
+    masks = {
+        key: f"{key.removesuffix('_iou')} IoU" for key in scores if f"{key}_all" in scores and "_iou" in key
+    }
+    return {
+        key: name for key, name in {"mean_ap": "mAP", "nd_score": "NDS", **masks}.items() if key in scores
+    }
+
+
+def numbers(scores: Report) -> dict[str, float]:
+    """The scores that are single numbers."""
+    single = {key: float(value) for key, value in scores.items() if isinstance(value, int | float)}
+    return {key: value for key, value in single.items() if key not in _COUNTS}
 
 
 def build_report(
-    scores: dict[str, Any],
-    *,
-    split: str,
-    synthetic: bool,
-    split_samples: int,
-    boxes: int | None,
-    notes: Sequence[str],
+    scores: Report, split: str, synthetic: bool, split_samples: int, notes: Sequence[str]
 ) -> Report:
-    """Add what a reader needs to judge `scores`, which cover `boxes` detections, if the model gives any."""
-    notes = [*notes, *subset_notes(scores["samples"], split_samples, split)]
-    if boxes == 0:
+    """Adds what a reader needs to judge `scores`."""
+    notes = list(notes)
+    if scores["samples"] < split_samples:
+        notes.append(f"Only {scores['samples']} of the {split_samples} samples of {split} are covered.")
+    if scores.get("boxes") == 0:
         notes.append("There are no predicted boxes.")
     if absent := [name for name, count in scores.get("label_counts", {}).items() if not count]:
         notes.append(f"Classes without scored boxes count as AP 0, as in the devkit: {', '.join(absent)}.")
     return {**scores, "split": split, "synthetic": synthetic, "notes": notes}
-
-
-def subset_notes(samples: int, split_samples: int, split: str) -> list[str]:
-    note = f"Only {samples} of the {split_samples} samples of {split} are covered."
-    return [note] if samples < split_samples else []
 
 
 def write_report(folder: Path, report: Report) -> None:
@@ -46,9 +53,12 @@ def format_report(report: Report) -> str:
     lines = [f"{'Synthetic ' if report['synthetic'] else ''}{report['split']}, samples: {report['samples']}"]
     if "mean_ap" in report:
         lines.append(_class_table(report))
-    lines.append("   ".join(f"{name} {report[key]:.4f}" for key, name in HEADLINES.items() if key in report))
-    if "vehicle_iou" in report:
-        lines[-1] += f" ({report['vehicle_iou_all']:.4f} with hidden ones)"
+    rest, figures = numbers(report), []
+    for key, name in headlines(report).items():
+        hidden = f" ({rest.pop(f'{key}_all'):.4f} with hidden ones)" if f"{key}_all" in rest else ""
+        figures.append(f"{name} {rest.pop(key):.4f}{hidden}")
+    figures += [f"{key} {value:.4f}" for key, value in rest.items() if key != "active_centres"]
+    lines.append("   ".join(figures))
     lines += [f"Note: {note}" for note in report["notes"]]
     if "active_centres" in report:
         lines.append(f"Objects whose centre cell was active: {100 * report['active_centres']:.1f}%")

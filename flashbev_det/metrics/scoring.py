@@ -23,8 +23,8 @@ _FIRST_RECALL = round(100 * PROTOCOL.min_recall) + 1
 
 
 def score_detections(detections: WorldBoxes, truth: GroundTruth, samples: np.ndarray) -> dict[str, Any]:
-    """The devkit's summary over `samples`, with each class's scored annotations (`label_counts`) and its
-    `precision` at 101 recalls for each distance.
+    """The devkit's summary over `samples`. It also has the number of predicted `boxes`, each class's scored
+    annotations (`label_counts`), and each class's `precision` at 101 recalls for each matching distance.
 
     Of two detections with one score, the later is matched first.
     """
@@ -53,7 +53,7 @@ def score_detections(detections: WorldBoxes, truth: GroundTruth, samples: np.nda
     metrics.add_runtime(time.perf_counter() - start)
     with warnings.catch_warnings():  # An error may be undefined for every one of a user's classes.
         warnings.simplefilter("ignore", RuntimeWarning)
-        return {**metrics.serialize(), "label_counts": counts, "precision": curves}
+        return {**metrics.serialize(), "boxes": len(detections), "label_counts": counts, "precision": curves}
 
 
 def _scored(boxes: WorldBoxes, truth: GroundTruth, samples: np.ndarray, reach: np.ndarray) -> np.ndarray:

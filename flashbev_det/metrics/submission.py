@@ -1,5 +1,6 @@
 """The official submission format. A full one has three million boxes, so it is handled a sample at a time."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter
@@ -45,9 +46,10 @@ _BOXES = msgspec.json.Decoder(list[_Box], strict=False)
 _NUMBERS = {"translation": 3, "size": 3, "rotation": 4, "velocity": 2}
 
 
-def submission_meta(sensor: str) -> dict[str, Any]:
+def submission_meta(sensors: Collection[str]) -> dict[str, Any]:
     """What a submission declares of its inputs."""
-    return {f"use_{name}": name == sensor for name in ("camera", "lidar", "radar", "map", "external")}
+    used = [sensor.removesuffix("s") for sensor in sensors]
+    return {f"use_{name}": name in used for name in ("camera", "lidar", "radar", "map", "external")}
 
 
 def to_world(
@@ -142,9 +144,9 @@ def _parse_boxes(path: Path, token: str, text: msgspec.Raw, names: dict[str, tup
     require((columns["size"] > 0).all(), f"{a_box} a size that is not positive")
     require(np.linalg.norm(columns["rotation"], axis=1).all(), f"{a_box} a rotation of zero length")
     for field, choices in names.items():
-        place_of = {name: place for place, name in enumerate(choices)}
+        index_of = {name: index for index, name in enumerate(choices)}
         try:
-            columns[field] = np.fromiter(map(place_of.__getitem__, map(attrgetter(field), boxes)), int)
+            columns[field] = np.fromiter(map(index_of.__getitem__, map(attrgetter(field), boxes)), int)
         except KeyError as error:
             raise UserError(f"{a_box} the {field} {error}, which is none of {choices}") from None
     return np.column_stack([*columns.values(), [0 if box.num_pts == 0 else -1 for box in boxes]])

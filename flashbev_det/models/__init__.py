@@ -1,29 +1,29 @@
-"""The models and their parts: plain modules that configs and checkpoints name by these paths."""
+"""The networks that branches and tasks are made of. Configs and checkpoints name them by these paths."""
+
+from importlib import import_module
 
 from flashbev_det.models.attention import CrossAttentionView
 from flashbev_det.models.backbone import VoxelBackbone
-from flashbev_det.models.camera import CameraDetector
-from flashbev_det.models.decoder import BEVDecoder
 from flashbev_det.models.encoder import ImageEncoder
 from flashbev_det.models.heads import DenseHead, SparseHead, VoxelHead
-from flashbev_det.models.lidar import LidarDetector
-from flashbev_det.models.segmenter import CameraSegmenter
 from flashbev_det.models.view import SamplingView
 from flashbev_det.models.voxels import Voxelizer
 
-Model = CameraDetector | CameraSegmenter | LidarDetector
-
 __all__ = [
-    "BEVDecoder",
-    "CameraDetector",
-    "CameraSegmenter",
     "CrossAttentionView",
     "DenseHead",
     "ImageEncoder",
-    "LidarDetector",
     "SamplingView",
     "SparseHead",
     "VoxelBackbone",
     "VoxelHead",
     "Voxelizer",
 ]
+RELEASED = ("BEVDecoder", "CameraDetector", "CameraSegmenter", "LidarDetector")
+
+
+def __getattr__(name: str) -> object:
+    """The classes of release 0.1 are built from the layers above this one, so they load on first use."""
+    if name not in RELEASED:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("flashbev_det.compat.models"), name)

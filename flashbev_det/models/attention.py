@@ -19,12 +19,12 @@ class CrossAttentionView(nn.Module):
     neighbouring queries to the decoder.
 
     Args:
-        grid: The voxels, in the ego frame.
+        grid: The voxels, whose centres are the queries' anchors.
         channels: The width of the features, and of the result.
         pyramid: Whether the encoder gives two levels.
-        layers: Each is cross-attention and a feed-forward network.
-        heads: They divide the channels among them.
-        points: What a head samples on a level.
+        layers: The number of layers. Each is cross-attention and a feed-forward network.
+        heads: The attention heads, which divide the channels among them.
+        points: The points that a head samples on a level, dealt out to a column's voxels in turn.
     """
 
     anchors: Tensor
@@ -41,17 +41,17 @@ class CrossAttentionView(nn.Module):
         self.register_buffer(
             "anchors", torch.cartesian_prod(*grid.centres()).view(X * Y, Z, 3), persistent=False
         )
-        # As a sum over the two axes, which learns from every object in a row rather than in one cell.
+        # A query is a sum over the two axes, so each vector learns from a whole line of cells and not one.
         self.along_x = nn.Parameter(0.1 * torch.randn(X, 1, channels))
         self.along_y = nn.Parameter(0.1 * torch.randn(Y, channels))
         self.level_codes = nn.Parameter(torch.zeros(levels, channels))
         self.layers = nn.ModuleList(_Layer(channels, heads, levels, points, Z) for _ in range(layers))
 
     def forward(
-        self, levels: list[Tensor], image_from_ego: Tensor, image_size: Sequence[int], ops: Ops
+        self, levels: list[Tensor], image_from_grid: Tensor, image_size: Sequence[int], ops: Ops
     ) -> Tensor:
         """As `SamplingView.forward`."""
-        u, v, depth = image_from_ego.unbind(-2)
+        u, v, depth = image_from_grid.unbind(-2)
         projections = torch.stack(
             [(u + depth / 2) / image_size[1], (v + depth / 2) / image_size[0], depth], dim=-2
         )

@@ -6,7 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from flashbev_det.models.sparse import RowNorm, Sites, SparseConv
+from flashbev_det.models.norms import MaskedBatchNorm
+from flashbev_det.models.sparse import Sites, SparseConv
 from flashbev_det.models.sparse.sites import site_keys
 from flashbev_ops.backend import Backend
 
@@ -33,7 +34,7 @@ class VoxelBackbone(nn.Module):
         self.out = ConvNorm(2, widths[-1], widths[-1], stride=1)  # Not submanifold: it grows the active set.
 
     def forward(self, voxels: Tensor, sites: Sites, backend: Backend) -> tuple[Tensor, Sites]:
-        """(R, 5) at (sample, z, y, x), to (R', C) at (sample, y, x) and in that order."""
+        """From voxels (R, 5) at (sample, z, y, x) to BEV cells (R', C), sorted by (sample, y, x)."""
         with torch.autocast(voxels.device.type, enabled=False):  # In bfloat16, x would step by 25 cm.
             rows, sites = self.stem(voxels, sites, backend)
         rows, maps = rows.relu(), []
@@ -41,12 +42,12 @@ class VoxelBackbone(nn.Module):
             rows, sites = stage(rows, sites, backend)
             maps.append((rows, sites))
         rows, sites = self.out(*compress_height(maps[_OUTPUT_STAGE:]), backend)
-        order = sites.keys().argsort()  # Ties between rows must not depend on spconv's hash table.
+        order = sites.keys().argsort()  # Ties must not depend on spconv's hash table.
         return rows.relu()[order], Sites(sites.indices[order], sites.shape, sites.batch)
 
 
 def compress_height(maps: list[tuple[Tensor, Sites]]) -> tuple[Tensor, Sites]:
-    """Add all rows that lie in one column of the first map. Each later map is half as fine."""
+    """Adds all voxels that lie in one column of the first map. Each later map is half as fine."""
     shape, batch = maps[0][1].shape[1:], maps[0][1].batch
     keys = [
         site_keys(sites.indices[:, 0], sites.indices[:, 2:] * 2**level, shape)
@@ -62,7 +63,7 @@ class ConvNorm(nn.Module):
     def __init__(self, axes: int, in_channels: int, out_channels: int, stride: int | None = None) -> None:
         super().__init__()
         self.conv = SparseConv(axes, in_channels, out_channels, stride)
-        self.norm = RowNorm(out_channels, eps=1e-3, momentum=0.01)
+        self.norm = MaskedBatchNorm(out_channels, eps=1e-3, momentum=0.01)
 
     def forward(self, rows: Tensor, sites: Sites, backend: Backend) -> tuple[Tensor, Sites]:
         rows, sites = self.conv(rows, sites, backend)

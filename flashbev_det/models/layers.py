@@ -44,11 +44,16 @@ def map_head(in_channels: int, out_channels: int) -> nn.Sequential:
 
 
 def upsample(coarse: Tensor, like: Tensor) -> Tensor:
-    """Bilinear, to the size of `like`."""
+    """Resizes bilinearly to the height and width of `like`."""
     if _compiles_gradient(coarse) and like.shape[-2:] == (2 * coarse.shape[-2], 2 * coarse.shape[-1]):
         # The gradient of slices is gathered. That of `interpolate` would be scattered, by slow atomics.
         return _double(_double(coarse.movedim(1, -1), 1), 2).movedim(-1, 1)
     return F.interpolate(coarse, like.shape[-2:], mode="bilinear", align_corners=False)
+
+
+def flip(maps: Tensor, chosen: Tensor | None, axis: int) -> Tensor:
+    """Reverses along `axis` those of the maps (..., C, H, W) that `chosen` (...) marks."""
+    return maps if chosen is None else torch.where(chosen[..., None, None, None], maps.flip(axis), maps)
 
 
 def _double(maps: Tensor, axis: int) -> Tensor:

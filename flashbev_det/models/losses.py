@@ -1,35 +1,13 @@
-"""Losses, from logits and in float32 whatever the network's precision."""
+"""The losses. They take logits, and are computed in float32 whatever the network's precision."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_VEHICLE_POSITIVE_WEIGHT = 2.13  # SimpleBEV's.
+_POSITIVE_WEIGHT = 2.13  # SimpleBEV counts a mask's cell this many times more than an empty one.
 CODE_WEIGHTS = (1.0,) * 8 + (0.2, 0.2)  # One frame hardly shows speed, so it must not drown the rest.
-
-
-class Losses(NamedTuple):
-    """Weighted scalars, whose sum is trained; likewise the two below."""
-
-    vehicle: Tensor
-    foreground: Tensor
-    heat: Tensor
-    box: Tensor
-
-
-class BoxLosses(NamedTuple):
-    heat: Tensor
-    box: Tensor
-
-
-class MaskLosses(NamedTuple):
-    vehicle: Tensor
-    centre: Tensor
-    offset: Tensor
-    uncertainty: Tensor  # What keeps the learned weights of the other three from vanishing.
 
 
 def check_weights(**weights: object) -> None:
@@ -55,10 +33,10 @@ def box_loss(codes: Tensor, targets: Tensor, used: Tensor, weights: Sequence[flo
     return weighted.sum() / used.sum().clamp(min=1)
 
 
-def vehicle_loss(logits: Tensor, vehicle: Tensor, valid: Tensor) -> Tensor:
+def mask_loss(logits: Tensor, mask: Tensor, valid: Tensor) -> Tensor:
     """Binary cross-entropy, as a mean over the valid cells."""
     logits = logits.float()
-    loss = -torch.where(vehicle, _VEHICLE_POSITIVE_WEIGHT * F.logsigmoid(logits), F.logsigmoid(-logits))
+    loss = -torch.where(mask, _POSITIVE_WEIGHT * F.logsigmoid(logits), F.logsigmoid(-logits))
     return _mean_over(loss, valid)
 
 

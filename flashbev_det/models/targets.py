@@ -1,4 +1,8 @@
-"""What a head should predict, built on the device."""
+"""The training targets of a centre-based head: a heat map for each class, and a code for each box.
+
+They are built on the device, for a whole batch at once. A head sees R cells of each sample: all cells of a
+dense map, where cell (x, y) has the index x * Y + y, or the active cells of a sparse one.
+"""
 
 import math
 from typing import NamedTuple
@@ -9,64 +13,63 @@ from torch import Tensor
 
 from flashbev_ops import BEVGrid
 
-MIN_RADIUS, MAX_RADIUS = 2, 8  # Of a peak, in cells. At 0.5 m, a 20 m trailer's is 5.
-_OVERLAP = 0.1
+MIN_RADIUS, MAX_RADIUS = 2, 8  # The radius of a peak, in cells. With 0.5 m cells a 20 m trailer gets 5.
+_OVERLAP = 0.1  # The IoU that a box must keep when it is moved by the radius.
 
 
 class Targets(NamedTuple):
-    heat: Tensor  # (B, R, classes): exactly 1 in the row that a box belongs to
-    places: Tensor  # (B, M): that row
+    heat: Tensor  # (B, R, classes): Gaussians, which are exactly 1 in the cell that a box is assigned to
+    indices: Tensor  # (B, M): that cell's index among the R
     classes: Tensor  # (B, M); -1 for padding, and for a box that is empty or off the grid
-    codes: Tensor  # (B, M, 10), as `decode_boxes` reads them; NaN for an unknown velocity
+    codes: Tensor  # (B, M, 10): offset in the cell, z, log size, cos, sin and velocity (NaN if unknown)
 
 
 def build_targets(boxes: Tensor, classes: Tensor, grid: BEVGrid, count: int) -> Targets:
-    """From flat boxes (B, M, 9) and their classes (B, M), of `count`. Cell (x, y) is row x * Y + y."""
-    places, classes, offsets = locate(boxes, classes, grid)
-    heat = _heat(places, classes, _radius(boxes, grid).clamp(max=MAX_RADIUS), grid, count)
-    return Targets(heat, places, classes, _codes(boxes, offsets))
+    """The targets on a dense map, for boxes (B, M, 9) and their `classes` (B, M), of `count` in all."""
+    indices, classes, offsets = locate(boxes, classes, grid)
+    heat = _heat(indices, classes, _radius(boxes, grid).clamp(max=MAX_RADIUS), grid, count)
+    return Targets(heat, indices, classes, _codes(boxes, offsets))
 
 
-def nearest_row_targets(
+def nearest_cell_targets(
     boxes: Tensor, classes: Tensor, samples: Tensor, cells: Tensor, grid: BEVGrid, count: int
 ) -> Targets:
-    """VoxelNeXt's targets for rows of `samples` (R,) at `cells` (R, 2), as one sample of B * M boxes.
+    """VoxelNeXt's targets for the active `cells` (R, 2), each of which belongs to one of `samples` (R,).
 
-    A box belongs to its sample's nearest row, however far that is. An unknown velocity is taught as 0.
+    A box is assigned to its sample's nearest active cell, however far that is, and an unknown velocity is
+    taught as 0. The result treats the whole batch as one sample with B * M boxes.
     """
     along = [(boxes[..., axis] - grid.low[axis]) / grid.cell[axis] for axis in (0, 1)]
     centres = torch.stack([along[axis].clamp(0, grid.shape[axis] - 0.5) for axis in (0, 1)], dim=-1)
-    to_centre = (cells[:, None] - centres[samples]).square().sum(-1)  # (R, M)
+    to_centre = (cells[:, None] - centres[samples]).square().sum(-1)  # (R, M) squared distances
 
-    def least(values: Tensor, without_rows: float) -> Tensor:
-        """(B, M) over each sample's rows of (R, M)."""
+    def least(values: Tensor, if_empty: float) -> Tensor:
+        """From (R, M) to (B, M): the minimum over each sample's cells."""
         owner = samples[:, None].long().expand_as(values)
-        return values.new_full(classes.shape, without_rows).scatter_reduce_(0, owner, values, "amin")
+        return values.new_full(classes.shape, if_empty).scatter_reduce_(0, owner, values, "amin")
 
-    is_nearest = to_centre == least(to_centre, math.inf)[samples]
-    places = least(
-        torch.arange(len(cells), device=cells.device)[:, None].where(is_nearest, len(cells)), len(cells)
-    )
-    used = (classes >= 0) & (places < len(cells)) & (boxes[..., 3:6] > 0).all(-1)
-    anchors = F.pad(cells, (0, 0, 0, 1))[places]
+    is_nearest, none = to_centre == least(to_centre, math.inf)[samples], len(cells)
+    indices = least(torch.arange(none, device=cells.device)[:, None].where(is_nearest, none), none)
+    used = (classes >= 0) & (indices < none) & (boxes[..., 3:6] > 0).all(-1)
+    assigned = F.pad(cells, (0, 0, 0, 1))[indices]
 
-    # One Gaussian lies about the centre, and one about the row, which so gets its exact 1.
-    nearer = to_centre.minimum((cells[:, None] - anchors[samples]).square().sum(-1))
+    # One Gaussian lies about the box's centre. A second lies about its cell, so that the cell gets exactly 1.
+    nearer = to_centre.minimum((cells[:, None] - assigned[samples]).square().sum(-1))
     peaks = _gaussian(nearer, _radius(boxes, grid)[samples]).where(used[samples], 0.0)
     heat = peaks.new_zeros(len(cells), count)
     heat.scatter_reduce_(1, classes.clamp(min=0)[samples], peaks, "amax")
-    codes = _codes(boxes.nan_to_num(), centres - anchors)
-    per_box = places.where(used, 0), classes.where(used, -1), codes
+    codes = _codes(boxes.nan_to_num(), centres - assigned)
+    per_box = indices.where(used, 0), classes.where(used, -1), codes
     return Targets(heat[None], *[field.flatten(0, 1)[None] for field in per_box])
 
 
 def locate(boxes: Tensor, classes: Tensor, grid: BEVGrid) -> tuple[Tensor, Tensor, Tensor]:
-    """`Targets.places`, `Targets.classes`, and each centre's offset (B, M, 2) in its cell."""
+    """The index (B, M) of the cell that holds each centre, `Targets.classes`, and the offset (B, M, 2)."""
     X, Y, _ = grid.shape
     x, y = [(boxes[..., axis] - grid.low[axis]) / grid.cell[axis] for axis in (0, 1)]
     used = (classes >= 0) & (x >= 0) & (x < X) & (y >= 0) & (y < Y) & (boxes[..., 3:6] > 0).all(-1)
-    places = torch.where(used, x.long() * Y + y.long(), 0)
-    return places, classes.where(used, -1), torch.stack([x.frac(), y.frac()], dim=-1)
+    indices = torch.where(used, x.long() * Y + y.long(), 0)
+    return indices, classes.where(used, -1), torch.stack([x.frac(), y.frac()], dim=-1)
 
 
 def _codes(boxes: Tensor, offsets: Tensor) -> Tensor:
@@ -75,7 +78,7 @@ def _codes(boxes: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _radius(boxes: Tensor, grid: BEVGrid) -> Tensor:
-    """CenterPoint's radius. Of its three candidates, this one is always the least."""
+    """CenterPoint takes the least of three candidate radii. This one is always the least."""
     length, width = boxes[..., 3] / grid.cell[0], boxes[..., 4] / grid.cell[1]
     half_perimeter = _OVERLAP * (length + width)
     radius = (half_perimeter**2 + 4 * length * width * _OVERLAP * (1 - _OVERLAP)).sqrt() - half_perimeter
@@ -87,14 +90,15 @@ def _gaussian(squared_distance: Tensor, radius: Tensor) -> Tensor:
     return torch.exp(-squared_distance / (2 * sigma**2))
 
 
-def _heat(places: Tensor, classes: Tensor, radius: Tensor, grid: BEVGrid, count: int) -> Tensor:
+def _heat(indices: Tensor, classes: Tensor, radius: Tensor, grid: BEVGrid, count: int) -> Tensor:
+    """Draws a window of the largest radius for every box, and keeps each cell's highest value."""
     X, Y, _ = grid.shape
-    step = torch.arange(-MAX_RADIUS, MAX_RADIUS + 1, device=places.device)
+    step = torch.arange(-MAX_RADIUS, MAX_RADIUS + 1, device=indices.device)
     dx, dy = step[:, None], step
-    places, classes, radius = places[..., None, None], classes[..., None, None], radius[..., None, None]
-    x, y = places // Y + dx, places % Y + dy
+    indices, classes, radius = indices[..., None, None], classes[..., None, None], radius[..., None, None]
+    x, y = indices // Y + dx, indices % Y + dy
     drawn = (classes >= 0) & (x >= 0) & (x < X) & (y >= 0) & (y < Y) & (dx.abs().maximum(dy.abs()) <= radius)
     value = _gaussian(dx**2 + dy**2, radius).where(drawn, 0.0)
     index = ((x * Y + y) * count + classes).where(drawn, 0)
-    heat = value.new_zeros(len(places), X * Y * count)
+    heat = value.new_zeros(len(indices), X * Y * count)
     return heat.scatter_reduce_(1, index.flatten(1), value.flatten(1), "amax").view(-1, X * Y, count)

@@ -18,11 +18,11 @@ class SamplingView(nn.Module):
     """Samples each voxel in the cameras that see it: the FlashBEV view transform.
 
     Args:
-        grid: The voxels, in the ego frame.
+        grid: The voxels to sample.
         channels: The width of the features, and of the result.
-        height: "sum" adds each column. "stack" keeps its voxels for a convolution, as SimpleBEV does.
-        pixels: "centred" reads a map where a voxel projects to. "simplebev" reads it where the published
-            weights expect, up to half a pixel away, and lets a camera count wherever a tap is on its map.
+        height: "sum" adds each column's voxels; "stack" mixes them by a convolution, as SimpleBEV does.
+        pixels: "centred" reads a map where a voxel projects to; "simplebev" reads as SimpleBEV does.
+            That is up to half a pixel away, and a camera counts wherever one of its four taps is on the map.
     """
 
     def __init__(self, grid: BEVGrid, channels: int, height: Height, pixels: Pixels = "centred") -> None:
@@ -40,11 +40,11 @@ class SamplingView(nn.Module):
             )
 
     def forward(
-        self, levels: list[Tensor], image_from_ego: Tensor, image_size: Sequence[int], ops: Ops
+        self, levels: list[Tensor], image_from_grid: Tensor, image_size: Sequence[int], ops: Ops
     ) -> Tensor:
-        """Maps (B, N, C, h, w) of images of `image_size` (H, W), and their (B, N, 3, 4), to (B, C, X, Y)."""
+        """From feature maps (B, N, C, h, w) and their images' projections (B, N, 3, 4) to (B, C, X, Y)."""
         projections = [
-            _to_feature_pixels(image_from_ego, image_size, level.shape[-2:], self.pixels) for level in levels
+            _to_feature_pixels(image_from_grid, image_size, level.shape[-2:], self.pixels) for level in levels
         ]
         margin = 1.0 if self.pixels == "simplebev" else 0.5
         bev = view_transform(
@@ -57,10 +57,10 @@ class SamplingView(nn.Module):
 
 
 def _to_feature_pixels(
-    image_from_ego: Tensor, image_size: Sequence[int], map_size: Sequence[int], pixels: Pixels
+    image_from_grid: Tensor, image_size: Sequence[int], map_size: Sequence[int], pixels: Pixels
 ) -> Tensor:
-    """No matrix product, which autocast would round."""
-    u, v, depth = image_from_ego.unbind(-2)
+    """Rescales the projections to a feature map. It avoids a matrix product, which autocast would round."""
+    u, v, depth = image_from_grid.unbind(-2)
     rows = []
     for row, image, size in zip((v, u), image_size, map_size, strict=True):
         scale = size / image

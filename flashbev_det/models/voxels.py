@@ -11,10 +11,10 @@ class Voxelizer(nn.Module):
     """A voxel's features are the mean of its first points.
 
     Args:
-        grid: The voxels, in the LiDAR's frame.
-        points: How many points of a voxel count.
+        grid: The voxels.
+        points: How many points of a voxel are averaged.
         training_voxels: The most voxels of a sample in training. Those that earlier points open are kept.
-        voxels: The same in evaluation.
+        voxels: The most voxels of a sample in evaluation.
     """
 
     def __init__(self, grid: BEVGrid, points: int, training_voxels: int, voxels: int) -> None:
@@ -24,7 +24,7 @@ class Voxelizer(nn.Module):
         self.grid, self.points, self.training_voxels, self.voxels = grid, points, training_voxels, voxels
 
     def forward(self, points: Tensor) -> tuple[Tensor, Sites]:
-        """(B, P, C), beginning with x, y and z, to rows (R, C) in the order of their (sample, z, y, x).
+        """From points (B, P, C), with x, y and z first, to voxels (R, C), sorted by (sample, z, y, x).
 
         A point that is outside the grid or not finite, such as padding, is left out.
         """
@@ -48,8 +48,8 @@ class Voxelizer(nn.Module):
             kept = opens.view(batch, length).cumsum(1).flatten()[numbers[starts]] <= limit
             keys, counts, starts = keys[kept], counts[kept], starts[kept]
 
-        places = torch.arange(self.points, device=points.device)
-        used = places < counts[:, None]
-        members = points.flatten(0, 1)[numbers[starts[:, None] + places * used]]
+        slots = torch.arange(self.points, device=points.device)
+        used = slots < counts[:, None]
+        members = points.flatten(0, 1)[numbers[starts[:, None] + slots * used]]
         means = (members * used[..., None]).sum(1) / used.sum(1, keepdim=True)
         return means, Sites.from_keys(keys, shape, batch)

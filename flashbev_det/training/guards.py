@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from flashbev_det.deploy.checkpoint import first_not_finite
+from flashbev_det.checkpoints.files import first_not_finite
 from flashbev_det.errors import UserError
 
 _REMEDY = "The last checkpoint is left as it was; a lower optimizer.lr may help."

@@ -1,66 +1,142 @@
-"""The Lightning module that trains a model."""
+"""The Lightning module."""
 
-from contextlib import nullcontext
+import logging
 from pathlib import Path
 from typing import Any
 
 import torch
+from pytorch_lightning import LightningModule
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
-from flashbev_det.data.datasets import SplitDataset
-from flashbev_det.deploy.checkpoint import stamp
-from flashbev_det.errors import parse_settings
-from flashbev_det.models import Model
-from flashbev_det.models.ops import Ops
-from flashbev_det.models.statistics import SharedStatistics
-from flashbev_det.training.evaluation import Evaluation
-from flashbev_det.training.optimizer import OptimizerSettings, build_optimizer
+from flashbev_det.checkpoints.files import stamp
+from flashbev_det.data.dataset import FrameDataset
+from flashbev_det.deploy.frame import FrameGraph
+from flashbev_det.errors import require
+from flashbev_det.geometry.batch import Batch, Frame, Prediction
+from flashbev_det.metrics.report import build_report, format_report, headlines, numbers, write_report
+from flashbev_det.models.norms import synchronise
+from flashbev_det.models.ops import Ops, describe_ops
+from flashbev_det.parts import BEVModel
+from flashbev_det.settings.training import RunSettings
+from flashbev_det.training.optimizer import build_optimizer
 from flashbev_det.training.regions import regions
+from flashbev_det.training.scores import Scores
+from flashbev_det.viz.curves import write_curves
+
+log = logging.getLogger(__name__)
 
 
-class Training(Evaluation):
-    """Adds the losses and the optimizer, and puts the run's `config` into every checkpoint."""
+class BEVModule(LightningModule):
+    """Evaluates a model on `dataset`, and writes `metrics.json` into `output_dir` after each pass.
 
-    writes_submission = False
+    With the settings of a `run` it also trains the model, and puts those settings into every checkpoint.
+    Without them, a pass also writes the submission file and the precision-recall curves.
+    """
 
-    def __init__(self, model: Model, dataset: SplitDataset, output_dir: Path, config: dict[str, Any]) -> None:
-        super().__init__(model, parse_settings(Ops, config["ops"], "ops"), dataset, output_dir)
-        self.config = config
-        self.optimizer_settings = parse_settings(OptimizerSettings, config["optimizer"], "optimizer")
+    def __init__(
+        self,
+        model: BEVModel,
+        ops: Ops,
+        dataset: FrameDataset,
+        output_dir: Path,
+        run: RunSettings | None = None,
+    ) -> None:
+        super().__init__()
+        require(
+            model.box_head is not None or not dataset.split.is_unlabelled,
+            "the split has no annotations, and this model gives no boxes to submit",
+        )
+        self.model, self.ops, self.dataset, self.output_dir, self.run = model, ops, dataset, output_dir, run
+        self.metrics = Scores(model, dataset)
+        self.scores: dict[str, Any] = {}  # Those of the last pass.
+        self.validated_step: int | None = None
+        self.graph: FrameGraph | None = None
         self.compiled_batch: int | None = None
 
-    def on_train_start(self) -> None:
-        self.shares_statistics = self.config["trainer"].get("sync_batchnorm") and self.trainer.world_size > 1
-        if self.config["compile"] and self.device.type == "cuda" and not self.shares_statistics:
-            self.compiled_batch = self.config["data"]["batch_size"]
-            for region in regions(self.model):
-                region.compile(dynamic=False)
+    def tune(self, output_dir: Path) -> None:
+        """The next pass runs in the tuned mode, and reports how the scores moved from the last pass's."""
+        self.graph, self.output_dir = FrameGraph(self.model, self.ops), output_dir
+        self.ops = self.graph.ops
 
-    def training_step(self, batch: Any) -> dict[str, Tensor]:
-        # An epoch's last, smaller batch is not worth compiling for. Nor is validation.
-        stance: Any = "default" if len(batch.samples) == self.compiled_batch else "force_eager"
-        with (
-            SharedStatistics() if self.shares_statistics else nullcontext(),
-            torch.compiler.set_stance(stance),
-        ):
-            losses = self.model.losses(batch, self.ops)
-        total = torch.stack(losses).sum()
-        terms = {f"loss/{name}": loss.detach() for name, loss in losses._asdict().items()}
-        self.log("loss", total, prog_bar=True, batch_size=len(batch.samples))
-        self.log_dict(terms, batch_size=len(batch.samples))
-        return {**terms, "loss": total}
+    def forward(self, frame: Frame) -> Prediction:
+        return self.graph(frame) if self.graph else self.model(frame, self.ops)
 
-    def validation_step(self, batch: Any) -> None:
-        with torch.compiler.set_stance("force_eager"):
-            super().validation_step(batch)
+    def setup(self, stage: str) -> None:
+        if self.trainer.is_global_zero and not self.global_step:
+            device = self.trainer.strategy.root_device
+            log.info("Ops on %s: %s", device.type, describe_ops(self.ops, device))
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
+        assert self.run is not None
         steps = int(self.trainer.estimated_stepping_batches)
         # Only steps end the run, because Lightning counts an epoch that was cut short as a whole one.
         self.trainer.fit_loop.max_epochs, self.trainer.fit_loop.epoch_loop.max_steps = -1, steps
-        optimizer, schedule = build_optimizer(self.model, self.optimizer_settings, steps)
+        optimizer, schedule = build_optimizer(self.model, self.run.optimizer, steps)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
+    def on_train_start(self) -> None:
+        assert self.run is not None
+        if self.run.trainer.sync_batchnorm and self.trainer.world_size > 1:
+            synchronise(self.model)
+        elif self.run.compile and self.device.type == "cuda":
+            self.compiled_batch = self.run.data.batch_size
+            for region in regions(self.model):
+                region.compile(dynamic=False)
+
+    def training_step(self, batch: Batch) -> dict[str, Tensor]:
+        size = len(batch.samples)  # An epoch's last, smaller batch is not worth compiling for.
+        with torch.compiler.set_stance("default" if size == self.compiled_batch else "force_eager"):
+            losses = self.model.losses(batch, self.ops)
+        for name, loss in losses.items():
+            require(isinstance(loss, Tensor) and loss.ndim == 0, f"the loss {name} must be a scalar tensor")
+        total = torch.stack(list(losses.values())).sum()
+        terms = {f"loss/{name}": loss.detach() for name, loss in losses.items()}
+        self.log("loss", total, prog_bar=True, batch_size=size)
+        self.log_dict(terms, batch_size=size)
+        return {**terms, "loss": total}
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint.update(stamp(self.config, self.model))
+        assert self.run is not None
+        checkpoint.update(stamp(self.run, self.model))
+
+    def on_validation_start(self) -> None:
+        """Each process has its own norm statistics, but the scores must be of those that checkpoints get."""
+        if self.trainer.world_size > 1:
+            for buffer in self.model.buffers():
+                torch.distributed.broadcast(buffer, src=0)
+
+    def validation_step(self, batch: Batch) -> None:
+        with torch.compiler.set_stance("default" if self.graph else "force_eager"):
+            self.metrics.update(batch, self(batch.frame))
+
+    def on_validation_epoch_end(self) -> None:
+        writes_all = self.trainer.is_global_zero and self.run is None
+        scores = self.metrics.compute(self.output_dir if writes_all else None)
+        if not self.trainer.sanity_checking:
+            self._report(scores)
+            self.validated_step = self.global_step
+
+    def _report(self, scores: dict[str, Any]) -> None:
+        split, notes = self.dataset.split, []
+        if split.is_unlabelled:
+            scores, notes = {"samples": scores["samples"]}, ["The split has no annotations to score against."]
+        elif self.graph:
+            changes = [
+                f"{name} {scores[key] - self.scores[key]:+.4f}" for key, name in headlines(scores).items()
+            ]
+            notes = [f"The tuned mode changes the plain scores by: {', '.join(changes)}."]
+        self.scores = scores
+        for name, value in numbers(scores).items():
+            self.log(f"val/{name}", value, rank_zero_only=True)
+        if self.trainer.is_global_zero:
+            report = build_report(
+                scores, split.name, split.synthetic, len(split.keyframes), [*split.notes, *notes]
+            )
+            if split.is_unlabelled:  # Any scores in the folder were of the submission that is now replaced.
+                (self.output_dir / "metrics.json").unlink(missing_ok=True)
+            else:
+                write_report(self.output_dir, report)
+            if "precision" in report and self.run is None:
+                write_curves(self.output_dir, report)
+            self.print(f"\n{format_report(report)}")

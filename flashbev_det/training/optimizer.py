@@ -2,45 +2,18 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 from torch.optim import AdamW
 from torch.optim.lr_scheduler import LRScheduler
 
-from flashbev_det.errors import require
+from flashbev_det.settings.training import OptimizerSettings
 
 _CURVES: dict[str, Callable[[float], float]] = {
     "linear": lambda share: share,
     "cosine": lambda share: (1 - math.cos(math.pi * share)) / 2,
 }
-
-
-@dataclass
-class OptimizerSettings:
-    """configs/train.yaml describes each key. A default is what checkpoints without that key mean."""
-
-    lr: float
-    weight_decay: float
-    warmup: float
-    start: float = 0.04
-    end: float = 0.0
-    rise: str = "linear"
-    fall: str = "cosine"
-    beta1: list[float] = field(default_factory=lambda: [0.9, 0.9])
-    beta2: float = 0.99
-
-    def __post_init__(self) -> None:
-        require(0 < self.lr < math.inf, f"optimizer.lr must be positive, not {self.lr}")
-        require(self.weight_decay >= 0, f"optimizer.weight_decay must be at least 0, not {self.weight_decay}")
-        require(0 < self.warmup < 1, f"optimizer.warmup must be between 0 and 1, not {self.warmup}")
-        require(0 <= self.start <= 1 and 0 <= self.end <= 1, "optimizer.start and end must be from 0 to 1")
-        require({self.rise, self.fall} <= set(_CURVES), "optimizer.rise and fall must be linear or cosine")
-        require(
-            len(self.beta1) == 2 and all(0 <= beta < 1 for beta in (*self.beta1, self.beta2)),
-            "optimizer.beta1 must be two numbers and beta2 one, each from 0 to below 1",
-        )
 
 
 def build_optimizer(model: nn.Module, settings: OptimizerSettings, steps: int) -> tuple[AdamW, LRScheduler]:

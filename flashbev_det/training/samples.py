@@ -7,8 +7,9 @@ import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.loggers import TensorBoardLogger
 
+from flashbev_det.geometry.batch import map_tensors
 from flashbev_det.inference.result import Result
-from flashbev_det.inference.scenes import heat_map, predicted_scene
+from flashbev_det.inference.scenes import predicted_scene
 from flashbev_det.viz.picture import draw_scene
 
 _THRESHOLD = 0.2
@@ -22,14 +23,13 @@ class LogSample(Callback):
     ) -> None:
         if batch_idx or not trainer.is_global_zero or not isinstance(trainer.logger, TensorBoardLogger):
             return
-        dataset, sample = pl_module.dataset, int(batch.samples[0])
+        model, dataset, sample = pl_module.model, pl_module.dataset, int(batch.samples[0])
+        frame = map_tensors(lambda tensor: tensor[:1], batch.frame)
         with torch.compiler.set_stance("force_eager"), trainer.precision_plugin.forward_context():
-            prediction = pl_module(*[tensor[:1] for tensor in batch.inputs])
-            heat = heat_map(pl_module.model, batch.inputs, pl_module.ops)
-        result = Result.of(
-            prediction, dataset.split.classes, pl_module.model.grid, dataset.ego_from_grid(sample)
-        )
-        picture = draw_scene(predicted_scene(dataset, sample, result, heat, _THRESHOLD))
+            prediction, heat = pl_module(frame), model.heat_map(frame, pl_module.ops)
+        result = Result.of(prediction, dataset.split.classes, model.grid, dataset.ego_from_grid(sample))
+        threshold = None if prediction.detections is None else _THRESHOLD
+        picture = draw_scene(predicted_scene(dataset, sample, result, heat, threshold))
         trainer.logger.experiment.add_image(
             "val/sample", np.asarray(picture), trainer.global_step, dataformats="HWC"
         )

@@ -10,17 +10,21 @@ from filelock import FileLock, Timeout
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
-from flashbev_det.deploy.checkpoint import load_plain, save_atomically
+from flashbev_det.checkpoints.files import load_plain, load_upgraded, save_atomically
 from flashbev_det.errors import UserError, require
+from flashbev_det.metrics.report import headlines
 
 LAST, BEST = "last.ckpt", "best.ckpt"
 
 
 class AtomicFiles(TorchCheckpointIO):
-    """Lightning's own writer goes through the system's temporary folder, so to another disk it copies."""
+    """Lightning's own writer copies from the temporary folder, and its reader knows no earlier format."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         save_atomically(Path(path), checkpoint)
+
+    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
+        return load_upgraded(Path(path))
 
 
 @contextmanager
@@ -43,7 +47,7 @@ def claim(folder: Path, resumed: Path | None) -> Iterator[None]:
 
 
 class KeepBest(Callback):
-    """Saves after each validation that beats the file's own: by NDS, or without boxes by vehicle IoU."""
+    """Saves after each validation that beats the file's own: by NDS, or else by the first mask's IoU."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.score = path, -math.inf
@@ -53,7 +57,8 @@ class KeepBest(Callback):
             self.score = load_plain(self.path).get("best_score", -math.inf)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        score = float(pl_module.scores.get("nd_score", pl_module.scores.get("vehicle_iou", math.nan)))
+        keys = [key for key in headlines(pl_module.scores) if key != "mean_ap"]
+        score = float(pl_module.scores[keys[0]]) if keys else math.nan
         if trainer.strategy.broadcast(score > self.score) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self.score = score
             trainer.save_checkpoint(self.path)

@@ -1,42 +1,46 @@
-"""Every metric that a dataset's model has."""
+"""A model's scores on a split, from what its tasks measure of each sample."""
 
+from pathlib import Path
 from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map, tree_map_only
 
-from flashbev_det.data.datasets import SplitDataset
-from flashbev_det.geometry.batch import Prediction
-from flashbev_det.metrics.modules import ActiveCentres, DetectionScore, VehicleIoU
-from flashbev_det.models.targets import locate
+from flashbev_det.data.dataset import FrameDataset
+from flashbev_det.errors import require
+from flashbev_det.geometry.batch import Batch, Prediction, as_array
+from flashbev_det.parts import BEVModel
+from flashbev_det.parts.model import merged
 
 
-class Scores(nn.Module):
-    def __init__(self, dataset: SplitDataset) -> None:
-        super().__init__()
-        self.grid, self.vehicle_iou, self.active_centres = dataset.grid, VehicleIoU(), ActiveCentres()
-        self.detection = DetectionScore(
-            dataset.split.ground_truth(), dataset.global_from_grid, dataset.sensor
-        )
+class Scores:
+    """Keeps the measurements by sample, so that a sample which a distributed sampler repeats counts once."""
 
-    def update(self, batch: Any, prediction: Prediction) -> None:
-        labels = batch.labels
-        if prediction.detections is not None:
-            self.detection.update(batch.samples, prediction.detections)
-        if prediction.vehicle_logits is not None:
-            self.vehicle_iou.update(batch.samples, prediction.vehicle_logits, labels.vehicle, labels.valid)
-        if prediction.active is not None:
-            places, classes, _ = locate(labels.boxes, labels.classes, self.grid)
-            self.active_centres.update(
-                batch.samples, prediction.active.flatten(1).gather(1, places), classes >= 0
-            )
+    def __init__(self, model: BEVModel, dataset: FrameDataset) -> None:
+        self.tasks, self.dataset = dict(model.tasks.items()), dataset
+        self.batches: list[tuple[torch.Tensor, dict[str, Any]]] = []
 
-    def compute(self) -> dict[str, Any]:
-        scores: dict[str, Any] = {}
-        for metric in (self.detection, self.vehicle_iou, self.active_centres):
-            if metric.update_called:
-                scores |= metric.compute()
-        return scores
+    def update(self, batch: Batch, prediction: Prediction) -> None:
+        measured = {name: task.measure(prediction, batch.targets[name]) for name, task in self.tasks.items()}
+        for task, values in measured.items():
+            for name, value in values.items():
+                by_sample = value.shape[:1] == batch.samples.shape
+                require(by_sample, f"the task {task} must measure {name} for each sample, as (B, ...)")
+        self.batches.append((batch.samples, measured))
 
-    def reset(self) -> None:
-        for metric in (self.detection, self.vehicle_iou, self.active_centres):
-            metric.reset()
+    def compute(self, folder: Path | None = None) -> dict[str, Any]:
+        """The scores since the last call, in every process. With a `folder`, tasks write their files."""
+        batches, self.batches = tree_map_only(torch.Tensor, as_array, self.batches), []
+        if torch.distributed.is_initialized():
+            gathered: list[Any] = [None] * torch.distributed.get_world_size()
+            torch.distributed.all_gather_object(gathered, batches)
+            batches = [batch for of_process in gathered for batch in of_process]
+        samples, measured = tree_map(lambda *arrays: np.concatenate(arrays), *batches)
+        samples, first = np.unique(samples, return_index=True)
+        measured = tree_map(lambda values: values[first], measured)
+        reports = [
+            task.report_split(measured[n], samples, self.dataset, folder) for n, task in self.tasks.items()
+        ]
+        scores = merged([*reports, {"samples": len(samples)}])
+        return tree_map_only(np.generic, np.generic.item, scores)  # JSON has no NumPy numbers.

@@ -4,9 +4,8 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from pytorch_lightning import Callback, Trainer
@@ -16,42 +15,17 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException, SI
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
 from flashbev_det.deploy.device import allow_tf32
-from flashbev_det.errors import UserError, parse_fields, require
+from flashbev_det.errors import UserError, require
 from flashbev_det.ranks import RANK_VARIABLES, is_first_process
+from flashbev_det.settings.schema import as_config
+from flashbev_det.settings.training import EvalTrainer
 
 # The others would cast the weights, and with them the calibration, to another type.
 _PRECISIONS = ("32-true", "16-mixed", "bf16-mixed")
 
 
-@dataclass
-class _Checked:
-    """The arguments that Lightning would take unchecked, and fail on or misread later."""
-
-    max_steps: int | None = None
-    max_epochs: int | None = None
-    accumulate_grad_batches: int = 1
-    gradient_clip_val: float | None = None
-    val_check_interval: int | float | None = None
-    check_val_every_n_epoch: int | None = None
-    num_sanity_val_steps: int = 0
-    log_every_n_steps: int = 1
-    deterministic: bool = False
-    enable_progress_bar: bool = True
-    sync_batchnorm: bool = False
-
-    def __post_init__(self) -> None:
-        for name in ("accumulate_grad_batches", "val_check_interval", "check_val_every_n_epoch"):
-            value = getattr(self, name)
-            require(value is None or value > 0, f"trainer.{name} must be positive, not {value}")
-        if self.max_steps is None:
-            self.max_steps = -1
-        if self.check_val_every_n_epoch:
-            self.val_check_interval = 1.0
-
-
-def build_trainer(
-    config: Mapping[str, Any], *, tf32: bool, callbacks: list[Callback], **fixed: Any
-) -> Trainer:
+def build_trainer(settings: EvalTrainer, *, tf32: bool, callbacks: list[Callback], **fixed: Any) -> Trainer:
+    """`fixed` holds the arguments that a verb sets itself."""
     allow_tf32(tf32)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)  # Guesses about workers and intervals.
     warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's own use of torch.
@@ -59,9 +33,13 @@ def build_trainer(
     warnings.filterwarnings("ignore", "Checkpoint directory .* exists|The dirpath has changed")
     logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)  # Banners and advertisements.
     logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)  # Advice meant for spconv.
-    arguments = {"enable_model_summary": False, **config, **vars(parse_fields(_Checked, config, "trainer"))}
-    del arguments["sync_batchnorm"]  # `Training` sees to it.
-    if (arguments.get("devices"), arguments.get("num_nodes", 1)) == (1, 1):
+    arguments = {"enable_model_summary": False, **as_config(settings)}
+    arguments.pop("sync_batchnorm", None)  # Our module sees to that, because Lightning's way needs a GPU.
+    if arguments.get("max_steps") is None:
+        arguments["max_steps"] = -1
+    if arguments.get("check_val_every_n_epoch"):
+        arguments["val_check_interval"] = 1.0
+    if (settings.devices, settings.num_nodes) == (1, 1):
         arguments |= _launched_layout()
     if arguments["enable_progress_bar"]:
         # In a log file, every refresh is another line.

@@ -13,7 +13,7 @@ _RING_STEP = 10  # Metres.
 
 
 def draw_above(scene: Scene, side: int) -> list[np.ndarray]:
-    """A square for each of the boxes, the vehicle mask and the heat map that the scene has."""
+    """A square for each of the boxes, the masks and the heat map that the scene has."""
     scale = side / (2 * scene.reach)
     pixel_from_ego = affine(np.array([[0, -scale], [-scale, 0]]), (side - 1) / 2)
 
@@ -30,12 +30,14 @@ def draw_above(scene: Scene, side: int) -> list[np.ndarray]:
         panel = _with_guides(blank(side, side), scene, scale)
         _draw_boxes(panel, scene, pixel_from_ego)
         panels.append(panel)
-    if scene.predicted_mask:
-        predicted, labelled = raster(scene.predicted_mask) > 0.5, raster(scene.labelled_mask) > 0.5
+    for name, mask in scene.predicted_masks.items():
+        predicted, labelled = raster(mask) > 0.5, raster(scene.labelled_masks.get(name)) > 0.5
         colours = np.array([PANEL, _ONLY_PREDICTED, _ONLY_LABELLED, _BOTH], np.uint8)
         panels.append(_with_guides(colours[predicted + 2 * labelled], scene, scale))
         key = [("both", _BOTH), ("predicted", _ONLY_PREDICTED), ("labelled", _ONLY_LABELLED)]
-        draw_caption(panels[-1], [("Vehicle mask", TEXT), *(key if scene.labelled_mask else [])])
+        draw_caption(
+            panels[-1], [(f"{name.capitalize()} mask", TEXT), *(key if scene.labelled_masks else [])]
+        )
     if scene.heat:
         heat = np.sqrt(raster(scene.heat))  # So that weak scores show.
         panels.append(
@@ -62,8 +64,8 @@ def _with_guides(panel: np.ndarray, scene: Scene, scale: float) -> np.ndarray:
 
 
 def _draw_boxes(panel: np.ndarray, scene: Scene, pixel_from_ego: np.ndarray) -> None:
-    def pixels(places: np.ndarray) -> np.ndarray:
-        return places[..., :2] @ pixel_from_ego[:2, :2].T + pixel_from_ego[:2, 2]
+    def pixels(points: np.ndarray) -> np.ndarray:
+        return points[..., :2] @ pixel_from_ego[:2, :2].T + pixel_from_ego[:2, 2]
 
     if scene.points is not None:
         dots = pixels(scene.points).round()

@@ -25,12 +25,14 @@ def draw_scene(scene: Scene) -> Image.Image:
     if scene.predicted or scene.labelled:
         draw_caption(key, [*((name, class_colour(n)) for n, name in enumerate(scene.classes)), *compared])
 
-    count = bool(scene.predicted or scene.labelled) + bool(scene.predicted_mask) + bool(scene.heat)
-    side = _WIDTH // max(count, 2)
-    above = blank(_WIDTH, side + _GAP, BACKGROUND)
-    for place, panel in enumerate(draw_above(scene, side - _GAP)):
-        left = (_WIDTH - count * side + _GAP) // 2 + place * side
-        above[_GAP : _GAP + len(panel), left : left + len(panel)] = panel
+    count = bool(scene.predicted or scene.labelled) + len(scene.predicted_masks) + bool(scene.heat)
+    columns = min(max(count, 1), 4)
+    side = _WIDTH // max(columns, 2)
+    above = blank(_WIDTH, -(-count // columns) * side + _GAP, BACKGROUND)
+    for number, panel in enumerate(draw_above(scene, side - _GAP)):
+        top = _GAP + number // columns * side
+        left = (_WIDTH - columns * side + _GAP) // 2 + number % columns * side
+        above[top : top + len(panel), left : left + len(panel)] = panel
     cameras = [draw_cameras(scene, _WIDTH)] if scene.views else []
     return Image.fromarray(np.concatenate([title, *cameras, above, key]))
 

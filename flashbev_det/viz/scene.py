@@ -35,6 +35,6 @@ class Scene:
     points: np.ndarray | None = None  # (P, 3+)
     predicted: Objects | None = None
     labelled: Objects | None = None
-    predicted_mask: Raster | None = None
-    labelled_mask: Raster | None = None
+    predicted_masks: dict[str, Raster] = field(default_factory=dict)  # By class, and so is the next.
+    labelled_masks: dict[str, Raster] = field(default_factory=dict)
     heat: Raster | None = None

@@ -7,8 +7,9 @@ import sys
 
 import torch
 from helpers import TINY_VOXELNEXT, assert_same_scores, flashbev, read_json, writable_copy
+from timm.layers import BatchNormAct2d
 
-from flashbev_det.models.statistics import SharedStatistics
+from flashbev_det.models.norms import synchronise
 
 SCORES = [
     "mean_ap",
@@ -121,17 +122,22 @@ def synchronised(rank, folder, rows):
     for counts in rows:
         torch.manual_seed(0)
         maps, cotangent = 3 + torch.randn(2, sum(counts), 4, 3, 2, dtype=torch.float64)
-        whole, part = (torch.nn.BatchNorm2d(4, dtype=torch.float64) for _ in range(2))
+        whole, part = (torch.nn.Sequential(torch.nn.BatchNorm2d(4), BatchNormAct2d(4)).double() for _ in "ab")
+        synchronise(part)
         want = whole(maps.requires_grad_())
         want.backward(cotangent)
         own = maps.detach().split(counts)[rank].requires_grad_()
-        with SharedStatistics():
-            got = part(own)
+        got = part(own)
         got.backward(cotangent.split(counts)[rank])
-        torch.distributed.all_reduce(part.weight.grad)
+        torch.distributed.all_reduce(part[1].weight.grad)
         torch.testing.assert_close(
-            (got, own.grad, part.weight.grad, part.state_dict()),
-            (want.split(counts)[rank], maps.grad.split(counts)[rank], whole.weight.grad, whole.state_dict()),
+            (got, own.grad, part[1].weight.grad, part.state_dict()),
+            (
+                want.split(counts)[rank],
+                maps.grad.split(counts)[rank],
+                whole[1].weight.grad,
+                whole.state_dict(),
+            ),
         )
 
 

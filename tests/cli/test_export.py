@@ -8,10 +8,10 @@ import torch
 from helpers import read_json
 
 from flashbev_det.bench.cases import rig
+from flashbev_det.checkpoints.files import read_checkpoint
 from flashbev_det.deploy import export
-from flashbev_det.deploy.checkpoint import read_checkpoint
 from flashbev_det.deploy.compare import compare
-from flashbev_det.geometry.batch import Detections, Prediction
+from flashbev_det.geometry.batch import Cameras, Detections, Frame, Prediction
 from flashbev_det.models.ops import Ops
 
 RUNTIMES = {
@@ -64,8 +64,8 @@ numpy.savez("outputs.npz", *outputs)
     names = read_json(tmp_path / "out/model.json")["outputs"]
     got = dict(zip(names, map(torch.from_numpy, np.load("outputs.npz").values()), strict=True))
     logits = got.pop("vehicle_logits")
-    want = read_checkpoint(checkpoints[pipeline]).model().eval()(*inputs.values(), Ops())
-    difference = compare(Prediction(Detections(**got) if got else None, logits), want)
+    want = read_checkpoint(checkpoints[pipeline]).model().eval()(Frame(Cameras(*inputs.values())), Ops())
+    difference = compare(Prediction(Detections(**got) if got else None, {"vehicle": logits}), want)
     assert difference.largest < 5e-3 and difference.unmatched <= 0.02 * difference.boxes
     assert (difference.boxes > 100) == (pipeline == "camera")
     if kind == "onnx":

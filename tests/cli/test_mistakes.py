@@ -30,7 +30,7 @@ def test_exit_code_and_no_traceback(tmp_path):
         (["eval"], "checkpoint= is needed"),
         (["score"], "results= is needed"),
         (["train", "experiment=best"], "Could not find 'experiment/best'"),
-        (["train", "data.rot=x"], "Could not override 'data.rot'"),
+        (["train", "data.rot=x"], "there is no key data.rot; the nearest is data.root"),
         (["train", "data.root=."], "is not a nuScenes root"),
         (["eval", "checkpoint=none.ckpt"], "none.ckpt is not a file"),
         (["eval", "checkpoint=a", "trusted_targets=null"], "trusted_targets: "),
@@ -38,7 +38,7 @@ def test_exit_code_and_no_traceback(tmp_path):
         (["generate", "frames=0"], "frames must be from 1 to 40"),
         (["generate", "frames=many"], "frames: Value 'many'"),
         (["generate", "output_dir=/dev/null/world"], "Not a directory"),
-        (["bench", "experiments=[all]"], "there is no experiment all"),
+        (["bench", "experiments=[all]"], "experiments must be paper, .* or scale, not all"),
     ],
 )
 def test_wrong_command(cli, arguments, message):
@@ -58,7 +58,7 @@ def test_wrong_command(cli, arguments, message):
         ("data.classes=[car,lorry]", "lorry is none of the dataset's categories: .*vehicle.car"),
         ("data.classes=[car,[car]]", "data.classes must list 1 to 62 distinct names"),
         ("data.cameras=[CAM_TOP]", "data.cameras must be some of CAM_FRONT, "),
-        ("data.bach_size=2", "Could not override 'data.bach_size'"),
+        ("data.bach_size=2", "there is no key data.bach_size; the nearest is data.batch_size"),
         ("data.batch_size=0", "data.batch_size must be"),
         ("optimizer.lr=-1", "optimizer.lr must be positive"),
         ("trainer.precision=8", "trainer: Precision"),
@@ -69,14 +69,17 @@ def test_wrong_command(cli, arguments, message):
         ("trainer.accumulate_grad_batches=0", "trainer.accumulate_grad_batches must be positive"),
         ("trainer.limit_train_batches=0.01", "trainer: You requested to check 0.01"),
         ("tf32=perhaps", "tf32: Value 'perhaps'"),
-        ("model.vehicle_weight=abc", "vehicle_weight must be a number"),
+        ("model.vehicle_weight=abc", "model.tasks.masks: weight must be a number"),
         ("model.grid.x=[0,4,4] model.grid.y=[0,8,8]", "model.grid needs more than 8 cells"),
         ("resume={checkpoint} init_from={checkpoint}", "not both"),
         ("model.grid.x=[1,0,5]", "grid axis x"),
         ("model.view.height=mean", "model.view: height must be sum or stack"),
         ("model.encoder.backbone=resnet5", "model.encoder: backbone 'resnet5' is not a timm model"),
         ("model.channels=0", "channels"),
-        ("init_from={checkpoint} model.channels=4", r"do not fit the model: encoder.neck.2.weight is \(8, "),
+        (
+            "init_from={checkpoint} model.channels=4",
+            r"do not fit the model: branches.camera.encoder.neck.2.weight is \(8, ",
+        ),
         ("resume={checkpoint} model.channels=4", "resume= keeps the model settings"),
     ],
 )
@@ -123,11 +126,14 @@ class _Touch:
     [
         (lambda content: content.update(extra=_Touch()), "not a checkpoint of tensors and plain data"),
         (lambda content: content.pop("flashbev"), "is not a flashbev-det checkpoint"),
-        (lambda content: content["flashbev"].update(format=2), "has checkpoint format 2"),
-        (lambda content: content["state_dict"].pop("model.head.conv.weight"), "head.conv.weight is missing"),
+        (lambda content: content["flashbev"].update(format=3), "has checkpoint format 3"),
         (
-            lambda content: content["state_dict"]["model.head.conv.weight"].fill_(torch.nan),
-            "diverged: head.conv.weight is not finite",
+            lambda content: content["state_dict"].pop("model.tasks.boxes.head.conv.weight"),
+            "head.conv.weight is missing",
+        ),
+        (
+            lambda content: content["state_dict"]["model.tasks.boxes.head.conv.weight"].fill_(torch.nan),
+            "diverged: tasks.boxes.head.conv.weight is not finite",
         ),
         (
             lambda content: content["flashbev"]["config"]["model"].update(

@@ -5,7 +5,7 @@ import torch
 from helpers import TINY, TINY_SIMPLEBEV, TINY_VOXELNEXT, read_json
 from torch._dynamo.utils import counters
 
-from flashbev_det.deploy.checkpoint import read_checkpoint
+from flashbev_det.checkpoints.files import read_checkpoint
 
 MODELS = {
     "camera": ([*TINY, "data.balance=true"], {"mean_ap", "vehicle_iou"}),
@@ -48,8 +48,14 @@ def test_trains_and_then_validates(cli, world, tmp_path, capsys, name, device, p
 
 
 def test_a_model_needs_its_own_pipeline(cli, world):
-    with pytest.raises(SystemExit, match=r"the model takes data\.pipeline=camera, not lidar"):
-        cli("train", "data=lidar", "~data.image_size", "model.encoder.pretrained=false", f"data.root={world}")
+    with pytest.raises(SystemExit, match=r"the model reads cameras, so it needs data\.image_size"):
+        cli(
+            "train",
+            "data=lidar",
+            "data.image_size=null",
+            "model.encoder.pretrained=false",
+            f"data.root={world}",
+        )
 
 
 def gradient(run):

@@ -110,7 +110,7 @@ def test_a_mask_model_gives_its_mask_and_a_video(cli, checkpoints, tmp_path):
 @pytest.mark.parametrize("pipeline", ["camera", "simplebev"])
 def test_cameras_in_memory_are_prepared_as_the_dataset_does(checkpoints, devkit, shared, pipeline):
     root, predictor = shared / "nuscenes/keyframes", Predictor(checkpoints[pipeline], device="cpu")
-    dataset = build_dataset(open_dataset(root, None), predictor.settings, predictor.model.grid, None)
+    dataset = build_dataset(open_dataset(root, None), predictor.settings, predictor.model.needs(), None)
     devkit, frames = NuScenes("v1.0-mini", str(root), verbose=False), dataset.split.keyframes
     cameras = []
     for place, name in enumerate(CAMERAS):
@@ -123,11 +123,11 @@ def test_cameras_in_memory_are_prepared_as_the_dataset_does(checkpoints, devkit,
         cameras.append(
             Camera(name, np.asarray(Image.open(root / shot["filename"])), mount["camera_intrinsic"], *pose)
         )
-    (images, projections), ego_from_grid = predictor.prepare(cameras, None)
-    torch.testing.assert_close(projections[0], dataset[0].image_from_ego, atol=1e-3, rtol=1e-5)
+    (frame, ego_from_grid), want = predictor.prepare(cameras, None), dataset[0].frame.cameras
+    torch.testing.assert_close(frame.cameras.image_from_grid, want.image_from_grid, atol=1e-3, rtol=1e-5)
     np.testing.assert_allclose(ego_from_grid, dataset.ego_from_grid(0), atol=1e-9)
     # The dataset decodes a JPEG at a reduced size.
-    assert (images[0].float() - dataset[0].images).abs().mean() <= (1 if pipeline == "camera" else 0)
+    assert (frame.cameras.images.float() - want.images).abs().mean() <= (1 if pipeline == "camera" else 0)
 
 
 def test_any_number_of_cameras_of_any_size(predictor):

@@ -12,7 +12,7 @@ from helpers import read_json
 from omegaconf import OmegaConf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from flashbev_det.training.module import Training
+from flashbev_det.training.module import BEVModule
 
 
 def load(path):
@@ -21,7 +21,7 @@ def load(path):
 
 def test_a_run_leaves_a_plain_checkpoint_scores_and_logs(checkpoint):
     content, folder = load(checkpoint), checkpoint.parents[1]
-    assert (content["flashbev"]["format"], content["global_step"]) == (1, 4)
+    assert (content["flashbev"]["format"], content["global_step"]) == (2, 4)
     assert content["flashbev"]["config"] == OmegaConf.to_container(OmegaConf.load(folder / "config.yaml"))
     metrics = read_json(folder / "metrics.json")
     assert (metrics["samples"], metrics["split"], metrics["synthetic"]) == (6, "val", True)
@@ -49,7 +49,7 @@ def test_resume_needs_only_the_checkpoint(cli, checkpoint, tmp_path):
 
 def test_resume_takes_the_original_command_line_too(cli, tiny_run, checkpoint):
     cli("train", *tiny_run, f"resume={checkpoint}", "trainer.max_steps=5", "output_dir=run")
-    content, name = load("run/checkpoints/last.ckpt"), "model.head.conv.weight"
+    content, name = load("run/checkpoints/last.ckpt"), "model.tasks.boxes.head.conv.weight"
     assert content["global_step"] == 5
     # The one new step has the longer schedule's rate, not the 0 at which the first run ended.
     assert not torch.equal(content["state_dict"][name], load(checkpoint)["state_dict"][name])
@@ -58,7 +58,7 @@ def test_resume_takes_the_original_command_line_too(cli, tiny_run, checkpoint):
 def test_init_from_takes_the_weights_and_starts_afresh(cli, tiny_run, checkpoint):
     settings = ["seed=1", "trainer.max_steps=1", "optimizer.lr=1e-9", "output_dir=run"]
     cli("train", *tiny_run, f"init_from={checkpoint}", *settings)
-    content, name = load("run/checkpoints/last.ckpt"), "model.head.conv.weight"
+    content, name = load("run/checkpoints/last.ckpt"), "model.tasks.boxes.head.conv.weight"
     assert content["global_step"] == 1
     torch.testing.assert_close(content["state_dict"][name], load(checkpoint)["state_dict"][name])
 
@@ -94,7 +94,12 @@ def test_a_trial_run_leaves_no_checkpoint(cli, tiny_run, tmp_path):
 def test_the_dense_head_trains_and_evaluates(cli, tiny_run, tmp_path):
     cli("train", *tiny_run, "model/head=centerpoint", "trainer.max_steps=2", "output_dir=run")
     cli("eval", "checkpoint=run/checkpoints/last.ckpt", "ops=tensorized", "output_dir=out")
-    assert load("run/checkpoints/last.ckpt")["state_dict"]["model.head.box.hidden"].shape == (240, 8, 3, 3)
+    assert load("run/checkpoints/last.ckpt")["state_dict"]["model.tasks.boxes.head.box.hidden"].shape == (
+        240,
+        8,
+        3,
+        3,
+    )
     assert read_json(tmp_path / "out/metrics.json")["active_centres"] == 1
 
 
@@ -116,7 +121,7 @@ def test_sigterm_saves_first_and_is_no_success(cli, tiny_run, monkeypatch):
             signal.raise_signal(signal.SIGTERM)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="SIGTERM at step 3; continue with"):
-        patch.setattr(Training, "on_train_batch_start", terminate)
+        patch.setattr(BEVModule, "on_train_batch_start", terminate)
         cli("train", *tiny_run, "trainer.max_steps=5", "output_dir=run")
     assert load("run/checkpoints/last.ckpt")["global_step"] == 3
     cli("train", "resume=run/checkpoints/last.ckpt", "output_dir=run")
@@ -135,13 +140,12 @@ def test_a_folder_that_a_live_run_holds_is_refused(cli, tiny_run, tmp_path):
 
 
 def test_the_best_checkpoint_outlives_worse_ones_and_a_resume(cli, tiny_run, monkeypatch):
-    report, scores = Training._report, {1: 0.2, 2: 0.5, 3: 0.3, 4: 0.4, 5: 0.6, 6: 0.1}
+    report, scores = BEVModule._report, {1: 0.2, 2: 0.5, 3: 0.3, 4: 0.4, 5: 0.6, 6: 0.1}
 
-    def report_a_chosen_score(self):
-        report(self)
-        self.scores["nd_score"] = scores[self.global_step]
+    def report_a_chosen_score(self, measured):
+        report(self, measured | {"nd_score": scores[self.global_step]})
 
-    monkeypatch.setattr(Training, "_report", report_a_chosen_score)
+    monkeypatch.setattr(BEVModule, "_report", report_a_chosen_score)
     each = ["trainer.limit_val_batches=1", "output_dir=run"]
     cli("train", *tiny_run, "trainer.val_check_interval=1", "trainer.max_steps=3", *each)
     for steps, best in ((4, 2), (5, 5)):

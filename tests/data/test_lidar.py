@@ -1,16 +1,17 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from helpers import data_settings, writable_copy
+from helpers import box_task, data_settings, needs, writable_copy
 from nuscenes import NuScenes
 from nuscenes.utils.data_classes import LidarPointCloud
 from scipy.spatial import KDTree
 from shapely import Polygon
 
 from flashbev_det.data.balance import balanced_samples
-from flashbev_det.data.datasets import LidarDataset
+from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.data.pasting import points_inside
 from flashbev_det.data.root import open_dataset
 from flashbev_det.data.splits import select_split
@@ -19,30 +20,45 @@ from flashbev_det.geometry.boxes import Cuboids
 from flashbev_ops import BEVGrid
 
 WIDE = BEVGrid(*[(-200, 200, 8)] * 3)
+NEEDS = needs(WIDE, "lidar", ("lidar",), boxes=box_task(WIDE, lidar_labels=True))
 
 
 def dataset(root, *overrides, split="train", augment=False):
     settings = data_settings("experiment=voxelnext", "data.num_workers=0", *overrides)
     split = select_split(open_dataset(root, None), split, sweeps=settings.sweeps)
-    return LidarDataset(split, settings, WIDE, augment=augment)
+    return FrameDataset(split, settings, NEEDS, augment=augment)
+
+
+def cloud(data, sample):
+    return data.readers["lidar"].read(data.split, sample)
+
+
+def objects(cloud, labels):
+    """The points, and in their frame the boxes and classes of the objects that hold any."""
+    hit = labels[(labels.classes >= 0) & (labels.lidar_points != 0)].moved(
+        np.linalg.inv(cloud.world_from_lidar)
+    )
+    return SimpleNamespace(points=cloud.points, boxes=hit.cuboids.flat(), classes=hit.classes)
 
 
 def test_sweeps_merge_as_in_the_devkit(world):
     devkit, data = NuScenes("v1.0-trainval", str(world), verbose=False), dataset(world, "data.sweeps=6")
     sample = devkit.get("sample", data.split.keyframes.token[2])
     want, lags = LidarPointCloud.from_file_multisweep(devkit, sample, "LIDAR_TOP", "LIDAR_TOP", 6)
-    got = data.cloud(2).points
+    got = cloud(data, 2).points
     assert len(np.unique(lags)) == 6  # Past the previous keyframe.
     np.testing.assert_allclose(got, np.vstack([want.points, lags]).T, atol=1e-4)
-    assert torch.equal(data[2].points, data[2].points) and not np.array_equal(data[2].points, got)
+    assert torch.equal(data[2].frame.lidar, data[2].frame.lidar) and not np.array_equal(
+        data[2].frame.lidar, got
+    )
 
 
 def test_a_short_history_repeats_its_oldest_scan(world):
     data = dataset(world, "data.sweeps=6")
-    lags, counts = np.unique(data.cloud(1).points[:, 4], return_counts=True)
+    lags, counts = np.unique(cloud(data, 1).points[:, 4], return_counts=True)
     np.testing.assert_allclose(lags, [0, 1 / 6, 1 / 3, 1 / 2], atol=1e-5)
     assert (counts / counts[0]).round().tolist() == [1, 1, 1, 3]
-    assert not data.cloud(0).points[:, 4].any()
+    assert not cloud(data, 0).points[:, 4].any()
 
 
 def test_real_boxes_lie_where_the_devkit_puts_them(shared):
@@ -57,11 +73,11 @@ def test_real_boxes_lie_where_the_devkit_puts_them(shared):
         for box in hit
         if "pushable" not in box.name and "debris" not in box.name
     ]
-    np.testing.assert_allclose(data[0].labels.boxes[:, :6], want, atol=1e-4)
+    np.testing.assert_allclose(data[0].targets["boxes"]["boxes"][:, :6], want, atol=1e-4)
     scan = LidarPointCloud.from_file(path)
     whole = scan.nbr_points()
     scan.remove_close(1.0)
-    assert len(data[0].points) == whole + 9 * scan.nbr_points() < 10 * whole
+    assert len(data[0].frame.lidar) == whole + 9 * scan.nbr_points() < 10 * whole
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -71,22 +87,24 @@ def test_augmentation_keeps_points_and_motion_with_their_boxes(world, seed):
     plain, moved = (dataset(world, *settings, augment=augment)[1] for augment in (False, True))
 
     def facts(item):
-        boxes = item.labels.boxes.double().numpy()
+        boxes = item.targets["boxes"]["boxes"].double().numpy()
         boxes[:, 3:6] *= 1.001
         ahead = boxes[:, 7] * np.cos(boxes[:, 6]) + boxes[:, 8] * np.sin(boxes[:, 6])
         return np.column_stack(
-            [list(map(len, points_inside(boxes, item.points.numpy()))), ahead / boxes[:, 3]]
+            [list(map(len, points_inside(boxes, item.frame.lidar.numpy()))), ahead / boxes[:, 3]]
         )
 
-    assert (plain.labels.boxes - moved.labels.boxes)[:, :3].abs().max() > 1 and facts(plain).min(0)[0] >= 1
+    assert (plain.targets["boxes"]["boxes"] - moved.targets["boxes"]["boxes"])[
+        :, :3
+    ].abs().max() > 1 and facts(plain).min(0)[0] >= 1
     np.testing.assert_allclose(facts(moved), facts(plain), atol=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_pasting_tops_classes_up_with_whole_objects_on_free_ground(world, seed):
     data = dataset(world, "data.sweeps=2", augment=True)
-    before = data.cloud(seed * 3 + 1)
-    after = data.bank.paste(before, 4, np.random.default_rng(seed))
+    sample = cloud(data, seed * 3 + 1), data.split.labels(seed * 3 + 1)
+    before, after = objects(*sample), objects(*data.bank.paste(*sample, 4, np.random.default_rng(seed)))
     old, had = len(before.boxes), np.bincount(before.classes, minlength=10)
     assert (
         len(after.boxes) > old + 3 and (np.bincount(after.classes, minlength=10) <= np.maximum(had, 4)).all()
@@ -95,9 +113,9 @@ def test_pasting_tops_classes_up_with_whole_objects_on_free_ground(world, seed):
     outlines = [Polygon(corners[:4, :2]) for corners in Cuboids.from_flat(after.boxes).corners()]
     for place, outline in enumerate(outlines[old:], old):
         assert not any(outline.intersects(other) for other in outlines[:place])
-    sources = [data.cloud(sample) for sample in range(len(data))]
+    sources = [objects(cloud(data, sample), data.split.labels(sample)) for sample in range(len(data))]
     for box in after.boxes[old:]:
-        [source] = [cloud for cloud in sources if (cloud.boxes == box).all(1).any()]
+        [source] = [each for each in sources if (np.abs(each.boxes - box)[:, :7] < 1e-6).all(1).any()]
         got, want = (
             c.points[Cuboids.from_flat(box[None]).contain(c.points[:, :3])[0]] for c in (after, source)
         )
@@ -123,9 +141,9 @@ def test_balancing_gives_each_class_an_equal_share(world):
 def test_a_damaged_or_missing_scan_is_named_and_an_empty_one_is_valid(world, tmp_path):
     root = writable_copy(world, tmp_path / "root")
     sweep = sorted(root.glob("sweeps/LIDAR_TOP/scene-0001__*"))[0]
-    points = len(dataset(root).cloud(1).points)
+    points = len(cloud(dataset(root), 1).points)
     sweep.write_bytes(b"")
-    assert 0 < len(dataset(root).cloud(1).points) < points
+    assert 0 < len(cloud(dataset(root), 1).points) < points
     sweep.write_bytes(bytes(48))
     with pytest.raises(UserError, match=f"{sweep.name} has 48 bytes"):
         dataset(root)[1]

@@ -7,8 +7,9 @@ from PIL import Image
 
 from flashbev_det.data.root import open_dataset
 from flashbev_det.data.splits import select_split
-from flashbev_det.data.synthetic.world import WorldSettings, generate_world
 from flashbev_det.errors import UserError
+from flashbev_det.settings.verbs import Generate
+from flashbev_det.synthetic.world import generate_world
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +63,7 @@ def test_the_world_is_varied(world, devkit):
 def test_a_seed_fixes_every_byte_whatever_the_workers(tmp_path):
     def files(seed, workers):
         root = tmp_path / f"{seed}-{workers}"
-        generate_world(root, WorldSettings(seed, 1, 1, frames=1, image_width=64, workers=workers))
+        generate_world(root, Generate(seed, 1, 1, frames=1, image_width=64, workers=workers))
         return {path.relative_to(root): path.read_bytes() for path in root.rglob("*.*") if path.is_file()}
 
     assert files(1, workers=1) == files(1, workers=2) != files(2, workers=1)
@@ -70,4 +71,4 @@ def test_a_seed_fixes_every_byte_whatever_the_workers(tmp_path):
 
 def test_a_dataset_is_never_overwritten(world):
     with pytest.raises(UserError, match="exists already"):
-        generate_world(world, WorldSettings(1, 1, 1, 1, 64, 1))
+        generate_world(world, Generate(1, 1, 1, 1, 64, 1))

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TINY, train_config
+from helpers import TINY, train_settings
 
 from flashbev_det.bench.frame import frame_inputs
 from flashbev_det.bench.latency import count_syncs
 from flashbev_det.deploy.frame import FrameGraph, static_ops
 from flashbev_det.errors import UserError
+from flashbev_det.geometry.batch import Cameras, Frame, map_tensors
 from flashbev_det.models.ops import TENSORIZED, Ops
 
 
@@ -24,7 +25,7 @@ def test_a_frame_traces_as_one_graph_with_every_kernel_op():
 
 
 def print_traced_ops():
-    model, *inputs = frame_inputs(train_config(*TINY), torch.device("cpu"))
+    model, frame = frame_inputs(train_settings(*TINY), torch.device("cpu"))
     os.environ["TRITON_INTERPRET"] = "1"  # Selects the kernels' operators on a CPU.
 
     def print_and_stop(graph, example_inputs):
@@ -32,8 +33,9 @@ def print_traced_ops():
         print(*[target[1] for target in targets if target[0] == "flashbev"])
         sys.exit()
 
+    model.prove()
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
-        torch.compile(model, fullgraph=True, backend=print_and_stop)(*inputs, static_ops(Ops()))
+        torch.compile(model, fullgraph=True, backend=print_and_stop)(frame, static_ops(Ops()))
 
 
 def test_an_op_that_needs_the_host_is_refused():
@@ -43,19 +45,23 @@ def test_an_op_that_needs_the_host_is_refused():
 
 @pytest.mark.gpu
 def test_replays_follow_images_and_calibration():
-    model, images, image_from_ego = frame_inputs(train_config("experiment=demo"), torch.device("cuda"))
-    graph = FrameGraph(model, Ops())
-    graph(torch.zeros_like(images).repeat(2, 1, 1, 1, 1), image_from_ego.repeat(2, 1, 1, 1))
-    frames = [(images, image_from_ego), (images, image_from_ego.roll(1, 1)), (255 - images, image_from_ego)]
-    predictions = [graph(*frame) for frame in frames]
+    model, first = frame_inputs(train_settings("experiment=demo"), torch.device("cuda"))
+    graph, (images, projections, _) = FrameGraph(model, Ops()), first.cameras
+    graph(map_tensors(lambda tensor: torch.cat([tensor] * 2), Frame(Cameras(0 * images, projections))))
+    frames = [
+        first,
+        Frame(Cameras(images, projections.roll(1, 1))),
+        Frame(Cameras(255 - images, projections)),
+    ]
+    predictions = [graph(frame) for frame in frames]
     for frame, got in zip(frames, predictions, strict=True):
         with torch.inference_mode():
-            want = model(*frame, Ops())
-        assert (got.vehicle_logits - want.vehicle_logits).std() < 0.1 * want.vehicle_logits.std()
+            want = model(frame, Ops()).masks["vehicle"]
+        assert (got.masks["vehicle"] - want).std() < 0.1 * want.std()
         assert (got.detections.classes >= 0).sum() > 10
-    assert count_syncs(lambda: graph(*frames[0])) == 0
+    assert count_syncs(lambda: graph(first)) == 0
     with pytest.raises(ValueError, match="the graph takes"):
-        graph(images[..., :32, :], image_from_ego)
+        graph(Frame(Cameras(images[..., :32, :], projections)))
 
 
 if __name__ == "__main__":

@@ -82,7 +82,7 @@ def perturbed_truth(root, rng):
                 "attribute_name": str(rng.choice(["", *ATTRIBUTE_NAMES])),
             }
             results[record["sample_token"]].append(box)
-    return {"meta": submission_meta("camera"), "results": results}
+    return {"meta": submission_meta(["cameras"]), "results": results}
 
 
 @pytest.mark.parametrize("seed", range(2))

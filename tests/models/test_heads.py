@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from flashbev_det.bench.centerpoint import PlainHead
 from flashbev_det.deploy.frame import capture
 from flashbev_det.models import DenseHead, SparseHead
+from flashbev_det.models.heads import center
 from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_det.selective import optimize, primitives
 from flashbev_ops import BEVGrid
@@ -48,12 +49,23 @@ def test_six_branches_rank_and_thirty_are_deferred(build):
         assert (len(each.plan.ranking), len(each.plan.deferred), each.plan.refused) == (6, 30, {})
 
 
+def test_the_plan_is_proved_once_and_only_when_it_is_needed(monkeypatch):
+    proofs, real = [], center.Dataflow
+    monkeypatch.setattr(center, "Dataflow", lambda *given: proofs.append(1) or real(*given))
+    head, bev = copy.deepcopy(sparse_head()).train(), torch.randn(1, CHANNELS, X, Y)
+    head.losses(bev, torch.ones(1, 1, 9), torch.zeros(1, 1, dtype=torch.long), Ops())
+    assert not proofs
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        head.eval()(bev, Ops())
+    assert len(head.plan.deferred) == 30 and len(proofs) == 1
+
+
 class RanksBySize(SparseHead):
     def dataflow(self, features, counts):
         codes = self.box.traced(features)
         logits = self.heat.traced(features).squeeze(1) + codes[:, 0, :, 3:4]
         candidates = Candidates(*primitives.select(logits, counts, [6, 500]))
-        return candidates, primitives.take_listed(codes, candidates.rows)
+        return candidates, primitives.take_selected(codes, candidates.rows)
 
 
 def test_the_partition_follows_the_dataflow():
@@ -63,6 +75,7 @@ def test_the_partition_follows_the_dataflow():
     torch.testing.assert_close(head.candidates(rows, None, Ops()), head.candidates(rows, None, TENSORIZED))
 
     def saved(head):
+        head.prove()
         all_rows, selective = (
             products(lambda o=ops: head.candidates(rows, None, o)) for ops in (TENSORIZED, Ops())
         )

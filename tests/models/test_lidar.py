@@ -1,13 +1,9 @@
 import numpy as np
 import pytest
 import torch
-from helpers import TINY_VOXELNEXT, data_settings, to_device, train_config
+from helpers import TINY_VOXELNEXT, model_and_batch, to_device, with_boxes
 
-from flashbev_det.data.datasets import LidarDataset, collate
-from flashbev_det.data.root import open_dataset
-from flashbev_det.data.splits import select_split
-from flashbev_det.deploy.build import build_model
-from flashbev_det.geometry.batch import BoxLabels
+from flashbev_det.geometry.batch import Frame
 from flashbev_det.models import Voxelizer
 from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_ops import BEVGrid
@@ -15,11 +11,9 @@ from flashbev_ops import BEVGrid
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
-def model_and_batch(world, device):
-    model = build_model(train_config(*TINY_VOXELNEXT)["model"])
-    split = select_split(open_dataset(world, None), "train", sweeps=3)
-    dataset = LidarDataset(split, data_settings(*TINY_VOXELNEXT), model.grid, augment=False)
-    return model.to(device), to_device(collate([dataset[1], dataset[5]]), device)
+def on_device(world, device):
+    model, batch = model_and_batch(world, *TINY_VOXELNEXT, samples=(1, 5))
+    return model.to(device), to_device(batch, device)
 
 
 @on_each_device
@@ -44,34 +38,34 @@ def test_voxels_open_in_point_order(device, limit):
 @on_each_device
 @pytest.mark.parametrize("lacking", ["one scan", "all scans", "all points", "all but a point", "boxes"])
 def test_empty_scans_and_frames_without_boxes_are_valid(world, device, lacking):
-    model, batch = model_and_batch(world, device)
+    model, batch = on_device(world, device)
     if lacking == "boxes":
-        batch = batch._replace(labels=BoxLabels(*[field[:, :0] for field in batch.labels]))
+        batch = with_boxes(batch, 0)
     elif lacking == "all points":
-        batch = batch._replace(points=batch.points[:, :0])
+        batch = batch._replace(frame=Frame(lidar=batch.frame.lidar[:, :0]))
     else:
-        batch.points[: 1 if lacking == "one scan" else 2] = torch.nan
+        batch.frame.lidar[: 1 if lacking == "one scan" else 2] = torch.nan
         if lacking == "all but a point":
-            batch.points[1, 0] = -1
+            batch.frame.lidar[1, 0] = -1
     losses = model.losses(batch, Ops())
-    sum(losses).backward()
+    sum(losses.values()).backward()
     assert all(weight.grad.isfinite().all() for weight in model.parameters())  # None would stall DDP.
     assert all(value.isfinite().all() for value in model.state_dict().values())
-    assert (losses.box == 0) == (lacking in ("all scans", "all points", "boxes"))
+    assert (losses["box"] == 0) == (lacking in ("all scans", "all points", "boxes"))
     with torch.inference_mode():
-        found = model.eval()(batch.points, Ops()).detections.classes >= 0
+        found = model.eval()(batch.frame, Ops()).detections.classes >= 0
     assert found[0].any() == (lacking == "boxes")
 
 
 @on_each_device
 @torch.no_grad()
 def test_a_sample_gets_the_same_boxes_in_any_batch_and_with_either_op_set(world, device):
-    model, batch = model_and_batch(world, device)
-    model.eval().head.heat.bias -= 0.5
-    both = model(batch.points, Ops()).detections
+    model, batch = on_device(world, device)
+    model.eval().box_head.heat.bias -= 0.5
+    both = model(batch.frame, Ops()).detections
     assert (both.classes >= 0).sum() > 20
     for sample in range(2):
-        alone = model(batch.points[sample : sample + 1], TENSORIZED).detections
+        alone = model(Frame(lidar=batch.frame.lidar[sample : sample + 1]), TENSORIZED).detections
         torch.testing.assert_close(
             [field[sample] for field in both], [field[0] for field in alone], atol=1e-3, rtol=1e-3
         )
@@ -85,12 +79,12 @@ def test_a_sample_gets_the_same_boxes_in_any_batch_and_with_either_op_set(world,
     ],
 )
 def test_mixed_precision_stays_near_float32(world, device, dtype):
-    model, batch = model_and_batch(world, device)
+    model, batch = on_device(world, device)
     want = model.losses(batch, Ops())
     with torch.autocast(device, dtype):
         torch.testing.assert_close(model.losses(batch, Ops()), want, rtol=0.05, atol=0)
     with torch.inference_mode():
-        want, _ = model.eval().features(batch.points, Ops())
+        want, _ = model.eval().features(batch.frame, Ops())
         with torch.autocast(device, dtype):
-            got, _ = model.features(batch.points, Ops())
+            got, _ = model.features(batch.frame, Ops())
     assert (got - want).norm() < 0.03 * want.norm()

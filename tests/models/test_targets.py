@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from flashbev_det.models.losses import box_loss, focal_loss, vehicle_loss
+from flashbev_det.models.losses import box_loss, focal_loss, mask_loss
 from flashbev_det.models.targets import build_targets
 from flashbev_ops import BEVGrid
 
@@ -45,9 +45,9 @@ def test_an_unknown_velocity_costs_nothing():
     assert (codes.grad[0] != 0).sum(1).tolist() == [8, 10, 0]
 
 
-def test_vehicle_loss_is_weighted_cross_entropy_over_valid_cells():
+def test_mask_loss_is_weighted_cross_entropy_over_valid_cells():
     logits, vehicle, valid = torch.randn(50), torch.rand(50) < 0.3, torch.rand(50) < 0.8
     reference = torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor(2.13))
     torch.testing.assert_close(
-        vehicle_loss(logits, vehicle, valid), reference(logits[valid], vehicle[valid].float())
+        mask_loss(logits, vehicle, valid), reference(logits[valid], vehicle[valid].float())
     )

@@ -5,7 +5,7 @@ import pytest
 import torch
 from helpers import assert_same_scores, devkit_scores, read_json
 
-from flashbev_det.deploy.checkpoint import read_checkpoint
+from flashbev_det.checkpoints.files import read_checkpoint
 
 KERNEL = "backbone_3d.conv2.0.0.weight"
 
@@ -76,7 +76,9 @@ def test_a_training_checkpoint_with_numpy_numbers_opens(cli, content, zipped):
     optimizer = {"param_groups": [{"lr": np.float64(1e-8), "betas": (np.float64(0.95), 0.99)}]}
     convert(cli, content | {"optimizer_state": optimizer}, _use_new_zipfile_serialization=zipped)
     weights = read_checkpoint("out/checkpoints/last.ckpt").weights
-    assert torch.equal(weights["backbone.stages.1.entry.conv.weight"], content["model_state"][KERNEL])
+    assert torch.equal(
+        weights["branches.lidar.backbone.stages.1.entry.conv.weight"], content["model_state"][KERNEL]
+    )
 
 
 def test_an_import_evaluates_and_trains_on(cli, content, shared, tmp_path):
@@ -107,7 +109,7 @@ def test_an_import_evaluates_and_trains_on(cli, content, shared, tmp_path):
         "output_dir=run",
     )
     before, after = (
-        read_checkpoint(f"{name}/checkpoints/last.ckpt").weights["head.conv.weight"]
+        read_checkpoint(f"{name}/checkpoints/last.ckpt").weights["tasks.boxes.head.conv.weight"]
         for name in ("out", "run")
     )
     assert 0 < (after - before).abs().max() < 2e-4

@@ -2,22 +2,24 @@
 
 import json
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from helpers import data_settings, read_json, run_cli, to_device
+from helpers import data_settings, needs, read_json, run_cli, to_device
 from nuscenes.utils import splits
 from PIL import Image
 
-from flashbev_det.data.datasets import collate
+from flashbev_det.building import build_model
+from flashbev_det.checkpoints.files import read_checkpoint
+from flashbev_det.data.dataset import collate
 from flashbev_det.data.index import CAMERAS
 from flashbev_det.data.module import NuScenesData
 from flashbev_det.data.root import open_dataset
-from flashbev_det.data.settings import parse_data
-from flashbev_det.deploy.build import build_model
-from flashbev_det.deploy.checkpoint import read_checkpoint
 from flashbev_det.models.ops import Ops
+from flashbev_det.parts import SimpleBEVTask
+from flashbev_det.settings.model import parts_of
 from flashbev_ops import BEVGrid
 
 pytestmark = pytest.mark.reference
@@ -80,12 +82,13 @@ def imported(request, seeded, tmp_path_factory):
 def model_and_batch(checkpoint, case, root):
     """With the case's sizes in place of the published ones."""
     config = json.loads(json.dumps(checkpoint.config))
-    grid = config["model"]["view"]["grid"]
-    grid["x"][2], grid["z"][2], grid["y"][2] = case["grid_zyx"]
+    for _, node in parts_of(config["model"]):
+        if node["_target_"].endswith("BEVGrid"):
+            node["x"][2], node["z"][2], node["y"][2] = case["grid_zyx"]
     model = build_model(config["model"], pretrained=False).eval()
     checkpoint.load_into(model)
-    settings = parse_data({**config["data"], "root": str(root), "image_size": case["image_hw"]})
-    return model, collate([NuScenesData(open_dataset(root, None), settings, model.grid).val[0]])
+    settings = replace(checkpoint.data, image_size=case["image_hw"])
+    return model, collate([NuScenesData(open_dataset(root, None), settings, model.needs()).val[0]])
 
 
 def part(values, slices):
@@ -105,17 +108,17 @@ def test_simplebev_outputs_and_losses(shared, spec, recipe, root, imported, size
     model, batch = model_and_batch(checkpoint, case, root)
     order = [CAMERAS.index(camera) for camera in spec["cameras"]]
     assert (
-        recipe.checksum({"i": batch.images[0, order].permute(0, 2, 3, 1).numpy()})
+        recipe.checksum({"i": batch.frame.cameras.images[0, order].permute(0, 2, 3, 1).numpy()})
         == case["resized_images_crc32"]
     )
 
-    seen = {}
-    parts = {"image_features": model.encoder, "bev": model.view, "segmentation": model.decoder.vehicle}
-    for name, module in {**parts, "center": model.centre, "offset": model.offset}.items():
+    seen, camera, task = {}, model.branches["camera"], model.tasks["masks"]
+    parts = {"image_features": camera.encoder, "bev": camera.view, "segmentation": task.head}
+    for name, module in {**parts, "center": task.centre, "offset": task.offset}.items():
         module.register_forward_hook(lambda _, __, output, name=name: seen.update({name: output[0]}))
-    model.centre.register_forward_pre_hook(lambda _, inputs: seen.update(feat=model.embedding(*inputs)[0]))
+    task.centre.register_forward_pre_hook(lambda _, inputs: seen.update(feat=task.embedding(*inputs)[0]))
     if mode == "compress":
-        model.view.compressor.register_forward_pre_hook(
+        camera.view.compressor.register_forward_pre_hook(
             lambda _, inputs: seen.update(volume=inputs[0][0].unflatten(0, (128, -1)).transpose(1, 2))
         )
     losses = model.to(host).losses(to_device(batch, host), Ops())
@@ -129,12 +132,13 @@ def test_simplebev_outputs_and_losses(shared, spec, recipe, root, imported, size
                 part(seen[name], slices), golden[key], atol=tolerance, rtol=0, err_msg=key
             )
     if want := case.get(f"{mode}_metrics"):
-        got = [*losses[:3], sum(losses)]
+        got = [losses["vehicle"], losses["centre"], losses["offset"], sum(losses.values())]
         names = ["ce_loss", "center_loss", "offset_loss", "total_loss"]
         assert [loss.item() for loss in got] == pytest.approx([want[name] for name in names], abs=1e-4)
-        found, labels = seen["segmentation"].cpu() > 0, batch.labels
+        found, labels = seen["segmentation"].cpu() > 0, batch.targets["masks"]
         counts = [
-            (cells & labels.valid).sum().item() for cells in (found & labels.vehicle, found | labels.vehicle)
+            (cells & labels["valid"]).sum().item()
+            for cells in (found & labels["masks"], found | labels["masks"])
         ]
         assert counts == pytest.approx([want["intersection"], want["union"]], abs=5)
 
@@ -153,8 +157,9 @@ def test_simplebev_labels(shared, root):
         np.load(shared / "reference/simplebev_labels.npz"),
         BEVGrid((-50, 50, 200), (-50, 50, 200), (-4, 6, 8)),
     )
-    labels = NuScenesData(open_dataset(root, None), data_settings("experiment=simplebev"), grid).val[0].labels
-    np.testing.assert_array_equal(labels.vehicle, golden["segmentation"])
-    np.testing.assert_array_equal(labels.valid, golden["valid"])
-    np.testing.assert_array_equal(labels.offset, golden["offset"])
-    np.testing.assert_allclose(labels.centre, golden["center"], atol=1e-6, rtol=0)
+    settings, wanted = data_settings("experiment=simplebev"), needs(grid, "camera", m=SimpleBEVTask(grid, 1))
+    labels = NuScenesData(open_dataset(root, None), settings, wanted).val[0].targets["m"]
+    np.testing.assert_array_equal(labels["masks"][0], golden["segmentation"])
+    np.testing.assert_array_equal(labels["valid"][0], golden["valid"])
+    np.testing.assert_array_equal(labels["offset"], golden["offset"])
+    np.testing.assert_allclose(labels["centre"], golden["center"], atol=1e-6, rtol=0)

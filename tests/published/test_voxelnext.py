@@ -8,16 +8,16 @@ import torch
 from helpers import read_json, run_cli
 from torch.nn.utils.rnn import pad_sequence
 
+from flashbev_det.checkpoints.files import read_checkpoint
 from flashbev_det.classes import ATTRIBUTES, NUSCENES
 from flashbev_det.data.index import Scans
 from flashbev_det.data.scans import read_cloud
-from flashbev_det.deploy.checkpoint import read_checkpoint
-from flashbev_det.geometry.batch import BoxLabels, LidarBatch
+from flashbev_det.geometry.batch import Batch, Frame
 from flashbev_det.geometry.frames import affine, rotation_matrices
 from flashbev_det.metrics.submission import Submission, to_world, write_submission
 from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_det.models.sparse import uses_spconv
-from flashbev_det.models.targets import nearest_row_targets
+from flashbev_det.models.targets import nearest_cell_targets
 
 pytestmark = pytest.mark.reference
 
@@ -52,12 +52,13 @@ class Run:
     @torch.no_grad()
     def __init__(self, model, points, golden, ops):
         self.model, self.golden, self.stages = model, golden, {}
-        backbone, head = model.backbone, model.head
+        lidar, frame = model.branches["lidar"], Frame(lidar=points)
+        backbone, head = lidar.backbone, model.box_head
         named = {f"conv{number}": stage for number, stage in enumerate(backbone.stages, 1)}
-        for name, module in {"voxel": model.voxels, **named, "conv_out": backbone}.items():
+        for name, module in {"voxel": lidar.voxels, **named, "conv_out": backbone}.items():
             module.register_forward_hook(lambda _, __, output, name=name: self.record(name, *output))
         backbone.out.register_forward_pre_hook(lambda _, inputs: self.record("merged", *inputs[:2]))
-        self.detections = [field.cpu() for field in model(points, ops).detections]
+        self.detections = [field.cpu() for field in model(frame, ops).detections]
 
         rows, self.sites = self.stages["conv_out"][0], self.sites_of_last
         mixed = head.mix(rows, self.sites, ops)
@@ -71,8 +72,8 @@ class Run:
         )
 
         boxes = torch.from_numpy(golden["gt_boxes"]).to(points.device)
-        self.labels = BoxLabels(boxes[..., :9], boxes[..., 9].long() - 1)
-        self.losses = model.losses(LidarBatch(points, None, self.labels), ops)
+        self.labels = {"boxes": boxes[..., :9], "classes": boxes[..., 9].long() - 1}
+        self.losses = model.losses(Batch(frame, None, {"boxes": self.labels}), ops)
 
     def record(self, name, rows, sites):
         order = sites.keys().argsort()
@@ -129,11 +130,11 @@ def test_voxelnext_boxes_and_submission(run, spec, tmp_path):
     wanted = np.column_stack(
         [golden["boxes"][:, :3], 1e3 * golden["labels"].astype(int), 1e5 * golden["box_sample"].astype(int)]
     )
-    twin = np.abs(wanted[:, None] - places).max(-1).argmin(1)
-    assert sorted(twin) == list(range(len(boxes)))
-    np.testing.assert_array_equal(places[twin, 3:], wanted[:, 3:])
-    np.testing.assert_allclose(boxes[twin], golden["boxes"], atol=2e-4, rtol=0)
-    np.testing.assert_allclose(scores[twin], golden["scores"], atol=1e-5, rtol=0)
+    match = np.abs(wanted[:, None] - places).max(-1).argmin(1)
+    assert sorted(match) == list(range(len(boxes)))
+    np.testing.assert_array_equal(places[match, 3:], wanted[:, 3:])
+    np.testing.assert_allclose(boxes[match], golden["boxes"], atol=2e-4, rtol=0)
+    np.testing.assert_allclose(scores[match], golden["scores"], atol=1e-5, rtol=0)
     if "submission_translation" not in golden:
         return
 
@@ -141,9 +142,9 @@ def test_voxelnext_boxes_and_submission(run, spec, tmp_path):
         affine(rotation_matrices(spec[name]["rotation"]), spec[name]["translation"])
         for name in ("ego_to_global", "lidar_to_ego")
     ]
-    twin = twin[:: spec["submission_step"]]
+    match = match[:: spec["submission_step"]]
     world = to_world(
-        sample[twin], boxes[twin], scores[twin], classes[twin], (global_from_ego @ ego_from_lidar)[None]
+        sample[match], boxes[match], scores[match], classes[match], (global_from_ego @ ego_from_lidar)[None]
     )
     write_submission(tmp_path / "results.json", Submission(np.zeros(1, int), world, {}), np.array(["one"]))
     written = read_json(tmp_path / "results.json")["results"]["one"]
@@ -158,12 +159,12 @@ def test_voxelnext_boxes_and_submission(run, spec, tmp_path):
 def test_voxelnext_targets_and_losses(run):
     case, run = run
     golden, indices = run.golden, run.sites.indices
-    targets = nearest_row_targets(
-        *run.labels, indices[:, 0], indices[:, [2, 1]].long(), run.model.head.grid, 10
+    targets = nearest_cell_targets(
+        *run.labels.values(), indices[:, 0], indices[:, [2, 1]].long(), run.model.box_head.grid, 10
     )
     np.testing.assert_allclose(targets.heat[0].cpu(), golden["target_heatmap"], atol=1e-4, rtol=0)
     places, classes, codes = [
-        field[0].unflatten(0, run.labels.classes.shape).cpu().numpy() for field in targets[1:]
+        field[0].unflatten(0, run.labels["classes"].shape).cpu().numpy() for field in targets[1:]
     ]
     groups = np.repeat(np.arange(6), NUSCENES.sizes)
     for group, sample in np.ndindex(golden["target_mask"].shape[:2]):
@@ -180,7 +181,7 @@ def test_voxelnext_targets_and_losses(run):
         )
 
     want = [sum(case["losses"][f"{kind}_loss_head_{group}"] for group in range(6)) for kind in ("hm", "loc")]
-    got = [loss.item() for loss in run.losses]
+    got = [loss.item() for loss in run.losses.values()]
     assert [*got, sum(got)] == pytest.approx([*want, case["losses"]["rpn_loss"]], abs=1e-4)
 
 

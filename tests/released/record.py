@@ -1,6 +1,6 @@
-"""Writes the folder `format_1`. It must run under release 0.1.0 (commit 82282b9), never under later code.
+"""Writes the folder `format_1`. Run it only at the commit that added it, whose code is release 0.1.0.
 
-PYTHONPATH=RELEASE:tests:tests/released python tests/released/record.py
+PYTHONPATH=tests:tests/released python tests/released/record.py
 """
 
 import contextlib

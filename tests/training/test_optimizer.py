@@ -1,10 +1,9 @@
 import pytest
 import torch
-from helpers import train_config
+from helpers import train_settings
 from torch.optim.lr_scheduler import OneCycleLR
 
-from flashbev_det.errors import parse_settings
-from flashbev_det.training.optimizer import OptimizerSettings, build_optimizer
+from flashbev_det.training.optimizer import build_optimizer
 
 
 @pytest.mark.parametrize(
@@ -20,7 +19,7 @@ from flashbev_det.training.optimizer import OptimizerSettings, build_optimizer
 )
 def test_the_recipes_follow_the_published_cycles(experiment, length, published):
     model = torch.nn.Linear(1, 1)
-    settings = parse_settings(OptimizerSettings, train_config(f"experiment={experiment}")["optimizer"], "")
+    settings = train_settings(f"experiment={experiment}").optimizer
     (ours, schedule), theirs = build_optimizer(model, settings, 2500), torch.optim.AdamW(model.parameters())
     cycle = OneCycleLR(theirs, total_steps=length, **published)
     for _ in range(2499):

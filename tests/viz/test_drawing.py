@@ -42,6 +42,6 @@ def test_from_above_ahead_is_up_and_left_is_left():
     mask = np.zeros((100, 50))
     mask[68:72, 34:36] = 1
     raster = Raster(mask, np.array([[1, 0, -49.5], [0, 1, -24.5]]))
-    scene = Scene("", ("car",), predicted=cars((20, 10, 0, 4, 2, 2)), predicted_mask=raster)
+    scene = Scene("", ("car",), predicted=cars((20, 10, 0, 4, 2, 2)), predicted_masks={"car": raster})
     for panel in draw_above(scene, 500):
         np.testing.assert_allclose(extent(is_blue(panel)), [194.5, 204.5, 139.5, 159.5], atol=1.5)

@@ -1,4 +1,4 @@
-_target_: flashbev_det.models.BEVDecoder
+_target_: flashbev_det.parts.UNetDecoder
 channels: ${model.channels}
 widths: [64, 128, 256]
 blocks: 2

@@ -1,6 +1,6 @@
 _target_: flashbev_det.models.ImageEncoder
-backbone: resnet50.tv_in1k  # A timm name.
-pretrained: true  # Download its ImageNet weights.
+backbone: resnet50.tv_in1k
+pretrained: true
 neck_channels: 512
 channels: ${model.channels}
-pyramid: false  # Also sample the stride-16 map.
+pyramid: false

@@ -4,4 +4,4 @@ channels: ${model.channels}
 pyramid: ${model.encoder.pyramid}
 layers: 3
 heads: 4
-points: 8  # For each head and level, dealt out to a column's voxels in turn.
+points: 8

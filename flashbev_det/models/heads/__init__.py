@@ -1,4 +1,4 @@
-"""Detection heads, which differ in their rows and share the tail from there to boxes."""
+"""Detection heads. They differ in the cells that they look at, and share the way from there to boxes."""
 
 from flashbev_det.models.heads.center import CenterHead
 from flashbev_det.models.heads.dense import DenseHead

@@ -5,24 +5,26 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from flashbev_det.models.statistics import has_statistics
+from flashbev_det.models.norms import masked_batch_norm
 from flashbev_det.selective import primitives
 from flashbev_ops.backend import Backend
 from flashbev_ops.branches import BranchWeights, pointwise_branches, tensorized
+from flashbev_ops.branches.weights import EPS
 from flashbev_ops.branches.windows import window_branches
 
-MAX_CHANNELS = 256  # A row's hidden values must fit the kernel's registers.
+MAX_CHANNELS = 256  # A cell's hidden values must fit the kernel's registers.
 
 
 class Branches(nn.Module):
     """`groups` sets of branches with `widths` outputs. Each is a layer, batch norm, ReLU and a layer.
 
-    The layers are pointwise on rows (B, R, C), or with `windows`, 3 x 3 convolutions on a map (B, C, X, Y).
+    The layers are pointwise on cells (B, R, C), or with `windows`, 3 x 3 convolutions on a map (B, C, X, Y).
     The first has no bias, which the norm would remove.
     """
 
     running_mean: Tensor
     running_var: Tensor
+    synchronised = False  # See `norms.synchronise`.
 
     def __init__(
         self, channels: int, groups: int, widths: Sequence[int], bias: float = 0.0, windows: bool = False
@@ -48,17 +50,20 @@ class Branches(nn.Module):
         self.bias = nn.Parameter(torch.full((groups, sum(widths)), bias))
 
     def forward(self, features: Tensor) -> Tensor:
-        """(B, G, R, outputs), with a gradient. A map's rows are its cells."""
+        """(B, G, R, outputs), with a gradient. For a map, R is X * Y."""
         form = window_branches if features.ndim == 4 else tensorized.pointwise_branches
-        several = features.ndim == 4 or has_statistics(features.shape[:2].numel())
-        return form(features, self._weights(), self.widths, None, self.training and several)
+        return form(features, self._weights(), self.widths, None, self._norm if self.training else None)
 
-    def infer(self, features: Tensor, listed: Tensor | None, backend: Backend) -> Tensor:
-        return infer(features, self._weights(), self.widths, listed, backend)
+    def infer(self, features: Tensor, selected: Tensor | None, backend: Backend) -> Tensor:
+        return infer(features, self._weights(), self.widths, selected, backend)
 
     def traced(self, features: Tensor) -> Tensor:
-        """`infer` on all rows, as one step of a dataflow."""
+        """`infer` on all cells, as one step of a traced dataflow."""
         return primitives.branches(features, list(self._weights()), list(self.widths), None)
+
+    def _norm(self, hidden: Tensor) -> Tensor:
+        state = self.running_mean, self.running_var, self.scale, self.shift
+        return masked_batch_norm(hidden, None, *state, 0.1, EPS, self.synchronised)
 
     def _weights(self) -> BranchWeights:
         return BranchWeights(
@@ -67,10 +72,10 @@ class Branches(nn.Module):
 
 
 def infer(
-    features: Tensor, weights: BranchWeights, widths: Sequence[int], listed: Tensor | None, backend: Backend
+    features: Tensor, weights: BranchWeights, widths: Sequence[int], selected: Tensor | None, backend: Backend
 ) -> Tensor:
     """See `pointwise_branches`. Convolutions are cuDNN's with either backend."""
     if features.ndim == 3:
-        return pointwise_branches(features, weights, widths, listed, backend)
+        return pointwise_branches(features, weights, widths, selected, backend)
     with torch.no_grad():
-        return window_branches(features, weights, widths, listed).float()
+        return window_branches(features, weights, widths, selected).float()

@@ -1,4 +1,8 @@
-"""What the centre-based heads share: class groups of six branches, the tail to boxes, and the losses."""
+"""What the centre-based heads share: their branches, their losses, and the post-processing to final boxes.
+
+Each class group has six small branches: one for its classes' scores, and five for its boxes. They read one
+feature vector for each of R cells. Post-processing selects the best cells, decodes their boxes, and runs NMS.
+"""
 
 import math
 from itertools import accumulate, pairwise
@@ -18,17 +22,17 @@ from flashbev_det.selective.dataflow import Dataflow
 from flashbev_det.selective.rewrite import Bindings
 from flashbev_ops import BEVGrid
 from flashbev_ops.branches import BranchWeights
-from flashbev_ops.branches.tensorized import take_listed
+from flashbev_ops.branches.tensorized import take_selected
 from flashbev_ops.decode import decode_boxes
 from flashbev_ops.nms import keep_best
 from flashbev_ops.selection import Candidates, select_candidates
 
 BOX_WIDTHS = (2, 1, 3, 2, 2)  # A group's box branches: centre, z, size, rotation and velocity.
 
-CANDIDATES = 500  # In each group, before suppression.
-MAX_BOXES = 500  # Of a sample, as nuScenes allows. The groups share them evenly: 83 each for six.
-PRIOR = -math.log(99)  # Logit of an untrained score.
-_HEIGHT_LIMIT = 10.0  # Metres above or below the origin at which a box is dropped.
+CANDIDATES = 500  # The most boxes of a group before NMS.
+MAX_BOXES = 500  # The most boxes of a sample that nuScenes allows. The groups share them: 83 each for six.
+PRIOR = -math.log(99)  # The logit of an untrained score, which is 0.01.
+_HEIGHT_LIMIT = 10.0  # A box is dropped this many metres above or below the origin.
 
 
 class CenterHead(nn.Module):
@@ -37,13 +41,14 @@ class CenterHead(nn.Module):
     Args:
         grid: The map's cells.
         score_threshold: What a box's score must exceed.
-        nms_threshold: The IoU above which a box removes a weaker one of its group.
-        classes: What it finds.
+        nms_threshold: The IoU above which a box suppresses a weaker one of its class group.
+        classes: What it finds. They come from data.classes.
     """
 
-    overhang = 10.0  # Metres beyond the grid at which a box is dropped.
-    logit_limit = math.inf  # Beyond it, a score's logit is not trained.
+    overhang = 10.0  # A box is dropped this many metres beyond the grid.
+    logit_limit = math.inf  # A score's logit is not trained beyond this.
     code_weights = CODE_WEIGHTS
+    _proved: Dataflow | None = None
 
     def __init__(self, grid: BEVGrid, score_threshold: float, nms_threshold: float, classes: Classes) -> None:
         super().__init__()
@@ -53,35 +58,42 @@ class CenterHead(nn.Module):
         self.group_sizes = classes.sizes
 
     def add_branches(self, channels: int, windows: bool) -> None:
+        """The branches are pointwise on (B, R, C), or with `windows` are 3 x 3 on a map (B, C, X, Y)."""
         self.heat = Branches(channels, 1, self.group_sizes, PRIOR, windows)
         self.box = Branches(channels, len(self.group_sizes), BOX_WIDTHS, 0.0, windows)
         self._example = (2, channels, 3, 5) if windows else (2, 3, channels)
-        self._prove()
 
     @property
     def plan(self) -> Plan:
-        return self._dataflow.plan
+        """Which branches must run on every cell, and which wait for the selection."""
+        return self.prove().plan
+
+    def prove(self) -> Dataflow:
+        """Traces `dataflow` and proves its plan, at first use. Call it before you compile the head."""
+        if self._proved is None:
+            features = self.heat.bias.new_empty(self._example)
+            counts = features.new_empty(len(features), dtype=torch.int32)
+            with torch.autocast(features.device.type, enabled=False):
+                self._proved = Dataflow(self, self.dataflow, (features, counts), _BINDINGS)
+        return self._proved
 
     def dataflow(self, features: Tensor, counts: Tensor) -> tuple[Candidates, Tensor]:
-        """The candidates and their codes (B, G, K, 10), with every branch on every row.
+        """The candidates and their box codes (B, G, K, 10), written with every branch on every cell.
 
-        This is only traced. Which branches really run on every row is for the proof to find.
+        This method is only traced. The proof finds out which branches can wait for the selection.
         """
         logits, codes = self.heat.traced(features).squeeze(1), self.box.traced(features)
         candidates = Candidates(*primitives.select(logits, counts, [len(self.group_sizes), CANDIDATES]))
-        return candidates, primitives.take_listed(codes, candidates.rows)
+        return candidates, primitives.take_selected(codes, candidates.rows)
 
     def candidates(self, features: Tensor, counts: Tensor | None, ops: Ops) -> tuple[Candidates, Tensor]:
-        """Runs `dataflow`."""
-        program = self._dataflow.selective if ops.row_selective else self._dataflow.as_written
+        """Runs `dataflow`, as it is written or as its plan allows."""
+        program = self.prove().selective if ops.row_selective else self.prove().as_written
         rows, labels, scores, codes = program.forward(self, ops, features, counts)
         return Candidates(rows, labels, scores), codes
 
     def detect(self, features: Tensor, cells: Tensor, ops: Ops, counts: Tensor | None = None) -> Detections:
-        """The detection tail, from rows at `cells` (B, R, 2) to final boxes.
-
-        Only a sample's first `counts` (B,) rows count.
-        """
+        """From the features of `cells` (B, R, 2) to final boxes. Those past `counts` (B,) are padding."""
         candidates, codes = self.candidates(features, counts, ops)
         return self.suppress(*self.decode(codes, candidates, cells, ops), candidates, ops)
 
@@ -106,16 +118,17 @@ class CenterHead(nn.Module):
         return Detections(*[field.unflatten(0, candidates.rows.shape[:2]).flatten(1, 2) for field in kept])
 
     def best_scores(self, features: Tensor, ops: Ops) -> Tensor:
-        """(B, R): each row's highest score, for pictures."""
+        """(B, R): each cell's highest score, for pictures."""
         return self.heat.infer(features, None, ops.backend("branches"))[:, 0].amax(-1).sigmoid()
 
     def branch_losses(self, features: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
-        """The heat-map and box losses, for targets whose cells are the rows of `features`."""
+        """The heat-map and box losses, each summed over the class groups."""
         logits = self.heat(features)[:, 0].clamp(-self.logit_limit, self.logit_limit)
         by_group = [t.split(self.group_sizes, dim=-1) for t in (logits, targets.heat)]
         heat_loss = torch.stack(list(map(focal_loss, *by_group))).sum()
-        # On all rows, so that batch norm has steady statistics however few boxes there are.
-        codes = take_listed(self.box(features), targets.places[:, None].expand(-1, len(self.group_sizes), -1))
+        # The box branches run on all cells, so that batch norm has steady statistics with few boxes too.
+        indices = targets.indices[:, None].expand(-1, len(self.group_sizes), -1)
+        codes = take_selected(self.box(features), indices)
         bounds = pairwise(accumulate(self.group_sizes, initial=0))
         members = [(targets.classes >= first) & (targets.classes < stop) for first, stop in bounds]
         box_losses = [
@@ -124,41 +137,28 @@ class CenterHead(nn.Module):
         ]
         return heat_loss, torch.stack(box_losses).sum()
 
-    def _prove(self) -> None:
-        features = self.heat.bias.new_empty(self._example)
-        counts = features.new_empty(len(features), dtype=torch.int32)
-        self._dataflow = Dataflow(self, self.dataflow, (features, counts), _BINDINGS)
-
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_dataflow": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy, or a head sent to another process, proves its own plan."""
-        super().__setstate__(state)
-        self._prove()
+        """A traced graph cannot be pickled, so a copy of the head proves its own plan when it needs one."""
+        return {**self.__dict__, "_proved": None}
 
 
 def _branches(
-    head: CenterHead,
-    ops: Ops,
-    features: Tensor,
-    weights: list[Tensor],
-    widths: list[int],
-    listed: Tensor | None,
+    head: CenterHead, ops: Ops, features: Tensor, weights: list[Tensor], widths: list[int], selected: Any
 ) -> Tensor:
-    return infer(features, BranchWeights(*weights), widths, listed, ops.backend("branches"))
+    return infer(features, BranchWeights(*weights), widths, selected, ops.backend("branches"))
 
 
 def _select(head: CenterHead, ops: Ops, logits: Tensor, counts: Tensor | None, size: list[int]) -> Candidates:
     return head.select(logits, counts, ops)
 
 
-def _take_listed(head: CenterHead, ops: Ops, values: Tensor, listed: Tensor) -> Tensor:
-    return take_listed(values, listed)
+def _take_selected(head: CenterHead, ops: Ops, values: Tensor, selected: Tensor) -> Tensor:
+    return take_selected(values, selected)
 
 
+# What really runs for each step of the traced `dataflow`.
 _BINDINGS: Bindings = {
     primitives.branches: _branches,
     primitives.select: _select,
-    primitives.take_listed: _take_listed,
+    primitives.take_selected: _take_selected,
 }

@@ -13,7 +13,7 @@ from flashbev_ops import BEVGrid
 
 
 class DenseHead(CenterHead):
-    """A shared 3 x 3 convolution, then branches of two more. Every cell is a row.
+    """A shared 3 x 3 convolution, then branches of two more. It looks at every cell.
 
     It takes and gives what `SparseHead` does.
 

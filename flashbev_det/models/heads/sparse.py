@@ -20,8 +20,8 @@ class SparseHead(CenterHead):
 
     Args:
         in_channels: The map's width.
-        channels: The width of the rows and of each branch's hidden layer.
-        rows: Active cells in a sample.
+        channels: The width of the active cells' features, and of each branch's hidden layer.
+        rows: How many cells of a sample are active.
     """
 
     def __init__(
@@ -45,45 +45,47 @@ class SparseHead(CenterHead):
         self.add_branches(channels, windows=False)
 
     def forward(self, bev: Tensor, ops: Ops) -> tuple[Detections, Tensor]:
-        """(B, C, X, Y) to detections, and which cells were active (B, X, Y)."""
-        rows, cells, active = self.active_rows(bev, ops)
+        """From a map (B, C, X, Y) to detections, and to the mask (B, X, Y) of the active cells."""
+        rows, cells, active = self.active_cells(bev, ops)
         return self.detect(rows, cells, ops), active
 
-    def active_rows(self, bev: Tensor, ops: Ops) -> tuple[Tensor, Tensor, Tensor]:
-        """The rows (B, R, C), their cells (B, R, 2), and those as a mask (B, X, Y)."""
+    def active_cells(self, bev: Tensor, ops: Ops) -> tuple[Tensor, Tensor, Tensor]:
+        """The active cells' features (B, R, C), their coordinates (B, R, 2), and their mask (B, X, Y)."""
         foreground = self.foreground(bev)[:, 0]
-        places = self._activate(foreground.flatten(1))
-        active = torch.zeros_like(foreground, dtype=torch.bool).flatten(1).scatter(1, places, True)
-        return *self._rows(bev, places, ops), active.view_as(foreground)
+        indices = self._activate(foreground.flatten(1))
+        active = torch.zeros_like(foreground, dtype=torch.bool).flatten(1).scatter(1, indices, True)
+        return *self._mix(bev, indices, ops), active.view_as(foreground)
 
     def heat_map(self, bev: Tensor, ops: Ops) -> Tensor:
         """(B, X, Y) of `best_scores`; 0 in inactive cells."""
-        rows, _, active = self.active_rows(bev, ops)
+        rows, _, active = self.active_cells(bev, ops)
         return active.float().masked_scatter(active, self.best_scores(rows, ops))
 
     def losses(self, bev: Tensor, boxes: Tensor, classes: Tensor, ops: Ops) -> tuple[Tensor, Tensor, Tensor]:
         """The foreground, heat-map and box losses for flat boxes (B, M, 9) of `classes` (B, M)."""
         targets = build_targets(boxes, classes, self.grid, sum(self.group_sizes))
         foreground, any_heat = self.foreground(bev).flatten(1), targets.heat.amax(-1)
-        places = self._activate(foreground.detach().masked_fill(any_heat == 1, math.inf))
-        box_rows = torch.searchsorted(places, targets.places).clamp(max=self.rows - 1)
-        has_row = places.gather(1, box_rows) == targets.places  # Fails only with more boxes than rows.
-        on_rows = Targets(
-            _take(targets.heat, places), box_rows, targets.classes.where(has_row, -1), targets.codes
+        indices = self._activate(foreground.detach().masked_fill(any_heat == 1, math.inf))
+        assigned = torch.searchsorted(indices, targets.indices).clamp(max=self.rows - 1)
+        is_active = indices.gather(1, assigned) == targets.indices  # Unless boxes outnumber cells.
+        on_active = Targets(
+            _take(targets.heat, indices), assigned, targets.classes.where(is_active, -1), targets.codes
         )
-        return focal_loss(foreground, any_heat), *self.branch_losses(self._rows(bev, places, ops)[0], on_rows)
+        return focal_loss(foreground, any_heat), *self.branch_losses(
+            self._mix(bev, indices, ops)[0], on_active
+        )
 
     def _activate(self, foreground: Tensor) -> Tensor:
-        """The best cells of (B, X * Y), in their own order, so that near-ties cannot reorder the rows."""
+        """The indices of the best cells of (B, X * Y). They are sorted, so near-ties cannot reorder them."""
         return foreground.topk(self.rows, sorted=False).indices.sort().values
 
-    def _rows(self, bev: Tensor, places: Tensor, ops: Ops) -> tuple[Tensor, Tensor]:
+    def _mix(self, bev: Tensor, indices: Tensor, ops: Ops) -> tuple[Tensor, Tensor]:
         X, Y, _ = self.grid.shape
-        cells = torch.stack([places // Y, places % Y], dim=-1)
-        rows = self.conv(_take(bev.flatten(2).mT, places), cells, (X, Y), ops.backend("sparse_conv"))
+        cells = torch.stack([indices // Y, indices % Y], dim=-1)
+        rows = self.conv(_take(bev.flatten(2).mT, indices), cells, (X, Y), ops.backend("sparse_conv"))
         return self.norm(rows.flatten(0, 1)).relu().view_as(rows), cells
 
 
 def _take(rows: Tensor, index: Tensor) -> Tensor:
-    """Rows (B, K) of (B, R, C)."""
+    """Gathers (B, K, C) from (B, R, C), at the indices (B, K)."""
     return rows.gather(1, index[..., None].expand(-1, -1, rows.shape[-1]))

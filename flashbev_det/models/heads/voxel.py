@@ -9,24 +9,25 @@ from flashbev_det.classes import NUSCENES, Classes
 from flashbev_det.geometry.batch import Detections
 from flashbev_det.models.backbone import STRIDE
 from flashbev_det.models.heads.center import CenterHead
+from flashbev_det.models.norms import MaskedBatchNorm
 from flashbev_det.models.ops import Ops
-from flashbev_det.models.sparse import RowNorm, Sites, SparseConv
-from flashbev_det.models.targets import nearest_row_targets
+from flashbev_det.models.sparse import Sites, SparseConv
+from flashbev_det.models.targets import nearest_cell_targets
 from flashbev_ops import BEVGrid
 
 
 class VoxelHead(CenterHead):
-    """A submanifold convolution, then pointwise branches. Each sample has its own number of rows.
+    """A submanifold convolution, then pointwise branches. Each sample has its own number of cells.
 
     Args:
-        grid: The voxels. A row's cell is eight of them wide.
+        grid: The voxels. A cell of the head is eight of them wide.
         in_channels: The backbone's width.
-        channels: The width of the rows and of each branch's hidden layer.
+        channels: The width of the cells' features, and of each branch's hidden layer.
     """
 
     overhang = 7.2
     logit_limit = math.log(1 / 1e-4 - 1)
-    code_weights = (1.0,) * 6 + (0.2, 0.2, 1.0, 1.0)  # As published: the fifths fall on cos and sin.
+    code_weights = (1.0,) * 6 + (0.2, 0.2, 1.0, 1.0)  # As published: the 0.2 falls on cos and sin.
 
     def __init__(
         self,
@@ -42,14 +43,14 @@ class VoxelHead(CenterHead):
         x, y = [(low, high, voxels // STRIDE) for low, high, voxels in (grid.x, grid.y)]
         super().__init__(BEVGrid(x, y, (*grid.z[:2], 1)), score_threshold, nms_threshold, classes)
         self.voxel_grid = grid
-        self.conv, self.norm = SparseConv(2, in_channels, channels), RowNorm(channels)
+        self.conv, self.norm = SparseConv(2, in_channels, channels), MaskedBatchNorm(channels)
         self.add_branches(channels, windows=False)
         nn.init.constant_(self.heat.bias, -2.19)
         for weight in (self.box.hidden, self.box.output):
             nn.init.normal_(weight, std=(2 / channels) ** 0.5)
 
     def forward(self, rows: Tensor, sites: Sites, ops: Ops) -> Detections:
-        """(R, C) at sites (sample, y, x), in the samples' order."""
+        """From the features (R, C) of sites (sample, y, x), sorted by sample, to detections."""
         features, cells, counts = by_sample(self.mix(rows, sites, ops), sites)
         return self.detect(features, cells, ops, counts)
 
@@ -58,7 +59,7 @@ class VoxelHead(CenterHead):
     ) -> tuple[Tensor, Tensor]:
         """The heat-map and box losses for flat boxes (B, M, 9) of `classes` (B, M)."""
         # All samples go as one, so that no padding enters the norms' statistics.
-        targets = nearest_row_targets(
+        targets = nearest_cell_targets(
             boxes, classes, sites.indices[:, 0], _cells(sites), self.grid, sum(self.group_sizes)
         )
         return self.branch_losses(self.mix(rows, sites, ops)[None], targets)
@@ -73,13 +74,13 @@ class VoxelHead(CenterHead):
 
 
 def by_sample(rows: Tensor, sites: Sites) -> tuple[Tensor, Tensor, Tensor]:
-    """Padded rows (B, R, C), their cells (B, R, 2), and how many are real (B,)."""
+    """Splits a batch into padded features (B, R, C), their cells (B, R, 2), and each sample's count (B,)."""
     sample = sites.indices[:, 0].contiguous()
     starts = torch.searchsorted(sample, torch.arange(sites.batch + 1).to(sample), out_int32=True)
-    counts, place = starts.diff(), torch.arange(len(rows), device=rows.device) - starts[sample]
+    counts, slot = starts.diff(), torch.arange(len(rows), device=rows.device) - starts[sample]
     longest = max(int(counts.max()), 1)
     padded_rows, padded_cells = [
-        values.new_zeros(sites.batch, longest, values.shape[1]).index_put_((sample, place), values)
+        values.new_zeros(sites.batch, longest, values.shape[1]).index_put_((sample, slot), values)
         for values in (rows, _cells(sites))
     ]
     return padded_rows, padded_cells, counts

@@ -1,7 +1,7 @@
-"""Sparse convolution, by spconv or by its PyTorch twin. Weights are the same for both."""
+"""Sparse convolution, by spconv or in plain PyTorch. Weights are the same for both."""
 
 from flashbev_det.models.sparse.engine import uses_spconv
-from flashbev_det.models.sparse.layers import RowNorm, SparseConv, SubmanifoldConv
+from flashbev_det.models.sparse.layers import SparseConv, SubmanifoldConv
 from flashbev_det.models.sparse.sites import Sites
 
-__all__ = ["RowNorm", "Sites", "SparseConv", "SubmanifoldConv", "uses_spconv"]
+__all__ = ["Sites", "SparseConv", "SubmanifoldConv", "uses_spconv"]

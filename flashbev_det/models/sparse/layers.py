@@ -1,12 +1,10 @@
-"""Layers on the rows of a sparse map. A convolution has no bias, because a norm follows each."""
+"""Sparse convolutions. `rows` holds one feature vector for each site. A norm follows, so there is no bias."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flashbev_det.models.sparse import engine, twin
+from flashbev_det.models.sparse import engine, tensorized
 from flashbev_det.models.sparse.sites import Sites
-from flashbev_det.models.statistics import has_statistics
 from flashbev_ops.backend import Backend
 
 
@@ -23,7 +21,7 @@ class SparseConv(nn.Module):
 
     def forward(self, rows: Tensor, sites: Sites, backend: Backend) -> tuple[Tensor, Sites]:
         """(R, C) to (R', C')."""
-        form = engine if len(rows) and engine.uses_spconv(backend, rows.device) else twin
+        form = engine if len(rows) and engine.uses_spconv(backend, rows.device) else tensorized
         return form.convolve(rows, sites, self.weight, self.stride)
 
 
@@ -37,20 +35,11 @@ class SubmanifoldConv(nn.Module):
     def forward(self, rows: Tensor, cells: Tensor, shape: tuple[int, int], backend: Backend) -> Tensor:
         """(B, R, C) at the distinct cells (B, R, 2) of a map of `shape`, to (B, R, C')."""
         if not engine.uses_spconv(backend, rows.device):
-            return twin.convolve_cells(rows, cells, shape, self.weight)
+            return tensorized.convolve_cells(rows, cells, shape, self.weight)
         batch, count, _ = rows.shape
         sample = torch.arange(batch, device=rows.device)[:, None, None].expand(-1, count, 1)
         sites = Sites(torch.cat([sample, cells], dim=-1).flatten(0, 1).int(), shape, batch)
         return engine.convolve(rows.flatten(0, 1), sites, self.weight, None)[0].view(batch, count, -1)
-
-
-class RowNorm(nn.BatchNorm1d):
-    """Takes its running statistics when there are too few rows to have any of their own."""
-
-    def forward(self, rows: Tensor) -> Tensor:
-        if has_statistics(len(rows)):
-            return super().forward(rows)
-        return F.batch_norm(rows, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
 
 
 def _kernel(axes: int, in_channels: int, out_channels: int) -> nn.Parameter:

@@ -1,4 +1,4 @@
-"""Where a sparse map's rows lie."""
+"""The active cells, or sites, of a sparse map."""
 
 from dataclasses import dataclass, field
 from typing import Any

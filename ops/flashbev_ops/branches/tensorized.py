@@ -1,6 +1,6 @@
 """Packed pointwise branches in plain PyTorch, which is also how they train."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -8,18 +8,25 @@ from torch import Tensor
 
 from flashbev_ops.branches.weights import EPS, BranchWeights
 
+Norm = Callable[[Tensor], Tensor]
+
 
 def pointwise_branches(
-    rows: Tensor, weights: BranchWeights, widths: Sequence[int], listed: Tensor | None, training: bool = False
+    rows: Tensor,
+    weights: BranchWeights,
+    widths: Sequence[int],
+    selected: Tensor | None,
+    norm: Norm | None = None,
 ) -> Tensor:
-    """See `flashbev_ops.branches.pointwise_branches`. In `training` the norm takes the batch's statistics."""
-    if listed is None:
+    """See `flashbev_ops.branches.pointwise_branches`. In training, `norm` replaces the running statistics."""
+    if selected is None:
         hidden = F.linear(rows, weights.hidden.flatten(0, 1))
     else:
-        hidden = torch.einsum("bgkc,ghc->bkgh", take_listed(rows[:, None], listed), weights.hidden).flatten(2)
-    normed = F.batch_norm(
-        hidden.flatten(0, 1), weights.mean, weights.variance, weights.scale, weights.shift, training, eps=EPS
-    )
+        hidden = torch.einsum(
+            "bgkc,ghc->bkgh", take_selected(rows[:, None], selected), weights.hidden
+        ).flatten(2)
+    statistics = weights.mean, weights.variance, weights.scale, weights.shift
+    normed = norm(hidden.flatten(0, 1)) if norm else F.batch_norm(hidden.flatten(0, 1), *statistics, eps=EPS)
     groups, _, size = weights.output.shape
     branches = normed.relu_().view(*hidden.shape[:2], groups, len(widths), size).unbind(3)
     outputs = [
@@ -27,12 +34,12 @@ def pointwise_branches(
         for branch, weight in zip(branches, weights.output.split(list(widths), dim=1), strict=True)
     ]
     result = torch.cat(outputs, dim=-1) + weights.bias[:, None]
-    return result if listed is None else result.where(listed[..., None] >= 0, 0.0)
+    return result if selected is None else result.where(selected[..., None] >= 0, 0.0)
 
 
-def take_listed(values: Tensor, listed: Tensor) -> Tensor:
-    """Rows (B, G, K) of (B, G or 1, R, C) as (B, G, K, C), and zeros for row -1."""
+def take_selected(values: Tensor, selected: Tensor) -> Tensor:
+    """Gathers (B, G, K, C) from `values` (B, G or 1, R, C) at the indices (B, G, K). Index -1 gives zeros."""
     if values.shape[2] == 0:  # A sum of nothing is zero, and still gives the weights a gradient.
         values = values.sum(2, keepdim=True)
-    index = listed.clamp(min=0).long()[..., None].expand(-1, -1, -1, values.shape[-1])
-    return values.expand(-1, listed.shape[1], -1, -1).gather(2, index).where(listed[..., None] >= 0, 0.0)
+    index = selected.clamp(min=0).long()[..., None].expand(-1, -1, -1, values.shape[-1])
+    return values.expand(-1, selected.shape[1], -1, -1).gather(2, index).where(selected[..., None] >= 0, 0.0)

@@ -1,4 +1,4 @@
-"""Packed branches of two 3 x 3 convolutions, on a whole map or only around listed cells."""
+"""Packed branches of two 3 x 3 convolutions, on a whole map or only around selected cells."""
 
 from collections.abc import Sequence
 
@@ -6,45 +6,50 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flashbev_ops.branches.tensorized import Norm
 from flashbev_ops.branches.weights import EPS, BranchWeights
 
 
 def window_branches(
-    maps: Tensor, weights: BranchWeights, widths: Sequence[int], listed: Tensor | None, training: bool = False
+    maps: Tensor,
+    weights: BranchWeights,
+    widths: Sequence[int],
+    selected: Tensor | None,
+    norm: Norm | None = None,
 ) -> Tensor:
-    """Evaluate G groups of branches. In `training` the norm takes the batch's statistics.
+    """Evaluate G groups of branches.
 
     Args:
         maps: (B, C, X, Y).
         weights: With kernels for matrices: `hidden` is (G * n * H, C, 3, 3), and `output` (G * O, H, 3, 3).
         widths: The outputs of each of a group's n branches; O in all.
-        listed: (B, G, K): the cells, as x * Y + y, that each group is wanted at, or -1. None for all.
-        training: Only for all cells.
+        selected: (B, G, K): the cells, as x * Y + y, that each group is wanted at, or -1. None for all.
+        norm: In training, the batch norm that replaces the running statistics. It needs all cells.
 
     Returns:
         (B, G, K, O), zero at -1; or (B, G, X * Y, O) for all cells.
     """
     groups, outputs = weights.bias.shape
-    if listed is None:
-        hidden = _activate(F.conv2d(maps, weights.hidden, padding=1), weights, training)
+    if selected is None:
+        hidden = _activate(F.conv2d(maps, weights.hidden, padding=1), weights, norm)
         result = F.conv2d(hidden, _joined(weights, widths), weights.bias.flatten(), padding=1, groups=groups)
         return result.flatten(2).unflatten(1, (groups, outputs)).mT
 
-    windows, inside = _windows(maps, listed)
-    hidden = _activate(F.conv2d(windows, weights.hidden, groups=groups), weights, training=False)
+    windows, inside = _windows(maps, selected)
+    hidden = _activate(F.conv2d(windows, weights.hidden, groups=groups), weights, None)
     # One product for each tap reads the hidden values as they lie, and leaves little to mask.
     kernels = _joined(weights, widths).unflatten(0, (groups, outputs))
     taps = torch.einsum("nghxy,gohxy->xygno", hidden.unflatten(1, (groups, -1)), kernels)
     # Off the map, the second convolution reads its own padding, not the first one's answer to zeros.
     result = taps.where(inside[..., None], 0.0).sum((0, 1)) + weights.bias[:, None]
-    result = result.unflatten(1, (len(listed), listed.shape[2])).transpose(0, 1)
-    return result.where(listed[..., None] >= 0, 0.0)
+    result = result.unflatten(1, (len(selected), selected.shape[2])).transpose(0, 1)
+    return result.where(selected[..., None] >= 0, 0.0)
 
 
-def _activate(hidden: Tensor, weights: BranchWeights, training: bool) -> Tensor:
+def _activate(hidden: Tensor, weights: BranchWeights, norm: Norm | None) -> Tensor:
+    if norm:
+        return norm(hidden).relu_()
     statistics = weights.mean, weights.variance
-    if training:
-        return F.batch_norm(hidden, *statistics, weights.scale, weights.shift, True, eps=EPS).relu_()
     # cuDNN's channels-last float32 kernel is several times slower than PyTorch's own.
     normed, *_ = torch.native_batch_norm(hidden, weights.scale, weights.shift, *statistics, False, 0.0, EPS)
     return normed.relu_()
@@ -64,12 +69,12 @@ def _joined(weights: BranchWeights, widths: Sequence[int]) -> Tensor:
     return joined.flatten(2, 3).flatten(0, 1)
 
 
-def _windows(maps: Tensor, listed: Tensor) -> tuple[Tensor, Tensor]:
-    """The 5 x 5 cells around each listed one (B * K, G * C, 5, 5), channels-last, and which of the
+def _windows(maps: Tensor, selected: Tensor) -> tuple[Tensor, Tensor]:
+    """The 5 x 5 cells around each selected one (B * K, G * C, 5, 5), channels-last, and which of the
     middle 3 x 3 are on the map (3, 3, G, B * K).
     """
     batch, _, X, Y = maps.shape
-    cells = listed.clamp(min=0).mT[:, :, None, None].long()  # (B, K, 1, 1, G)
+    cells = selected.clamp(min=0).mT[:, :, None, None].long()  # (B, K, 1, 1, G)
     step = torch.arange(5, device=maps.device)
     x, y = cells // Y + step[:, None, None], cells % Y + step[:, None]  # On the map with a border of 2.
     sample = torch.arange(batch, device=maps.device)[:, None, None, None, None]

@@ -1,0 +1,1 @@
+"""Models as files: our own checkpoints, and imports of published ones."""

@@ -1,0 +1,178 @@
+"""Checkpoints: tensors and plain data, with the settings that rebuild the model.
+
+A checkpoint is Lightning's dictionary, plus `flashbev`: {"format": FORMAT, "config": the run's settings,
+"plan": which of the head's branches run on every cell, and which only on the selected ones}.
+"""
+
+import json
+import logging
+import os
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flashbev_det import models, parts
+from flashbev_det.building import build_model
+from flashbev_det.compat import format_1
+from flashbev_det.errors import UserError, require
+from flashbev_det.parts import BEVModel
+from flashbev_det.selective import Plan
+from flashbev_det.settings.data import DataSettings
+from flashbev_det.settings.model import parts_of
+from flashbev_det.settings.schema import Config, as_config, parse
+from flashbev_det.settings.training import RunSettings
+from flashbev_det.settings.verbs import Thresholds
+
+log = logging.getLogger(__name__)
+
+FORMAT = 2
+
+_OWN_TARGETS = (
+    "flashbev_ops.BEVGrid",
+    *(f"flashbev_det.models.{name}" for name in (*models.__all__, *models.RELEASED)),
+    *(f"flashbev_det.parts.{part.__name__}" for part in parts.BUILT_IN),
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    config: Config
+    weights: dict[str, Tensor]
+    step: int
+    plan: object  # This is only a record for readers. What runs is always the plan that the head proves.
+    resumable: bool
+
+    @property
+    def data(self) -> DataSettings:
+        return parse(DataSettings, self.config["data"], "data.")
+
+    def model(self, trusted_targets: Sequence[str] = (), thresholds: Thresholds | None = None) -> BEVModel:
+        """The stored model. A file can make us build only our own classes and `trusted_targets`."""
+        named = dict.fromkeys(str(node["_target_"]) for _, node in parts_of(self.config["model"]))
+        foreign = [target for target in named if target not in _OWN_TARGETS]
+        require(
+            set(foreign) <= set(trusted_targets),
+            f"{self.path} wants to run {', '.join(foreign)}; "
+            f"if that is your code, add trusted_targets=[{','.join(foreign)}]",
+        )
+        model = build_model(self.config["model"], self.data.classes, pretrained=False)
+        self.load_into(model)
+        for name, value in vars(thresholds or Thresholds()).items():
+            if value is not None:
+                require(hasattr(model.box_head, name), f"the model in {self.path} has no head with a {name}")
+                setattr(model.box_head, name, value)
+        if self.plan is not None and self.plan != _plan(model):
+            log.warning(
+                "The plan stored in %s is not the one proved for its head, and is ignored.", self.path
+            )
+        return model
+
+    def load_into(self, model: nn.Module) -> None:
+        """Strict, because one skipped tensor can cost most of the accuracy without any error."""
+        own = model.state_dict()
+        faults = [f"{name} is missing" for name in own if name not in self.weights]
+        for name, value in self.weights.items():
+            if name not in own:
+                faults.append(f"{name} is not in the model")
+            elif value.shape != own[name].shape:
+                faults.append(f"{name} is {tuple(value.shape)}, not {tuple(own[name].shape)}")
+        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+        require(not faults, f"the weights in {self.path} do not fit the model: {'; '.join(faults[:3])}{more}")
+        broken = first_not_finite(self.weights)
+        require(broken is None, f"{self.path} is of a run that diverged: {broken} is not finite")
+        model.load_state_dict(self.weights)
+
+
+def first_not_finite(tensors: Mapping[str, Tensor]) -> str | None:
+    return next((name for name, value in tensors.items() if not value.isfinite().all()), None)
+
+
+def stamp(settings: RunSettings, model: BEVModel) -> dict[str, Any]:
+    """The entry that makes a Lightning checkpoint one of ours."""
+    return {"flashbev": {"format": FORMAT, "config": as_config(settings), "plan": _plan(model)}}
+
+
+def write_weights(path: Path, model: BEVModel, settings: RunSettings) -> None:
+    """A checkpoint without a run to resume."""
+    weights = model.state_dict(prefix="model.")
+    save_atomically(path, {"state_dict": weights, "global_step": 0, **stamp(settings, model)})
+
+
+def save_atomically(path: Path, content: dict[str, Any]) -> None:
+    """`path` keeps its old content until the new one is on the disk, whole."""
+    partial = path.with_suffix(".partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with partial.open("wb") as file:
+            torch.save(content, file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:  # torch turns a failed write into the latter.
+        raise UserError(
+            f"{path} cannot be written, and is left as it was: {error.__context__ or error}"
+        ) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load_plain(path: Path) -> Any:
+    """A file of `torch.save`, if it holds only tensors and plain data."""
+    require(path.is_file(), f"the checkpoint {path} is not a file")
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{path} is not a checkpoint of tensors and plain data, so it is not opened"
+        ) from error
+    except Exception as error:  # torch's readers fail on a damaged file in many ways.
+        raise UserError(f"{path} is damaged or is not a checkpoint: {error}") from error
+
+
+def load_upgraded(path: Path) -> dict[str, Any]:
+    """One of our checkpoints in the present format, whichever earlier one it was written in."""
+    content = load_plain(path)
+    with _expected_layout(path):
+        if content["flashbev"]["format"] == 1:
+            format_1.upgrade(content)
+        version = content["flashbev"]["format"]
+    require(
+        version == FORMAT,
+        f"{path} has checkpoint format {version}; this release reads up to {FORMAT}: upgrade flashbev-det",
+    )
+    return content
+
+
+def read_checkpoint(file: str | Path) -> Checkpoint:
+    path = Path(file).expanduser()
+    content = load_upgraded(path)
+    with _expected_layout(path):
+        config = {**content["flashbev"]["config"]}
+        config.update({section: {**config[section]} for section in ("model", "data")})
+        # Hydra would resolve interpolations, which can read the environment or assemble a target.
+        require("${" not in json.dumps(config), f"{path} has an interpolation in its settings")
+        weights = {name.removeprefix("model."): each.detach() for name, each in content["state_dict"].items()}
+        step, plan = int(content["global_step"]), content["flashbev"].get("plan")
+    return Checkpoint(path, config, weights, step, plan, "optimizer_states" in content)
+
+
+@contextmanager
+def _expected_layout(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, IndexError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"{path} is not a flashbev-det checkpoint; flashbev convert imports a published one"
+        ) from error
+
+
+def _plan(model: BEVModel) -> dict[str, Any] | None:
+    plan = getattr(model.box_head, "plan", None)  # Not every model, or every user's head, has one.
+    return asdict(plan) if isinstance(plan, Plan) else None

@@ -1,0 +1,64 @@
+"""A verb's keys, for people: their list in `--help`, and the nearest real one to a mistyped key."""
+
+import re
+from collections.abc import Iterable
+from typing import cast
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+
+from flashbev_det.settings.model import SHARED, arguments_of, parts_of
+from flashbev_det.settings.schema import Config, UnknownKey, flatten, keys_of, real_keys
+from flashbev_det.settings.verbs import VERBS
+
+_GROUPS = {"train": ["experiment", "data", "ops", "model", "model/view", "model/head"]}
+
+
+def describe_keys(verb: str, config: DictConfig) -> str:
+    """One line for each key of the composed config: its value and its description."""
+    written = cast(Config, OmegaConf.to_container(config))
+    del written["hydra"]
+    described = {"output_dir": "The folder for everything that the command writes."}
+    described |= {f"model.{name}": description for name, description in SHARED.items()}
+    for path, node in parts_of(written.get("model")):
+        own = dict.fromkeys(node, f"An argument of {node['_target_']}.") | (
+            arguments_of(node["_target_"]) or {}
+        )
+        described |= {
+            f"{path}.{name}": text for name, text in own.items() if name not in SHARED or path != "model"
+        }
+        described[f"{path}._target_"] = "The class of this part."
+    for name, field in keys_of(VERBS[verb][0]):
+        choices = field.metadata["choices"]
+        described[name] = field.metadata["description"] + (f" ({', '.join(choices)})" if choices else "")
+
+    lines = []
+    for name, value in flatten(written):
+        text = yaml.safe_dump([value], default_flow_style=True, width=999)[1:-2].replace("'", "")
+        part = "A part of the model." if name.startswith("model.") else ""
+        lines.append(f"{name}={text.replace(', ', ',')}".ljust(43) + f"  {described.get(name, part)}")
+    return "\n".join(lines).replace("$", "$$")  # Hydra fills the help in as a template.
+
+
+def explain_override(verb: str, error: Exception) -> str | None:
+    """Hydra's own advice for an unknown key is to add a `+`, with which the key would be refused again."""
+    match, real = re.match(r"Could not override '(.*?)'", str(error)), real_keys(VERBS[verb][0])
+    real += ["output_dir", *_GROUPS.get(verb, [])]
+    if not match or (name := match[1]) in real:
+        return None
+    if name.startswith("model.") and isinstance(
+        node := getattr(error.__cause__, "parent_node", None), DictConfig
+    ):
+        config = cast(Config, OmegaConf.to_container(node._get_root()))
+        real += [key for key, _ in flatten(config.get("model"), "model.") if not key.endswith("._target_")]
+        return f"{UnknownKey(name, real)}. A new part, or a part's optional argument, needs +{name}="
+    return str(UnknownKey(name, real))
+
+
+def variables_of(written: Config, overrides: Iterable[str]) -> set[str]:
+    """The keys that are interpolated anywhere in an unresolved config, or in Hydra's own `overrides`."""
+    found = set()
+    for name, value in [*flatten(written), ("", list(overrides))]:
+        for dots, key in re.findall(r"\$\{\s*(?:[\w.]+:)?\s*(\.*)(\w[\w.]*)", str(value)):
+            found.add(".".join([*name.split(".")[: -len(dots)], key]) if dots else key)
+    return found

@@ -1,0 +1,59 @@
+"""`flashbev bench`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from flashbev_det.bench.attention import run_attention
+from flashbev_det.bench.cases import EXPERIMENTS
+from flashbev_det.bench.centerpoint import run_centerpoint
+from flashbev_det.bench.frame import run_frame
+from flashbev_det.bench.lidar import run_lidar
+from flashbev_det.bench.package import run_package
+from flashbev_det.bench.postprocess import run_tail
+from flashbev_det.bench.report import Benchmark, describe_system, format_benchmark, write_benchmark
+from flashbev_det.bench.scale import run_scale
+from flashbev_det.bench.training import run_training
+from flashbev_det.bench.view import run_case, run_yardsticks
+from flashbev_det.cli.program import experiment_settings
+from flashbev_det.deploy.device import choose_device
+from flashbev_det.errors import require
+from flashbev_det.settings.verbs import USUAL_EXPERIMENTS, Bench
+
+_GPU_ONLY = ("tail", "frame", "lidar", "cross_attention", "training", "package")
+
+
+def main(settings: Bench, output_dir: Path) -> None:
+    device = choose_device(settings.device)
+    on_gpu = device.type == "cuda"
+    repeats = settings.repeats or (50 if on_gpu else 5)
+    names = settings.experiments or (USUAL_EXPERIMENTS if on_gpu else ["paper"])
+    require(on_gpu or not set(_GPU_ONLY) & set(names), f"{', '.join(_GPU_ONLY)} need a CUDA GPU")
+    torch.manual_seed(0)
+    experiments = {
+        name: [run_case(case, device, repeats) for case in tqdm(cases, name, leave=False, disable=None)]
+        for name, cases in EXPERIMENTS.items()
+        if name in names
+    }
+    others: dict[str, Callable[[], Any]] = {
+        "yardsticks": lambda: run_yardsticks(device, repeats),
+        "frame": lambda: run_frame(experiment_settings("flashbev_r101"), device, repeats),
+        "centerpoint": lambda: run_centerpoint(device, repeats),
+        "lidar": lambda: run_lidar(experiment_settings("voxelnext"), device, repeats),
+        "cross_attention": lambda: run_attention(device, repeats),
+        "training": lambda: run_training(experiment_settings("flashbev_r101"), settings.root, repeats),
+        "package": lambda: run_package(experiment_settings("flashbev_r101"), device, repeats),
+        "scale": lambda: run_scale(experiment_settings("flashbev_r101")),
+        # Last, because it ends by counting launches, and the profiler slows every launch after that.
+        "tail": lambda: run_tail(device, repeats),
+    }
+    benchmark = Benchmark(describe_system(device), repeats, experiments)
+    write_benchmark(output_dir, benchmark)
+    for name in filter(names.__contains__, others):  # Each is saved at once, since a later one may fail.
+        benchmark = replace(benchmark, **{name: others[name]()})
+        write_benchmark(output_dir, benchmark)
+    print(f"{format_benchmark(benchmark)}\nOutputs: {output_dir}")

@@ -1,0 +1,23 @@
+"""`flashbev convert`."""
+
+from pathlib import Path
+
+from flashbev_det.checkpoints.files import write_weights
+from flashbev_det.checkpoints.published import import_published
+from flashbev_det.cli.program import experiment_settings
+from flashbev_det.errors import require
+from flashbev_det.settings.verbs import Convert
+
+
+def main(settings: Convert, output_dir: Path) -> None:
+    source, target = Path(settings.source), output_dir / "checkpoints" / "last.ckpt"
+    require(not target.exists(), f"{target} exists: choose another output_dir")
+    model, experiment = import_published(source, settings.model, experiment_settings)
+    write_weights(target, model, experiment_settings(experiment))
+    if experiment == "flashbev_paper":
+        print(f"{source} has no bev_compressor, so it is SimpleBEV's height-sum form, not the released one.")
+    print(
+        f"Checkpoint: {target}\n"
+        f"  flashbev eval checkpoint={target} data.root=...\n"
+        f"  flashbev train experiment={experiment} init_from={target} data.root=..."
+    )

@@ -1,0 +1,82 @@
+"""`flashbev export`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from flashbev_det.deploy.device import allow_tf32
+from flashbev_det.deploy.export import FILES, INPUTS, export_model, exported_ops
+from flashbev_det.errors import require
+from flashbev_det.geometry.frames import quaternions
+from flashbev_det.inference import Camera, Predictor
+from flashbev_det.models.ops import describe_ops
+from flashbev_det.settings.verbs import Export
+from flashbev_det.synthetic.scene import random_scene
+from flashbev_det.synthetic.sensors import photograph, random_rig
+
+_FRAMES = {  # The grid's frame is also that of the projections and of the boxes.
+    "ego": "ego: x forward, y left, z up",
+    "camera": "the first camera's, as x forward, y right, z down",
+    "lidar": "the LiDAR's",
+}
+
+
+def main(settings: Export, output_dir: Path) -> None:
+    device = "cpu" if settings.format == "onnx" else settings.device  # An ONNX file belongs to no device.
+    predictor = Predictor(
+        settings.checkpoint,
+        device=device,
+        trusted_targets=settings.trusted_targets,
+        **vars(settings.model.head),
+    )
+    model, data, path = predictor.model, predictor.settings, output_dir / FILES[settings.format]
+    require("lidar" not in model.sensors, "only a camera model can be exported: a scan has no fixed size")
+    allow_tf32(False)
+    example, second = [_inputs(predictor, settings, seed) for seed in (0, 1)]
+    print("Exporting, which takes a minute or more.", flush=True)
+    outputs, difference = export_model(model, settings.format, path, example, second)
+
+    preprocessing = {key: getattr(data, key) for key in ("pipeline", "image_size", "resize", "crop_top")}
+    description = {
+        "inputs": {
+            name: {"shape": list(each.shape), "dtype": str(each.dtype).removeprefix("torch.")}
+            for name, each in zip(INPUTS, example, strict=True)
+        },
+        "outputs": outputs,
+        "classes": predictor.classes.names,
+        "grid": asdict(model.grid),
+        "frame": _FRAMES[model.frame],
+        "preprocessing": {key: value for key, value in preprocessing.items() if value is not None},
+        "ops": describe_ops(exported_ops(settings.format, predictor.device), predictor.device),
+        "check": asdict(difference),
+    }
+    path.with_suffix(".json").write_text(json.dumps(description, indent=2))
+    print(
+        f"On a second input it differs from the eager model by at most {difference.largest:.1e}; "
+        f"{difference.unmatched} of their {difference.boxes} boxes have no match.\nModel: {path}"
+    )
+
+
+def _inputs(predictor: Predictor, settings: Export, seed: int) -> list[torch.Tensor]:
+    """A batch of generated frames, each with its own scene and calibration."""
+    rng, frames = np.random.default_rng(seed), []
+    for _ in range(settings.batch_size):
+        scene, rig = (
+            random_scene(0, rng),
+            [c for _ in range(0, settings.cameras, 6) for c in random_rig(640, rng)[1:]],
+        )
+        cameras = [
+            Camera(
+                c.channel,
+                photograph(scene, c, 0)[0],
+                c.intrinsics,
+                c.ego_from_sensor[:3, 3],
+                quaternions(c.ego_from_sensor[:3, :3]),
+            )
+            for c in rig[: settings.cameras]
+        ]
+        frames.append((predictor.prepare(cameras, None)[0].cameras or ())[:2])
+    return [torch.stack(field).contiguous().to(predictor.device) for field in zip(*frames, strict=True)]

@@ -1,0 +1,112 @@
+"""`flashbev train`."""
+
+import logging
+from contextlib import nullcontext
+from pathlib import Path
+
+from omegaconf import OmegaConf
+from pytorch_lightning import Trainer, seed_everything
+from pytorch_lightning.callbacks import LearningRateMonitor, ModelCheckpoint
+from pytorch_lightning.loggers import TensorBoardLogger
+
+from flashbev_det.building import build_model
+from flashbev_det.checkpoints.files import Checkpoint, read_checkpoint
+from flashbev_det.cli.program import typed_keys, with_overrides
+from flashbev_det.compat.format_1 import in_released_layout
+from flashbev_det.data.module import NuScenesData
+from flashbev_det.data.root import open_data
+from flashbev_det.errors import require
+from flashbev_det.parts import BEVModel
+from flashbev_det.ranks import is_first_process
+from flashbev_det.settings.schema import as_config, parse
+from flashbev_det.settings.training import RunSettings
+from flashbev_det.settings.verbs import Train
+from flashbev_det.training.guards import SaveOnSigterm, StopOnDivergence
+from flashbev_det.training.module import BEVModule
+from flashbev_det.training.samples import LogSample
+from flashbev_det.training.saving import BEST, LAST, AtomicFiles, KeepBest, claim
+from flashbev_det.training.speed import Speed
+from flashbev_det.training.trainer import build_trainer, trainer_errors
+
+log = logging.getLogger(__name__)
+
+
+@trainer_errors()
+def main(settings: Train, output_dir: Path) -> None:
+    resumed = read_checkpoint(settings.resume) if settings.resume else None
+    run = _resumed_settings(resumed, settings.stored()) if resumed else settings.stored()
+    folder = output_dir / "checkpoints"
+    trainer = _trainer(run, folder)
+    with claim(folder, resumed.path if resumed else None) if is_first_process() else nullcontext():
+        _fit(trainer, run, settings, resumed, output_dir)
+
+
+def _fit(
+    trainer: Trainer, run: RunSettings, start: Train, resumed: Checkpoint | None, output_dir: Path
+) -> None:
+    # A resumed run must not replay the order and the augmentation of its first steps.
+    seed_everything(run.seed + (resumed.step if resumed else 0), workers=True, verbose=False)
+    index, last = open_data(run.data), output_dir / "checkpoints" / LAST
+    model = resumed.model(start.trusted_targets) if resumed else _new_model(run, start.init_from)
+    data = NuScenesData(index, run.data, model.needs(), run.seed)
+    for task in model.tasks.values():
+        task.check_dataset(index)
+    run.data.root, run.data.version = str(index.root.resolve()), index.version
+    module = BEVModule(model, run.ops, data.val, output_dir, run)
+    if is_first_process():
+        OmegaConf.save(as_config(run), output_dir / "config.yaml")
+
+    trainer.fit(module, data, ckpt_path=resumed.path if resumed else None, weights_only=True)
+    if run.trainer.others.get("fast_dev_run"):
+        return
+    if resumed and resumed.step == trainer.global_step:
+        log.warning(
+            "No steps are left after %d: raise trainer.max_steps or max_epochs to go on.", resumed.step
+        )
+    trainer.save_checkpoint(last)
+    if module.validated_step != trainer.global_step:
+        trainer.validate(module, data, verbose=False)
+    if is_first_process():
+        print(f"Checkpoint: {last}")
+
+
+def _resumed_settings(checkpoint: Checkpoint, given: RunSettings) -> RunSettings:
+    """The stored run's settings under the command line's. The model and the optimizer cannot change."""
+    path = checkpoint.path
+    require(checkpoint.resumable, f"{path} holds weights but no run: start from it with init_from=")
+    stored = parse(RunSettings, checkpoint.config)
+    run = parse(RunSettings, with_overrides(as_config(stored), as_config(given)))
+    if {"experiment", "model"} & set(typed_keys()):  # These choose a whole model.
+        run.model = given.model if "tasks" in stored.model else in_released_layout(given.model, stored.model)
+    require(run.data.classes == stored.data.classes, f"resume= keeps the classes of {path}")
+    for section in ("model", "optimizer"):
+        require(
+            getattr(run, section) == getattr(stored, section),
+            f"resume= keeps the {section} settings of {path}; to change them, use init_from=",
+        )
+    return run
+
+
+def _new_model(run: RunSettings, init_from: str | None) -> BEVModel:
+    start = read_checkpoint(init_from) if init_from else None
+    model = build_model(run.model, run.data.classes, pretrained=start is None)
+    if start:
+        start.load_into(model)
+    return model
+
+
+def _trainer(run: RunSettings, folder: Path) -> Trainer:
+    lengths = {run.trainer.max_steps, run.trainer.max_epochs} - {None, -1}
+    require(lengths, "the schedule needs trainer.max_steps or trainer.max_epochs")
+    saver = ModelCheckpoint(
+        folder, Path(LAST).stem, every_n_train_steps=run.checkpoint_every, enable_version_counter=False
+    )
+    guards = [StopOnDivergence(), SaveOnSigterm(folder / LAST)]
+    return build_trainer(
+        run.trainer,
+        tf32=run.tf32,
+        callbacks=[*guards, Speed(), LogSample(), saver, KeepBest(folder / BEST), LearningRateMonitor()],
+        logger=TensorBoardLogger(folder.parent, name="tensorboard", version="", default_hp_metric=False),
+        plugins=[AtomicFiles()],
+        default_root_dir=folder,  # Under SLURM, Lightning would resume any run that it finds there.
+    )

@@ -1,0 +1,1 @@
+"""What keeps the configs, programs and checkpoints of earlier releases working."""

@@ -1,0 +1,120 @@
+"""A split's samples as a model's inputs and its tasks' targets."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import Dataset, default_collate
+
+from flashbev_det.data.augment import mirror, random_world_warp
+from flashbev_det.data.labels import Labels
+from flashbev_det.data.pasting import ObjectBank
+from flashbev_det.data.readers import READERS, Cloud
+from flashbev_det.data.splits import Split
+from flashbev_det.geometry.batch import Batch, Frame
+from flashbev_det.geometry.frames import CAMERA_FROM_GRID
+from flashbev_det.settings.data import DataSettings
+from flashbev_ops import BEVGrid
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a model needs of a dataset."""
+
+    sensors: tuple[str, ...]  # Fields of `Frame`.
+    frame: str  # The grid's: "ego", "camera" or "lidar".
+    grid: BEVGrid
+    targets: Mapping[str, Callable[[Labels], Mapping[str, Any]]]  # By task.
+
+
+class FrameDataset(Dataset[Batch]):
+    """An item is a `Batch` without the batch axis."""
+
+    def __init__(self, split: Split, settings: DataSettings, needs: Needs, *, augment: bool = False) -> None:
+        self.split, self.settings, self.needs, self.augment = split, settings, needs, augment
+        self.readers = {sensor: READERS[sensor](settings) for sensor in needs.sensors}
+        self.bank = None
+        if augment and settings.augmentation.paste:
+            sources = settings.sweeps, split.keyframes.scan, split.scans, split.annotations
+            self.bank = ObjectBank(self._cloud, len(self), split.classes.names, sources, settings.num_workers)
+
+    def __len__(self) -> int:
+        return len(self.split.keyframes)
+
+    def __getitem__(self, sample: int) -> Batch:
+        rng = np.random.default_rng(int(torch.randint(2**62, ())))  # The loader seeds torch in each worker.
+        ranges, labels = self.settings.augmentation, self.split.labels(sample)
+        recordings = {sensor: reader.read(self.split, sample) for sensor, reader in self.readers.items()}
+        if self.bank:
+            recordings["lidar"], labels = self.bank.paste(recordings["lidar"], labels, ranges.paste, rng)
+
+        # The world augmentation is part of this one matrix, so it moves every sensor and the labels alike.
+        grid_from_global = self._random_grid(sample, rng) if self.augment else self.grid_from_global[sample]
+        labels, flipped = labels.moved(grid_from_global), None
+        if self.augment and ranges.bev_flip and ranges.undo_flips:  # The labels stay: the model flips back.
+            flipped = torch.from_numpy(rng.random(2) < 0.5)
+            grid_from_global = mirror(self.needs.grid, flipped.numpy()) @ grid_from_global
+
+        sensors = {
+            sensor: reader.prepare(recordings[sensor], grid_from_global, rng if self.augment else None)
+            for sensor, reader in self.readers.items()
+        }
+        targets = {
+            task: {name: _as_tensor(value) for name, value in build(labels).items()}
+            for task, build in self.needs.targets.items()
+        }
+        return Batch(Frame(**sensors, flipped=flipped), torch.tensor(sample), targets)
+
+    @cached_property
+    def global_from_grid(self) -> np.ndarray:
+        """(S, 4, 4): the pose of each sample's grid, without augmentation."""
+        frames = self.split.keyframes
+        if self.needs.frame == "lidar":
+            return self.split.scans.global_from_lidar[frames.scan]
+        if self.needs.frame == "camera":
+            return frames.global_from_ego @ frames.ego_from_camera[:, 0] @ CAMERA_FROM_GRID
+        return frames.global_from_ego
+
+    @cached_property
+    def grid_from_global(self) -> np.ndarray:
+        return np.linalg.inv(self.global_from_grid)
+
+    def ego_from_grid(self, sample: int) -> np.ndarray:
+        return np.linalg.inv(self.split.keyframes.global_from_ego[sample]) @ self.global_from_grid[sample]
+
+    def _random_grid(self, sample: int, rng: np.random.Generator) -> np.ndarray:
+        """An augmented `grid_from_global`."""
+        ranges, frames = self.settings.augmentation, self.split.keyframes
+        grid_from_global = self.grid_from_global[sample]
+        if ranges.any_reference:  # SimpleBEV's published training never draws the front left camera.
+            choices = [n for n, camera in enumerate(self.split.cameras) if camera != "CAM_FRONT_LEFT"] or [0]
+            ego_from_grid = frames.ego_from_camera[sample, rng.choice(choices)] @ CAMERA_FROM_GRID
+            grid_from_global = np.linalg.inv(frames.global_from_ego[sample] @ ego_from_grid)
+        return random_world_warp(ranges, rng) @ grid_from_global
+
+    def _cloud(self, sample: int) -> tuple[Cloud, Labels]:
+        return self.readers["lidar"].read(self.split, sample), self.split.labels(sample)
+
+
+def collate(items: list[Any]) -> Any:
+    """Stacks items into a batch. Tensors of unequal length are padded with NaN, -1 or False, by type."""
+    first = items[0]
+    if isinstance(first, tuple):
+        return type(first)(*[collate(list(field)) for field in zip(*items, strict=True)])
+    if isinstance(first, dict):
+        return {name: collate([item[name] for item in items]) for name in first}
+    if first is None or all(item.shape == first.shape for item in items):
+        return None if first is None else default_collate(items)
+    padding = math.nan if first.is_floating_point() else -1 if first.is_signed() else 0
+    return pad_sequence(items, batch_first=True, padding_value=padding)
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    """NumPy's float64 becomes float32, the type of the losses."""
+    tensor = torch.as_tensor(value)
+    return tensor.float() if tensor.dtype == torch.float64 else tensor

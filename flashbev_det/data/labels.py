@@ -1,0 +1,45 @@
+"""A sample's annotations as a task gets them, and the rule that says which class a category belongs to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+from nuscenes.eval.detection.utils import category_to_detection_name
+
+from flashbev_det.geometry.boxes import Cuboids, Rows
+
+# These are vehicles too, in datasets whose categories lack nuScenes' prefix "vehicle.".
+_VEHICLES = ("car", "truck", "bus", "trailer", "motorcycle", "bicycle")
+
+
+@dataclass(frozen=True)
+class Labels(Rows):
+    """The M annotated objects of one sample. Indexing with a mask or with indices gives a subset."""
+
+    cuboids: Cuboids  # In the grid's frame, moved by the same augmentation as the sensors.
+    categories: np.ndarray  # (M,) str: the dataset's own names, such as "vehicle.car"
+    classes: np.ndarray  # (M,): the position in `data.classes`, or -1
+    is_hidden: np.ndarray  # (M,) bool: less than 40% visible
+    points: np.ndarray  # (M,): LiDAR and radar points in the box; negative if unknown
+    lidar_points: np.ndarray  # (M,): LiDAR points alone
+
+    def of_class(self, name: str) -> "Labels":
+        """The objects that `name` covers. It may be "vehicle", or any name that `data.classes` takes."""
+        return self[np.array([covers(name, category) for category in self.categories.tolist()], dtype=bool)]
+
+    def moved(self, a_from_b: np.ndarray) -> "Labels":
+        return replace(self, cuboids=self.cuboids.moved(a_from_b))
+
+
+@cache
+def names_of(category: str) -> Sequence[str]:
+    """What a category may be called, best first: itself, its official detection class, and its prefixes."""
+    parts = category.split(".")
+    prefixes = [".".join(parts[:length]) for length in range(len(parts) - 1, 0, -1)]
+    return category, category_to_detection_name(category), *prefixes
+
+
+def covers(name: str, category: str) -> bool:
+    """As in SimpleBEV, "vehicle" covers cycles and emergency vehicles too."""
+    return name in names_of(category) or (name == "vehicle" and (name in category or category in _VEHICLES))

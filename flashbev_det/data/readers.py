@@ -1,0 +1,96 @@
+"""One reader for each sensor. It reads a sample's recording, and prepares that as a field of `Frame`.
+
+A recording's poses are in some common "world" frame: the global one for a dataset, and the caller's own for
+`Predictor`. Both prepare their recordings here, so a model gets the same input from either.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from flashbev_det.data.augment import random_image_warp, random_window
+from flashbev_det.data.images import cut_nearest, fit, open_image, warp_image
+from flashbev_det.data.scans import read_cloud
+from flashbev_det.data.splits import Split
+from flashbev_det.geometry.batch import Cameras
+from flashbev_det.settings.data import DataSettings
+
+Rng = np.random.Generator | None  # None stands for no augmentation.
+
+
+@dataclass(frozen=True)
+class Shot:
+    """One camera's image. It is opened late, because a JPEG decodes faster once its final size is known."""
+
+    open: Callable[..., AbstractContextManager[Any]]  # Gives the Pillow image.
+    intrinsics: np.ndarray  # (3, 3)
+    world_from_camera: np.ndarray  # (4, 4)
+
+
+@dataclass(frozen=True)
+class Cloud:
+    points: np.ndarray  # (P, 5) float32: x, y and z in the LiDAR's frame, intensity, and age in seconds
+    world_from_lidar: np.ndarray  # (4, 4)
+
+
+@dataclass(frozen=True)
+class CameraReader:
+    settings: DataSettings
+
+    def read(self, split: Split, sample: int) -> list[Shot]:
+        frames = split.keyframes
+        poses = frames.global_from_camera[sample]
+        if self.settings.static_calibration:
+            poses = frames.global_from_ego[sample] @ frames.ego_from_camera[sample]
+        files = zip(frames.image_file[sample], frames.image_size[sample].tolist(), strict=True)
+        openers = [partial(open_image, split.root / file.decode(), tuple(size)) for file, size in files]
+        return list(map(Shot, openers, frames.intrinsics[sample], poses))
+
+    def prepare(self, shots: Sequence[Shot], grid_from_world: np.ndarray, rng: Rng = None) -> Cameras:
+        images, intrinsics = map(np.stack, zip(*[self._resized(shot, rng) for shot in shots], strict=True))
+        camera_from_grid = np.linalg.inv(grid_from_world @ [shot.world_from_camera for shot in shots])
+        ranges, mirrored = self.settings.augmentation, None
+        if rng and ranges.image_flip and ranges.undo_flips:
+            mirrored = torch.from_numpy(rng.random(len(shots)) < 0.5)
+        projections = torch.from_numpy(intrinsics @ camera_from_grid[:, :3]).float()
+        return Cameras(torch.from_numpy(images).permute(0, 3, 1, 2), projections, mirrored)
+
+    def _resized(self, shot: Shot, rng: Rng) -> tuple[np.ndarray, np.ndarray]:
+        """The encoder's input (H, W, 3), and the intrinsics that belong to it."""
+        settings, ranges = self.settings, self.settings.augmentation
+        assert settings.image_size is not None
+        size = settings.image_size[1], settings.image_size[0]
+        with shot.open() as image:
+            if settings.resize == "nearest":
+                whole = [np.array(size), np.zeros(2, int)]
+                resized, corner = random_window(ranges, whole[0], rng) if rng else whole
+                return cut_nearest(image, shot.intrinsics, resized, corner, size)
+            warp = fit(image.size, size, settings.crop_top or 0)
+            if rng:
+                warp = random_image_warp(ranges, size, rng) @ warp
+            return warp_image(image, size, warp), warp @ shot.intrinsics
+
+
+@dataclass(frozen=True)
+class LidarReader:
+    settings: DataSettings
+
+    def read(self, split: Split, sample: int) -> Cloud:
+        scans = split.scans[split.scans.history(split.keyframes.scan[sample], self.settings.sweeps or 1)]
+        return Cloud(read_cloud(split.root, scans), scans.global_from_lidar[0])
+
+    def prepare(self, cloud: Cloud, grid_from_world: np.ndarray, rng: Rng = None) -> torch.Tensor:
+        """Shuffles the points, because a voxel keeps its first ones and VoxelNeXt expects a random choice."""
+        order = (rng or np.random.default_rng(0)).permutation(len(cloud.points))
+        points, grid_from_lidar = cloud.points.take(order, axis=0), grid_from_world @ cloud.world_from_lidar
+        if not np.allclose(grid_from_lidar, np.eye(4), rtol=0, atol=1e-9):
+            points[:, :3] = points[:, :3] @ grid_from_lidar[:3, :3].T + grid_from_lidar[:3, 3]
+        return torch.from_numpy(points)
+
+
+READERS: dict[str, type] = {"cameras": CameraReader, "lidar": LidarReader}  # By the fields of `Frame`.

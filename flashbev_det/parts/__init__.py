@@ -1,0 +1,19 @@
+"""The model, and the parts that it is made of. The names below are the public interface."""
+
+from flashbev_det.data.labels import Labels
+from flashbev_det.geometry.batch import Frame, Prediction
+from flashbev_det.models.norms import MaskedBatchNorm
+from flashbev_det.parts.base import Branch, Stage, Task
+from flashbev_det.parts.boxes import BoxTask
+from flashbev_det.parts.branches import AddMaps, CameraBranch, LidarBranch
+from flashbev_det.parts.decoder import UNetDecoder
+from flashbev_det.parts.masks import MaskTask, SimpleBEVTask
+from flashbev_det.parts.model import BEVModel
+from flashbev_det.settings.ops import Ops
+
+# The classes that a config, and so a checkpoint, may name as its `_target_`.
+BUILT_IN = (AddMaps, BEVModel, BoxTask, CameraBranch, LidarBranch, MaskTask, SimpleBEVTask, UNetDecoder)
+
+__all__ = ["Branch", "Frame", "Labels", "MaskedBatchNorm", "Ops", "Prediction", "Stage", "Task"]
+__all__ += ["AddMaps", "BEVModel", "BoxTask", "CameraBranch", "LidarBranch", "MaskTask", "SimpleBEVTask"]
+__all__ += ["UNetDecoder"]

@@ -1,0 +1,78 @@
+"""The three kinds of part: branches read sensors, stages change BEV features, and tasks predict from them.
+
+BEV features are a dense map (B, C, X, Y) on the model's grid. Only the LiDAR branch's are sparse.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from flashbev_det.data.dataset import FrameDataset
+from flashbev_det.data.labels import Labels
+from flashbev_det.data.root import Index
+from flashbev_det.geometry.batch import Frame, Prediction, Tensors
+from flashbev_det.settings.ops import Ops
+
+Arrays = Mapping[str, np.ndarray]
+
+
+class Branch(nn.Module, ABC):
+    """One sensor's network."""
+
+    sensors: tuple[str, ...] = ()  # The fields of `Frame` that it reads: "cameras", "lidar", or both.
+
+    @abstractmethod
+    def forward(self, frame: Frame, ops: Ops) -> Any:
+        """The BEV features of a batch of frames."""
+
+
+class Stage(nn.Module, ABC):
+    """A step between the branches and the tasks."""
+
+    @abstractmethod
+    def forward(self, *maps: Any) -> Any:
+        """New BEV features. The first stage gets those of every branch, and a later one those before it."""
+
+
+class Task(nn.Module, ABC):
+    """A head with its targets, losses and scores. A task that defines only `losses` is a plain loss term."""
+
+    def targets(self, labels: Labels) -> Mapping[str, Any]:
+        """One sample's targets as arrays. This runs in the data workers, on a copy of the untrained task.
+
+        A batch pads the first axis of arrays whose lengths differ: with NaN, -1 or False, by their type.
+        """
+        return {}
+
+    def forward(self, bev: Any, ops: Ops) -> Prediction:
+        """What the task predicts. It never sees the targets."""
+        return Prediction()
+
+    @abstractmethod
+    def losses(self, bev: Any, targets: Tensors, ops: Ops) -> Tensors:
+        """Weighted scalars. All tasks' terms are added up for training, and each is logged by its name."""
+
+    def measure(self, prediction: Prediction, targets: Tensors) -> Tensors:
+        """What `score` needs of a validation batch. Each tensor has one entry for each sample: (B, ...)."""
+        return {}
+
+    def score(self, measured: Arrays) -> dict[str, Any]:
+        """Entries of `metrics.json`, from what `measure` gave for all samples (S, ...); by default means."""
+        return {name: float(values.mean()) for name, values in measured.items()}
+
+    def heat_map(self, bev: Any, ops: Ops) -> Tensor | None:
+        """A map (B, X, Y) from 0 to 1 for the pictures, if the task has one."""
+        return None
+
+    def check_dataset(self, index: Index) -> None:
+        """Internal: refuses a dataset that the task cannot learn from."""
+
+    def report_split(
+        self, measured: Arrays, samples: np.ndarray, dataset: FrameDataset, folder: Path | None
+    ) -> Any:
+        """Internal: `score`, for a task that needs the dataset too, or that writes files into `folder`."""
+        return self.score(measured)

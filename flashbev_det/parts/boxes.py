@@ -1,0 +1,105 @@
+"""The task of 3D detection."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flashbev_det.data.dataset import FrameDataset
+from flashbev_det.data.labels import Labels
+from flashbev_det.data.root import Index
+from flashbev_det.errors import require
+from flashbev_det.geometry.batch import Detections, Prediction, Tensors
+from flashbev_det.metrics.scoring import score_detections
+from flashbev_det.metrics.submission import Submission, submission_meta, to_world, write_submission
+from flashbev_det.models.losses import check_weights
+from flashbev_det.models.targets import locate
+from flashbev_det.parts.base import Arrays, Task
+from flashbev_det.settings.ops import Ops
+from flashbev_ops import BEVGrid
+
+
+class BoxTask(Task):
+    """Trains a detection head on the boxes of `data.classes`, and scores it by the nuScenes protocol.
+
+    Args:
+        head: The network that finds boxes in the BEV features, with its losses.
+        box_weight: The weight of the box loss against the heat maps' loss.
+        lidar_labels: Whether, as in VoxelNeXt, a box needs a LiDAR point and a centre inside the grid.
+    """
+
+    def __init__(self, head: Any, box_weight: float, lidar_labels: bool = False) -> None:
+        super().__init__()
+        check_weights(box_weight=box_weight)
+        self.head = head
+        self.box_weight, self.lidar_labels = box_weight, lidar_labels
+        self.grid: BEVGrid = getattr(head, "voxel_grid", head.grid)
+
+    def targets(self, labels: Labels) -> dict[str, np.ndarray]:
+        """The boxes (M, 9) and their classes (M,). The head builds its heat maps on the device."""
+        used = (labels.classes >= 0) & (labels.points != 0)
+        if self.lidar_labels:
+            (low, high, _), centre = (
+                np.transpose([self.grid.x, self.grid.y, self.grid.z]),
+                labels.cuboids.centre,
+            )
+            used &= (labels.lidar_points != 0) & ((centre >= low) & (centre <= high)).all(1)
+        return {"boxes": labels.cuboids[used].flat(), "classes": labels.classes[used]}
+
+    def forward(self, bev: Any, ops: Ops) -> Prediction:
+        found = self.head(*self._inputs(bev), ops)
+        return Prediction(found) if isinstance(found, Detections) else Prediction(found[0], active=found[1])
+
+    def losses(self, bev: Any, targets: Tensors, ops: Ops) -> Tensors:
+        """A head gives a dictionary of terms, or a tuple of ([foreground,] heat, box, any others)."""
+        boxes = targets["boxes"].where(targets["classes"][..., None] >= 0, 0.0)
+        terms = self.head.losses(*self._inputs(bev), boxes, targets["classes"], ops)
+        if not isinstance(terms, Mapping):
+            usual = ["foreground", "heat", "box", *(f"term_{n}" for n in range(4, len(terms) + 1))]
+            terms = dict(zip(getattr(terms, "_fields", usual[-len(terms) :]), terms, strict=True))
+        return {name: self.box_weight * term if name == "box" else term for name, term in terms.items()}
+
+    def heat_map(self, bev: Any, ops: Ops) -> Tensor | None:
+        return self.head.heat_map(*self._inputs(bev), ops) if hasattr(self.head, "heat_map") else None
+
+    def measure(self, prediction: Prediction, targets: Tensors) -> Tensors:
+        assert prediction.detections is not None
+        measured = prediction.detections._asdict()
+        if prediction.active is not None:  # Counts the objects whose centre cell was active, and all objects.
+            indices, classes, _ = locate(targets["boxes"], targets["classes"], self.grid)
+            active = prediction.active.flatten(1).gather(1, indices) & (classes >= 0)
+            measured["centres"] = torch.stack([active, classes >= 0], 1).sum(2)
+        return measured
+
+    def _inputs(self, bev: Any) -> tuple[Any, ...]:
+        """A sparse head takes the features and their sites as two arguments."""
+        return bev if isinstance(bev, tuple) else (bev,)
+
+    def check_dataset(self, index: Index) -> None:
+        require(
+            (index.annotations.boxes.label >= 0).any(),
+            f"no annotation is of the classes {', '.join(index.classes.names)}: "
+            f"set data.classes to names from {index.root / index.version / 'category.json'}",
+        )
+
+    def report_split(
+        self, measured: Arrays, samples: np.ndarray, dataset: FrameDataset, folder: Path | None
+    ) -> Any:
+        split, used = dataset.split, measured["classes"] >= 0
+        flat, score, label = [measured[name][used] for name in Detections._fields]
+        boxes = to_world(
+            samples[used.nonzero()[0]], flat, score, label, dataset.global_from_grid, split.classes
+        )
+        submission = Submission(samples, boxes, submission_meta(dataset.needs.sensors))
+        if folder:
+            write_submission(folder / "results_nusc.json", submission, split.keyframes.token, split.classes)
+        if split.is_unlabelled:
+            return {}
+        scores = {**score_detections(boxes, split.ground_truth(), samples), "meta": submission.meta}
+        if "centres" in measured:
+            active, objects = measured["centres"].sum(0).tolist()
+            scores["active_centres"] = active / objects if objects else np.nan
+        return scores

@@ -1,0 +1,121 @@
+"""The one model."""
+
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from typing import Any
+
+from torch import Tensor, nn
+
+from flashbev_det.data.dataset import Needs
+from flashbev_det.data.readers import READERS
+from flashbev_det.errors import UserError, require
+from flashbev_det.geometry.batch import Batch, Frame, Prediction, Tensors
+from flashbev_det.models.heads import CenterHead
+from flashbev_det.models.layers import flip
+from flashbev_det.parts.base import Branch, Task
+from flashbev_det.parts.boxes import BoxTask
+from flashbev_det.settings.ops import Ops
+from flashbev_ops import BEVGrid
+
+
+class BEVModel(nn.Module):
+    """Runs its branches, then its stages in order, then its tasks. A part that is None is left out.
+
+    Args:
+        frame: The grid's frame: the vehicle's (ego), the first camera's (camera), or the LiDAR's (lidar).
+        grid: The cells of the BEV features. A part that has a `grid` must have this one.
+        branches: The sensors' networks, by name.
+        stages: The steps between the branches and the tasks, by name.
+        tasks: What is predicted and trained, by name.
+    """
+
+    def __init__(
+        self,
+        frame: str,
+        grid: BEVGrid,
+        branches: Mapping[str, Branch | None],
+        stages: Mapping[str, nn.Module | None],
+        tasks: Mapping[str, Task | None],
+    ) -> None:
+        super().__init__()
+        if frame not in ("ego", "camera", "lidar"):
+            raise ValueError(f"frame must be ego, camera or lidar, not {frame}")
+        self.frame, self.grid = frame, grid
+        self.branches = _parts("branches", branches, Branch, grid)
+        self.stages = _parts("stages", stages, nn.Module, grid)
+        self.tasks = _parts("tasks", tasks, Task, grid)
+        read = {sensor for branch in self.branches.values() for sensor in branch.sensors}
+        if not (read and read <= set(READERS)):
+            raise ValueError(
+                f"the branches' sensors must be some of {', '.join(READERS)}, not {sorted(read)}"
+            )
+        if not self.tasks or (len(self.branches) > 1 and not self.stages):
+            raise ValueError("there must be a task, and for several branches a stage that joins them")
+        self.sensors = tuple(sensor for sensor in READERS if sensor in read)
+
+    def features(self, frame: Frame, ops: Ops) -> Any:
+        """The BEV features that the tasks get."""
+        maps = [branch(frame, ops) for branch in self.branches.values()]
+        for stage in self.stages.values():
+            maps = [stage(*maps)]
+        if frame.flipped is None:
+            return maps[0]
+        require(isinstance(maps[0], Tensor), "data.augmentation.undo_flips needs dense BEV features")
+        return flip(flip(maps[0], frame.flipped[:, 0], -2), frame.flipped[:, 1], -1)
+
+    def forward(self, frame: Frame, ops: Ops) -> Prediction:
+        bev = self.features(frame, ops)
+        found = [task(bev, ops) for task in self.tasks.values()]
+        boxes = [each for each in found if each.detections is not None]
+        require(len(boxes) <= 1, "only one task of a model may give boxes")
+        masks, outputs = merged(each.masks for each in found), merged(each.outputs for each in found)
+        detections, active = (boxes[0].detections, boxes[0].active) if boxes else (None, None)
+        return Prediction(detections, masks, active, outputs)
+
+    def losses(self, batch: Batch, ops: Ops) -> Tensors:
+        bev = self.features(batch.frame, ops)
+        return merged(task.losses(bev, batch.targets[name], ops) for name, task in self.tasks.items())
+
+    def heat_map(self, frame: Frame, ops: Ops) -> Tensor | None:
+        """That of the first task which has one."""
+        bev = self.features(frame, ops)
+        return next(
+            (heat for task in self.tasks.values() if (heat := task.heat_map(bev, ops)) is not None), None
+        )
+
+    @property
+    def box_head(self) -> Any:
+        """The head of the task that gives boxes, or None."""
+        return next((task.head for task in self.tasks.values() if isinstance(task, BoxTask)), None)
+
+    def needs(self) -> Needs:
+        """The data workers get copies of the tasks, which stay on the CPU when the model moves to a GPU."""
+        targets = {name: deepcopy(task).cpu().targets for name, task in self.tasks.items()}
+        return Needs(self.sensors, self.frame, self.grid, targets)
+
+    def prove(self) -> None:
+        """Proves the heads' plans now, since that cannot happen while the model is compiled or exported."""
+        for head in self.modules():
+            if isinstance(head, CenterHead):
+                head.prove()
+
+
+def merged(entries: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """All tasks' entries in one dictionary, where none may hide another."""
+    union: dict[str, Any] = {}
+    for own in entries:
+        for name, value in own.items():
+            if name in union:
+                raise UserError(f"two tasks of the model give a value called {name}: rename one")
+            union[name] = value
+    return union
+
+
+def _parts(group: str, parts: Mapping[str, Any], base: type, grid: BEVGrid) -> Any:
+    present = {name: part for name, part in parts.items() if part is not None}
+    for name, part in present.items():
+        if not isinstance(part, base):
+            raise ValueError(f"{group}.{name} must have a _target_ that derives from {base.__name__}")
+        if getattr(part, "grid", grid) != grid:
+            raise ValueError(f"{group}.{name} must have the same grid as the model")
+    return nn.ModuleDict(present)

@@ -1,0 +1,177 @@
+"""The `data` group: which samples a verb reads, and how they are prepared."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from flashbev_det.classes import parse_classes
+from flashbev_det.errors import require
+from flashbev_det.settings.schema import key
+
+
+@dataclass(kw_only=True)
+class Location:
+    root: str | None = key("The dataset's folder, which holds samples/ and v1.0-*/.", None)
+    version: str | None = key("The folder of tables; by default the first official one that is there.", None)
+    split: Any = key("A split's name or a list of scenes; by default the version's validation split.", None)
+
+    def __post_init__(self) -> None:
+        self.split = _split("split", self.split)
+
+
+@dataclass(kw_only=True)
+class LabelSource(Location):
+    classes: Any = key("The box classes, where an inner list is a group; by default nuScenes' ten.", None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        parse_classes(self.classes)
+
+
+@dataclass(kw_only=True)
+class Source(LabelSource):
+    cameras: list[str] | None = key("The cameras to use; by default all.", None)
+
+
+@dataclass(kw_only=True)
+class SampleChoice(Source):
+    sample: str | None = key("One sample's token; by default the first sample of the split.", None)
+    scene: str | None = key("A scene's name, for all its samples.", None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(None in (self.sample, self.scene), "give data.sample= or data.scene=, not both")
+
+
+@dataclass(kw_only=True)
+class Augmentation:
+    """Each amount is drawn evenly from minus to plus its value, and each flip happens half of the time."""
+
+    image_zoom: float = key("The largest change of an image's scale.", 0.0, limits=(0, 0.9))
+    image_shift: float = key("The largest shift of an image, as a share of its size.", 0.0, limits=(0, 180))
+    image_rotation: float = key("The largest rotation of an image, in degrees.", 0.0, limits=(0, 180))
+    image_flip: bool = key("Whether images are mirrored.", False)
+    bev_zoom: float = key("The largest change of the world's scale.", 0.0, limits=(0, 0.9))
+    bev_shift: float = key("The largest shift of the world, in metres.", 0.0, limits=(0, 180))
+    bev_rotation: float = key("The largest rotation of the world, in degrees.", 0.0, limits=(0, 180))
+    bev_flip: bool = key("Whether the world is mirrored along x and y.", False)
+    any_reference: bool = key("Whether a random camera carries the grid, for model.frame=camera.", False)
+    paste: int = key("The objects that each class of a LiDAR cloud is topped up to.", 0, limits=(0, 180))
+    normal_shift: bool | None = key("Whether bev_shift is a standard deviation along x, y and z.", None)
+    undo_flips: bool | None = key("Whether flips are undone after the encoder and before the tasks.", None)
+
+
+@dataclass(kw_only=True)
+class DataSettings(Source):
+    train_split: Any = key("What to train on; by default the version's training split.", None)
+    batch_size: int = key("Samples in a batch, on each device.", limits=(1,))
+    num_workers: int = key("Processes that load samples, for each device.", limits=(0,))
+    balance: bool = key("Whether training resamples so that each class brings equally many samples.", False)
+    augment: bool = key("Whether training samples are augmented at all.")
+    pipeline: str = key(
+        "The preset that fills in resize, static_calibration, normal_shift and undo_flips.",
+        "camera",
+        choices=("camera", "simplebev", "lidar"),
+    )
+    image_size: list[int] | None = key(
+        "The encoder's input: [height, width], in 16s.", None, limits=(32, 4096)
+    )
+    resize: str | None = key("Shrink and crop, or stretch as SimpleBEV.", None, choices=("crop", "nearest"))
+    crop_top: float | None = key("The share of the spare rows that is cut off the top.", None, limits=(0, 1))
+    static_calibration: bool | None = key("Whether to ignore the car's motion between sensors' times.", None)
+    sweeps: int | None = key("LiDAR scans in a cloud: the keyframe's and earlier ones.", None, limits=(1, 40))
+    augmentation: Augmentation = field(default_factory=Augmentation)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.train_split, size = _split("train_split", self.train_split), self.image_size
+        require(
+            size is None or (len(size) == 2 and size[0] % 16 == size[1] % 16 == 0),
+            f"data.image_size must be [height, width], in multiples of 16, not {size}",
+        )
+        simplebev = self.pipeline == "simplebev"
+        _fill(self, resize="nearest" if simplebev else "crop", static_calibration=simplebev)
+        _fill(self.augmentation, undo_flips=simplebev, normal_shift=self.pipeline == "lidar")
+
+    def check_for(self, sensors: Collection[str], frame: str) -> None:
+        """Refuses settings that a model with these sensors and this frame lacks, or would ignore."""
+        cameras, lidar, ranges = "cameras" in sensors, "lidar" in sensors, self.augmentation
+        crops = cameras and self.resize == "crop"
+        for name, used in (("image_size", cameras), ("crop_top", crops), ("sweeps", lidar)):
+            require(
+                not used or getattr(self, name) is not None,
+                f"the model reads {' and '.join(sensors)}, so it needs data.{name}: an experiment= sets both",
+            )
+        needs = [
+            (cameras, "a camera branch", self, "image_size static_calibration"),
+            (cameras, "a camera branch", ranges, "image_zoom image_shift"),
+            (crops, "a camera branch and data.resize=crop", self, "crop_top"),
+            (crops, "a camera branch and data.resize=crop", ranges, "image_rotation"),
+            (
+                crops or (cameras and ranges.undo_flips),
+                "data.resize=crop or undo_flips",
+                ranges,
+                "image_flip",
+            ),
+            (lidar, "a LiDAR branch", self, "sweeps"),
+            (lidar, "a LiDAR branch", ranges, "paste"),
+            (frame == "camera", "model.frame=camera", ranges, "any_reference"),
+        ]
+        for met, need, group, names in needs:
+            for name in names.split():
+                path = f"data.{name}" if group is self else f"data.augmentation.{name}"
+                is_set = getattr(group, name) is not None if name == "crop_top" else getattr(group, name)
+                require(met or not is_set, f"{path} has no effect without {need}")
+
+
+def _as_in_training(name: str) -> Any:
+    """A key of `DataSettings`, for which None keeps the checkpoint's value."""
+    metadata = DataSettings.__dataclass_fields__[name].metadata
+    description = f"{metadata['description'].partition(';')[0].rstrip('.')}; by default as in training."
+    return key(description, None, limits=metadata["limits"])
+
+
+@dataclass(kw_only=True)
+class StoredData(Source):
+    """What a verb that starts from a checkpoint may change of the checkpoint's `data`."""
+
+    root: str | None = _as_in_training("root")
+    version: str | None = _as_in_training("version")
+    classes: Any = _as_in_training("classes")
+    cameras: list[str] | None = _as_in_training("cameras")
+    image_size: list[int] | None = _as_in_training("image_size")
+    crop_top: float | None = _as_in_training("crop_top")
+    sweeps: int | None = _as_in_training("sweeps")
+
+    def given(self) -> dict[str, Any]:
+        return {each.name: value for each in fields(self) if (value := getattr(self, each.name)) is not None}
+
+    def over(self, stored: DataSettings) -> DataSettings:
+        """The split is never the stored one, and the stored version is only preferred (see `open_data`)."""
+        given = {name: value for name, value in self.given().items() if hasattr(stored, name)}
+        return replace(replace(stored, version=None, split=None), **given)
+
+
+@dataclass(kw_only=True)
+class StoredBatches(StoredData):
+    batch_size: int | None = _as_in_training("batch_size")
+    num_workers: int | None = _as_in_training("num_workers")
+
+
+@dataclass(kw_only=True)
+class StoredSamples(StoredData, SampleChoice):
+    """The same, with a choice of samples."""
+
+
+def _fill(settings: object, **preset: object) -> None:
+    vars(settings).update({name: value for name, value in preset.items() if getattr(settings, name) is None})
+
+
+def _split(name: str, value: object) -> str | list[str] | None:
+    """Hydra makes a number of a name such as 2024, so each is turned back into text."""
+    require(
+        not isinstance(value, dict) and value != [], f"data.{name} must be a split's name, or list scenes"
+    )
+    if isinstance(value, list):
+        return list(map(str, value))
+    return None if value is None else str(value)

@@ -1,0 +1,95 @@
+"""The `optimizer` and `trainer` groups, and the settings that a training run stores."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from flashbev_det.errors import require
+from flashbev_det.settings.data import DataSettings
+from flashbev_det.settings.ops import Ops
+from flashbev_det.settings.schema import Config, key
+
+_CURVES = ("linear", "cosine")
+
+
+@dataclass(kw_only=True)
+class OptimizerSettings:
+    """AdamW on a one-cycle schedule."""
+
+    lr: float = key("The peak learning rate.")
+    weight_decay: float = key("AdamW's weight decay.", limits=(0,))
+    warmup: float = key("The share of the steps before the peak.")
+    start: float = key("The first learning rate, as a share of the peak.", 0.04, limits=(0, 1))
+    end: float = key("The last learning rate, as a share of the peak.", 0.0, limits=(0, 1))
+    rise: str = key("The curve up to the peak.", "linear", choices=_CURVES)
+    fall: str = key("The curve down from the peak.", "cosine", choices=_CURVES)
+    beta1: list[float] = key("AdamW's first beta at both ends of the cycle, and at its peak.", [0.9, 0.9])
+    beta2: float = key("AdamW's second beta.", 0.99)
+
+    def __post_init__(self) -> None:
+        require(0 < self.lr < math.inf, f"optimizer.lr must be positive, not {self.lr}")
+        require(0 < self.warmup < 1, f"optimizer.warmup must be between 0 and 1, not {self.warmup}")
+        require(
+            len(self.beta1) == 2 and all(0 <= beta < 1 for beta in (*self.beta1, self.beta2)),
+            "optimizer.beta1 must be two numbers and beta2 one, each from 0 to below 1",
+        )
+
+
+@dataclass(kw_only=True)
+class EvalTrainer:
+    """Arguments of Lightning's Trainer. Those in `OTHERS` go to it unchecked, through the field `others`."""
+
+    OTHERS: ClassVar[str] = (
+        "barebones benchmark default_root_dir detect_anomaly enable_autolog_hparams enable_checkpointing "
+        "enable_model_summary fast_dev_run inference_mode logger model_registry plugins profiler "
+        "use_distributed_sampler"
+    )
+
+    accelerator: str = key("Where to run: auto, cpu or gpu.", "auto")
+    devices: Any = key("Devices on each node. Under torchrun or srun, 1 stands for those launched.", "auto")
+    num_nodes: int = key("Nodes. Under torchrun or srun, 1 stands for those launched.", 1, limits=(1,))
+    strategy: str = key("Lightning's strategy for several devices.", "auto")
+    precision: Any = key("32-true, bf16-mixed or 16-mixed.", "32-true")
+    limit_val_batches: int | float | None = key("Validate on so many batches, or on this share.", None)
+    deterministic: bool = key("Whether to use only deterministic algorithms.", False)
+    enable_progress_bar: bool = key("Whether to show a progress bar.", True)
+    others: Config = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class TrainerSettings(EvalTrainer):
+    OTHERS: ClassVar[str] = (
+        f"{EvalTrainer.OTHERS} gradient_clip_algorithm max_time min_epochs min_steps overfit_batches "
+        "reload_dataloaders_every_n_epochs"
+    )
+
+    sync_batchnorm: bool = key("Whether batch norms take their statistics over all processes.", False)
+    max_steps: int | None = key("The run's length in steps; null to go by max_epochs alone.", None)
+    max_epochs: int | None = key("The run's length in epochs, if that comes first.", None)
+    accumulate_grad_batches: int = key("Batches in an optimizer step.", 1)
+    gradient_clip_val: float | None = key("The largest norm of a step's gradient.", None, limits=(0,))
+    val_check_interval: int | float | None = key("Batches between validations, counted across epochs.", None)
+    check_val_every_n_epoch: int | None = key("Epochs between validations; replaces the interval.", None)
+    limit_train_batches: int | float | None = key("An epoch has so many batches, or this share.", None)
+    num_sanity_val_steps: int = key("Validation batches to try before training.", 0)
+    log_every_n_steps: int = key("Steps between two entries in TensorBoard.", 1, limits=(0,))
+
+    def __post_init__(self) -> None:
+        for name in ("accumulate_grad_batches", "val_check_interval", "check_val_every_n_epoch"):
+            value = getattr(self, name)
+            require(value is None or value > 0, f"trainer.{name} must be positive, not {value}")
+
+
+@dataclass(kw_only=True)
+class RunSettings:
+    """A training run, as its checkpoints and its `config.yaml` store it."""
+
+    data: DataSettings
+    model: Config  # Constructors' arguments. `settings.model` checks and describes them.
+    ops: Ops
+    trainer: TrainerSettings
+    seed: int = key("Seeds the weights, the data order and the augmentation.", limits=(0, 2**31 - 1))
+    tf32: bool = key("Whether float32 convolutions and matrix products may use TF32.")
+    compile: bool = key("Whether to compile a camera model's dense parts for training on a GPU.", False)
+    checkpoint_every: int = key("Steps between checkpoints; 0 saves at the end only.", limits=(0,))
+    optimizer: OptimizerSettings

@@ -1,0 +1,165 @@
+"""The settings of each verb."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from flashbev_det.errors import require
+from flashbev_det.settings.data import LabelSource, SampleChoice, Source, StoredBatches, StoredSamples
+from flashbev_det.settings.ops import Ops
+from flashbev_det.settings.schema import key
+from flashbev_det.settings.training import EvalTrainer, RunSettings
+
+VIEW_EXPERIMENTS = ("paper", "variants", "heights", "cameras", "channels", "yardsticks")
+USUAL_EXPERIMENTS = (*VIEW_EXPERIMENTS, "tail", "frame", "centerpoint", "lidar", "cross_attention")
+
+
+def _trusted_targets() -> Any:
+    return key("Your own classes that the checkpoint may name.", [])
+
+
+def _device() -> Any:
+    return key("Where to run: auto, cpu, cuda or cuda:N.", "auto")
+
+
+def _video() -> Any:
+    return key("The film of a scene's pictures; null for none.", None, choices=("gif", "mp4"))
+
+
+@dataclass(kw_only=True)
+class Thresholds:
+    """None keeps the value that the checkpoint has."""
+
+    score_threshold: float | None = key("What a box's score must exceed.", None, limits=(0, 1))
+    nms_threshold: float | None = key("The IoU above which NMS drops the weaker box.", None, limits=(0, 1))
+
+
+@dataclass(kw_only=True)
+class StoredModel:
+    head: Thresholds
+
+
+@dataclass(kw_only=True)
+class FromCheckpoint:
+    checkpoint: str = key("A file written by flashbev train or convert.")
+    trusted_targets: list[str] = _trusted_targets()
+    model: StoredModel
+
+
+@dataclass(kw_only=True)
+class Train(RunSettings):
+    resume: str | None = key("A checkpoint whose run to continue, with its settings.", None)
+    init_from: str | None = key("A checkpoint whose weights to start from.", None)
+    trusted_targets: list[str] = _trusted_targets()
+
+    def __post_init__(self) -> None:
+        require(not (self.resume and self.init_from), "give resume= or init_from=, not both")
+
+    def stored(self) -> RunSettings:
+        """Without the keys that say where the run starts from."""
+        return RunSettings(**{each.name: getattr(self, each.name) for each in fields(RunSettings)})
+
+
+@dataclass(kw_only=True)
+class Eval(FromCheckpoint):
+    tuned: bool = key("Whether to run the tuned mode too (compiled bfloat16), and compare the scores.")
+    tf32: bool = key("Whether to allow TF32. Without it, both op sets give the same boxes.")
+    data: StoredBatches
+    ops: Ops
+    trainer: EvalTrainer
+
+
+@dataclass(kw_only=True)
+class Score:
+    results: str = key("A submission file in the official format.")
+    data: LabelSource
+
+
+@dataclass(kw_only=True)
+class Predict(FromCheckpoint):
+    frame: str | None = key("A YAML or JSON file of cameras, in place of a dataset.")
+    data: StoredSamples
+    ops: Ops
+    device: str = _device()
+    tuned: bool = key("Whether a frame runs as one compiled CUDA graph in bfloat16.")
+    pictures: bool = key("Whether to draw each frame.")
+    draw_above: float = key("The least score of a box in the pictures. detections.json has all boxes.")
+    video: str | None = _video()
+
+    def __post_init__(self) -> None:
+        require(not (self.frame and self.data.given()), "give frame= or data.*, not both")
+
+
+@dataclass(kw_only=True)
+class Show:
+    data: SampleChoice
+    video: str | None = _video()
+
+
+@dataclass(kw_only=True)
+class Ablate(FromCheckpoint):
+    device: str = _device()
+    samples: int | None = key("How many samples of the split to score; by default all.", limits=(1,))
+    repeats: int = key("Timed calls of each variant.", limits=(2,))
+    data: StoredBatches
+
+
+@dataclass(kw_only=True)
+class Export(FromCheckpoint):
+    format: str = key("An AOTInductor package (aoti) or standard operators (onnx).", choices=("aoti", "onnx"))
+    device: str = key("The device that an AOTInductor package is for: auto, cpu or cuda.")
+    cameras: int = key("Cameras in a frame.", limits=(1, 64))
+    batch_size: int = key("Frames in a call.", limits=(1, 64))
+
+
+@dataclass(kw_only=True)
+class Convert:
+    source: str = key("A checkpoint as its authors published it.")
+    model: str = key("Whose it is: simplebev or voxelnext.", choices=("simplebev", "voxelnext"))
+
+
+@dataclass(kw_only=True)
+class CheckedData(Source):
+    split: Any = key("A split's name or a list of scenes; by default every scene.", None)
+
+
+@dataclass(kw_only=True)
+class Check:
+    data: CheckedData
+    workers: int = key("Threads that decode files; 0 takes every core.", limits=(0,))
+
+
+@dataclass
+class Generate:
+    seed: int = key("Seeds the world. A scene depends only on this and its name.", limits=(0, 2**32 - 1))
+    train_scenes: int = key("Scenes of the training split.", limits=(1, 700))
+    val_scenes: int = key("Scenes of the validation split.", limits=(1, 150))
+    frames: int = key("Keyframes in a scene, half a second apart.", limits=(1, 40))
+    image_width: int = key("The width of the images, which are 16:9.", limits=(64, 1600))
+    workers: int = key("Processes that draw scenes; 0 takes every core.", limits=(0, 256))
+    sweeps: int = key("LiDAR scans between two keyframes. nuScenes has nine.", 0, limits=(0, 9))
+
+
+@dataclass(kw_only=True)
+class Bench:
+    device: str = key("Where to run.", choices=("auto", "cpu", "cuda"))
+    experiments: list[str] | None = key(
+        "What to measure; by default paper on a CPU, and on a GPU all but the last three.",
+        choices=(*USUAL_EXPERIMENTS, "training", "package", "scale"),
+    )
+    repeats: int | None = key("Timed calls of each case; by default 50 on a GPU and 5 on a CPU.", limits=(2,))
+    root: str | None = key("A dataset for the training experiment to read; by default generated images.")
+
+
+VERBS: dict[str, tuple[type, str]] = {
+    "train": (Train, "train a model"),
+    "eval": (Eval, "evaluate a checkpoint, and write its submission file"),
+    "score": (Score, "score any detector's submission file"),
+    "predict": (Predict, "predict on a sample, a scene or your own rig, with pictures"),
+    "show": (Show, "draw a dataset's labels"),
+    "ablate": (Ablate, "compare a checkpoint's fused and tensorized ops"),
+    "export": (Export, "write a camera model for AOTInductor or ONNX Runtime"),
+    "convert": (Convert, "import a published SimpleBEV or VoxelNeXt checkpoint"),
+    "check": (Check, "list a dataset's missing and undecodable files"),
+    "generate": (Generate, "write a synthetic dataset in nuScenes format"),
+    "bench": (Bench, "check and time the fused ops"),
+}

@@ -1,0 +1,83 @@
+"""Many scenes as one nuScenes root."""
+
+import json
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+from joblib import Parallel, delayed
+from nuscenes.utils import splits
+from PIL import Image
+from tqdm import tqdm
+
+from flashbev_det.classes import ATTRIBUTES
+from flashbev_det.data.index import CAMERAS, LIDAR
+from flashbev_det.errors import require
+from flashbev_det.settings.verbs import Generate
+from flashbev_det.synthetic.recording import VISIBILITY_LEVELS, Tables, record_scene, token
+from flashbev_det.synthetic.shapes import KINDS
+
+VERSION = "v1.0-trainval"
+
+
+def generate_world(root: Path, settings: Generate) -> None:
+    """Scenes take the official splits' names, so that any nuScenes tool finds its train and val."""
+    for name in (VERSION, "samples", "sweeps", "maps"):
+        require(not (root / name).exists(), f"{root / name} exists already: choose another output_dir")
+    for channel in (LIDAR, *CAMERAS):
+        (root / "samples" / channel).mkdir(parents=True)
+    (root / "sweeps" / LIDAR).mkdir(parents=True)
+
+    names = splits.train[: settings.train_scenes] + splits.val[: settings.val_scenes]
+    record = partial(
+        record_scene,
+        root=root,
+        seed=settings.seed,
+        frames=settings.frames,
+        sweeps=settings.sweeps,
+        image_width=settings.image_width,
+    )
+    scenes = Parallel(settings.workers or -1, return_as="generator")(delayed(record)(name) for name in names)
+    tables: Tables = {}
+    for scene in tqdm(scenes, "Generating", len(names), unit="scene", disable=None):
+        for name, records in scene.items():
+            tables.setdefault(name, []).extend(records)
+
+    tables |= shared_tables(root, [log["token"] for log in tables["log"]])
+    (root / VERSION).mkdir()
+    for name, records in tables.items():
+        (root / VERSION / f"{name}.json").write_text(json.dumps(records))
+
+
+def shared_tables(root: Path, logs: list[str]) -> Tables:
+    """Those that belong to no scene. The devkit insists on a map for all `logs`: a blank one."""
+    (root / "maps").mkdir()
+    Image.new("L", (8, 8)).save(root / "maps/blank.png")
+
+    def named(table: str, names: list[str]) -> list[dict[str, str]]:
+        return [{"token": token(table, name), "name": name, "description": ""} for name in names if name]
+
+    return {
+        "map": [
+            {
+                "token": token("map"),
+                "category": "semantic_prior",
+                "filename": "maps/blank.png",
+                "log_tokens": logs,
+            }
+        ],
+        "attribute": named("attribute", list(ATTRIBUTES)),
+        "category": named("category", [kind.category for kind in KINDS.values()]),
+        "sensor": [
+            {
+                "token": token("sensor", name),
+                "channel": name,
+                "modality": "lidar" if name == LIDAR else "camera",
+            }
+            for name in (LIDAR, *CAMERAS)
+        ],
+        "visibility": [
+            {"token": str(level), "level": f"v{low}-{high}", "description": f"{low} to {high}% visible"}
+            for level, (low, high) in enumerate(pairwise(VISIBILITY_LEVELS), start=1)
+        ],
+    }
