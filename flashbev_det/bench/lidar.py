@@ -37,11 +37,8 @@ class LidarResult:
 def run_lidar(run: RunSettings, device: torch.device, repeats: int) -> LidarResult:
     """The model is untrained, with a head that finds a crowd."""
     model = build_model(run.model).to(device)
-    points, branch, head = (
-        _synthetic_cloud(run.data, model).to(device),
-        model.branches["lidar"],
-        model.box_head,
-    )
+    points = _synthetic_cloud(run.data, model).to(device)
+    branch, head = model.branches["lidar"], model.box_head
     fit_norms(model, frame := Frame(lidar=points))
     voxels, (rows, sites) = branch.voxels(points), model.features(frame, Ops())
     features, cells, counts = by_sample(head.mix(rows, sites, Ops()), sites)

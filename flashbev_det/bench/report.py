@@ -75,14 +75,14 @@ def _plot(benchmark: Benchmark) -> Figure:
     figure = Figure(figsize=(10, 1.5 + 0.33 * len(results)), layout="constrained")
     figure.suptitle(f"View transform on {benchmark.system['device']}")
     time, memory = figure.subplots(1, 2, sharey=True)
-    places = np.arange(len(results))
+    ticks = np.arange(len(results))
     for axes, field, label in ((time, "time_us", "time, µs"), (memory, "peak_mib", "peak memory, MiB")):
         for shift, form, colour in ((-0.2, "fused", "tab:blue"), (0.2, "tensorized", "silver")):
             values = [getattr(getattr(result, form), field, np.nan) for result in results]
-            axes.barh(places + shift, values, 0.4, color=colour, label=form, log=True)
+            axes.barh(ticks + shift, values, 0.4, color=colour, label=form, log=True)
         axes.set_xlabel(label)
         axes.set_xlim(left=1)
-    time.set_yticks(places, [result.case.name for result in results])
+    time.set_yticks(ticks, [result.case.name for result in results])
     time.set_ylim(len(results) - 0.4, -0.6)
     figure.legend(*time.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     return figure

@@ -21,12 +21,9 @@ def describe_keys(verb: str, config: DictConfig) -> str:
     described = {"output_dir": "The folder for everything that the command writes."}
     described |= {f"model.{name}": description for name, description in SHARED.items()}
     for path, node in parts_of(written.get("model")):
-        own = dict.fromkeys(node, f"An argument of {node['_target_']}.") | (
-            arguments_of(node["_target_"]) or {}
-        )
-        described |= {
-            f"{path}.{name}": text for name, text in own.items() if name not in SHARED or path != "model"
-        }
+        own = dict.fromkeys(node, f"An argument of {node['_target_']}.")
+        own |= arguments_of(node["_target_"]) or {}
+        described = {f"{path}.{name}": text for name, text in own.items()} | described
         described[f"{path}._target_"] = "The class of this part."
     for name, field in keys_of(VERBS[verb][0]):
         choices = field.metadata["choices"]
@@ -46,9 +43,8 @@ def explain_override(verb: str, error: Exception) -> str | None:
     real += ["output_dir", *_GROUPS.get(verb, [])]
     if not match or (name := match[1]) in real:
         return None
-    if name.startswith("model.") and isinstance(
-        node := getattr(error.__cause__, "parent_node", None), DictConfig
-    ):
+    node = getattr(error.__cause__, "parent_node", None)
+    if name.startswith("model.") and isinstance(node, DictConfig):
         config = cast(Config, OmegaConf.to_container(node._get_root()))
         real += [key for key, _ in flatten(config.get("model"), "model.") if not key.endswith("._target_")]
         return f"{UnknownKey(name, real)}. A new part, or a part's optional argument, needs +{name}="

@@ -23,19 +23,8 @@ from flashbev_det.settings.schema import Config, UnknownKey, parse, real_keys
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.settings.verbs import VERBS, Train
 
-_TEXT_KEYS = (
-    "output_dir",
-    "data.root",
-    "checkpoint",
-    "results",
-    "resume",
-    "init_from",
-    "source",
-    "root",
-    "frame",
-    "data.sample",
-    "data.scene",
-)
+_PATH_KEYS = ("output_dir", "data.root", "checkpoint", "results", "resume", "init_from", "source", "root")
+_TEXT_KEYS = (*_PATH_KEYS, "frame", "data.sample", "data.scene")
 
 
 def run(verb: str) -> None:
@@ -54,11 +43,9 @@ def run(verb: str) -> None:
     # Hydra knows the verb too, but not yet when it names a sweep's folder.
     OmegaConf.register_new_resolver("verb", lambda: verb, replace=True)
     sweep = {"-m", "--multirun"} & set(sys.argv)
-    sys.argv[1:] = [_quote_text(argument, bool(sweep)) for argument in sys.argv[1:]]
+    quoted = [_quote_text(argument, bool(sweep)) for argument in sys.argv[1:]]
     # `+trainer.NAME=` must go on working when NAME joins the listed ones.
-    sys.argv[1:] = [
-        f"+{argument}" if argument.startswith("+trainer.") else argument for argument in sys.argv[1:]
-    ]
+    sys.argv[1:] = [f"+{argument}" if argument.startswith("+trainer.") else argument for argument in quoted]
     if is_helper:  # It writes nothing, and by its own clock would make a folder of another name.
         sys.argv += ["hydra/job_logging=disabled", "hydra.run.dir=."]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves its own exceptions to us.

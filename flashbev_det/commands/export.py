@@ -26,12 +26,8 @@ _FRAMES = {  # The grid's frame is also that of the projections and of the boxes
 
 def main(settings: Export, output_dir: Path) -> None:
     device = "cpu" if settings.format == "onnx" else settings.device  # An ONNX file belongs to no device.
-    predictor = Predictor(
-        settings.checkpoint,
-        device=device,
-        trusted_targets=settings.trusted_targets,
-        **vars(settings.model.head),
-    )
+    options = {"trusted_targets": settings.trusted_targets, **vars(settings.model.head)}
+    predictor = Predictor(settings.checkpoint, device=device, **options)
     model, data, path = predictor.model, predictor.settings, output_dir / FILES[settings.format]
     require("lidar" not in model.sensors, "only a camera model can be exported: a scan has no fixed size")
     allow_tf32(False)
@@ -64,19 +60,10 @@ def _inputs(predictor: Predictor, settings: Export, seed: int) -> list[torch.Ten
     """A batch of generated frames, each with its own scene and calibration."""
     rng, frames = np.random.default_rng(seed), []
     for _ in range(settings.batch_size):
-        scene, rig = (
-            random_scene(0, rng),
-            [c for _ in range(0, settings.cameras, 6) for c in random_rig(640, rng)[1:]],
-        )
-        cameras = [
-            Camera(
-                c.channel,
-                photograph(scene, c, 0)[0],
-                c.intrinsics,
-                c.ego_from_sensor[:3, 3],
-                quaternions(c.ego_from_sensor[:3, :3]),
-            )
-            for c in rig[: settings.cameras]
-        ]
+        scene, cameras = random_scene(0, rng), []
+        rig = [sensor for _ in range(0, settings.cameras, 6) for sensor in random_rig(640, rng)[1:]]
+        for sensor in rig[: settings.cameras]:
+            pose = sensor.ego_from_sensor[:3, 3], quaternions(sensor.ego_from_sensor[:3, :3])
+            cameras.append(Camera(sensor.channel, photograph(scene, sensor, 0)[0], sensor.intrinsics, *pose))
         frames.append((predictor.prepare(cameras, None)[0].cameras or ())[:2])
     return [torch.stack(field).contiguous().to(predictor.device) for field in zip(*frames, strict=True)]

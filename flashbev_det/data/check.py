@@ -35,10 +35,10 @@ class Finding:
 
 def check_files(index: Index, scenes: list[str], workers: int) -> list[Finding]:
     """Decodes the keyframes' images and all scans of `scenes`. Nothing else is ever read."""
-    listed = [entry for scene in scenes for entry in _files(index, scene)]
-    exists = files_exist(index.root, np.concatenate([files for _, _, files, _ in listed]))
+    entries = [entry for scene in scenes for entry in _files(index, scene)]
+    exists = files_exist(index.root, np.concatenate([files for _, _, files, _ in entries]))
     findings, jobs, start = [], [], 0
-    for sensor, scene, files, sizes in listed:
+    for sensor, scene, files, sizes in entries:
         there, start = exists[start : start + len(files)], start + len(files)
         missing = [file.decode() or "a record in sample_data.json" for file in files[~there]]
         findings.append(Finding(sensor, scene, len(files), missing))
@@ -57,8 +57,8 @@ def check_files(index: Index, scenes: list[str], workers: int) -> list[Finding]:
 def _files(index: Index, scene: str) -> Iterator[tuple[str, str, np.ndarray, np.ndarray | None]]:
     """Each sensor, the scene, its files, and for images their sizes."""
     frames = index.keyframes[index.keyframes.scene == scene]
-    for place, camera in enumerate(index.cameras):
-        yield camera, scene, frames.image_file[:, place], frames.image_size[:, place]
+    for column, camera in enumerate(index.cameras):
+        yield camera, scene, frames.image_file[:, column], frames.image_size[:, column]
     if len(index.scans):
         reached = frames.scan
         while len(earlier := np.setdiff1d(index.scans.previous[reached], reached)):
@@ -70,12 +70,12 @@ def _files(index: Index, scene: str) -> Iterator[tuple[str, str, np.ndarray, np.
 
 def _decode(root: Path, files: np.ndarray, sizes: np.ndarray | None) -> list[str]:
     faults = []
-    for place, file in enumerate(files):
+    for number, file in enumerate(files):
         try:
             if sizes is None:
                 read_scan(root / file.decode())
             else:
-                with open_image(root / file.decode(), tuple(sizes[place].tolist())) as image:
+                with open_image(root / file.decode(), tuple(sizes[number].tolist())) as image:
                     image.draft("L", (1, 1))  # Still reads every byte.
                     image.load()
         except UserError as error:

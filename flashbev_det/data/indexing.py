@@ -39,27 +39,27 @@ def _read_sensors(
     is_key = np.array(captures.values("is_key_frame"), dtype=bool)
     cameras, lidar = _choose_channels(sensors.take(np.unique(sensor[is_key])))
     channels = [*cameras, lidar]
-    place = np.array([channels.index(s.channel) if s.channel in channels else -1 for s in sensors], int)[
+    column = np.array([channels.index(s.channel) if s.channel in channels else -1 for s in sensors], int)[
         sensor
     ]
 
     # Nine in ten records are of radars, or are images between keyframes.
-    used = np.flatnonzero((is_key & (place >= 0)) | (place == len(cameras)))
-    captures, rigs, is_key, place = captures.take(used), rigs.take(rig[used]), is_key[used], place[used]
+    used = np.flatnonzero((is_key & (column >= 0)) | (column == len(cameras)))
+    captures, rigs, is_key, column = captures.take(used), rigs.take(rig[used]), is_key[used], column[used]
     poses = read_table(folder, "ego_pose", tables.Pose)
     poses = poses.take(captures.rows_in(poses, captures.values("ego_pose_token")))
     global_from_ego, ego_from_sensor = poses.poses(), rigs.poses()
     global_from_sensor = global_from_ego @ ego_from_sensor
 
     keys, slots = captures.take(np.flatnonzero(is_key)), np.full((len(samples), len(channels)), -1)
-    slots[keys.rows_in(samples, keys.values("sample_token")), place[is_key]] = np.flatnonzero(is_key)
+    slots[keys.rows_in(samples, keys.values("sample_token")), column[is_key]] = np.flatnonzero(is_key)
     anchors = slots[:, -1 if lidar else 0]
     if (anchors < 0).any():
         token, channel = samples[int(anchors.argmin())].token, lidar or channels[0] or "sensor"
         raise UserError(f"sample {token} has no {channel} record in {captures.path}")
 
     present = slots[:, :-1] >= 0
-    rows, scan_rows = slots[:, :-1][present], np.flatnonzero(place == len(cameras))
+    rows, scan_rows = slots[:, :-1][present], np.flatnonzero(column == len(cameras))
     shots, lenses, sweeps = captures.take(rows), rigs.take(rows), captures.take(scan_rows)
     has_matrix = np.array([len(lens.camera_intrinsic or ()) == 3 for lens in lenses], dtype=bool)
     lenses.require(has_matrix, "a camera needs a camera_intrinsic of 3 x 3")

@@ -31,11 +31,11 @@ def read_cloud(root: Path, scans: Scans) -> np.ndarray:
     """
     first_from_lidar = np.linalg.inv(scans.global_from_lidar[0]) @ scans.global_from_lidar
     clouds = []
-    for place, file in enumerate(scans.file):
+    for sweep, file in enumerate(scans.file):
         points = read_scan(root / file.decode())
-        if place:
+        if sweep:
             points = points.compress(np.abs(points[:, :2]).max(1) >= _OWN_CAR, axis=0)
-            points[:, :3] = points[:, :3] @ first_from_lidar[place, :3, :3].T + first_from_lidar[place, :3, 3]
-        points[:, 4] = 1e-6 * (scans.timestamp[0] - scans.timestamp[place])
+            points[:, :3] = points[:, :3] @ first_from_lidar[sweep, :3, :3].T + first_from_lidar[sweep, :3, 3]
+        points[:, 4] = 1e-6 * (scans.timestamp[0] - scans.timestamp[sweep])
         clouds.append(points)
     return np.concatenate(clouds)

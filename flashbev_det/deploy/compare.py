@@ -47,10 +47,7 @@ def compare(a: Prediction, b: Prediction) -> Difference:
         gaps[..., 6] = gaps[..., 6].minimum(2 * torch.pi - gaps[..., 6]).abs()  # Yaws of pi and -pi are one.
         matches = gaps[..., [0, 1, -1]].amax(-1) < _SAME_BOX
         unmatched = int((~matches.any(0)).sum() + (~matches.any(1)).sum())
-        largest = (
-            gaps.amax(-1).where(matches, torch.inf).amin(1)[matches.any(1)].max().item()
-            if matches.any()
-            else 0.0
-        )
+        apart = gaps.amax(-1).where(matches, torch.inf)[matches.any(1)]
+        largest = apart.amin(1).max().item() if len(apart) else 0.0
         total |= Difference(largest, len(first) + len(second), unmatched)
     return total

@@ -16,12 +16,9 @@ _COUNTS = ("samples", "boxes", "eval_time", "synthetic")  # Numbers that describ
 
 def headlines(scores: Report) -> dict[str, str]:
     """The keys of the main scores that a model has, with their names for people."""
-    masks = {
-        key: f"{key.removesuffix('_iou')} IoU" for key in scores if f"{key}_all" in scores and "_iou" in key
-    }
-    return {
-        key: name for key, name in {"mean_ap": "mAP", "nd_score": "NDS", **masks}.items() if key in scores
-    }
+    masks = [key for key in scores if key.endswith("_iou") and f"{key}_all" in scores]
+    names = {"mean_ap": "mAP", "nd_score": "NDS"} | {key: f"{key.removesuffix('_iou')} IoU" for key in masks}
+    return {key: name for key, name in names.items() if key in scores}
 
 
 def numbers(scores: Report) -> dict[str, float]:
@@ -73,6 +70,5 @@ def _class_table(report: Report) -> str:
     total = sum(report["label_counts"].values())
     rows.append(["all", total, report["mean_ap"], *(report["tp_errors"][error] for error in ERRORS)])
     rows = [[None if value != value else value for value in row] for row in rows]
-    return tabulate(
-        rows, ["class", "boxes", "AP", "ATE", "ASE", "AOE", "AVE", "AAE"], floatfmt=".3f", missingval="-"
-    )
+    headers = ["class", "boxes", "AP", "ATE", "ASE", "AOE", "AVE", "AAE"]
+    return tabulate(rows, headers, floatfmt=".3f", missingval="-")

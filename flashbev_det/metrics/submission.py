@@ -85,8 +85,8 @@ def write_submission(
     starts, results = np.searchsorted(boxes.sample, np.arange(len(tokens) + 1)), {}
     for sample in submission.samples.tolist():
         own = [column[starts[sample] : starts[sample + 1]].tolist() for column in columns.values()]
-        listed = [dict(zip(columns, row, strict=True)) for row in zip(*own, strict=True)]
-        results[str(tokens[sample])] = msgspec.Raw(msgspec.json.encode(listed))
+        entries = [dict(zip(columns, row, strict=True)) for row in zip(*own, strict=True)]
+        results[str(tokens[sample])] = msgspec.Raw(msgspec.json.encode(entries))
     path.write_bytes(msgspec.json.encode({"meta": submission.meta, "results": results}))
 
 

@@ -42,10 +42,8 @@ class BoxTask(Task):
         """The boxes (M, 9) and their classes (M,). The head builds its heat maps on the device."""
         used = (labels.classes >= 0) & (labels.points != 0)
         if self.lidar_labels:
-            (low, high, _), centre = (
-                np.transpose([self.grid.x, self.grid.y, self.grid.z]),
-                labels.cuboids.centre,
-            )
+            low, high, _ = np.transpose([self.grid.x, self.grid.y, self.grid.z])
+            centre = labels.cuboids.centre
             used &= (labels.lidar_points != 0) & ((centre >= low) & (centre <= high)).all(1)
         return {"boxes": labels.cuboids[used].flat(), "classes": labels.classes[used]}
 
@@ -90,9 +88,8 @@ class BoxTask(Task):
     ) -> Any:
         split, used = dataset.split, measured["classes"] >= 0
         flat, score, label = [measured[name][used] for name in Detections._fields]
-        boxes = to_world(
-            samples[used.nonzero()[0]], flat, score, label, dataset.global_from_grid, split.classes
-        )
+        sample = samples[used.nonzero()[0]]
+        boxes = to_world(sample, flat, score, label, dataset.global_from_grid, split.classes)
         submission = Submission(samples, boxes, submission_meta(dataset.needs.sensors))
         if folder:
             write_submission(folder / "results_nusc.json", submission, split.keyframes.token, split.classes)

@@ -44,10 +44,8 @@ class MaskTask(Task):
     def targets(self, labels: Labels) -> dict[str, np.ndarray]:
         """The masks (K, X, Y), and for each the cells that are `valid`: not under a hidden object."""
         by_class = [labels.of_class(name) for name in self.classes]
-        masks, valid = zip(
-            *[object_masks(own.cuboids, own.is_hidden, self.grid) for own in by_class], strict=True
-        )
-        return {"masks": np.stack(masks), "valid": np.stack(valid)}
+        masks, valid = np.stack([object_masks(own.cuboids, own.is_hidden, self.grid) for own in by_class], 1)
+        return {"masks": masks, "valid": valid}
 
     def forward(self, bev: Tensor, ops: Ops) -> Prediction:
         return Prediction(masks=dict(zip(self.classes, self.head(bev).unbind(1), strict=True)))
@@ -89,9 +87,7 @@ class SimpleBEVTask(MaskTask):
         self.centre, self.offset = map_head(channels, 1), map_head(channels, 2)
         # The published model has this head, and no loss for it. It is kept so that an import is whole.
         self.embedding = map_head(channels, channels).requires_grad_(False)
-        self.learned = nn.ParameterDict(
-            {"log_variances": torch.zeros(3)}
-        )  # One for each of the three losses.
+        self.learned = nn.ParameterDict({"log_variances": torch.zeros(3)})  # One for each loss.
 
     def targets(self, labels: Labels) -> dict[str, np.ndarray]:
         centre, offset = instance_maps(labels.of_class("vehicle").cuboids, self.grid)

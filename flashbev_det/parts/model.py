@@ -46,9 +46,7 @@ class BEVModel(nn.Module):
         self.tasks = _parts("tasks", tasks, Task, grid)
         read = {sensor for branch in self.branches.values() for sensor in branch.sensors}
         if not (read and read <= set(READERS)):
-            raise ValueError(
-                f"the branches' sensors must be some of {', '.join(READERS)}, not {sorted(read)}"
-            )
+            raise ValueError(f"the branches' sensors must be some of {list(READERS)}, not {sorted(read)}")
         if not self.tasks or (len(self.branches) > 1 and not self.stages):
             raise ValueError("there must be a task, and for several branches a stage that joins them")
         self.sensors = tuple(sensor for sensor in READERS if sensor in read)
@@ -79,9 +77,8 @@ class BEVModel(nn.Module):
     def heat_map(self, frame: Frame, ops: Ops) -> Tensor | None:
         """That of the first task which has one."""
         bev = self.features(frame, ops)
-        return next(
-            (heat for task in self.tasks.values() if (heat := task.heat_map(bev, ops)) is not None), None
-        )
+        maps = (task.heat_map(bev, ops) for task in self.tasks.values())
+        return next((heat for heat in maps if heat is not None), None)
 
     @property
     def box_head(self) -> Any:

@@ -10,21 +10,14 @@ from flashbev_det.settings.schema import key
 
 
 @dataclass(kw_only=True)
-class Location:
+class LabelSource:
     root: str | None = key("The dataset's folder, which holds samples/ and v1.0-*/.", None)
     version: str | None = key("The folder of tables; by default the first official one that is there.", None)
     split: Any = key("A split's name or a list of scenes; by default the version's validation split.", None)
-
-    def __post_init__(self) -> None:
-        self.split = _split("split", self.split)
-
-
-@dataclass(kw_only=True)
-class LabelSource(Location):
     classes: Any = key("The box classes, where an inner list is a group; by default nuScenes' ten.", None)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        self.split = _split("split", self.split)
         parse_classes(self.classes)
 
 
@@ -73,9 +66,7 @@ class DataSettings(Source):
         "camera",
         choices=("camera", "simplebev", "lidar"),
     )
-    image_size: list[int] | None = key(
-        "The encoder's input: [height, width], in 16s.", None, limits=(32, 4096)
-    )
+    image_size: list[int] | None = key("The encoder's [height, width], in 16s.", None, limits=(32, 4096))
     resize: str | None = key("Shrink and crop, or stretch as SimpleBEV.", None, choices=("crop", "nearest"))
     crop_top: float | None = key("The share of the spare rows that is cut off the top.", None, limits=(0, 1))
     static_calibration: bool | None = key("Whether to ignore the car's motion between sensors' times.", None)
@@ -102,26 +93,19 @@ class DataSettings(Source):
                 not used or getattr(self, name) is not None,
                 f"the model reads {' and '.join(sensors)}, so it needs data.{name}: an experiment= sets both",
             )
-        needs = [
-            (cameras, "a camera branch", self, "image_size static_calibration"),
-            (cameras, "a camera branch", ranges, "image_zoom image_shift"),
-            (crops, "a camera branch and data.resize=crop", self, "crop_top"),
-            (crops, "a camera branch and data.resize=crop", ranges, "image_rotation"),
-            (
-                crops or (cameras and ranges.undo_flips),
-                "data.resize=crop or undo_flips",
-                ranges,
-                "image_flip",
-            ),
-            (lidar, "a LiDAR branch", self, "sweeps"),
-            (lidar, "a LiDAR branch", ranges, "paste"),
-            (frame == "camera", "model.frame=camera", ranges, "any_reference"),
-        ]
-        for met, need, group, names in needs:
+        flips = crops or (cameras and ranges.undo_flips)
+        needs = {
+            "a camera branch": (cameras, "image_size static_calibration image_zoom image_shift"),
+            "a camera branch and data.resize=crop": (crops, "crop_top image_rotation"),
+            "data.resize=crop or undo_flips": (flips, "image_flip"),
+            "a LiDAR branch": (lidar, "sweeps paste"),
+            "model.frame=camera": (frame == "camera", "any_reference"),
+        }
+        for need, (met, names) in needs.items():
             for name in names.split():
-                path = f"data.{name}" if group is self else f"data.augmentation.{name}"
+                path, group = ("data", self) if hasattr(self, name) else ("data.augmentation", ranges)
                 is_set = getattr(group, name) is not None if name == "crop_top" else getattr(group, name)
-                require(met or not is_set, f"{path} has no effect without {need}")
+                require(met or not is_set, f"{path}.{name} has no effect without {need}")
 
 
 def _as_in_training(name: str) -> Any:
@@ -169,9 +153,7 @@ def _fill(settings: object, **preset: object) -> None:
 
 def _split(name: str, value: object) -> str | list[str] | None:
     """Hydra makes a number of a name such as 2024, so each is turned back into text."""
-    require(
-        not isinstance(value, dict) and value != [], f"data.{name} must be a split's name, or list scenes"
-    )
+    require(not isinstance(value, dict) and value != [], f"data.{name} must name a split, or list scenes")
     if isinstance(value, list):
         return list(map(str, value))
     return None if value is None else str(value)

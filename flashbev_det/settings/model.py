@@ -51,11 +51,8 @@ def check_model(written: Config, variables: Collection[str], typed: Collection[s
     for path, node in parts_of(written):
         if (arguments := arguments_of(node["_target_"])) is not None:
             known = [*arguments, *_HYDRA_KEYS]
-            real = [
-                f"{path}.{name}"
-                for name in {**arguments, **node}
-                if name in known or f"{path}.{name}" in variables
-            ]
+            paths = {name: f"{path}.{name}" for name in {**arguments, **node}}
+            real = [each for name, each in paths.items() if name in known or each in variables]
             if node is written:
                 on_command_line = {name.split(".")[1] for name in typed if name.startswith("model.")}
                 known += [*(SHARED.keys() - on_command_line), "frame", "grid", "branches", "stages", "tasks"]
@@ -80,12 +77,8 @@ def _documented() -> dict[str, dict[str, str]]:
             found |= re.findall(r"^    (\w+): (.*)", section, re.MULTILINE)
         return found
 
-    def arguments(node: ast.ClassDef) -> list[str]:
-        methods = [
-            each for each in node.body if isinstance(each, ast.FunctionDef) and each.name == "__init__"
-        ]
-        return [argument.arg for method in methods for argument in method.args.args[1:]]
+    def arguments(node: ast.ClassDef) -> dict[str, str]:
+        own = [m.args for m in node.body if isinstance(m, ast.FunctionDef) and m.name == "__init__"]
+        return {each.arg: entries(node.name).get(each.arg, "") for init in own for each in init.args[1:]}
 
-    return {
-        name: {key: entries(name).get(key, "") for key in arguments(node)} for name, node in classes.items()
-    }
+    return {name: arguments(node) for name, node in classes.items()}

@@ -3,7 +3,6 @@
 import difflib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import MISSING, Field, asdict, field, fields, is_dataclass
-from itertools import chain
 from typing import Any, TypeVar
 
 from omegaconf import OmegaConf
@@ -59,11 +58,11 @@ def keys_of(schema: Any, prefix: str = "") -> Iterator[tuple[str, Field]]:
 
 def real_keys(schema: Any, prefix: str = "") -> list[str]:
     """Every key that `parse` accepts."""
-    groups = [
-        real_keys(each.type, f"{prefix}{each.name}.") for each in fields(schema) if is_dataclass(each.type)
-    ]
-    own = [each.name for each in fields(schema) if each.metadata] + getattr(schema, "OTHERS", "").split()
-    return [*(prefix + name for name in own), *chain(*groups)]
+    keys = [prefix + each.name for each in fields(schema) if each.metadata]
+    keys += [prefix + name for name in getattr(schema, "OTHERS", "").split()]
+    for each in fields(schema):
+        keys += real_keys(each.type, f"{prefix}{each.name}.") if is_dataclass(each.type) else []
+    return keys
 
 
 def as_config(settings: Any) -> Config:
@@ -87,11 +86,7 @@ def flatten(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def refuse_unknown(
-    values: Mapping[str, Any],
-    known: Collection[str],
-    prefix: str,
-    variables: Collection[str],
-    real: list[str],
+    values: Config, known: Collection[str], prefix: str, variables: Collection[str], real: list[str]
 ) -> None:
     """Raises `UnknownKey` for a key that is not `known`, unless another value interpolates it."""
     for name, value in values.items():

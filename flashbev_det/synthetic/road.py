@@ -20,7 +20,7 @@ class Road:
     texture: np.ndarray  # (left, along, 3) uint8
 
     def to_global(self, along: np.ndarray, left: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The places' (..., 2) positions, and the road's heading there."""
+        """The positions (..., 2) in the world, and the road's heading at each."""
         heading = self.heading + along / self.radius
         outwards = np.stack([np.sin(heading), -np.cos(heading)], axis=-1)
         return self.pivot + (self.radius - left)[..., None] * outwards, heading

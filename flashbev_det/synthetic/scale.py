@@ -36,8 +36,8 @@ def write_scale_dataset(root: Path, share: float) -> None:
         files: dict[str, Any] = {}
         for split, samples in _SAMPLES.items():
             names = getattr(splits, split)
-            for place, name in enumerate(names[: max(1, round(share * len(names)))]):
-                tables = _scene(name, (samples + place) // len(names), rng)
+            for number, name in enumerate(names[: max(1, round(share * len(names)))]):
+                tables = _scene(name, (samples + number) // len(names), rng)
                 _link_images(root, tables["sample_data"])
                 logs.append(token(name, "log"))
                 if split == "val":
@@ -62,7 +62,7 @@ def write_scale_dataset(root: Path, share: float) -> None:
 
 
 def _chain(key: object, records: list[Record]) -> list[Record]:
-    tokens = ["", *(token(key, place) for place in range(len(records))), ""]
+    tokens = ["", *(token(key, number) for number in range(len(records))), ""]
     links = zip(records, tokens, tokens[1:], tokens[2:], strict=False)
     return [{"token": own, **record, "prev": before, "next": after} for record, before, own, after in links]
 
@@ -105,10 +105,10 @@ def _scene(name: str, frames: int, rng: np.random.Generator) -> Tables:
             )
         tables["sample_data"] += _chain((name, channel), captures)
     count = len(tables["sample_data"])
-    places, turns = (origin + rng.normal(size=(count, 3)) * (1, 1, 0)).tolist(), _turns(count, rng)
+    spots, turns = (origin + rng.normal(size=(count, 3)) * (1, 1, 0)).tolist(), _turns(count, rng)
     tables["ego_pose"] = [
-        {"token": capture["token"], "timestamp": capture["timestamp"], "rotation": turn, "translation": place}
-        for capture, place, turn in zip(tables["sample_data"], places, turns, strict=True)
+        {"token": capture["token"], "timestamp": capture["timestamp"], "rotation": turn, "translation": spot}
+        for capture, spot, turn in zip(tables["sample_data"], spots, turns, strict=True)
     ]
 
     for track, kind in enumerate(_kinds(_TRACKS, rng)):
@@ -131,8 +131,8 @@ def _scene(name: str, frames: int, rng: np.random.Generator) -> Tables:
             "num_radar_pts": 0,
         }
         boxes = [
-            {"sample_token": sample["token"], "translation": place, **fixed}
-            for sample, place in zip(samples, path.round(3).tolist(), strict=True)
+            {"sample_token": sample["token"], "translation": spot, **fixed}
+            for sample, spot in zip(samples, path.round(3).tolist(), strict=True)
         ]
         tables["sample_annotation"] += _chain((name, track), boxes)
     return tables
@@ -148,19 +148,19 @@ def _detections(tables: Tables, rng: np.random.Generator) -> dict[str, msgspec.R
     origin, clutter, results = tables["ego_pose"][0]["translation"], _DETECTIONS - 2 * _TRACKS, {}
     for frame, sample in enumerate(tables["sample"]):
         near = [box["translation"] for box in tables["sample_annotation"][frame::frames]] * 2
-        places = np.vstack(
+        spots = np.vstack(
             [rng.normal(near, 0.6), origin + rng.uniform(-40, 40, (clutter, 3)) * (1, 1, 0.02)]
         )
         names = kinds + _kinds(clutter, rng)
         columns = {
             "sample_token": [sample["token"]] * _DETECTIONS,
-            "translation": places.tolist(),
+            "translation": spots.tolist(),
             "size": rng.uniform(0.5, 5, (_DETECTIONS, 3)).tolist(),
             "rotation": _turns(_DETECTIONS, rng),
             "velocity": rng.normal(size=(_DETECTIONS, 2)).tolist(),
             "detection_name": names,
             "detection_score": rng.uniform(0, [1] * len(near) + [0.4] * clutter).tolist(),
-            "attribute_name": [USUAL_ATTRIBUTES[name][place % 2] for place, name in enumerate(names)],
+            "attribute_name": [USUAL_ATTRIBUTES[name][n % 2] for n, name in enumerate(names)],
         }
         boxes = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         results[sample["token"]] = msgspec.Raw(msgspec.json.encode(boxes))

@@ -122,17 +122,15 @@ class BEVModule(LightningModule):
         if split.is_unlabelled:
             scores, notes = {"samples": scores["samples"]}, ["The split has no annotations to score against."]
         elif self.graph:
-            changes = [
-                f"{name} {scores[key] - self.scores[key]:+.4f}" for key, name in headlines(scores).items()
-            ]
+            plain = self.scores
+            changes = [f"{name} {scores[key] - plain[key]:+.4f}" for key, name in headlines(scores).items()]
             notes = [f"The tuned mode changes the plain scores by: {', '.join(changes)}."]
         self.scores = scores
         for name, value in numbers(scores).items():
             self.log(f"val/{name}", value, rank_zero_only=True)
         if self.trainer.is_global_zero:
-            report = build_report(
-                scores, split.name, split.synthetic, len(split.keyframes), [*split.notes, *notes]
-            )
+            notes = [*split.notes, *notes]
+            report = build_report(scores, split.name, split.synthetic, len(split.keyframes), notes)
             if split.is_unlabelled:  # Any scores in the folder were of the submission that is now replaced.
                 (self.output_dir / "metrics.json").unlink(missing_ok=True)
             else:

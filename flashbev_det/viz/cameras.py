@@ -33,8 +33,8 @@ def draw_cameras(scene: Scene, width: int) -> np.ndarray:
     size = width // max(columns, 2), width // max(columns, 2) * 9 // 16
     tiles = [_tile(scene, scene.views[n], size) for n in order]
     canvas = blank(width, -(-len(tiles) // columns) * size[1], BACKGROUND)
-    for place, tile in enumerate(tiles):
-        left, top = (width - columns * size[0]) // 2 + place % columns * size[0], place // columns * size[1]
+    for n, tile in enumerate(tiles):
+        left, top = (width - columns * size[0]) // 2 + n % columns * size[0], n // columns * size[1]
         canvas[top : top + size[1], left : left + size[0]] = tile
     return canvas
 

@@ -19,9 +19,9 @@ def write_curves(folder: Path, report: Mapping[str, Any]) -> None:
     # Margins in inches, since a layout engine would take seconds.
     width, height = figure.get_size_inches()
     figure.subplots_adjust(0.7 / width, 0.6 / height, 1 - 0.15 / width, 1 - 0.75 / height, 0.12, 0.3)
-    for place, (name, by_distance) in enumerate(curves.items()):
+    for n, (name, by_distance) in enumerate(curves.items()):
         axes = figure.add_subplot(
-            rows, columns, place + 1, xlim=(0, 1), ylim=(0, 1.03), xticks=[0, 0.5, 1], yticks=[0, 0.5, 1]
+            rows, columns, n + 1, xlim=(0, 1), ylim=(0, 1.03), xticks=[0, 0.5, 1], yticks=[0, 0.5, 1]
         )
         for shade, (distance, precision) in zip(
             np.linspace(0.85, 0.1, len(by_distance)), by_distance.items(), strict=True

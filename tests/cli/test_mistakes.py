@@ -34,7 +34,7 @@ def test_exit_code_and_no_traceback(tmp_path):
         (["train", "data.root=."], "is not a nuScenes root"),
         (["eval", "checkpoint=none.ckpt"], "none.ckpt is not a file"),
         (["eval", "checkpoint=a", "trusted_targets=null"], "trusted_targets: "),
-        (["score", "results=a", "data.root=.", "data.split=[]"], "data.split must be a split's name"),
+        (["score", "results=a", "data.root=.", "data.split=[]"], "data.split must name a split"),
         (["generate", "frames=0"], "frames must be from 1 to 40"),
         (["generate", "frames=many"], "frames: Value 'many'"),
         (["generate", "output_dir=/dev/null/world"], "Not a directory"),

@@ -71,9 +71,8 @@ class SparseHead(CenterHead):
         on_active = Targets(
             _take(targets.heat, indices), assigned, targets.classes.where(is_active, -1), targets.codes
         )
-        return focal_loss(foreground, any_heat), *self.branch_losses(
-            self._mix(bev, indices, ops)[0], on_active
-        )
+        features, _ = self._mix(bev, indices, ops)
+        return focal_loss(foreground, any_heat), *self.branch_losses(features, on_active)
 
     def _activate(self, foreground: Tensor) -> Tensor:
         """The indices of the best cells of (B, X * Y). They are sorted, so near-ties cannot reorder them."""

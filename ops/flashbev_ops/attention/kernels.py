@@ -59,8 +59,8 @@ def _cameras(
 @triton.jit
 def _softmax_terms(logits: tl.tensor, COUNT: tl.constexpr, BLOCK_L: tl.constexpr) -> tl.tuple:
     """Return each query's largest logit, and its sum of exp(logit - largest)."""
-    place = tl.arange(0, BLOCK_L)[None, :]
-    row = tl.load(logits + place, place < COUNT, other=-float("inf")).to(tl.float32)
+    point = tl.arange(0, BLOCK_L)[None, :]
+    row = tl.load(logits + point, point < COUNT, other=-float("inf")).to(tl.float32)
     top = tl.max(row, 1)[:, None]
     return top, tl.sum(tl.exp(row - top), 1)[:, None]
 
@@ -77,12 +77,12 @@ def _along_rows(index: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _level(
-    place: tl.tensor, L: tl.constexpr, P: tl.constexpr, HEIGHTS: tl.constexpr, WIDTHS: tl.constexpr
+    point: tl.tensor, L: tl.constexpr, P: tl.constexpr, HEIGHTS: tl.constexpr, WIDTHS: tl.constexpr
 ) -> tl.tuple:
     """Return the first pixel, H and W of the level of each index into (L, P). A size is packed in 12 bits."""
-    first, H, W = place * 0, place * 0, place * 0
+    first, H, W = point * 0, point * 0, point * 0
     for level in tl.static_range(L):
-        reached = place >= level * P
+        reached = point >= level * P
         first += tl.where(reached, H * W, 0)
         H = tl.where(reached, (HEIGHTS >> (12 * level)) & 4095, H)
         W = tl.where(reached, (WIDTHS >> (12 * level)) & 4095, W)
@@ -158,12 +158,12 @@ def attend_kernel(
         cameras &= cameras - 1
         plane = value + ((sample * N + camera) * S * M + head) * D
         for start in range(0, L * P, TURNS):
-            place = start + turns
-            pair, valid = offsets + _along_rows(place, 2), place < L * P
+            point = start + turns
+            pair, valid = offsets + _along_rows(point, 2), point < L * P
             shift = tl.load(pair, valid, 0.0).to(tl.float32), tl.load(pair + 1, valid, 0.0).to(tl.float32)
-            weight = tl.exp(tl.load(logits + place, valid, 0.0).to(tl.float32) - top)
-            anchor = _load_anchor(anchors + _along_rows(place % P % A, 3))
-            level = _level(place, L, P, HEIGHTS, WIDTHS)
+            weight = tl.exp(tl.load(logits + point, valid, 0.0).to(tl.float32) - top)
+            anchor = _load_anchor(anchors + _along_rows(point % P % A, 3))
+            level = _level(point, L, P, HEIGHTS, WIDTHS)
             counts = ((own >> camera) & 1 != 0) & valid
             window, right, down = _window(load_matrix(matrices, camera), anchor, shift, level, counts)
             shares, W = _shares(right, down, weight), level[2].broadcast_to(BLOCK_Q, TURNS)
@@ -205,12 +205,12 @@ def attend_backward_kernel(
     wanted /= tl.maximum(count, 1)
 
     for start in range(0, L * P, TURNS):
-        place = start + turns
-        pair, valid = offsets + _along_rows(place, 2), place < L * P
+        point = start + turns
+        pair, valid = offsets + _along_rows(point, 2), point < L * P
         shift = tl.load(pair, valid, 0.0).to(tl.float32), tl.load(pair + 1, valid, 0.0).to(tl.float32)
-        weight = tl.exp(tl.load(logits + place, valid, 0.0).to(tl.float32) - top)
-        anchor = _load_anchor(anchors + _along_rows(place % P % A, 3))
-        level = _level(place, L, P, HEIGHTS, WIDTHS)
+        weight = tl.exp(tl.load(logits + point, valid, 0.0).to(tl.float32) - top)
+        anchor = _load_anchor(anchors + _along_rows(point % P % A, 3))
+        level = _level(point, L, P, HEIGHTS, WIDTHS)
         weight, W, used = weight / mass, level[2].broadcast_to(BLOCK_Q, TURNS), real & valid
         zeros = tl.zeros((BLOCK_Q, TURNS), tl.float32)
         by_weight, by_x, by_y, cameras = zeros, zeros, zeros, any_cameras
@@ -238,7 +238,7 @@ def attend_backward_kernel(
             by_weight += upper + down * (lower - upper)
             by_x += along_upper + down * (along_lower - along_upper)
             by_y += lower - upper
-        target = row * (L * P) + place
+        target = row * (L * P) + point
         tl.store(grad_logits + target, weight * (by_weight - mean), used)
         pair = grad_offsets + _along_rows(target, 2)
         tl.store(pair, weight * by_x, used)

@@ -39,8 +39,8 @@ def branch_kernel(
     branch, rest = tl.program_id(0) % (G * BRANCHES), tl.program_id(0) // (G * BRANCHES)
     group, sample = branch // BRANCHES, (rest // tl.cdiv(K, BLOCK_R)).to(tl.int64)
     rank = rest % tl.cdiv(K, BLOCK_R) * BLOCK_R + tl.arange(0, BLOCK_R)
-    place = (sample * G + group) * K + rank
-    row = tl.load(selected + place, rank < K, -1) if SELECTED else rank
+    slot = (sample * G + group) * K + rank
+    row = tl.load(selected + slot, rank < K, -1) if SELECTED else rank
     used = (row >= 0) & (row < R)
     start, stop = run_bounds(WIDTHS, OUTPUTS, branch % BRANCHES)
 
@@ -67,4 +67,4 @@ def branch_kernel(
     for column in range(start, stop):
         own = group * OUTPUTS + column
         result = tl.sum(values * tl.load(output + own * H + unit, inside, 0.0), 1) + tl.load(bias + own)
-        tl.store(out + place * OUTPUTS + column, tl.where(used, result, 0.0), rank < K)
+        tl.store(out + slot * OUTPUTS + column, tl.where(used, result, 0.0), rank < K)

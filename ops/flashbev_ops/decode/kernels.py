@@ -39,10 +39,10 @@ def decode_kernel(
     """The launch grid is (sample, group, block of candidates)."""
     sample = tl.program_id(0).to(tl.int64)
     rank = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
-    place = (sample * tl.num_programs(1) + tl.program_id(1)) * K + rank
-    row = tl.load(rows + place, rank < K, -1)
+    slot = (sample * tl.num_programs(1) + tl.program_id(1)) * K + rank
+    row = tl.load(rows + slot, rank < K, -1)
     used = row >= 0
-    code, cell = codes + place * 10, cells + (sample * R + row) * 2
+    code, cell = codes + slot * 10, cells + (sample * R + row) * 2
 
     cos, sin = tl.load(code + 6, used, 1.0), tl.load(code + 7, used, 0.0)
     box = (
@@ -61,5 +61,5 @@ def decode_kernel(
     for column in tl.static_range(9):
         counts &= _finite(box[column])
     for column in tl.static_range(9):
-        tl.store(boxes + place * 9 + column, tl.where(counts, box[column], 0.0), rank < K)
-    tl.store(valid + place, counts, rank < K)
+        tl.store(boxes + slot * 9 + column, tl.where(counts, box[column], 0.0), rank < K)
+    tl.store(valid + slot, counts, rank < K)

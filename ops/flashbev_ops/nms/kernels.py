@@ -153,8 +153,8 @@ def greedy_kernel(
             previous = guess
             guess = tl.sum((alive & ((by_own & guess) == 0)).to(tl.int32) << bit)
         keep = (guess >> bit) & 1
-        place = count + tl.cumsum(keep) - 1
-        tl.store(out + place, box, (keep == 1) & (place < limit))
+        slot = count + tl.cumsum(keep) - 1
+        tl.store(out + slot, box, (keep == 1) & (slot < limit))
         kept = tl.where(word == block, guess, kept)
         count += tl.sum(keep)
         block += 1

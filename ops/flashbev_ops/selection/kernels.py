@@ -67,7 +67,7 @@ def select_kernel(
             best = tl.bitonic_merge(tl.maximum(best, tl.sort(more)), descending=True)
 
     best_pair = 0x7FFFFFFF - best.to(tl.int32)
-    place = (sample * tl.num_programs(1) + group) * K + rank
-    tl.store(rows + place, tl.where(rank < found, best_pair // CLASSES, -1), rank < K)
-    tl.store(labels + place, tl.where(rank < found, best_pair % CLASSES, -1), rank < K)
-    tl.store(scores + place, (best >> 32).to(tl.int32).to(tl.float32, bitcast=True), rank < K)
+    target = (sample * tl.num_programs(1) + group) * K + rank
+    tl.store(rows + target, tl.where(rank < found, best_pair // CLASSES, -1), rank < K)
+    tl.store(labels + target, tl.where(rank < found, best_pair % CLASSES, -1), rank < K)
+    tl.store(scores + target, (best >> 32).to(tl.int32).to(tl.float32, bitcast=True), rank < K)

@@ -36,9 +36,9 @@ def _add_sample(
 ) -> tl.tuple:  # fmt: skip
     """Add to `tile` the bilinear samples of one voxel per cell, which column `height` of `taps` describes."""
     stride_n, stride_h, stride_w = strides
-    place, column = pick(taps[0], height), pick(taps[1], height)
-    seen, place = place >= 0, tl.maximum(place, 0).to(tl.int64)
-    upper = maps + (place & 63) * stride_n + (place >> 6) * stride_h + column.to(tl.int64) * stride_w + lane
+    packed, column = pick(taps[0], height), pick(taps[1], height)
+    seen, packed = packed >= 0, tl.maximum(packed, 0).to(tl.int64)
+    upper = maps + (packed & 63) * stride_n + (packed >> 6) * stride_h + column.to(tl.int64) * stride_w + lane
     corners = upper, upper + stride_w, upper + stride_h, upper + stride_h + stride_w
     weights = (
         pick(taps[2], height),
