@@ -16,5 +16,6 @@ hydra:
         flashbev bench
         flashbev bench experiments=[paper,heights] repeats=200
 
-      The experiments tail (post-processing), frame, lidar, cross_attention, training and package need a GPU.
+      The experiments tail (post-processing), frame, lidar, sparse_conv, cross_attention, training and
+      package need a GPU.
       scale takes 20 minutes and 20 GB of memory, and needs Linux.

@@ -11,10 +11,10 @@ from hydra.utils import get_object, instantiate
 from flashbev_det.classes import parse_classes
 from flashbev_det.compat.models import arguments
 from flashbev_det.errors import UserError, require
-from flashbev_det.models.sparse import SparseConv, SubmanifoldConv
 from flashbev_det.parts.model import BEVModel
 from flashbev_det.settings.model import parts_of
 from flashbev_det.settings.schema import Config, UnknownKey
+from flashbev_ops import SparseConv
 
 
 def build_model(config: Config, classes: object = None, *, pretrained: bool = True) -> BEVModel:
@@ -37,7 +37,7 @@ def build_model(config: Config, classes: object = None, *, pretrained: bool = Tr
         raise UserError(f"{path}: {error.__cause__ or error}") from error
     require(isinstance(model, BEVModel), "model._target_ must be BEVModel, or derive from it")
     for layer in model.modules():
-        if not isinstance(layer, SparseConv | SubmanifoldConv):  # Their channels are last as it is.
+        if not isinstance(layer, SparseConv):  # Their channels are last as it is.
             for weight in layer.parameters(recurse=False):
                 if weight.ndim == 4:
                     weight.data = weight.data.to(memory_format=torch.channels_last)

@@ -15,7 +15,7 @@ def _load_interpreted_kernels():
     the kernels on a CPU, which the `kernel_device` fixture does for single tests.
     """
     os.environ["TRITON_INTERPRET"] = "1"
-    for op in ("attention", "branches", "decode", "nms", "selection", "view"):
+    for op in ("attention", "branches", "decode", "nms", "selection", "sparse", "view", "voxels"):
         importlib.import_module(f"flashbev_ops.{op}")
     del os.environ["TRITON_INTERPRET"]
 

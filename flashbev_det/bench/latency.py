@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch.autograd import DeviceType
@@ -54,14 +55,24 @@ def each_switch(*ops: str) -> dict[str, Ops]:
 
 
 def count_launches(call: Callable[[], object]) -> int:
-    """Kernels, copies and fills. The profiler slows every later launch, so count after all timing."""
+    return len(device_events(call))
+
+
+def device_time(call: Callable[[], object]) -> float:
+    """The microseconds in which the device works, without those in which it waits for the host."""
+    return min(sum(event.device_time_total for event in device_events(call)) for _ in range(2))
+
+
+def device_events(call: Callable[[], object]) -> list[Any]:
+    """Kernels, copies and fills. The profiler slows every later launch, so call this after all timing."""
     torch.cuda.synchronize()
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
     ) as profile:
         call()
         torch.cuda.synchronize()
-    return sum(event.device_type == DeviceType.CUDA for event in profile.events())
+    events = [event for event in profile.events() if event.device_type == DeviceType.CUDA]
+    return [event for event in events if not event.is_user_annotation]
 
 
 def count_syncs(call: Callable[[], object]) -> int:

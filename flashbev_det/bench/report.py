@@ -18,6 +18,7 @@ from flashbev_det.bench.package import PackageResult
 from flashbev_det.bench.postprocess import TailResult
 from flashbev_det.bench.scale import ScaleResult
 from flashbev_det.bench.sections import SECTIONS, view_parts
+from flashbev_det.bench.sparse import CloudResult
 from flashbev_det.bench.training import TrainingResult
 from flashbev_det.bench.view import Result, Yardsticks
 
@@ -32,6 +33,7 @@ class Benchmark:
     frame: FrameResult | None = None
     centerpoint: CenterPointResult | None = None
     lidar: LidarResult | None = None
+    sparse_conv: list[CloudResult] | None = None
     cross_attention: list[AttentionResult] | None = None
     training: TrainingResult | None = None
     package: PackageResult | None = None

@@ -14,6 +14,7 @@ from flashbev_det.bench.measure import Measurement
 from flashbev_det.bench.package import PackageResult
 from flashbev_det.bench.postprocess import TailResult
 from flashbev_det.bench.scale import ScaleResult
+from flashbev_det.bench.sparse import CloudResult
 from flashbev_det.bench.training import TrainingResult
 from flashbev_det.bench.view import Result, Yardsticks
 
@@ -80,6 +81,30 @@ def _lidar_parts(lidar: LidarResult) -> list[str]:
         _table(_run_rows(lidar.runs, weights_mib=0), _RUN_HEADERS),
         _table(_stage_rows(lidar.stages), _STAGE_HEADERS),
     ]
+
+
+def _sparse_parts(clouds: list[CloudResult]) -> list[str]:
+    parts = [
+        "Sparse convolution in VoxelNeXt. A ratio is to spconv at its faster precision that is as accurate."
+    ]
+    headers = "Work", "Backend", "Precision", "Latency µs", "Ratio", "Device µs", "Peak MiB", "Error"
+    for cloud in clouds:
+        rows = []
+        for row in cloud.rows:
+            peers = [each for each in cloud.rows if (each.work, each.backend) == (row.work, "spconv")]
+            peers = [each for each in peers if row.precision != "float32" or each.precision == "float32"]
+            best = min((each.latency.time_us for each in peers), default=None)
+            ratio = f"{best / row.latency.time_us:.2f}x" if best else "-"
+            peak = "-" if "tuned" in row.precision else f"{row.latency.peak_mib:,.0f}"
+            figures = _time(row.latency), ratio, f"{row.device_us:,.0f}", peak
+            rows.append(
+                [row.work, row.backend, row.precision, *figures, f"{row.error:.1e}" if row.error else "-"]
+            )
+        parts += [
+            f"Cloud: {cloud.name}; {cloud.points:,} points, {cloud.voxels:,} voxels.",
+            _table(rows, headers),
+        ]
+    return parts
 
 
 def _attention_parts(results: list[AttentionResult]) -> list[str]:
@@ -199,6 +224,7 @@ SECTIONS: dict[str, Callable[[Any], list[str]]] = {
     "frame": _frame_parts,
     "centerpoint": _centerpoint_parts,
     "lidar": _lidar_parts,
+    "sparse_conv": _sparse_parts,
     "training": _training_parts,
     "package": _package_parts,
     "scale": _scale_parts,

@@ -53,7 +53,6 @@ def run_training(run: RunSettings, root: str | None, batches: int) -> TrainingRe
             "tensorized": (TENSORIZED, False),
             "fused": (Ops(), False),
             "fused, compiled": (Ops(), True),
-            "fused but sparse_conv, compiled": (Ops(sparse_conv="tensorized"), True),
         }
         runs = {
             name: _throughput(replace(run, ops=ops, compile=compiled), batches, Path(scratch))

@@ -17,6 +17,7 @@ from flashbev_det.bench.package import run_package
 from flashbev_det.bench.postprocess import run_tail
 from flashbev_det.bench.report import Benchmark, describe_system, format_benchmark, write_benchmark
 from flashbev_det.bench.scale import run_scale
+from flashbev_det.bench.sparse import run_sparse
 from flashbev_det.bench.training import run_training
 from flashbev_det.bench.view import run_case, run_yardsticks
 from flashbev_det.cli.program import experiment_settings
@@ -24,7 +25,7 @@ from flashbev_det.deploy.device import choose_device
 from flashbev_det.errors import require
 from flashbev_det.settings.verbs import USUAL_EXPERIMENTS, Bench
 
-_GPU_ONLY = ("tail", "frame", "lidar", "cross_attention", "training", "package")
+_GPU_ONLY = ("tail", "frame", "lidar", "sparse_conv", "cross_attention", "training", "package")
 
 
 def main(settings: Bench, output_dir: Path) -> None:
@@ -33,6 +34,7 @@ def main(settings: Bench, output_dir: Path) -> None:
     repeats = settings.repeats or (50 if on_gpu else 5)
     names = settings.experiments or (USUAL_EXPERIMENTS if on_gpu else ["paper"])
     require(on_gpu or not set(_GPU_ONLY) & set(names), f"{', '.join(_GPU_ONLY)} need a CUDA GPU")
+    require(not {"sparse_conv", "tail"} <= set(names), "sparse_conv would slow tail: run them one at a time")
     torch.manual_seed(0)
     experiments = {
         name: [run_case(case, device, repeats) for case in tqdm(cases, name, leave=False, disable=None)]
@@ -48,7 +50,8 @@ def main(settings: Bench, output_dir: Path) -> None:
         "training": lambda: run_training(experiment_settings("flashbev_r101"), settings.root, repeats),
         "package": lambda: run_package(experiment_settings("flashbev_r101"), device, repeats),
         "scale": lambda: run_scale(experiment_settings("flashbev_r101")),
-        # Last, because it ends by counting launches, and the profiler slows every launch after that.
+        # These two end with the profiler, which slows every launch after it.
+        "sparse_conv": lambda: run_sparse(experiment_settings("voxelnext"), settings.root, repeats),
         "tail": lambda: run_tail(device, repeats),
     }
     benchmark = Benchmark(describe_system(device), repeats, experiments)

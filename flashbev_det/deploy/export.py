@@ -41,10 +41,8 @@ class _Flat(nn.Module):
 
 
 def exported_ops(kind: str, device: torch.device) -> Ops:
-    """Only a package for a GPU can hold the kernels. spconv would need its own library."""
-    if kind == "aoti" and device.type == "cuda":
-        return replace(Ops(), sparse_conv="tensorized")
-    return replace(TENSORIZED, row_selective=True)
+    """Only a package for a GPU can hold the kernels."""
+    return Ops() if kind == "aoti" and device.type == "cuda" else replace(TENSORIZED, row_selective=True)
 
 
 @torch.no_grad()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -17,28 +16,35 @@ from flashbev_det.parts import BEVModel
 Result = TypeVar("Result")
 
 
-def static_ops(ops: Ops) -> Ops:
-    """`ops` without reads by the host. spconv needs those, so the static-shape convolution replaces it."""
-    require(ops.nms == "fused", "the tuned mode needs ops.nms=fused: the tensorized NMS runs on the host")
-    return replace(ops, sparse_conv="tensorized")
-
-
 def check_tuned(model: BEVModel, device: torch.device, ops: Ops) -> None:
-    """Refuses at once what a graph cannot hold."""
-    require("lidar" not in model.sensors, "tuned=true is for camera models: a scan has no fixed size")
+    """Refuses at once what a graph cannot hold, which is any op that waits for the host."""
+    require(ops.nms == "fused", "the tuned mode needs ops.nms=fused: the tensorized NMS runs on the host")
+    require(
+        ops.sparse_conv == "fused" or (ops.sparse_conv == "tensorized" and "lidar" not in model.sensors),
+        f"the tuned mode needs ops.sparse_conv=fused: {ops.sparse_conv} reads its counts back to the host",
+    )
     require(device.type == "cuda", "tuned=true needs a CUDA GPU")
-    static_ops(ops)
 
 
 def capture(call: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
-    """A graph of `call`, and the tensors that each replay overwrites."""
+    """A graph of `call`, and the tensors that each replay overwrites. It runs on the current GPU."""
     # Compilation, tuning and first allocations cannot happen inside a capture.
     for _ in range(2):
         call()
     graph = torch.cuda.CUDAGraph()
-    # A data loader's pinning thread may call CUDA meanwhile.
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    # torch's default stream for captures belongs to the GPU of the process's first capture. The mode lets a
+    # data loader's pinning thread call CUDA meanwhile.
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
         return graph, call()
+
+
+def frozen_copy(model: BEVModel) -> BEVModel:
+    """A copy for inference. Its convolutions are in bfloat16, or autocast would convert them every frame."""
+    model = deepcopy(model).eval().requires_grad_(False)
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            module.to(torch.bfloat16, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model
 
 
 class FrameGraph:
@@ -49,10 +55,7 @@ class FrameGraph:
     """
 
     def __init__(self, model: BEVModel, ops: Ops) -> None:
-        self.model, self.ops = deepcopy(model).eval().requires_grad_(False), static_ops(ops)
-        for module in self.model.modules():
-            if isinstance(module, nn.Conv2d):  # Else autocast would convert its weights in every frame.
-                module.to(torch.bfloat16, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model, self.ops = frozen_copy(model), ops
         self.inputs: list[Tensor] = []
 
     @torch.inference_mode()
@@ -73,7 +76,7 @@ class FrameGraph:
         return map_tensors(lambda field: field[:batch].clone(), self.outputs)
 
     def _build(self, frame: Frame, device: torch.device) -> None:
-        require(device.type == "cuda", "the tuned mode needs a CUDA GPU")
+        check_tuned(self.model, device, self.ops)
         self.model.to(device).prove()
         compiled = torch.compile(self.model, fullgraph=True, dynamic=False)
         cudnn = torch.backends.cudnn

@@ -14,7 +14,8 @@ from flashbev_det.checkpoints.files import read_checkpoint
 from flashbev_det.classes import parse_classes
 from flashbev_det.data.readers import CameraReader, Cloud, LidarReader, Shot
 from flashbev_det.deploy.device import choose_device
-from flashbev_det.deploy.frame import FrameGraph, check_tuned
+from flashbev_det.deploy.frame import check_tuned
+from flashbev_det.deploy.tuned import Tuned
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Frame, map_tensors
 from flashbev_det.geometry.frames import CAMERA_FROM_GRID
@@ -34,8 +35,8 @@ class Predictor:
         checkpoint: A file from `flashbev train` or `flashbev convert`.
         device: By default a GPU, if there is one.
         ops: "fused", "tensorized", or single switches such as `{"nms": "tensorized"}`.
-        tuned: Whether a frame runs as one compiled CUDA graph in bfloat16. The first call with each
-            number of cameras then takes a minute or two.
+        tuned: Whether a frame runs as one CUDA graph in bfloat16. A camera model is compiled too, so its
+            first call with each number of cameras takes a minute or two.
         trusted_targets: Your own classes that the checkpoint may name.
         score_threshold: What a box's score must exceed. By default it is the checkpoint's.
         nms_threshold: The IoU above which NMS drops the weaker box. By default it is the checkpoint's.
@@ -64,7 +65,7 @@ class Predictor:
         self.settings.check_for(self.model.sensors, self.model.frame)
         if tuned:
             check_tuned(self.model, self.device, self.ops)
-        self._graphs: dict[int, FrameGraph] | None = {} if tuned else None
+        self._tuned = Tuned(self.model, self.ops) if tuned else None
 
     def __call__(self, cameras: Sequence[Camera] | None = None, *, points: ArrayLike | None = None) -> Result:
         """`points` is (P, 5): x, y, z, intensity from 0 to 255, and seconds of age; or the first four."""
@@ -99,12 +100,8 @@ class Predictor:
     @torch.inference_mode()
     def run(self, frame: Frame, ego_from_grid: np.ndarray) -> Result:
         """Internal: takes what `prepare` gives."""
-        if self._graphs is None or frame.cameras is None:
-            prediction = self.model(self.batched(frame), self.ops)
-        else:
-            if (cameras := len(frame.cameras.images)) not in self._graphs:
-                self._graphs[cameras] = FrameGraph(self.model, self.ops)
-            prediction = self._graphs[cameras](self.batched(frame))
+        frame = self.batched(frame)
+        prediction = self._tuned(frame) if self._tuned else self.model(frame, self.ops)
         return Result.of(prediction, self.classes, self.model.grid, ego_from_grid)
 
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from flashbev_det.models.norms import MaskedBatchNorm
-from flashbev_det.models.sparse import Sites, SparseConv
-from flashbev_det.models.sparse.sites import site_keys
-from flashbev_ops.backend import Backend
+from flashbev_det.models.sparse import Sites, SparseConv, own_backend
+from flashbev_ops.backend import uses_kernels
+from flashbev_ops.sparse import sites_of
+from flashbev_ops.sparse.sites import distinct, key_dtype, site_keys
 
 POINT_FEATURES = 5  # x, y, z, intensity and time lag.
 _OUTPUT_STAGE = 3
@@ -31,43 +32,62 @@ class VoxelBackbone(nn.Module):
         self.stem = ConvNorm(3, POINT_FEATURES, widths[0])
         entries = [None, *(ConvNorm(3, finer, width, stride=2) for finer, width in pairwise(widths))]
         self.stages = nn.ModuleList(map(_Stage, entries, widths, [blocks] * len(widths)))
+        self.compression = HeightCompression()
         self.out = ConvNorm(2, widths[-1], widths[-1], stride=1)  # Not submanifold: it grows the active set.
 
-    def forward(self, voxels: Tensor, sites: Sites, backend: Backend) -> tuple[Tensor, Sites]:
+    def forward(self, voxels: Tensor, sites: Sites, backend: str) -> tuple[Tensor, Sites]:
         """From voxels (R, 5) at (sample, z, y, x) to BEV cells (R', C), sorted by (sample, y, x)."""
         with torch.autocast(voxels.device.type, enabled=False):  # In bfloat16, x would step by 25 cm.
             rows, sites = self.stem(voxels, sites, backend)
-        rows, maps = rows.relu(), []
+        maps = []
         for stage in self.stages:
             rows, sites = stage(rows, sites, backend)
             maps.append((rows, sites))
-        rows, sites = self.out(*compress_height(maps[_OUTPUT_STAGE:]), backend)
-        order = sites.keys().argsort()  # Ties must not depend on spconv's hash table.
-        return rows.relu()[order], Sites(sites.indices[order], sites.shape, sites.batch)
+        rows, sites = self.out(*self.compression(maps[_OUTPUT_STAGE:], backend), backend)
+        if backend == own_backend(backend):
+            return rows, sites
+        # spconv's order is that of its hash table, on which ties must not depend.
+        order = site_keys(sites.indices[:, 0], sites.indices[:, 1:], sites.shape).argsort()
+        return rows[order], Sites(sites.indices[order], sites.shape, sites.batch)
 
 
-def compress_height(maps: list[tuple[Tensor, Sites]]) -> tuple[Tensor, Sites]:
+class HeightCompression(nn.Module):
     """Adds all voxels that lie in one column of the first map. Each later map is half as fine."""
-    shape, batch = maps[0][1].shape[1:], maps[0][1].batch
-    keys = [
-        site_keys(sites.indices[:, 0], sites.indices[:, 2:] * 2**level, shape)
-        for level, (_, sites) in enumerate(maps)
-    ]
-    columns, column_of = torch.cat(keys).unique(return_inverse=True)
-    rows = torch.cat([rows for rows, _ in maps]).float()
-    sums = rows.new_zeros(len(columns), rows.shape[1]).index_add(0, column_of, rows)
-    return sums, Sites.from_keys(columns, shape, batch)
+
+    capacity: int | None = None  # As a `SparseConv`'s.
+
+    def forward(self, maps: list[tuple[Tensor, Sites]], backend: str) -> tuple[Tensor, Sites]:
+        (_, height, width), batch = maps[0][1].shape, maps[0][1].batch
+        volume, parts = batch * height * width, []
+        for level, (_, sites) in enumerate(maps):
+            sample, _, y, x = sites.indices.to(key_dtype(volume)).unbind(1)
+            parts.append((sample * (height * width)).add_(x.add(y, alpha=width), alpha=2**level))
+        keys = torch.cat([*parts, parts[0].new_full((1,), volume)])
+        columns = distinct(keys, self.capacity)
+        kept = columns[: self.capacity]
+        rows = torch.cat([rows for rows, _ in maps]).float()
+        # One more row takes the voxels that an overflow leaves without a column.
+        sums = rows.new_zeros(len(kept) + 1, rows.shape[1])
+        column = torch.searchsorted(kept, keys[:-1])
+        if self.capacity is not None:  # Padding is all zeros. It is spread out, or its atomics would queue.
+            column = column.where(keys[:-1] < volume, torch.arange(len(rows), device=rows.device) % len(sums))
+        sums.index_add_(0, column, rows)
+        kernels = uses_kernels(own_backend(backend), rows.device)
+        return sums[:-1], sites_of(columns, (height, width), batch, self.capacity, kernels)
 
 
 class ConvNorm(nn.Module):
+    """A convolution and its batch norm, then any residual, then ReLU."""
+
     def __init__(self, axes: int, in_channels: int, out_channels: int, stride: int | None = None) -> None:
         super().__init__()
         self.conv = SparseConv(axes, in_channels, out_channels, stride)
         self.norm = MaskedBatchNorm(out_channels, eps=1e-3, momentum=0.01)
 
-    def forward(self, rows: Tensor, sites: Sites, backend: Backend) -> tuple[Tensor, Sites]:
-        rows, sites = self.conv(rows, sites, backend)
-        return self.norm(rows), sites
+    def forward(
+        self, rows: Tensor, sites: Sites, backend: str, residual: Tensor | None = None
+    ) -> tuple[Tensor, Sites]:
+        return self.conv(rows, sites, norm=self.norm, residual=residual, relu=True, backend=backend)
 
 
 class _Stage(nn.Module):
@@ -75,10 +95,9 @@ class _Stage(nn.Module):
         super().__init__()
         self.entry, self.blocks = entry, nn.ModuleList(_Block(width) for _ in range(blocks))
 
-    def forward(self, rows: Tensor, sites: Sites, backend: Backend) -> tuple[Tensor, Sites]:
+    def forward(self, rows: Tensor, sites: Sites, backend: str) -> tuple[Tensor, Sites]:
         if self.entry is not None:
             rows, sites = self.entry(rows, sites, backend)
-            rows = rows.relu()
         for block in self.blocks:
             rows = block(rows, sites, backend)
         return rows, sites
@@ -89,6 +108,6 @@ class _Block(nn.Module):
         super().__init__()
         self.first, self.second = ConvNorm(3, width, width), ConvNorm(3, width, width)
 
-    def forward(self, rows: Tensor, sites: Sites, backend: Backend) -> Tensor:
-        hidden = self.first(rows, sites, backend)[0].relu()
-        return (self.second(hidden, sites, backend)[0] + rows).relu()
+    def forward(self, rows: Tensor, sites: Sites, backend: str) -> Tensor:
+        hidden, _ = self.first(rows, sites, backend)
+        return self.second(hidden, sites, backend, rows)[0]

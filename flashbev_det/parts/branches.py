@@ -50,7 +50,7 @@ class LidarBranch(Branch):
         self.voxels, self.backbone, self.grid = voxels, backbone, voxels.grid
 
     def forward(self, frame: Frame, ops: Ops) -> tuple[Tensor, Sites]:
-        return self.backbone(*self.voxels(frame.lidar), ops.backend("sparse_conv"))
+        return self.backbone(*self.voxels(frame.lidar, ops.sparse_conv), ops.sparse_conv)
 
 
 class AddMaps(Stage):

@@ -15,7 +15,7 @@ def _switch(description: str) -> Any:
 @dataclass
 class Ops:
     view_transform: str = _switch("How image features are sampled into the grid.")
-    sparse_conv: str = _switch("How sparse convolutions run.")
+    sparse_conv: str = key("How sparse convolutions run.", "fused", choices=("fused", "spconv", "tensorized"))
     branches: str = _switch("How a sparse head's score and box branches run at inference.")
     decode: str = _switch("How the best candidates are selected and decoded into boxes.")
     nms: str = _switch("How overlapping boxes are suppressed.")

@@ -143,11 +143,11 @@ class Generate:
 class Bench:
     device: str = key("Where to run.", choices=("auto", "cpu", "cuda"))
     experiments: list[str] | None = key(
-        "What to measure; by default paper on a CPU, and on a GPU all but the last three.",
-        choices=(*USUAL_EXPERIMENTS, "training", "package", "scale"),
+        "What to measure; by default paper on a CPU, and on a GPU all but the last four.",
+        choices=(*USUAL_EXPERIMENTS, "sparse_conv", "training", "package", "scale"),
     )
     repeats: int | None = key("Timed calls of each case; by default 50 on a GPU and 5 on a CPU.", limits=(2,))
-    root: str | None = key("A dataset for the training experiment to read; by default generated images.")
+    root: str | None = key("A dataset for training and sparse_conv to read, besides generated data.")
 
 
 VERBS: dict[str, tuple[type, str]] = {

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from flashbev_det.checkpoints.files import stamp
 from flashbev_det.data.dataset import FrameDataset
-from flashbev_det.deploy.frame import FrameGraph
+from flashbev_det.deploy.tuned import Tuned
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Batch, Frame, Prediction
 from flashbev_det.metrics.report import build_report, format_report, headlines, numbers, write_report
@@ -51,13 +51,12 @@ class BEVModule(LightningModule):
         self.metrics = Scores(model, dataset)
         self.scores: dict[str, Any] = {}  # Those of the last pass.
         self.validated_step: int | None = None
-        self.graph: FrameGraph | None = None
+        self.graph: Tuned | None = None
         self.compiled_batch: int | None = None
 
     def tune(self, output_dir: Path) -> None:
         """The next pass runs in the tuned mode, and reports how the scores moved from the last pass's."""
-        self.graph, self.output_dir = FrameGraph(self.model, self.ops), output_dir
-        self.ops = self.graph.ops
+        self.graph, self.output_dir = Tuned(self.model, self.ops), output_dir
 
     def forward(self, frame: Frame) -> Prediction:
         return self.graph(frame) if self.graph else self.model(frame, self.ops)

@@ -32,7 +32,6 @@ def build_trainer(settings: EvalTrainer, *, tf32: bool, callbacks: list[Callback
     # `train` has its own rule for a folder with a checkpoint, and keeps no ranking of checkpoints.
     warnings.filterwarnings("ignore", "Checkpoint directory .* exists|The dirpath has changed")
     logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)  # Banners and advertisements.
-    logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)  # Advice meant for spconv.
     arguments = {"enable_model_summary": False, **as_config(settings)}
     arguments.pop("sync_batchnorm", None)  # Our module sees to that, because Lightning's way needs a GPU.
     if arguments.get("max_steps") is None:

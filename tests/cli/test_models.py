@@ -36,7 +36,7 @@ def test_trains_and_then_validates(cli, world, tmp_path, capsys, name, device, p
     for steps in (0, 12 if precision == "16-mixed" else 3):  # Float16's first steps only find the loss scale.
         cli("train", *settings, *where, *short, f"trainer.max_steps={steps}", f"output_dir={min(steps, 1)}")
     if device == "cuda":
-        assert "sparse_conv: spconv" in capsys.readouterr().out
+        assert "sparse_conv: Triton" in capsys.readouterr().out
     before, after = (read_checkpoint(f"{run}/checkpoints/last.ckpt").weights for run in "01")
     first = next(key for key in before if key.endswith("weight"))
     assert not torch.equal(before[first], after[first])

@@ -34,8 +34,8 @@ def test_learns_a_real_keyframe(shared, tmp_path):
     assert len(fused) == len(tensorized)
     differences = []
     for box in fused:  # Nearly equal scores may swap places.
-        twins = [other for other in tensorized if other["detection_name"] == box["detection_name"]]
-        differences.append(min(np.abs(_numbers(box) - _numbers(other)).max() for other in twins))
+        same_class = [other for other in tensorized if other["detection_name"] == box["detection_name"]]
+        differences.append(min(np.abs(_numbers(box) - _numbers(other)).max() for other in same_class))
     print(f"{len(fused)} boxes; the op sets differ by at most {max(differences):.1e}")
     assert max(differences) < 1e-3
 
@@ -47,7 +47,6 @@ def _numbers(box):
 
 
 def test_voxelnext_learns_a_real_keyframe(shared, tmp_path):
-    pytest.importorskip("spconv")
     root = shared / "nuscenes/keyframes"
     data = [f"data.root={root}", "data.split=mini_train", "data.augment=false", "data.balance=false"]
     length = ["trainer.max_epochs=null", "trainer.max_steps=450", "trainer.accumulate_grad_batches=1"]
@@ -56,7 +55,7 @@ def test_voxelnext_learns_a_real_keyframe(shared, tmp_path):
         "train", tmp_path, "experiment=voxelnext", *data, *length, "data.num_workers=0", "optimizer.lr=3e-3"
     )
     print(log)
-    assert "sparse_conv: spconv" in log and "nms: Triton" in log
+    assert "sparse_conv: Triton" in log and "nms: Triton" in log
     scores = read_json(tmp_path / "metrics.json")
     scored = [name for name, count in scores["label_counts"].items() if count]
     assert len(scored) >= 4 and min(scores["mean_dist_aps"][name] for name in scored) >= 0.8

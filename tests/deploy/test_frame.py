@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from helpers import TINY, train_settings
 
 from flashbev_det.bench.frame import frame_inputs
 from flashbev_det.bench.latency import count_syncs
-from flashbev_det.deploy.frame import FrameGraph, static_ops
+from flashbev_det.deploy.frame import FrameGraph, check_tuned
 from flashbev_det.errors import UserError
 from flashbev_det.geometry.batch import Cameras, Frame, map_tensors
 from flashbev_det.models.ops import TENSORIZED, Ops
@@ -20,7 +21,8 @@ def test_a_frame_traces_as_one_graph_with_every_kernel_op():
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     result = subprocess.run([sys.executable, __file__], capture_output=True, text=True, env=environment)
     branches = "pointwise_branches"
-    want = ["view_transform", branches, "select_candidates", branches, "decode_boxes", "keep_best"]
+    want = ["view_transform", "indices_of", "neighbour_table", "sparse_convolve"]
+    want += [branches, "select_candidates", branches, "decode_boxes", "keep_best"]
     assert result.stdout.split() == want, result.stderr
 
 
@@ -35,12 +37,20 @@ def print_traced_ops():
 
     model.prove()
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
-        torch.compile(model, fullgraph=True, backend=print_and_stop)(frame, static_ops(Ops()))
+        torch.compile(model, fullgraph=True, backend=print_and_stop)(frame, Ops())
 
 
-def test_an_op_that_needs_the_host_is_refused():
-    with pytest.raises(UserError, match=r"needs ops\.nms=fused"):
-        static_ops(TENSORIZED)
+@pytest.mark.parametrize(
+    ("sensor", "ops", "key"),
+    [
+        ("cameras", TENSORIZED, "nms"),
+        ("cameras", Ops(sparse_conv="spconv"), "sparse_conv"),
+        ("lidar", Ops(sparse_conv="tensorized"), "sparse_conv"),
+    ],
+)
+def test_an_op_that_needs_the_host_is_refused(sensor, ops, key):
+    with pytest.raises(UserError, match=rf"needs ops\.{key}=fused"):
+        check_tuned(SimpleNamespace(sensors=(sensor,)), torch.device("cuda"), ops)
 
 
 @pytest.mark.gpu

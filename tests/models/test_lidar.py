@@ -16,9 +16,9 @@ def on_device(world, device):
     return model.to(device), to_device(batch, device)
 
 
-@on_each_device
+@pytest.mark.parametrize("capacity", [None, 90])
 @pytest.mark.parametrize("limit", [1, 25, 1000])
-def test_voxels_open_in_point_order(device, limit):
+def test_voxels_open_in_point_order(device, limit, capacity):
     points = torch.randn(2, 300, 5)
     points[0, 200:], points[1, 0, 3] = torch.nan, torch.inf
     want = {}
@@ -30,9 +30,37 @@ def test_voxels_open_in_point_order(device, limit):
                 own.setdefault(cell, []).append(point)
         want |= {(sample, *cell): np.mean(members[:3], 0) for cell, members in own.items()}
     voxelizer = Voxelizer(BEVGrid((-2, 2, 4), (-2, 3, 5), (-1, 1, 2)), 3, training_voxels=limit, voxels=1)
+    voxelizer.capacity = capacity
     rows, sites = voxelizer(points.to(device))
-    assert list(map(tuple, sites.indices.tolist())) == sorted(want)
-    np.testing.assert_allclose(rows.cpu(), [want[cell] for cell in sorted(want)], atol=1e-6)
+    spare = capacity - len(want) if capacity else 0
+    assert list(map(tuple, sites.indices.tolist())) == sorted(want) + [(2, 0, 0, 0)] * spare
+    np.testing.assert_allclose(
+        rows.cpu(), [want[cell] for cell in sorted(want)] + [[0] * 5] * spare, atol=1e-6
+    )
+    voxelizer.capacity = len(want) - 1
+    assert voxelizer(points.to(device))[1].overflow and not sites.overflow
+
+
+def test_points_on_the_voxels_faces_fall_as_float32_division_has_it(kernel_device):
+    faces = np.float32(np.arange(1441) * 0.075 - 54)
+    x = np.concatenate([np.nextafter(faces, -99), faces, np.nextafter(faces, 99)])
+    cells = np.floor((x - np.float32(-54)) / np.float32(0.075))
+    points = torch.zeros(1, len(x), 5)
+    points[0, :, 0], points[0, :, 1] = torch.from_numpy(x), torch.arange(len(x)) + 0.5
+    voxelizer = Voxelizer(BEVGrid((-54, 54, 1440), (0, len(x), len(x)), (-1, 1, 1)), 1, 9999, 9999)
+    _, sites = voxelizer(points.to(kernel_device))
+    assert sites.indices[:, 3].tolist() == cells[(cells >= 0) & (cells < 1440)].tolist()
+
+
+def test_voxels_that_the_limit_drops_are_reported_once(device, caplog):
+    voxelizer = Voxelizer(BEVGrid((0, 9, 9), (0, 1, 1), (0, 1, 1)), 3, training_voxels=2, voxels=4)
+    points = torch.zeros(1, 14, 5, device=device)
+    points[0, :, 0] = torch.arange(14) // 2
+    voxelizer.train()(points)
+    voxelizer.eval()(points[:, :8])
+    assert not caplog.messages
+    assert len(voxelizer(points)[0]) == len(voxelizer(points)[0]) == 4
+    assert [message[:22] for message in caplog.messages] == ["3 voxels were left out"]
 
 
 @on_each_device

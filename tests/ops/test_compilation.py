@@ -1,27 +1,18 @@
-"""Every kernel compiles for three GPU generations, with the arguments that the ops really give it."""
+"""Every kernel compiles within six GPUs' resources, with the arguments that the ops really give it."""
 
 import subprocess
 import sys
 
 import pytest
 
-KERNELS = {
-    "attend",
-    "attend_backward",
-    "gather",
-    "scatter",
-    "channels_last",
-    "decode",
-    "iou",
-    "overlap",
-    "greedy",
-    "keep",
-    "branch",
-    "select",
-}
+KERNELS = {"attend", "attend_backward", "gather", "scatter", "channels_last", "decode", "iou", "overlap"}
+KERNELS |= {"greedy", "keep", "branch", "select", "indices", "reach", "table", "convolve", "weight_gradient"}
+KERNELS |= {"point_keys", "voxel_starts", "voxel_means"}
+SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # The most that a block can have.
+TENSOR_MEMORY_COLUMNS = 512  # Only sm_100 has any.
 
 
-@pytest.mark.parametrize("architecture", [80, 89, 90])
+@pytest.mark.parametrize("architecture", SHARED_KIB)
 def test_kernels_compile(architecture):
     # Another process, because this one may have loaded Triton's interpreter.
     result = subprocess.run([sys.executable, __file__, str(architecture)], capture_output=True, text=True)
@@ -35,12 +26,15 @@ def compile_instead_of_launching(architecture, report):
     import triton
     from triton.backends.compiler import GPUTarget
 
+    import flashbev_ops.launch
+
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", architecture, 32),
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
+    flashbev_ops.launch.architecture_of = lambda tensor: architecture
     launch = triton.JITFunction.run
 
     def compile_only(*args, warmup, **kwargs):
@@ -93,12 +87,41 @@ def call_every_op():
         pointwise_branches(torch.zeros(1, count, channels), weights, [2, 1, 3], rows if count > 1 else None)
 
 
+def call_the_sparse_ops():
+    import torch
+
+    from flashbev_ops.sparse import fused, tables
+    from flashbev_ops.voxels import fused as voxels
+
+    indices, keys = torch.zeros(9, 4, dtype=torch.int32), torch.zeros(9, dtype=torch.int64)
+    shape, geometry = [5, 5, 5], [3, 3, 3, 2, 2, 2, 1, 1, 1]
+    tables.indices_of(keys, shape)
+    for variant in (False, True):
+        tables.reach(indices, 1, shape, shape, geometry, variant)
+        optional = (keys, keys[0] == 0) if variant else (None, None)
+        tables.neighbour_table(indices, keys, *optional, 1, shape, shape, geometry, variant)
+        voxels.voxel_starts(keys.int(), keys, keys.int() if variant else None, 9, 125, 5, variant)
+    voxels.point_keys(torch.zeros(1, 9, 5), 5, shape, [0.0, 0, 0, 1, 1, 1])
+    voxels.voxel_means(torch.zeros(1, 9, 5), keys.int(), keys, keys, 125, 10)
+    for dtype, channels in ((torch.float32, 5), (torch.float32, 128), (torch.bfloat16, 128)):
+        table = torch.empty(28, 2**17, dtype=torch.int32)  # Many sites get the largest tiles.
+        features, weight = torch.empty(2**17, channels, dtype=dtype), torch.empty(channels, 3, 3, 3, channels)
+        fused.sparse_convolve(features, weight, table, False, None, features, True, *[keys.float()] * 4)
+        fused.sparse_weight_gradient(features, features, table, 3)
+
+
 if __name__ == "__main__":
+    architecture = int(sys.argv[1])
 
     def report(kernel):
         assert kernel.asm["cubin"]
-        assert kernel.metadata.shared <= 99 * 1024 or sys.argv[1] == "90", kernel.name  # What sm_89 has.
+        assert kernel.metadata.shared <= SHARED_KIB[architecture] * 1024, (
+            kernel.name,
+            kernel.metadata.shared,
+        )
+        assert (kernel.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, kernel.name
         print(kernel.name)
 
-    compile_instead_of_launching(int(sys.argv[1]), report)
+    compile_instead_of_launching(architecture, report)
     call_every_op()
+    call_the_sparse_ops()

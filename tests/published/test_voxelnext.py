@@ -16,8 +16,8 @@ from flashbev_det.geometry.batch import Batch, Frame
 from flashbev_det.geometry.frames import affine, rotation_matrices
 from flashbev_det.metrics.submission import Submission, to_world, write_submission
 from flashbev_det.models.ops import TENSORIZED, Ops
-from flashbev_det.models.sparse import uses_spconv
 from flashbev_det.models.targets import nearest_cell_targets
+from flashbev_ops.sparse.sites import site_keys
 
 pytestmark = pytest.mark.reference
 
@@ -76,7 +76,7 @@ class Run:
         self.losses = model.losses(Batch(frame, None, {"boxes": self.labels}), ops)
 
     def record(self, name, rows, sites):
-        order = sites.keys().argsort()
+        order = site_keys(sites.indices[:, 0], sites.indices[:, 1:], sites.shape).argsort()
         self.stages[name], self.sites_of_last = (rows[order], sites.indices[order].cpu().numpy()), sites
 
 
@@ -85,15 +85,14 @@ class Run:
     params=[
         pytest.param((name, *setup), marks=[pytest.mark.gpu] if "cuda" in setup else [])
         for name in ("synthetic", "real")
-        for setup in (("cpu", "fused"), ("cuda", "fused"), ("cuda", "tensorized"))
+        for setup in (("cpu", "fused"), ("cuda", "fused"), ("cuda", "spconv"), ("cuda", "tensorized"))
     ],
     ids="-".join,
 )
 def run(request, shared, spec, recipe, imported):
     name, device, backend = request.param
-    if (device, backend) == ("cuda", "fused"):
+    if backend == "spconv":
         pytest.importorskip("spconv")
-        assert uses_spconv(backend, torch.device(device))
     torch.backends.cuda.matmul.allow_tf32 = False
     case, points = spec["cases"][name], clouds(name, shared, spec, recipe)
     assert (
@@ -102,7 +101,10 @@ def run(request, shared, spec, recipe, imported):
     batch = pad_sequence(list(map(torch.from_numpy, points)), True, np.nan).to(device)
     golden = np.load(shared / f"reference/voxelnext_{name}.npz")
     return case, Run(
-        imported.model().to(device).eval(), batch, golden, Ops() if backend == "fused" else TENSORIZED
+        imported.model().to(device).eval(),
+        batch,
+        golden,
+        TENSORIZED if backend == "tensorized" else Ops(sparse_conv=backend),
     )
 
 

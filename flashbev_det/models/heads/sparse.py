@@ -81,8 +81,8 @@ class SparseHead(CenterHead):
     def _mix(self, bev: Tensor, indices: Tensor, ops: Ops) -> tuple[Tensor, Tensor]:
         X, Y, _ = self.grid.shape
         cells = torch.stack([indices // Y, indices % Y], dim=-1)
-        rows = self.conv(_take(bev.flatten(2).mT, indices), cells, (X, Y), ops.backend("sparse_conv"))
-        return self.norm(rows.flatten(0, 1)).relu().view_as(rows), cells
+        rows = _take(bev.flatten(2).mT, indices)
+        return self.conv.on_cells(rows, indices, (X, Y), self.norm, ops.sparse_conv), cells
 
 
 def _take(rows: Tensor, index: Tensor) -> Tensor:

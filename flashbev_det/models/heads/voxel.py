@@ -70,20 +70,24 @@ class VoxelHead(CenterHead):
         return scores.new_zeros(sites.batch, *sites.shape).index_put(tuple(sites.indices.T), scores).mT
 
     def mix(self, rows: Tensor, sites: Sites, ops: Ops) -> Tensor:
-        return self.norm(self.conv(rows, sites, ops.backend("sparse_conv"))[0]).relu()
+        return self.conv(rows, sites, norm=self.norm, relu=True, backend=ops.sparse_conv)[0]
 
 
 def by_sample(rows: Tensor, sites: Sites) -> tuple[Tensor, Tensor, Tensor]:
     """Splits a batch into padded features (B, R, C), their cells (B, R, 2), and each sample's count (B,)."""
-    sample = sites.indices[:, 0].contiguous()
-    starts = torch.searchsorted(sample, torch.arange(sites.batch + 1).to(sample), out_int32=True)
-    counts, slot = starts.diff(), torch.arange(len(rows), device=rows.device) - starts[sample]
-    longest = max(int(counts.max()), 1)
-    padded_rows, padded_cells = [
-        values.new_zeros(sites.batch, longest, values.shape[1]).index_put_((sample, slot), values)
-        for values in (rows, _cells(sites))
-    ]
-    return padded_rows, padded_cells, counts
+    if not len(rows):
+        rows, cells = rows.new_zeros(1, rows.shape[1]), sites.indices.new_zeros(1, 2, dtype=torch.int64)
+    else:
+        cells = _cells(sites)
+    samples = torch.arange(sites.batch + 1, device=rows.device, dtype=torch.int32)
+    starts = torch.searchsorted(sites.indices[:, 0].contiguous(), samples, out_int32=True)
+    counts = starts.diff()
+    if sites.batch == 1:
+        return rows[None], cells[None], counts
+    # Nothing may be read from the device for padded sites, so a sample gets room for the most there can be.
+    longest = min(len(rows), math.prod(sites.shape)) if sites.padded else max(int(counts.max()), 1)
+    source = (starts[:-1, None] + torch.arange(longest, device=rows.device)).clamp(max=len(rows) - 1)
+    return rows[source], cells[source], counts
 
 
 def _cells(sites: Sites) -> Tensor:

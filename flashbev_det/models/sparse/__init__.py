@@ -1,7 +1,6 @@
-"""Sparse convolution, by spconv or in plain PyTorch. Weights are the same for both."""
+"""The models' sparse convolutions: by our kernels, by spconv, or in plain PyTorch, on the same weights."""
 
-from flashbev_det.models.sparse.engine import uses_spconv
-from flashbev_det.models.sparse.layers import SparseConv, SubmanifoldConv
-from flashbev_det.models.sparse.sites import Sites
+from flashbev_det.models.sparse.layers import SparseConv, SubmanifoldConv, own_backend
+from flashbev_ops import Sites
 
-__all__ = ["Sites", "SparseConv", "SubmanifoldConv", "uses_spconv"]
+__all__ = ["Sites", "SparseConv", "SubmanifoldConv", "own_backend"]

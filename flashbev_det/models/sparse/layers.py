@@ -1,47 +1,71 @@
-"""Sparse convolutions. `rows` holds one feature vector for each site. A norm follows, so there is no bias."""
+"""Sparse convolutions of size 3 whose `backend` is the value of `ops.sparse_conv`. They have no bias."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from flashbev_det.models.sparse import engine, tensorized
-from flashbev_det.models.sparse.sites import Sites
-from flashbev_ops.backend import Backend
+import flashbev_ops
+from flashbev_det.models.sparse import spconv
+from flashbev_ops import Sites
+from flashbev_ops.backend import Backend, uses_kernels
+from flashbev_ops.sparse import finish, sites_of, tensorized
 
 
-class SparseConv(nn.Module):
-    """A convolution of size 3 and padding 1 along 2 or 3 `axes`, in which absent sites count as zeros.
+def own_backend(backend: str) -> Backend:
+    """The backend of the steps that spconv does not do for us, such as voxelisation."""
+    return "tensorized" if backend == "tensorized" else "fused"
 
-    Without a `stride` it is submanifold, and keeps the sites. With one, every output cell whose window
-    holds a site becomes a site.
-    """
 
+class SparseConv(flashbev_ops.SparseConv):
     def __init__(self, axes: int, in_channels: int, out_channels: int, stride: int | None = None) -> None:
-        super().__init__()
-        self.weight, self.stride = _kernel(axes, in_channels, out_channels), stride
+        super().__init__(axes, in_channels, out_channels, 3, stride)
 
-    def forward(self, rows: Tensor, sites: Sites, backend: Backend) -> tuple[Tensor, Sites]:
-        """(R, C) to (R', C')."""
-        form = engine if len(rows) and engine.uses_spconv(backend, rows.device) else tensorized
-        return form.convolve(rows, sites, self.weight, self.stride)
+    def forward(
+        self,
+        features: Tensor,
+        sites: Sites,
+        *,
+        norm: nn.Module | None = None,
+        residual: Tensor | None = None,
+        relu: bool = False,
+        backend: Any = "fused",
+    ) -> tuple[Tensor, Sites]:
+        if backend in spconv.LIBRARIES and len(features):  # spconv fails on a map without sites.
+            features, sites = spconv.convolve(features, sites, self.weight, self.window, backend)
+            return finish(features, norm, residual, relu), sites
+        backend = own_backend(backend)
+        return super().forward(features, sites, norm=norm, residual=residual, relu=relu, backend=backend)
 
 
-class SubmanifoldConv(nn.Module):
-    """The same in two axes, for samples of equally many rows. Its tensorized form fits a CUDA graph."""
+class SubmanifoldConv(SparseConv):
+    """A 2D one for samples of equally many sites. Every shape is static, so it compiles and exports."""
 
     def __init__(self, in_channels: int, out_channels: int) -> None:
-        super().__init__()
-        self.weight = _kernel(2, in_channels, out_channels)
+        super().__init__(2, in_channels, out_channels)
 
-    def forward(self, rows: Tensor, cells: Tensor, shape: tuple[int, int], backend: Backend) -> Tensor:
-        """(B, R, C) at the distinct cells (B, R, 2) of a map of `shape`, to (B, R, C')."""
-        if not engine.uses_spconv(backend, rows.device):
-            return tensorized.convolve_cells(rows, cells, shape, self.weight)
-        batch, count, _ = rows.shape
-        sample = torch.arange(batch, device=rows.device)[:, None, None].expand(-1, count, 1)
-        sites = Sites(torch.cat([sample, cells], dim=-1).flatten(0, 1).int(), shape, batch)
-        return engine.convolve(rows.flatten(0, 1), sites, self.weight, None)[0].view(batch, count, -1)
+    def on_cells(
+        self, features: Tensor, cells: Tensor, shape: tuple[int, int], norm: nn.Module, backend: str
+    ) -> Tensor:
+        """From (B, R, C) at the ascending linear indices `cells` (B, R) to (B, R, C'), with norm and ReLU."""
+        batch, count = cells.shape
+        sample, features = torch.arange(batch, device=cells.device)[:, None], features.flatten(0, 1)
+        kernels = uses_kernels(own_backend(backend), cells.device)
+        if kernels or backend == "spconv":
+            sites = sites_of((sample * shape[0] * shape[1] + cells).flatten(), shape, batch, None, kernels)
+            result, _ = self(features, sites, norm=norm, relu=True, backend=backend)
+        else:
+            table = _neighbours_on_small_map(sample, cells, shape)
+            result = norm(tensorized.product(features, self.weight, table)).relu()
+        return result.unflatten(0, (batch, count))
 
 
-def _kernel(axes: int, in_channels: int, out_channels: int) -> nn.Parameter:
-    weight = torch.empty(out_channels, *[3] * axes, in_channels)  # spconv's layout.
-    return nn.Parameter(nn.init.kaiming_normal_(weight))
+def _neighbours_on_small_map(sample: Tensor, cells: Tensor, shape: tuple[int, int]) -> Tensor:
+    """As `tensorized.neighbours`, but by a dense table, because ONNX has no operator for a binary search."""
+    # The maps get a border, and an inactive cell leads to the extra row of zeros.
+    height, width, total = shape[0] + 2, shape[1] + 2, cells.numel()
+    position = ((sample * height + cells // shape[1] + 1) * width + cells % shape[1] + 1).flatten()
+    row_at = position.new_full((len(cells) * height * width,), total)
+    row_at[position] = torch.arange(total, device=cells.device)
+    step = torch.arange(-1, 2, device=cells.device)
+    return row_at[position[:, None, None] + step[:, None] * width + step].flatten(1)

@@ -1,0 +1,121 @@
+"""The tuned mode of a LiDAR model: from points to boxes as one CUDA graph, although clouds differ in size."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from flashbev_det.deploy.frame import capture, check_tuned, frozen_copy
+from flashbev_det.errors import require
+from flashbev_det.geometry.batch import Frame, Prediction, map_tensors
+from flashbev_det.models import Voxelizer
+from flashbev_det.models.backbone import HeightCompression
+from flashbev_det.models.ops import Ops
+from flashbev_det.parts import BEVModel
+from flashbev_ops import Sites, SparseConv
+
+
+class CloudGraph:
+    """Runs a copy of a model in bfloat16, with a fixed capacity for the points and for each set of sites.
+
+    The counts stay on the device. After a replay, one read says whether any of them overflowed. The frame
+    is then captured again with more room, and rerun. Capacities never shrink, so that soon stops happening.
+    """
+
+    def __init__(self, model: BEVModel, ops: Ops) -> None:
+        self.model, self.ops = frozen_copy(model), ops
+        kinds = SparseConv, Voxelizer, HeightCompression
+        self.layers: list[Any] = [layer for layer in self.model.modules() if isinstance(layer, kinds)]
+        self.voxelizers = [layer for layer in self.layers if isinstance(layer, Voxelizer)]
+        self.capacities: dict[nn.Module, int] = {}
+        self.frame: Any = None  # The graph's inputs.
+
+    @torch.inference_mode()
+    def __call__(self, frame: Frame) -> Prediction:
+        """As `BEVModel.forward`. The result is the caller's to keep."""
+        prediction = self._replay(frame) if self._fits(frame) else None
+        if prediction is None:
+            self._build(frame)
+            prediction = self._replay(frame)
+        require(prediction is not None, "the model's sites change between runs of one frame: use tuned=false")
+        return prediction  # type: ignore[return-value]
+
+    def _fits(self, frame: Any) -> bool:
+        def sizes(of: Any) -> list[Any]:
+            return [len(of.lidar), *((each.shape, each.dtype) for each in _others(of))]
+
+        if self.frame is None:
+            return False
+        return frame.lidar.shape[1] <= self.frame.lidar.shape[1] and sizes(frame) == sizes(self.frame)
+
+    def _replay(self, frame: Any) -> Prediction | None:
+        """None after an overflow."""
+        points = frame.lidar.shape[1]
+        self.frame.lidar[:, :points], self.frame.lidar[:, points:] = frame.lidar, torch.nan
+        for static, given in zip(_others(self.frame), _others(frame), strict=True):
+            static.copy_(given)
+        self.graph.replay()
+        prediction = map_tensors(Tensor.clone, self.outputs)
+        overflow, *dropped = self.alarms.tolist()
+        if overflow:
+            return None
+        for voxelizer, count in zip(self.voxelizers, dropped, strict=True):
+            voxelizer.warn(count)
+        return prediction
+
+    def _build(self, frame: Any) -> None:
+        device, (batch, points, channels) = frame.lidar.device, frame.lidar.shape
+        check_tuned(self.model, device, self.ops)
+        points = max(_with_room(points), 0 if self.frame is None else self.frame.lidar.shape[1])
+        self.model.to(device).prove()
+        with torch.cuda.device(device), torch.autocast(device.type, torch.bfloat16, cache_enabled=False):
+            self._measure(frame)
+            cloud = frame.lidar.new_full((batch, points, channels), torch.nan)
+            self.frame = map_tensors(Tensor.clone, frame._replace(lidar=None))._replace(lidar=cloud)
+            self.graph, (self.outputs, self.alarms) = capture(self._run)
+
+    def _measure(self, frame: Frame) -> None:
+        """Runs the frame without capacities, and gives each layer room for what it made, and some more."""
+
+        def note(layer: Any, features: Tensor, sites: Sites) -> None:
+            self.capacities[layer] = max(self.capacities.get(layer, 0), _with_room(len(sites)))
+            layer.to(features.dtype)  # Else its weights would be converted in every frame.
+
+        for layer in self.layers:
+            layer.capacity = None
+        with self._watching(note):
+            self.model(frame, self.ops)
+        for layer, capacity in self.capacities.items():
+            layer.capacity = capacity
+
+    def _run(self) -> tuple[Prediction, Tensor]:
+        """The prediction; and whether any capacity overflowed, followed by what each voxelizer dropped."""
+        flags = {}
+        with self._watching(
+            lambda layer, features, sites: flags.update({id(sites.overflow): sites.overflow})
+        ):
+            prediction = self.model(self.frame, self.ops)
+        zero = self.frame.lidar.new_zeros((), dtype=torch.int64)
+        overflow = torch.stack([zero.bool(), *(flag for flag in flags.values() if flag is not None)]).sum()
+        dropped = [zero if layer.dropped is None else layer.dropped for layer in self.voxelizers]
+        return prediction, torch.stack([overflow, *dropped])
+
+    @contextmanager
+    def _watching(self, watch: Callable[[nn.Module, Tensor, Sites], None]) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for layer in self.layers:
+                hooks.enter_context(layer.register_forward_hook(lambda own, _, result: watch(own, *result)))
+            yield
+
+
+def _with_room(count: int) -> int:
+    """Padding costs little, since the kernels skip its products."""
+    return count + count // 4 + 256
+
+
+def _others(frame: Frame) -> list[Tensor]:
+    """The tensors of the other sensors."""
+    return [leaf for leaf in tree_leaves(frame._replace(lidar=None)) if leaf is not None]

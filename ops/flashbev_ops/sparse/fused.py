@@ -1,0 +1,105 @@
+"""Sparse convolution's Triton products as operators, and their gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashbev_ops.backend import blocks
+from flashbev_ops.launch import operator, wrap_triton
+from flashbev_ops.sparse.kernels.products import convolve_kernel, weight_gradient_kernel
+from flashbev_ops.sparse.sites import Sites, sorted_keys
+from flashbev_ops.sparse.tables import geometry_of, neighbour_table
+from flashbev_ops.sparse.tiles import convolution_tiles, gradient_tiles
+from flashbev_ops.sparse.window import Window
+
+
+@operator
+def sparse_convolve(
+    features: Tensor,
+    weight: Tensor,
+    table: Tensor,
+    mirrored: bool = False,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    relu: bool = False,
+    mean: Tensor | None = None,
+    variance: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    eps: float = 0.0,
+) -> Tensor:
+    """See `convolve_kernel`. It has no gradient of its own; `Convolution` gives it one."""
+    taps, count, sizes = int(table.shape[0]) - 1, table.shape[1], weight.shape
+    outputs, width, channels = int(sizes[0]), int(sizes[-2]), int(sizes[-1])
+    out, tiles = features.new_empty(count, outputs), convolution_tiles(features, count, outputs, width)
+    weight = weight if weight.dtype == features.dtype else weight.to(features.dtype)
+    wrap_triton(convolve_kernel, out)[(blocks(count, tiles.rows) * blocks(outputs, tiles.outputs),)](
+        *(
+            features.contiguous(),
+            weight.contiguous(),
+            table,
+            out,
+            bias,
+            mean,
+            variance,
+            scale,
+            shift,
+            residual,
+        ),
+        *(count, channels, outputs, taps, width, eps, relu, mirrored, *tiles[:5]),
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
+    return out
+
+
+@operator
+def sparse_weight_gradient(features: Tensor, grad: Tensor, table: Tensor, width: int) -> Tensor:
+    """(O, taps, C) float32. The order of the sums is fixed, so the result is the same in every run."""
+    taps, count = int(table.shape[0]) - 1, table.shape[1]
+    channels, outputs = int(features.shape[1]), int(grad.shape[1])
+    tiles, programs, share = gradient_tiles(features, count, outputs, width, taps)
+    partial = grad.new_empty(blocks(count, share), outputs, taps, channels, dtype=torch.float32)
+    wrap_triton(weight_gradient_kernel, partial)[(programs, partial.shape[0])](
+        *(features.contiguous(), grad.contiguous(), table, partial),
+        *(count, share, channels, outputs, taps, width, *tiles[:5]),
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
+    return partial.sum(0)
+
+
+class Convolution(torch.autograd.Function):
+    """The input gradient is again a convolution, from the outputs to the inputs."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        features: Tensor,
+        weight: Tensor,
+        table: Tensor,
+        inputs: Sites,
+        outputs: Sites,
+        window: Window,
+    ) -> Tensor:
+        ctx.save_for_backward(features, weight, table, inputs.indices, sorted_keys(outputs)[0])
+        ctx.submanifold = window.submanifold
+        ctx.layout = inputs.batch, list(inputs.shape), list(outputs.shape), geometry_of(window)
+        return sparse_convolve(features, weight, table)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        features, weight, table, indices, output_keys = ctx.saved_tensors
+        grad, of_features, of_weight = grad.contiguous(), None, None
+        if ctx.needs_input_grad[1]:
+            of_weight = sparse_weight_gradient(features, grad, table, weight.shape[-2])
+            of_weight = of_weight.view(weight.shape).to(weight.dtype)
+        if ctx.needs_input_grad[0]:
+            # Being neighbours is mutual among submanifold sites, so their table serves with mirrored taps.
+            if not ctx.submanifold:
+                table = neighbour_table(indices, output_keys, None, None, *ctx.layout, True)
+            transposed = weight.transpose(0, -1).to(grad.dtype, memory_format=torch.contiguous_format)
+            of_features = sparse_convolve(grad, transposed, table, ctx.submanifold)
+        return of_features, of_weight, None, None, None, None
