@@ -1,18 +1,20 @@
 """A run's checkpoints: the last, the best, and never another run's."""
 
 import math
+import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from flashbev_det.checkpoints.files import load_plain, load_upgraded, save_atomically
 from flashbev_det.errors import UserError, require
+from flashbev_det.locks import Held, locked
 from flashbev_det.metrics.report import headlines
+from flashbev_det.outputs import remove_if_empty, remove_partial_files, writing
 
 LAST, BEST = "last.ckpt", "best.ckpt"
 
@@ -30,19 +32,21 @@ class AtomicFiles(TorchCheckpointIO):
 @contextmanager
 def claim(folder: Path, resumed: Path | None) -> Iterator[None]:
     """Holds a run's `folder` of checkpoints. It must have none, unless its newest is the one `resumed`."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise UserError(f"another run is writing to {folder}: choose another output_dir") from None
-    except NotImplementedError:  # Some clusters' file systems have no locks.
-        lock = None
-    with lock or nullcontext():
+    with ExitStack() as stack:
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.callback(remove_if_empty, folder)
+            try:  # The command holds all of `output_dir`, but a run of release 0.1 locks only this file.
+                stack.enter_context(locked(folder / ".lock", listen=False))
+            except Held:
+                raise UserError(f"another run is writing to {folder}: choose another output_dir") from None
         newest = next((folder / name for name in (LAST, BEST) if (folder / name).exists()), None)
         require(
             newest is None or (resumed and resumed.samefile(newest)),
-            f"{newest} exists: continue that run with resume={newest}, or choose another output_dir",
+            f"{newest} exists: continue that run with resume={shlex.quote(str(newest))}, "
+            "or choose another output_dir",
         )
+        remove_partial_files(folder)
         yield
 
 

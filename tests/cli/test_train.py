@@ -7,11 +7,11 @@ import time
 
 import pytest
 import torch
-from filelock import FileLock
 from helpers import read_json
 from omegaconf import OmegaConf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from flashbev_det.locks import locked
 from flashbev_det.training.module import BEVModule
 
 
@@ -135,7 +135,10 @@ def test_another_runs_checkpoint_is_never_overwritten(cli, tiny_run, checkpoint)
 
 def test_a_folder_that_a_live_run_holds_is_refused(cli, tiny_run, tmp_path):
     (tmp_path / "run/checkpoints").mkdir(parents=True)
-    with FileLock("run/checkpoints/.lock"), pytest.raises(SystemExit, match="another run is writing to"):
+    with (
+        locked(tmp_path / "run/checkpoints/.lock"),
+        pytest.raises(SystemExit, match="another run is writing to"),
+    ):
         cli("train", *tiny_run, "output_dir=run")
 
 
