@@ -1,20 +1,33 @@
-"""What is slow to derive from a dataset, kept outside it, since datasets are often read-only."""
+"""What is slow to derive from a dataset, kept outside it, since datasets are often read-only.
 
+A folder is used only if its files match their checksums. So no crash or race can give a wrong result, and
+the lock only keeps processes from doing the same work.
+"""
+
+import io
+import json
+import logging
 import os
 import shutil
+import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
 from flashbev_det.errors import UserError
+from flashbev_det.locks import Held, has_heartbeat, locked
 
-_UNUSED_SECONDS = 30 * 86_400
+log = logging.getLogger(__name__)
+
+_CHECKSUMS, _PARTIAL = "checksums.json", "partial"
+_UNUSED_SECONDS, _ABANDONED_SECONDS = 30 * 86_400, 86_400
+_WAIT_SECONDS = 20 * 60
 
 
 class CacheError(UserError):
@@ -22,35 +35,82 @@ class CacheError(UserError):
 
 
 def cached_folder(family: str, state: str, build: Callable[[Path], None]) -> Path:
-    """A folder that `build` fills, unless it has for this `state`.
+    """A folder that `build` fills, unless it has for this `state` and the files are still as it wrote them.
 
-    Of processes that start together, one builds and the others wait. None ever sees half a folder.
-    The `family`'s other states go only when long unused, since each node may have its own copy of a dataset.
+    Of processes that start together, one builds and the others wait. None ever gets half a folder.
     """
     parent = Path(os.environ.get("FLASHBEV_CACHE") or "~/.cache/flashbev-det").expanduser() / family
-    folder, partial = parent / state, parent / "partial"
+    folder = parent / state
+    with suppress(OSError):
+        os.utime(folder)
+        _prune(parent)
+    if _is_intact(folder):
+        return folder
     try:
-        if folder.is_dir():
-            with suppress(OSError):
-                os.utime(folder)
-            return folder
         parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(parent / "lock"):
-            if not folder.is_dir():
-                for other in filter(Path.is_dir, parent.iterdir()):
-                    if other == partial or time.time() - other.stat().st_mtime > _UNUSED_SECONDS:
-                        shutil.rmtree(other, ignore_errors=True)
-                partial.mkdir(exist_ok=True)
-                try:
-                    build(partial)
-                    partial.rename(folder)
-                finally:  # Under the lock, or it could be another process's.
-                    shutil.rmtree(partial, ignore_errors=True)
+        with _turn(parent / f"{state}.lock"):
+            if not _is_intact(folder):
+                _rebuild(folder, build)
     except OSError as error:
         raise CacheError(
-            f"the cache cannot be written ({error}): set FLASHBEV_CACHE to another folder"
+            f"the cache cannot be written ({folder}: {error}): set FLASHBEV_CACHE to another folder"
         ) from error
     return folder
+
+
+def _prune(parent: Path) -> None:
+    """A state goes only when long unused, since each node may have its own copy of a dataset."""
+    for folder in filter(Path.is_dir, parent.iterdir()):
+        kept = _ABANDONED_SECONDS if folder.name.startswith(_PARTIAL) else _UNUSED_SECONDS
+        if time.time() - folder.stat().st_mtime > kept:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _turn(lock: Path) -> Iterator[None]:
+    """Waits for the lock, and goes on without it if its holder has stopped or takes too long."""
+    deadline, silences = time.monotonic() + _WAIT_SECONDS, 0
+    with ExitStack() as stack:
+        # After one silence the holder may be dead, and its lock free.
+        while silences < 2 and time.monotonic() < deadline:
+            try:
+                with suppress(PermissionError):  # The lock's file may be another user's.
+                    stack.enter_context(locked(lock))
+                break
+            except Held:
+                silences = 0 if has_heartbeat(lock) else silences + 1
+        yield
+
+
+def _rebuild(folder: Path, build: Callable[[Path], None]) -> None:
+    if (folder / _CHECKSUMS).exists():
+        log.warning("The cache %s is damaged, and is built again.", folder)
+    with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=folder.parent) as scratch:
+        build(partial := Path(scratch))
+        files = [file for file in partial.rglob("*") if file.is_file()]
+        checksums = {str(file.relative_to(partial)): _checksum(file) for file in files}
+        (partial / _CHECKSUMS).write_text(json.dumps(checksums), "utf-8")
+        if not _is_intact(folder):  # Else another process was faster, and may be reading its files.
+            for name in (*checksums, _CHECKSUMS):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (partial / name).replace(folder / name)
+
+
+def _is_intact(folder: Path) -> bool:
+    try:
+        checksums = json.loads((folder / _CHECKSUMS).read_bytes())
+        return all(_checksum(folder / name) == checksum for name, checksum in checksums.items())
+    except (OSError, ValueError, AttributeError):
+        return False
+
+
+def _checksum(path: Path) -> str:
+    """The length and the CRC-32, which is several times faster than a cryptographic hash."""
+    with path.open("rb") as file:
+        crc = 0
+        while block := file.read(2**18):
+            crc = zlib.crc32(block, crc)
+        return f"{file.tell()} {crc}"
 
 
 def save_arrays(folder: Path, table: Any) -> None:
@@ -59,8 +119,9 @@ def save_arrays(folder: Path, table: Any) -> None:
     for field in fields(table):
         if is_dataclass(value := getattr(table, field.name)):
             save_arrays(folder / field.name, value)
-        else:
-            np.save(folder / f"{field.name}.npy", value, allow_pickle=False)
+        else:  # NumPy's own writer does not notice when the disk refuses the end of a file.
+            np.save(content := io.BytesIO(), value, allow_pickle=False)
+            (folder / f"{field.name}.npy").write_bytes(content.getbuffer())
 
 
 def load_arrays(folder: Path, schema: Any) -> Any:
@@ -74,4 +135,5 @@ def load_arrays(folder: Path, schema: Any) -> Any:
     try:
         return load(folder, schema)
     except (OSError, ValueError, EOFError) as error:
-        raise UserError(f"the cache {folder} is damaged: delete it, and it is built again") from error
+        (folder / _CHECKSUMS).unlink(missing_ok=True)
+        raise UserError(f"the cache {folder} changed while it was read: run the command again") from error
