@@ -1,6 +1,9 @@
 """One checkpoint under every op switch: scores, latency, memory, and distance from the tensorized run."""
 
 import csv
+import io
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,6 +22,7 @@ from flashbev_det.deploy.compare import Difference, compare
 from flashbev_det.geometry.batch import map_tensors
 from flashbev_det.metrics.report import headlines
 from flashbev_det.models.ops import Ops, describe_ops
+from flashbev_det.outputs import replacing, write_file
 from flashbev_det.parts import BEVModel
 from flashbev_det.training.scores import Scores
 
@@ -76,7 +80,7 @@ def run_ablation(
         f"Fused is {describe_ops(Ops(), device)}.",
         *split.notes,
     ]
-    return Ablation("\n".join(caption), rows)
+    return Ablation("\n".join(" ".join(line.split()) for line in caption), rows)
 
 
 def _row(name: str, scores: dict[str, Any], latency: Latency, difference: Difference) -> dict[str, Any]:
@@ -93,20 +97,38 @@ def _row(name: str, scores: dict[str, Any], latency: Latency, difference: Differ
 
 
 def write_ablation(folder: Path, ablation: Ablation, system: str) -> str:
-    """`ablation.md`, `.csv` and `.png`. Returns the first's text."""
-    rows = ablation.rows
-    table = tabulate(rows, "keys", "github", floatfmt=[_FORMATS.get(column, ".4f") for column in rows[0]])
-    text = f"{table}\n\n{system}\n{ablation.caption}"
-    (folder / "ablation.md").write_text(text + "\n", "utf-8")
-    with (folder / "ablation.csv").open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
+    """`ablation.md`, `.csv` and `.png`. Returns the first's text, without Markdown's escapes."""
+    rows, lines = ablation.rows, [system, *ablation.caption.splitlines()]
+    names, values = list(rows[0]), [list(row.values()) for row in rows]
 
+    def text(escape: Callable[[str], str]) -> str:
+        formats = [_FORMATS.get(name, ".4f") for name in names]
+        table = tabulate(values, list(map(escape, names)), "github", floatfmt=formats)
+        return "\n".join([table, "", *map(escape, lines)])
+
+    write_file(folder / "ablation.md", text(_in_markdown) + "\n")
+    # A spreadsheet would run a name that starts like a formula.
+    header = [f"'{name}" if name.startswith(tuple("=+-@")) else name for name in names]
+    csv.writer(content := io.StringIO()).writerows([header, *values])
+    write_file(folder / "ablation.csv", content.getvalue())
+    with replacing(folder / "ablation.png") as file:
+        _plot(rows, f"{lines[1]}\n{system}").savefig(file, dpi=110)
+    return text(str)
+
+
+def _in_markdown(line: str) -> str:
+    """Marks that any dialect of Markdown acts on become character references, which all of them show."""
+    anywhere = r"[\\`*\[\]<>&|~$@#^{}]|(?<![^\W_])_|_(?![^\W_])"  # An underscore within a word is harmless.
+    in_links, at_the_start = r":(?=\S)|(?<=www)\.", r"^[-+=]|(?<=\d)[.)](?=\s)"
+    return re.sub(f"{anywhere}|{in_links}|{at_the_start}", lambda mark: f"&#{ord(mark[0])};", line)
+
+
+def _plot(rows: list[dict[str, Any]], title: str) -> Figure:
     columns = [column for column in ("Latency ms", "Peak MiB", "IoU", "NDS") if column in rows[0]]
     figure = Figure(figsize=(2 + 2.6 * len(columns), 1.2 + 0.38 * len(rows)), layout="constrained")
     colours = ["silver", *["lightsteelblue"] * (len(rows) - 2), "tab:blue"]
-    for axes, column in zip(figure.subplots(1, len(columns), sharey=True), columns, strict=True):
+    [panels] = figure.subplots(1, len(columns), sharey=True, squeeze=False)
+    for axes, column in zip(panels, columns, strict=True):
         bars = axes.barh(
             [row["Ops"] for row in rows], np.nan_to_num([row[column] for row in rows]), color=colours
         )
@@ -116,6 +138,5 @@ def write_ablation(folder: Path, ablation: Ablation, system: str) -> str:
         axes.set(title=column, xticks=[], ylim=(len(rows) - 0.4, -0.6))
         axes.margins(x=0.3)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle(f"{ablation.caption.splitlines()[0]}\n{system}", fontsize=9, parse_math=False)
-    figure.savefig(folder / "ablation.png", dpi=110)
-    return text
+    figure.suptitle(title, fontsize=9, parse_math=False)
+    return figure

@@ -20,6 +20,7 @@ from flashbev_det.bench.scale import ScaleResult
 from flashbev_det.bench.sections import SECTIONS, view_parts
 from flashbev_det.bench.training import TrainingResult
 from flashbev_det.bench.view import Result, Yardsticks
+from flashbev_det.outputs import replacing, write_file
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,11 @@ def format_system(system: dict[str, str]) -> str:
 
 
 def write_benchmark(folder: Path, benchmark: Benchmark) -> None:
-    (folder / "bench.json").write_text(json.dumps(asdict(benchmark), indent=2))
-    (folder / "bench.md").write_text(format_benchmark(benchmark) + "\n", encoding="utf-8")
+    write_file(folder / "bench.json", json.dumps(asdict(benchmark), indent=2))
+    write_file(folder / "bench.md", format_benchmark(benchmark) + "\n")
     if benchmark.experiments:
-        _plot(benchmark).savefig(folder / "bench.png", dpi=110)
+        with replacing(folder / "bench.png") as partial:
+            _plot(benchmark).savefig(partial, dpi=110)
 
 
 def format_benchmark(benchmark: Benchmark) -> str:

@@ -6,7 +6,6 @@ A checkpoint is Lightning's dictionary, plus `flashbev`: {"format": FORMAT, "con
 
 import json
 import logging
-import os
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ from flashbev_det import models, parts
 from flashbev_det.building import build_model
 from flashbev_det.compat import format_1
 from flashbev_det.errors import UserError, require
+from flashbev_det.outputs import replacing, writing
 from flashbev_det.parts import BEVModel
 from flashbev_det.selective import Plan
 from flashbev_det.settings.data import DataSettings
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 2
 
+_TEXT = ("root", "version", "split", "train_split")  # Keys of `data`.
 _OWN_TARGETS = (
     "flashbev_ops.BEVGrid",
     *(f"flashbev_det.models.{name}" for name in (*models.__all__, *models.RELEASED)),
@@ -107,20 +108,13 @@ def write_weights(path: Path, model: BEVModel, settings: RunSettings) -> None:
 
 def save_atomically(path: Path, content: dict[str, Any]) -> None:
     """`path` keeps its old content until the new one is on the disk, whole."""
-    partial = path.with_suffix(".partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with partial.open("wb") as file:
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as partial, partial.open("wb") as file:
+        try:
             torch.save(content, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, RuntimeError) as error:  # torch turns a failed write into the latter.
-        raise UserError(
-            f"{path} cannot be written, and is left as it was: {error.__context__ or error}"
-        ) from error
-    finally:
-        partial.unlink(missing_ok=True)
+        except RuntimeError as error:  # torch turns a failed write into this.
+            raise OSError(getattr(error.__context__, "strerror", error)) from error
 
 
 def load_plain(path: Path) -> Any:
@@ -156,11 +150,21 @@ def read_checkpoint(file: str | Path) -> Checkpoint:
     with _expected_layout(path):
         config = {**content["flashbev"]["config"]}
         config.update({section: {**config[section]} for section in ("model", "data")})
-        # Hydra would resolve interpolations, which can read the environment or assemble a target.
-        require("${" not in json.dumps(config), f"{path} has an interpolation in its settings")
+        require(not _has_interpolation(config), f"{path} has an interpolation in its settings")
         weights = {name.removeprefix("model."): each.detach() for name, each in content["state_dict"].items()}
         step, plan = int(content["global_step"]), content["flashbev"].get("plan")
     return Checkpoint(path, config, weights, step, plan, "optimizer_states" in content)
+
+
+def _has_interpolation(config: Config) -> bool:
+    """Hydra would resolve one, which can read the environment or assemble a target.
+
+    The dataset's path and its names of tables, splits and cameras never go through it, so they are just text.
+    """
+    data = {name: value for name, value in config["data"].items() if name not in _TEXT}
+    if isinstance(data.get("cameras"), list):
+        del data["cameras"]
+    return "${" in json.dumps({**config, "data": data})
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import numpy as np
 from flashbev_det.data.root import Index
 from flashbev_det.data.splits import Split
 from flashbev_det.errors import require
+from flashbev_det.outputs import replacing
 from flashbev_det.settings.data import SampleChoice
 from flashbev_det.viz.picture import draw_scene, write_film
 from flashbev_det.viz.scene import Scene
@@ -40,7 +41,9 @@ class Album:
 
     def add(self, scene: Scene) -> str:
         self.files.append(self.folder / f"{len(self.files):03d}.png")
-        draw_scene(scene).save(self.files[-1], compress_level=3)
+        picture = draw_scene(scene)
+        with replacing(self.files[-1]) as partial:
+            picture.save(partial, compress_level=3)
         return self.files[-1].name
 
     def finish(self) -> None:

@@ -1,5 +1,6 @@
 """`flashbev convert`."""
 
+import shlex
 from pathlib import Path
 
 from flashbev_det.checkpoints.files import write_weights
@@ -18,6 +19,6 @@ def main(settings: Convert, output_dir: Path) -> None:
         print(f"{source} has no bev_compressor, so it is SimpleBEV's height-sum form, not the released one.")
     print(
         f"Checkpoint: {target}\n"
-        f"  flashbev eval checkpoint={target} data.root=...\n"
-        f"  flashbev train experiment={experiment} init_from={target} data.root=..."
+        f"  flashbev eval checkpoint={shlex.quote(str(target))} data.root=...\n"
+        f"  flashbev train experiment={experiment} init_from={shlex.quote(str(target))} data.root=..."
     )

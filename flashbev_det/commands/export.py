@@ -13,6 +13,8 @@ from flashbev_det.errors import require
 from flashbev_det.geometry.frames import quaternions
 from flashbev_det.inference import Camera, Predictor
 from flashbev_det.models.ops import describe_ops
+from flashbev_det.outputs import replacing, write_file
+from flashbev_det.settings.schema import Config
 from flashbev_det.settings.verbs import Export
 from flashbev_det.synthetic.scene import random_scene
 from flashbev_det.synthetic.sensors import photograph, random_rig
@@ -28,15 +30,27 @@ def main(settings: Export, output_dir: Path) -> None:
     device = "cpu" if settings.format == "onnx" else settings.device  # An ONNX file belongs to no device.
     options = {"trusted_targets": settings.trusted_targets, **vars(settings.model.head)}
     predictor = Predictor(settings.checkpoint, device=device, **options)
-    model, data, path = predictor.model, predictor.settings, output_dir / FILES[settings.format]
+    model, path = predictor.model, output_dir / FILES[settings.format]
     require("lidar" not in model.sensors, "only a camera model can be exported: a scan has no fixed size")
     allow_tf32(False)
     example, second = [_inputs(predictor, settings, seed) for seed in (0, 1)]
     print("Exporting, which takes a minute or more.", flush=True)
-    outputs, difference = export_model(model, settings.format, path, example, second)
+    with replacing(path) as partial:  # If either file fails, an earlier model keeps its own description.
+        outputs, difference = export_model(model, settings.format, partial, example, second)
+        description = _description(predictor, settings, example, outputs) | {"check": asdict(difference)}
+        write_file(path.with_suffix(".json"), json.dumps(description, indent=2))
+    print(
+        f"On a second input it differs from the eager model by at most {difference.largest:.1e}; "
+        f"{difference.unmatched} of their {difference.boxes} boxes have no match.\nModel: {path}"
+    )
 
+
+def _description(
+    predictor: Predictor, settings: Export, example: list[torch.Tensor], outputs: list[str]
+) -> Config:
+    model, data = predictor.model, predictor.settings
     preprocessing = {key: getattr(data, key) for key in ("pipeline", "image_size", "resize", "crop_top")}
-    description = {
+    return {
         "inputs": {
             name: {"shape": list(each.shape), "dtype": str(each.dtype).removeprefix("torch.")}
             for name, each in zip(INPUTS, example, strict=True)
@@ -47,13 +61,7 @@ def main(settings: Export, output_dir: Path) -> None:
         "frame": _FRAMES[model.frame],
         "preprocessing": {key: value for key, value in preprocessing.items() if value is not None},
         "ops": describe_ops(exported_ops(settings.format, predictor.device), predictor.device),
-        "check": asdict(difference),
     }
-    path.with_suffix(".json").write_text(json.dumps(description, indent=2))
-    print(
-        f"On a second input it differs from the eager model by at most {difference.largest:.1e}; "
-        f"{difference.unmatched} of their {difference.boxes} boxes have no match.\nModel: {path}"
-    )
 
 
 def _inputs(predictor: Predictor, settings: Export, seed: int) -> list[torch.Tensor]:

@@ -1,5 +1,6 @@
 """`flashbev predict`."""
 
+import io
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -19,6 +20,7 @@ from flashbev_det.geometry.batch import Frame
 from flashbev_det.inference import Predictor, Result
 from flashbev_det.inference.frame_file import read_frame
 from flashbev_det.inference.scenes import predicted_scene, rig_scene, with_result
+from flashbev_det.outputs import replacing, write_file
 from flashbev_det.settings.data import StoredSamples
 from flashbev_det.settings.schema import Config
 from flashbev_det.settings.verbs import Predict
@@ -55,8 +57,7 @@ def main(settings: Predict, output_dir: Path) -> None:
         if settings.pictures:
             heat = predictor.model.heat_map(predictor.batched(frame), predictor.ops)
             entries[-1]["picture"] = album.add(scene_of(result, heat, threshold))
-    text = json.dumps({"frames": entries}, indent=1, ensure_ascii=False)
-    (output_dir / "detections.json").write_text(text, "utf-8")
+    write_file(output_dir / "detections.json", json.dumps({"frames": entries}, indent=1, ensure_ascii=False))
     album.finish()
     print(f"Frames: {len(entries)}, boxes: {sum(len(e['boxes']) for e in entries)}\nOutputs: {output_dir}")
 
@@ -67,12 +68,14 @@ def _write_result(result: Result, folder: Path, stem: str) -> Config:
     pose = {"grid": asdict(result.grid), "ego_from_grid": result.ego_from_grid.round(9).tolist()}
     for name, mask in result.masks.items():
         entry["masks"][name] = {"file": f"{stem}_{name}.png", **pose}
-        Image.fromarray((255 * mask).round().astype(np.uint8)).save(folder / f"{stem}_{name}.png")
+        with replacing(folder / f"{stem}_{name}.png") as file:
+            Image.fromarray((255 * mask).round().astype(np.uint8)).save(file)
     if result.vehicle is not None:  # This is where release 0.1 put it.
         entry["vehicle"] = entry["masks"]["vehicle"]
     if result.outputs:
         entry["outputs"] = f"{stem}_outputs.npz"
-        np.savez(folder / entry["outputs"], **result.outputs)
+        np.savez(content := io.BytesIO(), **result.outputs)
+        write_file(folder / entry["outputs"], content.getvalue())
     return entry
 
 

@@ -1,6 +1,9 @@
 """A camera model as a file that runs without this project: images and calibration in, final boxes out."""
 
+import errno
+import io
 import logging
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -51,41 +54,45 @@ def exported_ops(kind: str, device: torch.device) -> Ops:
 def export_model(
     model: BEVModel, kind: str, path: Path, example: Sequence[Tensor], second: Sequence[Tensor]
 ) -> tuple[list[str], Difference]:
-    """Traces on `example`, and compares with the eager model on `second`. A file that differs is not kept.
+    """Traces on `example`, and compares with the eager model on `second`.
 
+    `path` is written before that check, so it should be one from `replacing`.
     Returns the names of the file's outputs, and how far they are from the eager model's.
     """
-    flat, partial = _Flat(model, exported_ops(kind, example[0].device)).eval(), path.with_stem("partial")
+    flat = _Flat(model, exported_ops(kind, example[0].device)).eval()
     want = map_tensors(Tensor.cpu, flat.predict(*second))  # This call also proves the head's plan.
     masks = [f"{name}_logits" for name in want.masks]
     names = [*(Detections._fields if want.detections else ()), *masks, *want.outputs]
-    try:
-        run = package(flat, example, partial) if kind == "aoti" else _onnx(flat, example, partial, names)
-        outputs = iter(run(*second))
-        got = map_tensors(lambda _: next(outputs).cpu(), want)
-        difference = compare(got, want)
-        require(
-            difference.largest < _LARGEST
-            and all(error.square().mean().sqrt() < _TYPICAL for error in errors(got, want))
-            and difference.unmatched <= 2 + _UNMATCHED * difference.boxes,
-            f"the exported model differs from the eager one by up to {difference.largest:.2g}, and in "
-            f"{difference.unmatched} of their {difference.boxes} boxes, so it is not written",
-        )
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    run = package(flat, example, path) if kind == "aoti" else _onnx(flat, example, path, names)
+    outputs = iter(run(*second))
+    got = map_tensors(lambda _: next(outputs).cpu(), want)
+    difference = compare(got, want)
+    require(
+        difference.largest < _LARGEST
+        and all(error.square().mean().sqrt() < _TYPICAL for error in errors(got, want))
+        and difference.unmatched <= 2 + _UNMATCHED * difference.boxes,
+        f"the exported model differs from the eager one by up to {difference.largest:.2g}, and in "
+        f"{difference.unmatched} of their {difference.boxes} boxes, so it is not written",
+    )
     return names, difference
 
 
 def package(module: nn.Module, example: Sequence[Tensor], path: Path) -> Runner:
     """Write an AOTInductor package, and load it again."""
     program = torch.export.export(module, tuple(example))
+    content = io.BytesIO()  # Python reports a failed write with its cause, which torch's own writer does not.
     try:
         with _quietly():
-            torch._inductor.aoti_compile_and_package(program, package_path=str(path))
+            torch._inductor.aoti_compile_and_package(program, package_path=content)
     except Exception as error:
         require("InvalidCxxCompiler" not in repr(error), "format=aoti needs a C++ compiler, such as g++")
+        for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # The compiler and torch give only the words.
+            if os.strerror(code) in str(error):
+                raise OSError(
+                    code, f"{os.strerror(code)}, here or in torch's folder of compiled files"
+                ) from error
         raise
+    path.write_bytes(content.getbuffer())
     return torch._inductor.aoti_load_package(str(path))
 
 
@@ -114,7 +121,7 @@ def _onnx(flat: _Flat, example: Sequence[Tensor], path: Path, names: list[str]) 
     for node in program.model.graph:
         node.metadata_props.clear()  # Stack traces, with this computer's paths.
     program.save(path, external_data=False)
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
 
     def run(*inputs: Tensor) -> list[Tensor]:
         feed = {name: tensor.cpu().numpy() for name, tensor in zip(INPUTS, inputs, strict=True)}

@@ -8,6 +8,7 @@ from typing import Any
 from tabulate import tabulate
 
 from flashbev_det.metrics.scoring import ERRORS
+from flashbev_det.outputs import write_file
 
 Report = dict[str, Any]
 
@@ -43,7 +44,7 @@ def build_report(
 
 def write_report(folder: Path, report: Report) -> None:
     summary = {key: value for key, value in report.items() if key != "precision"}  # That is for a plot.
-    (folder / "metrics.json").write_text(json.dumps(summary, indent=2))
+    write_file(folder / "metrics.json", json.dumps(summary, indent=2))
 
 
 def format_report(report: Report) -> str:

@@ -1,6 +1,8 @@
 """Many scenes as one nuScenes root."""
 
 import json
+import shutil
+import tempfile
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -13,17 +15,47 @@ from tqdm import tqdm
 from flashbev_det.classes import ATTRIBUTES
 from flashbev_det.data.index import CAMERAS, LIDAR
 from flashbev_det.errors import require
+from flashbev_det.outputs import replacing, write_file, writing
 from flashbev_det.settings.verbs import Generate
 from flashbev_det.synthetic.recording import VISIBILITY_LEVELS, Tables, record_scene, token
 from flashbev_det.synthetic.shapes import KINDS
 
 VERSION = "v1.0-trainval"
 
+_FOLDERS = ("samples", "sweeps", "maps", VERSION)  # The tables come last, since they make a folder a dataset.
+_UNFINISHED = ".unfinished-world-"
+
 
 def generate_world(root: Path, settings: Generate) -> None:
+    """Writes into a hidden folder, and moves the world into `root` once it is whole."""
+    with writing(root):
+        for killed in root.glob(f"{_UNFINISHED}*"):
+            _discard(killed)
+        for name in reversed(_FOLDERS):
+            require(not (root / name).exists(), f"{root / name} exists already: choose another output_dir")
+        root.mkdir(parents=True, exist_ok=True)
+        # A new name each time, because the workers of a killed run may still be writing.
+        unfinished = Path(tempfile.mkdtemp(prefix=_UNFINISHED, dir=root))
+        try:
+            _write_world(unfinished, settings)
+            for name in _FOLDERS:
+                (unfinished / name).rename(root / name)
+        finally:
+            _discard(unfinished)
+
+
+def _discard(unfinished: Path) -> None:
+    """If the move into the root stopped halfway, what had been moved goes too."""
+    if (unfinished / VERSION).exists():
+        for name in _FOLDERS:
+            if not (unfinished / name).exists():
+                shutil.rmtree(unfinished.parent / name, ignore_errors=True)
+        shutil.rmtree(unfinished / VERSION)
+    shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def _write_world(root: Path, settings: Generate) -> None:
     """Scenes take the official splits' names, so that any nuScenes tool finds its train and val."""
-    for name in (VERSION, "samples", "sweeps", "maps"):
-        require(not (root / name).exists(), f"{root / name} exists already: choose another output_dir")
     for channel in (LIDAR, *CAMERAS):
         (root / "samples" / channel).mkdir(parents=True)
     (root / "sweeps" / LIDAR).mkdir(parents=True)
@@ -46,13 +78,14 @@ def generate_world(root: Path, settings: Generate) -> None:
     tables |= shared_tables(root, [log["token"] for log in tables["log"]])
     (root / VERSION).mkdir()
     for name, records in tables.items():
-        (root / VERSION / f"{name}.json").write_text(json.dumps(records))
+        write_file(root / VERSION / f"{name}.json", json.dumps(records))
 
 
 def shared_tables(root: Path, logs: list[str]) -> Tables:
     """Those that belong to no scene. The devkit insists on a map for all `logs`: a blank one."""
     (root / "maps").mkdir()
-    Image.new("L", (8, 8)).save(root / "maps/blank.png")
+    with replacing(root / "maps/blank.png") as file:
+        Image.new("L", (8, 8)).save(file)
 
     def named(table: str, names: list[str]) -> list[dict[str, str]]:
         return [{"token": token(table, name), "name": name, "description": ""} for name in names if name]

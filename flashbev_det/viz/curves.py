@@ -8,6 +8,8 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
+from flashbev_det.outputs import replacing
+
 _COLUMNS = 5
 
 
@@ -40,4 +42,5 @@ def write_curves(folder: Path, report: Mapping[str, Any]) -> None:
     figure.legend(*axes.get_legend_handles_labels(), loc="upper right", ncols=4, frameon=False)
     title = f"{'Synthetic ' if report['synthetic'] else ''}{report['split']}: mAP {report['mean_ap']:.3f}"
     figure.suptitle(title, x=0.01, ha="left", parse_math=False)
-    figure.savefig(folder / "pr_curves.png", dpi=100)
+    with replacing(folder / "pr_curves.png") as partial:
+        figure.savefig(partial, dpi=100)

@@ -142,7 +142,7 @@ class _Touch:
             "wants to run builtins.open",
         ),
         (
-            lambda content: content["flashbev"]["config"]["data"].update(root="${oc.env:HOME}"),
+            lambda content: content["flashbev"]["config"]["data"].update(batch_size="${oc.env:HOME}"),
             "has an interpolation",
         ),
     ],
