@@ -4,13 +4,14 @@ defaults:
   - override hydra/job_logging: stdout
   - override hydra/hydra_logging: disabled
 
-output_dir: outputs/${verb:}/${now:%Y-%m-%d_%H-%M-%S}
+output_dir: ${unused:outputs/${verb:}/${now:%Y-%m-%d_%H-%M-%S}}
 
 hydra:
+  # `held` locks the folder before Hydra writes to it.
   run:
-    dir: ${output_dir}
+    dir: ${held:${output_dir}}
   sweep:
-    dir: ${output_dir}
+    dir: ${held:${output_dir}}
   output_subdir: null
   help:
     template: |

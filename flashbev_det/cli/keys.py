@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import cast
 
 import yaml
+from hydra.errors import OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 
 from flashbev_det.settings.model import SHARED, arguments_of, parts_of
@@ -18,6 +19,8 @@ def describe_keys(verb: str, config: DictConfig) -> str:
     """One line for each key of the composed config: its value and its description."""
     written = cast(Config, OmegaConf.to_container(config))
     del written["hydra"]
+    if verb == "convert":  # Its `model=` picks a config file, so the config has no such value to list.
+        written["model"] = "???"
     described = {"output_dir": "The folder for everything that the command writes."}
     described |= {f"model.{name}": description for name, description in SHARED.items()}
     for path, node in parts_of(written.get("model")):
@@ -31,7 +34,8 @@ def describe_keys(verb: str, config: DictConfig) -> str:
 
     lines = []
     for name, value in flatten(written):
-        text = yaml.safe_dump([value], default_flow_style=True, width=999)[1:-2].replace("'", "")
+        listed = yaml.safe_dump([value], default_flow_style=True, width=999, allow_unicode=True)
+        text = listed[1:-2].replace("'", "")
         part = "A part of the model." if name.startswith("model.") else ""
         lines.append(f"{name}={text.replace(', ', ',')}".ljust(43) + f"  {described.get(name, part)}")
     return "\n".join(lines).replace("$", "$$")  # Hydra fills the help in as a template.
@@ -39,6 +43,8 @@ def describe_keys(verb: str, config: DictConfig) -> str:
 
 def explain_override(verb: str, error: Exception) -> str | None:
     """Hydra's own advice for an unknown key is to add a `+`, with which the key would be refused again."""
+    if isinstance(error, OverrideParseException):  # Its message is that of a lexer.
+        return f"cannot read {error.override}: write key=value, key=[a,b] or key=['a, b',c]"
     match, real = re.match(r"Could not override '(.*?)'", str(error)), real_keys(VERBS[verb][0])
     real += ["output_dir", *_GROUPS.get(verb, [])]
     if not match or (name := match[1]) in real:

@@ -2,55 +2,98 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Any, cast
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
+from flashbev_det.cli.folders import Folders
 from flashbev_det.cli.keys import describe_keys, explain_override, variables_of
-from flashbev_det.errors import UserError
+from flashbev_det.cli.quoting import escaped, is_valid_interpolation, key_or_text, quote_arguments
+from flashbev_det.errors import UserError, require
 from flashbev_det.ranks import is_first_process
 from flashbev_det.settings.model import check_model
 from flashbev_det.settings.schema import Config, UnknownKey, parse, real_keys
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.settings.verbs import VERBS, Train
 
-_PATH_KEYS = ("output_dir", "data.root", "checkpoint", "results", "resume", "init_from", "source", "root")
-_TEXT_KEYS = (*_PATH_KEYS, "frame", "data.sample", "data.scene")
-
 
 def run(verb: str) -> None:
     """Composes the verb's settings from the command line, and calls its `main` in `commands`."""
     is_helper = verb in ("train", "eval") and not is_first_process()
+    given, folders = sys.argv[1:], Folders()
 
     @hydra.main("pkg://flashbev_det.configs", verb, version_base="1.3")
     @_short_errors(verb)
     def main(config: DictConfig) -> None:
-        # Hydra has made the folder, with one inside for each job of a sweep.
-        folder = config.output_dir if is_helper else HydraConfig.get().runtime.output_dir
+        sys.argv[1:] = given  # Lightning starts the other processes of a distributed run with these.
+        _escape_runtime_paths()
         settings = _typed(verb, config)
-        import_module(f"flashbev_det.commands.{verb}").main(settings, Path(str(folder)))
+        # Hydra has made the folder, with one inside for each job of a sweep.
+        folder = Path(str(config.output_dir if is_helper else HydraConfig.get().runtime.output_dir))
+        with nullcontext() if is_helper else folders.holding(folder):
+            import_module(f"flashbev_det.commands.{verb}").main(settings, folder)
 
-    OmegaConf.register_new_resolver("keys", lambda _root_: describe_keys(verb, _root_), replace=True)
-    # Hydra knows the verb too, but not yet when it names a sweep's folder.
-    OmegaConf.register_new_resolver("verb", lambda: verb, replace=True)
-    sweep = {"-m", "--multirun"} & set(sys.argv)
-    quoted = [_quote_text(argument, bool(sweep)) for argument in sys.argv[1:]]
+    _register_resolvers(verb, None if is_helper else folders)
+    arguments = given
+    if is_helper:  # It writes nothing, so it has no use for the folder that Lightning passes on unescaped.
+        arguments = [argument for argument in given if not argument.startswith("hydra.run.dir=")]
+        arguments += ["hydra/job_logging=disabled", "hydra.run.dir=."]
     # `+trainer.NAME=` must go on working when NAME joins the listed ones.
-    sys.argv[1:] = [f"+{argument}" if argument.startswith("+trainer.") else argument for argument in quoted]
-    if is_helper:  # It writes nothing, and by its own clock would make a folder of another name.
-        sys.argv += ["hydra/job_logging=disabled", "hydra.run.dir=."]
+    sys.argv[1:] = [
+        f"+{each}" if each.startswith("+trainer.") else each for each in quote_arguments(arguments)
+    ]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves its own exceptions to us.
-    with _short_errors(verb):
+    if isinstance(sys.stdout, TextIOWrapper):  # A name need not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with _short_errors(verb), folders:
         main()
+
+
+def _register_resolvers(verb: str, folders: Folders | None) -> None:
+    """`folders` is None in a process that writes nothing."""
+
+    @_short_errors(verb)  # OmegaConf would put its own words around the message.
+    def unused(name: str) -> str:
+        return folders.unused(name) if folders else name
+
+    @_short_errors(verb)
+    def held(name: object) -> str:
+        path = Path(str(name)).absolute()
+        require(
+            is_valid_interpolation(str(path)), f"output_dir: Hydra cannot read the ${{ in {path}: rename it"
+        )
+        if folders:
+            folders.hold(str(name))
+        return str(name)
+
+    resolvers: dict[str, Callable[..., Any]] = {
+        "keys": lambda _root_: describe_keys(verb, _root_),
+        "verb": lambda: verb,  # Hydra knows the verb too, but not yet when it names a sweep's folder.
+        "key_or_text": key_or_text,
+        "unused": unused,
+        "held": held,
+    }
+    setup_globals()  # Hydra's own resolvers, which `quote_arguments` must know of.
+    for name, resolver in resolvers.items():
+        OmegaConf.register_new_resolver(name, resolver, replace=True)
+
+
+def _escape_runtime_paths() -> None:
+    """Hydra stores these two as they are, so reading them would resolve a `${b}` in a folder's name."""
+    with read_write(HydraConfig.get().runtime) as runtime:  # type: ignore[arg-type]
+        written = cast(Config, OmegaConf.to_container(runtime))
+        for name in ("cwd", "output_dir"):
+            setattr(runtime, name, escaped(written[name]))
 
 
 @contextmanager
@@ -67,7 +110,7 @@ def _typed(verb: str, config: DictConfig) -> Any:
     """The verb's dataclass. A key that would have no effect is refused here."""
     schema, hydras = VERBS[verb][0], HydraConfig.get()
     written, values = [cast(Config, OmegaConf.to_container(config, resolve=each)) for each in (False, True)]
-    variables = variables_of(written, hydras.overrides.hydra)
+    variables = variables_of(written, _overrides("hydra"))
     del values["output_dir"]
     if verb == "train":
         check_model(written["model"], variables, typed_keys())
@@ -89,22 +132,19 @@ def experiment_settings(experiment: str) -> RunSettings:
 
 def with_overrides(stored: Config, config: Config) -> Config:
     """`stored`, but with the values that `config` has for the keys named on the command line."""
-    merged, given = OmegaConf.create(stored), OmegaConf.create(config)
+    merged, given = OmegaConf.create(escaped(stored)), OmegaConf.create(escaped(config))
     for key in typed_keys():
         if key.split(".")[0] in config:  # Also a key that is newer than `stored`.
-            OmegaConf.update(merged, key, OmegaConf.select(given, key), merge=False)
-    return cast(Config, OmegaConf.to_container(merged))
+            # Selecting resolves text, which must be escaped again, and leaves a list or a group as it is.
+            OmegaConf.update(merged, key, escaped(OmegaConf.select(given, key)), merge=False)
+    return cast(Config, OmegaConf.to_container(merged, resolve=True))
 
 
 def typed_keys() -> list[str]:
     """The keys and the groups that the command line names."""
-    overrides = HydraConfig.get().overrides.task
-    return [override.lstrip("+~").split("=")[0].replace("/", ".") for override in overrides]
+    return [override.lstrip("+~").split("=")[0].replace("/", ".") for override in _overrides("task")]
 
 
-def _quote_text(argument: str, sweep: bool) -> str:
-    """Let a path or name hold what Hydra would refuse or convert: `epoch=3.ckpt`, `~`, `é`, `2026`."""
-    key, _, value = argument.partition("=")
-    if key not in _TEXT_KEYS or value in ("", "null") or value[0] in "'\"" or (sweep and "," in value):
-        return argument
-    return f"{key}={QuotedString(os.path.expanduser(value), Quote.single).with_quotes()}"  # noqa: PTH111
+def _overrides(kind: str) -> list[str]:
+    """Hydra's own overrides or the task's, with their interpolations unresolved."""
+    return cast(list[str], OmegaConf.to_container(getattr(HydraConfig.get().overrides, kind)))

@@ -83,7 +83,7 @@ def test_an_export_that_differs_fails_and_is_not_kept(cli, checkpoint, tmp_path,
     monkeypatch.setattr(export, "package", package)
     with pytest.raises(SystemExit, match=r"differs from the eager one .* so it is not written"):
         cli("export", f"checkpoint={checkpoint}", "format=aoti", "cameras=1", "output_dir=out")
-    assert not list((tmp_path / "out").iterdir())
+    assert not list(tmp_path.glob("out/*"))
 
 
 def test_a_lidar_model_is_refused(cli, checkpoints):
