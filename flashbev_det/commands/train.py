@@ -16,13 +16,15 @@ from flashbev_det.compat.format_1 import in_released_layout
 from flashbev_det.data.module import NuScenesData
 from flashbev_det.data.root import open_data
 from flashbev_det.errors import require
+from flashbev_det.outputs import replacing
 from flashbev_det.parts import BEVModel
 from flashbev_det.ranks import is_first_process
 from flashbev_det.settings.schema import as_config, parse
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.settings.verbs import Train
-from flashbev_det.training.guards import SaveOnSigterm, StopOnDivergence
+from flashbev_det.training.guards import SaveOnSigterm, StopOnDivergence, restoring_sigterm
 from flashbev_det.training.module import BEVModule
+from flashbev_det.training.resuming import ExactResume
 from flashbev_det.training.samples import LogSample
 from flashbev_det.training.saving import BEST, LAST, AtomicFiles, KeepBest, claim
 from flashbev_det.training.speed import Speed
@@ -32,6 +34,7 @@ log = logging.getLogger(__name__)
 
 
 @trainer_errors()
+@restoring_sigterm()
 def main(settings: Train, output_dir: Path) -> None:
     resumed = read_checkpoint(settings.resume) if settings.resume else None
     run = _resumed_settings(resumed, settings.stored()) if resumed else settings.stored()
@@ -44,8 +47,7 @@ def main(settings: Train, output_dir: Path) -> None:
 def _fit(
     trainer: Trainer, run: RunSettings, start: Train, resumed: Checkpoint | None, output_dir: Path
 ) -> None:
-    # A resumed run must not replay the order and the augmentation of its first steps.
-    seed_everything(run.seed + (resumed.step if resumed else 0), workers=True, verbose=False)
+    seed_everything(run.seed, workers=True, verbose=False)
     index, last = open_data(run.data), output_dir / "checkpoints" / LAST
     model = resumed.model(start.trusted_targets) if resumed else _new_model(run, start.init_from)
     data = NuScenesData(index, run.data, model.needs(), run.seed)
@@ -54,7 +56,8 @@ def _fit(
     run.data.root, run.data.version = str(index.root.resolve()), index.version
     module = BEVModule(model, run.ops, data.val, output_dir, run)
     if is_first_process():
-        OmegaConf.save(as_config(run), output_dir / "config.yaml")
+        with replacing(output_dir / "config.yaml") as file:
+            OmegaConf.save(as_config(run), file)
 
     trainer.fit(module, data, ckpt_path=resumed.path if resumed else None, weights_only=True)
     if run.trainer.others.get("fast_dev_run"):
@@ -101,7 +104,7 @@ def _trainer(run: RunSettings, folder: Path) -> Trainer:
     saver = ModelCheckpoint(
         folder, Path(LAST).stem, every_n_train_steps=run.checkpoint_every, enable_version_counter=False
     )
-    guards = [StopOnDivergence(), SaveOnSigterm(folder / LAST)]
+    guards = [StopOnDivergence(), ExactResume(run.seed), SaveOnSigterm(folder / LAST)]
     return build_trainer(
         run.trainer,
         tf32=run.tf32,

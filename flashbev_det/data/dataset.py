@@ -47,7 +47,7 @@ class FrameDataset(Dataset[Batch]):
         return len(self.split.keyframes)
 
     def __getitem__(self, sample: int) -> Batch:
-        rng = np.random.default_rng(int(torch.randint(2**62, ())))  # The loader seeds torch in each worker.
+        rng = np.random.default_rng(int(torch.randint(2**62, ())))  # A run seeds torch for each sample.
         ranges, labels = self.settings.augmentation, self.split.labels(sample)
         recordings = {sensor: reader.read(self.split, sample) for sensor, reader in self.readers.items()}
         if self.bank:

@@ -1,12 +1,15 @@
 """The Lightning data module."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 from pytorch_lightning import LightningDataModule
-from torch.utils.data import DataLoader, Dataset, Subset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler
 
 from flashbev_det.data.balance import balanced_samples
 from flashbev_det.data.dataset import FrameDataset, Needs, collate
+from flashbev_det.data.order import Positions, ShuffledEpochs
 from flashbev_det.data.root import Index
 from flashbev_det.data.splits import select_split
 from flashbev_det.data.workers import start_worker
@@ -34,37 +37,59 @@ def build_dataset(
 class NuScenesData(LightningDataModule):
     """Checks its splits when it is built, so that a missing file stops a run before it starts.
 
-    Only a training run gives a `seed`, from which the class-balanced epoch is drawn.
+    Only a training run gives a `seed`, from which its samples, their order and augmentation are drawn.
     """
 
     def __init__(self, index: Index, settings: DataSettings, needs: Needs, seed: int | None = None) -> None:
         super().__init__()
         self.settings, self.seed = settings, seed
+        self.start = 0, 0  # A resumed run's epoch, and the samples of it that each process has had.
         self.val = build_dataset(index, settings, needs, settings.split)
         if seed is not None:
             require(len(index.annotations), f"{index.root / index.version} has no annotations to train on")
             choice = settings.train_split or index.default_splits[0]
             self.train = build_dataset(index, settings, needs, choice, augment=settings.augment)
 
-    def train_dataloader(self) -> DataLoader[Batch]:
-        epoch: Dataset[Batch] = self.train
+    @cached_property
+    def epochs(self) -> ShuffledEpochs:
+        assert self.seed is not None
+        samples, split = np.arange(len(self.train)), self.train.split
         if self.settings.balance:
-            split = self.train.split
             samples = balanced_samples(
                 split.annotations.boxes, len(split.classes.names), np.random.default_rng(self.seed)
             )
-            epoch = Subset(self.train, samples.tolist())
-        return self.loader(epoch, training=True)
+        return ShuffledEpochs(self.train, samples, self.seed)
+
+    @property
+    def shard(self) -> tuple[int, int]:
+        """How many processes share the data, and which this one is. Lightning would assume equal nodes."""
+        if self.trainer is None or not self.trainer._accelerator_connector.use_distributed_sampler:
+            return 1, 0
+        return self.trainer.world_size, self.trainer.global_rank
+
+    @property
+    def samples_per_batch(self) -> int:
+        """Over all processes."""
+        return self.settings.batch_size * self.shard[0]
+
+    def train_dataloader(self) -> DataLoader[Batch]:
+        return self.loader(
+            self.epochs, training=True, sampler=Positions(self.epochs, *self.shard, self.start)
+        )
 
     def val_dataloader(self) -> DataLoader[Batch]:
-        return self.loader(self.val, training=False)
+        sampler: Sampler[int] = DistributedSampler(self.val, *self.shard, shuffle=False)
+        return self.loader(self.val, training=False, sampler=sampler)
 
-    def loader(self, dataset: Dataset[Batch], *, training: bool) -> DataLoader[Batch]:
+    def loader(
+        self, dataset: Dataset[Batch], *, training: bool, sampler: Sampler[int] | None = None
+    ) -> DataLoader[Batch]:
         settings = self.settings
         return DataLoader(
             dataset,
             batch_size=settings.batch_size,
-            shuffle=training,
+            shuffle=training and sampler is None,
+            sampler=sampler,
             num_workers=settings.num_workers,
             persistent_workers=training and settings.num_workers > 0,
             collate_fn=collate,

@@ -10,6 +10,7 @@ from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.schema import Config, key
 
 _CURVES = ("linear", "cosine")
+_COUNTS = ("fast_dev_run", "min_epochs", "min_steps", "overfit_batches", "reload_dataloaders_every_n_epochs")
 
 
 @dataclass(kw_only=True)
@@ -50,10 +51,24 @@ class EvalTrainer:
     num_nodes: int = key("Nodes. Under torchrun or srun, 1 stands for those launched.", 1, limits=(1,))
     strategy: str = key("Lightning's strategy for several devices.", "auto")
     precision: Any = key("32-true, bf16-mixed or 16-mixed.", "32-true")
-    limit_val_batches: int | float | None = key("Validate on so many batches, or on this share.", None)
+    limit_val_batches: int | float | None = key(
+        "Validate on so many batches, or on this share.", None, limits=(0,)
+    )
     deterministic: bool = key("Whether to use only deterministic algorithms.", False)
     enable_progress_bar: bool = key("Whether to show a progress bar.", True)
     others: Config = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        require(
+            not isinstance(self.devices, int) or self.devices > 0 or self.devices == -1,
+            f"trainer.devices must be positive, not {self.devices}",
+        )
+        for name in _COUNTS:
+            value = self.others.get(name)
+            require(
+                value is None or (isinstance(value, int | float) and value >= 0),
+                f"trainer.{name} must be a number of at least 0, not {value}",
+            )
 
 
 @dataclass(kw_only=True)
@@ -75,9 +90,18 @@ class TrainerSettings(EvalTrainer):
     log_every_n_steps: int = key("Steps between two entries in TensorBoard.", 1, limits=(0,))
 
     def __post_init__(self) -> None:
-        for name in ("accumulate_grad_batches", "val_check_interval", "check_val_every_n_epoch"):
+        super().__post_init__()
+        intervals = ("val_check_interval", "check_val_every_n_epoch")
+        for name in (*intervals, "accumulate_grad_batches", "limit_train_batches"):
             value = getattr(self, name)
             require(value is None or value > 0, f"trainer.{name} must be positive, not {value}")
+        # To Lightning, -1 means no limit.
+        for name, lowest in (("max_steps", 0), ("max_epochs", 1), ("num_sanity_val_steps", 0)):
+            value = getattr(self, name)
+            require(
+                value in (None, -1) or value >= lowest,
+                f"trainer.{name} must be at least {lowest}, not {value}",
+            )
 
 
 @dataclass(kw_only=True)

@@ -148,9 +148,7 @@ def _detections(tables: Tables, rng: np.random.Generator) -> dict[str, msgspec.R
     origin, clutter, results = tables["ego_pose"][0]["translation"], _DETECTIONS - 2 * _TRACKS, {}
     for frame, sample in enumerate(tables["sample"]):
         near = [box["translation"] for box in tables["sample_annotation"][frame::frames]] * 2
-        spots = np.vstack(
-            [rng.normal(near, 0.6), origin + rng.uniform(-40, 40, (clutter, 3)) * (1, 1, 0.02)]
-        )
+        spots = np.vstack([rng.normal(near, 0.6), origin + rng.uniform(-40, 40, (clutter, 3)) * (1, 1, 0.02)])
         names = kinds + _kinds(clutter, rng)
         columns = {
             "sample_token": [sample["token"]] * _DETECTIONS,

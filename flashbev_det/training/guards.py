@@ -1,6 +1,8 @@
 """Callbacks that keep a run's checkpoint when the run goes wrong or is stopped."""
 
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -52,9 +54,11 @@ class SaveOnSigterm(Callback):
     def __init__(self, path: Path) -> None:
         self.path, self.signalled = path, False
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # In place of Lightning's handler, which saves nothing. Lightning restores the original at the end.
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "signalled", True))
+
+    # Lightning puts in a handler that saves nothing as each loop begins, and ours again when it ends.
+    on_train_start = on_validation_start = on_fit_start
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if trainer.strategy.reduce_boolean_decision(self.signalled, all=False):
@@ -63,3 +67,13 @@ class SaveOnSigterm(Callback):
             raise UserError(f"stopped by SIGTERM at step {trainer.global_step}; continue with resume={path}")
 
     on_validation_batch_end = on_train_batch_end
+
+
+@contextmanager
+def restoring_sigterm() -> Iterator[None]:
+    """`SaveOnSigterm` leaves its handler in place, so that it covers the save after the last step too."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, handler)

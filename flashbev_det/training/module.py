@@ -1,11 +1,12 @@
 """The Lightning module."""
 
 import logging
+from math import ceil, inf
 from pathlib import Path
 from typing import Any
 
 import torch
-from pytorch_lightning import LightningModule
+from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
@@ -69,10 +70,11 @@ class BEVModule(LightningModule):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         assert self.run is not None
-        steps = int(self.trainer.estimated_stepping_batches)
+        steps, lead = _schedule(self.trainer)
         # Only steps end the run, because Lightning counts an epoch that was cut short as a whole one.
-        self.trainer.fit_loop.max_epochs, self.trainer.fit_loop.epoch_loop.max_steps = -1, steps
-        optimizer, schedule = build_optimizer(self.model, self.run.optimizer, steps)
+        self.trainer.fit_loop.max_epochs = -1
+        self.trainer.fit_loop.epoch_loop.max_steps = max(steps - lead, 0)
+        optimizer, schedule = build_optimizer(self.model, self.run.optimizer, steps, lead)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def on_train_start(self) -> None:
@@ -138,3 +140,18 @@ class BEVModule(LightningModule):
             if "precision" in report and self.run is None:
                 write_curves(self.output_dir, report)
             self.print(f"\n{format_report(report)}")
+
+
+def _schedule(trainer: Trainer) -> tuple[int, int]:
+    """The schedule's length in steps, and by how many steps it is ahead of the run's own count.
+
+    It is ahead, or behind, only if epochs end a run that was resumed with another size of step.
+    """
+    steps, accumulated = int(trainer.estimated_stepping_batches), trainer.accumulate_grad_batches
+    if trainer.max_epochs is None or trainer.max_epochs == -1:
+        return steps, 0
+    per_epoch = ceil(trainer.num_training_batches / accumulated)
+    done = trainer.current_epoch * per_epoch + ceil((trainer.fit_loop.batch_idx + 1) / accumulated)
+    length, lead = trainer.max_epochs * per_epoch, done - trainer.global_step
+    limit = inf if trainer.max_steps == -1 else trainer.max_steps
+    return (length, lead) if length - lead < limit else (trainer.max_steps, 0)

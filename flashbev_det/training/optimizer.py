@@ -16,21 +16,24 @@ _CURVES: dict[str, Callable[[float], float]] = {
 }
 
 
-def build_optimizer(model: nn.Module, settings: OptimizerSettings, steps: int) -> tuple[AdamW, LRScheduler]:
+def build_optimizer(
+    model: nn.Module, settings: OptimizerSettings, steps: int, lead: int = 0
+) -> tuple[AdamW, LRScheduler]:
+    """The schedule has `steps`, and is `lead` steps ahead of the optimizer."""
     optimizer = AdamW(model.parameters(), settings.lr, weight_decay=settings.weight_decay, foreach=True)
-    return optimizer, _OneCycle(optimizer, settings, steps)
+    return optimizer, _OneCycle(optimizer, settings, steps, lead)
 
 
 class _OneCycle(LRScheduler):
     """Stores only its step. OneCycleLR also stores its length, and fails if a resumed run is made longer."""
 
-    def __init__(self, optimizer: AdamW, settings: OptimizerSettings, steps: int) -> None:
-        self.settings, self.steps = settings, max(steps, 1)
+    def __init__(self, optimizer: AdamW, settings: OptimizerSettings, steps: int, lead: int) -> None:
+        self.settings, self.steps, self.lead = settings, max(steps, 1), lead
         super().__init__(optimizer)
 
     def get_lr(self) -> list[Any]:
         """Also sets the betas, as OneCycleLR does."""
-        settings, progress = self.settings, min(self.last_epoch / self.steps, 1)
+        settings, progress = self.settings, min((self.last_epoch + self.lead) / self.steps, 1)
         if progress < settings.warmup:
             low, height = settings.start, _CURVES[settings.rise](progress / settings.warmup)
         else:

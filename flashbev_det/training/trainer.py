@@ -1,24 +1,23 @@
 """A Lightning trainer from the `trainer` config group."""
 
 import logging
-import os
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import TQDMProgressBar
-from pytorch_lightning.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
 from flashbev_det.deploy.device import allow_tf32
 from flashbev_det.errors import UserError, require
-from flashbev_det.ranks import RANK_VARIABLES, is_first_process
 from flashbev_det.settings.schema import as_config
 from flashbev_det.settings.training import EvalTrainer
+from flashbev_det.training.cluster import check_own_start, find_launch, own_environment
 
 # The others would cast the weights, and with them the calibration, to another type.
 _PRECISIONS = ("32-true", "16-mixed", "bf16-mixed")
@@ -33,40 +32,36 @@ def build_trainer(settings: EvalTrainer, *, tf32: bool, callbacks: list[Callback
     warnings.filterwarnings("ignore", "Checkpoint directory .* exists|The dirpath has changed")
     logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)  # Banners and advertisements.
     logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)  # Advice meant for spconv.
-    arguments = {"enable_model_summary": False, **as_config(settings)}
+    arguments = {"enable_model_summary": False, **fixed, **as_config(settings)}
     arguments.pop("sync_batchnorm", None)  # Our module sees to that, because Lightning's way needs a GPU.
     if arguments.get("max_steps") is None:
         arguments["max_steps"] = -1
     if arguments.get("check_val_every_n_epoch"):
         arguments["val_check_interval"] = 1.0
-    if (settings.devices, settings.num_nodes) == (1, 1):
-        arguments |= _launched_layout()
+    if launch := find_launch():
+        arguments |= launch.arguments(settings)
+    environment = [launch.environment] if launch else own_environment()
+    arguments["plugins"] = [*(arguments.get("plugins") or []), *environment]
     if arguments["enable_progress_bar"]:
         # In a log file, every refresh is another line.
         callbacks = [*callbacks, TQDMProgressBar(refresh_rate=1 if sys.stdout.isatty() else 100)]
     try:
-        trainer = Trainer(**(fixed | arguments), callbacks=callbacks)
+        trainer = Trainer(**arguments, callbacks=callbacks)
         if cluster := getattr(trainer.strategy, "cluster_environment", None):  # Else it fails only later.
             cluster.validate_settings(trainer.num_devices, trainer.num_nodes)
     except (TypeError, ValueError) as error:
         raise UserError(f"trainer: {error}") from error
-    require(
-        is_first_process() or trainer.num_devices * trainer.num_nodes > 1,
-        f"one of {', '.join(RANK_VARIABLES)} names a rank: set trainer.devices and trainer.num_nodes",
-    )
+    except MisconfigurationException as error:
+        require(
+            not launch or not 0 < torch.cuda.device_count() < launch.here,
+            "each process must see a GPU for every process on its node: start no more processes than GPUs, "
+            "and give srun --gpus-per-node in place of --gpus-per-task or --gpu-bind",
+        )
+        raise UserError(f"trainer: {error}") from error
+    if not launch:
+        check_own_start(trainer)
     require(trainer.precision in _PRECISIONS, f"trainer.precision must be one of {', '.join(_PRECISIONS)}")
     return trainer
-
-
-def _launched_layout() -> dict[str, int]:
-    """What torchrun or srun started. On one device, each of their processes would be a run of its own."""
-    if TorchElasticEnvironment.detect():
-        nodes, processes = int(os.environ["GROUP_WORLD_SIZE"]), int(os.environ["WORLD_SIZE"])
-    elif SLURMEnvironment.detect() and "SLURM_STEP_ID" in os.environ:  # A batch script alone is no step.
-        nodes, processes = int(os.environ["SLURM_NNODES"]), int(os.environ["SLURM_NTASKS"])
-    else:
-        return {}
-    return {"num_nodes": nodes, "devices": processes // nodes}
 
 
 @contextmanager
