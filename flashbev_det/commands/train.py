@@ -24,7 +24,7 @@ from flashbev_det.settings.training import RunSettings
 from flashbev_det.settings.verbs import Train
 from flashbev_det.training.guards import SaveOnSigterm, StopOnDivergence, restoring_sigterm
 from flashbev_det.training.module import BEVModule
-from flashbev_det.training.resuming import ExactResume
+from flashbev_det.training.resuming import ExactResume, deterministic_on_cpu
 from flashbev_det.training.samples import LogSample
 from flashbev_det.training.saving import BEST, LAST, AtomicFiles, KeepBest, claim
 from flashbev_det.training.speed import Speed
@@ -59,7 +59,8 @@ def _fit(
         with replacing(output_dir / "config.yaml") as file:
             OmegaConf.save(as_config(run), file)
 
-    trainer.fit(module, data, ckpt_path=resumed.path if resumed else None, weights_only=True)
+    with deterministic_on_cpu(trainer):
+        trainer.fit(module, data, ckpt_path=resumed.path if resumed else None, weights_only=True)
     if run.trainer.others.get("fast_dev_run"):
         return
     if resumed and resumed.step == trainer.global_step:

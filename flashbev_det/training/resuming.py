@@ -1,5 +1,7 @@
 """What makes a resumed run the same as one that was never stopped."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from math import ceil
 from typing import Any
@@ -30,6 +32,10 @@ class ExactResume(Callback):
     def __init__(self, seed: int) -> None:
         self.seed, self.step, self.position = seed, 0, Position()
         self.buffers: dict[str, Tensor] = {}  # As they were before the step that is under way.
+
+    def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        if trainer.world_size > 2 and pl_module.device.type == "cpu":  # A sum of two has no order.
+            trainer.strategy.model.register_comm_hook(None, _mean_in_rank_order)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _log_at(trainer, max(self.step - 1, 0))  # A validation is logged at the step that it follows.
@@ -88,6 +94,26 @@ class ExactResume(Callback):
         seed = seed_generators(stream, self.seed, trainer.fit_loop.total_batch_idx, trainer.global_rank)
         if trainer.strategy.root_device.type == "cuda":
             torch.cuda.manual_seed(seed)
+
+
+@contextmanager
+def deterministic_on_cpu(trainer: Trainer) -> Iterator[None]:
+    """Otherwise the threads add up the gradient of an indexed tensor in whichever order they come."""
+    if trainer.strategy.root_device.type != "cpu" or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def _mean_in_rank_order(_: None, bucket: torch.distributed.GradBucket) -> torch.futures.Future[Tensor]:
+    """All-reduce's order depends on DDP's buckets, which are laid out anew after each start's first step."""
+    parts = [torch.empty_like(bucket.buffer()) for _ in range(torch.distributed.get_world_size())]
+    gathering = torch.distributed.all_gather(parts, bucket.buffer(), async_op=True)
+    return gathering.get_future().then(lambda _: sum(parts) / len(parts))
 
 
 def _epoch_length(trainer: Any) -> int:

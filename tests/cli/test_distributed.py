@@ -7,6 +7,7 @@ import sys
 
 import torch
 from helpers import TINY_VOXELNEXT, assert_same_scores, flashbev, read_json, writable_copy
+from interruptions import srun
 from timm.layers import BatchNormAct2d
 
 from flashbev_det.models.norms import synchronise
@@ -54,7 +55,10 @@ def on_two_nodes(verb, *overrides):
     return [(task.returncode, *output) for task, output in zip(tasks, outputs, strict=True)]
 
 
-def test_two_processes_score_as_one_at_any_batch_size(cli, tiny_run, tmp_path):
+def test_two_processes_score_as_one_at_any_batch_size(cli, tiny_run, tmp_path, monkeypatch):
+    # In a SLURM job of one task, the run must start the second process itself.
+    for name, value in srun(1)[0].items():
+        monkeypatch.setenv(name, value)
     # Of nine samples one is repeated, and each process ends with norm statistics of its own.
     settings = [
         "trainer.devices=2",

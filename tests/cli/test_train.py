@@ -224,3 +224,20 @@ def test_a_job_that_is_ended_mid_epoch_resumes_on_its_schedule(cli, tiny_run, tm
     logs = EventAccumulator("run/tensorboard").Reload()
     assert all(0 < event.value < 1 for event in logs.Scalars("speed/data_wait"))
     assert logs.Scalars("speed/samples_per_second")[-1].step == step + 2
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        *(f"trainer.{name}=0" for name in ("devices", "num_nodes", "max_epochs", "limit_train_batches")),
+        *(f"trainer.{name}=-2" for name in ("devices", "max_steps", "max_epochs", "num_sanity_val_steps")),
+        *(f"trainer.{name}=-1" for name in ("limit_val_batches", "log_every_n_steps", "val_check_interval")),
+        *(f"+trainer.{name}=-1" for name in ("min_steps", "overfit_batches", "fast_dev_run")),
+        "+trainer.reload_dataloaders_every_n_epochs=-1",
+        "optimizer.warmup=0",
+        "optimizer.weight_decay=-1",
+    ],
+)
+def test_a_count_that_cannot_be_right_is_refused_by_its_key(cli, override):
+    with pytest.raises(SystemExit, match=f"{override.lstrip('+').partition('=')[0]} must be"):
+        cli("train", override)
