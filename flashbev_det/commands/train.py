@@ -22,6 +22,7 @@ from flashbev_det.ranks import is_first_process
 from flashbev_det.settings.schema import as_config, parse
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.settings.verbs import Train
+from flashbev_det.training.cluster import forks
 from flashbev_det.training.guards import SaveOnSigterm, StopOnDivergence, restoring_sigterm
 from flashbev_det.training.module import BEVModule
 from flashbev_det.training.resuming import ExactResume, deterministic_on_cpu
@@ -102,6 +103,8 @@ def _new_model(run: RunSettings, init_from: str | None) -> BEVModel:
 def _trainer(run: RunSettings, folder: Path) -> Trainer:
     lengths = {run.trainer.max_steps, run.trainer.max_epochs} - {None, -1}
     require(lengths, "the schedule needs trainer.max_steps or trainer.max_epochs")
+    strategy = run.trainer.strategy
+    require(not forks(strategy), f"trainer.strategy={strategy} cannot save a run: set trainer.strategy=auto")
     saver = ModelCheckpoint(
         folder, Path(LAST).stem, every_n_train_steps=run.checkpoint_every, enable_version_counter=False
     )

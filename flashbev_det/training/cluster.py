@@ -80,7 +80,7 @@ class Launch:
             "or start one process for each device",
         )
         require(
-            re.fullmatch("auto|(?!single_|.*(spawn|fork|notebook)).*", settings.strategy.lower()),
+            not forks(settings.strategy) and not settings.strategy.lower().startswith("single_"),
             f"{started}, which trainer.strategy={settings.strategy} cannot join: set trainer.strategy=auto",
         )
         return {"num_nodes": self.nodes, "devices": devices if isinstance(devices, list) else self.here}
@@ -108,6 +108,11 @@ def find_launch() -> Launch | None:
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", _of_step("TASKS_PER_NODE", "TASKS_PER_NODE", even))
     tasks = [int(count) for count, repeats in groups for _ in range(int(repeats or 1))]  # As in "2(x3),1".
     return Launch("srun", srun, nodes, tasks[srun.node_rank()])
+
+
+def forks(strategy: str) -> bool:
+    """Whether Lightning would work in child processes only, which hand back nothing but the weights."""
+    return any(word in strategy.lower() for word in ("spawn", "fork", "notebook"))
 
 
 def own_environment() -> list[ClusterEnvironment]:

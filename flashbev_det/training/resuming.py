@@ -113,7 +113,7 @@ def _mean_in_rank_order(_: None, bucket: torch.distributed.GradBucket) -> torch.
     """All-reduce's order depends on DDP's buckets, which are laid out anew after each start's first step."""
     parts = [torch.empty_like(bucket.buffer()) for _ in range(torch.distributed.get_world_size())]
     gathering = torch.distributed.all_gather(parts, bucket.buffer(), async_op=True)
-    return gathering.get_future().then(lambda _: sum(parts) / len(parts))
+    return gathering.get_future().then(lambda _: sum(parts[1:], parts[0]) / len(parts))
 
 
 def _epoch_length(trainer: Any) -> int:

@@ -241,3 +241,8 @@ def test_a_job_that_is_ended_mid_epoch_resumes_on_its_schedule(cli, tiny_run, tm
 def test_a_count_that_cannot_be_right_is_refused_by_its_key(cli, override):
     with pytest.raises(SystemExit, match=f"{override.lstrip('+').partition('=')[0]} must be"):
         cli("train", override)
+
+
+def test_a_strategy_that_would_lose_the_run_is_refused(cli, tiny_run):
+    with pytest.raises(SystemExit, match=r"set trainer\.strategy=auto"):
+        cli("train", *tiny_run, "trainer.devices=2", "trainer.strategy=ddp_spawn")
