@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import hydra
+from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
@@ -53,6 +54,8 @@ def run(verb: str) -> None:
         f"+{each}" if each.startswith("+trainer.") else each for each in quote_arguments(arguments)
     ]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves its own exceptions to us.
+    # For --help, Hydra would spend a second on listing config groups that our template never shows.
+    Hydra.format_config_groups = lambda *_, **__: ""  # type: ignore[method-assign]
     if isinstance(sys.stdout, TextIOWrapper):  # A name need not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     with _short_errors(verb), folders:

@@ -4,7 +4,7 @@ import logging
 from contextlib import nullcontext
 from pathlib import Path
 
-from omegaconf import OmegaConf
+import yaml
 from pytorch_lightning import Trainer, seed_everything
 from pytorch_lightning.callbacks import LearningRateMonitor, ModelCheckpoint
 from pytorch_lightning.loggers import TensorBoardLogger
@@ -16,13 +16,16 @@ from flashbev_det.compat.format_1 import in_released_layout
 from flashbev_det.data.module import NuScenesData
 from flashbev_det.data.root import open_data
 from flashbev_det.errors import require
+from flashbev_det.outputs import write_file
 from flashbev_det.parts import BEVModel
 from flashbev_det.ranks import is_first_process
 from flashbev_det.settings.schema import as_config, parse
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.settings.verbs import Train
-from flashbev_det.training.guards import SaveOnSigterm, StopOnDivergence
+from flashbev_det.training.cluster import forks
+from flashbev_det.training.guards import SaveOnSigterm, StopOnDivergence, restoring_sigterm
 from flashbev_det.training.module import BEVModule
+from flashbev_det.training.resuming import ExactResume, deterministic_on_cpu
 from flashbev_det.training.samples import LogSample
 from flashbev_det.training.saving import BEST, LAST, AtomicFiles, KeepBest, claim
 from flashbev_det.training.speed import Speed
@@ -32,6 +35,7 @@ log = logging.getLogger(__name__)
 
 
 @trainer_errors()
+@restoring_sigterm()
 def main(settings: Train, output_dir: Path) -> None:
     resumed = read_checkpoint(settings.resume) if settings.resume else None
     run = _resumed_settings(resumed, settings.stored()) if resumed else settings.stored()
@@ -44,8 +48,7 @@ def main(settings: Train, output_dir: Path) -> None:
 def _fit(
     trainer: Trainer, run: RunSettings, start: Train, resumed: Checkpoint | None, output_dir: Path
 ) -> None:
-    # A resumed run must not replay the order and the augmentation of its first steps.
-    seed_everything(run.seed + (resumed.step if resumed else 0), workers=True, verbose=False)
+    seed_everything(run.seed, workers=True, verbose=False)
     index, last = open_data(run.data), output_dir / "checkpoints" / LAST
     model = resumed.model(start.trusted_targets) if resumed else _new_model(run, start.init_from)
     data = NuScenesData(index, run.data, model.needs(), run.seed)
@@ -54,9 +57,11 @@ def _fit(
     run.data.root, run.data.version = str(index.root.resolve()), index.version
     module = BEVModule(model, run.ops, data.val, output_dir, run)
     if is_first_process():
-        OmegaConf.save(as_config(run), output_dir / "config.yaml")
+        stored = yaml.safe_dump(as_config(run), allow_unicode=True, sort_keys=False)
+        write_file(output_dir / "config.yaml", stored)
 
-    trainer.fit(module, data, ckpt_path=resumed.path if resumed else None, weights_only=True)
+    with deterministic_on_cpu(trainer):
+        trainer.fit(module, data, ckpt_path=resumed.path if resumed else None, weights_only=True)
     if run.trainer.others.get("fast_dev_run"):
         return
     if resumed and resumed.step == trainer.global_step:
@@ -98,10 +103,12 @@ def _new_model(run: RunSettings, init_from: str | None) -> BEVModel:
 def _trainer(run: RunSettings, folder: Path) -> Trainer:
     lengths = {run.trainer.max_steps, run.trainer.max_epochs} - {None, -1}
     require(lengths, "the schedule needs trainer.max_steps or trainer.max_epochs")
+    strategy = run.trainer.strategy
+    require(not forks(strategy), f"trainer.strategy={strategy} cannot save a run: set trainer.strategy=auto")
     saver = ModelCheckpoint(
         folder, Path(LAST).stem, every_n_train_steps=run.checkpoint_every, enable_version_counter=False
     )
-    guards = [StopOnDivergence(), SaveOnSigterm(folder / LAST)]
+    guards = [StopOnDivergence(), ExactResume(run.seed), SaveOnSigterm(folder / LAST)]
     return build_trainer(
         run.trainer,
         tf32=run.tf32,

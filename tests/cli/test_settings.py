@@ -76,7 +76,7 @@ def test_the_trainers_keys_are_lightnings():
         ("train model.tasks.masks=null model.vehicle_weight=3", "model.vehicle_weight", ""),
         ("train experiment=simplebev +model.box_weight=3", "model.box_weight", ""),
         ("score results=a +max_distance=30", "max_distance", ""),
-        ("score results=a +data.cameras=[a]", "data.cameras", "data.classes"),
+        ("score results=a +data.class=[a]", "data.class", "data.classes"),
         ("eval checkpoint=a +model.head.rows=9", "model.head.rows", ""),
         ("eval checkpoint=a +trainer.max_steps=9", "trainer.max_steps", ""),
         ("eval checkpoint=a +data.augment=true", "data.augment", ""),
