@@ -2,6 +2,7 @@ import re
 import shutil
 
 import pytest
+import torch
 from helpers import ROOT, blocks
 from PIL import Image
 
@@ -13,6 +14,35 @@ from flashbev_det.inference.frame_file import read_frame
 )
 def test_the_ops_examples_run(example):
     exec(example, {})  # They assert their own results.
+
+
+def test_the_sparse_example_runs():
+    exec(blocks("sparse.md", "python")[0], {})
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_spconv_model_is_the_same_after_the_swap(device):
+    spconv, example = pytest.importorskip("spconv.pytorch"), {}
+    exec(blocks("sparse.md", "python")[1], example)
+    model = spconv.SparseSequential(
+        spconv.SubMConv3d(16, 16, 3, padding=1, indice_key="first"),
+        torch.nn.ReLU(),
+        spconv.SparseConv3d(16, 32, 3, stride=2, padding=(0, 1, 1), bias=False),
+        spconv.SubMConv3d(32, 32, 1),
+        spconv.SparseConv3d(32, 16, (3, 1, 1), stride=(2, 1, 1), bias=False),
+    ).to(device)
+    indices = (torch.rand(2, 11, 9, 8, device=device) < 0.2).nonzero().int().contiguous()
+    features, stored = torch.randn(len(indices), 16, device=device), model.state_dict()
+
+    def run():
+        return model(spconv.SparseConvTensor(features, indices, [11, 9, 8], 2)).dense()
+
+    want = run() if device == "cuda" else None  # spconv's own results on a CPU cannot be trusted.
+    example["swap"](model).load_state_dict(stored)
+    assert sum(isinstance(layer, example["Swapped"]) for layer in model.children()) == 3
+    assert run().shape == (2, 16, 2, 5, 4) and run().any()
+    if want is not None:
+        torch.testing.assert_close(run(), want, atol=1e-5, rtol=1e-5)
 
 
 def test_the_selective_example_prints_the_plan_shown(capsys):

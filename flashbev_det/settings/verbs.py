@@ -61,7 +61,7 @@ class Train(RunSettings):
 
 @dataclass(kw_only=True)
 class Eval(FromCheckpoint):
-    tuned: bool = key("Whether to run the tuned mode too (compiled bfloat16), and compare the scores.")
+    tuned: bool = key("Whether to run the tuned mode too (a bfloat16 graph), and compare the scores.")
     tf32: bool = key("Whether to allow TF32. Without it, both op sets give the same boxes.")
     data: StoredBatches
     ops: Ops
@@ -80,7 +80,7 @@ class Predict(FromCheckpoint):
     data: StoredSamples
     ops: Ops
     device: str = _device()
-    tuned: bool = key("Whether a frame runs as one compiled CUDA graph in bfloat16.")
+    tuned: bool = key("Whether a frame runs as one CUDA graph in bfloat16.")
     pictures: bool = key("Whether to draw each frame.")
     draw_above: float = key("The least score of a box in the pictures. detections.json has all boxes.")
     video: str | None = _video()

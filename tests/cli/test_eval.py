@@ -104,8 +104,9 @@ def test_an_unknown_sample_is_refused_unless_the_tables_are_an_excerpt(cli, shar
 
 
 @pytest.mark.gpu
-def test_the_tuned_mode_reports_what_it_does_to_the_scores(cli, checkpoint, tmp_path):
-    cli("eval", f"checkpoint={checkpoint}", "tuned=true", "data.batch_size=4", "output_dir=out")
+@pytest.mark.parametrize("model", ["camera", "lidar"])
+def test_the_tuned_mode_reports_what_it_does_to_the_scores(cli, checkpoints, tmp_path, model):
+    cli("eval", f"checkpoint={checkpoints[model]}", "tuned=true", "data.batch_size=4", "output_dir=out")
     tuned, plain = (read_json(tmp_path / folder / "metrics.json") for folder in ("out", "out/plain"))
     assert tuned["samples"] == plain["samples"] == 6  # The last batch is smaller than the graph's.
     assert any(f"NDS {tuned['nd_score'] - plain['nd_score']:+.4f}" in note for note in tuned["notes"])

@@ -164,6 +164,15 @@ def test_a_point_cloud(cli, checkpoints, world, rig):
 
 
 @pytest.mark.gpu
+def test_the_tuned_predictor_takes_clouds_of_any_size(checkpoints):
+    plain, tuned = (Predictor(checkpoints["lidar"], tuned=tuned) for tuned in (False, True))
+    for count in (30, 3000, 0, 2500):
+        points = np.random.default_rng(count).uniform(-1, 1, (count, 4)) * (40, 30, 2, 0)
+        best = [[box.score for box in each(points=points).boxes[:5]] for each in (plain, tuned)]
+        assert best[1] == pytest.approx(best[0], abs=0.01) and bool(best[0]) == bool(count)
+
+
+@pytest.mark.gpu
 def test_the_tuned_predictor_follows_the_plain_one(checkpoint):
     plain, tuned = (
         Predictor(checkpoint, tuned=tuned)([Camera("front", GREY, **FRONT)]) for tuned in (False, True)

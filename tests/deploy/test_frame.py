@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ from helpers import TINY, train_settings
 
 from flashbev_det.bench.frame import frame_inputs
 from flashbev_det.bench.latency import count_syncs
-from flashbev_det.deploy.frame import FrameGraph, check_tuned
+from flashbev_det.deploy.frame import FrameGraph, capture, check_tuned
 from flashbev_det.errors import UserError
 from flashbev_det.geometry.batch import Cameras, Frame, map_tensors
 from flashbev_det.models.ops import TENSORIZED, Ops
@@ -72,6 +73,27 @@ def test_replays_follow_images_and_calibration():
     assert count_syncs(lambda: graph(first)) == 0
     with pytest.raises(ValueError, match="the graph takes"):
         graph(Frame(Cameras(images[..., :32, :], projections)))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_capture_on_the_second_gpu_follows_one_on_the_first():
+    for device in (0, 1):
+        values = torch.zeros(3, device=device)
+        with torch.cuda.device(device):
+            graph, result = capture(values.exp)
+        values += 1
+        graph.replay()
+        torch.testing.assert_close(result, values.exp())
+
+
+def test_each_capture_takes_a_new_stream_of_the_current_gpu(monkeypatch):
+    streams = []
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", object)
+    monkeypatch.setattr(torch.cuda, "Stream", object)
+    monkeypatch.setattr(torch.cuda, "graph", lambda _, stream=None, **__: nullcontext(streams.append(stream)))
+    assert [capture(lambda: 7)[1] for _ in range(2)] == [7, 7]
+    assert None not in streams and streams[0] is not streams[1]
 
 
 if __name__ == "__main__":
