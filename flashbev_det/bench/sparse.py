@@ -52,7 +52,7 @@ def run_sparse(run: RunSettings, root: str | None, repeats: int) -> list[CloudRe
     """The model is untrained, with a head that finds a crowd. `root` adds its first sample's cloud."""
     torch.backends.cuda.matmul.allow_tf32 = False
     backends = [*(name for name in LIBRARIES if importlib.util.find_spec(name)), "fused"]
-    timed = []
+    timed: list[tuple[Any, ...]] = []
     for name, batch in _clouds(run, root):
         model, frame = busy_model(run, batch.frame), batch.frame
         voxelizer = model.branches["lidar"].voxels
@@ -130,8 +130,10 @@ def _frames(model: BEVModel, frame: Frame, backends: list[str]) -> Calls:
         for backend in backends
         for name, dtype in _DTYPES.items()
     }
-    tuned = calls["fused, tuned bfloat16"] = partial(CloudGraph(model, Ops()), frame)
-    got, want = [call().detections.scores.sort().values for call in (tuned, calls["fused, float32"])]
+    calls["fused, tuned bfloat16"] = partial(CloudGraph(model, Ops()), frame)
+    got, want = [
+        calls[f"fused, {name}"]().detections.scores.sort().values for name in ("tuned bfloat16", "float32")
+    ]
     if not (error := (got - want).norm() / want.norm()) < _BOUNDS["bfloat16"]:
         raise RuntimeError(f"the tuned frame's scores are off by {error:.2g}, so it is not timed")
     return calls

@@ -30,7 +30,7 @@ class CloudGraph:
         kinds = SparseConv, Voxelizer, HeightCompression
         self.layers: list[Any] = [layer for layer in self.model.modules() if isinstance(layer, kinds)]
         self.voxelizers = [layer for layer in self.layers if isinstance(layer, Voxelizer)]
-        self.capacities: dict[nn.Module, int] = {}
+        self.capacities: dict[Any, int] = {}
         self.frame: Any = None  # The graph's inputs.
 
     @torch.inference_mode()

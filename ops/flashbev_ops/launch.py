@@ -57,7 +57,9 @@ class _Launcher:
     def _launch(
         self, grid: tuple[int, ...], *arguments: Any, num_warps: int = 4, num_stages: int = 3
     ) -> None:
-        addresses, dtypes, low_bits = [], [], 0
+        addresses: list[int | None] = []
+        dtypes: list[torch.dtype | None] = []
+        low_bits = 0
         for tensor in arguments[: self.tensors]:
             address = None if tensor is None else tensor.data_ptr()
             addresses += (address,)

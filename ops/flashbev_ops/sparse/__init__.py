@@ -139,8 +139,10 @@ def convolve(
     elif features.dtype not in _KERNEL_DTYPES:
         raise ValueError(f"the kernels do not take {features.dtype}: use backend='tensorized'")
     elif (statistics := _foldable(norm, features, weight, bias, residual)) is not None:
-        epilogue = None if bias is None else bias.contiguous(), residual, relu, *statistics
-        return fused.sparse_convolve(features, weight, table, False, *epilogue), outputs
+        bias = None if bias is None else bias.contiguous()
+        return fused.sparse_convolve(
+            features, weight, table, False, bias, residual, relu, *statistics
+        ), outputs
     else:
         result = fused.Convolution.apply(features, weight, table, sites, outputs, window)
 

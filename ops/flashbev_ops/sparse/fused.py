@@ -99,7 +99,8 @@ class Convolution(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             # Being neighbours is mutual among submanifold sites, so their table serves with mirrored taps.
             if not ctx.submanifold:
-                table = neighbour_table(indices, output_keys, None, None, *ctx.layout, True)
+                layout: tuple[int, list[int], list[int], list[int]] = ctx.layout
+                table = neighbour_table(indices, output_keys, None, None, *layout, True)
             transposed = weight.transpose(0, -1).to(grad.dtype, memory_format=torch.contiguous_format)
             of_features = sparse_convolve(grad, transposed, table, ctx.submanifold)
         return of_features, of_weight, None, None, None, None

@@ -56,10 +56,9 @@ def reach(
 def neighbours(inputs: Sites, outputs: Sites, window: Window) -> Tensor:
     """(taps + 1, R') int32: the input row under each tap of each output, or -1; and last the patterns."""
     overflow = None if window.submanifold else outputs.overflow
-    shapes = inputs.batch, list(outputs.shape), list(inputs.shape)
-    return neighbour_table(
-        outputs.indices, *sorted_keys(inputs), overflow, *shapes, geometry_of(window), False
-    )
+    keys, rows = sorted_keys(inputs)
+    layout = inputs.batch, list(outputs.shape), list(inputs.shape), geometry_of(window)
+    return neighbour_table(outputs.indices, keys, rows, overflow, *layout, False)
 
 
 @operator
