@@ -6,7 +6,7 @@ import numpy as np
 
 from flashbev_det.data.root import open_data
 from flashbev_det.data.splits import select_split
-from flashbev_det.errors import require
+from flashbev_det.errors import UserError, require
 from flashbev_det.metrics.report import build_report, format_report, write_report
 from flashbev_det.metrics.scoring import score_detections
 from flashbev_det.metrics.submission import read_submission
@@ -30,7 +30,10 @@ def main(settings: Score, output_dir: Path) -> None:
     )
 
     samples = submission.samples if len(submission.samples) else np.arange(len(tokens))
-    scores = score_detections(submission.boxes, split.ground_truth(), samples)
+    try:
+        scores = score_detections(submission.boxes, split.ground_truth(), samples)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
     ignored = (
         [f"{len(others)} samples of the file are not in {split.name}, and are left out."] if others else []
     )

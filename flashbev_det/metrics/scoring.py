@@ -10,6 +10,7 @@ from nuscenes.eval.common.config import config_factory
 from nuscenes.eval.detection.data_classes import DetectionMetrics
 from scipy.spatial import KDTree
 
+from flashbev_det.errors import UserError
 from flashbev_det.geometry.boxes import GroundTruth, WorldBoxes
 from flashbev_det.geometry.frames import headings
 
@@ -48,6 +49,7 @@ def score_detections(detections: WorldBoxes, truth: GroundTruth, samples: np.nda
             precision = curves.setdefault(name, {})[threshold] = _precision(match, len(wanted))
             metrics.add_label_ap(name, threshold, _average_precision(precision))
             if threshold == PROTOCOL.dist_th_tp:
+                _check_matched(name, ranked[match >= 0], truth.tokens)
                 for error, value in _mean_errors(name, ranked, wanted, match).items():
                     metrics.add_label_tp(name, error, np.nan if error in _UNDEFINED.get(name, ()) else value)
     metrics.add_runtime(time.perf_counter() - start)
@@ -100,6 +102,18 @@ def _match(
             match[found] = label
             taken.add(label)
     return np.array(match, dtype=int)
+
+
+def _check_matched(name: str, found: WorldBoxes, tokens: np.ndarray) -> None:
+    """As in the devkit, a box that matches nothing counts as false, whatever its size and rotation."""
+    faults = {
+        "a size that is not positive": (found.cuboids.size <= 0).any(1),
+        "a rotation of zero length": np.isnan(found.cuboids.axes[:, 0, 0]),
+    }
+    for fault, has in faults.items():
+        if has.any():
+            token = tokens[found.sample[has.argmax()]]
+            raise UserError(f"a {name} of sample {token} matches an annotation, but has {fault}")
 
 
 def _precision(match: np.ndarray, annotations: int) -> list[float]:

@@ -16,6 +16,7 @@ from flashbev_det.geometry.boxes import Cuboids, WorldBoxes
 from flashbev_det.geometry.frames import quaternions, rotation_matrices
 from flashbev_det.jsonfile import read_json
 from flashbev_det.metrics.scoring import PROTOCOL
+from flashbev_det.outputs import replacing
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,8 @@ def write_submission(
         own = [column[starts[sample] : starts[sample + 1]].tolist() for column in columns.values()]
         entries = [dict(zip(columns, row, strict=True)) for row in zip(*own, strict=True)]
         results[str(tokens[sample])] = msgspec.Raw(msgspec.json.encode(entries))
-    path.write_bytes(msgspec.json.encode({"meta": submission.meta, "results": results}))
+    with replacing(path) as partial:
+        partial.write_bytes(msgspec.json.encode({"meta": submission.meta, "results": results}))
 
 
 def read_submission(
@@ -114,9 +116,12 @@ def read_submission(
 
     samples = np.array([row_of[token] for token in covered], dtype=int)
     centre, size, rotation, velocity, score, whole = np.split(table, [3, 6, 10, 12, 13], axis=1)
-    cuboids = Cuboids(
-        centre, size[:, [1, 0, 2]], rotation_matrices(rotation), np.pad(velocity, [(0, 0), (0, 1)])
-    )
+    # A size or a rotation matters only in a box that matches, so it is the scorer that refuses a bad one.
+    unturnable = np.linalg.norm(rotation, axis=1) == 0
+    rotation[unturnable] = 1
+    axes = rotation_matrices(rotation)
+    axes[unturnable] = np.nan
+    cuboids = Cuboids(centre, size[:, [1, 0, 2]], axes, np.pad(velocity, [(0, 0), (0, 1)]))
     label, attribute, points = whole.astype(int).T
     boxes = WorldBoxes(samples.repeat(counts), cuboids, label, attribute, score[:, 0], points)
     return Submission(samples, boxes, meta), others
@@ -141,8 +146,6 @@ def _parse_boxes(path: Path, token: str, text: msgspec.Raw, names: dict[str, tup
     columns["detection_score"] = np.array([box.detection_score for box in boxes], dtype=float)
     for field, values in columns.items():  # A velocity may be unknown.
         require(field == "velocity" or np.isfinite(values).all(), f"{a_box} a {field} that is not finite")
-    require((columns["size"] > 0).all(), f"{a_box} a size that is not positive")
-    require(np.linalg.norm(columns["rotation"], axis=1).all(), f"{a_box} a rotation of zero length")
     for field, choices in names.items():
         index_of = {name: index for index, name in enumerate(choices)}
         try:

@@ -99,13 +99,38 @@ def test_equals_the_devkit_on_perturbed_ground_truth(shared, tmp_path, seed):
 
 
 @pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ({"size": [1, -2, 0]}, "a size that is not positive"),
+        ({"rotation": [0] * 4}, "a rotation of zero length"),
+    ],
+)
+def test_a_boxs_shape_matters_only_if_it_matches(cli, shared, tmp_path, fault, message):
+    root, file = shared / "nuscenes/keyframes", tmp_path / "results.json"
+    content = perturbed_truth(root, np.random.default_rng(0))
+    [token] = select_split(open_dataset(root, None), None).keyframes.token.tolist()
+    boxes = content["results"][token]
+    content["results"] = {token: boxes}
+    near = next(box for box in boxes if box["detection_name"] == "car")
+    beside = np.add(open_dataset(root, None).keyframes.global_from_ego[1, :3, 3], 0.1).tolist()
+    boxes.append(near | {"translation": beside, "detection_score": 1.0} | fault)
+    file.write_text(json.dumps(content))
+    got = our_scores(root, file)
+    assert 0 < got["mean_dist_aps"]["car"] < 1
+    assert_same_scores(got, devkit_scores(root, "v1.0-mini", "mini_val", file, tmp_path))
+
+    content["results"][token] = [box | fault for box in boxes]
+    file.write_text(json.dumps(content))
+    with pytest.raises(SystemExit, match=f"results.json: a car of sample {token} matches .* {message}"):
+        cli("score", f"results={file}", f"data.root={root}")
+
+
+@pytest.mark.parametrize(
     ("boxes", "message"),
     [
-        ([BOX | {"size": [1, 0, 1]}], "sample a has a size that is not positive"),
         ([BOX | {"translation": [1, 2]}], r"sample a .* length 3 - at .*\[0\].translation"),
         ([BOX, BOX | {"translation": [1, 2, float("nan")]}], "sample a has a translation that is not finite"),
         ([BOX | {"detection_score": -float("inf")}], "has a detection_score that is not finite"),
-        ([BOX | {"rotation": [0, 0, 0, 0]}], "rotation of zero length"),
         ([BOX | {"detection_name": "Car"}], "has the detection_name 'Car'"),
         ([BOX | {"detection_score": "high"}], "got `str` - at .*detection_score"),
         ([BOX | {"detection_score": [0.5]}], "got `array` - at .*detection_score"),
