@@ -12,6 +12,7 @@ from PIL import Image
 from flashbev_det.classes import MOVING_SPEED, USUAL_ATTRIBUTES
 from flashbev_det.data.index import LIDAR, SYNTHETIC_VEHICLE
 from flashbev_det.geometry.frames import quaternions
+from flashbev_det.outputs import replacing
 from flashbev_det.synthetic.scene import Scene, random_scene
 from flashbev_det.synthetic.sensors import Hits, Sensor, photograph, random_rig, scan
 from flashbev_det.synthetic.shapes import KINDS
@@ -112,12 +113,12 @@ class _Recorder:
         folder = "samples" if is_key_frame else "sweeps"
         stem = f"{folder}/{sensor.channel}/{self.name}__{sensor.channel}__{timestamp}"
         file = stem + (".pcd.bin" if is_lidar else ".jpg")
-        if is_lidar:
-            points, hits = scan(self.scene, sensor, time)
-            points.tofile(self.root / file)
-        else:
-            image, hits = photograph(self.scene, sensor, time)
-            Image.fromarray(image).save(self.root / file, quality=90)
+        content, hits = (scan if is_lidar else photograph)(self.scene, sensor, time)
+        with replacing(self.root / file) as partial:
+            if is_lidar:
+                partial.write_bytes(content.tobytes())
+            else:
+                Image.fromarray(content).save(partial, quality=90)
         self._link(
             "sample_data",
             sensor.channel,

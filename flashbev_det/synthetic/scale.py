@@ -14,6 +14,7 @@ from PIL import Image
 
 from flashbev_det.classes import NUSCENES, USUAL_ATTRIBUTES
 from flashbev_det.data.index import LIDAR, SYNTHETIC_VEHICLE
+from flashbev_det.outputs import replacing
 from flashbev_det.synthetic.recording import Record, Tables, pose_fields, token
 from flashbev_det.synthetic.sensors import random_rig
 from flashbev_det.synthetic.shapes import KINDS
@@ -45,7 +46,8 @@ def write_scale_dataset(root: Path, share: float) -> None:
                 for table, records in tables.items():  # With a field to a line, as in the real tables.
                     first = table not in files
                     if first:
-                        files[table] = stack.enter_context((root / VERSION / f"{table}.json").open("wb"))
+                        partial = stack.enter_context(replacing(root / VERSION / f"{table}.json"))
+                        files[table] = stack.enter_context(partial.open("wb"))
                         stack.callback(files[table].write, b"]")
                     lines = msgspec.json.format(msgspec.json.encode(records), indent=1)
                     files[table].write(
@@ -56,9 +58,11 @@ def write_scale_dataset(root: Path, share: float) -> None:
         {"token": token("sensor", name), "channel": name, "modality": "radar"} for name in _RADARS
     ]
     for table, records in tables.items():
-        (root / VERSION / f"{table}.json").write_text(json.dumps(records))
+        with replacing(root / VERSION / f"{table}.json") as partial:
+            partial.write_text(json.dumps(records))
     meta = {f"use_{name}": name == "lidar" for name in ("camera", "lidar", "radar", "map", "external")}
-    (root / "results.json").write_bytes(msgspec.json.encode({"meta": meta, "results": results}))
+    with replacing(root / "results.json") as partial:
+        partial.write_bytes(msgspec.json.encode({"meta": meta, "results": results}))
 
 
 def _chain(key: object, records: list[Record]) -> list[Record]:
@@ -125,7 +129,9 @@ def _scene(name: str, frames: int, rng: np.random.Generator) -> Tables:
             "instance_token": token(name, "track", track),
             "visibility_token": str(rng.integers(1, 5)),
             "attribute_tokens": [token("attribute", attribute)] if attribute else [],
-            "size": rng.uniform(0.5, 5, 3).round(3).tolist(),
+            "size": np.sort(rng.uniform(0.5, 5, 3))[[1, 2, 0]]
+            .round(3)
+            .tolist(),  # Long and low, as cars are.
             "rotation": _turns(1, rng)[0],
             "num_lidar_pts": int(rng.integers(50)),
             "num_radar_pts": 0,
@@ -148,9 +154,7 @@ def _detections(tables: Tables, rng: np.random.Generator) -> dict[str, msgspec.R
     origin, clutter, results = tables["ego_pose"][0]["translation"], _DETECTIONS - 2 * _TRACKS, {}
     for frame, sample in enumerate(tables["sample"]):
         near = [box["translation"] for box in tables["sample_annotation"][frame::frames]] * 2
-        spots = np.vstack(
-            [rng.normal(near, 0.6), origin + rng.uniform(-40, 40, (clutter, 3)) * (1, 1, 0.02)]
-        )
+        spots = np.vstack([rng.normal(near, 0.6), origin + rng.uniform(-40, 40, (clutter, 3)) * (1, 1, 0.02)])
         names = kinds + _kinds(clutter, rng)
         columns = {
             "sample_token": [sample["token"]] * _DETECTIONS,
@@ -184,5 +188,6 @@ def _link_images(root: Path, captures: list[Record]) -> None:
             original = path.with_name("original.jpg")
             if not original.exists():
                 path.parent.mkdir(parents=True)
-                Image.effect_noise(_IMAGE, 50).convert("RGB").save(original)
+                with replacing(original) as partial:
+                    Image.effect_noise(_IMAGE, 50).convert("RGB").save(partial)
             os.link(original, path)
