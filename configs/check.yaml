@@ -8,6 +8,8 @@ data:
   split: null
   cameras: null
   classes: null
+  scan_columns: null
+  scan_dtype: null
 workers: 0
 
 hydra:

@@ -14,6 +14,8 @@ data:
   split: null
   cameras: null
   classes: null
+  scan_columns: null
+  scan_dtype: null
   image_size: null
   crop_top: null
   sweeps: null

@@ -10,6 +10,8 @@ data:
   split: null
   cameras: null
   classes: null
+  scan_columns: null
+  scan_dtype: null
 video: gif
 
 hydra:

@@ -24,5 +24,7 @@ def read_json(path: Path, schema: Any) -> Any:
             return msgspec.json.decode(text, type=schema, strict=False)
     except msgspec.ValidationError:
         raise
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not Unicode text ({error}); save it as UTF-8") from error
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON ({error}); was it written to its end?") from error

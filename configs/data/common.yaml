@@ -4,6 +4,8 @@ train_split: null
 split: null
 classes: null
 cameras: null
+scan_columns: null
+scan_dtype: null
 batch_size: 8
 num_workers: 8
 balance: false

@@ -7,9 +7,11 @@ from pathlib import Path
 from tabulate import tabulate
 
 from flashbev_det.data.check import Finding, check_files
+from flashbev_det.data.recordings import check_lenses, check_sweep_times
 from flashbev_det.data.root import open_data
-from flashbev_det.data.splits import select_split
-from flashbev_det.errors import require
+from flashbev_det.data.splits import select_split, split_remarks
+from flashbev_det.errors import UserError, require
+from flashbev_det.outputs import replacing
 from flashbev_det.settings.verbs import Check
 
 _MOST_PRINTED = 30
@@ -17,24 +19,29 @@ _MOST_PRINTED = 30
 
 def main(settings: Check, output_dir: Path) -> None:
     data, index = settings.data, open_data(settings.data)
-    frames = index.keyframes if data.split is None else select_split(index, data.split).keyframes
-    require(len(frames), f"{index.root / index.version} has no samples")
+    chosen = index if data.split is None else select_split(index, data.split)
+    frames, notes = chosen.keyframes, split_remarks(index) if data.split is None else []
+    require(index.cameras or len(index.scans), "data.cameras is empty, and there is no LiDAR to check")
     findings = check_files(index, sorted(set(frames.scene.tolist())), settings.workers)
-    report = output_dir / "check.json"
-    faulty = [finding for finding in findings if finding.missing or finding.undecodable]
-    report.write_text(json.dumps([asdict(finding) for finding in faulty], indent=2))
+    faulty = [finding for finding in findings if _lines(finding)]
+    with replacing(report := output_dir / "check.json") as partial:
+        partial.write_text(json.dumps([asdict(finding) for finding in faulty], indent=2))
 
     print(f"{index.root / index.version}: {len(frames)} samples\n{_summary(findings)}")
     lines = [
         line for finding in sorted(faulty, key=lambda each: not each.stops_a_run) for line in _lines(finding)
     ]
     more = [f"and {len(lines) - _MOST_PRINTED} more"] if len(lines) > _MOST_PRINTED else []
-    print(*lines[:_MOST_PRINTED], *more, f"Report: {report}", sep="\n")
-    require(
-        not any(finding.stops_a_run for finding in faulty),
-        "these files are missing or undecodable: fetch them again, or leave their scenes out",
-    )
+    print(*lines[:_MOST_PRINTED], *more, *notes, f"Report: {report}", sep="\n")
+    check_lenses(chosen, slice(None))
+    if any(finding.stops_a_run for finding in faulty):
+        raise UserError(
+            "files are missing or undecodable: fetch them again, or leave their scenes out. "
+            f"The first is of {lines[0]}"
+        )
     require(any(not finding.absent for finding in findings), f"{index.root} has none of the sensor files")
+    if len(index.scans):
+        check_sweep_times(index, frames.scan)
 
 
 def _summary(findings: list[Finding]) -> str:
@@ -48,9 +55,11 @@ def _summary(findings: list[Finding]) -> str:
 
 
 def _lines(finding: Finding) -> list[str]:
-    faults = (
-        [f"all {finding.files} files are missing"]
-        if finding.absent
-        else [f"{file} is missing" for file in finding.missing]
-    )
-    return [f"{finding.scene}, {finding.sensor}: {fault}" for fault in [*faults, *finding.undecodable]]
+    faults = [*finding.miscalibrated, *finding.undecodable]
+    if finding.absent and finding.missing:
+        faults.append(f"all {finding.files} files are missing")
+    else:
+        faults += [f"{file} is missing" for file in finding.missing]
+    if finding.dropped:
+        faults.append(f"{finding.dropped} of its frames were dropped, which stops no run")
+    return [f"{finding.scene}, {finding.sensor}: {fault}" for fault in faults]

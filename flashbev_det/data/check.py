@@ -1,8 +1,7 @@
-"""Finds the files that a run would miss, or fail to decode."""
+"""Finds the files that a run would miss, fail to decode, or refuse for their calibration."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 from joblib import Parallel, delayed
@@ -26,23 +25,25 @@ class Finding:
     files: int
     missing: list[str]
     undecodable: list[str] = field(default_factory=list)  # Messages, each of which names its file.
+    miscalibrated: list[str] = field(default_factory=list)  # Messages, each of which names its record.
+    dropped: int = 0  # Samples in which the sensor recorded nothing, which a run does without.
     absent: bool = False  # Whether the scene has no file of this kind at all, as in a partial download.
 
     @property
     def stops_a_run(self) -> bool:
-        return bool(self.undecodable or (self.missing and not self.absent))
+        return bool(self.undecodable or self.miscalibrated or (self.missing and not self.absent))
 
 
 def check_files(index: Index, scenes: list[str], workers: int) -> list[Finding]:
     """Decodes the keyframes' images and all scans of `scenes`. Nothing else is ever read."""
     entries = [entry for scene in scenes for entry in _files(index, scene)]
-    exists = files_exist(index.root, np.concatenate([files for _, _, files, _ in entries]))
+    exists = files_exist(index.root, np.concatenate([files for _, files, _ in entries]))
     findings, jobs, start = [], [], 0
-    for sensor, scene, files, sizes in entries:
+    for finding, files, sizes in entries:
         there, start = exists[start : start + len(files)], start + len(files)
-        missing = [file.decode() or "a record in sample_data.json" for file in files[~there]]
-        findings.append(Finding(sensor, scene, len(files), missing))
-        jobs.append(delayed(_decode)(index.root, files[there], None if sizes is None else sizes[there]))
+        finding.missing = [file.decode() for file in files[~there] if file]
+        findings.append(finding)
+        jobs.append(delayed(_decode)(index, files[there], None if sizes is None else sizes[there]))
 
     def kind(finding: Finding) -> tuple[str, str]:
         return finding.scene, finding.sensor if finding.sensor in (SCANS, SWEEPS) else "cameras"
@@ -54,28 +55,36 @@ def check_files(index: Index, scenes: list[str], workers: int) -> list[Finding]:
     return findings
 
 
-def _files(index: Index, scene: str) -> Iterator[tuple[str, str, np.ndarray, np.ndarray | None]]:
-    """Each sensor, the scene, its files, and for images their sizes."""
+def _files(index: Index, scene: str) -> Iterator[tuple[Finding, np.ndarray, np.ndarray | None]]:
+    """For each sensor, what the tables alone show, its files, and for images their sizes."""
+
+    def finding(sensor: str, files: np.ndarray, faults: Iterable[bytes] = ()) -> Finding:
+        recorded, messages = int((files != b"").sum()), sorted({fault.decode() for fault in faults if fault})
+        return Finding(sensor, scene, recorded, [], miscalibrated=messages, dropped=len(files) - recorded)
+
     frames = index.keyframes[index.keyframes.scene == scene]
     for column, camera in enumerate(index.cameras):
-        yield camera, scene, frames.image_file[:, column], frames.image_size[:, column]
+        files = frames.image_file[:, column]
+        yield finding(camera, files, frames.lens_fault[:, column]), files, frames.image_size[:, column]
     if len(index.scans):
         reached = frames.scan
         while len(earlier := np.setdiff1d(index.scans.previous[reached], reached)):
             reached = np.concatenate([reached, earlier])
-        yield SCANS, scene, index.scans.file[frames.scan], None
+        files = index.scans.file[frames.scan]
+        yield finding(SCANS, files), files, None
         if len(reached) > len(frames):
-            yield SWEEPS, scene, index.scans.file[np.sort(reached[len(frames) :])], None
+            files = index.scans.file[np.sort(reached[len(frames) :])]
+            yield finding(SWEEPS, files), files, None
 
 
-def _decode(root: Path, files: np.ndarray, sizes: np.ndarray | None) -> list[str]:
+def _decode(index: Index, files: np.ndarray, sizes: np.ndarray | None) -> list[str]:
     faults = []
     for number, file in enumerate(files):
         try:
             if sizes is None:
-                read_scan(root / file.decode())
+                read_scan(index.root / file.decode(), index.scan_layout)
             else:
-                with open_image(root / file.decode(), tuple(sizes[number].tolist())) as image:
+                with open_image(index.root / file.decode(), tuple(sizes[number].tolist())) as image:
                     image.draft("L", (1, 1))  # Still reads every byte.
                     image.load()
         except UserError as error:

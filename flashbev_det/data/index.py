@@ -19,23 +19,24 @@ class Keyframes(Rows):
     scene: np.ndarray  # (S,) str: the scene's name
     previous: np.ndarray  # (S,): the preceding keyframe's row, or -1
     global_from_ego: np.ndarray  # (S, 4, 4), at the LiDAR's time; without a LiDAR, the first camera's
-    image_file: np.ndarray  # (S, N) UTF-8, from the root; empty for a camera without a record
+    image_file: np.ndarray  # (S, N) UTF-8, from the root; empty for a dropped frame
     image_size: np.ndarray  # (S, N, 2): the width and height that the intrinsics belong to
     intrinsics: np.ndarray  # (S, N, 3, 3)
     global_from_camera: np.ndarray  # (S, N, 4, 4), each at its camera's own time
     ego_from_camera: np.ndarray  # (S, N, 4, 4)
+    lens_fault: np.ndarray  # (S, N) UTF-8: why the image cannot be used with its calibration, or empty
     scan: np.ndarray  # (S,): the row of its scan, if the dataset has any
 
     def with_cameras(self, chosen: list[int]) -> "Keyframes":
         fields = ("image_file", "image_size", "intrinsics", "global_from_camera", "ego_from_camera")
-        return replace(self, **{name: getattr(self, name)[:, chosen] for name in fields})
+        return replace(self, **{name: getattr(self, name)[:, chosen] for name in (*fields, "lens_fault")})
 
 
 @dataclass(frozen=True)
 class Scans(Rows):
     """The LiDAR's keyframes and the sweeps between them."""
 
-    file: np.ndarray  # (L,) UTF-8, from the root
+    file: np.ndarray  # (L,) UTF-8, from the root; empty for a dropped scan
     previous: np.ndarray  # (L,): the preceding scan's row, or its own if there is none
     timestamp: np.ndarray  # (L,) microseconds
     global_from_lidar: np.ndarray  # (L, 4, 4)
@@ -65,6 +66,7 @@ class Contents:
     synthetic: np.ndarray  # () bool
     cameras: np.ndarray  # (N,) str: those of `CAMERAS` in that order, then any others by name
     categories: np.ndarray  # str
+    remarks: np.ndarray  # str: what was left out or assumed, in sentences
     keyframes: Keyframes
     scans: Scans
     annotations: Annotations

@@ -1,159 +1,213 @@
-"""From the tables to arrays."""
+"""From the tables to arrays: the samples, and what their sensors recorded."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from flashbev_det.classes import ATTRIBUTES
-from flashbev_det.data import tables
-from flashbev_det.data.index import CAMERAS, LIDAR, SYNTHETIC_VEHICLE, Annotations, Contents, Keyframes, Scans
+from flashbev_det.data import plausible, tables
+from flashbev_det.data.annotations import read_annotations
+from flashbev_det.data.index import CAMERAS, LIDAR, SYNTHETIC_VEHICLE, Contents, Keyframes, Scans
+from flashbev_det.data.plausible import require_all
 from flashbev_det.data.tables import Table, read_table
-from flashbev_det.errors import UserError
-from flashbev_det.geometry.boxes import Cuboids, WorldBoxes
+from flashbev_det.errors import UserError, require
+from flashbev_det.jsonfile import read_json
+
+_MAX_TILT = 60  # Degrees between the vehicle's z and the map's.
+_MAX_DRIVE = 100  # Metres between the ego poses of one sample's sensors.
 
 
 def parse_tables(folder: Path) -> Contents:
-    samples, scenes = read_table(folder, "sample", tables.Sample), read_table(folder, "scene", tables.Named)
-    scene = np.array(scenes.values("name"), dtype=str)[samples.rows_in(scenes, samples.values("scene_token"))]
+    notes: list[str] = []
+    scenes = read_table(folder, "scene", tables.Named)
+    samples = read_table(folder, "sample", tables.Sample).within(scenes, "scene_token", notes)
+    require(samples, f"{folder} has no samples")
+    records = _Records(folder, samples, notes)
+
+    if len(unposed := np.flatnonzero((records.slots < 0).all(1))):
+        notes.append(
+            f"{len(unposed)} samples have no record of a camera or of the LiDAR, and are left out. "
+            f"The first is {samples[unposed[0]].token}."
+        )
+    scene = np.array(scenes.values("name"), dtype=str)[samples.rows_in(scenes, "scene_token")]
     order = np.lexsort((samples.numbers("timestamp"), scene))
-    samples, categories = samples.take(order), read_table(folder, "category", tables.Named)
-    cameras, keyframes, scans = _read_sensors(folder, samples, scene[order])
+    order = order[~np.isin(order, unposed)]
+    samples = samples.take(order)
+    keyframes, scans = records.arrays(samples, scene[order], records.slots[order])
+    categories, annotations = read_annotations(folder, samples, keyframes, notes)
+    vehicles = read_table(folder, "log", tables.Log, needed=False).values("vehicle")
     return Contents(
-        synthetic=np.array(SYNTHETIC_VEHICLE in read_table(folder, "log", tables.Log).values("vehicle")),
-        cameras=np.array(cameras, dtype=str),
-        categories=np.array(categories.values("name"), dtype=str),
+        synthetic=np.array(SYNTHETIC_VEHICLE in vehicles),
+        cameras=np.array(records.cameras, dtype=str),
+        categories=categories,
+        remarks=np.array(notes, dtype=str),
         keyframes=keyframes,
         scans=scans,
-        annotations=_read_annotations(folder, samples, categories),
+        annotations=annotations,
     )
 
 
-def _read_sensors(
-    folder: Path, samples: Table[tables.Sample], scene: np.ndarray
-) -> tuple[list[str], Keyframes, Scans]:
-    sensors = read_table(folder, "sensor", tables.Sensor)
-    rigs = read_table(folder, "calibrated_sensor", tables.Calibration)
-    captures = read_table(folder, "sample_data", tables.Capture)
-    rig = captures.rows_in(rigs, captures.values("calibrated_sensor_token"))
-    sensor = rigs.rows_in(sensors, rigs.values("sensor_token"))[rig]
-    is_key = np.array(captures.values("is_key_frame"), dtype=bool)
-    cameras, lidar = _choose_channels(sensors.take(np.unique(sensor[is_key])))
-    channels = [*cameras, lidar]
-    column = np.array([channels.index(s.channel) if s.channel in channels else -1 for s in sensors], int)[
-        sensor
-    ]
+class _Records:
+    """The records of `sample_data.json` that we use, each with its calibration and its ego pose.
 
-    # Nine in ten records are of radars, or are images between keyframes.
-    used = np.flatnonzero((is_key & (column >= 0)) | (column == len(cameras)))
-    captures, rigs, is_key, column = captures.take(used), rigs.take(rig[used]), is_key[used], column[used]
-    poses = read_table(folder, "ego_pose", tables.Pose)
-    poses = poses.take(captures.rows_in(poses, captures.values("ego_pose_token")))
-    global_from_ego, ego_from_sensor = poses.poses(), rigs.poses()
-    global_from_sensor = global_from_ego @ ego_from_sensor
+    A record's `column` is its camera's place in `cameras`, or one more for the LiDAR. `slots` has the
+    record of each sample and column, or -1.
+    """
 
-    keys, slots = captures.take(np.flatnonzero(is_key)), np.full((len(samples), len(channels)), -1)
-    slots[keys.rows_in(samples, keys.values("sample_token")), column[is_key]] = np.flatnonzero(is_key)
-    anchors = slots[:, -1 if lidar else 0]
-    if (anchors < 0).any():
-        token, channel = samples[int(anchors.argmin())].token, lidar or channels[0] or "sensor"
-        raise UserError(f"sample {token} has no {channel} record in {captures.path}")
+    def __init__(self, folder: Path, samples: Table[tables.Sample], notes: list[str]) -> None:
+        sensors = read_table(folder, "sensor", tables.Sensor)
+        rigs = read_table(folder, "calibrated_sensor", tables.Calibration)
+        captures = read_table(folder, "sample_data", tables.Capture)
+        marked = np.array(captures.values("is_key_frame"), dtype=bool)
+        require(marked.any(), f"{captures.path} has no record with is_key_frame")
+        captures.take(np.flatnonzero(marked)).within(samples, "sample_token", notes)
+        sample = samples.find(captures.values("sample_token"))
+        is_key = marked & (sample >= 0)
 
-    present = slots[:, :-1] >= 0
-    rows, scan_rows = slots[:, :-1][present], np.flatnonzero(column == len(cameras))
-    shots, lenses, sweeps = captures.take(rows), rigs.take(rows), captures.take(scan_rows)
-    has_matrix = np.array([len(lens.camera_intrinsic or ()) == 3 for lens in lenses], dtype=bool)
-    lenses.require(has_matrix, "a camera needs a camera_intrinsic of 3 x 3")
+        # An excerpt may lack what its sweeps refer to. A row of -1 then gets the last entry, of no sensor.
+        rig = captures.rows_in(rigs, "calibrated_sensor_token", needed=is_key)
+        is_keyed = np.isin(np.arange(len(rigs)), rig[is_key])
+        sensor = np.append(rigs.rows_in(sensors, "sensor_token", needed=is_keyed), -1)[rig]
+        self.cameras, lidar = _choose_channels(sensors.take(np.unique(sensor[is_key])))
+        channels = [*self.cameras, lidar] if lidar else self.cameras
+        require(channels, f"{sensors.path} has no camera or lidar that recorded a keyframe")
+        places = [channels.index(name) if name in channels else -1 for name in sensors.values("channel")]
+        column = np.array([*places, -1])[sensor]
 
-    def by_camera(values: np.ndarray) -> np.ndarray:
-        table = np.zeros(present.shape + values.shape[1:], values.dtype)
-        table[present] = values
-        return table
+        # Nine in ten records are of radars, or are images between keyframes.
+        used = np.flatnonzero((is_key & (column >= 0)) | (~marked & (column == len(self.cameras))))
+        poses = read_table(folder, "ego_pose", tables.Pose)
+        pose = captures.take(used).rows_in(poses, "ego_pose_token", needed=is_key[used])
+        used = used[pose >= 0]
+        self.captures, self.rigs = captures.take(used), rigs.take(rig[used])
+        self.poses, self.column, self.notes = poses.take(pose[pose >= 0]), column[used], notes
+        keys, self.slots = np.flatnonzero(is_key[used]), np.full((len(samples), len(channels)), -1)
+        self.slots[sample[used[keys]], self.column[keys]] = keys
 
-    keyframes = Keyframes(
-        token=np.array(samples.values("token"), dtype=str),
-        scene=scene,
-        previous=_linked(samples, "prev", otherwise=np.array(-1)),
-        global_from_ego=global_from_ego[anchors],
-        image_file=by_camera(_files(shots)),
-        image_size=by_camera(np.column_stack([shots.numbers("width"), shots.numbers("height")]).astype(int)),
-        intrinsics=by_camera(lenses.numbers("camera_intrinsic", 3, 3)),
-        global_from_camera=by_camera(global_from_sensor[rows]),
-        ego_from_camera=by_camera(ego_from_sensor[rows]),
-        scan=np.searchsorted(scan_rows, anchors),
-    )
-    previous = _linked(sweeps, "prev", otherwise=np.arange(len(sweeps)))
-    return (
-        cameras,
-        keyframes,
-        Scans(_files(sweeps), previous, sweeps.numbers("timestamp"), global_from_sensor[scan_rows]),
-    )
+        for place, channel in enumerate(channels):
+            own = rigs.take(np.unique(rig[used][self.column == place]))
+            with own.blamed(f" of {channel}"):
+                plausible.check_rotations(own.numbers("rotation", 4))
+                plausible.check_mounts(own.numbers("translation", 3))
+                has_matrix = np.array([len(each.camera_intrinsic or ()) == 3 for each in own])
+                require_all(has_matrix | (channel == lidar), lambda _: "it needs a camera_intrinsic of 3 x 3")
+
+    def arrays(
+        self, samples: Table[tables.Sample], scene: np.ndarray, slots: np.ndarray
+    ) -> tuple[Keyframes, Scans]:
+        """`slots` has the rows of these `samples`, each of which has some record."""
+        count, present = len(self.cameras), slots >= 0
+        preferred = np.roll(slots, slots.shape[1] - count, axis=1)  # The LiDAR, then the cameras.
+        anchors = preferred[np.arange(len(slots)), (preferred >= 0).argmax(1)]
+        global_from_ego, ego_from_sensor = self._ego_poses(slots, anchors), self.rigs.poses()
+
+        # A sensor that dropped a frame still has a place on the vehicle, which a grid may follow.
+        rows = _filled(slots, scene)
+        global_from_sensor = (
+            global_from_ego[np.where(present, slots, anchors[:, None])] @ ego_from_sensor[rows]
+        )
+        files = np.array([_file(capture) for capture in self.captures], dtype=bytes)
+        slot_files, shape = np.where(present, files[rows], b""), (len(slots), count)
+        shots, lenses = (table.take(rows[:, :count].ravel()) for table in (self.captures, self.rigs))
+        sizes = np.column_stack([shots.numbers("width"), shots.numbers("height")]).astype(int)
+        faults = self._lens_faults(lenses, sizes, ego_from_sensor[rows[:, :count].ravel()])
+
+        swept = np.flatnonzero(self.column == count)
+        scans = self._scans(swept, files[swept], global_from_ego[swept] @ ego_from_sensor[swept])
+        scan, dropped = np.searchsorted(swept, anchors), np.flatnonzero(~present[:, count:].all(1))
+        scan[dropped] = len(scans) + np.arange(len(dropped))
+        times = samples.numbers("timestamp")[dropped]
+        scans += Scans(slot_files[dropped, -1], scan[dropped], times, global_from_sensor[dropped, -1])
+
+        keyframes = Keyframes(
+            token=np.array(samples.values("token"), dtype=str),
+            scene=scene,
+            previous=samples.linked("prev", self.notes),
+            global_from_ego=global_from_ego[anchors],
+            image_file=slot_files[:, :count],
+            image_size=sizes.reshape(*shape, 2),
+            intrinsics=lenses.numbers("camera_intrinsic", 3, 3).reshape(*shape, 3, 3),
+            global_from_camera=global_from_sensor[:, :count],
+            ego_from_camera=ego_from_sensor[rows[:, :count]],
+            lens_fault=np.where(slot_files[:, :count] == b"", b"", faults.reshape(shape)),
+            scan=scan,
+        )
+        return keyframes, scans
+
+    def _ego_poses(self, slots: np.ndarray, anchors: np.ndarray) -> np.ndarray:
+        poses, present = self.poses.poses(), slots >= 0
+        tilt, drive = np.degrees(np.arccos(poses[:, 2, 2].clip(-1, 1))), np.zeros(len(poses))
+        drive[slots[present]] = np.linalg.norm(poses[slots, :3, 3] - poses[anchors, None, :3, 3], axis=2)[
+            present
+        ]
+        with self.poses.blamed():
+            require_all(
+                tilt <= _MAX_TILT,
+                lambda row: (
+                    f"the vehicle leans by {tilt[row]:.0f} degrees; "
+                    "rotation must be (w, x, y, z), with z up in the map and in the vehicle"
+                ),
+            )
+            require_all(
+                drive <= _MAX_DRIVE,
+                lambda row: (
+                    f"it is {drive[row]:.0f} away from another ego pose of its sample; "
+                    "translation must be in metres, and in one map"
+                ),
+            )
+        return poses
+
+    def _scans(self, rows: np.ndarray, files: np.ndarray, global_from_lidar: np.ndarray) -> Scans:
+        sweeps = self.captures.take(rows)
+        previous = sweeps.linked("prev", self.notes)
+        continues = (previous >= 0) & (files != b"") & (files[previous] != b"")
+        previous = np.where(continues, previous, np.arange(len(rows)))
+        return Scans(files, previous, sweeps.numbers("timestamp"), global_from_lidar)
+
+    def _lens_faults(
+        self, lenses: Table[tables.Calibration], sizes: np.ndarray, mounts: np.ndarray
+    ) -> np.ndarray:
+        """Takes one row for each sample and camera. A scene's images share a calibration, so few are new."""
+        entries = {entry["token"]: entry for entry in read_json(lenses.path, list[dict[str, Any]])}
+        keys = list(zip(lenses.values("token"), *sizes.T.tolist(), strict=True))
+        faults, doubts = {}, {}
+        for (token, width, height), row in {key: row for row, key in enumerate(keys)}.items():
+            intrinsic, size = (
+                lenses.take(np.array([row])).numbers("camera_intrinsic", 3, 3)[0],
+                (width, height),
+            )
+            try:
+                require(width and height, "its images have no width or height in sample_data.json")
+                plausible.check_size(size)
+                plausible.check_intrinsic(intrinsic, size)
+                plausible.check_undistorted(entries[token])
+                if doubt := plausible.camera_doubt(intrinsic, size, mounts[row]):
+                    doubts[self.cameras[row % len(self.cameras)]] = doubt
+            except UserError as error:
+                faults[token, width, height] = f"{error} (record {token} of {lenses.path.name})".encode()
+        self.notes += [f"Camera {name}: {doubt}" for name, doubt in doubts.items()]
+        return np.array([faults.get(key, b"") for key in keys], dtype=bytes)
 
 
 def _choose_channels(sensors: Table[tables.Sensor]) -> tuple[list[str], str | None]:
     """The cameras, and the LiDAR if there is one."""
     cameras = {
-        sensor.channel for sensor in sensors if sensor.modality == "camera" or sensor.channel in CAMERAS
+        each.channel for each in sensors if each.modality.lower() == "camera" or each.channel in CAMERAS
     }
-    lidars = {sensor.channel for sensor in sensors if sensor.modality == "lidar" or sensor.channel == LIDAR}
+    lidars = {each.channel for each in sensors if each.modality.lower() == "lidar" or each.channel == LIDAR}
     ordered = [name for name in CAMERAS if name in cameras] + sorted(cameras - set(CAMERAS))
     return ordered, LIDAR if LIDAR in lidars else min(lidars, default=None)
 
 
-def _files(captures: Table[tables.Capture]) -> np.ndarray:
-    return np.array([capture.filename.encode() for capture in captures], dtype=bytes)
+def _file(capture: tables.Capture) -> bytes:
+    """With the separators of Windows, too."""
+    return b"" if capture.is_valid is False else capture.filename.replace("\\", "/").encode()
 
 
-def _linked(table: Table, field: str, otherwise: np.ndarray) -> np.ndarray:
-    """The row that each record's `field` names. An excerpt's chains may end in records that it lacks."""
-    row_of = table.row_of()
-    rows = np.array([row_of.get(token, -1) for token in table.values(field)], dtype=int)
-    return np.where(rows >= 0, rows, otherwise)
-
-
-def _read_annotations(
-    folder: Path, samples: Table[tables.Sample], categories: Table[tables.Named]
-) -> Annotations:
-    instances, attributes = (
-        read_table(folder, "instance", tables.Instance),
-        read_table(folder, "attribute", tables.Named),
-    )
-    records = read_table(folder, "sample_annotation", tables.Annotation)
-    sample = records.rows_in(samples, records.values("sample_token"))
-    instance = records.rows_in(instances, records.values("instance_token"))
-    category = instances.rows_in(categories, instances.values("category_token"))[instance]
-
-    attributes.append(tables.Named("", ""))
-    known = np.array(
-        [ATTRIBUTES.index(name) if name in ATTRIBUTES else 0 for name in attributes.values("name")]
-    )
-    first_attributes = [tokens[0] if tokens else "" for tokens in records.values("attribute_tokens")]
-    centre, size = records.numbers("translation", 3), records.numbers("size", 3)[:, [1, 0, 2]]
-    velocity = _velocities(records, centre, 1e-6 * samples.numbers("timestamp")[sample])
-    lidar_points = records.numbers("num_lidar_pts").astype(int)
-    boxes = WorldBoxes(
-        sample=sample,
-        cuboids=Cuboids(centre, size, records.rotations(), velocity),
-        label=np.full(len(records), -1),
-        attribute=known[records.rows_in(attributes, first_attributes)],
-        score=np.ones(len(records)),
-        points=np.where(lidar_points < 0, -1, lidar_points + records.numbers("num_radar_pts").astype(int)),
-    )
-    annotations = Annotations(
-        boxes,
-        category=category,
-        is_hidden=np.array([token in ("1", 1) for token in records.values("visibility_token")], dtype=bool),
-        lidar_points=lidar_points,
-    )
-    return annotations[np.argsort(sample, kind="stable")]
-
-
-def _velocities(records: Table[tables.Annotation], centre: np.ndarray, seconds: np.ndarray) -> np.ndarray:
-    """The devkit's estimate, level: a difference over the neighbouring annotations, at most 1.5 s each."""
-    first, last = (
-        records.rows_in(records, [getattr(record, side) or record.token for record in records])
-        for side in ("prev", "next")
-    )
-    own = np.arange(len(records))
-    span = seconds[last] - seconds[first]
-    known = (span > 0) & (span <= 1.5 * ((first != own).astype(int) + (last != own)))
-    return (centre[last] - centre[first]) * (1, 1, 0) / np.where(known, span, np.nan)[:, None]
+def _filled(slots: np.ndarray, scene: np.ndarray) -> np.ndarray:
+    """Replaces each -1 by its column's previous record in that scene, or else by the nearest later one."""
+    own, end = np.arange(len(slots))[:, None], len(slots)
+    before = np.maximum.accumulate(np.where(slots >= 0, own, -1))
+    after = np.minimum.accumulate(np.where(slots >= 0, own, end)[::-1])[::-1]
+    takes_before = (after == end) | ((before >= 0) & (scene[before] == scene[:, None]))
+    return np.take_along_axis(slots, np.where(takes_before, before, after), axis=0)

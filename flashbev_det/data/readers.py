@@ -27,7 +27,7 @@ Rng = np.random.Generator | None  # None stands for no augmentation.
 class Shot:
     """One camera's image. It is opened late, because a JPEG decodes faster once its final size is known."""
 
-    open: Callable[..., AbstractContextManager[Any]]  # Gives the Pillow image.
+    open: Callable[..., AbstractContextManager[Any]] | None  # Gives the Pillow image; None if it was dropped.
     intrinsics: np.ndarray  # (3, 3)
     world_from_camera: np.ndarray  # (4, 4)
 
@@ -48,7 +48,10 @@ class CameraReader:
         if self.settings.static_calibration:
             poses = frames.global_from_ego[sample] @ frames.ego_from_camera[sample]
         files = zip(frames.image_file[sample], frames.image_size[sample].tolist(), strict=True)
-        openers = [partial(open_image, split.root / file.decode(), tuple(size)) for file, size in files]
+        openers = [
+            partial(open_image, split.root / file.decode(), tuple(size)) if file else None
+            for file, size in files
+        ]
         return list(map(Shot, openers, frames.intrinsics[sample], poses))
 
     def prepare(self, shots: Sequence[Shot], grid_from_world: np.ndarray, rng: Rng = None) -> Cameras:
@@ -65,6 +68,8 @@ class CameraReader:
         settings, ranges = self.settings, self.settings.augmentation
         assert settings.image_size is not None
         size = settings.image_size[1], settings.image_size[0]
+        if shot.open is None:  # It keeps its place in the batch, but a matrix of zeros sees no voxel.
+            return np.zeros((size[1], size[0], 3), np.uint8), np.zeros((3, 3))
         with shot.open() as image:
             if settings.resize == "nearest":
                 whole = [np.array(size), np.zeros(2, int)]
@@ -82,7 +87,7 @@ class LidarReader:
 
     def read(self, split: Split, sample: int) -> Cloud:
         scans = split.scans[split.scans.history(split.keyframes.scan[sample], self.settings.sweeps or 1)]
-        return Cloud(read_cloud(split.root, scans), scans.global_from_lidar[0])
+        return Cloud(read_cloud(split.root, scans, split.scan_layout), scans.global_from_lidar[0])
 
     def prepare(self, cloud: Cloud, grid_from_world: np.ndarray, rng: Rng = None) -> torch.Tensor:
         """Shuffles the points, because a voxel keeps its first ones and VoxelNeXt expects a random choice."""

@@ -14,12 +14,13 @@ from flashbev_det.data.cache import CacheError, cached_folder, load_arrays, save
 from flashbev_det.data.index import Annotations, Contents, Keyframes, Scans
 from flashbev_det.data.indexing import parse_tables
 from flashbev_det.data.labels import names_of
+from flashbev_det.data.scans import NUSCENES_LAYOUT, ScanLayout
 from flashbev_det.errors import require
-from flashbev_det.settings.data import LabelSource
+from flashbev_det.settings.data import LabelSource, Source
 
 log = logging.getLogger(__name__)
 
-_INDEX_VERSION = 2  # Raise it with any change to `Contents`, or to how the tables are read.
+_INDEX_VERSION = 3  # Raise it with any change to `Contents`, or to how the tables are read.
 
 # Each official version's training and validation split, in the order that they are looked for.
 VERSIONS = {
@@ -36,6 +37,8 @@ class Index:
     synthetic: bool
     cameras: tuple[str, ...]
     classes: Classes
+    scan_layout: ScanLayout
+    remarks: tuple[str, ...]  # What was left out or assumed in reading the tables.
     categories: np.ndarray  # The dataset's own names, which `Annotations.category` points to.
     keyframes: Keyframes
     scans: Scans
@@ -52,8 +55,12 @@ def open_data(source: LabelSource, preferred: str | None = None) -> Index:
     require(
         source.root is not None, "data.root= is needed: the nuScenes folder, or one from flashbev generate"
     )
-    cameras, classes = getattr(source, "cameras", None), parse_classes(source.classes)
-    return open_dataset(str(source.root), source.version, preferred, cameras=cameras, classes=classes)
+    classes, cameras, layout = parse_classes(source.classes), None, NUSCENES_LAYOUT
+    if isinstance(source, Source):
+        cameras, layout = source.cameras, ScanLayout.of(source)
+    return open_dataset(
+        str(source.root), source.version, preferred, cameras=cameras, classes=classes, scan_layout=layout
+    )
 
 
 def open_dataset(
@@ -63,6 +70,7 @@ def open_dataset(
     *,
     cameras: Sequence[str] | None = None,
     classes: Classes = NUSCENES,
+    scan_layout: ScanLayout = NUSCENES_LAYOUT,
 ) -> Index:
     """Open `version`. Without one, take `preferred` if it is there, else the first that is."""
     folder = Path(root).expanduser()
@@ -81,14 +89,17 @@ def open_dataset(
     names, keyframes = contents.cameras.tolist(), contents.keyframes
     if cameras is not None:
         require(
-            cameras and set(cameras) <= set(names),
-            f"data.cameras must be some of {', '.join(names)}, not {list(cameras)}",
+            len(set(cameras) & set(names)) == len(cameras),
+            f"data.cameras must be some of {', '.join(names)}, each once, not {list(cameras)}",
         )
         keyframes, names = keyframes.with_cameras([names.index(name) for name in cameras]), cameras
     labels = _labels(contents.categories.tolist(), classes)[contents.annotations.category]
     annotations = replace(contents.annotations, boxes=replace(contents.annotations.boxes, label=labels))
-    tables = contents.categories, keyframes, contents.scans, annotations
-    return Index(folder, version, bool(contents.synthetic), tuple(names), classes, *tables)
+    remarks = tuple(contents.remarks.tolist())
+    for remark in remarks:
+        log.warning(remark)
+    tables = remarks, contents.categories, keyframes, contents.scans, annotations
+    return Index(folder, version, bool(contents.synthetic), tuple(names), classes, scan_layout, *tables)
 
 
 def _contents(folder: Path) -> Contents:
@@ -115,7 +126,7 @@ def _labels(categories: list[str], classes: Classes) -> np.ndarray:
     labels = [next((names.index(n) for n in names_of(category) if n in names), -1) for category in categories]
     for label, name in enumerate(names):
         require(
-            label in labels or name in NUSCENES.names,
+            label in labels or name in NUSCENES.names or not categories,
             f"data.classes: {name} is none of the dataset's categories: {', '.join(categories)}",
         )
     return np.array(labels, dtype=int)

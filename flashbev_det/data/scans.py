@@ -1,30 +1,101 @@
 """From LiDAR files to one cloud."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from flashbev_det.data.index import Scans
+from flashbev_det.data.plausible import check_ranges
 from flashbev_det.errors import UserError, require
+from flashbev_det.settings.data import Source
 
-_POINT_BYTES = 20  # x, y, z, intensity and ring, in float32.
+_READ = ("x", "y", "z", "intensity")
+_HEADERS = {"PCD": (b"# .PCD", b"VERSION"), "PLY": (b"ply\n", b"ply\r"), "NPY": (b"\x93NUMPY",)}
+_WIDTHS, _SAMPLE = range(3, 11), 2520  # The row lengths that are compared, and on how many numbers.
+_ADVICE = "If it is laid out otherwise, say so with data.scan_columns= and data.scan_dtype="
 _OWN_CAR = 1.0  # Metres from the sensor.
 
 
-def read_scan(path: Path) -> np.ndarray:
-    """(P, 5) float32."""
+@dataclass(frozen=True)
+class ScanLayout:
+    """A scan file is bare little-endian numbers, so nothing in it says how they are laid out."""
+
+    columns: tuple[str, ...] = (*_READ, "ring")
+    dtype: str = "float32"
+
+    @staticmethod
+    def of(source: Source) -> "ScanLayout":
+        columns = tuple(source.scan_columns or NUSCENES_LAYOUT.columns)
+        return ScanLayout(columns, source.scan_dtype or NUSCENES_LAYOUT.dtype)
+
+
+NUSCENES_LAYOUT = ScanLayout()
+
+
+def read_scan(path: Path, layout: ScanLayout = NUSCENES_LAYOUT) -> np.ndarray:
+    """(P, 5) float32: x, y, z, intensity and an age of zero. Rays without a return (NaN) are left out."""
     try:
         content = path.read_bytes()
     except OSError as error:
         raise UserError(f"the scan {path} cannot be read: {error.strerror}") from error
+    for name, starts in _HEADERS.items():
+        require(not content.startswith(starts), f"the scan {path} is a {name} file: save it as bare numbers")
+    dtype = np.dtype(layout.dtype).newbyteorder("<")
+    point = f"{layout.dtype} points of {', '.join(layout.columns)}"
     require(
-        len(content) % _POINT_BYTES == 0,
-        f"the scan {path} has {len(content)} bytes, which is no whole number of {_POINT_BYTES}-byte points",
+        len(content) % (len(layout.columns) * dtype.itemsize) == 0,
+        f"the scan {path} has {len(content)} bytes, which is no whole number of {point}. {_ADVICE}",
     )
-    return np.frombuffer(content, "<f4").reshape(-1, 5).copy()
+    try:
+        with np.errstate(all="ignore"):  # Numbers of another type can be anything.
+            return _points(np.frombuffer(content, dtype), layout.columns)
+    except UserError as error:
+        raise UserError(f"the scan {path} cannot hold {point}: {error}. {_ADVICE}") from None
 
 
-def read_cloud(root: Path, scans: Scans) -> np.ndarray:
+def intensity_doubt(points: np.ndarray) -> str | None:
+    """A model trained on this scale does well, but one trained on nuScenes' does not."""
+    highest = points[:, 3].max(initial=0)
+    if len(points) and not 1 < highest <= 255:
+        return f"its highest intensity is {highest:g}, while nuScenes' run to 255. Was the model trained so?"
+    return None
+
+
+def _points(numbers: np.ndarray, columns: tuple[str, ...]) -> np.ndarray:
+    width = len(columns)
+    points = np.zeros((len(numbers) // width, 5), np.float32)
+    for place, name in enumerate(_READ):
+        if name in columns:
+            points[:, place] = numbers[columns.index(name) :: width]
+    if not np.isfinite(points).all():
+        points = points[np.isfinite(points).all(1)]
+        require(len(points), "none of its points is finite")
+
+    check_ranges(points)
+    _check_width(numbers, width)
+    odd = np.count_nonzero((points[:, 3] < 0) | (points[:, 3] > 65535))
+    require(odd <= 0.01 * len(points), f"{odd} of its {len(points)} intensities are not from 0 to 65535")
+    return points
+
+
+def _check_width(numbers: np.ndarray, width: int) -> None:
+    """A scan's columns differ from each other. Rows of a wrong width mix them, so that their means agree."""
+    if len(numbers) < _SAMPLE:
+        return
+    sample = np.arcsinh(np.nan_to_num(numbers[:_SAMPLE].astype(float)))  # This tames outliers.
+
+    def contrast(width: int) -> float:
+        return sample[: len(sample) // width * width].reshape(-1, width).mean(0).var()
+
+    # A multiple of the right width can do better still, where the beams take turns.
+    other = max((each for each in _WIDTHS if each % width), key=contrast)
+    require(
+        contrast(other) <= contrast(width) + 0.1 * sample.var(), "its numbers form rows of another length"
+    )
+
+
+def read_cloud(root: Path, scans: Scans, layout: ScanLayout) -> np.ndarray:
     """(P, 5) float32 of x, y, z, intensity and time lag, in the frame and from the time of the first scan.
 
     As VoxelNeXt was trained, the car's own returns are dropped from all scans but the first.
@@ -32,7 +103,7 @@ def read_cloud(root: Path, scans: Scans) -> np.ndarray:
     first_from_lidar = np.linalg.inv(scans.global_from_lidar[0]) @ scans.global_from_lidar
     clouds = []
     for sweep, file in enumerate(scans.file):
-        points = read_scan(root / file.decode())
+        points = read_scan(root / file.decode(), layout)
         if sweep:
             points = points.compress(np.abs(points[:, :2]).max(1) >= _OWN_CAR, axis=0)
             points[:, :3] = points[:, :3] @ first_from_lidar[sweep, :3, :3].T + first_from_lidar[sweep, :3, 3]

@@ -8,14 +8,16 @@ import numpy as np
 from nuscenes.utils.splits import create_splits_scenes
 
 from flashbev_det.classes import NUSCENES
-from flashbev_det.data.files import files_exist
 from flashbev_det.data.labels import Labels
+from flashbev_det.data.recordings import with_images, with_scans
 from flashbev_det.data.root import Index
 from flashbev_det.errors import UserError, require
 from flashbev_det.geometry.boxes import GroundTruth
 from flashbev_det.jsonfile import read_json
 
 log = logging.getLogger(__name__)
+
+_MOST_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -39,28 +41,32 @@ class Split(Index):
 
 
 def select_split(
-    index: Index, choice: str | list[str] | None, *, images: bool = False, sweeps: int = 0
+    index: Index,
+    choice: str | list[str] | None,
+    *,
+    images: bool = False,
+    sweeps: int = 0,
+    key: str = "data.split",
 ) -> Split:
     """The scenes that are present of a named split (by default the validation split), or of a list.
 
     A model may need `images`, or a number of `sweeps` for each sample. A scene that has none of those files
-    is left out, because nuScenes is downloaded in ten parts of whole scenes.
+    is left out, because nuScenes is downloaded in ten parts of whole scenes. Messages name the setting `key`.
     """
-    name, wanted, official = _scenes(index, index.default_splits[1] if choice is None else choice)
+    name, wanted, official = _scenes(index, index.default_splits[1] if choice is None else choice, key)
     rows = np.flatnonzero(np.isin(index.keyframes.scene, wanted))
+    gaps = [] if official else _unknown_scenes(index, name, wanted)
+    advice = f"name another split, list scenes as in {key}=[{index.keyframes.scene[0]}], or add a splits.json"
     require(
         len(rows),
-        f"{index.root / index.version} has no scene of the split {name}: "
-        "name another split, list scenes as in data.split=[NAME,NAME], or add a splits.json",
+        ". ".join([f"{index.root / index.version} has no scene of the split {name}: {advice}", *gaps]),
     )
     if images:
-        rows = _with_files(index, rows, index.keyframes.image_file[rows], "image")
-        require(len(rows), f"{index.root / 'samples'} has no camera images of the split {name}")
+        rows = with_images(index, rows, name, gaps)
     if sweeps:
-        require(len(index.scans), f"{index.root / index.version} has no LiDAR, which this model needs")
-        history = index.scans.history(index.keyframes.scan[rows], sweeps)
-        rows = _with_files(index, rows, index.scans.file[history], "scan")
-        require(len(rows), f"{index.root / 'samples'} has no LiDAR scans of the split {name}")
+        rows = with_scans(index, rows, sweeps, name, gaps)
+    for gap in gaps:
+        log.warning(gap)
 
     new_row = np.full(len(index.keyframes) + 1, -1)  # The extra entry keeps "no predecessor" at -1.
     new_row[rows] = np.arange(len(rows))
@@ -81,43 +87,40 @@ def select_split(
         notes.append("The scenes are not those of an official split.")
     if set(index.classes.names) != set(NUSCENES.names):
         notes.append("The classes are not the ten official ones.")
+    notes += [*index.remarks, *gaps]
     is_unlabelled = not len(annotations if name == "test" else index.annotations)
     tables = vars(replace(index, keyframes=keyframes, annotations=annotations))
     return Split(**tables, name=name, notes=tuple(notes), is_unlabelled=is_unlabelled)
 
 
-def _scenes(index: Index, choice: str | list[str]) -> tuple[str, list[str], bool]:
+def split_remarks(index: Index) -> list[str]:
+    """Which scenes of the dataset's own splits do not exist."""
+    return [note for split in _own_splits(index).items() for note in _unknown_scenes(index, *split)]
+
+
+def _scenes(index: Index, choice: str | list[str], key: str) -> tuple[str, list[str], bool]:
     """A split's name, its scenes' names, and whether it is official."""
-    folder = index.root / index.version
     if isinstance(choice, list):
         unknown = sorted(set(choice) - set(index.keyframes.scene.tolist()))
-        require(not unknown, f"data.split: {folder} has no scene called {', '.join(unknown)}")
+        require(not unknown, f"{key}: {index.root / index.version} has no scene called {', '.join(unknown)}")
         return "listed scenes", choice, False
-    official, path = create_splits_scenes(), folder / "splits.json"
-    try:
-        splits = official | (read_json(path, dict[str, list[str]]) if path.exists() else {})
-    except msgspec.ValidationError as error:
-        raise UserError(f"{path} must map each split's name to a list of scene names") from error
-    require(choice in splits, f"there is no split called {choice}; choose from {', '.join(splits)}")
+    official = create_splits_scenes()
+    splits = official | _own_splits(index)
+    require(choice in splits, f"{key}: there is no split called {choice}; choose from {', '.join(splits)}")
     return choice, splits[choice], set(splits[choice]) == set(official.get(choice, ()))
 
 
-def _with_files(index: Index, rows: np.ndarray, files: np.ndarray, kind: str) -> np.ndarray:
-    """Those `rows` whose scene has any of its `files` (S, K). Then it must have all."""
-    scene, exists = index.keyframes.scene[rows], files_exist(index.root, files)
-    present = np.isin(scene, np.unique(scene[exists.any(1)]))
-    missing = np.argwhere(present[:, None] & ~exists)
-    if len(missing):
-        row, column = missing[0]
-        file = files[row, column].decode()
-        what = f"the {kind} {index.root / file}" if file else f"the {index.cameras[column]} record"
-        remedy = "flashbev check lists them"
-        if kind == "scan" and exists[present, 0].all():
-            remedy = "data.sweeps=1 does without sweeps"
-        elif kind == "image" and not exists[:, column].any():
-            remedy = "data.cameras=[...] does without a camera"
-        raise UserError(
-            f"{what} of sample {index.keyframes.token[rows[row]]} is missing, though {scene[row]} has other "
-            f"{kind}s ({len(missing)} missing in all); {remedy}"
-        )
-    return rows[present]
+def _own_splits(index: Index) -> dict[str, list[str]]:
+    path = index.root / index.version / "splits.json"
+    try:
+        return read_json(path, dict[str, list[str]]) if path.exists() else {}
+    except msgspec.ValidationError as error:
+        raise UserError(f"{path} must map each split's name to a list of scene names") from error
+
+
+def _unknown_scenes(index: Index, name: str, scenes: list[str]) -> list[str]:
+    """A note, if there are any. Quotes show a stray space."""
+    unknown = sorted(set(scenes) - set(index.keyframes.scene.tolist()))
+    more = f" and {len(unknown) - _MOST_NAMED} more" if len(unknown) > _MOST_NAMED else ""
+    listed = ", ".join(map(repr, unknown[:_MOST_NAMED])) + more
+    return [f"The split {name} of splits.json names scenes that do not exist: {listed}."] if unknown else []

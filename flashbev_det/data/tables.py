@@ -1,7 +1,8 @@
 """The fields that we read of nuScenes' tables. Those with a default may be absent."""
 
-from collections.abc import Iterable, Mapping
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain, repeat
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
+from flashbev_det.data.plausible import Implausible, check_rotations, require_all
 from flashbev_det.errors import UserError, require
 from flashbev_det.geometry.frames import affine, rotation_matrices
 from flashbev_det.jsonfile import read_json
@@ -27,6 +29,11 @@ class Named(Record):
 
 class Log(Record):
     vehicle: str | None = None
+
+
+class Visibility(Record):
+    token: str | int  # type: ignore[assignment]
+    level: str | int | None = None
 
 
 class Sensor(Record):
@@ -64,6 +71,7 @@ class Capture(Record):
     width: Number = 0
     height: Number = 0
     prev: str | None = ""
+    is_valid: bool | None = True  # The T4 format fills a dropped frame with a blank one, and marks it so.
 
 
 class Annotation(Pose):
@@ -99,41 +107,81 @@ class Table(list[AnyRecord]):
         for _ in shape:
             values = list(chain.from_iterable(values))
         numbers = np.array(values, dtype=float).reshape(len(self), *shape)
-        self.require(np.isfinite(numbers).all(tuple(range(1, numbers.ndim))), f"its {field} is not finite")
+        with self.blamed():
+            finite = np.isfinite(numbers).all(tuple(range(1, numbers.ndim)))
+            require_all(finite, lambda _: f"its {field} is not finite")
         return numbers
 
     def rotations(self) -> np.ndarray:
         quaternions = self.numbers("rotation", 4)
-        self.require(quaternions.any(1), "its rotation is all zeros")
+        with self.blamed():
+            check_rotations(quaternions)
         return rotation_matrices(quaternions)
 
     def poses(self) -> np.ndarray:
         return affine(self.rotations(), self.numbers("translation", 3))
 
-    def row_of(self) -> Mapping[str, int]:
-        return dict(zip(self.values("token"), range(len(self)), strict=True))
+    def find(self, tokens: list[Any]) -> np.ndarray:
+        """Each token's row, or -1."""
+        row_of = dict(zip(self.values("token"), range(len(self)), strict=True))
+        return np.fromiter(map(row_of.get, tokens, repeat(-1)), int, len(tokens))
 
-    def rows_in(self, other: "Table[Any]", tokens: list[str]) -> np.ndarray:
-        """Where in `other` the `tokens` are, of which each of our records names one."""
-        try:
-            return np.fromiter(map(other.row_of().__getitem__, tokens), int, len(tokens))
-        except KeyError as error:
+    def rows_in(self, other: "Table[Any]", field: str, needed: np.ndarray | bool = True) -> np.ndarray:
+        """The row of `other` that each record's `field` names. It may be -1 only where it is not `needed`."""
+        tokens = self.values(field)
+        rows = other.find(tokens)
+        if len(lost := np.flatnonzero((rows < 0) & needed)):
             raise UserError(
-                f"{self.path}: record {self[tokens.index(error.args[0])].token} names the token {error}, "
+                f"{self.path}: record {self[lost[0]].token} names the token {tokens[lost[0]]!r}, "
                 f"which is not in {other.path.name}; take all tables from one release"
-            ) from None
-
-    def require(self, holds: np.ndarray, otherwise: str) -> None:
-        if not holds.all():
-            raise UserError(
-                f"{self.path}: record {self[int(holds.argmin())].token} is malformed: {otherwise}"
             )
+        return rows
+
+    def within(self, other: "Table[Any]", field: str, notes: list[str]) -> "Table[AnyRecord]":
+        """The records that belong to one of `other`. An excerpt may have cut only that table short."""
+        rows = np.flatnonzero(other.find(self.values(field)) >= 0)
+        if not len(rows):  # Then it is no excerpt.
+            self.rows_in(other, field)
+        if len(rows) < len(self):
+            owner = f"belong to no usable record of {other.path.name}"
+            notes.append(f"{len(self) - len(rows)} records of {self.path.name} {owner}, and are left out.")
+        return self.take(rows)
+
+    def linked(self, field: str, notes: list[str]) -> np.ndarray:
+        """The row that each record's `field` leads to, or -1 at the end of a chain."""
+        tokens = self.values(field)
+        rows = self.find(tokens)
+        if dangling := sum(map(bool, tokens)) - np.count_nonzero(rows >= 0):
+            notes.append(
+                f"{dangling} {field} links of {self.path.name} lead to records that are missing, "
+                "so their chains end there."
+            )
+        return rows
+
+    @contextmanager
+    def blamed(self, owner: str = "") -> Iterator[None]:
+        """Names the file and the record, if a rule on arrays with one row for each record is broken."""
+        try:
+            yield
+        except Implausible as error:
+            raise UserError(f"{self.path}: record {self[error.row].token}{owner}: {error}") from None
 
 
-def read_table(folder: Path, name: str, record: type[AnyRecord]) -> Table[AnyRecord]:
+def read_table(folder: Path, name: str, record: type[AnyRecord], *, needed: bool = True) -> Table[AnyRecord]:
+    """A table that is missing and not `needed` is empty."""
     path = folder / f"{name}.json"
-    require(path.is_file(), f"the table {path} is missing; unpack the dataset's metadata again")
+    if not path.is_file():
+        require(not needed, f"the table {path} is missing; unpack the dataset's metadata again")
+        return Table(path, [])
     try:
-        return Table(path, read_json(path, list[record]))  # type: ignore[valid-type]
+        records = read_json(path, list[record])  # type: ignore[valid-type]
     except msgspec.ValidationError as error:
         raise UserError(f"the table {path} is malformed: {error}".replace("`", "'")) from error
+
+    # Joining two datasets repeats the records that they share, which is harmless, or reuses their tokens.
+    by_token = {each.token: each for each in records}
+    if len(by_token) < len(records):
+        for each in records:
+            if each != by_token[each.token]:
+                raise UserError(f"{path}: different records have the token {each.token}; give each its own")
+    return Table(path, by_token.values())

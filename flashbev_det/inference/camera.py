@@ -7,15 +7,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
+from flashbev_det.data.plausible import (
+    camera_doubt,
+    check_intrinsic,
+    check_mounts,
+    check_rotations,
+    check_size,
+)
 from flashbev_det.errors import UserError, require
 from flashbev_det.geometry.frames import affine, rotation_matrices
-from flashbev_ops.view import MAX_CAMERAS
 
 log = logging.getLogger(__name__)
 
-_SIDES, _MAX_ASPECT, _MAX_PIXELS = (16, 8192), 10, 2**28  # The last is of all cameras together.
-_MAX_FIELD = 170  # Degrees.
-_MAX_DISTANCE = 100  # Metres.
+_MAX_PIXELS = 2**28  # Of all cameras together.
 
 
 class Camera:
@@ -39,29 +43,15 @@ class Camera:
     ) -> None:
         try:
             self.name, self.image = name, _as_rgb(image)
-            self.intrinsic = _checked_intrinsic(_numbers("intrinsic", intrinsic, 3, 3), self.image.size)
+            self.intrinsic = _numbers("intrinsic", intrinsic, 3, 3)
+            check_intrinsic(self.intrinsic, self.image.size)
             self.ego_from_camera = _pose(
                 _numbers("translation", translation, 3), _numbers("rotation", rotation, 4)
             )
         except (UserError, OSError) as error:  # Pillow decodes a file only now.
             raise UserError(f"camera {name}: {error}") from None
-        if not 0.3 < self.intrinsic[0, 2] / self.image.width < 0.7:
-            log.warning(
-                "Camera %s: its principal point is far off centre. Is the intrinsic for this image size?",
-                name,
-            )
-
-
-def check_count(cameras: int) -> None:
-    require(1 <= cameras <= MAX_CAMERAS, f"there must be 1 to {MAX_CAMERAS} cameras, not {cameras}")
-
-
-def check_size(size: tuple[int, int]) -> None:
-    require(
-        _SIDES[0] <= min(size) and max(size) <= min(_SIDES[1], _MAX_ASPECT * min(size)),
-        f"the image is {size[0]} x {size[1]}; its sides must be from {_SIDES[0]} to {_SIDES[1]}, "
-        f"and within {_MAX_ASPECT} times each other",
-    )
+        if doubt := camera_doubt(self.intrinsic, self.image.size, self.ego_from_camera):
+            log.warning("Camera %s: %s", name, doubt)
 
 
 def check_total(sizes: Sequence[tuple[int, int]]) -> None:
@@ -103,29 +93,7 @@ def _numbers(key: str, values: object, *shape: int) -> np.ndarray:
     return numbers
 
 
-def _checked_intrinsic(intrinsic: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    (fx, _, cx), (below, fy, cy), last = intrinsic
-    require(
-        fx > 0 and fy > 0 and np.allclose([below, *last], [0, 0, 0, 1], atol=1e-6),
-        "intrinsic must have the rows [fx, 0, cx], [0, fy, cy] and [0, 0, 1], with positive focal lengths",
-    )
-    cannot = f"the intrinsic cannot belong to an image of {size[0]} x {size[1]}"
-    require(
-        0 < cx < size[0] and 0 < cy < size[1], f"{cannot}: its principal point ({cx:g}, {cy:g}) is outside"
-    )
-    field = 2 * np.degrees(np.arctan(max(size[0] / fx, size[1] / fy) / 2))
-    require(field < _MAX_FIELD, f"{cannot}: it would see {field:.0f} degrees. It must be in pixels")
-    return intrinsic
-
-
 def _pose(translation: np.ndarray, rotation: np.ndarray) -> np.ndarray:
-    length = np.linalg.norm(rotation)
-    require(
-        abs(length - 1) < 0.02,
-        f"rotation must be a unit quaternion (w, x, y, z), but its length is {length:.3g}",
-    )
-    require(
-        np.linalg.norm(translation) <= _MAX_DISTANCE,
-        f"translation must be in metres from the ego frame's origin, and within {_MAX_DISTANCE} of it",
-    )
+    check_rotations(rotation[None])
+    check_mounts(translation[None])
     return affine(rotation_matrices(rotation), translation)

@@ -11,9 +11,10 @@ import numpy as np
 import yaml
 from PIL import Image, ImageOps
 
+from flashbev_det.data.plausible import check_count, check_size, check_undistorted
 from flashbev_det.data.scans import read_scan
 from flashbev_det.errors import UserError, require
-from flashbev_det.inference.camera import Camera, check_count, check_size, check_total
+from flashbev_det.inference.camera import Camera, check_total
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +49,6 @@ def read_frame(path: Path) -> tuple[list[Camera], np.ndarray | None]:
         points = read_scan(_beside(path.parent, content["points"], "points")) if "points" in content else None
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
-    if points is not None:
-        points[:, 4] = 0  # A scan's ring, where the model wants a time lag.
     return cameras, points
 
 
@@ -93,6 +92,7 @@ def _open(folder: Path, number: int, entry: Any, files: ExitStack) -> tuple[str,
     try:
         missing = [key for key in _KEYS[1:] if key not in entry]
         require(not missing, f"it has no {' and no '.join(missing)}")
+        check_undistorted(entry)
         image = files.enter_context(
             Image.open(_beside(folder, entry["image"], "image"), formats=["JPEG", "PNG"])
         )

@@ -12,13 +12,14 @@ from numpy.typing import ArrayLike
 
 from flashbev_det.checkpoints.files import read_checkpoint
 from flashbev_det.classes import parse_classes
+from flashbev_det.data.plausible import check_count, check_ranges
 from flashbev_det.data.readers import CameraReader, Cloud, LidarReader, Shot
 from flashbev_det.deploy.device import choose_device
 from flashbev_det.deploy.frame import FrameGraph, check_tuned
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Frame, map_tensors
 from flashbev_det.geometry.frames import CAMERA_FROM_GRID
-from flashbev_det.inference.camera import Camera, check_count, check_total
+from flashbev_det.inference.camera import Camera, check_total
 from flashbev_det.inference.result import Result
 from flashbev_det.settings.ops import TENSORIZED, Ops
 from flashbev_det.settings.schema import parse
@@ -121,4 +122,6 @@ def _cloud(points: ArrayLike | None) -> np.ndarray:
         cloud.shape[1] == 4 or not (np.abs(cloud[:, 4]) > 5).any(),
         "the fifth column of points must be their age in seconds. A scan's is its ring: leave it out",
     )
-    return np.pad(cloud.astype(np.float32), [(0, 0), (0, 5 - cloud.shape[1])])
+    cloud = np.pad(cloud.astype(np.float32), [(0, 0), (0, 5 - cloud.shape[1])])
+    check_ranges(cloud)
+    return cloud

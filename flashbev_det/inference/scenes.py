@@ -1,7 +1,8 @@
 """What to draw of a frame: its sensors, its labels, and a model's prediction."""
 
-from collections.abc import Collection, Sequence
-from contextlib import nullcontext, suppress
+import logging
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +21,8 @@ from flashbev_det.inference.camera import Camera
 from flashbev_det.inference.result import Result
 from flashbev_det.viz.scene import Objects, Raster, Scene, View
 
+log = logging.getLogger(__name__)
+
 
 def rig_scene(title: str, cameras: Sequence[Camera], points: np.ndarray | None, classes: Classes) -> Scene:
     views = [
@@ -32,24 +35,22 @@ def sample_scene(split: Split, sample: int, needs: Collection[str] = ("cameras",
     """A keyframe in its ego frame, with those of its images and its scan that are there.
 
     A damaged file of a sensor that is not among the `needs` is left out, since it must not stop a run.
+    So is an image that its calibration does not fit.
     """
     frames, views, points = split.keyframes, [], None
     ego_from_global = np.linalg.inv(frames.global_from_ego[sample])
     for camera, name in enumerate(split.cameras):
-        if (path := split.root / frames.image_file[sample, camera].decode()).is_file():
+        path = split.root / frames.image_file[sample, camera].decode()
+        if path.is_file() and not frames.lens_fault[sample, camera]:
             camera_from_ego = np.linalg.inv(ego_from_global @ frames.global_from_camera[sample, camera])
             size = frames.image_size[sample, camera].tolist()
             projection = frames.intrinsics[sample, camera] @ camera_from_ego[:3]
-            with (
-                suppress(UserError) if "cameras" not in needs else nullcontext(),
-                open_image(path, tuple(size)) as image,
-            ):
+            with _left_out_unless("cameras" in needs), open_image(path, tuple(size)) as image:
                 views.append(View(name, np.asarray(image.convert("RGB")), projection))
     if len(split.scans) and (path := split.root / split.scans.file[frames.scan[sample]].decode()).is_file():
-        with suppress(UserError) if "lidar" not in needs else nullcontext():
-            points = transform(
-                ego_from_global @ split.scans.global_from_lidar[frames.scan[sample]], read_scan(path)[:, :3]
-            )
+        ego_from_lidar = ego_from_global @ split.scans.global_from_lidar[frames.scan[sample]]
+        with _left_out_unless("lidar" in needs):
+            points = transform(ego_from_lidar, read_scan(path, split.scan_layout)[:, :3])
 
     labels = split.labels(sample).moved(ego_from_global)
     labels = labels[labels.classes >= 0]
@@ -85,6 +86,16 @@ def with_result(scene: Scene, result: Result, heat: Tensor | None, threshold: fl
         predicted_masks={name: _raster(mask, result) for name, mask in result.masks.items()},
         heat=None if heat is None else _raster(heat[0].float().cpu().numpy(), result),
     )
+
+
+@contextmanager
+def _left_out_unless(needed: bool) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        if needed:
+            raise
+        log.warning("The picture lacks a sensor, because %s", error)
 
 
 def _raster(values: np.ndarray, result: Result) -> Raster:

@@ -24,6 +24,22 @@ class LabelSource:
 @dataclass(kw_only=True)
 class Source(LabelSource):
     cameras: list[str] | None = key("The cameras to use; by default all.", None)
+    scan_columns: list[str] | None = key(
+        "A scan file's columns, of which x, y, z and intensity are read; by default those and ring.", None
+    )
+    scan_dtype: str | None = key(
+        "The type of a scan file's numbers; by default float32.",
+        None,
+        choices=("float16", "float32", "float64"),
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (columns := self.scan_columns) is not None:
+            require(
+                [columns.count(axis) for axis in "xyz"] == [1, 1, 1] and columns.count("intensity") <= 1,
+                f"data.scan_columns must name x, y, z and any intensity once each, not {columns}",
+            )
 
 
 @dataclass(kw_only=True)
@@ -112,7 +128,7 @@ def _as_in_training(name: str) -> Any:
     """A key of `DataSettings`, for which None keeps the checkpoint's value."""
     metadata = DataSettings.__dataclass_fields__[name].metadata
     description = f"{metadata['description'].partition(';')[0].rstrip('.')}; by default as in training."
-    return key(description, None, limits=metadata["limits"])
+    return key(description, None, limits=metadata["limits"], choices=metadata["choices"])
 
 
 @dataclass(kw_only=True)
@@ -123,6 +139,8 @@ class StoredData(Source):
     version: str | None = _as_in_training("version")
     classes: Any = _as_in_training("classes")
     cameras: list[str] | None = _as_in_training("cameras")
+    scan_columns: list[str] | None = _as_in_training("scan_columns")
+    scan_dtype: str | None = _as_in_training("scan_dtype")
     image_size: list[int] | None = _as_in_training("image_size")
     crop_top: float | None = _as_in_training("crop_top")
     sweeps: int | None = _as_in_training("sweeps")

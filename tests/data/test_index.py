@@ -78,8 +78,8 @@ def test_tables_saved_by_an_editor_read_the_same(world, copy, encoding):
             lambda records: records[0].update(translation=[0, None, 0]),
             "translation is not finite",
         ),
-        ("sample_data", lambda records: records.pop(0), "has no LIDAR_TOP record"),
-        ("sample_data", lambda records: records.pop(1), "the CAM_FRONT record"),
+        ("ego_pose", lambda records: records.pop(0), "which is not in ego_pose.json"),
+        ("sample_data", list.clear, "has no record with is_key_frame"),
     ],
 )
 def test_a_broken_table_is_explained(copy, table, change, message):

@@ -1,0 +1,100 @@
+"""From the tables to arrays: the annotations."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from flashbev_det.classes import ATTRIBUTES
+from flashbev_det.data import tables
+from flashbev_det.data.index import Annotations, Keyframes
+from flashbev_det.data.plausible import check_intervals
+from flashbev_det.data.plausible_boxes import check_boxes
+from flashbev_det.data.tables import Table, read_table
+from flashbev_det.errors import UserError
+from flashbev_det.geometry.boxes import Cuboids, WorldBoxes
+
+# Whether a level is under 40% visible. The T4 format's own tools take "none" for nuScenes' "v0-40".
+_NAMED_LEVELS = {"none": True, "partial": False, "most": False, "full": False, "unavailable": False}
+_NUMBERED_LEVELS = {"1": True, "2": False, "3": False, "4": False}  # nuScenes' tokens; TruckScenes' levels.
+
+
+def read_annotations(
+    folder: Path, samples: Table[tables.Sample], keyframes: Keyframes, notes: list[str]
+) -> tuple[np.ndarray, Annotations]:
+    """The categories' names, and the annotations of `samples`."""
+    records = read_table(folder, "sample_annotation", tables.Annotation, needed=False)
+    if not records.path.exists():
+        notes.append(f"There is no {records.path.name}, so the dataset has no labels.")
+    records = records.within(samples, "sample_token", notes)
+    instances = read_table(folder, "instance", tables.Instance, needed=bool(records))
+    categories = read_table(folder, "category", tables.Named, needed=bool(records))
+    used, instance = np.unique(records.rows_in(instances, "instance_token"), return_inverse=True)
+    category = instances.take(used).rows_in(categories, "category_token")[instance]
+    names, sample = np.array(categories.values("name"), dtype=str), records.rows_in(samples, "sample_token")
+
+    centre, size = records.numbers("translation", 3), records.numbers("size", 3)[:, [1, 0, 2]]
+    velocity = _velocities(records, centre, samples.numbers("timestamp")[sample], notes)
+    lidar_points = records.numbers("num_lidar_pts").astype(int)
+    boxes = WorldBoxes(
+        sample=sample,
+        cuboids=Cuboids(centre, size, records.rotations(), velocity),
+        label=np.full(len(records), -1),
+        attribute=_attributes(folder, records, notes),
+        score=np.ones(len(records)),
+        points=np.where(lidar_points < 0, -1, lidar_points + records.numbers("num_radar_pts").astype(int)),
+    )
+    annotations = Annotations(boxes, category, _hidden(folder, records, notes), lidar_points)
+    with records.blamed():
+        check_boxes(annotations, names, keyframes)
+    return names, annotations[np.argsort(sample, kind="stable")]
+
+
+def _velocities(
+    records: Table[tables.Annotation], centre: np.ndarray, microseconds: np.ndarray, notes: list[str]
+) -> np.ndarray:
+    """The devkit's estimate, level: a difference over the neighbouring annotations, at most 1.5 s each."""
+    own, links = np.arange(len(records)), [records.linked(side, notes) for side in ("prev", "next")]
+    first, last = [np.where(rows >= 0, rows, own) for rows in links]
+    try:
+        check_intervals((microseconds - microseconds[first])[first != own], "an object's successive boxes")
+    except UserError as error:
+        raise UserError(f"{records.path.with_name('sample.json')}: {error}") from None
+    span = 1e-6 * microseconds[last] - 1e-6 * microseconds[first]
+    known = (span > 0) & (span <= 1.5 * ((first != own).astype(int) + (last != own)))
+    return (centre[last] - centre[first]) * (1, 1, 0) / np.where(known, span, np.nan)[:, None]
+
+
+def _attributes(folder: Path, records: Table[tables.Annotation], notes: list[str]) -> np.ndarray:
+    """The position in `ATTRIBUTES` of each record's first attribute, where 0 is none."""
+    attributes = read_table(folder, "attribute", tables.Named, needed=False)
+    firsts = [tokens[0] if tokens else "" for tokens in records.values("attribute_tokens")]
+    rows = attributes.find(firsts)
+    if lost := sum(map(bool, firsts)) - np.count_nonzero(rows >= 0):
+        notes.append(f"{lost} boxes name an attribute that is missing from attribute.json, and so have none.")
+    known = [ATTRIBUTES.index(name) if name in ATTRIBUTES else 0 for name in attributes.values("name")]
+    return np.array([*known, 0])[rows]
+
+
+def _hidden(folder: Path, records: Table[tables.Annotation], notes: list[str]) -> np.ndarray:
+    """Which records are under 40% visible, by the level that `visibility.json` gives their token."""
+    table = read_table(folder, "visibility", tables.Visibility, needed=False)
+    levels = {str(each.token): str(each.level).strip().lower() for each in table}
+    tokens = ["" if token is None else str(token) for token in records.values("visibility_token")]
+    used = set(tokens) - {""}
+    if used and not levels and used <= set(_NUMBERED_LEVELS):
+        notes.append("Without levels in visibility.json, the token 1 is taken as under 40% visible.")
+        levels = {token: token for token in used}
+
+    # Numbers are understood only on TruckScenes' scale, since another may start at 0 or run the other way.
+    meanings = _NAMED_LEVELS | (_NUMBERED_LEVELS if set(levels.values()) <= set(_NUMBERED_LEVELS) else {})
+    for level in levels.values():
+        if percent := re.fullmatch(r"v?\d+ ?- ?(\d+) ?%?", level):
+            meanings[level] = int(percent[1]) <= 40
+    hidden = {token: meanings[level] for token, level in levels.items() if level in meanings}
+    if unknown := sorted(levels.get(token, token) for token in used - set(hidden)):
+        notes.append(
+            f"The visibility {', '.join(unknown[:5])} is no level of visibility.json such as v0-40 or none, "
+            "so its boxes count as visible."
+        )
+    return np.array([hidden.get(token, False) for token in tokens], dtype=bool)

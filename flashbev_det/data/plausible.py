@@ -1,0 +1,137 @@
+"""Values that cannot be right. A dataset, a frame file and a Python caller all meet these same rules."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from flashbev_det.errors import UserError, require
+from flashbev_ops.view import MAX_CAMERAS
+
+_SIDES, _MAX_ASPECT = (16, 8192), 10
+_MAX_FIELD = 170  # Degrees.
+_MAX_MOUNT = 100  # Metres from the ego frame's origin.
+_USUAL_RANGE, _MAX_RANGE = (0.001, 200), 2000  # Metres, of most of a scan's points and of nearly all.
+_DISTORTION_KEY = re.compile(r"(?i:distortion|dist_?coef)|^(D|k1)$")
+
+
+class Implausible(UserError):
+    """One row of an array breaks a rule. The caller knows which record or camera that row is."""
+
+    def __init__(self, reason: str, row: int = 0) -> None:
+        super().__init__(reason)
+        self.row = row
+
+
+def require_all(holds: np.ndarray, reason: Callable[[int], str]) -> None:
+    if not holds.all():
+        row = int(holds.argmin())
+        raise Implausible(reason(row), row)
+
+
+def check_rotations(quaternions: np.ndarray) -> None:
+    """Takes (M, 4). Rounding is allowed for. Any other length is a sign of angles or of a lost value."""
+    length = np.linalg.norm(quaternions, axis=1)
+    require_all(
+        np.abs(length - 1) < 0.02,
+        lambda row: f"rotation must be a unit quaternion (w, x, y, z), but its length is {length[row]:.3g}",
+    )
+
+
+def check_mounts(translations: np.ndarray) -> None:
+    """Takes sensors' positions (M, 3) in the ego frame."""
+    distance = np.linalg.norm(translations, axis=1)
+    require_all(
+        distance <= _MAX_MOUNT,
+        lambda row: (
+            f"translation must be in metres from the ego frame's origin, and within {_MAX_MOUNT} of it, "
+            f"not {distance[row]:.0f} away"
+        ),
+    )
+
+
+def check_count(cameras: int) -> None:
+    require(1 <= cameras <= MAX_CAMERAS, f"there must be 1 to {MAX_CAMERAS} cameras, not {cameras}")
+
+
+def check_size(size: tuple[int, int]) -> None:
+    require(
+        _SIDES[0] <= min(size) and max(size) <= min(_SIDES[1], _MAX_ASPECT * min(size)),
+        f"the image is {size[0]} x {size[1]}; its sides must be from {_SIDES[0]} to {_SIDES[1]}, "
+        f"and within {_MAX_ASPECT} times each other",
+    )
+
+
+def check_intrinsic(intrinsic: np.ndarray, size: tuple[int, int]) -> None:
+    (fx, _, cx), (below, fy, cy), last = intrinsic
+    require(
+        fx > 0 and fy > 0 and np.abs(np.subtract([below, *last], [0, 0, 0, 1])).max() <= 1e-5,
+        "intrinsic must have the rows [fx, 0, cx], [0, fy, cy] and [0, 0, 1], with positive focal lengths",
+    )
+    cannot = f"the intrinsic cannot belong to an image of {size[0]} x {size[1]}"
+    point, across, down = f"its principal point ({cx:g}, {cy:g})", cx / size[0], cy / size[1]
+    other = f"suits one of about {2 * cx:.0f} x {2 * cy:.0f}"
+    require(0 < across < 1 and 0 < down < 1, f"{cannot}: {point} is outside, and {other}")
+    field = 2 * np.degrees(np.arctan(max(size[0] / fx, size[1] / fy) / 2))
+    require(field < _MAX_FIELD, f"{cannot}: it would see {field:.0f} degrees. It must be in pixels")
+
+    # A crop may put the principal point anywhere. Resizing moves it along the diagonal, and turning swaps it.
+    resized = min(abs(across - 0.5), abs(down - 0.5)) > 0.2 and 0.85 < across / down < 1 / 0.85
+    turned = all(map(_is_central, (cx / size[1], cy / size[0]))) and not any(map(_is_central, (across, down)))
+    require(not resized and not turned, f"{cannot}: {point} {other}")
+
+
+def camera_doubt(intrinsic: np.ndarray, size: tuple[int, int], ego_from_camera: np.ndarray) -> str | None:
+    """What is possible of a camera, but is far more often a mistake."""
+    if ego_from_camera[2, 2] > 0.9:
+        return "it looks straight up. Is its rotation from a frame with x right, y down and z forward?"
+    if not _is_central(intrinsic[0, 2] / size[0]):
+        return "its principal point is far off centre. Is the intrinsic for this image size?"
+    return None
+
+
+def check_undistorted(calibration: Mapping[Any, Any]) -> None:
+    """Takes all keys of a camera's entry, since each tool has its own name for the coefficients."""
+    for key, value in calibration.items():
+        require(
+            not (_DISTORTION_KEY.search(str(key)) and _distorts(value)),
+            f"it has lens distortion ({key}), which is not supported: undistort the images, "
+            f"give their new intrinsic, and remove {key}",
+        )
+
+
+def check_ranges(points: np.ndarray) -> None:
+    """Takes (P, 3+) in the sensor's frame. A ray without a return, stored as zeros or NaN, does not count."""
+    x, y, z = np.abs(points[:, :3].T)
+    reach = np.maximum(np.maximum(x, y), z)
+    reach = reach[reach > 0]
+    low, high = _USUAL_RANGE
+    near, far, beyond = map(np.count_nonzero, (reach < low, reach > high, reach > _MAX_RANGE))
+    require(
+        near + far <= 0.5 * len(reach) and beyond <= 0.01 * len(reach),
+        f"{near + far} of the {len(reach)} points are under {low} or over {high} from the sensor, "
+        "though they must be in metres",
+    )
+
+
+def check_intervals(microseconds: np.ndarray, between: str) -> None:
+    """Takes the times from one record of a chain to the next. Other units are a thousand times off."""
+    usual = np.median(microseconds) / 1e6 if len(microseconds) else 1
+    require(
+        0.002 < usual < 20,
+        f"timestamps must be in microseconds, but then {between} are {usual:.3g} seconds apart",
+    )
+
+
+def _is_central(share: float) -> bool:
+    return 0.4 < share < 0.6
+
+
+def _distorts(value: Any) -> bool:
+    if isinstance(value, dict):  # ROS and OpenCV write a matrix as its `rows`, `cols` and `data`.
+        value = value.get("data", list(value.values()))
+    if isinstance(value, list):
+        return any(map(_distorts, value))
+    # A fisheye is no pinhole even if all its coefficients are zero.
+    return bool(re.search(r"fisheye|equidistant|(?<![\w+-])[+-]?[0.]*[1-9]", str(value).lower()))
