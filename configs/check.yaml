@@ -19,5 +19,6 @@ hydra:
 
         flashbev check data.root=/data/nuscenes
 
-      It decodes every keyframe image and LiDAR scan, and fails if a fault would stop a run.
+      It decodes every keyframe image and LiDAR scan, and fails if a fault would stop a run,
+      such as a unit, a calibration or a scan's layout that cannot be right.
       A scene that lacks all its images, scans or sweeps is listed, and is no failure.

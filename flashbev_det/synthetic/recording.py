@@ -1,6 +1,7 @@
 """One scene's sensor files, and its records in the nuScenes tables."""
 
 import hashlib
+import io
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -115,10 +116,7 @@ class _Recorder:
         file = stem + (".pcd.bin" if is_lidar else ".jpg")
         content, hits = (scan if is_lidar else photograph)(self.scene, sensor, time)
         with replacing(self.root / file) as partial:
-            if is_lidar:
-                partial.write_bytes(content.tobytes())
-            else:
-                Image.fromarray(content).save(partial, quality=90)
+            partial.write_bytes(content.tobytes() if is_lidar else as_jpeg(Image.fromarray(content)))
         self._link(
             "sample_data",
             sensor.channel,
@@ -164,6 +162,12 @@ class _Recorder:
             f"first_{noun}_token": chain[0]["token"],
             f"last_{noun}_token": chain[-1]["token"],
         }
+
+
+def as_jpeg(image: Image.Image) -> bytes:
+    """Pillow's own file writer can cut a JPEG off on a full disk, without an error."""
+    image.save(content := io.BytesIO(), "JPEG", quality=90)
+    return content.getvalue()
 
 
 def pose_fields(a_from_b: np.ndarray) -> Record:

@@ -15,7 +15,7 @@ from PIL import Image
 from flashbev_det.classes import NUSCENES, USUAL_ATTRIBUTES
 from flashbev_det.data.index import LIDAR, SYNTHETIC_VEHICLE
 from flashbev_det.outputs import replacing
-from flashbev_det.synthetic.recording import Record, Tables, pose_fields, token
+from flashbev_det.synthetic.recording import Record, Tables, as_jpeg, pose_fields, token
 from flashbev_det.synthetic.sensors import random_rig
 from flashbev_det.synthetic.shapes import KINDS
 from flashbev_det.synthetic.world import VERSION, shared_tables
@@ -189,5 +189,5 @@ def _link_images(root: Path, captures: list[Record]) -> None:
             if not original.exists():
                 path.parent.mkdir(parents=True)
                 with replacing(original) as partial:
-                    Image.effect_noise(_IMAGE, 50).convert("RGB").save(partial)
+                    partial.write_bytes(as_jpeg(Image.effect_noise(_IMAGE, 50).convert("RGB")))
             os.link(original, path)

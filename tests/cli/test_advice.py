@@ -1,0 +1,142 @@
+"""A `key=value` that a message recommends must work in every verb that can print that message."""
+
+import ast
+import re
+import shutil
+from collections import defaultdict
+
+import pytest
+from helpers import ROOT, edit_table, read_json, writable_copy
+
+from flashbev_det.settings.verbs import VERBS
+
+STORED = "eval predict ablate export"
+MODELS = "train eval predict ablate"  # These run a model on a dataset.
+SENSORS = f"{MODELS} check show"
+
+# The verbs that can print a module's advice, or its advice on one key. A command's is its own verb's.
+PRINTED_BY = {
+    "checkpoints/files": f"train {STORED}",
+    "commands/convert checkpoint": "eval",  # It prints whole commands of other verbs.
+    "commands/convert": "train",
+    "commands/generate": f"{SENSORS} score",
+    "data/balance": "train",
+    "data/module": "train",  # With a checkpoint, it only names the setting that the model was trained with.
+    "data/recordings data.cameras": SENSORS,
+    "data/recordings data.sweeps": MODELS,
+    "data/root": f"{SENSORS} score",
+    "data/scans": SENSORS,
+    "deploy/device": "predict ablate export bench",
+    "deploy/export": "export",
+    "deploy/frame": "eval predict",
+    "models/encoder": "train",
+    "settings/data data.sample": "predict show",
+    "settings/data data.scene": "predict show",
+    "settings/data": "train",
+    "settings/verbs frame": "predict",
+    "settings/verbs": "train",
+    "training/cluster": "train eval",
+    "training/guards": "train",
+    "training/saving": "train",
+    "viz/picture": "predict show",
+}
+NO_MESSAGES = ("cli/", "bench/", "settings/ops")  # Hydra's overrides, tables' labels, and descriptions.
+
+NEEDED = {"score": ["results=a"], "export": ["format=onnx"], "convert": ["source=a", "model=simplebev"]}
+EXAMPLES = {  # For advice that leaves the value to the user, or computes it. Any other is a path or a name.
+    "data.cameras": "[CAM_BACK]",
+    "data.scan_columns": "[x,y,z,intensity]",
+    "data.scan_dtype": "float64",
+    "device": "cpu",
+    "experiment": "demo",
+    "model.frame": "camera",
+    "trainer.strategy": "auto",
+    "trusted_targets": "[my.Head]",
+}
+
+
+def messages(source):
+    """Every string of a module but its docstrings and its keys' descriptions."""
+    nodes = list(ast.walk(ast.parse(source)))
+    skipped = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    skipped |= {n.args[0] for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) == "key"}
+    return [
+        n.value
+        for n in nodes
+        if isinstance(n, ast.Constant) and isinstance(n.value, str) and n not in skipped
+    ]
+
+
+def collect_advice():
+    """For each verb, the overrides that its messages recommend."""
+    package, advice = ROOT / "flashbev_det", defaultdict(set)
+    for file in package.rglob("*.py"):
+        module = file.relative_to(package).with_suffix("").as_posix()
+        texts = [] if module.startswith(NO_MESSAGES) else messages(file.read_text("utf-8"))
+        for key, value in re.findall(r"(?<![\w./-])([a-z][\w./]*)=([\w-]*)", " ".join(texts)):
+            own = module.removeprefix("commands/")
+            verbs = PRINTED_BY.get(f"{module} {key}") or PRINTED_BY.get(module, own)
+            assert set(verbs.split()) <= set(VERBS), f"list the verbs that print {key}= of {module}"
+            for verb in verbs.split():
+                advice[verb].add(f"{key}={value or EXAMPLES.get(key, 'a')}")
+    return advice
+
+
+def test_each_verb_takes_the_keys_that_its_messages_recommend(cli, monkeypatch):
+    advice, reached = collect_advice(), []
+    assert {"data.sweeps=1", "ops.nms=fused"} <= advice["eval"] and "video=gif" in advice["show"]
+    for verb, overrides in advice.items():
+        monkeypatch.setattr(f"flashbev_det.commands.{verb}.main", lambda *given: reached.append(given))
+        needed = [*NEEDED.get(verb, []), *["checkpoint=a"] * (verb in STORED.split())]
+        for override in overrides:
+            cli(verb, *needed, override)
+    assert len(reached) == sum(map(len, advice.values()))
+
+
+def follow_advice(cli, *arguments):
+    """Runs a command that fails, and then the same with the override that its message recommends."""
+    with pytest.raises(SystemExit) as stop:
+        cli(*arguments)
+    [advice] = re.findall(r"data\.\w+=(?:\[.*?\]|\w+)", str(stop.value))
+    cli(*arguments, advice, "output_dir=out")
+    return advice
+
+
+@pytest.fixture
+def root(world, tmp_path):
+    return writable_copy(world, tmp_path / "root")
+
+
+@pytest.mark.parametrize("verb", ["eval", "predict"])
+def test_a_lidar_model_does_without_sweeps_as_advised(cli, checkpoints, root, verb):
+    shutil.rmtree(root / "sweeps")
+    own = {
+        "eval": [f"checkpoint={checkpoints['lidar']}", "trainer.accelerator=cpu"],
+        "predict": [f"checkpoint={checkpoints['lidar']}", "pictures=false"],
+    }
+    assert (
+        follow_advice(cli, verb, *own[verb], f"data.root={root}", "data.split=[scene-0003]")
+        == "data.sweeps=1"
+    )
+
+
+def test_cameras_are_left_out_as_advised(cli, checkpoint, root):
+    tables = root / "v1.0-trainval"
+    back = next(row["token"] for row in read_json(tables / "sensor.json") if row["channel"] == "CAM_BACK")
+    edit_table(
+        tables,
+        "calibrated_sensor",
+        lambda rows: [r.update(camera_distortion=[0.1]) for r in rows if r["sensor_token"] == back],
+    )
+    predict = ["predict", f"checkpoint={checkpoint}", "pictures=false"]
+    for command in (predict, ["check"]):
+        assert follow_advice(cli, *command, f"data.root={root}").count("CAM_") == 5
+    for camera in ("CAM_BACK", "CAM_FRONT"):
+        shutil.rmtree(root / "samples" / camera)
+    assert follow_advice(cli, *predict, f"data.root={root}").count("CAM_") == 4
+
+
+def test_scenes_are_listed_as_advised(cli, checkpoint, root):
+    edit_table(root / "v1.0-trainval", "scene", lambda rows: [r.update(name=r["name"][1:]) for r in rows])
+    for command in (["predict", f"checkpoint={checkpoint}", "pictures=false"], ["show", "data.cameras=[]"]):
+        assert follow_advice(cli, *command, f"data.root={root}") == "data.split=[cene-0001]"
