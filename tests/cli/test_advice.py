@@ -42,6 +42,7 @@ PRINTED_BY = {
 }
 NO_MESSAGES = ("cli/", "bench/", "settings/ops")  # Hydra's overrides, tables' labels, and descriptions.
 
+EXCLUSIVE = ("data.sample=", "frame=", "resume=")  # These rule out other keys, so each is tried by itself.
 NEEDED = {"score": ["results=a"], "export": ["format=onnx"], "convert": ["source=a", "model=simplebev"]}
 EXAMPLES = {  # For advice that leaves the value to the user, or computes it. Any other is a path or a name.
     "data.cameras": "[CAM_BACK]",
@@ -88,9 +89,11 @@ def test_each_verb_takes_the_keys_that_its_messages_recommend(cli, monkeypatch):
     for verb, overrides in advice.items():
         monkeypatch.setattr(f"flashbev_det.commands.{verb}.main", lambda *given: reached.append(given))
         needed = [*NEEDED.get(verb, []), *["checkpoint=a"] * (verb in STORED.split())]
-        for override in overrides:
-            cli(verb, *needed, override)
-    assert len(reached) == sum(map(len, advice.values()))
+        alone = {override for override in overrides if override.startswith(EXCLUSIVE)}
+        for group in (overrides - alone, *zip(alone)):
+            reached.clear()
+            cli(verb, *needed, *sorted(group))
+            assert reached
 
 
 def follow_advice(cli, *arguments):
