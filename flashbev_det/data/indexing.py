@@ -108,9 +108,10 @@ class _Records:
         )
         files = np.array([_file(capture) for capture in self.captures], dtype=bytes)
         slot_files, shape = np.where(present, files[rows], b""), (len(slots), count)
-        shots, lenses = (table.take(rows[:, :count].ravel()) for table in (self.captures, self.rigs))
+        pictured = rows[:, :count].ravel()
+        shots, lenses = self.captures.take(pictured), self.rigs.take(pictured)
         sizes = np.column_stack([shots.numbers("width"), shots.numbers("height")]).astype(int)
-        faults = self._lens_faults(lenses, sizes, ego_from_sensor[rows[:, :count].ravel()])
+        faults = self._lens_faults(lenses, sizes, ego_from_sensor[pictured])
 
         swept = np.flatnonzero(self.column == count)
         scans = self._scans(swept, files[swept], global_from_ego[swept] @ ego_from_sensor[swept])

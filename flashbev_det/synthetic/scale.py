@@ -177,7 +177,8 @@ def _kinds(count: int, rng: np.random.Generator) -> list[str]:
 
 def _turns(count: int, rng: np.random.Generator) -> list[list[float]]:
     """Nearly level quaternions, with every digit in use."""
-    turns = rng.normal(size=(count, 4)) * (1, 0.01, 0.01, 1)
+    half_yaw, tilts = rng.uniform(-np.pi, np.pi, count), rng.normal(0, 0.01, (count, 2))
+    turns = np.column_stack([np.cos(half_yaw), tilts, np.sin(half_yaw)])
     return (turns / np.linalg.norm(turns, axis=1, keepdims=True)).tolist()
 
 

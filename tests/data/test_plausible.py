@@ -10,6 +10,7 @@ from flashbev_det.data.root import open_dataset
 from flashbev_det.data.splits import select_split
 from flashbev_det.errors import UserError
 from flashbev_det.inference.frame_file import read_frame
+from flashbev_det.synthetic.scale import write_scale_dataset
 
 
 def change_all(tables, name, field, change):
@@ -156,6 +157,12 @@ def test_one_scene_in_another_unit_is_found_but_one_odd_box_is_no_fault(tables):
 def test_real_tables_raise_no_doubt(shared, name):
     index = open_dataset(shared / "nuscenes" / name, None)
     assert index.remarks == () and set(index.keyframes.lens_fault.flat) == {b""}
+
+
+def test_the_benchmarks_tables_raise_no_doubt(tmp_path):
+    write_scale_dataset(tmp_path, 0.003)
+    split = select_split(open_dataset(tmp_path, None), "train", images=True)
+    assert split.remarks == () and len(split.keyframes) == 80
 
 
 def test_a_table_in_a_windows_code_page_is_named(tables):
