@@ -1,6 +1,7 @@
 """One scene's sensor files, and its records in the nuScenes tables."""
 
 import hashlib
+import io
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ from PIL import Image
 from flashbev_det.classes import MOVING_SPEED, USUAL_ATTRIBUTES
 from flashbev_det.data.index import LIDAR, SYNTHETIC_VEHICLE
 from flashbev_det.geometry.frames import quaternions
+from flashbev_det.outputs import replacing
 from flashbev_det.synthetic.scene import Scene, random_scene
 from flashbev_det.synthetic.sensors import Hits, Sensor, photograph, random_rig, scan
 from flashbev_det.synthetic.shapes import KINDS
@@ -112,12 +114,9 @@ class _Recorder:
         folder = "samples" if is_key_frame else "sweeps"
         stem = f"{folder}/{sensor.channel}/{self.name}__{sensor.channel}__{timestamp}"
         file = stem + (".pcd.bin" if is_lidar else ".jpg")
-        if is_lidar:
-            points, hits = scan(self.scene, sensor, time)
-            points.tofile(self.root / file)
-        else:
-            image, hits = photograph(self.scene, sensor, time)
-            Image.fromarray(image).save(self.root / file, quality=90)
+        content, hits = (scan if is_lidar else photograph)(self.scene, sensor, time)
+        with replacing(self.root / file) as partial:
+            partial.write_bytes(content.tobytes() if is_lidar else as_jpeg(Image.fromarray(content)))
         self._link(
             "sample_data",
             sensor.channel,
@@ -163,6 +162,12 @@ class _Recorder:
             f"first_{noun}_token": chain[0]["token"],
             f"last_{noun}_token": chain[-1]["token"],
         }
+
+
+def as_jpeg(image: Image.Image) -> bytes:
+    """Pillow's own file writer can cut a JPEG off on a full disk, without an error."""
+    image.save(content := io.BytesIO(), "JPEG", quality=90)
+    return content.getvalue()
 
 
 def pose_fields(a_from_b: np.ndarray) -> Record:

@@ -14,7 +14,8 @@ from PIL import Image
 
 from flashbev_det.classes import NUSCENES, USUAL_ATTRIBUTES
 from flashbev_det.data.index import LIDAR, SYNTHETIC_VEHICLE
-from flashbev_det.synthetic.recording import Record, Tables, pose_fields, token
+from flashbev_det.outputs import replacing
+from flashbev_det.synthetic.recording import Record, Tables, as_jpeg, pose_fields, token
 from flashbev_det.synthetic.sensors import random_rig
 from flashbev_det.synthetic.shapes import KINDS
 from flashbev_det.synthetic.world import VERSION, shared_tables
@@ -45,7 +46,8 @@ def write_scale_dataset(root: Path, share: float) -> None:
                 for table, records in tables.items():  # With a field to a line, as in the real tables.
                     first = table not in files
                     if first:
-                        files[table] = stack.enter_context((root / VERSION / f"{table}.json").open("wb"))
+                        partial = stack.enter_context(replacing(root / VERSION / f"{table}.json"))
+                        files[table] = stack.enter_context(partial.open("wb"))
                         stack.callback(files[table].write, b"]")
                     lines = msgspec.json.format(msgspec.json.encode(records), indent=1)
                     files[table].write(
@@ -56,9 +58,11 @@ def write_scale_dataset(root: Path, share: float) -> None:
         {"token": token("sensor", name), "channel": name, "modality": "radar"} for name in _RADARS
     ]
     for table, records in tables.items():
-        (root / VERSION / f"{table}.json").write_text(json.dumps(records))
+        with replacing(root / VERSION / f"{table}.json") as partial:
+            partial.write_text(json.dumps(records))
     meta = {f"use_{name}": name == "lidar" for name in ("camera", "lidar", "radar", "map", "external")}
-    (root / "results.json").write_bytes(msgspec.json.encode({"meta": meta, "results": results}))
+    with replacing(root / "results.json") as partial:
+        partial.write_bytes(msgspec.json.encode({"meta": meta, "results": results}))
 
 
 def _chain(key: object, records: list[Record]) -> list[Record]:
@@ -125,7 +129,9 @@ def _scene(name: str, frames: int, rng: np.random.Generator) -> Tables:
             "instance_token": token(name, "track", track),
             "visibility_token": str(rng.integers(1, 5)),
             "attribute_tokens": [token("attribute", attribute)] if attribute else [],
-            "size": rng.uniform(0.5, 5, 3).round(3).tolist(),
+            "size": np.sort(rng.uniform(0.5, 5, 3))[[1, 2, 0]]
+            .round(3)
+            .tolist(),  # Long and low, as cars are.
             "rotation": _turns(1, rng)[0],
             "num_lidar_pts": int(rng.integers(50)),
             "num_radar_pts": 0,
@@ -171,7 +177,8 @@ def _kinds(count: int, rng: np.random.Generator) -> list[str]:
 
 def _turns(count: int, rng: np.random.Generator) -> list[list[float]]:
     """Nearly level quaternions, with every digit in use."""
-    turns = rng.normal(size=(count, 4)) * (1, 0.01, 0.01, 1)
+    half_yaw, tilts = rng.uniform(-np.pi, np.pi, count), rng.normal(0, 0.01, (count, 2))
+    turns = np.column_stack([np.cos(half_yaw), tilts, np.sin(half_yaw)])
     return (turns / np.linalg.norm(turns, axis=1, keepdims=True)).tolist()
 
 
@@ -182,5 +189,6 @@ def _link_images(root: Path, captures: list[Record]) -> None:
             original = path.with_name("original.jpg")
             if not original.exists():
                 path.parent.mkdir(parents=True)
-                Image.effect_noise(_IMAGE, 50).convert("RGB").save(original)
+                with replacing(original) as partial:
+                    partial.write_bytes(as_jpeg(Image.effect_noise(_IMAGE, 50).convert("RGB")))
             os.link(original, path)
