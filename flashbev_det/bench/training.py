@@ -15,6 +15,7 @@ from flashbev_det.building import build_model
 from flashbev_det.data.dataset import collate
 from flashbev_det.data.module import NuScenesData
 from flashbev_det.data.root import open_data
+from flashbev_det.errors import UserError
 from flashbev_det.geometry.batch import map_tensors
 from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_det.settings.training import RunSettings
@@ -128,4 +129,9 @@ def _largest_batch(run: RunSettings, ops: Ops) -> int:
 def _model_and_data(run: RunSettings) -> tuple[Any, NuScenesData]:
     gc.collect()  # The previous run's tensors.
     model = build_model(run.model, pretrained=False)
-    return model, NuScenesData(open_data(run.data), run.data, model.needs(), seed=0)
+    try:
+        return model, NuScenesData(open_data(run.data), run.data, model.needs(), seed=0)
+    except UserError as error:  # Its advice is of keys that bench does not have.
+        raise UserError(
+            f"root must be a dataset that flashbev train takes as it is. That says: {error}"
+        ) from None

@@ -15,10 +15,12 @@ from tqdm import tqdm
 from flashbev_det.commands.album import Album, chosen_samples, chosen_scenes
 from flashbev_det.data.module import build_dataset
 from flashbev_det.data.root import open_data
+from flashbev_det.data.scans import ScanLayout
 from flashbev_det.deploy.device import allow_tf32
+from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Frame
 from flashbev_det.inference import Predictor, Result
-from flashbev_det.inference.frame_file import read_frame
+from flashbev_det.inference.frame_file import read_frame, read_points
 from flashbev_det.inference.scenes import predicted_scene, rig_scene, with_result
 from flashbev_det.outputs import replacing, write_file
 from flashbev_det.settings.data import StoredSamples
@@ -43,9 +45,11 @@ def main(settings: Predict, output_dir: Path) -> None:
         **vars(settings.model.head),
     )
     if rig:
-        name = Path(str(settings.frame)).name
-        draw = partial(with_result, rig_scene(name, *rig, predictor.classes))
-        jobs: Iterator[_Job] = iter([(name, *predictor.prepare(*rig), draw)])
+        name, (cameras, scan) = Path(str(settings.frame)).name, rig
+        require(scan or not settings.data.given(), f"{name} names no scan, so a scan's layout has no effect")
+        points = read_points(scan, ScanLayout.of(settings.data.over(predictor.settings))) if scan else None
+        draw = partial(with_result, rig_scene(name, cameras, points, predictor.classes))
+        jobs: Iterator[_Job] = iter([(name, *predictor.prepare(cameras, points), draw)])
     else:
         jobs = _dataset_jobs(predictor, settings.data)
 

@@ -40,7 +40,7 @@ class FrameDataset(Dataset[Batch]):
         self.readers = {sensor: READERS[sensor](settings) for sensor in needs.sensors}
         self.bank = None
         if augment and settings.augmentation.paste:
-            sources = settings.sweeps, split.keyframes.scan, split.scans, split.annotations
+            sources = settings.sweeps, split.keyframes.scan, split.scans, split.scan_layout, split.annotations
             self.bank = ObjectBank(self._cloud, len(self), split.classes.names, sources, settings.num_workers)
 
     def __len__(self) -> int:

@@ -25,10 +25,12 @@ def build_dataset(
     choice: str | list[str] | None,
     *,
     augment: bool = False,
+    key: str = "data.split",
 ) -> FrameDataset:
     """The dataset of the split `choice`, after a check that its files are there."""
     settings.check_for(needs.sensors, needs.frame)
-    split = select_split(index, choice, images="cameras" in needs.sensors, sweeps=settings.sweeps or 0)
+    images, sweeps = "cameras" in needs.sensors, settings.sweeps or 0
+    split = select_split(index, choice, images=images, sweeps=sweeps, key=key)
     carriers = {"camera": len(index.cameras), "lidar": len(index.scans)}.get(needs.frame, 1)
     require(carriers, f"{index.root / index.version} lacks the sensor of model.frame={needs.frame}")
     return FrameDataset(split, settings, needs, augment=augment)
@@ -48,7 +50,9 @@ class NuScenesData(LightningDataModule):
         if seed is not None:
             require(len(index.annotations), f"{index.root / index.version} has no annotations to train on")
             choice = settings.train_split or index.default_splits[0]
-            self.train = build_dataset(index, settings, needs, choice, augment=settings.augment)
+            self.train = build_dataset(
+                index, settings, needs, choice, augment=settings.augment, key="data.train_split"
+            )
 
     @cached_property
     def epochs(self) -> ShuffledEpochs:

@@ -104,7 +104,7 @@ def _write_bank(read: Read, samples: int, workers: int, folder: Path) -> None:
     tables = []
     with (folder / "points.bin").open("wb") as file:
         for points, *table in tqdm(loader, "Objects", unit="sample", disable=None):
-            points.tofile(file)
+            file.write(points.tobytes())
             tables.append(table)
     boxes, classes, sizes = map(np.concatenate, zip(*tables, strict=True))
     np.savez(folder / "objects.npz", boxes=boxes, classes=classes, sizes=sizes)

@@ -12,7 +12,7 @@ import yaml
 from PIL import Image, ImageOps
 
 from flashbev_det.data.plausible import check_count, check_size, check_undistorted
-from flashbev_det.data.scans import read_scan
+from flashbev_det.data.scans import ScanLayout, intensity_doubt, read_scan
 from flashbev_det.errors import UserError, require
 from flashbev_det.inference.camera import Camera, check_total
 
@@ -33,8 +33,8 @@ class _TextLoader(yaml.SafeLoader):
         return node
 
 
-def read_frame(path: Path) -> tuple[list[Camera], np.ndarray | None]:
-    """Its cameras, and its points if it names a scan."""
+def read_frame(path: Path) -> tuple[list[Camera], Path | None]:
+    """Its cameras, and the scan that it names. That is read later, in a layout that the checkpoint knows."""
     require(path.is_file(), f"frame: {path} is not a file")
     require(
         path.stat().st_size <= _MAX_BYTES, f"{path} is over {_MAX_BYTES // 1024} KiB, so it is no frame file"
@@ -46,10 +46,17 @@ def read_frame(path: Path) -> tuple[list[Camera], np.ndarray | None]:
             "it must list `cameras:`, or name a scan as `points:`, and not both",
         )
         cameras = _cameras(path.parent, content["cameras"]) if "cameras" in content else []
-        points = read_scan(_beside(path.parent, content["points"], "points")) if "points" in content else None
+        scan = _beside(path.parent, content["points"], "points") if "points" in content else None
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
-    return cameras, points
+    return cameras, scan
+
+
+def read_points(scan: Path, layout: ScanLayout) -> np.ndarray:
+    points = read_scan(scan, layout)
+    if doubt := intensity_doubt(points):
+        log.warning("The scan %s: %s", scan, doubt)
+    return points
 
 
 def _parse(path: Path) -> Any:

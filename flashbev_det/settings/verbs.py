@@ -86,7 +86,8 @@ class Predict(FromCheckpoint):
     video: str | None = _video()
 
     def __post_init__(self) -> None:
-        require(not (self.frame and self.data.given()), "give frame= or data.*, not both")
+        of_a_dataset = set(self.data.given()) - {"scan_columns", "scan_dtype"}
+        require(not (self.frame and of_a_dataset), "give frame= or data.*, not both")
 
 
 @dataclass(kw_only=True)

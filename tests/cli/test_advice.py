@@ -5,9 +5,11 @@ import re
 import shutil
 from collections import defaultdict
 
+import numpy as np
 import pytest
 from helpers import ROOT, edit_table, read_json, writable_copy
 
+from flashbev_det.inference import Predictor
 from flashbev_det.settings.verbs import VERBS
 
 STORED = "eval predict ablate export"
@@ -26,10 +28,12 @@ PRINTED_BY = {
     "data/recordings data.sweeps": MODELS,
     "data/root": f"{SENSORS} score",
     "data/scans": SENSORS,
+    "deploy/cloud": "eval predict",
     "deploy/device": "predict ablate export bench",
     "deploy/export": "export",
     "deploy/frame": "eval predict",
     "models/encoder": "train",
+    "models/sparse/spconv": "train eval predict",
     "settings/data data.sample": "predict show",
     "settings/data data.scene": "predict show",
     "settings/data": "train",
@@ -143,3 +147,35 @@ def test_scenes_are_listed_as_advised(cli, checkpoint, root):
     edit_table(root / "v1.0-trainval", "scene", lambda rows: [r.update(name=r["name"][1:]) for r in rows])
     for command in (["predict", f"checkpoint={checkpoint}", "pictures=false"], ["show", "data.cameras=[]"]):
         assert follow_advice(cli, *command, f"data.root={root}") == "data.split=[cene-0001]"
+
+
+def test_a_missing_training_split_names_its_own_key(cli, tiny_run):
+    train = [
+        "train",
+        *tiny_run,
+        "trainer.max_steps=0",
+        "trainer.limit_val_batches=0",
+        "data.train_split=test",
+    ]
+    assert follow_advice(cli, *train) == "data.train_split=[scene-0001]"
+
+
+def test_a_frame_files_scan_is_read_in_the_advised_layout(cli, checkpoints, world, tmp_path):
+    points = np.fromfile(min(world.glob("samples/LIDAR_TOP/*")), np.float32).reshape(-1, 5)[:24_000, :4]
+    points.astype(np.float64).tofile(tmp_path / "scan.bin")
+    (tmp_path / "scan.yaml").write_text("points: scan.bin")
+    predict = [
+        "predict",
+        f"checkpoint={checkpoints['lidar']}",
+        "frame=scan.yaml",
+        "pictures=false",
+        "device=cpu",
+    ]
+    with pytest.raises(
+        SystemExit, match=r"scan\.bin cannot hold .* data\.scan_columns= and data\.scan_dtype="
+    ):
+        cli(*predict)
+    cli(*predict, "data.scan_columns=[x,y,z,intensity]", "data.scan_dtype=float64", "output_dir=out")
+    got = read_json(tmp_path / "out/detections.json")["frames"][0]["boxes"]
+    want = Predictor(checkpoints["lidar"], device="cpu")(points=points).boxes
+    assert [box["score"] for box in got] == [box.score for box in want] != []
