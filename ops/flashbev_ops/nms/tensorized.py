@@ -5,12 +5,16 @@ that rectangle gives a closed curve around exactly the intersection, whose area 
 the curve (Green's theorem). This needs no vertex lists and has no special case at shared edges.
 """
 
+from collections.abc import Iterator
 from itertools import compress
 
 import torch
 from torch import Tensor
 
+from flashbev_ops.nms.nearby import Circles, Search
+
 _BLOCK_PAIRS = 1 << 21  # The most pairs of boxes to hold in memory at once.
+_BLOCK_CANDIDATES = 1 << 17  # The same on a CPU, where most of these pairs go on to be clipped.
 
 
 def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
@@ -29,6 +33,13 @@ def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
 
 def suppress(boxes: Tensor, valid: Tensor, threshold: float, limit: int) -> Tensor:
     """Match the fused `suppress`. IoUs are computed on the device, and the greedy loop runs on the host."""
+    # A GPU tests every pair in less time than it takes to launch the steps of a search.
+    alive = (_survivors_by_search if boxes.is_cpu else _survivors_of_all_pairs)(boxes, valid, threshold)
+    kept = [[*compress(range(len(flags)), flags), *[-1] * limit][:limit] for flags in alive]
+    return torch.tensor(kept, dtype=torch.int32, device=boxes.device).view(len(boxes), limit)
+
+
+def _survivors_of_all_pairs(boxes: Tensor, valid: Tensor, threshold: float) -> list[list[bool]]:
     boxes = boxes.masked_fill(~valid[..., None], torch.nan)
     alive = valid.tolist()
     step = _block_rows(boxes)
@@ -39,8 +50,41 @@ def suppress(boxes: Tensor, valid: Tensor, threshold: float, limit: int) -> Tens
         for own, earlier, later in overlaps.triu(1).nonzero().tolist():
             if alive[own][start + earlier]:
                 alive[own][start + later] = False
-    kept = [[*compress(range(len(flags)), flags), *[-1] * limit][:limit] for flags in alive]
-    return torch.tensor(kept, dtype=torch.int32, device=boxes.device).view(len(boxes), limit)
+    return alive
+
+
+def _survivors_by_search(boxes: Tensor, valid: Tensor, threshold: float) -> list[list[bool]]:
+    """Look only at the pairs that are near each other."""
+    circles, flat, alive = Circles.around(boxes), boxes.flatten(0, 1), valid.flatten().clone()
+
+    def overlapping(search: Search) -> Iterator[Tensor]:
+        for earlier, later in search.pairs(_BLOCK_CANDIDATES):
+            yield torch.stack([earlier, later], 1)[_iou(flat[earlier], flat[later]) > threshold]
+
+    def decide(index: Tensor) -> None:
+        """Run NMS among the boxes of the ascending `index`."""
+        if len(index) < 2:
+            return
+        if (search := Search(circles, index, index)).candidates <= _BLOCK_CANDIDATES:
+            pairs, removed = torch.cat(list(overlapping(search))), set()
+            for earlier, later in pairs[pairs[:, 0].argsort()].tolist():
+                if earlier not in removed:
+                    removed.add(later)
+            alive[list(removed)] = False
+            return
+        # In a crowd most boxes are removed by a few, and the pairs among the removed are never needed.
+        better, worse = index.tensor_split(2)
+        decide(better)
+        better = better[alive[better]]
+        for sides in (better, worse), (worse, better):
+            for pairs in overlapping(Search(circles, *sides)):
+                alive[pairs[:, 1]] = False
+        decide(worse[alive[worse]])
+
+    # An empty, negative or non-finite box overlaps nothing, so it stays out of the search.
+    is_box = flat.isfinite().all(1) & circles.diameter.isfinite() & (flat[:, 2:4] > 0).all(1)
+    decide((alive & is_box).nonzero()[:, 0])
+    return alive.view_as(valid).tolist()
 
 
 def keep_best(
