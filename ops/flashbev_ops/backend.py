@@ -7,6 +7,8 @@ from typing import Literal
 
 import torch
 
+from flashbev_ops.toolchain import MissingTool, check_toolchain
+
 Backend = Literal["fused", "tensorized"]  # "tensorized" is the plain PyTorch implementation.
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -22,7 +24,13 @@ def uses_kernels(backend: str, device: torch.device) -> bool:
     if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         return False
     if not HAS_TRITON:
-        raise RuntimeError("backend='fused' needs Triton on a GPU: install it, or use 'tensorized'")
+        raise MissingTool("backend='fused' needs Triton on a GPU: install it, or use 'tensorized'")
+    return device.type != "cuda" or _can_launch()
+
+
+@torch.compiler.assume_constant_result  # The compiler runs it as it traces, and leaves it out of the graph.
+def _can_launch() -> bool:
+    check_toolchain()
     return True
 
 
