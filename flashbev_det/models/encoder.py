@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flashbev_det.models.layers import BatchNorm, conv_block, upsample
+from flashbev_det.models.layers import BatchNorm, conv_block, guard_strided_convolutions, upsample
 
 _ANY_SIZE = {"dynamic_img_size": True, "strict_img_size": False}  # How timm's transformers are told so.
 
@@ -57,6 +57,7 @@ class ImageEncoder(nn.Module):
         for layer in self.backbone.modules():
             if type(layer) is nn.BatchNorm2d:
                 layer.__class__ = BatchNorm  # The same norm and weights, with a faster kernel at inference.
+        guard_strided_convolutions(self.backbone)
 
         trained_on, (fine, coarse) = self.backbone.pretrained_cfg, self.backbone.feature_info.channels()
         self.strides = self.backbone.feature_info.reduction()

@@ -30,6 +30,30 @@ class InstanceNorm(nn.GroupNorm):
         return (maps - mean) * (variance + self.eps).rsqrt()
 
 
+class StridedPointwise(nn.Conv2d):
+    """A 1 x 1 convolution with a stride, as in a ResNet's shortcut, that is safe to train on a CPU.
+
+    For the gradient of the weights, oneDNN copies the pixels that it needs into a scratch buffer. With
+    channels-last input of fewer channels than a vector register holds (16 with AVX-512, 8 with AVX2), it
+    writes past that buffer's end. So we pick the pixels ourselves, and convolve them without a stride.
+    """
+
+    def forward(self, maps: Tensor) -> Tensor:
+        if not (maps.is_cpu and torch.is_grad_enabled()):
+            return super().forward(maps)
+        picked = F.avg_pool2d(maps, 1, self.stride)  # Unlike a slice, it keeps its gradient channels-last.
+        return F.conv2d(picked, self.weight, self.bias, groups=self.groups)
+
+
+def guard_strided_convolutions(network: nn.Module) -> None:
+    """Makes a `StridedPointwise` of each such convolution. Its weights and their names stay as they are."""
+    for layer in network.modules():
+        if type(layer) is not nn.Conv2d or layer.stride == (1, 1):
+            continue
+        if layer.kernel_size == (1, 1) and layer.padding in ((0, 0), "valid"):
+            layer.__class__ = StridedPointwise
+
+
 def conv_block(in_channels: int, out_channels: int) -> nn.Sequential:
     """SimpleBEV's 3 x 3 convolution, instance norm and ReLU."""
     return nn.Sequential(

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock
 
 from flashbev_det.errors import UserError
-from flashbev_det.models.layers import BatchNorm, InstanceNorm, upsample
+from flashbev_det.models.layers import BatchNorm, InstanceNorm, StridedPointwise, upsample
 from flashbev_det.parts.base import Stage
 
 
@@ -65,7 +65,7 @@ def _block(in_channels: int, out_channels: int, stride: int) -> nn.Module:
     shortcut = None
     if stride > 1:
         shortcut = nn.Sequential(
-            nn.Conv2d(in_channels, out_channels, 1, stride, bias=False), BatchNorm(out_channels)
+            StridedPointwise(in_channels, out_channels, 1, stride, bias=False), BatchNorm(out_channels)
         )
     block = BasicBlock(in_channels, out_channels, stride, shortcut, norm_layer=BatchNorm)
     nn.init.zeros_(block.bn2.weight)
