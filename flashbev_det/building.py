@@ -11,8 +11,11 @@ from hydra.utils import get_object, instantiate
 from flashbev_det.classes import parse_classes
 from flashbev_det.compat.models import arguments
 from flashbev_det.errors import UserError, require
+from flashbev_det.memory import shortage
+from flashbev_det.models.layers import guard_strided_convolutions
 from flashbev_det.models.sparse import SparseConv, SubmanifoldConv
 from flashbev_det.parts.model import BEVModel
+from flashbev_det.settings.limits import check_limits
 from flashbev_det.settings.model import parts_of
 from flashbev_det.settings.schema import Config, UnknownKey
 
@@ -21,6 +24,7 @@ def build_model(config: Config, classes: object = None, *, pretrained: bool = Tr
     """Instantiates a resolved `model` group for `data.classes`. Only `pretrained` downloads anything."""
     require("_target_" in config, "model._target_ must name the class of the model")
     config = json.loads(json.dumps(config))  # A copy in which no two parts share a node.
+    check_limits(config, stored=True)
     parse_classes(classes)  # Checked now, so that Hydra sees nothing but names.
     for path, node in list(parts_of(config)):
         _check_arguments(path, node)
@@ -31,6 +35,8 @@ def build_model(config: Config, classes: object = None, *, pretrained: bool = Tr
     try:
         model = instantiate(arguments(config), _convert_="all")
     except InstantiationException as error:
+        if error.__cause__ and shortage(error):  # No setting is wrong.
+            raise error.__cause__ from None
         where = str(error).partition("full_key: ")[2]
         name = where.rpartition(".")[2]  # A part that is shared is named as the user types it.
         path = f"model.{name if name in config else where}".rstrip(".")
@@ -41,6 +47,7 @@ def build_model(config: Config, classes: object = None, *, pretrained: bool = Tr
             for weight in layer.parameters(recurse=False):
                 if weight.ndim == 4:
                     weight.data = weight.data.to(memory_format=torch.channels_last)
+    guard_strided_convolutions(model)  # A user's layers have just become channels-last too.
     return model
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from flashbev_det.errors import require
 
-_MAX_CLASSES = 62  # What the kernels' packed groups hold.
+MAX_CLASSES = 62  # What the kernels' packed groups hold.
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ def parse_classes(value: object) -> Classes:
     require(
         all(classes.groups)
         and all(isinstance(name, str) and name for name in names)
-        and 1 <= len(set(names)) == len(names) <= _MAX_CLASSES,
-        f"data.classes must list 1 to {_MAX_CLASSES} distinct names, as in [car,[truck,bus]], not {value}",
+        and 1 <= len(set(names)) == len(names) <= MAX_CLASSES,
+        f"data.classes must list 1 to {MAX_CLASSES} distinct names, as in [car,[truck,bus]], not {value}",
     )
     return classes
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from flashbev_det.models.ops import Ops
 from flashbev_ops import BEVGrid, spatial_cross_attention
-from flashbev_ops.attention import MAX_POINTS
+from flashbev_ops.attention import MAX_CHANNELS, MAX_POINTS
 from flashbev_ops.backend import Backend
 
 
@@ -37,6 +37,8 @@ class CrossAttentionView(nn.Module):
             raise ValueError(
                 f"there must be a layer, heads that divide the channels, and 1 to {MAX_POINTS} points"
             )
+        if channels > heads * MAX_CHANNELS:
+            raise ValueError(f"a head has at most {MAX_CHANNELS} channels: {channels} need more heads")
         self.grid, (X, Y, Z), levels = grid, grid.shape, 2 if pyramid else 1
         self.register_buffer(
             "anchors", torch.cartesian_prod(*grid.centres()).view(X * Y, Z, 3), persistent=False

@@ -5,6 +5,7 @@ from typing import Any
 
 from flashbev_det.errors import require
 from flashbev_det.settings.data import LabelSource, SampleChoice, Source, StoredBatches, StoredSamples
+from flashbev_det.settings.limits import check_limits
 from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.schema import key
 from flashbev_det.settings.training import EvalTrainer, RunSettings
@@ -53,6 +54,7 @@ class Train(RunSettings):
 
     def __post_init__(self) -> None:
         require(not (self.resume and self.init_from), "give resume= or init_from=, not both")
+        check_limits(self.model)
 
     def stored(self) -> RunSettings:
         """Without the keys that say where the run starts from."""
@@ -82,7 +84,9 @@ class Predict(FromCheckpoint):
     device: str = _device()
     tuned: bool = key("Whether a frame runs as one compiled CUDA graph in bfloat16.")
     pictures: bool = key("Whether to draw each frame.")
-    draw_above: float = key("The least score of a box in the pictures. detections.json has all boxes.")
+    draw_above: float = key(
+        "The least score of a box in the pictures. detections.json has all boxes.", limits=(0, 1)
+    )
     video: str | None = _video()
 
     def __post_init__(self) -> None:
@@ -99,7 +103,7 @@ class Show:
 class Ablate(FromCheckpoint):
     device: str = _device()
     samples: int | None = key("How many samples of the split to score; by default all.", limits=(1,))
-    repeats: int = key("Timed calls of each variant.", limits=(2,))
+    repeats: int = key("Timed calls of each variant.", limits=(2, 100_000))
     data: StoredBatches
 
 
@@ -125,7 +129,7 @@ class CheckedData(Source):
 @dataclass(kw_only=True)
 class Check:
     data: CheckedData
-    workers: int = key("Threads that decode files; 0 takes every core.", limits=(0,))
+    workers: int = key("Threads that decode files; 0 takes every core.", limits=(0, 1024))
 
 
 @dataclass
@@ -146,7 +150,9 @@ class Bench:
         "What to measure; by default paper on a CPU, and on a GPU all but the last three.",
         choices=(*USUAL_EXPERIMENTS, "training", "package", "scale"),
     )
-    repeats: int | None = key("Timed calls of each case; by default 50 on a GPU and 5 on a CPU.", limits=(2,))
+    repeats: int | None = key(
+        "Timed calls of each case; by default 50 on a GPU and 5 on a CPU.", limits=(2, 100_000)
+    )
     root: str | None = key("A dataset for the training experiment to read; by default generated images.")
 
 
