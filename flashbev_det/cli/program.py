@@ -21,6 +21,7 @@ from flashbev_det.cli.folders import Folders
 from flashbev_det.cli.keys import describe_keys, explain_override, variables_of
 from flashbev_det.cli.quoting import escaped, is_valid_interpolation, key_or_text, quote_arguments
 from flashbev_det.errors import UserError, require
+from flashbev_det.memory import memory_errors
 from flashbev_det.ranks import is_first_process
 from flashbev_det.settings.model import check_model
 from flashbev_det.settings.schema import Config, UnknownKey, parse, real_keys
@@ -35,6 +36,7 @@ def run(verb: str) -> None:
 
     @hydra.main("pkg://flashbev_det.configs", verb, version_base="1.3")
     @_short_errors(verb)
+    @memory_errors(verb)
     def main(config: DictConfig) -> None:
         sys.argv[1:] = given  # Lightning starts the other processes of a distributed run with these.
         _escape_runtime_paths()

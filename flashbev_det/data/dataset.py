@@ -111,7 +111,9 @@ def collate(items: list[Any]) -> Any:
     if first is None or all(item.shape == first.shape for item in items):
         return None if first is None else default_collate(items)
     padding = math.nan if first.is_floating_point() else -1 if first.is_signed() else 0
-    return pad_sequence(items, batch_first=True, padding_value=padding)
+    padded = pad_sequence(items, batch_first=True, padding_value=padding)
+    # Left to the queue's thread, a lack of shared memory would drop the batch, and the run would hang.
+    return padded.share_memory_() if torch.utils.data.get_worker_info() else padded
 
 
 def _as_tensor(value: Any) -> torch.Tensor:

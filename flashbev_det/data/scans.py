@@ -95,7 +95,7 @@ def _check_width(numbers: np.ndarray, width: int) -> None:
     )
 
 
-def read_cloud(root: Path, scans: Scans, layout: ScanLayout) -> np.ndarray:
+def read_cloud(root: Path, scans: Scans, layout: ScanLayout = NUSCENES_LAYOUT) -> np.ndarray:
     """(P, 5) float32 of x, y, z, intensity and time lag, in the frame and from the time of the first scan.
 
     As VoxelNeXt was trained, the car's own returns are dropped from all scans but the first.

@@ -6,6 +6,7 @@ from typing import Any
 
 from flashbev_det.classes import parse_classes
 from flashbev_det.errors import require
+from flashbev_det.settings.limits import check_batch
 from flashbev_det.settings.schema import key
 
 
@@ -74,7 +75,7 @@ class Augmentation:
 class DataSettings(Source):
     train_split: Any = key("What to train on; by default the version's training split.", None)
     batch_size: int = key("Samples in a batch, on each device.", limits=(1,))
-    num_workers: int = key("Processes that load samples, for each device.", limits=(0,))
+    num_workers: int = key("Processes that load samples, for each device.", limits=(0, 1024))
     balance: bool = key("Whether training resamples so that each class brings equally many samples.", False)
     augment: bool = key("Whether training samples are augmented at all.")
     pipeline: str = key(
@@ -96,6 +97,7 @@ class DataSettings(Source):
             size is None or (len(size) == 2 and size[0] % 16 == size[1] % 16 == 0),
             f"data.image_size must be [height, width], in multiples of 16, not {size}",
         )
+        check_batch(self.batch_size, size)
         simplebev = self.pipeline == "simplebev"
         _fill(self, resize="nearest" if simplebev else "crop", static_calibration=simplebev)
         _fill(self.augmentation, undo_flips=simplebev, normal_shift=self.pipeline == "lidar")

@@ -13,7 +13,7 @@ from pytorch_lightning.callbacks import TQDMProgressBar
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
-from flashbev_det.deploy.device import allow_tf32
+from flashbev_det.deploy.device import allow_tf32, choose_accelerator
 from flashbev_det.errors import UserError, require
 from flashbev_det.settings.schema import as_config
 from flashbev_det.settings.training import EvalTrainer
@@ -32,6 +32,7 @@ def build_trainer(settings: EvalTrainer, *, tf32: bool, callbacks: list[Callback
     warnings.filterwarnings("ignore", "Checkpoint directory .* exists|The dirpath has changed")
     logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)  # Banners and advertisements.
     arguments = {"enable_model_summary": False, **fixed, **as_config(settings)}
+    arguments["accelerator"] = choose_accelerator(settings.accelerator, settings.strategy)
     arguments.pop("sync_batchnorm", None)  # Our module sees to that, because Lightning's way needs a GPU.
     if arguments.get("max_steps") is None:
         arguments["max_steps"] = -1

@@ -150,6 +150,8 @@ def test_attention_heads_too_wide_for_the_op():
         ("predict checkpoint=a draw_above=nan", "draw_above"),
         ("ablate checkpoint=a repeats=-1", "repeats"),
         ("ablate checkpoint=a samples=0", "samples"),
+        ("train data.root=. data.batch_size=100000", "data.batch_size"),
+        ("train data.root=. data.num_workers=100000", "data.num_workers"),
         ("bench repeats=1000000000", "repeats"),
         ("export checkpoint=a format=onnx batch_size=1.5", "batch_size"),
         ("check data.root=. workers=1000000", "workers"),

@@ -14,6 +14,7 @@ from joblib import Parallel, delayed
 from torch.utils.data import DataLoader
 
 from flashbev_det.building import build_model
+from flashbev_det.data.dataset import FrameDataset, collate
 from flashbev_det.errors import UserError
 from flashbev_det.memory import memory_errors
 from flashbev_det.settings.schema import flatten, real_keys
@@ -89,6 +90,21 @@ def test_a_worker_without_shared_memory():
 
     with pytest.raises(UserError, match="--shm-size"), memory_errors("train"):
         in_a_worker(item)
+
+
+def test_a_padded_batch_without_shared_memory_does_not_hang():
+    def limit(_):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+
+    clouds = [torch.zeros(9_000), torch.zeros(10_000)]
+    with pytest.raises(UserError, match="--shm-size"), memory_errors("train"):
+        list(DataLoader(clouds, 2, num_workers=1, collate_fn=collate, worker_init_fn=limit, timeout=20))
+
+
+def test_the_command_line_says_so(cli, tiny_run, monkeypatch):
+    monkeypatch.setattr(FrameDataset, "__getitem__", lambda *_: die())
+    with pytest.raises(SystemExit, match=r"^flashbev train: a worker process was killed"):
+        cli("train", *tiny_run, "data.num_workers=1")
 
 
 def test_no_memory_for_the_weights_is_not_blamed_on_a_key(monkeypatch):

@@ -106,6 +106,12 @@ def test_cuda_is_not_started_before_a_fork(machine, monkeypatch):
     assert choose_accelerator("auto", "ddp_fork") == "auto"
 
 
+def test_the_trainer_warns(checkpoint, machine, cli, capsys):
+    machine()
+    cli("eval", f"checkpoint={checkpoint}", "trainer.limit_val_batches=1")
+    assert capsys.readouterr().out.count("WARNING: running on the CPU") == 1
+
+
 def test_the_predictor_and_its_verb_warn(checkpoint, machine, cli, caplog, capsys):
     machine()
     assert Predictor(checkpoint).device.type == "cpu" and "too old" in caplog.text
