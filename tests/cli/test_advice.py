@@ -44,7 +44,8 @@ PRINTED_BY = {
     "training/saving": "train",
     "viz/picture": "predict show",
 }
-NO_MESSAGES = ("cli/", "bench/", "settings/ops")  # Hydra's overrides, tables' labels, and descriptions.
+# Hydra's overrides, tables' labels, and descriptions. test_memory.py tries the advice of `memory`.
+NO_MESSAGES = ("cli/", "bench/", "settings/ops", "memory")
 
 EXCLUSIVE = ("data.sample=", "frame=", "resume=")  # These rule out other keys, so each is tried by itself.
 NEEDED = {"score": ["results=a"], "export": ["format=onnx"], "convert": ["source=a", "model=simplebev"]}

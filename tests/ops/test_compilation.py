@@ -103,11 +103,11 @@ def call_the_sparse_ops():
         voxels.voxel_starts(keys.int(), keys, keys.int() if variant else None, 9, 125, 5, variant)
     voxels.point_keys(torch.zeros(1, 9, 5), 5, shape, [0.0, 0, 0, 1, 1, 1])
     voxels.voxel_means(torch.zeros(1, 9, 5), keys.int(), keys, keys, 125, 10)
-    for dtype, channels in ((torch.float32, 5), (torch.float32, 128), (torch.bfloat16, 128)):
+    for dtype, channels in ((torch.float32, 8), (torch.float32, 128), (torch.bfloat16, 128)):
         table = torch.empty(28, 2**17, dtype=torch.int32)  # Many sites get the largest tiles.
         features, weight = torch.empty(2**17, channels, dtype=dtype), torch.empty(channels, 3, 3, 3, channels)
         fused.sparse_convolve(features, weight, table, False, None, features, True, *[keys.float()] * 4)
-        fused.sparse_weight_gradient(features, features, table, 3)
+        fused.sparse_weight_gradient(features, features, table)
 
 
 if __name__ == "__main__":

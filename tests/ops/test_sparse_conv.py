@@ -85,7 +85,7 @@ def test_every_window(device, shape, kernel, window):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-@pytest.mark.parametrize(("channels", "outputs"), [(1, 1), (5, 16), (37, 20), (150, 200)])
+@pytest.mark.parametrize(("channels", "outputs"), [(1, 1), (5, 16), (37, 20), (150, 131)])
 def test_any_channels_in_each_dtype(kernel_device, channels, outputs, dtype):
     sites = random_sites((12, 11), 1, 0.6, kernel_device)
     assert_equals_dense(sites, channels, outputs, (3, 3), dtype, stride=1 if channels == 37 else None)
@@ -255,7 +255,7 @@ def test_opcheck():
             ops.sparse_convolve,
             (features, weight, table, False, ones, features, True, *[ones] * 4, 0.1),
         ),
-        (ops.sparse_weight_gradient, (features, features, table, 3)),
+        (ops.sparse_weight_gradient, (features, features, table)),
         (ops.point_keys, grid),
         (ops.voxel_starts, (voxel_keys, numbers, None, 50, 128, 9, False)),
         (ops.voxel_means, (points, voxel_keys, numbers, torch.arange(3, device="cuda"), 128, 3)),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -134,6 +135,10 @@ def convolve(
         residual = residual.contiguous()
     if torch.is_autocast_enabled(device.type) and features.dtype != torch.float64:
         features = features.to(torch.get_autocast_dtype(device.type))
+    if kernels and (
+        spare := -weight.shape[-1] % 8
+    ):  # Aligned rows load twice as fast, which pays for the copy.
+        features, weight = F.pad(features, (0, spare)), F.pad(weight, (0, spare))
     if not kernels:
         result = tensorized.convolve(features, weight.to(features.dtype), table)
     elif features.dtype not in _KERNEL_DTYPES:

@@ -32,7 +32,7 @@ def sparse_convolve(
     """See `convolve_kernel`. It has no gradient of its own; `Convolution` gives it one."""
     taps, count, sizes = int(table.shape[0]) - 1, table.shape[1], weight.shape
     outputs, width, channels = int(sizes[0]), int(sizes[-2]), int(sizes[-1])
-    out, tiles = features.new_empty(count, outputs), convolution_tiles(features, count, outputs, width)
+    out, tiles = features.new_empty(count, outputs), convolution_tiles(features, count, outputs)
     weight = weight if weight.dtype == features.dtype else weight.to(features.dtype)
     wrap_triton(convolve_kernel, out)[(blocks(count, tiles.rows) * blocks(outputs, tiles.outputs),)](
         *(
@@ -47,7 +47,7 @@ def sparse_convolve(
             shift,
             residual,
         ),
-        *(count, channels, outputs, taps, width, eps, relu, mirrored, *tiles[:5]),
+        *(count, channels, outputs, taps, width, eps, relu, mirrored, *tiles[:4]),
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )
@@ -55,15 +55,15 @@ def sparse_convolve(
 
 
 @operator
-def sparse_weight_gradient(features: Tensor, grad: Tensor, table: Tensor, width: int) -> Tensor:
+def sparse_weight_gradient(features: Tensor, grad: Tensor, table: Tensor) -> Tensor:
     """(O, taps, C) float32. The order of the sums is fixed, so the result is the same in every run."""
     taps, count = int(table.shape[0]) - 1, table.shape[1]
     channels, outputs = int(features.shape[1]), int(grad.shape[1])
-    tiles, programs, share = gradient_tiles(features, count, outputs, width, taps)
+    tiles, programs, share = gradient_tiles(features, count, outputs, taps)
     partial = grad.new_empty(blocks(count, share), outputs, taps, channels, dtype=torch.float32)
     wrap_triton(weight_gradient_kernel, partial)[(programs, partial.shape[0])](
         *(features.contiguous(), grad.contiguous(), table, partial),
-        *(count, share, channels, outputs, taps, width, *tiles[:5]),
+        *(count, share, channels, outputs, taps, *tiles[:4]),
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )
@@ -94,8 +94,7 @@ class Convolution(torch.autograd.Function):
         features, weight, table, indices, output_keys = ctx.saved_tensors
         grad, of_features, of_weight = grad.contiguous(), None, None
         if ctx.needs_input_grad[1]:
-            of_weight = sparse_weight_gradient(features, grad, table, weight.shape[-2])
-            of_weight = of_weight.view(weight.shape).to(weight.dtype)
+            of_weight = sparse_weight_gradient(features, grad, table).view(weight.shape).to(weight.dtype)
         if ctx.needs_input_grad[0]:
             # Being neighbours is mutual among submanifold sites, so their table serves with mirrored taps.
             if not ctx.submanifold:

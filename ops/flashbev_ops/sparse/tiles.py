@@ -10,14 +10,12 @@ from flashbev_ops import launch
 from flashbev_ops.backend import blocks, power_of_two
 
 _ROOMY = (80, 90, 100, 103)  # The architectures with well over 100 KiB of shared memory for a block.
-_NARROW = 16  # Fewer channels than this are less than one step of a tensor core.
 
 
 class Tiles(NamedTuple):
-    """The first five are a kernel's last arguments."""
+    """The first four are a kernel's last arguments."""
 
     precision: str
-    flat: bool  # Whether a step takes a whole line of taps, with their channels side by side.
     rows: int
     outputs: int
     channels: int
@@ -25,23 +23,18 @@ class Tiles(NamedTuple):
     stages: int
 
 
-def convolution_tiles(features: Tensor, rows: int, outputs: int, width: int) -> Tiles:
-    """For a result of (rows, outputs). `width` is the number of taps in a line."""
-    amount = 2 if rows >= 2**15 else 1 if rows >= 3000 else 0
-    return _convolution_tiles(*_arithmetic(features), amount, outputs, width)
+def convolution_tiles(features: Tensor, rows: int, outputs: int) -> Tiles:
+    """For a result of (rows, outputs)."""
+    amount = 3 if rows >= 2**17 else 2 if rows >= 2**15 else 1 if rows >= 3000 else 0
+    return _convolution_tiles(*_arithmetic(features), amount, outputs)
 
 
-def gradient_tiles(
-    features: Tensor, rows: int, outputs: int, width: int, taps: int
-) -> tuple[Tiles, int, int]:
+def gradient_tiles(features: Tensor, rows: int, outputs: int, taps: int) -> tuple[Tiles, int, int]:
     """The tiles of the weight gradient, their number, and how many of the rows one program sums."""
-    channels = int(features.shape[1])
-    tiles = _gradient_tiles(*_arithmetic(features), outputs, width)
-    count = (taps // width if tiles.flat else taps * blocks(channels, tiles.channels)) * blocks(
-        outputs, tiles.outputs
-    )
+    tiles = _gradient_tiles(*_arithmetic(features), outputs)
+    count = taps * blocks(int(features.shape[1]), tiles.channels) * blocks(outputs, tiles.outputs)
     # Enough programs to fill the GPU, but no more, since each one's sum is written out and read again.
-    shares = blocks(4000 if tiles.warps == 1 else 2000 // tiles.warps, count)
+    shares = blocks({1: 4000, 2: 1500, 4: 500}[tiles.warps], count)
     return tiles, count, max(256, blocks(rows, shares * tiles.rows) * tiles.rows)
 
 
@@ -53,38 +46,36 @@ def _arithmetic(features: Tensor) -> tuple[int, int, int, str]:
     if architecture < 80:  # There is no TF32.
         return architecture, channels, 4, "ieee"
     # Few channels are usually raw coordinates, which TF32 would round by centimetres.
-    rounds = channels >= _NARROW and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    rounds = channels > 8 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return architecture, channels, 4, "tf32" if rounds else "three passes"
 
 
 @cache
 def _convolution_tiles(
-    architecture: int, channels: int, size: int, precision: str, amount: int, outputs: int, width: int
+    architecture: int, channels: int, size: int, precision: str, amount: int, outputs: int
 ) -> Tiles:
-    """Few rows get small tiles, so that there are enough programs."""
-    flat = width * channels <= _NARROW
-    block_c = _NARROW if flat else _block(channels, 128 // size)
+    """A small `amount` of rows gets small tiles, so that there are enough programs."""
     if not architecture:  # The interpreter's time goes by the number of steps.
-        return Tiles(precision, flat, 128, _block(outputs, 128), max(block_c, _block(channels, 128)), 4, 1)
+        return Tiles(precision, 128, _block(outputs, 128), _block(channels, 128), 4, 1)
+    block_c = _block(channels, 128 // size)
     if architecture not in _ROOMY:
-        return Tiles(precision, flat, 64, _block(outputs, 64), block_c, 4, 3)
-    block_o = _block(outputs, 32 << amount)
-    block_r = 128 if amount == 2 and block_o in (32, 64) else 64
-    return Tiles(precision, flat, block_r, block_o, block_c, 2 if block_o == 16 else 4, 5)
+        return Tiles(precision, 64, _block(outputs, 64), block_c, 4, 3)
+    block_o = _block(outputs, (32, 64, 128, 128)[amount])
+    is_tall = block_o in (32, 64) and amount >= (2 if size == 2 else 3)
+    return Tiles(precision, 128 if is_tall else 64, block_o, block_c, 2 if block_o == 16 else 4, 5)
 
 
 @cache
-def _gradient_tiles(
-    architecture: int, channels: int, size: int, precision: str, outputs: int, width: int
-) -> Tiles:
-    flat, roomy = width * channels <= _NARROW, architecture in (0, *_ROOMY) and size == 2
-    block_o, block_c = [_block(each, 128 if roomy else 64) for each in (outputs, channels)]
+def _gradient_tiles(architecture: int, channels: int, size: int, precision: str, outputs: int) -> Tiles:
+    is_large = architecture in (0, *_ROOMY) and size == 2
+    block_o, block_c = [_block(each, 128 if is_large else 64) for each in (outputs, channels)]
     if max(block_o, block_c) <= 32:
-        return Tiles(precision, flat, 128 // size, block_o, block_c, 1, 3)
-    if not roomy:
-        return Tiles(precision, flat, 32, block_o, block_c, 2, 3)
-    return Tiles(precision, flat, 128 if max(block_o, block_c) == 64 else 64, block_o, block_c, 4, 5)
+        return Tiles(precision, 128 // size, block_o, block_c, 1, 3)
+    if not is_large:  # With four warps, Hopper's instructions would need float32 operands transposed first.
+        return Tiles(precision, 32, block_o, block_c, 2, 3)
+    return Tiles(precision, 128 if max(block_o, block_c) == 64 else 64, block_o, block_c, 4, 5)
 
 
 def _block(size: int, limit: int) -> int:
-    return max(_NARROW, power_of_two(size, limit))
+    """A tensor core's step is 16 wide."""
+    return max(16, power_of_two(size, limit))

@@ -10,34 +10,21 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) 
         return tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
     elif PRECISION == "three passes":
         # A tensor core reads the leading 10 bits of each mantissa, so two more passes add what it missed. It
-        # also truncates its sums, so they start afresh. Triton's own "tf32x3" is a fifth slower.
+        # also truncates its sums, so they start afresh, with the small terms. Triton's "tf32x3" is slower.
         a_high = ((a.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
         b_high = (b.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
-        part = tl.dot(a_high, b, input_precision="tf32")
-        part = tl.dot(a - a_high, b, part, input_precision="tf32")
-        return total + tl.dot(a_high, b - b_high, part, input_precision="tf32")
+        part = tl.dot(a - a_high, b, input_precision="tf32")
+        part = tl.dot(a_high, b - b_high, part, input_precision="tf32")
+        return total + tl.dot(a_high, b, part, input_precision="tf32")
     else:
         return tl.dot(a, b, total, input_precision=PRECISION)
 
 
 @triton.jit
-def _gather(
-    features: tl.tensor, table: tl.tensor, row: tl.tensor, tap: tl.tensor, lane: tl.tensor,
-    R: tl.tensor, C: tl.constexpr, KX: tl.constexpr, FLAT: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """Return the channels `lane` of each row's neighbour under `tap`, and which rows to count.
-
-    If FLAT, the lanes run on through the channels of the line's later taps.
-    """
-    if FLAT:
-        entry = table + (tap + lane // C).to(tl.int64) * R + row[:, None]
-        source = tl.load(entry, (row[:, None] < R) & (lane < KX * C), -1)
-        return tl.load(features + source.to(tl.int64) * C + lane % C, source >= 0, 0.0), row[:, None] < R
-    else:
-        source = tl.load(table + tap.to(tl.int64) * R + row, row < R, -1)[:, None]
-        return tl.load(
-            features + source.to(tl.int64) * C + lane, (source >= 0) & (lane < C), 0.0
-        ), source >= 0
+def _gather(features: tl.tensor, source: tl.tensor, channel: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Return the channels of the rows `source`, with zeros where that is -1."""
+    rows = features + source[:, None].to(tl.int64) * C
+    return tl.load(rows + channel, (source[:, None] >= 0) & (channel < C), 0.0)
 
 
 @triton.jit
@@ -55,12 +42,12 @@ def convolve_kernel(
     residual: tl.tensor,  # (R, O) or None
     R: tl.tensor, C: tl.constexpr, O: tl.constexpr, TAPS: tl.constexpr, KX: tl.constexpr,  # noqa: E741
     EPS: tl.constexpr, RELU: tl.constexpr, MIRRORED: tl.constexpr, PRECISION: tl.constexpr,
-    FLAT: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_O: tl.constexpr, BLOCK_C: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_O: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program sums one tile of the result over those lines of taps that any of its rows has."""
     TILES: tl.constexpr = (O + BLOCK_O - 1) // BLOCK_O
     CHUNKS: tl.constexpr = (C + BLOCK_C - 1) // BLOCK_C
-    STEPS: tl.constexpr = 1 if FLAT else KX * CHUNKS  # For each line.
+    STEPS: tl.constexpr = KX * CHUNKS  # For each line.
     row = tl.program_id(0) // TILES * BLOCK_R + tl.arange(0, BLOCK_R)
     column = tl.program_id(0) % TILES * BLOCK_O + tl.arange(0, BLOCK_O)
     pattern = tl.load(table + tl.full((), TAPS, tl.int64) * R + row, row < R, 0)
@@ -70,18 +57,11 @@ def convolve_kernel(
     # One flat loop without a branch, so that the compiler can prefetch across taps.
     for step in range(tl.sum(lines >> tl.arange(0, 32) & 1) * STEPS):
         line = ((lines & -lines).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127  # The lowest set bit.
-        tap, lane = line * KX + step % STEPS // CHUNKS, step % CHUNKS * BLOCK_C + tl.arange(0, BLOCK_C)
-        inputs, _ = _gather(features, table, row, tap, lane, R, C, KX, FLAT)
-        if not MIRRORED:
-            offset = tap * C + lane
-        elif FLAT:
-            offset = (TAPS - 1 - tap - lane // C) * C + lane % C
-        else:
-            offset = (TAPS - 1 - tap) * C + lane
-        used = (lane[:, None] < (KX * C if FLAT else C)) & (column < O)
-        total = _dot(
-            inputs, tl.load(weight + column * (TAPS * C) + offset[:, None], used, 0.0), total, PRECISION
-        )
+        tap, channel = line * KX + step % STEPS // CHUNKS, step % CHUNKS * BLOCK_C + tl.arange(0, BLOCK_C)
+        inputs = _gather(features, tl.load(table + tap.to(tl.int64) * R + row, row < R, -1), channel, C)
+        offset = (column * TAPS + (TAPS - 1 - tap if MIRRORED else tap)) * C + channel[:, None]
+        factors = tl.load(weight + offset, (channel[:, None] < C) & (column < O), 0.0)
+        total = _dot(inputs, factors, total, PRECISION)
         lines = tl.where(step % STEPS == STEPS - 1, lines & (lines - 1), lines)
 
     if bias is not None:
@@ -109,21 +89,20 @@ def weight_gradient_kernel(
     table: tl.tensor,  # (TAPS + 1, R)
     partial: tl.tensor,  # (shares, O, TAPS, C) float32
     R: tl.tensor, SHARE: tl.tensor, C: tl.constexpr, O: tl.constexpr, TAPS: tl.constexpr,  # noqa: E741
-    KX: tl.constexpr, PRECISION: tl.constexpr, FLAT: tl.constexpr,
-    BLOCK_R: tl.constexpr, BLOCK_O: tl.constexpr, BLOCK_C: tl.constexpr,
+    PRECISION: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_O: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program sums one tile of one tap's gradient over SHARE rows. No atomics are needed that way."""
     CHUNKS: tl.constexpr = (C + BLOCK_C - 1) // BLOCK_C
-    TOGETHER: tl.constexpr = KX if FLAT else 1  # The taps in a tile.
-    tap, tile = tl.program_id(0) % (TAPS // TOGETHER) * TOGETHER, tl.program_id(0) // (TAPS // TOGETHER)
+    tap, tile, share = tl.program_id(0) % TAPS, tl.program_id(0) // TAPS, tl.program_id(1)
     column = tile // CHUNKS * BLOCK_O + tl.arange(0, BLOCK_O)
-    lane, share = tile % CHUNKS * BLOCK_C + tl.arange(0, BLOCK_C), tl.program_id(1)
+    channel = tile % CHUNKS * BLOCK_C + tl.arange(0, BLOCK_C)
 
     total = tl.zeros((BLOCK_O, BLOCK_C), tl.float32)
     for start in range(0, tl.minimum(SHARE, R - share * SHARE), BLOCK_R):
         row = share * SHARE + start + tl.arange(0, BLOCK_R)
-        inputs, counted = _gather(features, table, row, tap, lane, R, C, KX, FLAT)
-        outputs = tl.load(grad + row[:, None].to(tl.int64) * O + column, counted & (column < O), 0.0)
-        total = _dot(tl.trans(outputs), inputs, total, PRECISION)
-    target = ((share.to(tl.int64) * O + column[:, None]) * TAPS + tap) * C + lane
-    tl.store(partial + target, total, (column[:, None] < O) & (lane < TOGETHER * C))
+        source = tl.load(table + tap.to(tl.int64) * R + row, row < R, -1)
+        used = (source[:, None] >= 0) & (column < O)
+        outputs = tl.load(grad + row[:, None].to(tl.int64) * O + column, used, 0.0)
+        total = _dot(tl.trans(outputs), _gather(features, source, channel, C), total, PRECISION)
+    target = ((share.to(tl.int64) * O + column[:, None]) * TAPS + tap) * C + channel
+    tl.store(partial + target, total, (column[:, None] < O) & (channel < C))
