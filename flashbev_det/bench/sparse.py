@@ -18,12 +18,13 @@ from flashbev_det.geometry.batch import Batch, Frame, map_tensors
 from flashbev_det.models.ops import Ops
 from flashbev_det.models.sparse.spconv import LIBRARIES
 from flashbev_det.parts import BEVModel
+from flashbev_det.settings.model import parts_of
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.training.optimizer import build_optimizer
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16}
 _BOUNDS = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.25}  # Unrelated features would differ by 1.
-_COPIES = 10
+_MOST_VOXELS = 1_600_000  # Of the large cloud: ten times the recipe's limit.
 
 Calls = dict[str, Callable[[], Any]]
 
@@ -51,24 +52,22 @@ class CloudResult:
 def run_sparse(run: RunSettings, root: str | None, repeats: int) -> list[CloudResult]:
     """The model is untrained, with a head that finds a crowd. `root` adds its first sample's cloud."""
     torch.backends.cuda.matmul.allow_tf32 = False
-    backends = [*(name for name in LIBRARIES if importlib.util.find_spec(name)), "fused"]
+    installed = [*(name for name in LIBRARIES if importlib.util.find_spec(name)), "fused"]
+    usual = [name for name in installed if name != "spconv_triton"]
     timed: list[tuple[Any, ...]] = []
-    for name, batch in _clouds(run, root):
-        model, frame = busy_model(run, batch.frame), batch.frame
-        voxelizer = model.branches["lidar"].voxels
-        if name.startswith("ten"):
-            voxelizer.voxels, voxelizer.training_voxels = (
-                _COPIES * voxelizer.voxels,
-                _COPIES * voxelizer.voxels,
-            )
-        errors, works = _errors(model, frame, backends), {}
-        for work, calls in (
-            ("backbone", _backbones(model, frame, backends)),
-            ("frame", _frames(model, frame, backends)),
-            ("training step", _steps(model, batch, run, backends)),
-        ):
-            works[work] = calls, latencies(calls, repeats)
-        timed.append((name, frame.lidar.shape[1], len(voxelizer(frame.lidar)[0]), errors, works))
+    for name, batch, settings in _clouds(run, root):
+        model, frame = busy_model(settings, batch.frame), batch.frame
+        # spconv-triton takes minutes to tune its kernels, so it runs only the first cloud's backbone.
+        backends = usual if timed else installed
+        errors = _errors(model, frame, backends)
+        works = {
+            "backbone": _backbones(model, frame, backends),
+            "frame": _frames(model, frame, usual),
+            "training step": _steps(model, batch, run, usual),
+        }
+        times = {work: (calls, latencies(calls, repeats)) for work, calls in works.items()}
+        voxels, _ = model.branches["lidar"].voxels(frame.lidar)
+        timed.append((name, frame.lidar.shape[1], len(voxels), errors, times))
 
     def rows(errors: dict[str, float], works: dict[str, Any]) -> Iterator[Row]:
         for work, (calls, times) in works.items():
@@ -81,14 +80,18 @@ def run_sparse(run: RunSettings, root: str | None, repeats: int) -> list[CloudRe
     return [CloudResult(name, points, voxels, list(rows(*rest))) for name, points, voxels, *rest in timed]
 
 
-def _clouds(run: RunSettings, root: str | None) -> Iterator[tuple[str, Any]]:
-    """Each as a batch of one sample, on the GPU."""
+def _clouds(run: RunSettings, root: str | None) -> Iterator[tuple[str, Any, RunSettings]]:
+    """Each as a batch of one sample on the GPU, with the settings of a model that keeps all its voxels."""
     generated = map_tensors(Tensor.cuda, generated_sample(run))
-    yield "generated", generated
+    yield "generated", generated, run
     if root is not None:
-        yield "the dataset's first", map_tensors(Tensor.cuda, first_sample(run, root))
-    copies = [_turned(generated.frame.lidar, 2 * math.pi * n / _COPIES) for n in range(_COPIES)]
-    yield "ten turned copies of the generated", generated._replace(frame=Frame(lidar=torch.cat(copies, 1)))
+        yield "the dataset's first", map_tensors(Tensor.cuda, first_sample(run, root)), run
+    large = torch.cat([_turned(generated.frame.lidar, 2 * math.pi * n / 10) for n in range(10)], dim=1)
+    run = deepcopy(run)
+    for _, part in parts_of(run.model):
+        if "training_voxels" in part:
+            part.update(voxels=_MOST_VOXELS, training_voxels=_MOST_VOXELS)
+    yield "ten turned copies of the generated", generated._replace(frame=Frame(lidar=large)), run
 
 
 def _turned(points: Any, angle: float) -> Tensor:

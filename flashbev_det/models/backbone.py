@@ -1,6 +1,7 @@
 """VoxelNeXt's sparse backbone: from voxels to the active cells of a bird's-eye view."""
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import pairwise
 
 import torch
@@ -10,7 +11,7 @@ from flashbev_det.models.norms import MaskedBatchNorm
 from flashbev_det.models.sparse import Sites, SparseConv, own_backend
 from flashbev_ops.backend import uses_kernels
 from flashbev_ops.sparse import sites_of
-from flashbev_ops.sparse.sites import distinct, key_dtype, site_keys
+from flashbev_ops.sparse.sites import positions, site_keys
 
 POINT_FEATURES = 5  # x, y, z, intensity and time lag.
 _OUTPUT_STAGE = 3
@@ -58,22 +59,29 @@ class HeightCompression(nn.Module):
 
     def forward(self, maps: list[tuple[Tensor, Sites]], backend: str) -> tuple[Tensor, Sites]:
         (_, height, width), batch = maps[0][1].shape, maps[0][1].batch
-        volume, parts = batch * height * width, []
-        for level, (_, sites) in enumerate(maps):
-            sample, _, y, x = sites.indices.to(key_dtype(volume)).unbind(1)
-            parts.append((sample * (height * width)).add_(x.add(y, alpha=width), alpha=2**level))
-        keys = torch.cat([*parts, parts[0].new_full((1,), volume)])
-        columns = distinct(keys, self.capacity)
+        volume, device = batch * height * width, maps[0][0].device
+        steps = _key_steps(height, width, len(maps), device)
+        keys = torch.cat([sites.indices * step for (_, sites), step in zip(maps, steps, strict=True)]).sum(1)
+        # On so coarse a map, a flag for each cell costs less than a sort. The last flag is padding's.
+        is_used = keys.new_zeros(volume + 1, dtype=torch.bool).index_fill_(0, keys, True)
+        columns = positions(is_used[:-1], self.capacity, volume)
         kept = columns[: self.capacity]
         rows = torch.cat([rows for rows, _ in maps]).float()
         # One more row takes the voxels that an overflow leaves without a column.
         sums = rows.new_zeros(len(kept) + 1, rows.shape[1])
-        column = torch.searchsorted(kept, keys[:-1])
+        column = torch.searchsorted(kept, keys)
         if self.capacity is not None:  # Padding is all zeros. It is spread out, or its atomics would queue.
-            column = column.where(keys[:-1] < volume, torch.arange(len(rows), device=rows.device) % len(sums))
+            column = column.where(keys < volume, torch.arange(len(rows), device=device) % len(sums))
         sums.index_add_(0, column, rows)
-        kernels = uses_kernels(own_backend(backend), rows.device)
+        kernels = uses_kernels(own_backend(backend), device)
         return sums[:-1], sites_of(columns, (height, width), batch, self.capacity, kernels)
+
+
+@cache
+def _key_steps(height: int, width: int, levels: int, device: torch.device) -> tuple[Tensor, ...]:
+    """For each level, what a site's sample, z, y and x each add to the key of its column."""
+    steps = [[height * width, 0, width * 2**level, 2**level] for level in range(levels)]
+    return torch.tensor(steps, device=device).unbind()
 
 
 class ConvNorm(nn.Module):

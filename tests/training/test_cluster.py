@@ -159,6 +159,7 @@ def test_unused_tasks_are_pointed_out(caplog):
 def test_a_task_that_sees_only_its_own_gpu_is_told_what_to_change(monkeypatch):
     monkeypatch.setattr(CUDAAccelerator, "is_available", staticmethod(lambda: True))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr("flashbev_det.deploy.device.why_unusable", lambda _: None)
     with patch.dict(os.environ), pytest.raises(UserError, match="--gpus-per-node in place of"):
         trainer_in(srun(2)[0], accelerator="cuda")
 

@@ -121,35 +121,30 @@ def convolve(
 ) -> tuple[Tensor, Sites]:
     """`sparse_conv` after its checks."""
     device = features.device
-    kernels = uses_kernels(backend, device)
+    kernels, kind = uses_kernels(backend, device), device.type
     name = window, None if window.submanifold else capacity, kernels
-    if name not in sites._tables:
-        sites._tables[name] = _neighbours(sites, *name)
-    outputs, table = sites._tables[name]
-    outputs = sites if outputs is None else outputs
+    if (found := sites._tables.get(name)) is None:
+        found = sites._tables[name] = _neighbours(sites, *name)
+    outputs, table = sites if found[0] is None else found[0], found[1]
     if residual is not None:
         if residual.shape != (outputs.indices.shape[0], weight.shape[0]) or residual.device != device:
-            raise ValueError(
-                f"residual must be ({len(outputs)}, {len(weight)}) on {device}, as the result is"
-            )
+            raise ValueError(f"residual must be ({len(outputs)}, {len(weight)}) on {device}, like the result")
         residual = residual.contiguous()
-    if torch.is_autocast_enabled(device.type) and features.dtype != torch.float64:
-        features = features.to(torch.get_autocast_dtype(device.type))
-    if kernels and (
-        spare := -weight.shape[-1] % 8
-    ):  # Aligned rows load twice as fast, which pays for the copy.
-        features, weight = F.pad(features, (0, spare)), F.pad(weight, (0, spare))
-    if not kernels:
-        result = tensorized.convolve(features, weight.to(features.dtype), table)
-    elif features.dtype not in _KERNEL_DTYPES:
-        raise ValueError(f"the kernels do not take {features.dtype}: use backend='tensorized'")
-    elif (statistics := _foldable(norm, features, weight, bias, residual)) is not None:
-        bias = None if bias is None else bias.contiguous()
-        return fused.sparse_convolve(
-            features, weight, table, False, bias, residual, relu, *statistics
-        ), outputs
-    else:
+    if torch.is_autocast_enabled(kind) and features.dtype != torch.float64:
+        features = features.to(torch.get_autocast_dtype(kind))
+
+    if kernels:
+        if features.dtype not in _KERNEL_DTYPES:
+            raise ValueError(f"the kernels do not take {features.dtype}: use backend='tensorized'")
+        if spare := -weight.shape[-1] % 8:  # Aligned rows load twice as fast, which pays for the copy.
+            features, weight = F.pad(features, (0, spare)), F.pad(weight, (0, spare))
+        if (statistics := _foldable(norm, features, weight, bias, residual)) is not None:
+            bias = None if bias is None else bias.contiguous()
+            result = fused.sparse_convolve(features, weight, table, False, bias, residual, relu, *statistics)
+            return result, outputs
         result = fused.Convolution.apply(features, weight, table, sites, outputs, window)
+    else:
+        result = tensorized.convolve(features, weight.to(features.dtype), table)
 
     if outputs.padded and norm is not None and norm.training:
         raise ValueError("a norm cannot train on padded sites, since the padding would enter its statistics")
@@ -203,16 +198,17 @@ def _foldable(norm: Any, features: Tensor, weight: Tensor, *others: Tensor | Non
     statistics: tuple[Any, ...] = ()
     if norm is not None:
         # A norm with modules inside, such as timm's with an activation, does more than we could fold.
-        if not isinstance(norm, _BatchNorm) or norm.training or norm._modules:
+        if norm.training or norm._modules or not isinstance(norm, _BatchNorm):
             return None
         statistics = norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.eps
         if statistics[0] is None:
             return None
         if statistics[0].shape[0] != weight.shape[0] or statistics[0].device != features.device:
             raise ValueError(f"norm must have {len(weight)} channels, on {features.device}")
-    tensors = features, weight, *others, *statistics[2:4]
-    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors):
-        return None
+    if torch.is_grad_enabled():
+        tensors = features, weight, *others, *statistics[2:4]
+        if any(each is not None and each.requires_grad for each in tensors):
+            return None
     return statistics
 
 

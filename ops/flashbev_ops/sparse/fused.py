@@ -1,5 +1,6 @@
 """Sparse convolution's Triton products as operators, and their gradients."""
 
+import math
 from typing import Any
 
 import torch
@@ -30,24 +31,13 @@ def sparse_convolve(
     eps: float = 0.0,
 ) -> Tensor:
     """See `convolve_kernel`. It has no gradient of its own; `Convolution` gives it one."""
-    taps, count, sizes = int(table.shape[0]) - 1, table.shape[1], weight.shape
-    outputs, width, channels = int(sizes[0]), int(sizes[-2]), int(sizes[-1])
-    out, tiles = features.new_empty(count, outputs), convolution_tiles(features, count, outputs)
+    count, (outputs, *kernel, channels) = table.shape[1], map(int, weight.shape)
+    out, tiles = features.new_empty((count, outputs)), convolution_tiles(features, count, channels, outputs)
     weight = weight if weight.dtype == features.dtype else weight.to(features.dtype)
     wrap_triton(convolve_kernel, out)[(blocks(count, tiles.rows) * blocks(outputs, tiles.outputs),)](
-        *(
-            features.contiguous(),
-            weight.contiguous(),
-            table,
-            out,
-            bias,
-            mean,
-            variance,
-            scale,
-            shift,
-            residual,
-        ),
-        *(count, channels, outputs, taps, width, eps, relu, mirrored, *tiles[:4]),
+        *(features.contiguous(), weight.contiguous(), table, out),
+        *(bias, mean, variance, scale, shift, residual),
+        *(count, channels, outputs, math.prod(kernel), kernel[-1], eps, relu, mirrored, *tiles[:4]),
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )
@@ -59,7 +49,7 @@ def sparse_weight_gradient(features: Tensor, grad: Tensor, table: Tensor) -> Ten
     """(O, taps, C) float32. The order of the sums is fixed, so the result is the same in every run."""
     taps, count = int(table.shape[0]) - 1, table.shape[1]
     channels, outputs = int(features.shape[1]), int(grad.shape[1])
-    tiles, programs, share = gradient_tiles(features, count, outputs, taps)
+    tiles, programs, share = gradient_tiles(features, count, channels, outputs, taps)
     partial = grad.new_empty(blocks(count, share), outputs, taps, channels, dtype=torch.float32)
     wrap_triton(weight_gradient_kernel, partial)[(programs, partial.shape[0])](
         *(features.contiguous(), grad.contiguous(), table, partial),

@@ -22,7 +22,7 @@ _CELLS_PER_SITE = 256
 def indices_of(keys: Tensor, shape: list[int]) -> Tensor:
     """(R, 1 + D) int32: the reverse of `site_keys`."""
     count = keys.shape[0]
-    out = keys.new_empty(count, 1 + len(shape), dtype=torch.int32)
+    out = keys.new_empty((count, 1 + len(shape)), dtype=torch.int32)
     launch = wrap_triton(indices_kernel, out)[(blocks(count, _BLOCK),)]
     launch(keys.contiguous(), out, count, *_in_3d(shape), len(shape), _BLOCK)
     return out
@@ -75,7 +75,7 @@ def neighbour_table(
 ) -> Tensor:
     """See `table_kernel`. If `backward`, `indices` are a convolution's inputs and `keys` its outputs."""
     count, lines = indices.shape[0], power_of_two(geometry[1])
-    out, block = indices.new_empty(math.prod(geometry[:3]) + 1, count), 256 // lines
+    out, block = indices.new_empty((math.prod(geometry[:3]) + 1, count)), 256 // lines
     sizes = count, batch, *_in_3d(shape), keys.shape[0], *_in_3d(keys_shape)
     launch = wrap_triton(table_kernel, out)[(blocks(count, block),)]
     launch(indices, keys, rows, overflow, out, *sizes, *geometry, len(shape), backward, lines, block)

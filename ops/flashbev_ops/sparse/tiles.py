@@ -23,24 +23,26 @@ class Tiles(NamedTuple):
     stages: int
 
 
-def convolution_tiles(features: Tensor, rows: int, outputs: int) -> Tiles:
+def convolution_tiles(features: Tensor, rows: int, channels: int, outputs: int) -> Tiles:
     """For a result of (rows, outputs)."""
     amount = 3 if rows >= 2**17 else 2 if rows >= 2**15 else 1 if rows >= 3000 else 0
-    return _convolution_tiles(*_arithmetic(features), amount, outputs)
+    return _convolution_tiles(*_arithmetic(features, channels), amount, outputs)
 
 
-def gradient_tiles(features: Tensor, rows: int, outputs: int, taps: int) -> tuple[Tiles, int, int]:
+def gradient_tiles(
+    features: Tensor, rows: int, channels: int, outputs: int, taps: int
+) -> tuple[Tiles, int, int]:
     """The tiles of the weight gradient, their number, and how many of the rows one program sums."""
-    tiles = _gradient_tiles(*_arithmetic(features), outputs)
-    count = taps * blocks(int(features.shape[1]), tiles.channels) * blocks(outputs, tiles.outputs)
+    tiles = _gradient_tiles(*_arithmetic(features, channels), outputs)
+    count = taps * blocks(channels, tiles.channels) * blocks(outputs, tiles.outputs)
     # Enough programs to fill the GPU, but no more, since each one's sum is written out and read again.
     shares = blocks({1: 4000, 2: 1500, 4: 500}[tiles.warps], count)
     return tiles, count, max(256, blocks(rows, shares * tiles.rows) * tiles.rows)
 
 
-def _arithmetic(features: Tensor) -> tuple[int, int, int, str]:
+def _arithmetic(features: Tensor, channels: int) -> tuple[int, int, int, str]:
     """The architecture, the input channels, the bytes of a value, and how to multiply."""
-    architecture, channels = launch.architecture_of(features), int(features.shape[1])
+    architecture = launch.architecture_of(features)
     if features.dtype != torch.float32:
         return architecture, channels, 2, "tf32" if architecture else "interpreted"
     if architecture < 80:  # There is no TF32.
