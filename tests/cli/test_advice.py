@@ -29,6 +29,7 @@ PRINTED_BY = {
     "data/root": f"{SENSORS} score",
     "data/scans": SENSORS,
     "deploy/cloud": "eval predict",
+    "deploy/device trainer.accelerator": "train eval",
     "deploy/device": "predict ablate export bench",
     "deploy/export": "export",
     "deploy/frame": "eval predict",
