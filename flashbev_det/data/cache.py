@@ -28,16 +28,17 @@ log = logging.getLogger(__name__)
 _CHECKSUMS, _PARTIAL = "checksums.json", "partial"
 _UNUSED_SECONDS, _ABANDONED_SECONDS = 30 * 86_400, 86_400
 _WAIT_SECONDS = 20 * 60
+_BLOCK_BYTES, _CHECKED_BYTES = 2**18, 2**29
 
 
 class CacheError(UserError):
     """The cache cannot be written."""
 
 
-def cached_folder(family: str, state: str, build: Callable[[Path], None]) -> Path:
+def cached_folder(family: str, state: str, build: Callable[[Path], None], wait: float | None = None) -> Path:
     """A folder that `build` fills, unless it has for this `state` and the files are still as it wrote them.
 
-    Of processes that start together, one builds and the others wait. None ever gets half a folder.
+    Of processes that start together, one builds and the others wait, for up to `wait` seconds.
     """
     parent = Path(os.environ.get("FLASHBEV_CACHE") or "~/.cache/flashbev-det").expanduser() / family
     folder = parent / state
@@ -48,7 +49,7 @@ def cached_folder(family: str, state: str, build: Callable[[Path], None]) -> Pat
         return folder
     try:
         parent.mkdir(parents=True, exist_ok=True)
-        with _turn(parent / f"{state}.lock"):
+        with _turn(parent / f"{state}.lock", wait or _WAIT_SECONDS):
             if not _is_intact(folder):
                 _rebuild(folder, build)
     except OSError as error:
@@ -67,9 +68,9 @@ def _prune(parent: Path) -> None:
 
 
 @contextmanager
-def _turn(lock: Path) -> Iterator[None]:
+def _turn(lock: Path, wait: float) -> Iterator[None]:
     """Waits for the lock, and goes on without it if its holder has stopped or takes too long."""
-    deadline, silences = time.monotonic() + _WAIT_SECONDS, 0
+    deadline, silences = time.monotonic() + wait, 0
     with ExitStack() as stack:
         # After one silence the holder may be dead, and its lock free.
         while silences < 2 and time.monotonic() < deadline:
@@ -105,12 +106,23 @@ def _is_intact(folder: Path) -> bool:
 
 
 def _checksum(path: Path) -> str:
-    """The length and the CRC-32, which is several times faster than a cryptographic hash."""
+    """The length and the CRC-32, which is several times faster than a cryptographic hash.
+
+    Of a huge file it covers evenly spaced blocks, to keep a start quick. Its reader must check the rest.
+    """
     with path.open("rb") as file:
-        crc = 0
-        while block := file.read(2**18):
-            crc = zlib.crc32(block, crc)
-        return f"{file.tell()} {crc}"
+        crc, size = 0, path.stat().st_size
+        for start in range(0, size, _BLOCK_BYTES * (1 + size // _CHECKED_BYTES)):
+            file.seek(start)
+            crc = zlib.crc32(file.read(_BLOCK_BYTES), crc)
+        return f"{size} {crc}"
+
+
+def damaged(folder: Path) -> UserError:
+    """The error for damage that a reader finds. The next start rebuilds the folder."""
+    with suppress(OSError):
+        (folder / _CHECKSUMS).unlink()
+    return UserError(f"the cache {folder} is damaged: run the command again, or resume, and it is rebuilt")
 
 
 def save_arrays(folder: Path, table: Any) -> None:
@@ -135,5 +147,4 @@ def load_arrays(folder: Path, schema: Any) -> Any:
     try:
         return load(folder, schema)
     except (OSError, ValueError, EOFError) as error:
-        (folder / _CHECKSUMS).unlink(missing_ok=True)
-        raise UserError(f"the cache {folder} changed while it was read: run the command again") from error
+        raise damaged(folder) from error

@@ -1,6 +1,7 @@
 """Object pasting: rare classes are topped up with objects from other frames, each where it was recorded."""
 
 import logging
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -12,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from flashbev_det.data.cache import cached_folder
+from flashbev_det.data.cache import cached_folder, damaged
 from flashbev_det.data.labels import Labels
 from flashbev_det.data.readers import Cloud
 from flashbev_det.geometry.boxes import Cuboids
@@ -20,8 +21,9 @@ from flashbev_ops import rotated_iou
 
 log = logging.getLogger(__name__)
 
-_VERSION = 1
+_VERSION = 2
 _MIN_POINTS = 5
+_BUILD_SECONDS = 4 * 3600  # How long to wait for another process, which reads every training scan.
 
 Sample = tuple[Cloud, Labels]
 Read = Callable[[int], Sample]
@@ -35,9 +37,12 @@ class ObjectBank:
 
     def __init__(self, read: Read, samples: int, names: Sequence[str], sources: object, workers: int) -> None:
         family = f"objects-{_VERSION}-{joblib.hash(sources)}"  # Not a state: runs may use several at once.
-        self.folder = cached_folder(family, "bank", partial(_write_bank, read, samples, workers))
+        self.folder = cached_folder(
+            family, "bank", partial(_write_bank, read, samples, workers), _BUILD_SECONDS
+        )
         with np.load(self.folder / "objects.npz") as objects:
             self.boxes, self.classes, self.sizes = objects["boxes"], objects["classes"], objects["sizes"]
+            self.checksums = objects["checksums"]
         self.names, self.starts = np.array(names), np.cumsum([0, *self.sizes])
         self.by_class = [np.flatnonzero(self.classes == label) for label in range(len(names))]
 
@@ -67,6 +72,9 @@ class ObjectBank:
         for inside in points_inside(self.boxes[drawn], cloud.points):
             covered[inside] = True
         pasted = [self.points[self.starts[each] : self.starts[each + 1]] for each in drawn]
+        # The file has gigabytes, of which a start checks only a part.
+        if list(map(zlib.crc32, pasted)) != self.checksums[drawn].tolist():
+            raise damaged(self.folder)
         points = np.concatenate([*pasted, cloud.points.compress(~covered, axis=0)])
         cuboids = Cuboids.from_flat(self.boxes[drawn]).moved(cloud.world_from_lidar)
         classes, sizes = self.classes[drawn], self.sizes[drawn]
@@ -106,16 +114,17 @@ def _write_bank(read: Read, samples: int, workers: int, folder: Path) -> None:
         for points, *table in tqdm(loader, "Objects", unit="sample", disable=None):
             file.write(points.tobytes())
             tables.append(table)
-    boxes, classes, sizes = map(np.concatenate, zip(*tables, strict=True))
-    np.savez(folder / "objects.npz", boxes=boxes, classes=classes, sizes=sizes)
+    boxes, classes, sizes, checksums = map(np.concatenate, zip(*tables, strict=True))
+    np.savez(folder / "objects.npz", boxes=boxes, classes=classes, sizes=sizes, checksums=checksums)
 
 
 def _cut(read: Read, sample: int) -> tuple[np.ndarray, ...]:
-    """The points of a sample's objects, one object after another; and their boxes, classes and counts."""
+    """The points of a sample's objects, one after another; and their boxes, classes, counts and CRCs."""
     cloud, labels = read(sample)
     boxes, classes = _objects_with_points(cloud, labels)
     inside = points_inside(boxes, cloud.points)
     sizes = np.array([len(each) for each in inside], dtype=int)
     kept = sizes >= _MIN_POINTS
     points = [cloud.points[:0], *(cloud.points[inside[number]] for number in np.flatnonzero(kept))]
-    return np.concatenate(points), boxes[kept], classes[kept], sizes[kept]
+    checksums = np.array([zlib.crc32(each.tobytes()) for each in points[1:]], np.uint32)
+    return np.concatenate(points), boxes[kept], classes[kept], sizes[kept], checksums

@@ -102,14 +102,15 @@ def check_undistorted(calibration: Mapping[Any, Any]) -> None:
 
 
 def check_ranges(points: np.ndarray) -> None:
-    """Takes (P, 3+) in the sensor's frame. A ray without a return, stored as zeros or NaN, does not count."""
+    """Takes (P, 3+) in the sensor's frame. Rays without a return may be most of them, at or near zero."""
     x, y, z = np.abs(points[:, :3].T)
     reach = np.maximum(np.maximum(x, y), z)
     reach = reach[reach > 0]
     low, high = _USUAL_RANGE
     near, far, beyond = map(np.count_nonzero, (reach < low, reach > high, reach > _MAX_RANGE))
+    returns = len(reach) - near
     require(
-        near + far <= 0.5 * len(reach) and beyond <= 0.01 * len(reach),
+        near <= 0.99 * len(reach) and far <= 0.5 * returns and beyond <= 0.01 * returns,
         f"{near + far} of the {len(reach)} points are under {low} or over {high} from the sensor, "
         "though they must be in metres",
     )

@@ -65,9 +65,9 @@ def intensity_doubt(points: np.ndarray) -> str | None:
 def _points(numbers: np.ndarray, columns: tuple[str, ...]) -> np.ndarray:
     width = len(columns)
     points = np.zeros((len(numbers) // width, 5), np.float32)
-    for place, name in enumerate(_READ):
+    for column, name in enumerate(_READ):
         if name in columns:
-            points[:, place] = numbers[columns.index(name) :: width]
+            points[:, column] = numbers[columns.index(name) :: width]
     if not np.isfinite(points).all():
         points = points[np.isfinite(points).all(1)]
         require(len(points), "none of its points is finite")

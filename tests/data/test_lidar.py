@@ -125,6 +125,22 @@ def test_pasting_tops_classes_up_with_whole_objects_on_free_ground(world, seed):
     assert not KDTree(after.points).query(before.points[outside])[0].any()
 
 
+def test_damage_that_a_start_does_not_see_is_found_when_pasting(world, tmp_path, monkeypatch):
+    monkeypatch.setenv("FLASHBEV_CACHE", str(tmp_path))
+    monkeypatch.setattr("flashbev_det.data.cache._BLOCK_BYTES", 4)
+    monkeypatch.setattr("flashbev_det.data.cache._CHECKED_BYTES", 64)  # Every file now counts as huge.
+    file = dataset(world, augment=True).bank.folder / "points.bin"
+    whole = np.fromfile(file, np.uint8)
+    spoilt = whole.copy()
+    spoilt.reshape(-1, 4)[np.arange(len(whole) // 4) % (1 + len(whole) // 64) != 0] = 0
+    spoilt.tofile(file)
+    data = dataset(world, augment=True)
+    with pytest.raises(UserError, match="is damaged: run the command again"):
+        data.bank.paste(*data._cloud(0), 99, np.random.default_rng(0))
+    dataset(world, augment=True)
+    assert file.read_bytes() == whole.tobytes()
+
+
 def test_the_object_bank_is_cut_once_for_each_setting(world):
     first, again, other = (dataset(world, f"data.sweeps={n}", augment=True).bank.folder for n in (2, 2, 1))
     assert first == again != other and world not in first.parents

@@ -83,3 +83,11 @@ def test_a_kitti_scan_is_read_with_a_doubt_about_its_intensity(shared):
 def test_a_layout_needs_its_axes(columns):
     with pytest.raises(UserError, match="must name x, y, z"):
         Source(scan_columns=columns)
+
+
+def test_most_rays_may_lack_a_return(scan, tmp_path):
+    """nuScenes stores those along the sensor's own motion, which is next to nothing in a standing car."""
+    points = np.fromfile(scan, np.float32).reshape(-1, 5)
+    points[np.random.default_rng(0).random(len(points)) < 0.8, :3] = 1e-6, -3e-5, -2e-6
+    points.tofile(tmp_path / "still.bin")
+    np.testing.assert_array_equal(read_scan(tmp_path / "still.bin")[:, :4], points[:, :4])

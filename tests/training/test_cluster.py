@@ -172,3 +172,9 @@ def test_each_step_meets_on_its_own_first_node_and_port():
             cluster = trainer_in(variables).strategy.cluster_environment
             places.append((cluster.main_address, cluster.main_port))
     assert [node for node, _ in places] == ["gpu01", "gpu03"] and places[0][1] != places[1][1]
+
+
+@pytest.mark.parametrize("name", ["NODE_RANK", "GROUP_RANK"])
+def test_a_second_node_that_is_started_by_hand_writes_nothing(monkeypatch, name):
+    monkeypatch.setenv(name, "1")
+    assert not is_first_process()
