@@ -7,7 +7,6 @@ import numpy as np
 from joblib import Parallel, delayed
 from tqdm import tqdm
 
-from flashbev_det.data.files import files_exist
 from flashbev_det.data.images import open_image
 from flashbev_det.data.root import Index
 from flashbev_det.data.scans import read_scan
@@ -37,7 +36,7 @@ class Finding:
 def check_files(index: Index, scenes: list[str], workers: int) -> list[Finding]:
     """Decodes the keyframes' images and all scans of `scenes`. Nothing else is ever read."""
     entries = [entry for scene in scenes for entry in _files(index, scene)]
-    exists = files_exist(index.root, np.concatenate([files for _, files, _ in entries]))
+    exists = index.files.exist(np.concatenate([files for _, files, _ in entries]))
     findings, jobs, start = [], [], 0
     for finding, files, sizes in entries:
         there, start = exists[start : start + len(files)], start + len(files)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from flashbev_det.data.files import files_exist
 from flashbev_det.data.images import open_image
 from flashbev_det.data.plausible import check_count, check_intervals
 from flashbev_det.data.root import Index
@@ -82,7 +81,7 @@ def _without(index: Index, unusable: np.ndarray) -> str:
 
 def _with_files(index: Index, rows: np.ndarray, files: np.ndarray, kind: str, notes: list[str]) -> np.ndarray:
     """Those `rows` that recorded any of their `files` (S, K). A scene must have all of those, or none."""
-    scene, exists, recorded = index.keyframes.scene[rows], files_exist(index.root, files), files != b""
+    scene, exists, recorded = index.keyframes.scene[rows], index.files.exist(files), files != b""
     present = np.isin(scene, np.unique(scene[exists.any(1)]))
     missing = present[:, None] & recorded & ~exists
     if missing.any():

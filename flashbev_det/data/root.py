@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import joblib
@@ -11,6 +11,7 @@ import numpy as np
 
 from flashbev_det.classes import NUSCENES, Classes, parse_classes
 from flashbev_det.data.cache import CacheError, cached_folder, load_arrays, save_arrays
+from flashbev_det.data.files import Files
 from flashbev_det.data.index import Annotations, Contents, Keyframes, Scans
 from flashbev_det.data.indexing import parse_tables
 from flashbev_det.data.labels import names_of
@@ -43,6 +44,11 @@ class Index:
     keyframes: Keyframes
     scans: Scans
     annotations: Annotations
+
+    @cached_property
+    def files(self) -> Files:
+        """Kept, since the training and the validation split share their folders."""
+        return Files(self.root)
 
     @property
     def default_splits(self) -> tuple[str, str]:

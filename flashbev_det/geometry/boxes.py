@@ -5,7 +5,7 @@ has no pitch and roll. z is its centre, and the length lies along the yaw, which
 """
 
 from dataclasses import dataclass, fields, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,7 +23,15 @@ class Rows:
     """A table of arrays with one row for each item. Indexing it selects the same rows of every array."""
 
     def __getitem__(self: AnyRows, rows: np.ndarray | slice) -> AnyRows:
-        return replace(self, **{field.name: getattr(self, field.name)[rows] for field in fields(self)})
+        if not isinstance(rows, np.ndarray) or rows.ndim != 1:
+            return replace(self, **{name: values[rows] for name, values in self._columns()})
+        # On a million rows, `take` is several times faster than indexing, above all with a mask.
+        rows = np.flatnonzero(rows) if rows.dtype == bool else rows
+        taken = {name: v[rows] if isinstance(v, Rows) else v.take(rows, 0) for name, v in self._columns()}
+        return replace(self, **taken)
+
+    def _columns(self) -> list[tuple[str, Any]]:
+        return [(field.name, getattr(self, field.name)) for field in fields(self)]
 
     def __len__(self) -> int:
         return len(getattr(self, fields(self)[0].name))
