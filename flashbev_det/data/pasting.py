@@ -73,7 +73,7 @@ class ObjectBank:
             covered[inside] = True
         pasted = [self.points[self.starts[each] : self.starts[each + 1]] for each in drawn]
         # The file has gigabytes, of which a start checks only a part.
-        if list(map(zlib.crc32, pasted)) != self.checksums[drawn].tolist():
+        if [zlib.crc32(each.tobytes()) for each in pasted] != self.checksums[drawn].tolist():
             raise damaged(self.folder)
         points = np.concatenate([*pasted, cloud.points.compress(~covered, axis=0)])
         cuboids = Cuboids.from_flat(self.boxes[drawn]).moved(cloud.world_from_lidar)
