@@ -11,7 +11,7 @@ from flashbev_det.data.recordings import check_lenses, check_sweep_times
 from flashbev_det.data.root import open_data
 from flashbev_det.data.splits import select_split, split_remarks
 from flashbev_det.errors import UserError, require
-from flashbev_det.outputs import replacing
+from flashbev_det.outputs import write_file
 from flashbev_det.settings.verbs import Check
 
 _MOST_PRINTED = 30
@@ -24,8 +24,8 @@ def main(settings: Check, output_dir: Path) -> None:
     require(index.cameras or len(index.scans), "data.cameras is empty, and there is no LiDAR to check")
     findings = check_files(index, sorted(set(frames.scene.tolist())), settings.workers)
     faulty = [finding for finding in findings if _lines(finding)]
-    with replacing(report := output_dir / "check.json") as partial:
-        partial.write_text(json.dumps([asdict(finding) for finding in faulty], indent=2))
+    report = output_dir / "check.json"
+    write_file(report, json.dumps([asdict(finding) for finding in faulty], indent=2))
 
     print(f"{index.root / index.version}: {len(frames)} samples\n{_summary(findings)}")
     lines = [

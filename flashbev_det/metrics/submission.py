@@ -16,7 +16,7 @@ from flashbev_det.geometry.boxes import Cuboids, WorldBoxes
 from flashbev_det.geometry.frames import quaternions, rotation_matrices
 from flashbev_det.jsonfile import read_json
 from flashbev_det.metrics.scoring import PROTOCOL
-from flashbev_det.outputs import replacing
+from flashbev_det.outputs import write_file
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,7 @@ def write_submission(
         own = [column[starts[sample] : starts[sample + 1]].tolist() for column in columns.values()]
         entries = [dict(zip(columns, row, strict=True)) for row in zip(*own, strict=True)]
         results[str(tokens[sample])] = msgspec.Raw(msgspec.json.encode(entries))
-    with replacing(path) as partial:
-        partial.write_bytes(msgspec.json.encode({"meta": submission.meta, "results": results}))
+    write_file(path, msgspec.json.encode({"meta": submission.meta, "results": results}))
 
 
 def read_submission(

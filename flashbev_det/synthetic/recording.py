@@ -13,7 +13,7 @@ from PIL import Image
 from flashbev_det.classes import MOVING_SPEED, USUAL_ATTRIBUTES
 from flashbev_det.data.index import LIDAR, SYNTHETIC_VEHICLE
 from flashbev_det.geometry.frames import quaternions
-from flashbev_det.outputs import replacing
+from flashbev_det.outputs import write_file
 from flashbev_det.synthetic.scene import Scene, random_scene
 from flashbev_det.synthetic.sensors import Hits, Sensor, photograph, random_rig, scan
 from flashbev_det.synthetic.shapes import KINDS
@@ -115,8 +115,7 @@ class _Recorder:
         stem = f"{folder}/{sensor.channel}/{self.name}__{sensor.channel}__{timestamp}"
         file = stem + (".pcd.bin" if is_lidar else ".jpg")
         content, hits = (scan if is_lidar else photograph)(self.scene, sensor, time)
-        with replacing(self.root / file) as partial:
-            partial.write_bytes(content.tobytes() if is_lidar else as_jpeg(Image.fromarray(content)))
+        write_file(self.root / file, content.tobytes() if is_lidar else as_jpeg(Image.fromarray(content)))
         self._link(
             "sample_data",
             sensor.channel,

@@ -14,7 +14,7 @@ from PIL import Image
 
 from flashbev_det.classes import NUSCENES, USUAL_ATTRIBUTES
 from flashbev_det.data.index import LIDAR, SYNTHETIC_VEHICLE
-from flashbev_det.outputs import replacing
+from flashbev_det.outputs import replacing, write_file
 from flashbev_det.synthetic.recording import Record, Tables, as_jpeg, pose_fields, token
 from flashbev_det.synthetic.sensors import random_rig
 from flashbev_det.synthetic.shapes import KINDS
@@ -58,11 +58,9 @@ def write_scale_dataset(root: Path, share: float) -> None:
         {"token": token("sensor", name), "channel": name, "modality": "radar"} for name in _RADARS
     ]
     for table, records in tables.items():
-        with replacing(root / VERSION / f"{table}.json") as partial:
-            partial.write_text(json.dumps(records))
+        write_file(root / VERSION / f"{table}.json", json.dumps(records))
     meta = {f"use_{name}": name == "lidar" for name in ("camera", "lidar", "radar", "map", "external")}
-    with replacing(root / "results.json") as partial:
-        partial.write_bytes(msgspec.json.encode({"meta": meta, "results": results}))
+    write_file(root / "results.json", msgspec.json.encode({"meta": meta, "results": results}))
 
 
 def _chain(key: object, records: list[Record]) -> list[Record]:
@@ -189,6 +187,5 @@ def _link_images(root: Path, captures: list[Record]) -> None:
             original = path.with_name("original.jpg")
             if not original.exists():
                 path.parent.mkdir(parents=True)
-                with replacing(original) as partial:
-                    partial.write_bytes(as_jpeg(Image.effect_noise(_IMAGE, 50).convert("RGB")))
+                write_file(original, as_jpeg(Image.effect_noise(_IMAGE, 50).convert("RGB")))
             os.link(original, path)
