@@ -62,8 +62,16 @@ def train(folder, settings, stops=(), resumed=()):
     return starts
 
 
+def whole_and_stopped(folder, settings, stops):
+    train(folder / "whole", settings)
+    train(folder / "stopped", settings, stops)
+
+
 def as_tasks(tasks_per_node, function, *arguments):
-    """Calls `function` in each task of `srun --ntasks`. They are forked after one import of the product."""
+    """Calls `function` in each task of `srun --ntasks`. They are forked after one import of the product.
+
+    The tasks import `function` by name, so it cannot be in a test file, which only pytest can import.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["flashbev_det.commands.train", "nuscenes.eval.detection.evaluate"])
     with socket.create_server(("127.0.0.1", 0)) as server:

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from helpers import TINY_VOXELNEXT, read_json
-from interruptions import TRUST, as_tasks, train
+from interruptions import TRUST, as_tasks, train, whole_and_stopped
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from flashbev_det.training.module import BEVModule
@@ -92,11 +92,6 @@ def test_another_batch_size_finishes_the_epochs_on_their_schedule(tiny_run, tmp_
     assert [rates[step] for step in range(7, 11)] == pytest.approx(
         [4e-3 * n / 6 / 0.95 for n in (4, 3, 2, 1)]
     )
-
-
-def whole_and_stopped(folder, settings, stops):
-    train(folder / "whole", settings)
-    train(folder / "stopped", settings, stops)
 
 
 def test_two_tasks_resume_with_workers_balancing_and_pasting(world, tmp_path):
