@@ -3,6 +3,7 @@ defaults:
   - _self_
 
 results: ???
+task: detection
 
 data:
   root: ???

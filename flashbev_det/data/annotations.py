@@ -44,7 +44,7 @@ def read_annotations(
         score=np.ones(len(records)),
         points=np.where(lidar_points < 0, -1, lidar_points + records.numbers("num_radar_pts").astype(int)),
     )
-    annotations = Annotations(boxes, category, _hidden(folder, records, notes), lidar_points)
+    annotations = Annotations(boxes, category, instance, _hidden(folder, records, notes), lidar_points)
     with records.blamed():
         check_boxes(annotations, names, keyframes)
     return names, annotations[np.argsort(sample, kind="stable")]

@@ -17,6 +17,7 @@ class Keyframes(Rows):
 
     token: np.ndarray  # (S,) str
     scene: np.ndarray  # (S,) str: the scene's name
+    timestamp: np.ndarray  # (S,) microseconds
     previous: np.ndarray  # (S,): the preceding keyframe's row, or -1
     global_from_ego: np.ndarray  # (S, 4, 4), at the LiDAR's time; without a LiDAR, the first camera's
     image_file: np.ndarray  # (S, N) UTF-8, from the root; empty for a dropped frame
@@ -55,6 +56,7 @@ class Annotations(Rows):
 
     boxes: WorldBoxes
     category: np.ndarray  # (M,): a position in the dataset's categories
+    instance: np.ndarray  # (M,): a number that all boxes of one object share
     is_hidden: np.ndarray  # (M,): less than 40% visible
     lidar_points: np.ndarray  # (M,); negative if unknown
 

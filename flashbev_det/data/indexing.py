@@ -123,6 +123,7 @@ class _Records:
         keyframes = Keyframes(
             token=np.array(samples.values("token"), dtype=str),
             scene=scene,
+            timestamp=samples.numbers("timestamp"),
             previous=samples.linked("prev", self.notes),
             global_from_ego=global_from_ego[anchors],
             image_file=slot_files[:, :count],

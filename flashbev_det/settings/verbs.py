@@ -4,10 +4,14 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from flashbev_det.errors import require
+from flashbev_det.settings.analysis import Analyze
 from flashbev_det.settings.data import LabelSource, SampleChoice, Source, StoredBatches, StoredSamples
+from flashbev_det.settings.importing import Import
 from flashbev_det.settings.limits import check_limits
 from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.schema import key
+from flashbev_det.settings.scoring import Scoring
+from flashbev_det.settings.tracking import Track
 from flashbev_det.settings.training import EvalTrainer, RunSettings
 
 VIEW_EXPERIMENTS = ("paper", "variants", "heights", "cameras", "channels", "yardsticks")
@@ -68,17 +72,20 @@ class Eval(FromCheckpoint):
     data: StoredBatches
     ops: Ops
     trainer: EvalTrainer
+    scoring: Scoring
 
 
 @dataclass(kw_only=True)
 class Score:
     results: str = key("A submission file in the official format.")
+    task: str = key("What the file holds.", "detection", choices=("detection", "tracking"))
     data: LabelSource
+    scoring: Scoring
 
 
 @dataclass(kw_only=True)
 class Predict(FromCheckpoint):
-    frame: str | None = key("A YAML or JSON file of cameras, in place of a dataset.")
+    frame: str | None = key("A YAML or JSON file of cameras, or a folder of frames, in place of a dataset.")
     data: StoredSamples
     ops: Ops
     device: str = _device()
@@ -159,11 +166,14 @@ VERBS: dict[str, tuple[type, str]] = {
     "train": (Train, "train a model"),
     "eval": (Eval, "evaluate a checkpoint, and write its submission file"),
     "score": (Score, "score any detector's submission file"),
+    "analyze": (Analyze, "report where a submission file's detector fails"),
+    "track": (Track, "give a submission file's boxes identities over time"),
     "predict": (Predict, "predict on a sample, a scene or your own rig, with pictures"),
     "show": (Show, "draw a dataset's labels"),
     "ablate": (Ablate, "compare a checkpoint's fused and tensorized ops"),
     "export": (Export, "write a camera model for AOTInductor or ONNX Runtime"),
     "convert": (Convert, "import a published SimpleBEV or VoxelNeXt checkpoint"),
+    "import": (Import, "write your own recordings as a dataset"),
     "check": (Check, "list a dataset's missing and undecodable files"),
     "generate": (Generate, "write a synthetic dataset in nuScenes format"),
     "bench": (Bench, "check and time the fused ops"),

@@ -19,6 +19,7 @@ from flashbev_det.metrics.report import build_report, format_report, headlines, 
 from flashbev_det.models.norms import synchronise
 from flashbev_det.models.ops import Ops, describe_ops
 from flashbev_det.parts import BEVModel
+from flashbev_det.settings.scoring import Scoring
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.training.optimizer import build_optimizer
 from flashbev_det.training.regions import regions
@@ -42,6 +43,7 @@ class BEVModule(LightningModule):
         dataset: FrameDataset,
         output_dir: Path,
         run: RunSettings | None = None,
+        scoring: Scoring | None = None,
     ) -> None:
         super().__init__()
         require(
@@ -49,7 +51,7 @@ class BEVModule(LightningModule):
             "the split has no annotations, and this model gives no boxes to submit",
         )
         self.model, self.ops, self.dataset, self.output_dir, self.run = model, ops, dataset, output_dir, run
-        self.metrics = Scores(model, dataset)
+        self.metrics = Scores(model, dataset, run.scoring if run else scoring)
         self.scores: dict[str, Any] = {}  # Those of the last pass.
         self.validated_step: int | None = None
         self.graph: Tuned | None = None

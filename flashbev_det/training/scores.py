@@ -12,13 +12,14 @@ from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Batch, Prediction, as_array
 from flashbev_det.parts import BEVModel
 from flashbev_det.parts.model import merged
+from flashbev_det.settings.scoring import Scoring
 
 
 class Scores:
     """Keeps the measurements by sample, so that a sample which a distributed sampler repeats counts once."""
 
-    def __init__(self, model: BEVModel, dataset: FrameDataset) -> None:
-        self.tasks, self.dataset = dict(model.tasks.items()), dataset
+    def __init__(self, model: BEVModel, dataset: FrameDataset, scoring: Scoring | None = None) -> None:
+        self.tasks, self.dataset, self.scoring = dict(model.tasks.items()), dataset, scoring or Scoring()
         self.batches: list[tuple[torch.Tensor, dict[str, Any]]] = []
 
     def update(self, batch: Batch, prediction: Prediction) -> None:

@@ -1,0 +1,1 @@
+"""Where a detector fails, from its submission file."""

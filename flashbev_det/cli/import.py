@@ -1,0 +1,4 @@
+from flashbev_det.cli.program import run
+
+if __name__ == "__main__":
+    run("import")

@@ -1,0 +1,1 @@
+"""Recordings in other layouts, written as a dataset in nuScenes' format."""

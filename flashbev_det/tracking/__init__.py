@@ -1,0 +1,1 @@
+"""Identities for boxes over time."""
