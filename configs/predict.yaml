@@ -5,6 +5,7 @@ defaults:
   - _self_
 
 frame: null
+source: null
 
 data:
   root: null

@@ -10,7 +10,7 @@ from flashbev_det.data.recordings import check_lenses
 from flashbev_det.data.root import open_data
 from flashbev_det.data.splits import select_split
 from flashbev_det.inference.scenes import sample_scene
-from flashbev_det.settings.verbs import Show
+from flashbev_det.settings.show import Show
 
 log = logging.getLogger(__name__)
 

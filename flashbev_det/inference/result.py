@@ -18,6 +18,7 @@ class Box:
     size: tuple[float, float, float]  # Length, width and height.
     yaw: float  # Radians, anticlockwise from +x.
     velocity: tuple[float, float]  # Metres a second over the ground.
+    track: int | None = None  # Its object's identity within a stream.
 
 
 @dataclass(frozen=True)

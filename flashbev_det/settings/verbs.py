@@ -5,12 +5,13 @@ from typing import Any
 
 from flashbev_det.errors import require
 from flashbev_det.settings.analysis import Analyze
-from flashbev_det.settings.data import LabelSource, SampleChoice, Source, StoredBatches, StoredSamples
+from flashbev_det.settings.data import LabelSource, Source, StoredBatches, StoredSamples
 from flashbev_det.settings.importing import Import
 from flashbev_det.settings.limits import check_limits
 from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.schema import key
 from flashbev_det.settings.scoring import Scoring
+from flashbev_det.settings.show import Show, video_key
 from flashbev_det.settings.tracking import Track
 from flashbev_det.settings.training import EvalTrainer, RunSettings
 
@@ -24,10 +25,6 @@ def _trusted_targets() -> Any:
 
 def _device() -> Any:
     return key("Where to run: auto, cpu, cuda or cuda:N.", "auto")
-
-
-def _video() -> Any:
-    return key("The film of a scene's pictures; null for none.", None, choices=("gif", "mp4"))
 
 
 @dataclass(kw_only=True)
@@ -85,7 +82,8 @@ class Score:
 
 @dataclass(kw_only=True)
 class Predict(FromCheckpoint):
-    frame: str | None = key("A YAML or JSON file of cameras, or a folder of frames, in place of a dataset.")
+    frame: str | None = key("A YAML or JSON file of cameras, in place of a dataset.")
+    source: str | None = key("A folder of recordings as for flashbev import, in place of a dataset.", None)
     data: StoredSamples
     ops: Ops
     device: str = _device()
@@ -94,17 +92,12 @@ class Predict(FromCheckpoint):
     draw_above: float = key(
         "The least score of a box in the pictures. detections.json has all boxes.", limits=(0, 1)
     )
-    video: str | None = _video()
+    video: str | None = video_key()
 
     def __post_init__(self) -> None:
         of_a_dataset = set(self.data.given()) - {"scan_columns", "scan_dtype"}
         require(not (self.frame and of_a_dataset), "give frame= or data.*, not both")
-
-
-@dataclass(kw_only=True)
-class Show:
-    data: SampleChoice
-    video: str | None = _video()
+        require(not (self.source and (self.frame or of_a_dataset)), "give source= without frame= and data.*")
 
 
 @dataclass(kw_only=True)
