@@ -9,11 +9,16 @@ defaults:
 
 resume: null
 init_from: null
+init_partial: false
 trusted_targets: []
 seed: 0
 tf32: true
 compile: false
 checkpoint_every: 1000
+freeze: []
+ema: null
+early_stopping: null
+loss_weights: null
 
 optimizer:
   lr: 5.0e-4
@@ -25,6 +30,7 @@ optimizer:
   fall: cosine
   beta1: [0.9, 0.9]
   beta2: 0.99
+  lr_factors: null
 
 hydra:
   help:

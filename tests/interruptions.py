@@ -1,5 +1,6 @@
 """Runs that are stopped at chosen points, in this process or as srun's tasks."""
 
+import json
 import multiprocessing
 import os
 import random
@@ -9,7 +10,9 @@ import socket
 import numpy as np
 import pytest
 import torch
-from helpers import run_cli
+from helpers import read_json, run_cli
+from pytorch_lightning import Callback
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from flashbev_det.parts import Stage
 from flashbev_det.training.module import BEVModule
@@ -24,6 +27,21 @@ class Noisy(Stage):
     def forward(self, bev):
         scale = 1 + self.training * (random.random() + np.random.rand()) / 10
         return scale * torch.nn.functional.dropout(bev, 0.2, self.training)
+
+
+class Counting(Callback):
+    """A user's callback with a state."""
+
+    batches = 0
+
+    def on_train_batch_end(self, *_):
+        self.batches += 1
+
+    def state_dict(self):
+        return {"batches": self.batches}
+
+    def load_state_dict(self, state):
+        self.batches = state["batches"]
 
 
 def train(folder, settings, stops=(), resumed=()):
@@ -60,6 +78,21 @@ def train(folder, settings, stops=(), resumed=()):
             newest = max(folder.glob("checkpoints/*.ckpt"))  # The last if there is one, or else the best.
             settings = [f"resume={newest}", TRUST, *resumed]
     return starts
+
+
+def assert_same_ends(got, want):
+    for name in ("last", "best"):
+        ours, theirs = (
+            torch.load(run / f"checkpoints/{name}.ckpt", weights_only=True) for run in (got, want)
+        )
+        assert ours["global_step"] == theirs["global_step"]
+        torch.testing.assert_close(ours["state_dict"], theirs["state_dict"], rtol=0, atol=0)
+    ours, theirs = (json.dumps(read_json(run / "metrics.json") | {"eval_time": 0}) for run in (got, want))
+    assert ours == theirs
+
+
+def logged(run, tag):
+    return {event.step: event.value for event in EventAccumulator(f"{run}/tensorboard").Reload().Scalars(tag)}
 
 
 def whole_and_stopped(folder, settings, stops):

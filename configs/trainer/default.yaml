@@ -17,3 +17,5 @@ num_sanity_val_steps: 0
 log_every_n_steps: 20
 deterministic: false
 enable_progress_bar: true
+logger: null
+callbacks: null

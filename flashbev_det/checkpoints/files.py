@@ -24,7 +24,7 @@ from flashbev_det.outputs import replacing, writing
 from flashbev_det.parts import BEVModel
 from flashbev_det.selective import Plan
 from flashbev_det.settings.data import DataSettings
-from flashbev_det.settings.model import parts_of
+from flashbev_det.settings.model import targets_of
 from flashbev_det.settings.schema import Config, as_config, parse
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.settings.verbs import Thresholds
@@ -56,13 +56,8 @@ class Checkpoint:
 
     def model(self, trusted_targets: Sequence[str] = (), thresholds: Thresholds | None = None) -> BEVModel:
         """The stored model. A file can make us build only our own classes and `trusted_targets`."""
-        named = dict.fromkeys(str(node["_target_"]) for _, node in parts_of(self.config["model"]))
-        foreign = [target for target in named if target not in _OWN_TARGETS]
-        require(
-            set(foreign) <= set(trusted_targets),
-            f"{self.path} wants to run {', '.join(foreign)}; "
-            f"if that is your code, add trusted_targets=[{','.join(foreign)}]",
-        )
+        named = targets_of(self.config["model"])
+        self.check_trusted([target for target in named if target not in _OWN_TARGETS], trusted_targets)
         model = build_model(self.config["model"], self.data.classes, pretrained=False)
         self.load_into(model)
         for name, value in vars(thresholds or Thresholds()).items():
@@ -75,7 +70,14 @@ class Checkpoint:
             )
         return model
 
-    def load_into(self, model: nn.Module) -> None:
+    def check_trusted(self, foreign: Sequence[str], trusted_targets: Sequence[str]) -> None:
+        require(
+            set(foreign) <= set(trusted_targets),
+            f"{self.path} wants to run {', '.join(foreign)}; "
+            f"if that is your code, add trusted_targets=[{','.join(foreign)}]",
+        )
+
+    def load_into(self, model: nn.Module, advice: str = "") -> None:
         """Strict, because one skipped tensor can cost most of the accuracy without any error."""
         own = model.state_dict()
         faults = [f"{name} is missing" for name in own if name not in self.weights]
@@ -85,10 +87,14 @@ class Checkpoint:
             elif value.shape != own[name].shape:
                 faults.append(f"{name} is {tuple(value.shape)}, not {tuple(own[name].shape)}")
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
-        require(not faults, f"the weights in {self.path} do not fit the model: {'; '.join(faults[:3])}{more}")
+        listed = f"{'; '.join(faults[:3])}{more}{advice}"
+        require(not faults, f"the weights in {self.path} do not fit the model: {listed}")
+        self.check_finite()
+        model.load_state_dict(self.weights)
+
+    def check_finite(self) -> None:
         broken = first_not_finite(self.weights)
         require(broken is None, f"{self.path} is of a run that diverged: {broken} is not finite")
-        model.load_state_dict(self.weights)
 
 
 def first_not_finite(tensors: Mapping[str, Tensor]) -> str | None:

@@ -9,7 +9,6 @@ from pytorch_lightning import Trainer, seed_everything
 from pytorch_lightning.callbacks import LearningRateMonitor, ModelCheckpoint
 from pytorch_lightning.loggers import TensorBoardLogger
 
-from flashbev_det.building import build_model
 from flashbev_det.checkpoints.files import Checkpoint, read_checkpoint
 from flashbev_det.cli.program import typed_keys, with_overrides
 from flashbev_det.compat.format_1 import in_released_layout
@@ -17,18 +16,22 @@ from flashbev_det.data.module import NuScenesData
 from flashbev_det.data.root import open_data
 from flashbev_det.errors import require
 from flashbev_det.outputs import write_file
-from flashbev_det.parts import BEVModel
 from flashbev_det.ranks import is_first_process
+from flashbev_det.settings.model import targets_of
 from flashbev_det.settings.schema import as_config, parse
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.settings.verbs import Train
+from flashbev_det.training.averaging import Averaging
+from flashbev_det.training.choosing import freeze
 from flashbev_det.training.cluster import forks
 from flashbev_det.training.guards import SaveOnSigterm, StopOnDivergence, restoring_sigterm
 from flashbev_det.training.module import BEVModule
+from flashbev_det.training.named import is_lightnings
 from flashbev_det.training.resuming import ExactResume, deterministic_on_cpu
 from flashbev_det.training.samples import LogSample
 from flashbev_det.training.saving import BEST, LAST, AtomicFiles, KeepBest, claim
 from flashbev_det.training.speed import Speed
+from flashbev_det.training.starting import starting_model
 from flashbev_det.training.trainer import build_trainer, trainer_errors
 
 log = logging.getLogger(__name__)
@@ -38,7 +41,7 @@ log = logging.getLogger(__name__)
 @restoring_sigterm()
 def main(settings: Train, output_dir: Path) -> None:
     resumed = read_checkpoint(settings.resume) if settings.resume else None
-    run = _resumed_settings(resumed, settings.stored()) if resumed else settings.stored()
+    run = _resumed_settings(resumed, settings) if resumed else settings.stored()
     folder = output_dir / "checkpoints"
     trainer = _trainer(run, folder)
     with claim(folder, resumed.path if resumed else None) if is_first_process() else nullcontext():
@@ -50,7 +53,8 @@ def _fit(
 ) -> None:
     seed_everything(run.seed, workers=True, verbose=False)
     index, last = open_data(run.data), output_dir / "checkpoints" / LAST
-    model = resumed.model(start.trusted_targets) if resumed else _new_model(run, start.init_from)
+    model, new = (resumed.model(start.trusted_targets), []) if resumed else starting_model(start)
+    freeze(model, run.freeze, new)
     data = NuScenesData(index, run.data, model.needs(), run.seed)
     for task in model.tasks.values():
         task.check_dataset(index)
@@ -75,9 +79,9 @@ def _fit(
         print(f"Checkpoint: {last}")
 
 
-def _resumed_settings(checkpoint: Checkpoint, given: RunSettings) -> RunSettings:
+def _resumed_settings(checkpoint: Checkpoint, settings: Train) -> RunSettings:
     """The stored run's settings under the command line's. The model and the optimizer cannot change."""
-    path = checkpoint.path
+    path, given = checkpoint.path, settings.stored()
     require(checkpoint.resumable, f"{path} holds weights but no run: start from it with init_from=")
     stored = parse(RunSettings, checkpoint.config)
     run = parse(RunSettings, with_overrides(as_config(stored), as_config(given)))
@@ -89,15 +93,11 @@ def _resumed_settings(checkpoint: Checkpoint, given: RunSettings) -> RunSettings
             getattr(run, section) == getattr(stored, section),
             f"resume= keeps the {section} settings of {path}; to change them, use init_from=",
         )
+    typed = targets_of([given.trainer.logger, given.trainer.callbacks])
+    named = targets_of([run.trainer.logger, run.trainer.callbacks])
+    foreign = [target for target in named if target not in typed and not is_lightnings(target)]
+    checkpoint.check_trusted(foreign, settings.trusted_targets)
     return run
-
-
-def _new_model(run: RunSettings, init_from: str | None) -> BEVModel:
-    start = read_checkpoint(init_from) if init_from else None
-    model = build_model(run.model, run.data.classes, pretrained=start is None)
-    if start:
-        start.load_into(model)
-    return model
 
 
 def _trainer(run: RunSettings, folder: Path) -> Trainer:
@@ -108,11 +108,12 @@ def _trainer(run: RunSettings, folder: Path) -> Trainer:
     saver = ModelCheckpoint(
         folder, Path(LAST).stem, every_n_train_steps=run.checkpoint_every, enable_version_counter=False
     )
-    guards = [StopOnDivergence(), ExactResume(run.seed), SaveOnSigterm(folder / LAST)]
+    guards = [Averaging(run.ema), StopOnDivergence(), ExactResume(run.seed), SaveOnSigterm(folder / LAST)]
+    best = KeepBest(folder / BEST, run.early_stopping)
     return build_trainer(
         run.trainer,
         tf32=run.tf32,
-        callbacks=[*guards, Speed(), LogSample(), saver, KeepBest(folder / BEST), LearningRateMonitor()],
+        callbacks=[*guards, Speed(), LogSample(), saver, best, LearningRateMonitor()],
         logger=TensorBoardLogger(folder.parent, name="tensorboard", version="", default_hp_metric=False),
         plugins=[AtomicFiles()],
         default_root_dir=folder,  # Under SLURM, Lightning would resume any run that it finds there.

@@ -32,6 +32,11 @@ def parts_of(node: Any, path: str = "model") -> Iterator[tuple[str, Config]]:
             yield from parts_of(child, f"{path}.{name}")
 
 
+def targets_of(node: Any) -> list[str]:
+    """The classes that a group of settings names, each once."""
+    return list(dict.fromkeys(str(part["_target_"]) for _, part in parts_of(node)))
+
+
 def arguments_of(target: object) -> dict[str, str] | None:
     """Each argument of one of our classes with its description, or None for a user's class."""
     if target == "flashbev_ops.BEVGrid":

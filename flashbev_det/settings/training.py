@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from flashbev_det.errors import require
 from flashbev_det.settings.data import DataSettings
 from flashbev_det.settings.ops import Ops
-from flashbev_det.settings.schema import Config, key
+from flashbev_det.settings.schema import Config, flatten, key
 from flashbev_det.settings.scoring import Scoring
 
 _CURVES = ("linear", "cosine")
@@ -27,8 +27,10 @@ class OptimizerSettings:
     fall: str = key("The curve down from the peak.", "cosine", choices=_CURVES)
     beta1: list[float] = key("AdamW's first beta at both ends of the cycle, and at its peak.", [0.9, 0.9])
     beta2: float = key("AdamW's second beta.", 0.99)
+    lr_factors: Any = key("Factors on the learning rate of parts, as in {encoder:0.1}.", None)
 
     def __post_init__(self) -> None:
+        self.lr_factors = _factors("optimizer.lr_factors", self.lr_factors, "{encoder:0.1}")
         require(0 < self.lr < math.inf, f"optimizer.lr must be positive, not {self.lr}")
         require(0 < self.warmup < 1, f"optimizer.warmup must be between 0 and 1, not {self.warmup}")
         require(
@@ -43,7 +45,7 @@ class EvalTrainer:
 
     OTHERS: ClassVar[str] = (
         "barebones benchmark default_root_dir detect_anomaly enable_autolog_hparams enable_checkpointing "
-        "enable_model_summary fast_dev_run inference_mode logger model_registry plugins profiler "
+        "enable_model_summary fast_dev_run inference_mode model_registry plugins profiler "
         "use_distributed_sampler"
     )
 
@@ -57,6 +59,8 @@ class EvalTrainer:
     )
     deterministic: bool = key("Whether to use only deterministic algorithms.", False)
     enable_progress_bar: bool = key("Whether to show a progress bar.", True)
+    logger: Any = key("Further Lightning loggers, each with a _target_; false for none at all.", None)
+    callbacks: Any = key("Further Lightning callbacks, each with a _target_.", None)
     others: Config = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -119,3 +123,24 @@ class RunSettings:
     checkpoint_every: int = key("Steps between checkpoints; 0 saves at the end only.", limits=(0,))
     optimizer: OptimizerSettings
     scoring: Scoring = field(default_factory=Scoring)
+    freeze: list[str] = key("Parts whose weights and norm statistics stay as they are, as in [encoder].", [])
+    ema: float | None = key("The decay of a moving average of the weights, which is what is scored.", None)
+    early_stopping: int | None = key("Stop after so many validations without a new best.", None, limits=(1,))
+    loss_weights: Any = key("Factors on loss terms, by their logged names, as in {heat:2}.", None)
+
+    def __post_init__(self) -> None:
+        require(self.ema is None or 0 < self.ema < 1, f"ema must be between 0 and 1, not {self.ema}")
+        self.loss_weights = _factors("loss_weights", self.loss_weights, "{heat:2}")
+
+
+def _factors(path: str, value: object, example: str) -> dict[str, float] | None:
+    """By dotted names, of which Hydra may have made nested groups."""
+    if value is None or value == {}:
+        return None
+    factors = dict(flatten(value))
+    require(
+        isinstance(value, dict)
+        and all(type(each) in (int, float) and 0 <= each < math.inf for each in factors.values()),
+        f"{path} must give names a number of at least 0, as in {example}, not {value}",
+    )
+    return {name: float(each) for name, each in factors.items()}

@@ -51,10 +51,13 @@ class FromCheckpoint:
 class Train(RunSettings):
     resume: str | None = key("A checkpoint whose run to continue, with its settings.", None)
     init_from: str | None = key("A checkpoint whose weights to start from.", None)
+    init_partial: bool = key("Whether init_from loads only what fits, and classes by their names.", False)
     trusted_targets: list[str] = _trusted_targets()
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(not (self.resume and self.init_from), "give resume= or init_from=, not both")
+        require(self.init_from or not self.init_partial, "init_partial has no effect without init_from=")
         check_limits(self.model)
 
     def stored(self) -> RunSettings:

@@ -93,11 +93,19 @@ class BEVModule(LightningModule):
             losses = self.model.losses(batch, self.ops)
         for name, loss in losses.items():
             require(isinstance(loss, Tensor) and loss.ndim == 0, f"the loss {name} must be a scalar tensor")
+        losses = self._weighted(losses)
         total = torch.stack(list(losses.values())).sum()
         terms = {f"loss/{name}": loss.detach() for name, loss in losses.items()}
         self.log("loss", total, prog_bar=True, batch_size=size)
         self.log_dict(terms, batch_size=size)
         return {**terms, "loss": total}
+
+    def _weighted(self, losses: dict[str, Tensor]) -> dict[str, Tensor]:
+        assert self.run is not None
+        weights = self.run.loss_weights or {}
+        unknown = [name for name in weights if name not in losses]
+        require(not unknown, f"loss_weights: the terms are {', '.join(losses)}, and not {', '.join(unknown)}")
+        return {name: loss * weights[name] if name in weights else loss for name, loss in losses.items()}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         assert self.run is not None

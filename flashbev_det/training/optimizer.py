@@ -9,6 +9,7 @@ from torch.optim import AdamW
 from torch.optim.lr_scheduler import LRScheduler
 
 from flashbev_det.settings.training import OptimizerSettings
+from flashbev_det.training.choosing import parts_called
 
 _CURVES: dict[str, Callable[[float], float]] = {
     "linear": lambda share: share,
@@ -20,8 +21,25 @@ def build_optimizer(
     model: nn.Module, settings: OptimizerSettings, steps: int, lead: int = 0
 ) -> tuple[AdamW, LRScheduler]:
     """The schedule has `steps`, and is `lead` steps ahead of the optimizer."""
-    optimizer = AdamW(model.parameters(), settings.lr, weight_decay=settings.weight_decay, foreach=True)
+    groups = _groups(model, settings.lr_factors or {})
+    optimizer = AdamW(groups, settings.lr, weight_decay=settings.weight_decay, foreach=True)
     return optimizer, _OneCycle(optimizer, settings, steps, lead)
+
+
+def _groups(model: nn.Module, factors: dict[str, float]) -> list[dict[str, Any]]:
+    """A weight takes the factor of the innermost named part. Frozen weights keep their place."""
+    if not factors:
+        return [{"params": list(model.parameters())}]
+    named = [(path, name) for name in factors for path in parts_called(model, name, "optimizer.lr_factors")]
+    name_of = {
+        weight: name
+        for path, name in sorted(named, key=lambda pair: len(pair[0]))
+        for weight in model.get_submodule(path).parameters()
+    }
+    members: dict[str, list[nn.Parameter]] = {}
+    for weight in model.parameters():
+        members.setdefault(name_of.get(weight, "others"), []).append(weight)
+    return [{"params": own, "name": name, "factor": factors.get(name, 1.0)} for name, own in members.items()]
 
 
 class _OneCycle(LRScheduler):
@@ -38,9 +56,10 @@ class _OneCycle(LRScheduler):
             low, height = settings.start, _CURVES[settings.rise](progress / settings.warmup)
         else:
             low, height = settings.end, _CURVES[settings.fall]((1 - progress) / (1 - settings.warmup))
-        [group], (outer, inner) = self.optimizer.param_groups, settings.beta1
-        group["betas"] = outer + (inner - outer) * height, settings.beta2
-        return [settings.lr * (low + (1 - low) * height)]
+        groups, (outer, inner) = self.optimizer.param_groups, settings.beta1
+        for group in groups:
+            group["betas"] = outer + (inner - outer) * height, settings.beta2
+        return [settings.lr * (low + (1 - low) * height) * group.get("factor", 1) for group in groups]
 
     def state_dict(self) -> dict[str, Any]:
         return {"last_epoch": self.last_epoch}
@@ -48,4 +67,5 @@ class _OneCycle(LRScheduler):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The optimizer's stored rate belongs to the old length: at a run's end it is 0."""
         self.last_epoch = state_dict["last_epoch"]
-        [self.optimizer.param_groups[0]["lr"]] = self.get_lr()
+        for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
+            group["lr"] = rate

@@ -21,7 +21,8 @@ class LogSample(Callback):
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, *_: Any
     ) -> None:
-        if batch_idx or not trainer.is_global_zero or not isinstance(trainer.logger, TensorBoardLogger):
+        boards = [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
+        if batch_idx or not trainer.is_global_zero or not boards:
             return
         model, dataset, sample = pl_module.model, pl_module.dataset, int(batch.samples[0])
         frame = map_tensors(lambda tensor: tensor[:1], batch.frame)
@@ -30,6 +31,7 @@ class LogSample(Callback):
         result = Result.of(prediction, dataset.split.classes, model.grid, dataset.ego_from_grid(sample))
         threshold = None if prediction.detections is None else _THRESHOLD
         picture = draw_scene(predicted_scene(dataset, sample, result, heat, threshold))
-        trainer.logger.experiment.add_image(
-            "val/sample", np.asarray(picture), trainer.global_step, dataformats="HWC"
-        )
+        for board in boards:
+            board.experiment.add_image(
+                "val/sample", np.asarray(picture), trainer.global_step, dataformats="HWC"
+            )

@@ -1,5 +1,6 @@
 """A run's checkpoints: the last, the best, and never another run's."""
 
+import logging
 import math
 import shlex
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from flashbev_det.errors import UserError, require
 from flashbev_det.locks import Held, locked
 from flashbev_det.metrics.report import headlines
 from flashbev_det.outputs import remove_if_empty, remove_partial_files, writing
+
+log = logging.getLogger(__name__)
 
 LAST, BEST = "last.ckpt", "best.ckpt"
 
@@ -51,23 +54,42 @@ def claim(folder: Path, resumed: Path | None) -> Iterator[None]:
 
 
 class KeepBest(Callback):
-    """Saves after each validation that beats the file's own: by NDS, or else by the first mask's IoU."""
+    """Saves after each validation that beats the file's own: by NDS, or else by the first mask's IoU.
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.score = path, -math.inf
+    With `patience`, it ends the run after so many validations in a row that do not.
+    """
+
+    def __init__(self, path: Path, patience: int | None = None) -> None:
+        self.path, self.patience, self.score, self.step = path, patience, -math.inf, -1
+        self.validated: set[int] = set()  # Steps, not a count, because a resumed run may repeat a validation.
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero and self.path.exists():
-            self.score = load_plain(self.path).get("best_score", -math.inf)
+            best = load_plain(self.path)
+            self.score, self.step = best.get("best_score", -math.inf), best["global_step"]
 
-    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.sanity_checking or trainer.fast_dev_run:
+            return
         keys = [key for key in headlines(pl_module.scores) if key != "mean_ap"]
         score = float(pl_module.scores[keys[0]]) if keys else math.nan
-        if trainer.strategy.broadcast(score > self.score) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            self.score = score
+        self.validated.add(trainer.global_step)
+        if trainer.strategy.broadcast(score > self.score):
+            self.score, self.step = score, trainer.global_step
             trainer.save_checkpoint(self.path)
+        if self.patience and trainer.state.fn == "fit":
+            require(keys, "early_stopping needs a validation split with labels, and NDS or an IoU to go by")
+            waited = sum(self.step < step <= trainer.global_step for step in self.validated)
+            if trainer.strategy.broadcast(waited >= self.patience):
+                trainer.should_stop = True
+                log.info("Stopping early: %d validations have not beaten step %d.", waited, self.step)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        checkpoint["best_score"] = self.score
+        checkpoint.update(best_score=self.score, validated_steps=sorted(self.validated))
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self.validated = set(checkpoint.get("validated_steps", []))

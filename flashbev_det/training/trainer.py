@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from pytorch_lightning import Callback, Trainer
-from pytorch_lightning.callbacks import TQDMProgressBar
+from pytorch_lightning.callbacks import LearningRateMonitor, ProgressBar, TQDMProgressBar
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
@@ -18,6 +18,7 @@ from flashbev_det.errors import UserError, require
 from flashbev_det.settings.schema import as_config
 from flashbev_det.settings.training import EvalTrainer
 from flashbev_det.training.cluster import check_own_start, find_launch, own_environment
+from flashbev_det.training.named import named_callbacks, named_loggers
 
 # The others would cast the weights, and with them the calibration, to another type.
 _PRECISIONS = ("32-true", "16-mixed", "bf16-mixed")
@@ -25,13 +26,19 @@ _PRECISIONS = ("32-true", "16-mixed", "bf16-mixed")
 
 def build_trainer(settings: EvalTrainer, *, tf32: bool, callbacks: list[Callback], **fixed: Any) -> Trainer:
     """`fixed` holds the arguments that a verb sets itself."""
+    folder = getattr(fixed.get("logger"), "save_dir", fixed.get("default_root_dir"))
     allow_tf32(tf32)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)  # Guesses about workers and intervals.
     warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's own use of torch.
     # `train` has its own rule for a folder with a checkpoint, and keeps no ranking of checkpoints.
     warnings.filterwarnings("ignore", "Checkpoint directory .* exists|The dirpath has changed")
     logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)  # Banners and advertisements.
-    arguments = {"enable_model_summary": False, **fixed, **as_config(settings)}
+    own = {name: value for name, value in as_config(settings).items() if name not in ("logger", "callbacks")}
+    arguments = {"enable_model_summary": False, **fixed, **own}
+    arguments["logger"] = named_loggers(settings.logger, folder, fixed.get("logger"))
+    callbacks = [*callbacks, *named_callbacks(settings.callbacks)]
+    if not arguments["logger"]:
+        callbacks = [each for each in callbacks if not isinstance(each, LearningRateMonitor)]
     arguments["accelerator"] = choose_accelerator(settings.accelerator, settings.strategy)
     arguments.pop("sync_batchnorm", None)  # Our module sees to that, because Lightning's way needs a GPU.
     if arguments.get("max_steps") is None:
@@ -42,7 +49,7 @@ def build_trainer(settings: EvalTrainer, *, tf32: bool, callbacks: list[Callback
         arguments |= launch.arguments(settings)
     environment = [launch.environment] if launch else own_environment()
     arguments["plugins"] = [*(arguments.get("plugins") or []), *environment]
-    if arguments["enable_progress_bar"]:
+    if arguments["enable_progress_bar"] and not any(isinstance(each, ProgressBar) for each in callbacks):
         # In a log file, every refresh is another line.
         callbacks = [*callbacks, TQDMProgressBar(refresh_rate=1 if sys.stdout.isatty() else 100)]
     try:
@@ -71,5 +78,9 @@ def trainer_errors() -> Iterator[None]:
         yield
     except MisconfigurationException as error:
         raise UserError(f"trainer: {error}") from error
+    except RuntimeError as error:  # Lightning has no type of its own for an EarlyStopping's wrong `monitor`.
+        if not str(error).startswith("Early stopping conditioned on metric"):
+            raise
+        raise UserError(f"trainer.callbacks: {error}") from error
     except SIGTERMException:
         raise UserError("stopped by SIGTERM") from None

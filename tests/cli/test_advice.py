@@ -43,6 +43,7 @@ PRINTED_BY = {
     "training/cluster": "train eval",
     "training/guards": "train",
     "training/saving": "train",
+    "training/starting": "train",
     "viz/picture": "predict show",
 }
 # Hydra's overrides, tables' labels, and descriptions. test_memory.py tries the advice of `memory`.

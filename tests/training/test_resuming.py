@@ -1,32 +1,14 @@
 """A run that is stopped and resumed ends bit for bit as one that was not."""
 
-import json
-
 import pytest
 import torch
 from helpers import TINY_VOXELNEXT, read_json
-from interruptions import TRUST, as_tasks, train, whole_and_stopped
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from interruptions import TRUST, as_tasks, assert_same_ends, logged, train, whole_and_stopped
 
 from flashbev_det.training.module import BEVModule
 
 NOISY = "+model.stages.noisy={_target_:interruptions.Noisy}"
 BRIEF = ["trainer.limit_val_batches=2", "trainer.log_every_n_steps=1", "trainer.enable_progress_bar=false"]
-
-
-def assert_same_ends(got, want):
-    for name in ("last", "best"):
-        ours, theirs = (
-            torch.load(run / f"checkpoints/{name}.ckpt", weights_only=True) for run in (got, want)
-        )
-        assert ours["global_step"] == theirs["global_step"]
-        torch.testing.assert_close(ours["state_dict"], theirs["state_dict"], rtol=0, atol=0)
-    ours, theirs = (json.dumps(read_json(run / "metrics.json") | {"eval_time": 0}) for run in (got, want))
-    assert ours == theirs
-
-
-def logged(run, tag):
-    return {event.step: event.value for event in EventAccumulator(f"{run}/tensorboard").Reload().Scalars(tag)}
 
 
 def samples_of(start):

@@ -1,0 +1,39 @@
+"""The model that a new run starts with."""
+
+import logging
+
+from flashbev_det.building import build_model
+from flashbev_det.checkpoints.files import read_checkpoint
+from flashbev_det.checkpoints.partial import load_what_fits
+from flashbev_det.classes import parse_classes
+from flashbev_det.parts import BEVModel
+from flashbev_det.settings.model import parts_of
+from flashbev_det.settings.schema import Config
+from flashbev_det.settings.verbs import Train
+
+log = logging.getLogger(__name__)
+
+
+def starting_model(settings: Train) -> tuple[BEVModel, list[str]]:
+    """The model, and the names of the tensors that `init_partial` found nothing for."""
+    config, classes = settings.model, settings.data.classes
+    if not settings.init_from:
+        return build_model(config, classes), []
+    start = read_checkpoint(settings.init_from)
+    if settings.init_partial:
+        # The download is spared where the checkpoint would replace it anyway.
+        is_new = not _backbones(config) <= _backbones(start.config["model"])
+        model = build_model(config, classes, pretrained=is_new)
+        return model, load_what_fits(start, model, parse_classes(classes))
+    model = build_model(config, classes, pretrained=False)
+    start.load_into(model, advice=". To load only what fits, add init_partial=true")
+    if model.box_head is not None and parse_classes(classes) != parse_classes(start.data.classes):
+        log.warning(
+            "%s has other classes, whose weights are taken by position; init_partial=true goes by name.",
+            start.path,
+        )
+    return model, []
+
+
+def _backbones(model: Config) -> set[str]:
+    return {str(node.get("backbone")) for _, node in parts_of(model) if "pretrained" in node}
