@@ -22,6 +22,7 @@ from flashbev_det.geometry.batch import Frame, map_tensors
 from flashbev_det.geometry.frames import CAMERA_FROM_GRID
 from flashbev_det.inference.camera import Camera, check_total
 from flashbev_det.inference.result import Result
+from flashbev_det.inference.stream import Stream
 from flashbev_det.settings.ops import TENSORIZED, Ops
 from flashbev_det.settings.schema import parse
 from flashbev_det.settings.verbs import Thresholds
@@ -71,6 +72,10 @@ class Predictor:
     def __call__(self, cameras: Sequence[Camera] | None = None, *, points: ArrayLike | None = None) -> Result:
         """`points` is (P, 5): x, y, z, intensity from 0 to 255, and seconds of age; or the first four."""
         return self.run(*self.prepare(cameras, points))
+
+    def stream(self) -> Stream:
+        """For successive frames, whose boxes then have identities. Streams share nothing but the model."""
+        return Stream(self)
 
     def prepare(self, cameras: Sequence[Camera] | None, points: ArrayLike | None) -> tuple[Frame, np.ndarray]:
         """Internal: the model's input without a batch axis, and `Result.ego_from_grid`."""

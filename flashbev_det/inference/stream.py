@@ -1,0 +1,121 @@
+"""A predictor over successive frames."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from flashbev_det.errors import require
+from flashbev_det.geometry.batch import Frame
+from flashbev_det.geometry.boxes import Cuboids
+from flashbev_det.inference.camera import Camera
+from flashbev_det.inference.result import Result
+from flashbev_det.tracking.tracker import Tracker
+
+if TYPE_CHECKING:
+    from flashbev_det.inference.predictor import Predictor
+
+log = logging.getLogger(__name__)
+
+_USUAL_INTERVAL = 0.5  # Seconds between nuScenes' keyframes.
+_MAX_SECONDS = 1e11  # Today's Unix time is under this in seconds, and over it in any smaller unit.
+
+
+class Stream:
+    """Call it like its `Predictor`, with one rig's frames in order. Each box then has a `track`.
+
+    It starts afresh after a gap in time, when time runs backwards, and when `pose` or `timestamp` comes or
+    goes. Even then it never reuses an identity.
+    """
+
+    def __init__(self, predictor: "Predictor") -> None:
+        self._predictor, self._tracker = predictor, Tracker()
+        self._timestamp: float | None = None
+        self._had_pose, self._restarts = False, 0
+
+    def __call__(
+        self,
+        cameras: Sequence[Camera] | None = None,
+        *,
+        points: ArrayLike | None = None,
+        pose: ArrayLike | None = None,
+        timestamp: float | None = None,
+    ) -> Result:
+        """The result is in this frame's ego frame. A call that is refused leaves the stream as it was.
+
+        Args:
+            pose: (4, 4) from the ego frame to any frame that is fixed to the ground and has z up, in metres.
+                Without it, the rig is taken to stand still.
+            timestamp: Seconds, on any clock. Without it, frames are taken to be half a second apart.
+        """
+        checked = None if pose is None else _pose(pose), None if timestamp is None else _seconds(timestamp)
+        return self.run(*self._predictor.prepare(cameras, points), *checked)
+
+    def run(
+        self, frame: Frame, ego_from_grid: np.ndarray, pose: np.ndarray | None, timestamp: float | None
+    ) -> Result:
+        """Internal: takes what `Predictor.prepare` gives, `global_from_ego`, and seconds."""
+        elapsed = self._elapsed(pose, timestamp)
+        result = self._predictor.run(frame, ego_from_grid)
+        self._timestamp, self._had_pose = timestamp, pose is not None
+        self._restarts = self._restarts + 1 if elapsed is None else 0
+        if self._restarts == 3:
+            log.warning(
+                "Three frames in a row have started afresh. Are the timestamps in seconds, and rising?"
+            )
+        if elapsed is None:
+            self._tracker.reset()
+
+        boxes, names = result.boxes, self._predictor.classes.names
+        flat = np.array([[*box.centre, *box.size, box.yaw, *box.velocity] for box in boxes]).reshape(-1, 9)
+        identities = self._tracker.update(
+            flat if pose is None else Cuboids.from_flat(flat).moved(pose).flat(),
+            np.array([names.index(box.name) for box in boxes], dtype=int),
+            np.array([box.score for box in boxes]),
+            elapsed or 0.0,
+        )
+        tracked = [replace(box, track=track) for box, track in zip(boxes, identities.tolist(), strict=True)]
+        return replace(result, boxes=tracked)
+
+    def _elapsed(self, pose: np.ndarray | None, timestamp: float | None) -> float | None:
+        """Seconds since the frame before, or None if this frame does not continue it."""
+        if (pose is not None) != self._had_pose or (timestamp is None) != (self._timestamp is None):
+            return None
+        if timestamp is None or self._timestamp is None:
+            return _USUAL_INTERVAL
+        elapsed = timestamp - self._timestamp
+        return elapsed if 0 <= elapsed <= self._tracker.max_gap else None
+
+
+def _pose(pose: ArrayLike) -> np.ndarray:
+    try:
+        matrix = np.array(pose, dtype=float)
+    except (TypeError, ValueError):
+        matrix = np.empty(0)
+    require(
+        matrix.shape == (4, 4) and np.isfinite(matrix).all(),
+        "pose must be 4 rows of 4 finite numbers: the matrix from the ego frame to the world",
+    )
+    require(
+        np.allclose(matrix[3], [0, 0, 0, 1]), "pose must have the last row [0, 0, 0, 1]. Is it transposed?"
+    )
+    rotation = matrix[:3, :3]
+    require(
+        np.allclose(rotation.T @ rotation, np.eye(3), atol=0.02) and np.linalg.det(rotation) > 0,
+        "pose must only turn and move, but its first three rows and columns are no rotation",
+    )
+    require(rotation[2, 2] > 0.5, "pose tips the rig over: the ego frame and the world must both have z up")
+    return matrix
+
+
+def _seconds(timestamp: object) -> float:
+    number = isinstance(timestamp, Real) and not isinstance(timestamp, bool)
+    require(
+        number and abs(timestamp) < _MAX_SECONDS,  # type: ignore[arg-type]
+        f"timestamp must be a number of seconds, not {timestamp!r}. Divide nuScenes' microseconds by 1e6",
+    )
+    return float(timestamp)  # type: ignore[arg-type]

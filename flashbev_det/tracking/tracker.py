@@ -1,0 +1,123 @@
+"""The tracker, which takes one frame at a time and never looks ahead."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
+
+from flashbev_det.geometry.boxes import Rows
+from flashbev_det.tracking.motion import Motion, log_density, position_noise
+
+MAX_GAP = 2.25  # Seconds that a track outlives its last box. At 2 Hz, that bridges three missed frames.
+
+_NEW_OBJECTS = 1e-4  # Per square metre. A box starts a track unless an old one makes it likelier than this.
+_VELOCITY_NOISE = 1.0  # m/s, of a detector's velocities.
+_WRONG_VELOCITIES = 0.1  # The share of a detector's velocities that are far off.
+_SIZE_NOISE = 0.25  # Of the logarithm of a side.
+_SCORE_WEIGHT = 4.0
+
+
+@dataclass(frozen=True)
+class _Tracks(Rows):
+    identity: np.ndarray  # (T,)
+    label: np.ndarray  # (T,)
+    box: np.ndarray  # (T, 9): the last one
+    score: np.ndarray  # (T,): that box's
+    unseen: np.ndarray  # (T,) seconds since that box
+    motion: Motion
+
+
+class Tracker:
+    """Gives each box the identity of the track of its class that explains it best, or a new one.
+
+    Identities count up from 1, and none is given to a second track.
+
+    Args:
+        max_gap: The most seconds between two successive boxes of a track.
+    """
+
+    def __init__(self, max_gap: float = MAX_GAP) -> None:
+        self.max_gap, self._issued = max_gap, 0
+        self.reset()
+
+    def reset(self) -> None:
+        """Ends every track."""
+        none, boxes = np.empty(0, dtype=int), np.empty((0, 9))
+        self._tracks = _Tracks(none, none, boxes, np.empty(0), np.empty(0), Motion.first_seen(boxes))
+
+    def update(self, boxes: np.ndarray, labels: np.ndarray, scores: np.ndarray, elapsed: float) -> np.ndarray:
+        """The identities (M,) of a frame's boxes.
+
+        Args:
+            boxes: (M, 9) flat, in a frame that is fixed to the ground. An unknown velocity is NaN.
+            labels: (M,) their classes, as integers.
+            scores: (M,) from 0 to 1.
+            elapsed: Seconds since the frame before; not negative.
+        """
+        old = self._tracks[self._tracks.unseen + elapsed <= self.max_gap]
+        old = replace(old, unseen=old.unseen + elapsed, motion=old.motion.after(elapsed))
+        track, found = _associate(old, boxes, labels, scores)
+        new = np.setdiff1d(np.arange(len(boxes)), found)
+
+        identity = np.empty(len(boxes), dtype=int)
+        identity[found], identity[new] = old.identity[track], self._issued + 1 + np.arange(len(new))
+        self._issued += len(new)
+        rows = np.concatenate([found, new])
+        motion = old.motion[track].corrected(boxes[found]) + Motion.first_seen(boxes[new])
+        seen = _Tracks(identity[rows], labels[rows], boxes[rows], scores[rows], np.zeros(len(rows)), motion)
+        self._tracks = seen + old[np.setdiff1d(np.arange(len(old)), track)]
+        return identity
+
+
+def _associate(
+    tracks: _Tracks, boxes: np.ndarray, labels: np.ndarray, scores: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of tracks and of boxes that belong together: the pairs with the most evidence in all."""
+    track, found = _candidates(tracks, boxes, labels)
+    evidence = _evidence(tracks[track], boxes[found])
+    track, found, evidence = track[evidence > 0], found[evidence > 0], evidence[evidence > 0]
+    # Detectors surround an object with weak boxes, which must not take its track from the strong one.
+    evidence += _SCORE_WEIGHT * np.clip(np.minimum(tracks.score[track], scores[found]), 0, 1)
+
+    (track, row), (found, column) = (np.unique(each, return_inverse=True) for each in (track, found))
+    table = np.zeros((len(track), len(found)))
+    table[row, column] = evidence
+    row, column = linear_sum_assignment(table, maximize=True)
+    paired = table[row, column] > 0
+    return track[row[paired]], found[column[paired]]
+
+
+def _candidates(tracks: _Tracks, boxes: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs of one class within four deviations of the filter's guess, or of the velocity's."""
+    spread = tracks.motion.covariance[:, :2, :2] + position_noise(tracks.box)
+    reach = 4 * np.sqrt(spread[:, 0, 0] + spread[:, 1, 1])
+    carried = tracks.box[:, :2] + tracks.box[:, 7:] * tracks.unseen[:, None]
+    reach = np.fmax(reach, np.linalg.norm(carried - tracks.motion.mean[:, :2], axis=1) + 4)
+    near = cdist(tracks.motion.mean[:, :2], boxes[:, :2], "sqeuclidean") < reach[:, None] ** 2
+    track, found = np.nonzero(near & (tracks.label[:, None] == labels))
+    return track, found
+
+
+def _evidence(tracks: _Tracks, boxes: np.ndarray) -> np.ndarray:
+    """For each pair, the log of how much likelier the box is the track's than a new object's.
+
+    Either the two boxes' velocities or the track's own past may explain where the box is. So velocities help
+    where they are right, and do little harm where they are not, as with a camera model that sees one frame.
+    """
+    noise, seconds = position_noise(boxes), tracks.unseen[:, None]
+    by_past = log_density(
+        boxes[:, :2] - tracks.motion.mean[:, :2], tracks.motion.covariance[:, :2, :2] + noise
+    )
+    before, now = tracks.box[:, 7:], boxes[:, 7:]
+    velocity = (np.where(np.isnan(before), now, before) + np.where(np.isnan(now), before, now)) / 2
+    by_velocity = log_density(
+        boxes[:, :2] - tracks.box[:, :2] - velocity * seconds,
+        2 * noise + (_VELOCITY_NOISE * seconds[:, :, None]) ** 2 * np.eye(2),
+    )
+    place = np.where(
+        np.isnan(by_velocity), by_past, np.maximum(by_velocity, by_past + np.log(_WRONG_VELOCITIES))
+    )
+    sides = [np.log(np.maximum(each[:, 3:6], 0.01)) for each in (tracks.box, boxes)]
+    size = -np.log1p(np.square((sides[0] - sides[1]) / _SIZE_NOISE).sum(1))
+    return place + size - np.log(_NEW_OBJECTS)
