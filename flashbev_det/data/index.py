@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+import msgspec
 import numpy as np
 
 from flashbev_det.geometry.boxes import Rows, WorldBoxes
+from flashbev_det.geometry.lens import Lens
 
 CAMERAS = ("CAM_FRONT", "CAM_FRONT_LEFT", "CAM_FRONT_RIGHT", "CAM_BACK_LEFT", "CAM_BACK", "CAM_BACK_RIGHT")
 LIDAR = "LIDAR_TOP"
@@ -25,12 +27,22 @@ class Keyframes(Rows):
     intrinsics: np.ndarray  # (S, N, 3, 3)
     global_from_camera: np.ndarray  # (S, N, 4, 4), each at its camera's own time
     ego_from_camera: np.ndarray  # (S, N, 4, 4)
+    lens: np.ndarray  # (S, N): what `lens_text` gives
     lens_fault: np.ndarray  # (S, N) UTF-8: why the image cannot be used with its calibration, or empty
     scan: np.ndarray  # (S,): the row of its scan, if the dataset has any
 
     def with_cameras(self, chosen: list[int]) -> "Keyframes":
-        fields = ("image_file", "image_size", "intrinsics", "global_from_camera", "ego_from_camera")
-        return replace(self, **{name: getattr(self, name)[:, chosen] for name in (*fields, "lens_fault")})
+        images = ("image_file", "image_size", "intrinsics", "lens", "lens_fault")
+        fields = (*images, "global_from_camera", "ego_from_camera")
+        return replace(self, **{name: getattr(self, name)[:, chosen] for name in fields})
+
+    def lenses(self, sample: int) -> list[Lens | None]:
+        return [msgspec.json.decode(text, type=Lens) if text else None for text in self.lens[sample].tolist()]
+
+
+def lens_text(lens: Lens | None) -> bytes:
+    """JSON, or nothing for an ideal camera, so that a dataset without lenses pays one byte for an image."""
+    return msgspec.json.encode(lens) if lens else b""
 
 
 @dataclass(frozen=True)

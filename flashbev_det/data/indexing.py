@@ -1,17 +1,16 @@
 """From the tables to arrays: the samples, and what their sensors recorded."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from flashbev_det.data import plausible, tables
 from flashbev_det.data.annotations import read_annotations
+from flashbev_det.data.camera_records import read_lenses
 from flashbev_det.data.index import CAMERAS, LIDAR, SYNTHETIC_VEHICLE, Contents, Keyframes, Scans
 from flashbev_det.data.plausible import require_all
 from flashbev_det.data.tables import Table, read_table
-from flashbev_det.errors import UserError, require
-from flashbev_det.jsonfile import read_json
+from flashbev_det.errors import require
 
 _MAX_TILT = 60  # Degrees between the vehicle's z and the map's.
 _MAX_DRIVE = 100  # Metres between the ego poses of one sample's sensors.
@@ -109,9 +108,9 @@ class _Records:
         files = np.array([_file(capture) for capture in self.captures], dtype=bytes)
         slot_files, shape = np.where(present, files[rows], b""), (len(slots), count)
         pictured = rows[:, :count].ravel()
-        shots, lenses = self.captures.take(pictured), self.rigs.take(pictured)
+        shots, rigs = self.captures.take(pictured), self.rigs.take(pictured)
         sizes = np.column_stack([shots.numbers("width"), shots.numbers("height")]).astype(int)
-        faults = self._lens_faults(lenses, sizes, ego_from_sensor[pictured])
+        lenses, faults = read_lenses(rigs, sizes, ego_from_sensor[pictured], self.cameras, self.notes)
 
         swept = np.flatnonzero(self.column == count)
         scans = self._scans(swept, files[swept], global_from_ego[swept] @ ego_from_sensor[swept])
@@ -128,9 +127,10 @@ class _Records:
             global_from_ego=global_from_ego[anchors],
             image_file=slot_files[:, :count],
             image_size=sizes.reshape(*shape, 2),
-            intrinsics=lenses.numbers("camera_intrinsic", 3, 3).reshape(*shape, 3, 3),
+            intrinsics=rigs.numbers("camera_intrinsic", 3, 3).reshape(*shape, 3, 3),
             global_from_camera=global_from_sensor[:, :count],
             ego_from_camera=ego_from_sensor[rows[:, :count]],
+            lens=lenses.reshape(shape),
             lens_fault=np.where(slot_files[:, :count] == b"", b"", faults.reshape(shape)),
             scan=scan,
         )
@@ -165,30 +165,6 @@ class _Records:
         continues = (previous >= 0) & (files != b"") & (files[previous] != b"")
         previous = np.where(continues, previous, np.arange(len(rows)))
         return Scans(files, previous, sweeps.numbers("timestamp"), global_from_lidar)
-
-    def _lens_faults(
-        self, lenses: Table[tables.Calibration], sizes: np.ndarray, mounts: np.ndarray
-    ) -> np.ndarray:
-        """Takes one row for each sample and camera. A scene's images share a calibration, so few are new."""
-        entries = {entry["token"]: entry for entry in read_json(lenses.path, list[dict[str, Any]])}
-        keys = list(zip(lenses.values("token"), *sizes.T.tolist(), strict=True))
-        faults, doubts = {}, {}
-        for (token, width, height), row in {key: row for row, key in enumerate(keys)}.items():
-            intrinsic, size = (
-                lenses.take(np.array([row])).numbers("camera_intrinsic", 3, 3)[0],
-                (width, height),
-            )
-            try:
-                require(width and height, "its images have no width or height in sample_data.json")
-                plausible.check_size(size)
-                plausible.check_intrinsic(intrinsic, size)
-                plausible.check_undistorted(entries[token])
-                if doubt := plausible.camera_doubt(intrinsic, size, mounts[row]):
-                    doubts[self.cameras[row % len(self.cameras)]] = doubt
-            except UserError as error:
-                faults[token, width, height] = f"{error} (record {token} of {lenses.path.name})".encode()
-        self.notes += [f"Camera {name}: {doubt}" for name, doubt in doubts.items()]
-        return np.array([faults.get(key, b"") for key in keys], dtype=bytes)
 
 
 def _choose_channels(sensors: Table[tables.Sensor]) -> tuple[list[str], str | None]:

@@ -1,19 +1,16 @@
 """Values that cannot be right. A dataset, a frame file and a Python caller all meet these same rules."""
 
-import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from flashbev_det.errors import UserError, require
-from flashbev_ops.view import MAX_CAMERAS
+from flashbev_det.geometry.lens import Lens
 
 _SIDES, _MAX_ASPECT = (16, 8192), 10
-_MAX_FIELD = 170  # Degrees.
+MAX_FIELD = 170  # Degrees.
 _MAX_MOUNT = 100  # Metres from the ego frame's origin.
 _USUAL_RANGE, _MAX_RANGE = (0.001, 200), 2000  # Metres, of most of a scan's points and of nearly all.
-_DISTORTION_KEY = re.compile(r"(?i:distortion|dist_?coef)|^(D|k1)$")
 
 
 class Implausible(UserError):
@@ -28,6 +25,25 @@ def require_all(holds: np.ndarray, reason: Callable[[int], str]) -> None:
     if not holds.all():
         row = int(holds.argmin())
         raise Implausible(reason(row), row)
+
+
+def numbers(key: str, values: object, *shape: int) -> np.ndarray:
+    """Text counts, since YAML takes 1e3 for text."""
+
+    def parse(value: object, shape: Sequence[int]) -> object:
+        if not shape and not isinstance(value, bool):
+            return float(value)  # type: ignore[arg-type]
+        if not shape or isinstance(value, str | dict) or len(value) != shape[0]:  # type: ignore[arg-type]
+            raise ValueError
+        return [parse(each, shape[1:]) for each in value]  # type: ignore[attr-defined]
+
+    try:
+        parsed = np.array(parse(values, shape))
+    except (TypeError, ValueError, OverflowError):
+        parsed = np.array(np.nan)
+    wanted = f"{' rows of '.join(map(str, shape))} finite numbers" if shape else "a finite number"
+    require(np.isfinite(parsed).all(), f"{key} must be {wanted}")
+    return parsed
 
 
 def check_rotations(quaternions: np.ndarray) -> None:
@@ -52,6 +68,8 @@ def check_mounts(translations: np.ndarray) -> None:
 
 
 def check_count(cameras: int) -> None:
+    from flashbev_ops.view import MAX_CAMERAS  # This loads torch, which the other rules do without.
+
     require(1 <= cameras <= MAX_CAMERAS, f"there must be 1 to {MAX_CAMERAS} cameras, not {cameras}")
 
 
@@ -63,7 +81,18 @@ def check_size(size: tuple[int, int]) -> None:
     )
 
 
-def check_intrinsic(intrinsic: np.ndarray, size: tuple[int, int]) -> None:
+def check_camera(
+    intrinsic: np.ndarray, lens: Lens | None, ego_from_camera: np.ndarray, size: tuple[int, int]
+) -> str | None:
+    """Refuses a calibration that cannot belong to images of `size`, and returns any lesser doubt."""
+    check_size(size)
+    _check_intrinsic(intrinsic, size)
+    if lens:
+        _check_lens(lens, intrinsic, size)
+    return _camera_doubt(intrinsic, size, ego_from_camera)
+
+
+def _check_intrinsic(intrinsic: np.ndarray, size: tuple[int, int]) -> None:
     (fx, _, cx), (below, fy, cy), last = intrinsic
     require(
         fx > 0 and fy > 0 and np.abs(np.subtract([below, *last], [0, 0, 0, 1])).max() <= 1e-5,
@@ -74,7 +103,7 @@ def check_intrinsic(intrinsic: np.ndarray, size: tuple[int, int]) -> None:
     other = f"suits one of about {2 * cx:.0f} x {2 * cy:.0f}"
     require(0 < across < 1 and 0 < down < 1, f"{cannot}: {point} is outside, and {other}")
     field = 2 * np.degrees(np.arctan(max(size[0] / fx, size[1] / fy) / 2))
-    require(field < _MAX_FIELD, f"{cannot}: it would see {field:.0f} degrees. It must be in pixels")
+    require(field < MAX_FIELD, f"{cannot}: it would see {field:.0f} degrees. It must be in pixels")
 
     # A crop may put the principal point anywhere. Resizing moves it along the diagonal, and turning swaps it.
     resized = min(abs(across - 0.5), abs(down - 0.5)) > 0.2 and 0.85 < across / down < 1 / 0.85
@@ -82,7 +111,7 @@ def check_intrinsic(intrinsic: np.ndarray, size: tuple[int, int]) -> None:
     require(not resized and not turned, f"{cannot}: {point} {other}")
 
 
-def camera_doubt(intrinsic: np.ndarray, size: tuple[int, int], ego_from_camera: np.ndarray) -> str | None:
+def _camera_doubt(intrinsic: np.ndarray, size: tuple[int, int], ego_from_camera: np.ndarray) -> str | None:
     """What is possible of a camera, but is far more often a mistake."""
     if ego_from_camera[2, 2] > 0.9:
         return "it looks straight up. Is its rotation from a frame with x right, y down and z forward?"
@@ -91,14 +120,19 @@ def camera_doubt(intrinsic: np.ndarray, size: tuple[int, int], ego_from_camera: 
     return None
 
 
-def check_undistorted(calibration: Mapping[Any, Any]) -> None:
-    """Takes all keys of a camera's entry, since each tool has its own name for the coefficients."""
-    for key, value in calibration.items():
-        require(
-            not (_DISTORTION_KEY.search(str(key)) and _distorts(value)),
-            f"it has lens distortion ({key}), which is not supported: undistort the images, "
-            f"give their new intrinsic, and remove {key}",
-        )
+def _check_lens(lens: Lens, intrinsic: np.ndarray, size: tuple[int, int]) -> None:
+    """A good fit may turn back in the image's corners, but not near its middle."""
+    needed = np.arctan(min(size[0] / intrinsic[0, 0], size[1] / intrinsic[1, 1]) / 4)
+    require(
+        lens.reach >= needed,
+        f"its lens distortion turns back {np.degrees(lens.reach):.0f} degrees from the axis, well within the "
+        "image; the coefficients must be in OpenCV's order, and of the right distortion_model",
+    )
+    for number, (pinhole, camera_from_view) in enumerate(lens.pinholes(intrinsic, size), 1):
+        spots = np.linspace(0, 1, 9)
+        pixels = np.dstack([*np.meshgrid(spots * size[0], spots * size[1]), np.ones((9, 9))])
+        seen = lens.project(pixels @ (camera_from_view @ np.linalg.inv(pinhole)).T, intrinsic)
+        require(((seen >= 0) & (seen <= size)).all(-1).any(), f"its pinhole view {number} misses the image")
 
 
 def check_ranges(points: np.ndarray) -> None:
@@ -127,12 +161,3 @@ def check_intervals(microseconds: np.ndarray, between: str) -> None:
 
 def _is_central(share: float) -> bool:
     return 0.4 < share < 0.6
-
-
-def _distorts(value: Any) -> bool:
-    if isinstance(value, dict):  # ROS and OpenCV write a matrix as its `rows`, `cols` and `data`.
-        value = value.get("data", list(value.values()))
-    if isinstance(value, list):
-        return any(map(_distorts, value))
-    # A fisheye is no pinhole even if all its coefficients are zero.
-    return bool(re.search(r"fisheye|equidistant|(?<![\w+-])[+-]?[0.]*[1-9]", str(value).lower()))

@@ -21,7 +21,7 @@ from flashbev_det.settings.data import LabelSource, Source
 
 log = logging.getLogger(__name__)
 
-_INDEX_VERSION = 4  # Raise it with any change to `Contents`, or to how the tables are read.
+_INDEX_VERSION = 6  # Raise it with any change to `Contents`, or to how the tables are read.
 
 # Each official version's training and validation split, in the order that they are looked for.
 VERSIONS = {

@@ -1,21 +1,15 @@
 """One camera's image and calibration, checked."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from flashbev_det.data.plausible import (
-    camera_doubt,
-    check_intrinsic,
-    check_mounts,
-    check_rotations,
-    check_size,
-)
+from flashbev_det.data.calibration import read_calibration
+from flashbev_det.data.plausible import check_size
 from flashbev_det.errors import UserError, require
-from flashbev_det.geometry.frames import affine, rotation_matrices
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +17,7 @@ _MAX_PIXELS = 2**28  # Of all cameras together.
 
 
 class Camera:
-    """A pinhole camera without distortion. Its frame has x right, y down and z forward.
+    """An image as it was recorded, and its calibration. The camera's frame has x right, y down and z forward.
 
     Args:
         name: For messages and pictures.
@@ -31,6 +25,10 @@ class Camera:
         intrinsic: 3 x 3 rows, in pixels of this very image.
         translation: The camera's position in the ego frame (x forward, y left, z up), in metres.
         rotation: From the camera's frame to the ego frame, as a unit quaternion (w, x, y, z).
+        distortion: OpenCV's coefficients: 4, 5, 8, 12 or 14 of its pinhole model, or 4 of a fisheye.
+        distortion_model: "pinhole", which is the default, or "fisheye".
+        pinhole_views: The ideal cameras that a model gets in place of this one, each with any of `yaw`,
+            `pitch` and `field` in degrees. By default there is one, with this camera's axis and intrinsic.
     """
 
     def __init__(
@@ -40,17 +38,27 @@ class Camera:
         intrinsic: ArrayLike,
         translation: ArrayLike,
         rotation: ArrayLike,
+        *,
+        distortion: ArrayLike | None = None,
+        distortion_model: str | None = None,
+        pinhole_views: Sequence[Mapping[str, float]] | None = None,
     ) -> None:
+        lens = {
+            "distortion": distortion,
+            "distortion_model": distortion_model,
+            "pinhole_views": pinhole_views,
+        }
         try:
             self.name, self.image = name, _as_rgb(image)
-            self.intrinsic = _numbers("intrinsic", intrinsic, 3, 3)
-            check_intrinsic(self.intrinsic, self.image.size)
-            self.ego_from_camera = _pose(
-                _numbers("translation", translation, 3), _numbers("rotation", rotation, 4)
+            calibration = read_calibration(
+                {"intrinsic": intrinsic, "translation": translation, "rotation": rotation, **lens}
             )
+            doubt = calibration.check_for(self.image.size)
         except (UserError, OSError) as error:  # Pillow decodes a file only now.
             raise UserError(f"camera {name}: {error}") from None
-        if doubt := camera_doubt(self.intrinsic, self.image.size, self.ego_from_camera):
+        self.intrinsic, self.lens = calibration.intrinsic, calibration.lens
+        self.ego_from_camera = calibration.mount.ego_from_sensor
+        if doubt:
             log.warning("Camera %s: %s", name, doubt)
 
 
@@ -73,27 +81,3 @@ def _as_rgb(image: Image.Image | ArrayLike) -> Image.Image:
     if image.mode.startswith("I;16"):  # Pillow would clip 16 bits at 255.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return image.convert("RGBA").convert("RGB") if image.mode == "P" else image.convert("RGB")
-
-
-def _numbers(key: str, values: object, *shape: int) -> np.ndarray:
-    """Text counts, since YAML takes 1e3 for text."""
-
-    def parse(value: object, shape: Sequence[int]) -> object:
-        if not shape and not isinstance(value, bool):
-            return float(value)  # type: ignore[arg-type]
-        if not shape or isinstance(value, str | dict) or len(value) != shape[0]:  # type: ignore[arg-type]
-            raise ValueError
-        return [parse(each, shape[1:]) for each in value]  # type: ignore[attr-defined]
-
-    try:
-        numbers = np.array(parse(values, shape))
-    except (TypeError, ValueError, OverflowError):
-        numbers = np.array(np.nan)
-    require(np.isfinite(numbers).all(), f"{key} must be {' rows of '.join(map(str, shape))} finite numbers")
-    return numbers
-
-
-def _pose(translation: np.ndarray, rotation: np.ndarray) -> np.ndarray:
-    check_rotations(rotation[None])
-    check_mounts(translation[None])
-    return affine(rotation_matrices(rotation), translation)

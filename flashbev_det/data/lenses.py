@@ -1,0 +1,148 @@
+"""A lens from the keys of a camera's entry, where each tool has its own names, and back into such keys."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, fields
+from typing import Any
+
+from flashbev_det.data.plausible import MAX_FIELD, numbers
+from flashbev_det.errors import require
+from flashbev_det.geometry.lens import FISHEYE_TERMS, PINHOLE_TERMS, Lens, PinholeView
+
+VIEWS, _MAX_VIEWS = "pinhole_views", 8
+_COUNTS = (4, 5, 8, 12, 14)
+_DISTORTION_KEY = re.compile(r"(?i:distortion|dist_?coef)|^D$")
+_MODEL_KEY = re.compile(r"(?i)(model|type|name)$")
+_NUMBER = re.compile(r"(?<![\w.])[+-]?(\d|\.\d|\.?nan\b|\.?inf\b)", re.IGNORECASE)
+
+# Model names in lower case and without separators, as OpenCV, ROS, Kalibr and COLMAP have them.
+_PINHOLE = re.compile(
+    r"|none|pinhole|(full)?opencv(pinhole)?|plumbbob|rational(polynomial)?|rad(ial)?tan(gential)?|brown(conrady)?"
+)
+_FISHEYE = re.compile(r"(opencv)?fisheye|equi(distant)?|kannalabrandt4?|kb4")
+_OTHER_PROJECTION = re.compile(r".*(fisheye|equidistant).*|omni(dir)?|mei|ds|doublesphere|e?ucm")
+
+# MATLAB keeps the coefficients in two lists.
+_PARTS = {"radial": ("k1", "k2", "k3"), "tangential": ("p1", "p2")}
+
+
+def is_lens_key(key: object, value: object) -> bool:
+    name = str(key)
+    return (
+        bool(_DISTORTION_KEY.search(name))
+        or name in (VIEWS, "camera_model", *PINHOLE_TERMS)
+        or (name in ("d", "dist") and isinstance(value, list | dict))
+    )
+
+
+def read_lens(entry: Mapping[Any, Any]) -> Lens | None:
+    """Takes all keys of a camera's entry or record. None is an ideal pinhole camera."""
+    own = {str(key): value for key, value in entry.items() if is_lens_key(key, value)}
+    views = _views(own.pop(VIEWS, None))
+    models, lists, named = {}, {}, {}
+    for key, value in _leaves(own):
+        term = _plain(key.rpartition(".")[2])
+        if _MODEL_KEY.search(key) or (isinstance(value, str) and _FISHEYE.search(_plain(value))):
+            models[key] = str(value or "")
+        elif not any(values := _coefficients(key, value)):
+            continue
+        elif terms := (term,) if term in PINHOLE_TERMS else _PARTS.get(term.removesuffix("distortion")):
+            require(len(values) <= len(terms), f"{key} must hold only {', '.join(terms)}")
+            named |= dict(zip(terms, values, strict=False))
+        else:
+            lists[key] = values
+
+    fisheye = _is_fisheye(models, distorts=bool(lists or named))
+    if named:
+        lists[", ".join(named)] = _in_order(named, fisheye, has_model=any(models.values()))
+    require(len(set(lists.values())) <= 1, f"{' and '.join(lists)} give different lens distortions; keep one")
+    if not (lists or fisheye or views):  # A fisheye is no pinhole even if all its coefficients are zero.
+        return None
+    key, values = next(iter(lists.items()), ("", (0.0,) * 4))
+    require(not re.search("(?i)inverse|undistort", key), f"{key} is not OpenCV's lens distortion; give that")
+    if fisheye:  # Some formats have room for five coefficients, whatever the model.
+        fits, wanted = len(values) >= 4 and not any(values[4:]), "a fisheye's 4 coefficients, k1 to k4"
+    else:
+        fits, wanted = len(values) in _COUNTS, "4, 5, 8, 12 or 14 coefficients (k1, k2, p1, p2, k3, ...)"
+    require(fits, f"the lens distortion ({key}) must have {wanted}, not {len(values)}")
+    return Lens(values[:4] if fisheye else values, fisheye, views)
+
+
+def lens_fields(lens: Lens | None) -> dict[str, Any]:
+    """The keys that put `lens` into a record of `calibrated_sensor.json`. `read_lens` gives it back."""
+    if lens is None:
+        return {}
+    record: dict[str, Any] = {
+        "camera_distortion": list(lens.coefficients),
+        "distortion_model": "fisheye" if lens.fisheye else "pinhole",
+    }
+    return record | ({VIEWS: list(map(asdict, lens.views))} if lens.views else {})
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def _leaves(entry: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """With the keys of a mapping such as `distortion: {model: fisheye, k1: 0.1}` as `distortion.k1`."""
+    for key, value in entry.items():
+        if isinstance(value, dict):
+            shape = ("rows", "cols", "dt", "type_id")  # ROS and OpenCV write these beside a matrix's `data`.
+            yield from ((f"{key}.{inner}", each) for inner, each in value.items() if inner not in shape)
+        else:
+            yield key, value
+
+
+def _coefficients(key: str, value: Any) -> tuple[float, ...]:
+    """Of a list, a row, a column or a line of text. A flag, or a text without any number, has none."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if not isinstance(value, list | tuple | dict):
+        value = re.findall(r"[^\s,;\[\]()]+", str(value)) if _NUMBER.search(str(value)) else []
+    flat = [each for row in value for each in (row if isinstance(row, list | tuple) else [row])]
+    return tuple(numbers(key, flat if not isinstance(value, dict) else value, len(flat)).tolist())
+
+
+def _is_fisheye(models: dict[str, str], *, distorts: bool) -> bool:
+    for key, model in models.items():
+        known = _FISHEYE.fullmatch(_plain(model)) or _PINHOLE.fullmatch(_plain(model))
+        harmless = not distorts or key == "camera_model"  # That key may also name the product.
+        require(
+            known or (harmless and not _OTHER_PROJECTION.fullmatch(_plain(model))),
+            f"{key} must be pinhole or fisheye, as in OpenCV, not {model}",
+        )
+    return any(_FISHEYE.fullmatch(_plain(model)) for model in models.values())
+
+
+def _in_order(named: dict[str, float], fisheye: bool, *, has_model: bool) -> tuple[float, ...]:
+    """Takes coefficients by name, of which those that are zero may be left out."""
+    only_radial = set(named) <= set(FISHEYE_TERMS)
+    require(only_radial or not fisheye, f"a fisheye has only k1 to k4, not {', '.join(named)}")
+    require(
+        has_model or not (only_radial and "k4" in named),
+        "k1 to k4 may be of either lens model; add distortion_model, as pinhole or fisheye",
+    )
+    terms = FISHEYE_TERMS if fisheye else PINHOLE_TERMS
+    count = next(count for count in _COUNTS if set(named) <= set(terms[:count]))
+    return tuple(named.get(term, 0.0) for term in terms[:count])
+
+
+def _views(entries: Any) -> tuple[PinholeView, ...]:
+    if entries is None:
+        return ()
+    keys = {field.name for field in fields(PinholeView)}
+    require(
+        isinstance(entries, list | tuple)
+        and len(entries) <= _MAX_VIEWS
+        and all(isinstance(entry, Mapping) and set(entry) <= keys for entry in entries),
+        f"{VIEWS} must list up to {_MAX_VIEWS} views, each with any of yaw, pitch and field in degrees",
+    )
+    views = tuple(
+        PinholeView(**{key: float(numbers(f"{key} in {VIEWS}", value)) for key, value in entry.items()})
+        for entry in entries
+    )
+    require(
+        all(10 <= view.field < MAX_FIELD for view in views),
+        f"field in {VIEWS} must be from 10 to under {MAX_FIELD} degrees; a wider lens needs several views",
+    )
+    return views
