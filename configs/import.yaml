@@ -1,0 +1,29 @@
+defaults:
+  - program
+  - _self_
+
+source: ???
+format: folder
+val_share: null
+lidar_height: null
+
+data:
+  scan_columns: null
+  scan_dtype: null
+
+hydra:
+  help:
+    header: |
+      Write your own recordings as a dataset in nuScenes' format into output_dir. Files are linked, not copied.
+
+        flashbev import source=recordings output_dir=yard
+        flashbev import source=/data/kitti format=kitti output_dir=kitti
+
+      format=folder needs only the boxes and one sensor:
+
+        rig.yaml              cameras as in a frame file, without image; lidar: {name, translation, rotation}
+        <sensor>/<frame>.jpg  or .png; scans as .pcd, .ply, .npy or .bin
+        boxes.csv             frame, class, x, y, z, length, width, height, yaw [, vx, vy, track]
+        frames.csv            frame [, scene, split, timestamp, x, y, z, qw, qx, qy, qz]
+
+      Boxes are in the ego frame (x forward, y left, z up), in metres and radians, with z at their centre.

@@ -1,0 +1,53 @@
+"""`flashbev import`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from flashbev_det.data.root import Index
+from flashbev_det.data.scans import ScanLayout
+from flashbev_det.data.splits import select_split
+from flashbev_det.data.staging import new_dataset
+from flashbev_det.importing import kitti, summary
+from flashbev_det.importing.dataset import FOLDERS, write_dataset
+from flashbev_det.importing.folder import read_folder
+from flashbev_det.importing.splitting import split_scenes
+from flashbev_det.inference.scenes import sample_scene
+from flashbev_det.outputs import replacing
+from flashbev_det.settings.importing import Import
+from flashbev_det.viz.picture import draw_scene
+
+
+def main(settings: Import, output_dir: Path) -> None:
+    source, scans, picture = (
+        Path(settings.source).expanduser(),
+        settings.data.source(),
+        output_dir / "import.png",
+    )
+    if settings.format == "kitti":
+        recordings = kitti.read_kitti(source, settings.lidar_height)
+        scans.scan_columns = scans.scan_columns or kitti.SCAN_COLUMNS
+    else:
+        recordings = read_folder(source)
+    splits = split_scenes(recordings.frames, settings.val_share)
+
+    with new_dataset(output_dir, FOLDERS) as root:
+        index = write_dataset(root, recordings, splits, ScanLayout.of(scans))
+        drawn = _draw_fullest_frame(index)
+        with replacing(picture) as file:
+            drawn.save(file)
+    print(summary.describe(index, splits), "", *summary.remarks(recordings, index), sep="\n")
+    print(f"Dataset: {output_dir}\nSee that the boxes fit the sensors in {picture}. Then:")
+    print(f"  {summary.next_command(output_dir, index, splits)}")
+
+
+def _draw_fullest_frame(index: Index) -> Image.Image:
+    frames, boxes = index.keyframes, index.annotations.boxes
+    fullest = np.bincount(boxes.sample).argmax()
+    split = select_split(index, [str(frames.scene[fullest])])
+    scene = sample_scene(split, int((split.keyframes.token == frames.token[fullest]).argmax()))
+    # A yard needs a closer view from above than a road does.
+    offsets = boxes.cuboids.centre[boxes.sample == fullest, :2] - frames.global_from_ego[fullest, :2, 3]
+    return draw_scene(replace(scene, reach=10 * np.ceil(np.linalg.norm(offsets, axis=1).max() / 10 + 0.2)))

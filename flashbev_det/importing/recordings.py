@@ -1,0 +1,54 @@
+"""What every layout is read into, before it is written as tables."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from flashbev_det.data.calibration import CameraCalibration, Mount
+from flashbev_det.geometry.boxes import Cuboids, Rows
+
+
+@dataclass(frozen=True)
+class Capture:
+    """One sensor's file of one frame."""
+
+    path: Path
+    calibration: CameraCalibration | Mount  # The latter is a LiDAR's.
+    size: tuple[int, int] = (0, 0)  # An image's width and height.
+
+
+@dataclass
+class RecordedFrame:
+    name: str  # It becomes the sample's token.
+    origin: str  # The file and line that describe it, for messages.
+    captures: dict[str, Capture]  # By sensor. One that dropped this frame is absent.
+    scene: str
+    split: str = ""
+    microseconds: int | None = None  # All frames have a time, or none has. So it is with the pose.
+    global_from_ego: np.ndarray | None = None
+
+    @property
+    def scan(self) -> Capture | None:
+        return next((each for each in self.captures.values() if isinstance(each.calibration, Mount)), None)
+
+
+@dataclass(frozen=True)
+class LabelledBoxes(Rows):
+    frame: np.ndarray  # (M,) str: the name of its frame
+    origin: np.ndarray  # (M,) str objects: its file and line, for messages
+    category: np.ndarray  # (M,) str
+    cuboids: Cuboids  # In the ego frame of its frame. A velocity that is not given is NaN.
+    track: np.ndarray  # (M,) str: shared by one object's boxes within a scene and a category, or empty
+    visibility: np.ndarray  # (M,) str: nuScenes' token from "1" to "4", or empty
+
+    @staticmethod
+    def none() -> "LabelledBoxes":
+        text = np.empty(0, str)
+        return LabelledBoxes(text, text, text, Cuboids.from_flat(np.empty((0, 9))), text, text)
+
+
+@dataclass(frozen=True)
+class Recordings:
+    frames: list[RecordedFrame]  # By scene, and within a scene in the order of time.
+    boxes: LabelledBoxes = field(default_factory=LabelledBoxes.none)

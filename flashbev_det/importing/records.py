@@ -1,0 +1,155 @@
+"""Recordings as the records of nuScenes' tables."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import groupby, pairwise
+from pathlib import Path
+
+import numpy as np
+
+from flashbev_det.data.calibration import Mount
+from flashbev_det.errors import require
+from flashbev_det.geometry.frames import quaternions
+from flashbev_det.importing.recordings import RecordedFrame, Recordings
+from flashbev_det.synthetic.recording import Record, Tables, pose_fields, token
+
+# In microseconds: between frames without timestamps, and the most between two linked scans, and two boxes.
+_ASSUMED_INTERVAL, _SCAN_GAP, _BOX_GAP = 500_000, 1_000_000, 10_000_000
+
+
+class TableBuilder:
+    """Has in `tables` all but those that are the same for every dataset.
+
+    Args:
+        points: (M,) LiDAR points in each box, or -1.
+        filename: Gives the path from the dataset's root, for a sensor and one of its files.
+    """
+
+    def __init__(
+        self, recordings: Recordings, points: np.ndarray, filename: Callable[[str, Path], str]
+    ) -> None:
+        self.tables: Tables = defaultdict(list)
+        self.origins: dict[str, str] = {}  # By token: the file and line that a record comes from.
+        self._filename = filename
+        self._shared: set[str] = set()
+        self._frames = {frame.name: frame for frame in recordings.frames}
+        self._times = {
+            frame.name: number * _ASSUMED_INTERVAL if frame.microseconds is None else frame.microseconds
+            for number, frame in enumerate(recordings.frames)
+        }
+        for scene, frames in groupby(recordings.frames, lambda frame: frame.scene):
+            self._add_scene(scene, list(frames))
+        self._add_boxes(recordings, points)
+
+    def _add_scene(self, name: str, frames: list[RecordedFrame]) -> None:
+        log = self._add_once("log", name, logfile=name, vehicle="", date_captured="", location="")
+        scene = token("scene", name)
+        samples = [
+            {"token": frame.name, "timestamp": self._times[frame.name], "scene_token": scene}
+            for frame in frames
+        ]
+        self._add_chain("sample", samples)
+        self._add_once("scene", name, name=name, description="", log_token=log, **_span(samples, "sample"))
+
+        chains: dict[str, list[Record]] = defaultdict(list)
+        for frame in frames:
+            pose = pose_fields(_pose(frame))
+            pose_token = self._add_once("ego_pose", frame.name, timestamp=self._times[frame.name], **pose)
+            self.origins[pose_token] = frame.origin
+            for sensor in frame.captures:
+                chains[sensor].append(self._capture(frame, sensor, pose_token))
+        # A LiDAR model takes the scans before a frame as its sweeps, which takes their times and poses.
+        can_sweep = frames[0].microseconds is not None and frames[0].global_from_ego is not None
+        for chain in chains.values():
+            is_camera = chain[0]["width"] > 0
+            self._add_chain("sample_data", chain, np.inf if is_camera else _SCAN_GAP * can_sweep)
+
+    def _capture(self, frame: RecordedFrame, sensor: str, pose_token: str) -> Record:
+        capture = frame.captures[sensor]
+        is_lidar = isinstance(capture.calibration, Mount)
+        calibration = {"camera_intrinsic": [], **capture.calibration.record()}
+        owner = self._add_once("sensor", sensor, channel=sensor, modality="lidar" if is_lidar else "camera")
+        rig = self._add_once("calibrated_sensor", (sensor, calibration), sensor_token=owner, **calibration)
+        return {
+            "token": token("sample_data", frame.name, sensor),
+            "sample_token": frame.name,
+            "ego_pose_token": pose_token,
+            "calibrated_sensor_token": rig,
+            "timestamp": self._times[frame.name],
+            "fileformat": "pcd" if is_lidar else capture.path.suffix[1:].lower(),
+            "is_key_frame": True,
+            "width": capture.size[0],
+            "height": capture.size[1],
+            "filename": self._filename(sensor, capture.path),
+        }
+
+    def _add_boxes(self, recordings: Recordings, points: np.ndarray) -> None:
+        boxes, names = recordings.boxes, recordings.boxes.frame.tolist()
+        poses = np.array([_pose(self._frames[name]) for name in names]).reshape(-1, 4, 4)
+        cuboids = boxes.cuboids.moved(poses)
+        rotations, sizes = quaternions(cuboids.axes).tolist(), boxes.cuboids.size[:, [1, 0, 2]].tolist()
+        objects: dict[tuple, list[Record]] = defaultdict(list)
+        counts: dict[str, int] = defaultdict(int)
+        for row in sorted(range(len(boxes)), key=lambda row: self._times[names[row]]):
+            frame, category, track = names[row], str(boxes.category[row]), str(boxes.track[row])
+            counts[frame] += 1
+            own = token("sample_annotation", frame, counts[frame])
+            identity = (category, self._frames[frame].scene, track) if track else (category, own)
+            if chain := objects[identity]:
+                require(
+                    chain[-1]["sample_token"] != frame,
+                    f"{boxes.origin[row]}: the track {track} of {category} has another box in this frame, in "
+                    f"{self.origins[chain[-1]['token']]}; give each object its own track",
+                )
+            self.origins[own] = boxes.origin[row]
+            record = {
+                "token": own,
+                "sample_token": frame,
+                "instance_token": token("instance", identity),
+                "visibility_token": str(boxes.visibility[row]),
+                "attribute_tokens": [],
+                "translation": cuboids.centre[row].tolist(),
+                "size": sizes[row],
+                "rotation": rotations[row],
+                "num_lidar_pts": int(points[row]),
+                "num_radar_pts": 0,
+            }
+            if np.isfinite(cuboids.velocity[row]).all():
+                record["global_velocity"] = cuboids.velocity[row, :2].tolist()
+            chain.append(record)
+
+        # Velocities are derived from linked boxes, so boxes with assumed times must stay unlinked.
+        is_timed = recordings.frames[0].microseconds is not None
+        for identity, chain in objects.items():
+            self._add_chain("sample_annotation", chain, _BOX_GAP * is_timed)
+            category_token = self._add_once("category", identity[0], name=identity[0], description="")
+            self._add_once("instance", identity, category_token=category_token, **_span(chain, "annotation"))
+
+    def _add_once(self, table: str, key: object, /, **fields: object) -> str:
+        """The token of the record that `key` stands for."""
+        if (own := token(table, key)) not in self._shared:
+            self._shared.add(own)
+            self.tables[table].append({"token": own, **fields})
+        return own
+
+    def _add_chain(self, table: str, chain: list[Record], longest_gap: float = np.inf) -> None:
+        """Links successive records by `prev` and `next`, unless they are too many microseconds apart."""
+        for record in chain:
+            record.update(prev="", next="")
+        for pair in pairwise(chain):
+            before, after = (self._times[each.get("sample_token", each["token"])] for each in pair)
+            if after - before <= longest_gap:
+                pair[0]["next"], pair[1]["prev"] = pair[1]["token"], pair[0]["token"]
+        self.tables[table] += chain
+
+
+def _pose(frame: RecordedFrame) -> np.ndarray:
+    return np.eye(4) if frame.global_from_ego is None else frame.global_from_ego
+
+
+def _span(chain: list[Record], noun: str) -> Record:
+    return {
+        f"nbr_{noun}s": len(chain),
+        f"first_{noun}_token": chain[0]["token"],
+        f"last_{noun}_token": chain[-1]["token"],
+    }

@@ -1,0 +1,76 @@
+"""What `flashbev import` prints: the splits, the classes, and the command to run next."""
+
+import shlex
+from pathlib import Path
+
+import numpy as np
+from tabulate import tabulate
+
+from flashbev_det.data.labels import covers
+from flashbev_det.data.root import Index
+from flashbev_det.importing.recordings import Recordings
+
+_SWEEP_INTERVAL = 0.15  # Seconds. Scans that are farther apart make a poor cloud together.
+
+
+def describe(index: Index, splits: dict[str, list[str]]) -> str:
+    """From the written tables, so it shows what a run will get."""
+    frames, annotations = index.keyframes, index.annotations
+    boxes, cuboids = annotations.boxes, annotations.boxes.cuboids
+    in_split = {name: np.isin(frames.scene, scenes) for name, scenes in splits.items()}
+    counts = [f"{name}: {len(splits[name])} scenes, {own.sum()} frames" for name, own in in_split.items()]
+    distance = np.linalg.norm(cuboids.centre[:, :2] - frames.global_from_ego[boxes.sample, :2, 3], axis=1)
+
+    rows = []
+    for number in index.categories.argsort():
+        own = annotations.category == number
+        counted = own & (boxes.points >= 0)
+        rows.append(
+            [
+                index.categories[number],
+                *[np.count_nonzero(own & members[boxes.sample]) for members in in_split.values()],
+                "{:.2f} x {:.2f} x {:.2f}".format(*np.median(cuboids.size[own], axis=0)),
+                f"{distance[own].max():.0f}",
+                f"{np.median(boxes.points[counted]):.0f}" if counted.any() else "-",
+                np.count_nonzero(own & (boxes.points == 0)) if counted.any() else "-",
+                np.isfinite(cuboids.velocity[own, 0]).sum(),
+            ]
+        )
+    header = ["class", *splits, "median length,\nwidth, height (m)", "farthest\n(m)", "median\npoints"]
+    table = tabulate(rows, [*header, "without\npoints", "with\nvelocity"], disable_numparse=True)
+    return "\n".join([*counts, "", table])
+
+
+def remarks(recordings: Recordings, index: Index) -> list[str]:
+    """What a user would not expect of this dataset."""
+    first, boxes, notes = recordings.frames[0], recordings.boxes, []
+    derived = ((boxes.track != "") & np.isnan(boxes.cuboids.velocity[:, 0])).any()
+    if derived and first.microseconds is None:
+        notes.append("Tracks give no velocities without a timestamp in frames.csv.")
+    elif derived and first.global_from_ego is None:
+        notes.append("Without poses in frames.csv, velocities from tracks are relative to the vehicle.")
+    if empty := np.count_nonzero(index.annotations.boxes.points == 0):
+        notes.append(f"{empty} of {len(boxes)} boxes hold no LiDAR point, so they are not learned or scored.")
+        if empty > len(boxes) / 2:
+            notes.append("That is most of them. Do the boxes and the LiDAR's pose agree in the picture?")
+    if not set(index.categories.tolist()) <= set(index.classes.names):
+        notes.append("There are more classes than a model can have: choose some with data.classes.")
+    return notes
+
+
+def next_command(root: Path, index: Index, splits: dict[str, list[str]]) -> str:
+    """One that runs on this dataset as it is."""
+    words = [f"data.root={root}"]
+    if "val" not in splits:
+        words.append(f"data.split={next((name for name in splits if name != 'train'), 'train')}")
+    if "train" not in splits:
+        return shlex.join(["flashbev", "show", *words])
+
+    if not index.cameras:
+        scans = index.scans
+        gaps = (scans.timestamp - scans.timestamp[scans.previous])[scans.previous != np.arange(len(scans))]
+        words += [] if len(gaps) and np.median(gaps) <= 1e6 * _SWEEP_INTERVAL else ["data.sweeps=1"]
+    elif not any(covers("vehicle", category) for category in index.categories.tolist()):
+        words.append("model.tasks.masks=null")
+    experiment = "flashbev_r50" if index.cameras else "voxelnext"
+    return shlex.join(["flashbev", "train", f"experiment={experiment}", *words])
