@@ -30,10 +30,13 @@ video: gif
 hydra:
   help:
     header: |
-      Predict on a sample, a scene, or your own rig. Writes detections.json, vehicle masks and pictures.
+      Predict on a sample, a scene, or your own rig. Writes detections.json, masks, pictures and a video.
 
         flashbev predict checkpoint=last.ckpt data.root=/data/nuscenes data.scene=scene-0103
         flashbev predict checkpoint=last.ckpt frame=rig.yaml
+        flashbev predict checkpoint=last.ckpt source=recordings video=mp4
+
+      source= is a folder as for flashbev import, without labels. There and in a scene, each box has a track.
 
       A frame file lists cameras, with paths from its own folder and poses from camera to ego:
 

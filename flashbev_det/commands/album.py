@@ -10,7 +10,8 @@ from flashbev_det.data.splits import Split
 from flashbev_det.errors import require
 from flashbev_det.outputs import replacing
 from flashbev_det.settings.data import SampleChoice
-from flashbev_det.viz.picture import draw_scene, write_film
+from flashbev_det.viz.film import USUAL_RATE, write_film
+from flashbev_det.viz.picture import draw_scene
 from flashbev_det.viz.scene import Scene
 
 
@@ -38,9 +39,14 @@ class Album:
     folder: Path
     video: str | None
     files: list[Path] = field(default_factory=list)
+    digits: int = 3  # Of a picture's number, so that the files sort by it.
+    rate: float = USUAL_RATE  # The film's frames a second.
+
+    def stem(self, number: int) -> str:
+        return f"{number:0{self.digits}d}"
 
     def add(self, scene: Scene) -> str:
-        self.files.append(self.folder / f"{len(self.files):03d}.png")
+        self.files.append(self.folder / f"{self.stem(len(self.files))}.png")
         picture = draw_scene(scene)
         with replacing(self.files[-1]) as partial:
             picture.save(partial, compress_level=3)
@@ -48,4 +54,4 @@ class Album:
 
     def finish(self) -> None:
         if self.video and len(self.files) > 1:
-            write_film(self.folder / f"scene.{self.video}", self.files)
+            write_film(self.folder / f"scene.{self.video}", self.files, self.rate)

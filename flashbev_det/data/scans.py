@@ -7,11 +7,11 @@ import numpy as np
 
 from flashbev_det.data.index import Scans
 from flashbev_det.data.plausible import check_ranges
+from flashbev_det.data.scan_formats import Fields, format_of, read_fields
 from flashbev_det.errors import UserError, require
 from flashbev_det.settings.data import Source
 
 _READ = ("x", "y", "z", "intensity")
-_HEADERS = {"PCD": (b"# .PCD", b"VERSION"), "PLY": (b"ply\n", b"ply\r"), "NPY": (b"\x93NUMPY",)}
 _WIDTHS, _SAMPLE = range(3, 11), 2520  # The row lengths that are compared, and on how many numbers.
 _ADVICE = "If it is laid out otherwise, say so with data.scan_columns= and data.scan_dtype="
 _OWN_CAR = 1.0  # Metres from the sensor.
@@ -19,7 +19,7 @@ _OWN_CAR = 1.0  # Metres from the sensor.
 
 @dataclass(frozen=True)
 class ScanLayout:
-    """A scan file is bare little-endian numbers, so nothing in it says how they are laid out."""
+    """Of a scan file that is bare little-endian numbers, where nothing says how they are laid out."""
 
     columns: tuple[str, ...] = (*_READ, "ring")
     dtype: str = "float32"
@@ -39,19 +39,29 @@ def read_scan(path: Path, layout: ScanLayout = NUSCENES_LAYOUT) -> np.ndarray:
         content = path.read_bytes()
     except OSError as error:
         raise UserError(f"the scan {path} cannot be read: {error.strerror}") from error
-    for name, starts in _HEADERS.items():
-        require(not content.startswith(starts), f"the scan {path} is a {name} file: save it as bare numbers")
+    if not (kind := format_of(content)):
+        return _bare_points(path, content, layout)
+    try:
+        return _points(read_fields(content, kind, layout.columns))
+    except UserError as error:
+        raise UserError(f"the {kind} scan {path} cannot be used: {error}") from None
+
+
+def _bare_points(path: Path, content: bytes, layout: ScanLayout) -> np.ndarray:
     dtype = np.dtype(layout.dtype).newbyteorder("<")
     point = f"{layout.dtype} points of {', '.join(layout.columns)}"
     require(
         len(content) % (len(layout.columns) * dtype.itemsize) == 0,
         f"the scan {path} has {len(content)} bytes, which is no whole number of {point}. {_ADVICE}",
     )
+    numbers, width = np.frombuffer(content, dtype), len(layout.columns)
     try:
         with np.errstate(all="ignore"):  # Numbers of another type can be anything.
-            return _points(np.frombuffer(content, dtype), layout.columns)
+            points = _points({name: numbers[column::width] for column, name in enumerate(layout.columns)})
+            _check_width(numbers, width)
     except UserError as error:
         raise UserError(f"the scan {path} cannot hold {point}: {error}. {_ADVICE}") from None
+    return points
 
 
 def intensity_doubt(points: np.ndarray) -> str | None:
@@ -62,18 +72,16 @@ def intensity_doubt(points: np.ndarray) -> str | None:
     return None
 
 
-def _points(numbers: np.ndarray, columns: tuple[str, ...]) -> np.ndarray:
-    width = len(columns)
-    points = np.zeros((len(numbers) // width, 5), np.float32)
+def _points(fields: Fields) -> np.ndarray:
+    points = np.zeros((len(fields["x"]), 5), np.float32)
     for column, name in enumerate(_READ):
-        if name in columns:
-            points[:, column] = numbers[columns.index(name) :: width]
+        if name in fields:
+            points[:, column] = fields[name]
     if not np.isfinite(points).all():
         points = points[np.isfinite(points).all(1)]
         require(len(points), "none of its points is finite")
 
     check_ranges(points)
-    _check_width(numbers, width)
     odd = np.count_nonzero((points[:, 3] < 0) | (points[:, 3] > 65535))
     require(odd <= 0.01 * len(points), f"{odd} of its {len(points)} intensities are not from 0 to 65535")
     return points

@@ -54,12 +54,15 @@ def write_dataset(
     return _open(root, builder, parse_classes(defaults.classes), layout)
 
 
-def index_in_place(source: Path, recordings: Recordings, classes: Classes, layout: ScanLayout) -> Index:
+def index_in_place(
+    source: Path, recordings: Recordings, classes: Classes, layout: ScanLayout, cameras: list[str] | None
+) -> Index:
     """Unlabelled recordings as the dataset that they would be imported as, with the files where they are."""
     builder = TableBuilder(recordings, np.empty(0), lambda sensor, path: f"{sensor}/{path.name}")
     with tempfile.TemporaryDirectory() as folder:
         _write_tables(Path(folder), builder)
-        return replace(_open(Path(folder), builder, classes, layout), root=source, version="")
+        index = _open(Path(folder), builder, classes, layout, cameras)
+    return replace(index, root=source, version="")
 
 
 def _write_tables(root: Path, builder: TableBuilder) -> None:
@@ -71,10 +74,12 @@ def _write_tables(root: Path, builder: TableBuilder) -> None:
         write_file(root / VERSION / f"{name}.json", msgspec.json.encode(records))
 
 
-def _open(root: Path, builder: TableBuilder, classes: Classes, layout: ScanLayout) -> Index:
+def _open(
+    root: Path, builder: TableBuilder, classes: Classes, layout: ScanLayout, cameras: list[str] | None = None
+) -> Index:
     """A record that breaks a rule is named by the file and the line that it came from."""
     try:
-        return open_dataset(root, VERSION, classes=classes, scan_layout=layout)
+        return open_dataset(root, VERSION, cameras=cameras, classes=classes, scan_layout=layout)
     except UserError as error:
         fault = re.search(r"\.json: record (\w+): (.*)", str(error))
         if not fault or fault[1] not in builder.origins:

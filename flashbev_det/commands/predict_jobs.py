@@ -1,0 +1,105 @@
+"""The frames that `flashbev predict` runs on: of a frame file, of a dataset, or of a folder of recordings."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from flashbev_det.commands.album import chosen_samples, chosen_scenes
+from flashbev_det.data.dataset import FrameDataset
+from flashbev_det.data.module import build_dataset
+from flashbev_det.data.root import open_data
+from flashbev_det.data.scans import ScanLayout
+from flashbev_det.errors import require
+from flashbev_det.geometry.batch import Frame
+from flashbev_det.importing.dataset import index_in_place
+from flashbev_det.importing.recordings import Recordings
+from flashbev_det.inference import Camera, Predictor, Result
+from flashbev_det.inference.frame_file import read_points
+from flashbev_det.inference.scenes import predicted_scene, rig_scene, with_result
+from flashbev_det.settings.data import StoredSamples
+from flashbev_det.viz.film import USUAL_RATE
+from flashbev_det.viz.scene import Scene
+
+_RATES = 1, 50  # Frames a second. Players show a faster GIF slowly.
+
+
+@dataclass(frozen=True)
+class Job:
+    """One frame, with its prediction."""
+
+    entry: dict[str, object]  # What names it in `detections.json`.
+    frame: Frame
+    result: Result
+    draw: Callable[..., Scene]  # Takes the result, a heat map and a threshold.
+
+
+@dataclass(frozen=True)
+class Jobs:
+    """Each frame is read and run only when it is asked for."""
+
+    items: Iterator[Job]
+    count: int
+    rate: float = USUAL_RATE  # Frames a second.
+
+
+def frame_jobs(
+    predictor: Predictor, given: StoredSamples, name: str, cameras: list[Camera], scan: Path | None
+) -> Jobs:
+    require(scan or not given.given(), f"{name} names no scan, so a scan's layout has no effect")
+    points = read_points(scan, ScanLayout.of(given.over(predictor.settings))) if scan else None
+    draw = partial(with_result, rig_scene(name, cameras, points, predictor.classes))
+    frame, ego_from_grid = predictor.prepare(cameras, points)
+    return Jobs(iter([Job({"name": name}, frame, predictor.run(frame, ego_from_grid), draw)]), 1)
+
+
+def dataset_jobs(predictor: Predictor, given: StoredSamples) -> Jobs:
+    """These go through the dataset that `eval` uses, so that the boxes are the same."""
+    data = given.over(predictor.settings)
+    index = open_data(data, preferred=predictor.settings.version)
+    dataset = build_dataset(index, data, predictor.model.needs(), chosen_scenes(given, index))
+    samples = chosen_samples(given, dataset.split)
+    return _sample_jobs(predictor, dataset, samples, is_sequence=given.scene is not None)
+
+
+def source_jobs(predictor: Predictor, given: StoredSamples, source: Path, recordings: Recordings) -> Jobs:
+    """So do these, which gives the boxes that the same recordings would get after `flashbev import`."""
+    data, needs = given.over(predictor.settings), predictor.model.needs()
+    sensors = {sensor for frame in recordings.frames for sensor in frame.captures}
+    # The cameras that the model was trained with mean nothing on another rig.
+    cameras = data.cameras if given.cameras is not None or set(data.cameras or ()) <= sensors else None
+    index = index_in_place(source, recordings, predictor.classes, ScanLayout.of(data), cameras)
+    require(
+        index.cameras or "cameras" not in needs.sensors, f"{source} has no camera, which this model needs"
+    )
+    scenes = list(dict.fromkeys(frame.scene for frame in recordings.frames))
+    dataset = build_dataset(index, data, needs, scenes)
+    # The index has its scenes in the order of the alphabet, in which run10 comes before run9.
+    sample_of = {name: sample for sample, name in enumerate(dataset.split.keyframes.token.tolist())}
+    samples = [sample_of[frame.name] for frame in recordings.frames if frame.name in sample_of]
+    return _sample_jobs(predictor, dataset, samples, is_sequence=True)
+
+
+def _sample_jobs(
+    predictor: Predictor, dataset: FrameDataset, samples: list[int], *, is_sequence: bool
+) -> Jobs:
+    frames = dataset.split.keyframes
+    scenes, seconds = frames.scene[samples], frames.timestamp[samples] / 1e6
+
+    def items() -> Iterator[Job]:
+        for number, sample in enumerate(samples):
+            if number == 0 or scenes[number] != scenes[number - 1]:
+                stream = predictor.stream()
+            frame, ego_from_grid = dataset[sample].frame, dataset.ego_from_grid(sample)
+            if is_sequence:
+                result = stream.run(frame, ego_from_grid, frames.global_from_ego[sample], seconds[number])
+            else:
+                result = predictor.run(frame, ego_from_grid)
+            entry: dict[str, object] = {"name": str(frames.token[sample]), "scene": str(scenes[number])}
+            yield Job(entry, frame, result, partial(predicted_scene, dataset, sample))
+
+    intervals = np.diff(seconds)[(scenes[1:] == scenes[:-1]) & (np.diff(seconds) > 0)]
+    rate = np.clip(1 / np.median(intervals), *_RATES).round(1) if len(intervals) else USUAL_RATE
+    return Jobs(items(), len(samples), float(rate))
