@@ -10,12 +10,14 @@ from flashbev_det.data.root import Index
 from flashbev_det.data.scans import ScanLayout
 from flashbev_det.data.splits import select_split
 from flashbev_det.data.staging import new_dataset
+from flashbev_det.errors import require
 from flashbev_det.importing import kitti, summary
 from flashbev_det.importing.dataset import FOLDERS, write_dataset
 from flashbev_det.importing.folder import read_folder
 from flashbev_det.importing.splitting import split_scenes
 from flashbev_det.inference.scenes import sample_scene
 from flashbev_det.outputs import replacing
+from flashbev_det.settings.data import Source
 from flashbev_det.settings.importing import Import
 from flashbev_det.viz.picture import draw_scene
 
@@ -31,6 +33,10 @@ def main(settings: Import, output_dir: Path) -> None:
         scans.scan_columns = scans.scan_columns or kitti.SCAN_COLUMNS
     else:
         recordings = read_folder(source)
+    require(
+        settings.data.source() == Source() or any(frame.scan for frame in recordings.frames),
+        f"{source} has no scans, so a scan's layout has no effect",
+    )
     splits = split_scenes(recordings.frames, settings.val_share)
 
     with new_dataset(output_dir, FOLDERS) as root:

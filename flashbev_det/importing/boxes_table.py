@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from flashbev_det.geometry.boxes import Cuboids
-from flashbev_det.importing.names import FrameNames, plain
+from flashbev_det.importing.names import FrameNames
 from flashbev_det.importing.recordings import LabelledBoxes
 from flashbev_det.importing.sheets import is_blank, read_sheet
 
@@ -30,8 +30,8 @@ def read_boxes(path: Path, names: FrameNames) -> LabelledBoxes:
     origins = [sheet.origin(row) for row in range(len(sheet.lines))]
     frames = list(map(names.find, sheet.texts("frame"), origins))
     # Trackers write -1 for a box that belongs to no track.
-    cells = sheet.texts("track", needed=False)
-    tracks = ["" if is_blank(cell) or cell in ("-1", "-1.0") else plain(cell) for cell in cells]
+    cells = [cell.removesuffix(".0") for cell in sheet.texts("track", needed=False)]
+    tracks = ["" if is_blank(cell) or cell == "-1" else cell for cell in cells]
     return LabelledBoxes(
         frame=np.array(frames, str),
         origin=np.array(origins, object),

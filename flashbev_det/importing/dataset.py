@@ -35,7 +35,7 @@ def write_dataset(
     root: Path, recordings: Recordings, splits: dict[str, list[str]], layout: ScanLayout
 ) -> Index:
     """Fills the empty folder `root`. The index has the dataset's own classes, which are its default."""
-    check_spellings(recordings.boxes.category, recordings.boxes.origin)
+    check_spellings("class", recordings.boxes.category, recordings.boxes.origin)
     points = count_points(recordings, layout)
     builder = TableBuilder(recordings, points, lambda sensor, path: f"samples/{sensor}/{path.name}")
     for sensor in {sensor for frame in recordings.frames for sensor in frame.captures}:

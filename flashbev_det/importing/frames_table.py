@@ -10,7 +10,7 @@ import numpy as np
 from flashbev_det.data.plausible import Implausible, check_rotations
 from flashbev_det.errors import UserError, require
 from flashbev_det.geometry.frames import affine, rotation_matrices
-from flashbev_det.importing.names import FrameNames
+from flashbev_det.importing.names import FrameNames, check_spellings
 from flashbev_det.importing.recordings import RecordedFrame
 from flashbev_det.importing.sheets import Sheet, read_sheet
 
@@ -36,12 +36,14 @@ def read_frames(path: Path, names: FrameNames) -> list[RecordedFrame]:
     else:
         scenes = [f"{ONLY_SCENE}-{split}" if split else ONLY_SCENE for split in splits]
 
-    frames, first_rows = [], {}  # type: ignore[var-annotated]
+    frames: list[RecordedFrame] = []
+    first_rows: dict[str, int] = {}
     for row, cell in enumerate(sheet.texts("frame")):
         name = names.find(cell, sheet.origin(row))
         first = first_rows.setdefault(name, row)
         require(first == row, f"{sheet.origin(row)}: the frame {name} is also on line {sheet.lines[first]}")
         frames.append(RecordedFrame(name, sheet.origin(row), {}, scenes[row], splits[row]))
+    check_spellings("scene", scenes, [frame.origin for frame in frames])
     if sheet.has_all("timestamp"):
         for frame, time in zip(frames, _microseconds(sheet, scenes), strict=True):
             frame.microseconds = time

@@ -3,10 +3,11 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flashbev_det.errors import UserError, require
 
@@ -26,7 +27,7 @@ def plain(name: str) -> str:
     """What is left of a name in a spreadsheet, which takes 007 and 7.0 for the number 7."""
     if re.fullmatch(r"\d+([.,]\d+)?", name):
         return f"{Decimal(name.replace(',', '.')).normalize():f}"
-    return unicodedata.normalize("NFC", name)  # A Mac stores the accents of a file's name apart.
+    return " ".join(unicodedata.normalize("NFC", name).split())  # A Mac stores a name's accents apart.
 
 
 class FrameNames:
@@ -41,7 +42,10 @@ class FrameNames:
     def find(self, cell: str, origin: str) -> str:
         if cell in self.names:
             return cell
-        found = self.by_plain.get(plain(cell), [])
+        readings = {plain(cell)}
+        if re.fullmatch(r"[1-9]\d{0,2}([., ]\d{3})+", cell):  # Its marks may part thousands.
+            readings.add(re.sub("[., ]", "", cell))
+        found = sorted(name for reading in readings for name in self.by_plain.get(reading, ()))
         require(len(found) < 2, f"{origin}: the frame {cell} could be {' or '.join(found)}; write it in full")
         if found:
             return found[0]
@@ -51,10 +55,11 @@ class FrameNames:
         raise UserError(f"{origin}: no sensor has a file of the frame {cell}; {advice}")
 
 
-def check_spellings(categories: np.ndarray, origins: np.ndarray) -> None:
-    """`Car` beside `car` would silently become two classes."""
-    names, rows = np.unique(categories, return_index=True)
+def check_spellings(kind: str, names: ArrayLike, origins: Sequence[str] | np.ndarray) -> None:
+    """`Car` beside `car` would silently become two classes, and likewise two scenes."""
+    distinct, rows = np.unique(names, return_index=True)
     first: dict[str, str] = {}
-    for row, name in sorted(zip(rows.tolist(), names.tolist(), strict=True)):
-        other = first.setdefault(name.casefold(), name)
-        require(other == name, f"{origins[row]}: the class {name} is also written {other}; spell it one way")
+    for row, name in sorted(zip(rows.tolist(), distinct.tolist(), strict=True)):
+        bare = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").rstrip(".")
+        other = first.setdefault(bare, name)
+        require(other == name, f"{origins[row]}: the {kind} {name} is also written {other}; spell it one way")

@@ -30,7 +30,7 @@ _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 class Sheet:
     path: Path
     lines: list[int]  # Of each row, counted from 1.
-    columns: dict[str, list[str]]  # The cells, without the spaces around them.
+    columns: dict[str, list[str]]  # The cells, with one plain space between their words.
     numeric: Sequence[str]  # The columns that may hold numbers.
 
     def origin(self, row: int) -> str:
@@ -62,7 +62,8 @@ class Sheet:
     def numbers(self, column: str, *, needed: bool = True) -> np.ndarray:
         """Where a number is not `needed`, a cell without a value is NaN."""
         cells = self.columns[column]
-        values = np.array([_number(cell, self._decimal_mark) for cell in cells], float)
+        mark = self._decimal_marks[column] or next(filter(None, self._decimal_marks.values()), ".")
+        values = np.array([_number(cell, mark) for cell in cells], float)
         fine = np.isfinite(values)
         if not needed:
             fine |= np.array([is_blank(cell) for cell in cells], bool)
@@ -72,14 +73,9 @@ class Sheet:
         return values
 
     @cached_property
-    def _decimal_mark(self) -> str:
-        """That of the first number which leaves no doubt."""
-        for column in self.numeric:
-            for cell in self.columns.get(column, ()):
-                marks = re.findall("[.,]", cell)
-                if marks and marks.count(marks[-1]) == 1 and not _AMBIGUOUS.fullmatch(cell):
-                    return marks[-1]
-        return "."
+    def _decimal_marks(self) -> dict[str, str | None]:
+        """By column, since a spreadsheet leaves the points in a column that is formatted as text."""
+        return {column: _decimal_mark(self.columns.get(column, [])) for column in self.numeric}
 
 
 def is_blank(cell: str) -> bool:
@@ -119,7 +115,7 @@ def read_sheet(path: Path, needed: Sequence[str], optional: Sequence[str], numer
 def read_text(path: Path) -> str:
     content = path.read_bytes()
     try:
-        return unicodedata.normalize("NFC", content.decode(json.detect_encoding(content)))
+        return unicodedata.normalize("NFC", content.decode(json.detect_encoding(content)).replace("\0", ""))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: it is not Unicode text; save it as UTF-8") from None
@@ -144,7 +140,7 @@ def _rows(path: Path, text: str, delimiter: str, *, strict: bool = True) -> Iter
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
     try:
         for cells in reader:
-            yield line, [cell.strip() for cell in cells]
+            yield line, [" ".join(cell.split()) for cell in cells]
             line = reader.line_num + 1
     except csv.Error as error:
         raise UserError(
@@ -159,6 +155,15 @@ def _names(cells: list[str]) -> list[str]:
 def _name(cell: str) -> str:
     """NumPy puts a # before a header."""
     return _OUR_UNITS.sub("", cell.lower().lstrip("#\ufeff "))
+
+
+def _decimal_mark(cells: list[str]) -> str | None:
+    """That of the first number which leaves no doubt."""
+    for cell in cells:
+        marks = re.findall("[.,]", cell)
+        if marks and marks.count(marks[-1]) == 1 and not _AMBIGUOUS.fullmatch(cell):
+            return marks[-1]
+    return None
 
 
 def _number(cell: str, mark: str) -> float:
