@@ -2,6 +2,7 @@ defaults:
   - program
   - stored
   - ops: fused
+  - scoring: default
   - _self_
 
 tuned: false
@@ -21,6 +22,9 @@ data:
   batch_size: null
   num_workers: null
 
+scoring:
+  official: false
+
 trainer:
   accelerator: auto
   devices: 1
@@ -39,5 +43,5 @@ hydra:
         flashbev eval checkpoint=last.ckpt data.root=/data/nuscenes
         flashbev eval checkpoint=last.ckpt data.version=v1.0-test ops=tensorized
 
-      The model and its preprocessing come from the checkpoint, and so does a null under data.
+      The model and its preprocessing come from the checkpoint, and so does a null under data or scoring.
       data.split is the version's validation split unless you name another.

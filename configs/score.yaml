@@ -1,5 +1,6 @@
 defaults:
   - program
+  - scoring: default
   - _self_
 
 results: ???
@@ -10,6 +11,9 @@ data:
   version: null
   split: null
   classes: null
+
+scoring:
+  official: false
 
 hydra:
   help:

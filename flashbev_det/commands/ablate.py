@@ -6,14 +6,14 @@ import torch
 
 from flashbev_det.bench.ablation import run_ablation, write_ablation
 from flashbev_det.bench.report import describe_system, format_system
-from flashbev_det.commands.eval import stored_model_and_data
+from flashbev_det.commands.eval import stored_run
 from flashbev_det.deploy.device import allow_tf32, choose_device
 from flashbev_det.errors import require
 from flashbev_det.settings.verbs import Ablate
 
 
 def main(settings: Ablate, output_dir: Path) -> None:
-    device, (model, data) = choose_device(settings.device), stored_model_and_data(settings)
+    device, (model, data, _) = choose_device(settings.device), stored_run(settings)
     split = data.val.split
     require(len(split.annotations), f"the split {split.name} has no annotations to score against")
     allow_tf32(False)

@@ -3,12 +3,17 @@
 from pathlib import Path
 
 from flashbev_det.checkpoints.files import read_checkpoint
+from flashbev_det.commands.score import require_devkit_can_score
 from flashbev_det.data.module import NuScenesData
 from flashbev_det.data.root import open_data
 from flashbev_det.deploy.frame import check_tuned
 from flashbev_det.errors import require
+from flashbev_det.metrics.official import check_detection
+from flashbev_det.metrics.protocol import protocol_for
 from flashbev_det.parts import BEVModel
 from flashbev_det.ranks import is_first_process
+from flashbev_det.settings.schema import parse
+from flashbev_det.settings.scoring import Scoring, ScoringRules
 from flashbev_det.settings.verbs import Ablate, Eval
 from flashbev_det.training.module import BEVModule
 from flashbev_det.training.trainer import build_trainer, trainer_errors
@@ -19,10 +24,16 @@ def main(settings: Eval, output_dir: Path) -> None:
     fixed = {"logger": False, "enable_checkpointing": False, "default_root_dir": output_dir}
     trainer = build_trainer(settings.trainer, tf32=settings.tf32, callbacks=[], **fixed)
     require(trainer.limit_val_batches, "trainer.limit_val_batches=0 leaves nothing to evaluate")
-    model, data = stored_model_and_data(settings)
+    model, data, rules = stored_run(settings)
     if settings.tuned:
         check_tuned(model, trainer.strategy.root_device, settings.ops)
-    module = BEVModule(model, settings.ops, data.val, output_dir / "plain" if settings.tuned else output_dir)
+    folder, rules = output_dir / "plain" if settings.tuned else output_dir, settings.scoring.over(rules)
+    module = BEVModule(model, settings.ops, data.val, folder, scoring=Scoring(**rules.given()))
+    split = data.val.split
+    if settings.scoring.official:
+        has_scores = model.box_head is not None and not split.is_unlabelled
+        require(has_scores, "scoring.official needs a model that gives boxes, and a split with annotations")
+        require_devkit_can_score(split, protocol_for(split.classes.names, rules))
     if is_first_process():
         module.output_dir.mkdir(exist_ok=True)
     trainer.validate(module, data, verbose=False)
@@ -30,11 +41,16 @@ def main(settings: Eval, output_dir: Path) -> None:
         module.tune(output_dir)
         trainer.validate(module, data, verbose=False)
     if is_first_process():
+        if settings.scoring.official:
+            results, tables = output_dir / "results_nusc.json", split.root / split.version
+            print(check_detection(module.scores, results, tables, split.name, output_dir))
         print(f"Outputs: {output_dir}")
 
 
-def stored_model_and_data(settings: Eval | Ablate) -> tuple[BEVModel, NuScenesData]:
+def stored_run(settings: Eval | Ablate) -> tuple[BEVModel, NuScenesData, ScoringRules]:
     checkpoint = read_checkpoint(settings.checkpoint)
     model = checkpoint.model(settings.trusted_targets, settings.model.head)
     data = settings.data.over(checkpoint.data)
-    return model, NuScenesData(open_data(data, preferred=checkpoint.data.version), data, model.needs())
+    rules = parse(Scoring, checkpoint.config.get("scoring", {}), "scoring.")
+    index = open_data(data, preferred=checkpoint.data.version)
+    return model, NuScenesData(index, data, model.needs()), rules

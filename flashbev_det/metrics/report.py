@@ -12,13 +12,17 @@ from flashbev_det.outputs import write_file
 
 Report = dict[str, Any]
 
+_LACKED = {"orient_err": "headings", "vel_err": "velocities", "attr_err": "attributes"}
 _COUNTS = ("samples", "boxes", "eval_time", "synthetic")  # Numbers that describe the run, and are no scores.
 
 
 def headlines(scores: Report) -> dict[str, str]:
     """The keys of the main scores that a model has, with their names for people."""
     masks = [key for key in scores if key.endswith("_iou") and f"{key}_all" in scores]
-    names = {"mean_ap": "mAP", "nd_score": "NDS"} | {key: f"{key.removesuffix('_iou')} IoU" for key in masks}
+    names = {"mean_ap": "mAP", "nd_score": "NDS"}
+    if scores.get("unknown_errors"):  # Otherwise it equals NDS.
+        names["nd_score_known"] = "NDS-known"
+    names |= {key: f"{key.removesuffix('_iou')} IoU" for key in masks}
     return {key: name for key, name in names.items() if key in scores}
 
 
@@ -32,19 +36,30 @@ def build_report(
     scores: Report, split: str, synthetic: bool, split_samples: int, notes: Sequence[str]
 ) -> Report:
     """Adds what a reader needs to judge `scores`."""
-    notes = list(notes)
+    scores = dict(scores)
+    notes = [*notes, *scores.pop("detection_notes", ())]
     if scores["samples"] < split_samples:
         notes.append(f"Only {scores['samples']} of the {split_samples} samples of {split} are covered.")
     if scores.get("boxes") == 0:
         notes.append("There are no predicted boxes.")
     if absent := [name for name, count in scores.get("label_counts", {}).items() if not count]:
         notes.append(f"Classes without scored boxes count as AP 0, as in the devkit: {', '.join(absent)}.")
+    if unknown := scores.get("unknown_errors"):
+        lacked = [
+            f"{_LACKED[error]} (of {', '.join(names)})" if names else _LACKED[error]
+            for error, names in unknown.items()
+        ]
+        notes.append(
+            f"The labels have no {' and no '.join(lacked)}. NDS counts such an error as 1, so perfect "
+            "boxes score less than 1. NDS-known (nd_score_known) is over the errors that exist."
+        )
     return {**scores, "split": split, "synthetic": synthetic, "notes": notes}
 
 
 def write_report(folder: Path, report: Report) -> None:
     summary = {key: value for key, value in report.items() if key != "precision"}  # That is for a plot.
     write_file(folder / "metrics.json", json.dumps(summary, indent=2))
+    (folder / "metrics_official.json").unlink(missing_ok=True)  # That was of an earlier run's boxes.
 
 
 def format_report(report: Report) -> str:
@@ -55,7 +70,8 @@ def format_report(report: Report) -> str:
     for key, name in headlines(report).items():
         hidden = f" ({rest.pop(f'{key}_all'):.4f} with hidden ones)" if f"{key}_all" in rest else ""
         figures.append(f"{name} {rest.pop(key):.4f}{hidden}")
-    figures += [f"{key} {value:.4f}" for key, value in rest.items() if key != "active_centres"]
+    apart = ("active_centres", "nd_score_known")
+    figures += [f"{key} {value:.4f}" for key, value in rest.items() if key not in apart]
     lines.append("   ".join(figures))
     lines += [f"Note: {note}" for note in report["notes"]]
     if "active_centres" in report:

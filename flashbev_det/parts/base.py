@@ -16,6 +16,7 @@ from flashbev_det.data.labels import Labels
 from flashbev_det.data.root import Index
 from flashbev_det.geometry.batch import Frame, Prediction, Tensors
 from flashbev_det.settings.ops import Ops
+from flashbev_det.settings.scoring import ScoringRules
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -72,7 +73,12 @@ class Task(nn.Module, ABC):
         """Internal: refuses a dataset that the task cannot learn from."""
 
     def report_split(
-        self, measured: Arrays, samples: np.ndarray, dataset: FrameDataset, folder: Path | None
+        self,
+        measured: Arrays,
+        samples: np.ndarray,
+        dataset: FrameDataset,
+        rules: ScoringRules,
+        folder: Path | None,
     ) -> Any:
         """Internal: `score`, for a task that needs the dataset too, or that writes files into `folder`."""
         return self.score(measured)

@@ -13,12 +13,14 @@ from flashbev_det.data.labels import Labels
 from flashbev_det.data.root import Index
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Detections, Prediction, Tensors
+from flashbev_det.metrics.reach import beyond_grid
 from flashbev_det.metrics.scoring import score_detections
 from flashbev_det.metrics.submission import Submission, submission_meta, to_world, write_submission
 from flashbev_det.models.losses import check_weights
 from flashbev_det.models.targets import locate
 from flashbev_det.parts.base import Arrays, Task
 from flashbev_det.settings.ops import Ops
+from flashbev_det.settings.scoring import ScoringRules
 from flashbev_ops import BEVGrid
 
 
@@ -84,7 +86,12 @@ class BoxTask(Task):
         )
 
     def report_split(
-        self, measured: Arrays, samples: np.ndarray, dataset: FrameDataset, folder: Path | None
+        self,
+        measured: Arrays,
+        samples: np.ndarray,
+        dataset: FrameDataset,
+        rules: ScoringRules,
+        folder: Path | None,
     ) -> Any:
         split, used = dataset.split, measured["classes"] >= 0
         flat, score, label = [measured[name][used] for name in Detections._fields]
@@ -95,7 +102,10 @@ class BoxTask(Task):
             write_submission(folder / "results_nusc.json", submission, split.keyframes.token, split.classes)
         if split.is_unlabelled:
             return {}
-        scores = {**score_detections(boxes, split.ground_truth(), samples), "meta": submission.meta}
+        truth = split.ground_truth()
+        scores = {**score_detections(boxes, truth, samples, rules), "meta": submission.meta}
+        ranges = scores["cfg"]["class_range"]
+        scores["detection_notes"] += beyond_grid(truth, samples, ranges, self.grid, dataset.grid_from_global)
         if "centres" in measured:
             active, objects = measured["centres"].sum(0).tolist()
             scores["active_centres"] = active / objects if objects else np.nan

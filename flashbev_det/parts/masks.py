@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from flashbev_det.classes import NUSCENES
+from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.data.labels import Labels, covers
 from flashbev_det.data.masks import instance_maps, object_masks
 from flashbev_det.data.root import Index
@@ -17,7 +20,13 @@ from flashbev_det.models.layers import map_head
 from flashbev_det.models.losses import centre_loss, check_weights, mask_loss, offset_loss
 from flashbev_det.parts.base import Arrays, Task
 from flashbev_det.settings.ops import Ops
+from flashbev_det.settings.scoring import ScoringRules
 from flashbev_ops import BEVGrid
+
+_LABEL_RULE = (
+    "SimpleBEV's: a roof's corners are truncated to cells, and filled with their outline. "
+    "Cells under an object that is under 40% visible count only in the IoU that ends in _all."
+)
 
 
 class MaskTask(Task):
@@ -69,6 +78,20 @@ class MaskTask(Task):
             for name, counts in zip(self.classes, measured["cells"].sum(0).tolist(), strict=True)
             for suffix, (both, either) in zip(("", "_all"), counts, strict=True)
         }
+
+    def report_split(
+        self,
+        measured: Arrays,
+        samples: np.ndarray,
+        dataset: FrameDataset,
+        rules: ScoringRules,
+        folder: Path | None,
+    ) -> Any:
+        """An IoU compares only with one on the same cells and labels, so those are named beside it."""
+        scores = self.score(measured)
+        grid = {"frame": dataset.needs.frame, "x": list(self.grid.x), "y": list(self.grid.y)}
+        rule = {"grid": grid, "labels": _LABEL_RULE, "threshold": 0.5}
+        return scores | {f"{name}_iou_rule": rule for name in self.classes if f"{name}_iou" in scores}
 
     def check_dataset(self, index: Index) -> None:
         categories = index.categories.tolist()

@@ -1,8 +1,55 @@
 """The `scoring` group. Its defaults are the official nuScenes protocol."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from flashbev_det.errors import require
+from flashbev_det.settings.schema import key
+
+_FARTHEST, _MOST_DISTANCES = 10_000, 10
 
 
 @dataclass(kw_only=True)
-class Scoring:
-    pass
+class ScoringRules:
+    """What a run stores. None keeps a checkpoint's value, or else the official one."""
+
+    max_distance: Any = key(
+        "Metres within which boxes count, as one number or {class:metres}; by default 30 to 50.", None
+    )
+    match_distances: list[float] | None = key(
+        "Metres within which a box matches a label; by default [0.5,1,2,4].", None, limits=(0.001, 20)
+    )
+
+    def __post_init__(self) -> None:
+        reach, distances = self.max_distance, self.match_distances
+        if isinstance(reach, dict):  # Hydra makes a number of a class called 7.
+            self.max_distance = {str(name): metres for name, metres in reach.items()}
+        require(
+            all(map(_is_range, reach.values()))
+            if isinstance(reach, dict)
+            else reach is None or (_is_range(reach) and reach > 0),
+            f"scoring.max_distance must be a positive number of metres up to {_FARTHEST:,}, or one for each "
+            f"class, in quotes, as in '{{car:30,bus:40}}', not {reach}",
+        )
+        require(
+            distances is None or 1 <= len(set(distances)) == len(distances) <= _MOST_DISTANCES,
+            f"scoring.match_distances must list 1 to {_MOST_DISTANCES} distinct distances, not {distances}",
+        )
+
+    def given(self) -> dict[str, Any]:
+        values = {each.name: getattr(self, each.name) for each in fields(ScoringRules)}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def over(self, stored: "ScoringRules") -> "ScoringRules":
+        return replace(stored, **self.given())
+
+
+@dataclass(kw_only=True)
+class Scoring(ScoringRules):
+    """For the verbs that have a submission file, which the devkit can read."""
+
+    official: bool = key("Whether to run the nuScenes devkit too, and print the largest difference.", False)
+
+
+def _is_range(metres: object) -> bool:
+    return isinstance(metres, int | float) and not isinstance(metres, bool) and 0 <= metres <= _FARTHEST

@@ -10,16 +10,21 @@ from torch.utils._pytree import tree_map, tree_map_only
 from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Batch, Prediction, as_array
-from flashbev_det.parts import BEVModel
+from flashbev_det.metrics.protocol import protocol_for
+from flashbev_det.parts import BEVModel, BoxTask
 from flashbev_det.parts.model import merged
-from flashbev_det.settings.scoring import Scoring
+from flashbev_det.settings.scoring import ScoringRules
 
 
 class Scores:
     """Keeps the measurements by sample, so that a sample which a distributed sampler repeats counts once."""
 
-    def __init__(self, model: BEVModel, dataset: FrameDataset, scoring: Scoring | None = None) -> None:
-        self.tasks, self.dataset, self.scoring = dict(model.tasks.items()), dataset, scoring or Scoring()
+    def __init__(self, model: BEVModel, dataset: FrameDataset, scoring: ScoringRules | None = None) -> None:
+        self.tasks, self.dataset, self.scoring = dict(model.tasks.items()), dataset, scoring or ScoringRules()
+        for name in self.scoring.given():  # A mistake must show now, and not after the training.
+            has_boxes = any(isinstance(task, BoxTask) for task in self.tasks.values())
+            require(has_boxes, f"scoring.{name} has no effect on a model without boxes")
+            protocol_for(dataset.split.classes.names, self.scoring)
         self.batches: list[tuple[torch.Tensor, dict[str, Any]]] = []
 
     def update(self, batch: Batch, prediction: Prediction) -> None:
@@ -41,7 +46,8 @@ class Scores:
         samples, first = np.unique(samples, return_index=True)
         measured = tree_map(lambda values: values[first], measured)
         reports = [
-            task.report_split(measured[n], samples, self.dataset, folder) for n, task in self.tasks.items()
+            task.report_split(measured[n], samples, self.dataset, self.scoring, folder)
+            for n, task in self.tasks.items()
         ]
         scores = merged([*reports, {"samples": len(samples)}])
         return tree_map_only(np.generic, np.generic.item, scores)  # JSON has no NumPy numbers.

@@ -11,6 +11,7 @@ from flashbev_det.data.dataset import FrameDataset, collate
 from flashbev_det.data.root import open_dataset
 from flashbev_det.data.splits import select_split
 from flashbev_det.geometry.batch import Batch, Frame, Prediction
+from flashbev_det.metrics.report import headlines, numbers
 from flashbev_det.metrics.submission import to_world
 from flashbev_det.models.ops import Ops
 from flashbev_det.models.targets import build_targets
@@ -21,7 +22,8 @@ from flashbev_ops import BEVGrid
 
 def test_each_iou_is_a_ratio_of_sums_and_counts_a_sample_once():
     task = MaskTask(BEVGrid((0, 1, 1), (0, 1, 4), (0, 1, 1)), 1, ["vehicle", "bus"], 1)
-    scores = Scores(SimpleNamespace(tasks={"masks": task}), None)
+    dataset = SimpleNamespace(needs=needs(task.grid, "camera"))
+    scores = Scores(SimpleNamespace(tasks={"masks": task}), dataset)
     first = [1.0, 1, -1, -1], [[1, 0, 1, 1], [0, 0, 0, 0]], [[1, 1, 1, 0], [1, 1, 1, 1]]
     second = [1.0, 0, 0, 0], [[1, 0, 0, 0], [0, 1, 1, 1]], [[1, 1, 1, 1], [1, 1, 0, 1]]
     for sample, maps in ((0, first), (1, second), (0, first)):
@@ -29,7 +31,11 @@ def test_each_iou_is_a_ratio_of_sums_and_counts_a_sample_once():
         batch = Batch(Frame(), torch.tensor([sample]), {"masks": {"masks": masks > 0, "valid": valid > 0}})
         scores.update(batch, Prediction(masks={"vehicle": logits, "bus": 0.5 - logits}))
     want = {"vehicle_iou": 2 / 4, "vehicle_iou_all": 2 / 5, "bus_iou": 2 / 4, "bus_iou_all": 3 / 5}
-    assert scores.compute() == {"samples": 2, **want}
+    got = scores.compute()
+    assert numbers(got) == want and got["samples"] == 2
+    assert list(headlines(got)) == ["vehicle_iou", "bus_iou"]
+    assert got["bus_iou_rule"]["grid"] == {"frame": "camera", "x": [0, 1, 1], "y": [0, 1, 4]}
+    assert got["vehicle_iou_rule"]["labels"].startswith("SimpleBEV's")
 
 
 def test_ground_truth_comes_back_through_targets_decoding_and_submission(shared, tmp_path):
