@@ -19,3 +19,4 @@ hydra:
       The experiments tail (post-processing), frame, lidar, sparse_conv, cross_attention, training and
       package need a GPU.
       scale takes 20 minutes and 20 GB of memory, and needs Linux.
+      tracking takes a few minutes, and needs the nuScenes devkit with motmetrics.

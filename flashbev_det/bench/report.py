@@ -19,6 +19,7 @@ from flashbev_det.bench.postprocess import TailResult
 from flashbev_det.bench.scale import ScaleResult
 from flashbev_det.bench.sections import SECTIONS, view_parts
 from flashbev_det.bench.sparse import CloudResult
+from flashbev_det.bench.tracking import TrackingResult
 from flashbev_det.bench.training import TrainingResult
 from flashbev_det.bench.view import Result, Yardsticks
 from flashbev_det.outputs import replacing, write_file
@@ -39,6 +40,7 @@ class Benchmark:
     training: TrainingResult | None = None
     package: PackageResult | None = None
     scale: ScaleResult | None = None
+    tracking: TrackingResult | None = None
 
 
 def describe_system(device: torch.device) -> dict[str, str]:

@@ -15,6 +15,7 @@ from flashbev_det.bench.package import PackageResult
 from flashbev_det.bench.postprocess import TailResult
 from flashbev_det.bench.scale import ScaleResult
 from flashbev_det.bench.sparse import CloudResult
+from flashbev_det.bench.tracking import TrackingResult
 from flashbev_det.bench.training import TrainingResult
 from flashbev_det.bench.view import Result, Yardsticks
 
@@ -166,6 +167,15 @@ def _scale_parts(scale: ScaleResult) -> list[str]:
     ]
 
 
+def _tracking_parts(result: TrackingResult) -> list[str]:
+    rows = [[name, f"{seconds:.2f}"] for name, seconds in result.seconds.items()]
+    return [
+        f"Tracking {result.boxes:,} generated boxes in {result.samples:,} samples, one run each. Scoring is "
+        f"{result.speedup:.0f} times faster than the devkit's, and differs by {result.difference:.1e}.",
+        _table(rows, ("Work", "CPU seconds")),
+    ]
+
+
 def _centerpoint_parts(result: CenterPointResult) -> list[str]:
     rows = []
     for pair in result.pairs:
@@ -228,4 +238,5 @@ SECTIONS: dict[str, Callable[[Any], list[str]]] = {
     "training": _training_parts,
     "package": _package_parts,
     "scale": _scale_parts,
+    "tracking": _tracking_parts,
 }

@@ -18,6 +18,7 @@ from flashbev_det.bench.postprocess import run_tail
 from flashbev_det.bench.report import Benchmark, describe_system, format_benchmark, write_benchmark
 from flashbev_det.bench.scale import run_scale
 from flashbev_det.bench.sparse import run_sparse
+from flashbev_det.bench.tracking import run_tracking
 from flashbev_det.bench.training import run_training
 from flashbev_det.bench.view import run_case, run_yardsticks
 from flashbev_det.cli.program import experiment_settings
@@ -50,6 +51,7 @@ def main(settings: Bench, output_dir: Path) -> None:
         "training": lambda: run_training(experiment_settings("flashbev_r101"), settings.root, repeats),
         "package": lambda: run_package(experiment_settings("flashbev_r101"), device, repeats),
         "scale": lambda: run_scale(experiment_settings("flashbev_r101")),
+        "tracking": run_tracking,
         # These two end with the profiler, which slows every launch after it.
         "sparse_conv": lambda: run_sparse(experiment_settings("voxelnext"), settings.root, repeats),
         "tail": lambda: run_tail(device, repeats),

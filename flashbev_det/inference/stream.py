@@ -72,7 +72,7 @@ class Stream:
 
         boxes, names = result.boxes, self._predictor.classes.names
         flat = np.array([[*box.centre, *box.size, box.yaw, *box.velocity] for box in boxes]).reshape(-1, 9)
-        identities = self._tracker.update(
+        identities, _ = self._tracker.update(
             flat if pose is None else Cuboids.from_flat(flat).moved(pose).flat(),
             np.array([names.index(box.name) for box in boxes], dtype=int),
             np.array([box.score for box in boxes]),

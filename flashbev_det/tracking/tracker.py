@@ -7,9 +7,8 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
 from flashbev_det.geometry.boxes import Rows
+from flashbev_det.settings.tracking import MAX_GAP
 from flashbev_det.tracking.motion import Motion, log_density, position_noise
-
-MAX_GAP = 2.25  # Seconds that a track outlives its last box. At 2 Hz, that bridges three missed frames.
 
 _NEW_OBJECTS = 1e-4  # Per square metre. A box starts a track unless an old one makes it likelier than this.
 _VELOCITY_NOISE = 1.0  # m/s, of a detector's velocities.
@@ -46,8 +45,10 @@ class Tracker:
         none, boxes = np.empty(0, dtype=int), np.empty((0, 9))
         self._tracks = _Tracks(none, none, boxes, np.empty(0), np.empty(0), Motion.first_seen(boxes))
 
-    def update(self, boxes: np.ndarray, labels: np.ndarray, scores: np.ndarray, elapsed: float) -> np.ndarray:
-        """The identities (M,) of a frame's boxes.
+    def update(
+        self, boxes: np.ndarray, labels: np.ndarray, scores: np.ndarray, elapsed: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The identities (M,) of a frame's boxes, and their tracks' velocities (M, 2) by positions alone.
 
         Args:
             boxes: (M, 9) flat, in a frame that is fixed to the ground. An unknown velocity is NaN.
@@ -67,7 +68,7 @@ class Tracker:
         motion = old.motion[track].corrected(boxes[found]) + Motion.first_seen(boxes[new])
         seen = _Tracks(identity[rows], labels[rows], boxes[rows], scores[rows], np.zeros(len(rows)), motion)
         self._tracks = seen + old[np.setdiff1d(np.arange(len(old)), track)]
-        return identity
+        return identity, motion.mean[np.argsort(rows), 2:]
 
 
 def _associate(

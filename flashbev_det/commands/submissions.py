@@ -1,0 +1,32 @@
+"""Reading a submission file against a dataset, for the verbs that take `results`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from flashbev_det.data.root import Index
+from flashbev_det.data.splits import Split
+from flashbev_det.errors import require
+from flashbev_det.metrics.entries import DETECTIONS, Format
+from flashbev_det.metrics.submission import Submission, read_submission
+
+
+def read_results(
+    path: Path, index: Index, split: Split, form: Format = DETECTIONS
+) -> tuple[Submission, list[str]]:
+    """The part of a file that is about `split`, and notes. A file without samples covers all of them."""
+    tokens = split.keyframes.token
+    submission, others = read_submission(path, tokens, split.classes, form)
+    require(len(submission.samples) or not others, f"{path} has no sample of {split.name}: check data.split")
+    # Tables that are an excerpt, as v1.0-mini is, lack most samples of a file for the whole dataset.
+    unknown = sorted(set(others) - set(index.keyframes.token.tolist()))
+    require(
+        not unknown or len(tokens) == len(submission.samples) <= len(unknown),
+        f"{path} has sample tokens that {index.root / index.version} does not know ({len(unknown)}, such as "
+        f"{' '.join(unknown[:1])}): remove them, or check data.root and data.version",
+    )
+    if not len(submission.samples):
+        submission = replace(submission, samples=np.arange(len(tokens)))
+    ignored = f"{len(others)} samples of the file are not in {split.name}, and are left out."
+    return submission, [ignored] if others else []

@@ -1,0 +1,137 @@
+"""One sample's list of boxes in a submission file, checked and as a table."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from flashbev_det.classes import ATTRIBUTES, Classes
+from flashbev_det.errors import UserError, require
+from flashbev_det.metrics.protocol import PROTOCOL
+from flashbev_det.metrics.tracking.protocol import tracked_names
+
+_Pair = tuple[float | None, float | None]
+_NUMBERS = {"translation": 3, "size": 3, "rotation": 4, "velocity": 2}
+
+
+class _Box(msgspec.Struct, gc=False, kw_only=True):
+    sample_token: str | None = None
+    translation: tuple[float | None, float | None, float | None]
+    size: tuple[float | None, float | None, float | None]
+    rotation: tuple[float | None, float | None, float | None, float | None]
+    velocity: _Pair | None = None
+    num_pts: float | None = None
+
+
+class _BareDetection(_Box, kw_only=True):
+    detection_name: str
+    detection_score: float | None
+
+
+class _Detection(_BareDetection, kw_only=True):
+    velocity: _Pair
+    attribute_name: str
+
+
+class _Tracked(_Box, kw_only=True):
+    tracking_name: str
+    tracking_score: float | None
+    tracking_id: str | int | float
+
+
+@dataclass(frozen=True)
+class Format:
+    task: str
+    decoder: msgspec.json.Decoder
+
+
+DETECTIONS = Format("detection", msgspec.json.Decoder(list[_Detection], strict=False))
+BARE_DETECTIONS = Format("detection", msgspec.json.Decoder(list[_BareDetection], strict=False))  # To track.
+TRACKS = Format("tracking", msgspec.json.Decoder(list[_Tracked], strict=False))
+
+_OTHER_TASK = {
+    "detection": (
+        TRACKS,
+        "a tracking submission, not one of detections: it is for flashbev score task=tracking",
+    ),
+    "tracking": (
+        BARE_DETECTIONS,
+        "a detection submission, not one of tracks: give its boxes identities with flashbev track, "
+        "or score it with task=detection",
+    ),
+}
+
+
+class EntryReader:
+    """Reads the samples of the file `path`. It numbers the identities in the order that it meets them."""
+
+    COLUMNS = 17
+
+    def __init__(self, path: Path, classes: Classes, form: Format) -> None:
+        self._path, self._form = path, form
+        names = tracked_names(classes) if form is TRACKS else classes.names
+        self._labels = {name: classes.names.index(name) for name in names}
+        self._attributes = {name: index for index, name in enumerate(ATTRIBUTES)}
+        self._identities: dict[str, int] = {}
+
+    def table(self, token: str, text: msgspec.Raw) -> np.ndarray:
+        """(M, 17): the `_NUMBERS`, score, label, attribute, 0 for a box without points or -1, identity."""
+        path, task, boxes = self._path, self._form.task, self._decoded(token, text)
+        limit, a_box = PROTOCOL.max_boxes_per_sample, f"{path}: a box of sample {token} has"
+        require(len(boxes) <= limit, f"{path}: sample {token} has {len(boxes)} boxes; the limit is {limit}")
+        require(
+            {box.sample_token for box in boxes} <= {token, None}, f"{a_box} another sample's sample_token"
+        )
+
+        def values(field: str) -> Iterator[Any]:
+            return map(attrgetter(field), boxes)
+
+        def positions(field: str, choices: Mapping[str, int]) -> np.ndarray:
+            try:
+                return np.fromiter(map(choices.__getitem__, values(field)), int)
+            except KeyError as error:
+                raise UserError(f"{a_box} the {field} {error}, which is none of {tuple(choices)}") from None
+
+        lists = {field: values(field) for field in _NUMBERS}
+        lists["velocity"] = (box.velocity or (None, None) for box in boxes)
+        numbers = {
+            field: np.array([*chain.from_iterable(lists[field])], dtype=float).reshape(-1, width)
+            for field, width in _NUMBERS.items()
+        }
+        numbers[f"{task}_score"] = np.array([*values(f"{task}_score")], dtype=float)
+        for field, column in numbers.items():  # A velocity may be unknown.
+            require(field == "velocity" or np.isfinite(column).all(), f"{a_box} a {field} that is not finite")
+        label, none = positions(f"{task}_name", self._labels), np.zeros(len(boxes))
+        attribute = positions("attribute_name", self._attributes) if self._form is DETECTIONS else none
+        identity = self._numbered(token, values("tracking_id")) if self._form is TRACKS else none
+        points = [0 if box.num_pts == 0 else -1 for box in boxes]
+        return np.column_stack([*numbers.values(), label, attribute, points, identity])
+
+    def _decoded(self, token: str, text: msgspec.Raw) -> list[_Box]:
+        try:
+            return self._form.decoder.decode(text)
+        except msgspec.ValidationError as error:
+            other, mistake = _OTHER_TASK[self._form.task]
+            try:
+                other.decoder.decode(text)
+            except msgspec.ValidationError:
+                raise UserError(
+                    f"{self._path}: sample {token} must have a list of boxes in the official format: {error}"
+                ) from error
+            raise UserError(f"{self._path} is {mistake}") from None
+
+    def _numbered(self, token: str, identities: Iterator[str | float]) -> list[int]:
+        """Trackers write an identity as "7", 7 or 7.0."""
+        names = [each if isinstance(each, str) else str(each).removesuffix(".0") for each in identities]
+        if len(set(names)) < len(names):
+            twice = max(names, key=names.count)
+            raise UserError(
+                f"{self._path}: sample {token} has the tracking_id {twice!r} more than once. "
+                "Each object needs its own, whatever its class"
+            )
+        return [self._identities.setdefault(name, len(self._identities)) for name in names]
