@@ -3,7 +3,7 @@ defaults:
   - _self_
 
 results: ???
-max_gap: 2.25
+max_gap: 3.25
 
 data:
   root: ???

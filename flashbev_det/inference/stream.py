@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from numbers import Real
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -112,10 +111,10 @@ def _pose(pose: ArrayLike) -> np.ndarray:
     return matrix
 
 
-def _seconds(timestamp: object) -> float:
-    number = isinstance(timestamp, Real) and not isinstance(timestamp, bool)
+def _seconds(timestamp: float) -> float:
+    value = np.asarray(timestamp)
     require(
-        number and abs(timestamp) < _MAX_SECONDS,  # type: ignore[arg-type]
+        value.ndim == 0 and value.dtype.kind in "fiu" and abs(float(value)) < _MAX_SECONDS,
         f"timestamp must be a number of seconds, not {timestamp!r}. Divide nuScenes' microseconds by 1e6",
     )
-    return float(timestamp)  # type: ignore[arg-type]
+    return float(value)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from flashbev_det.settings.data import LabelSource
 from flashbev_det.settings.schema import key
 
-MAX_GAP = 2.25  # Seconds. At 2 Hz, that bridges three missed frames.
+MAX_GAP = 3.25  # Seconds. At 2 Hz, that bridges five missed frames.
 
 
 @dataclass(kw_only=True)

@@ -6,8 +6,8 @@ import numpy as np
 
 from flashbev_det.geometry.boxes import Rows
 
-_ACCELERATION = 1.0  # The spectral density of an object's random acceleration, in m^2/s^3.
-_SIDEWAYS_SPEED = 2.0  # m/s
+_ACCELERATION = 0.5  # The spectral density of an object's random acceleration, in m^2/s^3.
+_SIDEWAYS_SPEED = 1.5  # m/s
 
 
 @dataclass(frozen=True)

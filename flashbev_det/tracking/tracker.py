@@ -10,11 +10,11 @@ from flashbev_det.geometry.boxes import Rows
 from flashbev_det.settings.tracking import MAX_GAP
 from flashbev_det.tracking.motion import Motion, log_density, position_noise
 
-_NEW_OBJECTS = 1e-4  # Per square metre. A box starts a track unless an old one makes it likelier than this.
-_VELOCITY_NOISE = 1.0  # m/s, of a detector's velocities.
+_NEW_OBJECTS = 3e-4  # Per square metre. A box starts a track unless an old one makes it likelier than this.
+_VELOCITY_NOISE = 0.6  # m/s, of a detector's velocities.
 _WRONG_VELOCITIES = 0.1  # The share of a detector's velocities that are far off.
 _SIZE_NOISE = 0.25  # Of the logarithm of a side.
-_SCORE_WEIGHT = 4.0
+_FADING = 1.0  # The evidence that a track loses for each second in which it was missed.
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Tracker:
         """
         old = self._tracks[self._tracks.unseen + elapsed <= self.max_gap]
         old = replace(old, unseen=old.unseen + elapsed, motion=old.motion.after(elapsed))
-        track, found = _associate(old, boxes, labels, scores)
+        track, found = _associate(old, boxes, labels, scores, elapsed)
         new = np.setdiff1d(np.arange(len(boxes)), found)
 
         identity = np.empty(len(boxes), dtype=int)
@@ -72,14 +72,14 @@ class Tracker:
 
 
 def _associate(
-    tracks: _Tracks, boxes: np.ndarray, labels: np.ndarray, scores: np.ndarray
+    tracks: _Tracks, boxes: np.ndarray, labels: np.ndarray, scores: np.ndarray, elapsed: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rows of tracks and of boxes that belong together: the pairs with the most evidence in all."""
     track, found = _candidates(tracks, boxes, labels)
-    evidence = _evidence(tracks[track], boxes[found])
+    evidence = _evidence(tracks[track], boxes[found]) - _FADING * (tracks.unseen[track] - elapsed)
     track, found, evidence = track[evidence > 0], found[evidence > 0], evidence[evidence > 0]
     # Detectors surround an object with weak boxes, which must not take its track from the strong one.
-    evidence += _SCORE_WEIGHT * np.clip(np.minimum(tracks.score[track], scores[found]), 0, 1)
+    evidence *= np.sqrt(np.clip(np.minimum(tracks.score[track], scores[found]), 1e-4, 1))
 
     (track, row), (found, column) = (np.unique(each, return_inverse=True) for each in (track, found))
     table = np.zeros((len(track), len(found)))

@@ -4,7 +4,8 @@ import pytest
 import torch
 from helpers import read_json
 
-from flashbev_det.bench import cases, centerpoint, scale, view
+from flashbev_det.bench import cases, centerpoint, scale, tracking, view
+from flashbev_det.synthetic import scale as generated
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +40,16 @@ def test_scale_compares_with_the_devkit(cli, monkeypatch, tmp_path):
     cli("bench", "device=cpu", "experiments=[scale]", "output_dir=out")
     result = read_json(tmp_path / "out/bench.json")["scale"]
     assert len(result["costs"]) == 5 and result["difference"] < 1e-9 and result["worker_mib"]["end"] > 0
+
+
+def test_tracking_compares_with_the_devkit(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr(tracking, "SHARE", 0.001)
+    for name, value in {"_SAMPLES": {"train": 700, "val": 600}, "_TRACKS": 2, "_DETECTIONS": 20}.items():
+        monkeypatch.setattr(generated, name, value)
+    cli("bench", "device=cpu", "experiments=[tracking]", "output_dir=out")
+    result = read_json(tmp_path / "out/bench.json")["tracking"]
+    assert result["samples"] == 4 and 0 < result["boxes"] < 80 and result["difference"] < 1e-9
+    assert "| devkit's load and score" in (tmp_path / "out/bench.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize("case", [0, 1], ids=["forward", "backward"])
