@@ -78,6 +78,7 @@ def _scene(name: str, frames: int, rng: np.random.Generator) -> Tables:
     samples = tables["sample"] = _chain(
         name, [{"timestamp": time, "scene_token": token(name)} for time in times]
     )
+    tables["scene"][0].update(first_sample_token=samples[0]["token"], last_sample_token=samples[-1]["token"])
 
     lidar, *cameras = random_rig(_IMAGE[0], rng)
     for channel, sensor in [(s.channel, s) for s in (lidar, *cameras)] + [

@@ -26,13 +26,14 @@ PRINTED_BY = {
     "data/module": "train",  # With a checkpoint, it only names the setting that the model was trained with.
     "data/recordings data.cameras": SENSORS,
     "data/recordings data.sweeps": MODELS,
-    "data/root": f"{SENSORS} score",
+    "data/root": f"{SENSORS} score track",
     "data/scans": SENSORS,
     "deploy/cloud": "eval predict",
     "deploy/device trainer.accelerator": "train eval",
     "deploy/device": "predict ablate export bench",
     "deploy/export": "export",
     "deploy/frame": "eval predict",
+    "metrics/entries": "score",  # It prints whole commands.
     "models/encoder": "train",
     "models/sparse/spconv": "train eval predict",
     "settings/data data.sample": "predict show",
@@ -49,7 +50,12 @@ PRINTED_BY = {
 NO_MESSAGES = ("cli/", "bench/", "settings/ops", "memory")
 
 EXCLUSIVE = ("data.sample=", "frame=", "resume=")  # These rule out other keys, so each is tried by itself.
-NEEDED = {"score": ["results=a"], "export": ["format=onnx"], "convert": ["source=a", "model=simplebev"]}
+NEEDED = {
+    "score": ["results=a"],
+    "track": ["results=a"],
+    "export": ["format=onnx"],
+    "convert": ["source=a", "model=simplebev"],
+}
 EXAMPLES = {  # For advice that leaves the value to the user, or computes it. Any other is a path or a name.
     "data.cameras": "[CAM_BACK]",
     "data.scan_columns": "[x,y,z,intensity]",
