@@ -20,3 +20,7 @@ hydra:
       Draw a dataset's labels and LiDAR points into its images, to check a calibration.
 
         flashbev show data.root=/data/nuscenes data.scene=scene-0103
+
+      With an experiment it draws training samples as the model gets them. Add --help for the keys of that.
+
+        flashbev show experiment=flashbev_r50 data.root=/data/nuscenes

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from flashbev_det.data.check import Finding, check_files
+from flashbev_det.data.check import Finding, check_files, lens_remarks
 from flashbev_det.data.recordings import check_lenses, check_sweep_times
 from flashbev_det.data.root import open_data
 from flashbev_det.data.splits import select_split, split_remarks
@@ -32,7 +32,7 @@ def main(settings: Check, output_dir: Path) -> None:
         line for finding in sorted(faulty, key=lambda each: not each.stops_a_run) for line in _lines(finding)
     ]
     more = [f"and {len(lines) - _MOST_PRINTED} more"] if len(lines) > _MOST_PRINTED else []
-    print(*lines[:_MOST_PRINTED], *more, *notes, f"Report: {report}", sep="\n")
+    print(*lines[:_MOST_PRINTED], *more, *notes, *lens_remarks(chosen), f"Report: {report}", sep="\n")
     check_lenses(chosen, slice(None))
     if any(finding.stops_a_run for finding in faulty):
         raise UserError(

@@ -54,6 +54,18 @@ def check_files(index: Index, scenes: list[str], workers: int) -> list[Finding]:
     return findings
 
 
+def lens_remarks(index: Index) -> list[str]:
+    """For each camera with a lens, how much of its field survives, by the first of its calibrations."""
+    frames, remarks = index.keyframes, []
+    for column, camera in enumerate(index.cameras):
+        row = int((frames.lens[:, column] != b"").argmax())
+        if lens := frames.lenses(row)[column]:
+            size = tuple(frames.image_size[row, column].tolist())
+            seen, kept = lens.fields(frames.intrinsics[row, column], size)
+            remarks.append(f"Camera {camera} sees {seen:.0f} degrees across; undistorted, {kept:.0f} remain.")
+    return remarks
+
+
 def _files(index: Index, scene: str) -> Iterator[tuple[Finding, np.ndarray, np.ndarray | None]]:
     """For each sensor, what the tables alone show, its files, and for images their sizes."""
 

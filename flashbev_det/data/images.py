@@ -26,28 +26,33 @@ def warp_image(image: Image.Image, target: tuple[int, int], target_from_source: 
     """(H, W, 3) uint8 RGB, black where the source does not reach."""
     # Warping alone would alias, so a filtered resize does the scaling first.
     source = image.size
-    width, height = np.round(np.linalg.norm(target_from_source[:2, :2], axis=0) * source).astype(int).tolist()
+    resized = shrunk(image, np.linalg.norm(target_from_source[:2, :2], axis=0))
+    rest = target_from_source @ np.linalg.inv(resizing(np.divide(resized.shape[1::-1], source)))
+    return cv2.warpAffine(resized, rest[:2], target, flags=cv2.INTER_LINEAR)
+
+
+def shrunk(image: Image.Image, scale: np.ndarray) -> np.ndarray:
+    """(H, W, 3) uint8 RGB, filtered to `scale` (2,) times its width and height, in whole pixels."""
+    width, height = np.round(scale * image.size).astype(int).tolist()
     draft = image.draft("RGB", (width, height))  # A JPEG decodes faster at a half, quarter or eighth.
-    resized = image.convert("RGB").resize((width, height), Image.Resampling.BILINEAR, draft and draft[1])
-    rest = target_from_source @ np.linalg.inv(resizing(np.divide((width, height), source)))
-    return cv2.warpAffine(np.asarray(resized), rest[:2], target, flags=cv2.INTER_LINEAR)
+    return np.asarray(
+        image.convert("RGB").resize((width, height), Image.Resampling.BILINEAR, draft and draft[1])
+    )
 
 
 def cut_nearest(
-    image: Image.Image,
-    intrinsics: np.ndarray,
-    resized: np.ndarray,
-    corner: np.ndarray,
-    target: tuple[int, int],
-) -> tuple[np.ndarray, np.ndarray]:
-    """SimpleBEV's way: resize by nearest neighbour, then cut `target` from `corner` on, padded with black.
-
-    Returns the pixels, and their intrinsics, which as published get no half-pixel term and lose their skew.
-    """
+    image: Image.Image, resized: np.ndarray, corner: np.ndarray, target: tuple[int, int]
+) -> np.ndarray:
+    """SimpleBEV's way: resize by nearest neighbour, then cut `target` from `corner` on, padded with black."""
     small = image.convert("RGB").resize(resized.tolist(), Image.Resampling.NEAREST)
-    intrinsics = affine(np.diag(resized / image.size), -corner) @ intrinsics
+    return np.asarray(small.crop((*corner.tolist(), *(corner + target).tolist())))
+
+
+def cut_intrinsics(intrinsics: np.ndarray, scale: np.ndarray, corner: np.ndarray) -> np.ndarray:
+    """Those after `cut_nearest`, which as published get no half-pixel term and lose their skew."""
+    intrinsics = affine(np.diag(scale), -corner) @ intrinsics
     intrinsics[0, 1] = 0
-    return np.asarray(small.crop((*corner.tolist(), *(corner + target).tolist()))), intrinsics
+    return intrinsics
 
 
 @contextmanager

@@ -17,7 +17,7 @@ _NUMBER = re.compile(r"(?<![\w.])[+-]?(\d|\.\d|\.?nan\b|\.?inf\b)", re.IGNORECAS
 
 # Model names in lower case and without separators, as OpenCV, ROS, Kalibr and COLMAP have them.
 _PINHOLE = re.compile(
-    r"|none|pinhole|(full)?opencv(pinhole)?|plumbbob|rational(polynomial)?|rad(ial)?tan(gential)?|brown(conrady)?"
+    r"|none|null|pinhole|(full)?opencv(pinhole)?|plumbbob|rational(polynomial)?|rad(ial)?tan(gential)?|brown(conrady)?"
 )
 _FISHEYE = re.compile(r"(opencv)?fisheye|equi(distant)?|kannalabrandt4?|kb4")
 _OTHER_PROJECTION = re.compile(r".*(fisheye|equidistant).*|omni(dir)?|mei|ds|doublesphere|e?ucm")
@@ -39,7 +39,7 @@ def read_lens(entry: Mapping[Any, Any]) -> Lens | None:
     """Takes all keys of a camera's entry or record. None is an ideal pinhole camera."""
     own = {str(key): value for key, value in entry.items() if is_lens_key(key, value)}
     views = _views(own.pop(VIEWS, None))
-    models, lists, named = {}, {}, {}
+    models, lists, named = {}, {}, dict[str, float]()
     for key, value in _leaves(own):
         term = _plain(key.rpartition(".")[2])
         if _MODEL_KEY.search(key) or (isinstance(value, str) and _FISHEYE.search(_plain(value))):
@@ -128,7 +128,7 @@ def _in_order(named: dict[str, float], fisheye: bool, *, has_model: bool) -> tup
 
 
 def _views(entries: Any) -> tuple[PinholeView, ...]:
-    if entries is None:
+    if entries in (None, "", "null", "~"):  # YAML's values come as text.
         return ()
     keys = {field.name for field in fields(PinholeView)}
     require(

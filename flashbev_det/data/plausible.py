@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from flashbev_det.errors import UserError, require
-from flashbev_det.geometry.lens import Lens
+from flashbev_det.geometry.lens import Lens, is_inside, view_count
 
 _SIDES, _MAX_ASPECT = (16, 8192), 10
 MAX_FIELD = 170  # Degrees.
@@ -67,10 +67,14 @@ def check_mounts(translations: np.ndarray) -> None:
     )
 
 
-def check_count(cameras: int) -> None:
+def check_count(cameras: int, kind: str = "cameras") -> None:
     from flashbev_ops.view import MAX_CAMERAS  # This loads torch, which the other rules do without.
 
-    require(1 <= cameras <= MAX_CAMERAS, f"there must be 1 to {MAX_CAMERAS} cameras, not {cameras}")
+    require(1 <= cameras <= MAX_CAMERAS, f"there must be 1 to {MAX_CAMERAS} {kind}, not {cameras}")
+
+
+def check_views(lenses: Sequence[Lens | None]) -> None:
+    check_count(sum(map(view_count, lenses)), "cameras, counting each of their pinhole_views")
 
 
 def check_size(size: tuple[int, int]) -> None:
@@ -132,7 +136,7 @@ def _check_lens(lens: Lens, intrinsic: np.ndarray, size: tuple[int, int]) -> Non
         spots = np.linspace(0, 1, 9)
         pixels = np.dstack([*np.meshgrid(spots * size[0], spots * size[1]), np.ones((9, 9))])
         seen = lens.project(pixels @ (camera_from_view @ np.linalg.inv(pinhole)).T, intrinsic)
-        require(((seen >= 0) & (seen <= size)).all(-1).any(), f"its pinhole view {number} misses the image")
+        require(is_inside(seen, size).any(), f"its pinhole view {number} misses the image")
 
 
 def check_ranges(points: np.ndarray) -> None:

@@ -12,15 +12,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL.Image import Image
 
 from flashbev_det.data.augment import random_image_warp, random_window
-from flashbev_det.data.images import cut_nearest, fit, open_image, warp_image
+from flashbev_det.data.images import cut_intrinsics, cut_nearest, fit, open_image, warp_image
+from flashbev_det.data.plausible import check_views
 from flashbev_det.data.scans import read_cloud
 from flashbev_det.data.splits import Split
+from flashbev_det.data.undistortion import Undistortion
 from flashbev_det.geometry.batch import Cameras
+from flashbev_det.geometry.frames import affine, resizing
+from flashbev_det.geometry.lens import Lens, view_count
 from flashbev_det.settings.data import DataSettings
 
 Rng = np.random.Generator | None  # None stands for no augmentation.
+Size = tuple[int, int]  # Width and height.
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class Shot:
     open: Callable[..., AbstractContextManager[Any]] | None  # Gives the Pillow image; None if it was dropped.
     intrinsics: np.ndarray  # (3, 3)
     world_from_camera: np.ndarray  # (4, 4)
+    lens: Lens | None = None
 
 
 @dataclass(frozen=True)
@@ -52,33 +59,56 @@ class CameraReader:
             partial(open_image, split.root / file.decode(), tuple(size)) if file else None
             for file, size in files
         ]
-        return list(map(Shot, openers, frames.intrinsics[sample], poses))
+        return list(map(Shot, openers, frames.intrinsics[sample], poses, frames.lenses(sample)))
 
     def prepare(self, shots: Sequence[Shot], grid_from_world: np.ndarray, rng: Rng = None) -> Cameras:
-        images, intrinsics = map(np.stack, zip(*[self._resized(shot, rng) for shot in shots], strict=True))
-        camera_from_grid = np.linalg.inv(grid_from_world @ [shot.world_from_camera for shot in shots])
+        """A camera with a lens gives one image for each of its pinhole views."""
+        check_views([shot.lens for shot in shots])
+        views = [self._view(shot, number, rng) for shot in shots for number in range(view_count(shot.lens))]
+        images, intrinsics, poses = map(np.stack, zip(*views, strict=True))
+        camera_from_grid = np.linalg.inv(grid_from_world @ poses)
         ranges, mirrored = self.settings.augmentation, None
         if rng and ranges.image_flip and ranges.undo_flips:
-            mirrored = torch.from_numpy(rng.random(len(shots)) < 0.5)
+            mirrored = torch.from_numpy(rng.random(len(views)) < 0.5)
         projections = torch.from_numpy(intrinsics @ camera_from_grid[:, :3]).float()
         return Cameras(torch.from_numpy(images).permute(0, 3, 1, 2), projections, mirrored)
 
-    def _resized(self, shot: Shot, rng: Rng) -> tuple[np.ndarray, np.ndarray]:
-        """The encoder's input (H, W, 3), and the intrinsics that belong to it."""
-        settings, ranges = self.settings, self.settings.augmentation
-        assert settings.image_size is not None
-        size = settings.image_size[1], settings.image_size[0]
+    def _view(self, shot: Shot, number: int, rng: Rng) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The encoder's input (H, W, 3), and the intrinsics and the pose that belong to it."""
+        assert self.settings.image_size is not None
+        (height, width), pose = self.settings.image_size, shot.world_from_camera
         if shot.open is None:  # It keeps its place in the batch, but a matrix of zeros sees no voxel.
-            return np.zeros((size[1], size[0], 3), np.uint8), np.zeros((3, 3))
+            return np.zeros((height, width, 3), np.uint8), np.zeros((3, 3)), pose
         with shot.open() as image:
-            if settings.resize == "nearest":
-                whole = [np.array(size), np.zeros(2, int)]
-                resized, corner = random_window(ranges, whole[0], rng) if rng else whole
-                return cut_nearest(image, shot.intrinsics, resized, corner, size)
-            warp = fit(image.size, size, settings.crop_top or 0)
-            if rng:
-                warp = random_image_warp(ranges, size, rng) @ warp
-            return warp_image(image, size, warp), warp @ shot.intrinsics
+            intrinsics, undistortion = shot.intrinsics, None
+            if shot.lens:
+                intrinsics, camera_from_view = shot.lens.pinholes(shot.intrinsics, image.size)[number]
+                undistortion = Undistortion(shot.lens, shot.intrinsics, intrinsics, camera_from_view)
+                pose = pose @ affine(camera_from_view, 0)
+            resize = self._stretched if self.settings.resize == "nearest" else self._cropped
+            return *resize(image, (width, height), intrinsics, undistortion, rng), pose
+
+    def _cropped(
+        self, image: Image, size: Size, intrinsics: np.ndarray, undistortion: Undistortion | None, rng: Rng
+    ) -> tuple[np.ndarray, np.ndarray]:
+        warp = fit(image.size, size, self.settings.crop_top or 0)
+        if rng:
+            warp = random_image_warp(self.settings.augmentation, size, rng) @ warp
+        return (undistortion.warp if undistortion else warp_image)(image, size, warp), warp @ intrinsics
+
+    def _stretched(
+        self, image: Image, size: Size, intrinsics: np.ndarray, undistortion: Undistortion | None, rng: Rng
+    ) -> tuple[np.ndarray, np.ndarray]:
+        whole = [np.array(size), np.zeros(2, int)]
+        resized, corner = random_window(self.settings.augmentation, whole[0], rng) if rng else whole
+        scale = resized / image.size
+        if undistortion:
+            pixels = undistortion.warp(
+                image, size, affine(np.eye(2), -corner) @ resizing(scale), nearest=True
+            )
+        else:
+            pixels = cut_nearest(image, resized, corner, size)
+        return pixels, cut_intrinsics(intrinsics, scale, corner)
 
 
 @dataclass(frozen=True)

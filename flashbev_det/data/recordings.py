@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from flashbev_det.data.images import open_image
-from flashbev_det.data.plausible import check_count, check_intervals
+from flashbev_det.data.plausible import check_count, check_intervals, check_views
 from flashbev_det.data.root import Index
 from flashbev_det.data.scans import intensity_doubt, read_scan
 from flashbev_det.errors import UserError, require
@@ -21,6 +21,7 @@ def with_images(index: Index, rows: np.ndarray, split: str, notes: list[str]) ->
     rows = _with_files(index, rows, frames.image_file[rows], "image", notes)
     require(len(rows), f"{index.root / 'samples'} has no camera images of the split {split}")
     check_lenses(index, rows)
+    check_views(frames.lenses(rows[0]))
     for file, size in zip(frames.image_file[rows[0]], frames.image_size[rows[0]].tolist(), strict=True):
         if file:
             with open_image(index.root / file.decode(), tuple(size)):

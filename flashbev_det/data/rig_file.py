@@ -24,7 +24,9 @@ class _TextLoader(yaml.SafeLoader):
 
 
 # This is how coefficients look when they are pasted from a file that OpenCV wrote.
-_TextLoader.add_constructor("tag:yaml.org,2002:opencv-matrix", yaml.SafeLoader.construct_yaml_map)
+_TextLoader.add_constructor(
+    "tag:yaml.org,2002:opencv-matrix", lambda loader, node: loader.construct_yaml_map(node)
+)
 
 
 def parse_rig_file(path: Path, kind: str = "rig file") -> Any:

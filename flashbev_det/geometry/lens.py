@@ -15,7 +15,8 @@ from flashbev_det.geometry.frames import affine
 
 PINHOLE_TERMS = ("k1", "k2", "p1", "p2", "k3", "k4", "k5", "k6", "s1", "s2", "s3", "s4", "taux", "tauy")
 FISHEYE_TERMS = ("k1", "k2", "k3", "k4")
-_FOLD_STEP = np.radians(0.2)
+_PINHOLE_LIMIT, _FISHEYE_LIMIT, _FOLD_STEP = 89.5, 140, 0.2  # Degrees from the axis.
+_FOLD_SPAN = 4  # Steps to either side of an angle that is tested.
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,16 @@ class Lens:
         views = [(view.intrinsic(size), view.camera_from_view()) for view in self.views]
         return views or [(intrinsic, np.eye(3))]
 
+    def fields(self, intrinsic: np.ndarray, size: tuple[int, int]) -> tuple[float, float]:
+        """The degrees that an image of `size` spans through its principal point, and those in some view."""
+        angles = np.radians(np.arange(-180, 180, _FOLD_STEP))
+        rays = np.column_stack([np.sin(angles), np.zeros_like(angles), np.cos(angles)])
+        seen, kept = is_inside(self.project(rays, intrinsic), size), np.zeros(len(rays), bool)
+        for pinhole, camera_from_view in self.pinholes(intrinsic, size):
+            scaled = rays @ camera_from_view @ pinhole.T
+            kept |= is_inside(scaled[:, :2] / np.where(scaled[:, 2:] > 0, scaled[:, 2:], np.nan), size)
+        return _FOLD_STEP * seen.sum(), _FOLD_STEP * (seen & kept).sum()
+
     def _bend(self, angle: np.ndarray, azimuth: np.ndarray) -> np.ndarray:
         """(..., 2): where rays meet the image plane at a focal length of 1, before the sensor's tilt."""
         cos, sin = np.cos(azimuth), np.sin(azimuth)
@@ -91,6 +102,11 @@ class Lens:
         return self.coefficients + (0.0,) * (len(PINHOLE_TERMS) - len(self.coefficients))
 
 
+def is_inside(pixels: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """Whether each of (..., 2) lies in an image of `size` (width, height). NaN does not."""
+    return ((pixels >= -0.5) & (pixels < np.subtract(size, 0.5))).all(-1)
+
+
 def view_count(lens: Lens | None) -> int:
     """How many images a model gets of a camera."""
     return len(lens.views) if lens and lens.views else 1
@@ -99,11 +115,12 @@ def view_count(lens: Lens | None) -> int:
 @lru_cache(maxsize=1024)
 def _reach(lens: Lens) -> float:
     """Follows rays away from the axis in many directions, until the first of them stops moving outward."""
-    angles = np.arange(0, np.pi if lens.fisheye else np.radians(89.5), _FOLD_STEP)
+    angles = np.radians(np.arange(0, _FISHEYE_LIMIT if lens.fisheye else _PINHOLE_LIMIT, _FOLD_STEP))
     azimuths = np.linspace(0, 2 * np.pi, 24, endpoint=False)
     plane = lens._bend(angles[:, None], azimuths)
     outward = plane[..., 0] * np.cos(azimuths) + plane[..., 1] * np.sin(azimuths)
-    # A rational fit can have a pole that a zero all but cancels. That is a spike, and not a fold.
-    steps = np.diff(median_filter(outward, size=(5, 1), mode="nearest"), axis=0)
-    grows = (steps > 0).all(1)
-    return float(angles[-1] if grows.all() else angles[grows.argmin()])
+    # A rational fit can have a pole that a zero all but cancels. That is a spike and no fold, so the
+    # comparison is between filtered values that lie some way apart.
+    smooth = median_filter(outward, size=(5, 1), mode="nearest")
+    grows = (smooth[2 * _FOLD_SPAN :] > smooth[: -2 * _FOLD_SPAN]).all(1)
+    return float(angles[-1] if grows.all() else angles[grows.argmin() + _FOLD_SPAN])

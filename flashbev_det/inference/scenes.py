@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
+from PIL.Image import Image
 from torch import Tensor
 
 from flashbev_det.classes import Classes
@@ -17,46 +18,60 @@ from flashbev_det.data.splits import Split
 from flashbev_det.errors import UserError
 from flashbev_det.geometry.boxes import Cuboids
 from flashbev_det.geometry.frames import affine, transform
+from flashbev_det.geometry.lens import Lens
 from flashbev_det.inference.camera import Camera
 from flashbev_det.inference.result import Result
 from flashbev_det.viz.scene import Objects, Raster, Scene, View
+from flashbev_ops import BEVGrid
 
 log = logging.getLogger(__name__)
 
 
 def rig_scene(title: str, cameras: Sequence[Camera], points: np.ndarray | None, classes: Classes) -> Scene:
-    views = [
-        View(c.name, np.asarray(c.image), c.intrinsic @ np.linalg.inv(c.ego_from_camera)[:3]) for c in cameras
-    ]
+    views = [_view(c.name, c.image, c.intrinsic, c.lens, c.ego_from_camera) for c in cameras]
     return Scene(title, classes.names, views=views, points=points)
 
 
-def sample_scene(split: Split, sample: int, needs: Collection[str] = ("cameras", "lidar")) -> Scene:
+def sample_scene(
+    split: Split, sample: int, needs: Collection[str] = ("cameras", "lidar"), *, identities: bool = False
+) -> Scene:
     """A keyframe in its ego frame, with those of its images and its scan that are there.
 
     A damaged file of a sensor that is not among the `needs` is left out, since it must not stop a run.
-    So is an image that its calibration does not fit.
+    So is an image that its calibration does not fit. With `identities`, the labels are tagged with their
+    objects' numbers, which count from 1 within the split.
     """
     frames, views, points = split.keyframes, [], None
     ego_from_global = np.linalg.inv(frames.global_from_ego[sample])
-    for camera, name in enumerate(split.cameras):
+    for camera, (name, lens) in enumerate(zip(split.cameras, frames.lenses(sample), strict=True)):
         path = split.root / frames.image_file[sample, camera].decode()
         if path.is_file() and not frames.lens_fault[sample, camera]:
-            camera_from_ego = np.linalg.inv(ego_from_global @ frames.global_from_camera[sample, camera])
+            pose = ego_from_global @ frames.global_from_camera[sample, camera]
             size = frames.image_size[sample, camera].tolist()
-            projection = frames.intrinsics[sample, camera] @ camera_from_ego[:3]
             with _left_out_unless("cameras" in needs), open_image(path, tuple(size)) as image:
-                views.append(View(name, np.asarray(image.convert("RGB")), projection))
+                views.append(_view(name, image, frames.intrinsics[sample, camera], lens, pose))
     if len(split.scans) and (path := split.root / split.scans.file[frames.scan[sample]].decode()).is_file():
         ego_from_lidar = ego_from_global @ split.scans.global_from_lidar[frames.scan[sample]]
         with _left_out_unless("lidar" in needs):
             points = transform(ego_from_lidar, read_scan(path, split.scan_layout)[:, :3])
 
     labels = split.labels(sample).moved(ego_from_global)
-    labels = labels[labels.classes >= 0]
-    labelled = Objects(labels.cuboids, labels.classes) if len(split.annotations) else None
-    title = f"{'Synthetic ' if split.synthetic else ''}{frames.scene[sample]}, sample {frames.token[sample]}"
-    return Scene(title, split.classes.names, views=views, points=points, labelled=labelled)
+    shown = labels.classes >= 0
+    tags = _object_numbers(split, sample)[shown].tolist() if identities else []
+    labelled = Objects(labels.cuboids[shown], labels.classes[shown], tags) if len(split.annotations) else None
+    return Scene(
+        sample_title(split, sample), split.classes.names, views=views, points=points, labelled=labelled
+    )
+
+
+def sample_title(split: Split, sample: int) -> str:
+    frames = split.keyframes
+    return f"{'Synthetic ' if split.synthetic else ''}{frames.scene[sample]}, sample {frames.token[sample]}"
+
+
+def grid_reach(grid: BEVGrid) -> float:
+    """The `Scene.reach` that shows all of it."""
+    return max(map(abs, (*grid.x[:2], *grid.y[:2])))
 
 
 def predicted_scene(
@@ -76,16 +91,28 @@ def with_result(scene: Scene, result: Result, heat: Tensor | None, threshold: fl
     if threshold is not None:
         shown = [box for box in result.boxes if box.score >= threshold]
         flat = np.array([[*box.centre, *box.size, box.yaw, *box.velocity] for box in shown]).reshape(-1, 9)
-        predicted = Objects(
-            Cuboids.from_flat(flat), np.array([scene.classes.index(box.name) for box in shown], int)
-        )
+        labels = np.array([scene.classes.index(box.name) for box in shown], int)
+        predicted = Objects(Cuboids.from_flat(flat), labels, [box.track for box in shown])
     return replace(
         scene,
-        reach=max(map(abs, (*result.grid.x[:2], *result.grid.y[:2]))),
+        reach=grid_reach(result.grid),
         predicted=predicted,
         predicted_masks={name: _raster(mask, result) for name, mask in result.masks.items()},
         heat=None if heat is None else _raster(heat[0].float().cpu().numpy(), result),
     )
+
+
+def _view(
+    name: str, image: Image, intrinsic: np.ndarray, lens: Lens | None, ego_from_camera: np.ndarray
+) -> View:
+    projection = intrinsic @ np.linalg.inv(ego_from_camera)[:3]
+    return View(name, np.asarray(image.convert("RGB")), projection, lens, intrinsic)
+
+
+def _object_numbers(split: Split, sample: int) -> np.ndarray:
+    """One for each of the sample's labels. The dataset's own numbers would be too long to read in a film."""
+    annotations = split.annotations
+    return 1 + np.unique(annotations.instance, return_inverse=True)[1][annotations.boxes.sample == sample]
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import numpy as np
 from matplotlib import colormaps
 
 from flashbev_det.geometry.frames import affine
+from flashbev_det.viz.identities import draw_tags
 from flashbev_det.viz.scene import Raster, Scene
 from flashbev_det.viz.style import GUIDE, LABEL, PANEL, TEXT, blank, class_colour, draw_caption, draw_lines
 
@@ -78,4 +79,8 @@ def _draw_boxes(panel: np.ndarray, scene: Scene, pixel_from_ego: np.ndarray) -> 
             draw_lines(
                 panel, np.array([[roof.mean(0), nose, *roof, nose]]), LABEL if plain else class_colour(label)
             )
+    if (tagged := scene.predicted or scene.labelled) and tagged.tags:
+        roofs = pixels(tagged.cuboids.corners()[:, :4])
+        order = np.argsort(np.linalg.norm(tagged.cuboids.centre[:, :2], axis=1))
+        draw_tags(panel, [(tagged.tags[row], roofs[row]) for row in order])
     draw_caption(panel, [("Boxes", TEXT), (f"rings every {_RING_STEP} m", (150, 156, 168))])

@@ -1,11 +1,14 @@
 """Camera images with boxes in three dimensions."""
 
+from dataclasses import replace
+
 import cv2
 import numpy as np
 from matplotlib import colormaps
 
-from flashbev_det.geometry.boxes import Cuboids
 from flashbev_det.geometry.frames import resizing, transform
+from flashbev_det.geometry.lens import is_inside
+from flashbev_det.viz.identities import draw_tags
 from flashbev_det.viz.scene import Scene, View
 from flashbev_det.viz.style import (
     BACKGROUND,
@@ -23,6 +26,7 @@ _RING = [(0, 1), (1, 2), (2, 3), (3, 0)]
 _EDGES = [*_RING, *((a + 4, b + 4) for a, b in _RING), *((a, a + 4) for a in range(4))]
 _CROSS, _CROSS_ABOVE = [(0, 7), (3, 4)], 30  # Pixels across. On a smaller box it would be a blot.
 _NEAR = 0.2  # Metres: where an edge is cut off before the camera.
+_STEP = np.radians(1)  # Between the points of a bent edge. OpenCV draws much shorter pieces too faintly.
 
 
 def draw_cameras(scene: Scene, width: int) -> np.ndarray:
@@ -30,7 +34,8 @@ def draw_cameras(scene: Scene, width: int) -> np.ndarray:
     headings = [np.arctan2(view.image_from_ego[2, 1], view.image_from_ego[2, 0]) for view in scene.views]
     order = sorted(range(len(headings)), key=lambda n: (abs(headings[n]) > np.pi / 2, -np.sin(headings[n])))
     columns = min(len(order), 3 if len(order) <= 9 else 6) if len(order) != 4 else 2
-    size = width // max(columns, 2), width // max(columns, 2) * 9 // 16
+    aspect = min(max(view.image.shape[0] / view.image.shape[1] for view in scene.views), 3 / 4)
+    size = width // max(columns, 2), int(width // max(columns, 2) * aspect)
     tiles = [_tile(scene, scene.views[n], size) for n in order]
     canvas = blank(width, -(-len(tiles) // columns) * size[1], BACKGROUND)
     for n, tile in enumerate(tiles):
@@ -42,18 +47,19 @@ def draw_cameras(scene: Scene, width: int) -> np.ndarray:
 def _tile(scene: Scene, view: View, size: tuple[int, int]) -> np.ndarray:
     scale = min(size[0] / view.image.shape[1], size[1] / view.image.shape[0])
     image = cv2.resize(view.image, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
-    projection = resizing((scale, scale)) @ view.image_from_ego
+    shrink = resizing((scale, scale))
+    intrinsic = None if view.intrinsic is None else shrink @ view.intrinsic
+    view = replace(view, image=image, image_from_ego=shrink @ view.image_from_ego, intrinsic=intrinsic)
     if scene.points is not None and scene.predicted is None:
-        _draw_points(image, projection, scene.points[:, :3])
+        _draw_points(view, scene.points[:, :3])
     for objects in filter(None, (scene.labelled, scene.predicted)):
-        plain = objects is scene.labelled and scene.predicted is not None
-        for row in np.argsort(-transform(projection, objects.cuboids.centre)[:, 2]):
-            _draw_box(
-                image,
-                projection,
-                objects.cuboids[row : row + 1],
-                LABEL if plain else class_colour(objects.labels[row]),
-            )
+        plain, outlines = objects is scene.labelled and scene.predicted is not None, []
+        corners = transform(view.image_from_ego, objects.cuboids.corners())
+        for row in np.argsort(-_depth(view, corners.mean(1))):
+            colour = LABEL if plain else class_colour(objects.labels[row])
+            outlines.append((row, _draw_box(view, corners[row], colour)))
+        if objects.tags and not plain:
+            draw_tags(image, [(objects.tags[row], outline) for row, outline in reversed(outlines)])
     draw_caption(image, [(view.name, TEXT)], size=12)
     tile = blank(*size, BACKGROUND)
     top, left = (size[1] - image.shape[0]) // 2, (size[0] - image.shape[1]) // 2
@@ -61,22 +67,61 @@ def _tile(scene: Scene, view: View, size: tuple[int, int]) -> np.ndarray:
     return tile
 
 
-def _draw_box(image: np.ndarray, projection: np.ndarray, box: Cuboids, colour: Colour) -> None:
-    corners = transform(projection, box.corners()[0])
+def _draw_box(view: View, corners: np.ndarray, colour: Colour) -> np.ndarray:
+    """Takes (8, 3) from `image_from_ego`, and returns points (K, 2) along the edges."""
     span = np.ptp(corners[:, 0] / np.maximum(corners[:, 2], _NEAR))
     ends = corners[_EDGES + _CROSS if span > _CROSS_ABOVE and colour != LABEL else _EDGES]
+    if not view.lens:
+        lines = _pixels(view, _cut_off(ends))
+        draw_lines(view.image, lines, colour)
+        return np.linspace(lines[:, 0], lines[:, 1], 32).reshape(-1, 2)
+    curves = _pixels(view, _along(view, ends))
+    for curve in curves:
+        for run in np.ma.clump_unmasked(np.ma.masked_invalid(curve[:, 0])):
+            draw_lines(view.image, curve[None, run], colour)
+    return curves.reshape(-1, 2)
+
+
+def _cut_off(ends: np.ndarray) -> np.ndarray:
+    """The parts of the edges (E, 2, 3) that lie before the camera."""
     ends = ends[(ends[..., 2] > _NEAR).any(1)]
     others, depth = ends[:, ::-1], ends[..., 2:]
     share = np.divide(_NEAR - depth, others[..., 2:] - depth, out=np.zeros_like(depth), where=depth < _NEAR)
-    ends = ends + share * (others - ends)
-    draw_lines(image, ends[..., :2] / ends[..., 2:], colour)
+    return ends + share * (others - ends)
 
 
-def _draw_points(image: np.ndarray, projection: np.ndarray, points: np.ndarray) -> None:
+def _along(view: View, ends: np.ndarray) -> np.ndarray:
+    """(E, K, 3) directions along the edges (E, 2, 3), in even steps of angle, also for one that passes by."""
+    distance = np.maximum(_depth(view, ends), 1e-9)[..., None]
+    first, last = (_rays(view, ends) / distance).swapaxes(0, 1)
+    angle = np.arccos((first * last).sum(1).clip(-1, 1)).clip(1e-6)[:, None, None]
+    shares = np.linspace(0, 1, 2 + int(angle.max() / _STEP))[:, None]
+    return np.sin(angle * np.hstack([1 - shares, shares])) @ (ends / distance)
+
+
+def _draw_points(view: View, points: np.ndarray) -> None:
     """Coloured by depth. With a right calibration, the colours change at the outlines of things."""
-    scaled = transform(projection, points)
-    scaled = scaled[scaled[:, 2] > 1]
-    pixels = (scaled[:, :2] / scaled[:, 2:]).round()
-    seen = ((pixels >= 0) & (pixels < image.shape[1::-1])).all(1)
+    scaled = transform(view.image_from_ego, points)
+    scaled = scaled[_depth(view, scaled) > 1]
+    pixels = _pixels(view, scaled).round()
+    seen = is_inside(pixels, view.image.shape[1::-1])
     x, y = pixels[seen].astype(int).T
-    image[y, x] = colormaps["turbo_r"](np.sqrt(scaled[seen, 2] / 60), bytes=True)[:, :3]
+    view.image[y, x] = colormaps["turbo_r"](np.sqrt(_depth(view, scaled[seen]) / 60), bytes=True)[:, :3]
+
+
+def _pixels(view: View, scaled: np.ndarray) -> np.ndarray:
+    """(..., 3) from `image_from_ego` to (..., 2), with NaN beyond the reach of a lens."""
+    if view.lens and view.intrinsic is not None:
+        return view.lens.project(_rays(view, scaled), view.intrinsic)
+    return scaled[..., :2] / scaled[..., 2:]
+
+
+def _depth(view: View, scaled: np.ndarray) -> np.ndarray:
+    """Along the axis; but through a lens, which may see sideways and behind, the distance."""
+    return np.linalg.norm(_rays(view, scaled), axis=-1) if view.lens else scaled[..., 2]
+
+
+def _rays(view: View, scaled: np.ndarray) -> np.ndarray:
+    """(..., 3) in the camera's frame."""
+    assert view.intrinsic is not None
+    return scaled @ np.linalg.inv(view.intrinsic).T

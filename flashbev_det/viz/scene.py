@@ -1,23 +1,30 @@
 """What a picture shows. All of it is in one frame: x forward, y left, z up."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from flashbev_det.geometry.boxes import Cuboids
+from flashbev_det.geometry.lens import Lens
+
+Tag = int | str  # What is written beside a box: its object's identity, or a remark.
 
 
 @dataclass(frozen=True)
 class View:
     name: str
     image: np.ndarray  # (H, W, 3) uint8 RGB
-    image_from_ego: np.ndarray  # (3, 4)
+    image_from_ego: np.ndarray  # (3, 4), as if there were no lens
+    lens: Lens | None = None
+    intrinsic: np.ndarray | None = None  # (3, 3): the one in `image_from_ego`. A lens needs it.
 
 
 @dataclass(frozen=True)
 class Objects:
     cuboids: Cuboids
     labels: np.ndarray  # (M,) in the scene's classes
+    tags: Sequence[Tag | None] = ()  # One for each box, or none at all.
 
 
 @dataclass(frozen=True)

@@ -44,19 +44,19 @@ def draw_caption(
     image: np.ndarray, parts: list[tuple[str, Colour]], *, left: int = 0, size: int = 14
 ) -> None:
     """Words in the top left corner, on a dark band, wrapped at the image's edge."""
-    canvas, font = Image.fromarray(image), _font(size)
+    canvas, letters = Image.fromarray(image), font(size)
     pen, x, y = ImageDraw.Draw(canvas, "RGBA"), left, 0
     for text, colour in parts:
         text = " ".join(text.split())[:200]
-        width = round(font.getlength(text)) + size
+        width = round(letters.getlength(text)) + size
         if x > left and x + width > canvas.width:
             x, y = left, y + 2 * size - 4
         pen.rectangle((x, y, x + width - 1, y + 2 * size - 5), fill=(*BACKGROUND, 190))
-        pen.text((x + size // 2, y + size - 2), text, colour, font, anchor="lm")
+        pen.text((x + size // 2, y + size - 2), text, colour, letters, anchor="lm")
         x += width
     image[:] = canvas
 
 
 @cache
-def _font(size: int) -> ImageFont.FreeTypeFont:
+def font(size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(str(font_manager.findfont("DejaVu Sans")), size)

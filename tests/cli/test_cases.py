@@ -2,9 +2,15 @@
 
 import runpy
 
+import cv2
 import numpy as np
 import pytest
-from helpers import TINY, TINY_VOXELNEXT, read_json, run_cli
+from helpers import TINY, TINY_VOXELNEXT, data_settings, needs, read_json, run_cli
+from PIL import Image
+
+from flashbev_det.data.module import build_dataset
+from flashbev_det.data.root import open_dataset
+from flashbev_ops import BEVGrid
 
 QUICK = ["trainer.accelerator=cpu", "data.num_workers=0"]
 
@@ -66,7 +72,6 @@ def test_a_usable_excerpt_gives_the_clean_result(case, run, clean, capsys, name,
     ("name", "model", "message"),
     [
         ("intrinsics_of_larger_images", "camera", "camera CAM_FRONT .* an image of 1600 x 900"),
-        ("distortion_in_tables", "camera", "camera CAM_FRONT .* lens distortion"),
         ("boxes_in_millimetres", "camera", r"its size is [\d.]+ x .* in millimetres"),
         ("float64_scans", "lidar", r"\.pcd\.bin cannot hold float32 points .* data\.scan_dtype="),
         ("four_column_scans", "lidar", r"\.pcd\.bin cannot hold float32 points .* data\.scan_columns="),
@@ -75,6 +80,29 @@ def test_a_usable_excerpt_gives_the_clean_result(case, run, clean, capsys, name,
 def test_an_impossible_dataset_is_refused(case, run, verb, name, model, message):
     with pytest.raises(SystemExit, match=message):
         run(verb, case(name), model=model)
+
+
+def test_distortion_in_tables_is_applied(case, run, shared, capsys):
+    """The reference is a copy whose images OpenCV has undistorted."""
+    root, reference = case("distortion_in_tables"), case("no_log_table")
+    frames = open_dataset(root, None).keyframes
+    for file, intrinsic in zip(frames.image_file.flat, frames.intrinsics.reshape(-1, 3, 3), strict=True):
+        image = np.asarray(Image.open(root / file.decode()))
+        straight = cv2.undistort(image, intrinsic, np.array([-0.31, 0.11, 0, 0, 0]))
+        Image.fromarray(straight).save(reference / file.decode(), quality=98)
+
+    settings, cameras = data_settings(), needs(BEVGrid((0, 1, 1), (0, 1, 1), (0, 1, 1)))
+    got, want, ignored = (
+        build_dataset(open_dataset(each, None), settings, cameras, None)[0].frame.cameras
+        for each in (root, reference, shared / "nuscenes/keyframes")
+    )
+    assert got.image_from_grid.equal(want.image_from_grid)
+    error, change = [(each.images.float() - want.images).abs().mean() for each in (got, ignored)]
+    assert error < 1.2 and change > 8
+
+    for verb in ("check", "train", "eval", "predict", "show"):
+        run(verb, root)
+    assert "CAM_FRONT sees 72 degrees across; undistorted, 65 remain" in capsys.readouterr().out
 
 
 def test_score_refuses_only_what_would_change_a_score(case, run, clean):

@@ -52,10 +52,10 @@ def change_front_camera(tables, field, change):
         ("camera_intrinsic", times([[1 / 256], [1 / 144], [1]]), "must be in pixels"),
         ("camera_intrinsic", lambda _: [[200, 0, 72], [0, 200, 128], [0, 0, 1]], "about 144 x 256"),
         ("camera_intrinsic", lambda matrix: np.transpose(matrix).tolist(), "must have the rows"),
-        ("camera_distortion", lambda _: [-0.31, 0.11, 0, 0, 0], r"lens distortion \(camera_distortion\)"),
-        ("distCoeffs", lambda _: [[0, 0, 1e-05, 0]], "lens distortion"),
-        ("D", lambda _: {"rows": 1, "cols": 5, "data": [0.2, 0, 0, 0, 0]}, "lens distortion"),
-        ("distortion_model", lambda _: "equidistant", "lens distortion"),
+        ("camera_distortion", lambda _: [-0.31, 0.11], r"\(camera_distortion\) must have 4, 5, .* not 2"),
+        ("distCoeffs", lambda _: [[-90, 0, 0, 0]], "turns back 3 degrees from the axis"),
+        ("distortion_model", lambda _: "fisheye624", "must be pinhole or fisheye"),
+        ("pinhole_views", lambda _: [{"yaw": 0}, {"yaw": 120}], "view 2 misses the image"),
         ("translation", times(100), "translation must be in metres"),
         ("rotation", times(2), "its length is 2"),
         ("rotation", lambda _: [-90, 0, -90, 0], "must be a unit quaternion"),
@@ -75,6 +75,8 @@ def test_tables_and_frame_files_refuse_the_same_cameras(tables, field, change, m
         ("camera_distortion", lambda _: [0, 0.0, -0.0, "0.000e+00", 0], None),
         ("D", lambda _: {"rows": 1, "cols": 5, "data": [0] * 5}, None),
         ("distortion_model", lambda _: "plumb_bob", None),
+        ("camera_distortion", lambda _: [-0.31, 0.11, 0, 0, 0], None),
+        ("distortion_model", lambda _: "equidistant", None),
         ("rotation", lambda values: np.round(values, 2).tolist(), None),
         ("camera_intrinsic", times([[1], [0.3], [1]]), None),  # As after the sky is cut off.
         ("camera_intrinsic", times([[1.25], [1.25], [1]]), "far off centre"),
@@ -82,10 +84,18 @@ def test_tables_and_frame_files_refuse_the_same_cameras(tables, field, change, m
     ],
 )
 def test_tables_and_frame_files_take_the_same_cameras(tables, caplog, field, change, doubt):
-    read_frame(change_front_camera(tables, field, change))
+    [camera], _ = read_frame(change_front_camera(tables, field, change))
     warned = [line for line in caplog.messages if "is not used" not in line]
-    remarks = select_split(open_dataset(tables.parent, None), "val", images=True).remarks
+    split = select_split(open_dataset(tables.parent, None), "val", images=True)
+    remarks = split.remarks
+    assert split.keyframes.lenses(0) == [camera.lens, *[None] * 5]
     assert list(remarks) == warned and [doubt in remark for remark in remarks] == [True] * bool(doubt)
+
+
+def test_a_cameras_records_must_agree_on_the_number_of_views(tables):
+    edit_table(tables, "calibrated_sensor", lambda rows: rows[-1].update(pinhole_views=[{}, {"yaw": 20}]))
+    with pytest.raises(UserError, match="must list equally many pinhole_views"):
+        select_split(open_dataset(tables.parent, None), "val", images=True)
 
 
 def test_a_bad_lens_stops_only_what_uses_it(tables, caplog):

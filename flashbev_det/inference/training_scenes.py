@@ -1,0 +1,75 @@
+"""What to draw of a training sample: the very tensors that a model gets, and the labels that go with them."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from flashbev_det.data.augment import mirror
+from flashbev_det.data.dataset import FrameDataset, Needs
+from flashbev_det.data.labels import Labels
+from flashbev_det.geometry.batch import Batch, Cameras
+from flashbev_det.geometry.boxes import Cuboids
+from flashbev_det.geometry.frames import affine, transform
+from flashbev_det.geometry.lens import view_count
+from flashbev_det.inference.scenes import grid_reach, sample_title
+from flashbev_det.viz.scene import Objects, Scene, View
+
+_UPRIGHT_FROM_CAMERA_GRID = np.diag([1.0, -1, -1])
+
+
+def keeping_labels(needs: Needs) -> Needs:
+    """A model's needs, with the moved labels themselves as the only targets."""
+
+    def whole(labels: Labels) -> dict[str, np.ndarray]:
+        return {**vars(labels.cuboids), "classes": labels.classes}
+
+    return replace(needs, targets={"labels": whole})
+
+
+def training_scene(dataset: FrameDataset, item: Batch) -> Scene:
+    """Takes an item of a dataset that was built on `keeping_labels`."""
+    split, sample, frame = dataset.split, int(item.samples), item.frame
+    turn = (
+        _UPRIGHT_FROM_CAMERA_GRID
+        if dataset.needs.frame == "camera"
+        else dataset.ego_from_grid(sample)[:3, :3]
+    )
+    shown_from_grid = affine(turn, 0)  # A picture has ahead up, whichever way the grid's axes point.
+
+    arrays = {name: values.numpy() for name, values in item.targets["labels"].items()}
+    classes, cuboids = arrays.pop("classes"), Cuboids(**arrays)
+    if frame.flipped is not None:  # The model undoes this flip, so only the sensors have had it.
+        cuboids = cuboids.moved(mirror(dataset.needs.grid, frame.flipped.numpy()))
+    rows, recorded = np.flatnonzero(classes >= 0), len(split.labels(sample))
+    tags = ["pasted" if row >= recorded else None for row in rows]
+
+    return Scene(
+        f"{sample_title(split, sample)}, as in training",
+        split.classes.names,
+        reach=grid_reach(dataset.needs.grid),
+        views=_views(frame.cameras, _names(dataset, sample), shown_from_grid) if frame.cameras else [],
+        points=None if frame.lidar is None else transform(shown_from_grid, frame.lidar[:, :3].numpy()),
+        labelled=Objects(cuboids[rows].moved(shown_from_grid), classes[rows], tags),
+    )
+
+
+def _names(dataset: FrameDataset, sample: int) -> list[str]:
+    counts = map(view_count, dataset.split.keyframes.lenses(sample))
+    return [
+        f"{name}, view {view + 1}" if count > 1 else name
+        for name, count in zip(dataset.split.cameras, counts, strict=True)
+        for view in range(count)
+    ]
+
+
+def _views(cameras: Cameras, names: list[str], shown_from_grid: np.ndarray) -> list[View]:
+    views = []
+    for number, name in enumerate(names):
+        image = cameras.images[number].permute(1, 2, 0).numpy()
+        projection = cameras.image_from_grid[number].numpy() @ np.linalg.inv(shown_from_grid)
+        if cameras.mirrored is not None and cameras.mirrored[number]:
+            image = image[:, ::-1].copy()
+            projection = affine(np.diag([-1, 1]), (image.shape[1] - 1, 0)) @ projection
+        if projection.any():  # A dropped frame has a matrix of zeros.
+            views.append(View(name, image, projection))
+    return views
