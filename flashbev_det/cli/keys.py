@@ -8,16 +8,20 @@ import yaml
 from hydra.errors import OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 
+from flashbev_det.cli.forms import form_of, own_keys
 from flashbev_det.settings.model import SHARED, arguments_of, parts_of
 from flashbev_det.settings.schema import Config, UnknownKey, flatten, keys_of, real_keys
-from flashbev_det.settings.verbs import VERBS
 
-_GROUPS = {"train": ["experiment", "data", "ops", "model", "model/view", "model/head"]}
+_GROUPS = {
+    "train": ["experiment", "data", "ops", "model", "model/view", "model/head"],
+    "show": ["experiment"],
+}
 
 
 def describe_keys(verb: str, config: DictConfig) -> str:
     """One line for each key of the composed config: its value and its description."""
-    written = cast(Config, OmegaConf.to_container(config))
+    schema = form_of(verb)[1]
+    written = own_keys(schema, cast(Config, OmegaConf.to_container(config)))
     del written["hydra"]
     if verb == "convert":  # Its `model=` picks a config file, so the config has no such value to list.
         written["model"] = "???"
@@ -28,7 +32,7 @@ def describe_keys(verb: str, config: DictConfig) -> str:
         own |= arguments_of(node["_target_"]) or {}
         described = {f"{path}.{name}": text for name, text in own.items()} | described
         described[f"{path}._target_"] = "The class of this part."
-    for name, field in keys_of(VERBS[verb][0]):
+    for name, field in keys_of(schema):
         choices = field.metadata["choices"]
         described[name] = field.metadata["description"] + (f" ({', '.join(choices)})" if choices else "")
 
@@ -45,7 +49,7 @@ def explain_override(verb: str, error: Exception) -> str | None:
     """Hydra's own advice for an unknown key is to add a `+`, with which the key would be refused again."""
     if isinstance(error, OverrideParseException):  # Its message is that of a lexer.
         return f"cannot read {error.override}: write key=value, key=[a,b] or key=['a, b',c]"
-    match, real = re.match(r"Could not override '(.*?)'", str(error)), real_keys(VERBS[verb][0])
+    match, real = re.match(r"Could not override '(.*?)'", str(error)), real_keys(form_of(verb)[1])
     real += ["output_dir", *_GROUPS.get(verb, [])]
     if not match or (name := match[1]) in real:
         return None

@@ -18,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from flashbev_det.cli.folders import Folders
+from flashbev_det.cli.forms import form_of, own_keys
 from flashbev_det.cli.keys import describe_keys, explain_override, variables_of
 from flashbev_det.cli.quoting import escaped, is_valid_interpolation, key_or_text, quote_arguments
 from flashbev_det.errors import UserError, require
@@ -25,8 +26,9 @@ from flashbev_det.memory import memory_errors
 from flashbev_det.ranks import is_first_process
 from flashbev_det.settings.model import check_model
 from flashbev_det.settings.schema import Config, UnknownKey, parse, real_keys
+from flashbev_det.settings.show import ShowTraining
 from flashbev_det.settings.training import RunSettings
-from flashbev_det.settings.verbs import VERBS, Train
+from flashbev_det.settings.verbs import Train
 
 
 def run(verb: str) -> None:
@@ -34,7 +36,7 @@ def run(verb: str) -> None:
     is_helper = verb in ("train", "eval") and not is_first_process()
     given, folders = sys.argv[1:], Folders()
 
-    @hydra.main("pkg://flashbev_det.configs", verb, version_base="1.3")
+    @hydra.main("pkg://flashbev_det.configs", form_of(verb)[0], version_base="1.3")
     @_short_errors(verb)
     @memory_errors(verb)
     def main(config: DictConfig) -> None:
@@ -113,18 +115,18 @@ def _short_errors(verb: str) -> Iterator[None]:
 
 def _typed(verb: str, config: DictConfig) -> Any:
     """The verb's dataclass. A key that would have no effect is refused here."""
-    schema, hydras = VERBS[verb][0], HydraConfig.get()
+    schema, hydras = form_of(verb)[1], HydraConfig.get()
     written, values = [cast(Config, OmegaConf.to_container(config, resolve=each)) for each in (False, True)]
     variables = variables_of(written, _overrides("hydra"))
     del values["output_dir"]
-    if verb == "train":
+    if schema in (Train, ShowTraining):
         check_model(written["model"], variables, typed_keys())
     elif verb == "convert":  # Its `model=` picks a config file, of which only the name is used.
         values["model"] = hydras.runtime.choices.get("model")
         for name in typed_keys():
             if name.startswith("model."):
                 raise UnknownKey(name, real_keys(schema))
-    return parse(schema, values, variables=variables)
+    return parse(schema, own_keys(schema, values, typed_keys()), variables=variables)
 
 
 def experiment_settings(experiment: str) -> RunSettings:

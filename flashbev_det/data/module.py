@@ -36,6 +36,20 @@ def build_dataset(
     return FrameDataset(split, settings, needs, augment=augment)
 
 
+def training_dataset(index: Index, settings: DataSettings, needs: Needs) -> FrameDataset:
+    require(len(index.annotations), f"{index.root / index.version} has no annotations to train on")
+    choice = settings.train_split or index.default_splits[0]
+    return build_dataset(index, settings, needs, choice, augment=settings.augment, key="data.train_split")
+
+
+def training_epochs(dataset: FrameDataset, seed: int) -> ShuffledEpochs:
+    samples, split = np.arange(len(dataset)), dataset.split
+    if dataset.settings.balance:
+        rng = np.random.default_rng(seed)
+        samples = balanced_samples(split.annotations.boxes, len(split.classes.names), rng)
+    return ShuffledEpochs(dataset, samples, seed)
+
+
 class NuScenesData(LightningDataModule):
     """Checks its splits when it is built, so that a missing file stops a run before it starts.
 
@@ -48,21 +62,12 @@ class NuScenesData(LightningDataModule):
         self.start = 0, 0  # A resumed run's epoch, and the samples of it that each process has had.
         self.val = build_dataset(index, settings, needs, settings.split)
         if seed is not None:
-            require(len(index.annotations), f"{index.root / index.version} has no annotations to train on")
-            choice = settings.train_split or index.default_splits[0]
-            self.train = build_dataset(
-                index, settings, needs, choice, augment=settings.augment, key="data.train_split"
-            )
+            self.train = training_dataset(index, settings, needs)
 
     @cached_property
     def epochs(self) -> ShuffledEpochs:
         assert self.seed is not None
-        samples, split = np.arange(len(self.train)), self.train.split
-        if self.settings.balance:
-            samples = balanced_samples(
-                split.annotations.boxes, len(split.classes.names), np.random.default_rng(self.seed)
-            )
-        return ShuffledEpochs(self.train, samples, self.seed)
+        return training_epochs(self.train, self.seed)
 
     @property
     def shard(self) -> tuple[int, int]:

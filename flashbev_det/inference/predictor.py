@@ -91,7 +91,9 @@ class Predictor:
             ego_from_grid = cameras[0].ego_from_camera @ CAMERA_FROM_GRID
         grid_from_ego = np.linalg.inv(ego_from_grid)
         if "cameras" in sensors:
-            shots = [Shot(partial(nullcontext, c.image), c.intrinsic, c.ego_from_camera) for c in cameras]
+            shots = [
+                Shot(partial(nullcontext, c.image), c.intrinsic, c.ego_from_camera, c.lens) for c in cameras
+            ]
             frame = frame._replace(cameras=CameraReader(self.settings).prepare(shots, grid_from_ego))
         if "lidar" in sensors:
             require(points is not None, "this is a LiDAR model, so it needs points")

@@ -24,7 +24,7 @@ def tag_colour(tag: Tag) -> Colour:
 def draw_tags(image: np.ndarray, outlines: Iterable[tuple[Tag | None, np.ndarray]]) -> None:
     """Takes each box's tag and points (K, 2) of its outline, nearest box first.
 
-    A tag goes above the visible part of its box, or else below or beside it. It never covers an earlier
+    A tag goes above the visible part of its box, or else below it. It never covers an earlier
     tag, so in a crowd the farthest boxes go without.
     """
     canvas, size = Image.fromarray(image), np.array(image.shape[1::-1])
@@ -34,13 +34,8 @@ def draw_tags(image: np.ndarray, outlines: Iterable[tuple[Tag | None, np.ndarray
         if tag is None or not len(visible):
             continue
         low, high, width = visible.min(0), visible.max(0), round(font(_SIZE).getlength(str(tag))) + 4
-        left, top = (low + high - (width, _HEIGHT)) / 2
-        places = [
-            (left, low[1] - _HEIGHT - 1),
-            (left, high[1] + 2),
-            (high[0] + 2, top),
-            (low[0] - width - 1, top),
-        ]
+        left = (low[0] + high[0] - width) / 2
+        places = [(left, low[1] - _HEIGHT - 1), (left, high[1] + 2)]
         for x, y in np.clip(places, 0, (size - (width, _HEIGHT)).clip(0)).round().astype(int).tolist():
             if not (area := taken[y : y + _HEIGHT, x : x + width]).any():
                 area[:] = True

@@ -1,5 +1,6 @@
 """Each pixel that a model gets shows the ray that its matrix says, whatever the lens."""
 
+import re
 from contextlib import nullcontext
 from functools import partial
 
@@ -20,6 +21,8 @@ from flashbev_det.geometry.frames import quaternions
 from flashbev_det.inference import Camera, Predictor
 from flashbev_det.inference.frame_file import read_frame
 from flashbev_ops import BEVGrid
+
+NO_TASKS = needs(BEVGrid((0, 1, 1), (0, 1, 1), (0, 1, 1)))
 
 
 @pytest.fixture(scope="module")
@@ -104,20 +107,29 @@ def test_views_count_as_cameras(reader):
         prepared(reader, camera(*LENSES["fisheye"], pinhole_views=[{}] * 8), copies=9)
 
 
-def test_the_manuals_views_keep_a_whole_fisheye(reader, tmp_path):
-    intrinsic = np.array([[386, 0, 639.5], [0, 386, 359.5], [0, 0, 1]])
-    Image.fromarray(photograph((1280, 720), intrinsic, [0] * 4, "fisheye")).save(
-        tmp_path / "front.jpg", "PNG"
-    )
-    [text] = blocks("lenses.md", "yaml")
-    for kept, entry in ((190, text), (118, text.partition("    pinhole_views")[0])):
-        (tmp_path / "frame.yaml").write_text(entry)
-        [front], _ = read_frame(tmp_path / "frame.yaml")
-        assert front.lens.fields(intrinsic, (1280, 720)) == pytest.approx((190, kept), abs=0.5)
-        rays = np.concatenate(list(map(assert_shows_its_rays, *prepared(reader, front))))
-        level = rays[np.abs(rays[:, 2]) < 0.01]
-        bearings = np.sort(np.degrees(np.arctan2(level[:, 1], level[:, 0])))
-        assert np.ptp(bearings) == pytest.approx(kept, abs=1) and np.diff(bearings).max() < 1
+@pytest.mark.parametrize("kept", [190, 118])
+def test_the_manuals_fisheye_in_a_frame_file_and_in_an_imported_rig(reader, cli, tmp_path, capsys, kept):
+    [text], intrinsic = blocks("lenses.md", "yaml"), np.array([[386, 0, 639.5], [0, 386, 359.5], [0, 0, 1]])
+    text = text if kept == 190 else text.partition("    pinhole_views")[0]
+    (tmp_path / "yard/front").mkdir(parents=True)
+    Image.fromarray(photograph((1280, 720), intrinsic, [0] * 4, "fisheye")).save("yard/front/0.png")
+    (tmp_path / "frame.yaml").write_text(text.replace("front.jpg", "yard/front/0.png"))
+    [front], _ = read_frame(tmp_path / "frame.yaml")
+    images, matrices = prepared(reader, front)
+    rays = np.concatenate(list(map(assert_shows_its_rays, images, matrices)))
+    level = rays[np.abs(rays[:, 2]) < 0.01]
+    bearings = np.sort(np.degrees(np.arctan2(level[:, 1], level[:, 0])))
+    assert np.ptp(bearings) == pytest.approx(kept, abs=1) and np.diff(bearings).max() < 1
+
+    (tmp_path / "yard/rig.yaml").write_text(re.sub(".*image:.*\n", "", text))
+    (tmp_path / "yard/boxes.csv").write_text("frame,class,x,y,z,length,width,height,yaw\n0,car,4,6,1,4,2,2,0")
+    cli("import", "source=yard", "format=folder", "output_dir=root")
+    cli("check", "data.root=root")
+    assert f"front sees 190 degrees across; undistorted, {kept} remain" in capsys.readouterr().out
+    index = open_dataset("root", None)
+    got = build_dataset(index, reader.settings, NO_TASKS, index.keyframes.scene.tolist())[0].frame.cameras
+    np.testing.assert_equal(got.images.permute(0, 2, 3, 1).numpy(), images)
+    np.testing.assert_allclose(got.image_from_grid, matrices, atol=1e-4)
 
 
 def test_the_manuals_view_keeps_a_whole_barrel_lens():
@@ -141,10 +153,7 @@ def test_a_dataset_and_a_predictor_give_the_same_views(tables, checkpoint, cli):
     edit_table(
         tables, "sample_data", lambda rows: [r.update(is_valid=r["filename"] != dropped) for r in rows]
     )
-    grid = BEVGrid((0, 1, 1), (0, 1, 1), (0, 1, 1))
-    dataset = build_dataset(
-        open_dataset(tables.parent, None), predictor.settings, needs(grid), ["scene-0003"]
-    )
+    dataset = build_dataset(open_dataset(tables.parent, None), predictor.settings, NO_TASKS, ["scene-0003"])
     want = collate([dataset[0], dataset[1]]).frame.cameras
     assert want.image_from_grid.any((2, 3)).tolist() == [[True] * 7, [False] * 2 + [True] * 5]
 
