@@ -12,11 +12,11 @@ import numpy as np
 from flashbev_det.classes import MAX_CLASSES, Classes, parse_classes
 from flashbev_det.data.defaults import DEFAULTS, Defaults
 from flashbev_det.data.root import Index, open_dataset
-from flashbev_det.data.scans import ScanLayout
+from flashbev_det.data.scans import NUSCENES_LAYOUT, ScanLayout
 from flashbev_det.errors import UserError
 from flashbev_det.importing.counting import count_points
 from flashbev_det.importing.names import check_spellings
-from flashbev_det.importing.recordings import Recordings
+from flashbev_det.importing.recordings import RecordedFrame, Recordings
 from flashbev_det.importing.records import TableBuilder
 from flashbev_det.outputs import write_file
 from flashbev_det.synthetic.world import VERSION, shared_tables
@@ -37,16 +37,16 @@ def write_dataset(
     """Fills the empty folder `root`. The index has the dataset's own classes, which are its default."""
     check_spellings("class", recordings.boxes.category, recordings.boxes.origin)
     points = count_points(recordings, layout)
-    builder = TableBuilder(recordings, points, lambda sensor, path: f"samples/{sensor}/{path.name}")
+    builder = TableBuilder(recordings, points, _link_name)
     for sensor in {sensor for frame in recordings.frames for sensor in frame.captures}:
         (root / "samples" / sensor).mkdir(parents=True)
     for frame in recordings.frames:
         for sensor, capture in frame.captures.items():
-            (root / "samples" / sensor / capture.path.name).symlink_to(capture.path.resolve())
+            (root / _link_name(frame, sensor)).symlink_to(capture.path.resolve())
 
     names = sorted(set(recordings.boxes.category.tolist()))
     defaults = Defaults(classes=names if 0 < len(names) <= MAX_CLASSES else None)
-    if any(frame.scan for frame in recordings.frames):
+    if layout != NUSCENES_LAYOUT and any(frame.scan for frame in recordings.frames):
         defaults.scan_columns, defaults.scan_dtype = list(layout.columns), layout.dtype
     _write_tables(root, builder)
     write_file(root / VERSION / "splits.json", json.dumps(splits, indent=1, ensure_ascii=False))
@@ -58,11 +58,20 @@ def index_in_place(
     source: Path, recordings: Recordings, classes: Classes, layout: ScanLayout, cameras: list[str] | None
 ) -> Index:
     """Unlabelled recordings as the dataset that they would be imported as, with the files where they are."""
-    builder = TableBuilder(recordings, np.empty(0), lambda sensor, path: f"{sensor}/{path.name}")
+    builder = TableBuilder(recordings, np.empty(0), _own_name)
     with tempfile.TemporaryDirectory() as folder:
         _write_tables(Path(folder), builder)
         index = _open(Path(folder), builder, classes, layout, cameras)
     return replace(index, root=source, version="")
+
+
+def _link_name(frame: RecordedFrame, sensor: str) -> str:
+    """By the frame, since KITTI's training and testing files have the same names."""
+    return f"samples/{sensor}/{frame.name}{frame.captures[sensor].path.suffix.lower()}"
+
+
+def _own_name(frame: RecordedFrame, sensor: str) -> str:
+    return f"{sensor}/{frame.captures[sensor].path.name}"
 
 
 def _write_tables(root: Path, builder: TableBuilder) -> None:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import groupby, pairwise
-from pathlib import Path
 
 import numpy as np
 
@@ -22,11 +21,11 @@ class TableBuilder:
 
     Args:
         points: (M,) LiDAR points in each box, or -1.
-        filename: Gives the path from the dataset's root, for a sensor and one of its files.
+        filename: Gives the path from the dataset's root, for a frame and one of its sensors.
     """
 
     def __init__(
-        self, recordings: Recordings, points: np.ndarray, filename: Callable[[str, Path], str]
+        self, recordings: Recordings, points: np.ndarray, filename: Callable[[RecordedFrame, str], str]
     ) -> None:
         self.tables: Tables = defaultdict(list)
         self.origins: dict[str, str] = {}  # By token: the file and line that a record comes from.
@@ -80,7 +79,7 @@ class TableBuilder:
             "is_key_frame": True,
             "width": capture.size[0],
             "height": capture.size[1],
-            "filename": self._filename(sensor, capture.path),
+            "filename": self._filename(frame, sensor),
         }
 
     def _add_boxes(self, recordings: Recordings, points: np.ndarray) -> None:

@@ -54,7 +54,7 @@ def test_only_the_right_layout_is_read(scan, tmp_path, layout):
         (lambda points: points.astype(">f4").tobytes(), "cannot hold float32 points"),
         (lambda points: (1000 * points).astype(np.int32).tobytes(), "cannot hold float32 points"),
         (lambda points: (points * np.nan).tobytes(), "none of its points is finite"),
-        (lambda points: b"# .PCD v0.7 - Point\n" + points.tobytes(), "is a PCD file"),
+        (lambda points: b"# .PCD v0.7 - Point\n" + points.tobytes(), "the PCD scan .* is damaged"),
     ],
     ids=["centimetres", "global", "big_endian", "integers", "nan", "pcd"],
 )
