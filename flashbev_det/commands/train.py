@@ -13,7 +13,7 @@ from flashbev_det.checkpoints.files import Checkpoint, read_checkpoint
 from flashbev_det.cli.program import typed_keys, with_overrides
 from flashbev_det.compat.format_1 import in_released_layout
 from flashbev_det.data.module import NuScenesData
-from flashbev_det.data.root import open_data
+from flashbev_det.data.root import open_data, with_defaults
 from flashbev_det.errors import require
 from flashbev_det.outputs import write_file
 from flashbev_det.ranks import is_first_process
@@ -52,6 +52,7 @@ def _fit(
     trainer: Trainer, run: RunSettings, start: Train, resumed: Checkpoint | None, output_dir: Path
 ) -> None:
     seed_everything(run.seed, workers=True, verbose=False)
+    run.data = run.data if resumed else with_defaults(run.data)
     index, last = open_data(run.data), output_dir / "checkpoints" / LAST
     model, new = (resumed.model(start.trusted_targets), []) if resumed else starting_model(start)
     freeze(model, run.freeze, new)

@@ -35,6 +35,9 @@ def read_annotations(
 
     centre, size = records.numbers("translation", 3), records.numbers("size", 3)[:, [1, 0, 2]]
     velocity = _velocities(records, centre, samples.numbers("timestamp")[sample], notes)
+    stated = records.values("global_velocity")
+    if given := [row for row, each in enumerate(stated) if each]:
+        velocity[given] = [(*stated[row], 0) for row in given]
     lidar_points = records.numbers("num_lidar_pts").astype(int)
     boxes = WorldBoxes(
         sample=sample,

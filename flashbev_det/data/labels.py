@@ -34,12 +34,14 @@ class Labels(Rows):
 
 @cache
 def names_of(category: str) -> Sequence[str]:
-    """What a category may be called, best first: itself, its official detection class, and its prefixes."""
+    """What a category may be called, best first: itself, in lower case, its official class, a prefix."""
     parts = category.split(".")
     prefixes = [".".join(parts[:length]) for length in range(len(parts) - 1, 0, -1)]
-    return category, category_to_detection_name(category), *prefixes
+    return category, category.lower(), category_to_detection_name(category), *prefixes
 
 
 def covers(name: str, category: str) -> bool:
     """As in SimpleBEV, "vehicle" covers cycles and emergency vehicles too."""
-    return name in names_of(category) or (name == "vehicle" and (name in category or category in _VEHICLES))
+    return name in names_of(category) or (
+        name == "vehicle" and (name in category or category.lower() in _VEHICLES)
+    )

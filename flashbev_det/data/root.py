@@ -5,19 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TypeVar
 
 import joblib
 import numpy as np
 
 from flashbev_det.classes import NUSCENES, Classes, parse_classes
 from flashbev_det.data.cache import CacheError, cached_folder, load_arrays, save_arrays
+from flashbev_det.data.defaults import read_defaults
 from flashbev_det.data.files import Files
 from flashbev_det.data.index import Annotations, Contents, Keyframes, Scans
 from flashbev_det.data.indexing import parse_tables
 from flashbev_det.data.labels import names_of
 from flashbev_det.data.scans import NUSCENES_LAYOUT, ScanLayout
 from flashbev_det.errors import require
-from flashbev_det.settings.data import LabelSource, Source
+from flashbev_det.settings.data import DataSettings, LabelSource, Source
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,8 @@ VERSIONS = {
     "v1.0-mini": ("mini_train", "mini_val"),
     "v1.0-test": ("train", "test"),
 }
+
+AnySource = TypeVar("AnySource", bound=LabelSource)
 
 
 @dataclass(frozen=True)
@@ -58,15 +62,25 @@ class Index:
 
 def open_data(source: LabelSource, preferred: str | None = None) -> Index:
     """The dataset that a verb's `data` settings name."""
-    require(
-        source.root is not None, "data.root= is needed: the nuScenes folder, or one from flashbev generate"
-    )
-    classes, cameras, layout = parse_classes(source.classes), None, NUSCENES_LAYOUT
-    if isinstance(source, Source):
-        cameras, layout = source.cameras, ScanLayout.of(source)
+    filled = with_defaults(source, preferred)
+    # A model's classes were fixed when it was made, and None then meant nuScenes' ten.
+    classes = parse_classes((source if isinstance(source, DataSettings) else filled).classes)
+    cameras, layout = None, NUSCENES_LAYOUT
+    if isinstance(filled, Source):
+        cameras, layout = filled.cameras, ScanLayout.of(filled)
     return open_dataset(
         str(source.root), source.version, preferred, cameras=cameras, classes=classes, scan_layout=layout
     )
+
+
+def with_defaults(source: AnySource, preferred: str | None = None) -> AnySource:
+    """A copy of `source` with the dataset's own classes and scan layout, where it names none."""
+    require(
+        source.root is not None, "data.root= is needed: the nuScenes folder, or one from flashbev generate"
+    )
+    folder = Path(str(source.root)).expanduser()
+    stated = vars(read_defaults(folder / _choose_version(folder, source.version, preferred)))
+    return replace(source, **{key: stated.get(key) for key, value in vars(source).items() if value is None})
 
 
 def open_dataset(
@@ -77,21 +91,12 @@ def open_dataset(
     cameras: Sequence[str] | None = None,
     classes: Classes = NUSCENES,
     scan_layout: ScanLayout = NUSCENES_LAYOUT,
+    cached: bool = True,
 ) -> Index:
     """Open `version`. Without one, take `preferred` if it is there, else the first that is."""
     folder = Path(root).expanduser()
-    require(folder.is_dir(), f"data.root: {folder} is not a folder")
-    others = sorted(table.parent.name for table in folder.glob("*/sample_data.json"))
-    found = list(dict.fromkeys([*(name for name in VERSIONS if (folder / name).is_dir()), *others]))
-    hint = f"; try {folder.parent}" if (folder / "sample_data.json").exists() else ""
-    require(
-        found,
-        f"data.root: {folder} is not a nuScenes root, with tables in a folder such as v1.0-mini{hint}",
-    )
-    require(version in (None, *found), f"data.version: {folder} holds {', '.join(found)}, but not {version}")
-    version = version or (preferred if preferred in found else found[0])
-
-    contents = _contents(folder / version)
+    version = _choose_version(folder, version, preferred)
+    contents = (_contents if cached else parse_tables)(folder / version)
     names, keyframes = contents.cameras.tolist(), contents.keyframes
     if cameras is not None:
         require(
@@ -106,6 +111,19 @@ def open_dataset(
         log.warning(remark)
     tables = remarks, contents.categories, keyframes, contents.scans, annotations
     return Index(folder, version, bool(contents.synthetic), tuple(names), classes, scan_layout, *tables)
+
+
+def _choose_version(folder: Path, version: str | None, preferred: str | None) -> str:
+    require(folder.is_dir(), f"data.root: {folder} is not a folder")
+    others = sorted(table.parent.name for table in folder.glob("*/sample_data.json"))
+    found = list(dict.fromkeys([*(name for name in VERSIONS if (folder / name).is_dir()), *others]))
+    hint = f"; try {folder.parent}" if (folder / "sample_data.json").exists() else ""
+    require(
+        found,
+        f"data.root: {folder} is not a nuScenes root, with tables in a folder such as v1.0-mini{hint}",
+    )
+    require(version in (None, *found), f"data.version: {folder} holds {', '.join(found)}, but not {version}")
+    return version or (preferred if preferred in found else found[0])
 
 
 def _contents(folder: Path) -> Contents:

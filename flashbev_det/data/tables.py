@@ -84,6 +84,7 @@ class Annotation(Pose):
     visibility_token: str | int | None = None
     num_lidar_pts: Number = -1
     num_radar_pts: Number = 0
+    global_velocity: tuple[float, float] | None = None  # As `flashbev import` writes a given one.
 
 
 AnyRecord = TypeVar("AnyRecord", bound=Record)

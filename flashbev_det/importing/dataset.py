@@ -88,7 +88,7 @@ def _open(
 ) -> Index:
     """A record that breaks a rule is named by the file and the line that it came from."""
     try:
-        return open_dataset(root, VERSION, cameras=cameras, classes=classes, scan_layout=layout)
+        return open_dataset(root, VERSION, cameras=cameras, classes=classes, scan_layout=layout, cached=False)
     except UserError as error:
         fault = re.search(r"\.json: record (\w+): (.*)", str(error))
         if not fault or fault[1] not in builder.origins:

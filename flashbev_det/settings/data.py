@@ -15,7 +15,7 @@ class LabelSource:
     root: str | None = key("The dataset's folder, which holds samples/ and v1.0-*/.", None)
     version: str | None = key("The folder of tables; by default the first official one that is there.", None)
     split: Any = key("A split's name or a list of scenes; by default the version's validation split.", None)
-    classes: Any = key("The box classes, where an inner list is a group; by default nuScenes' ten.", None)
+    classes: Any = key("The box classes, where an inner list is a group; by default the dataset's.", None)
 
     def __post_init__(self) -> None:
         self.split = _split("split", self.split)

@@ -100,7 +100,9 @@ class Predict(FromCheckpoint):
     def __post_init__(self) -> None:
         of_a_dataset = set(self.data.given()) - {"scan_columns", "scan_dtype"}
         require(not (self.frame and of_a_dataset), "give frame= or data.*, not both")
-        require(not (self.source and (self.frame or of_a_dataset)), "give source= without frame= and data.*")
+        require(not (self.source and self.frame), "give source= or frame=, not both")
+        unused = sorted(of_a_dataset - {"cameras", "image_size", "crop_top", "sweeps"})
+        require(not (self.source and unused), f"data.{', data.'.join(unused)} has no effect with source=")
 
 
 @dataclass(kw_only=True)

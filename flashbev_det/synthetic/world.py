@@ -1,8 +1,6 @@
 """Many scenes as one nuScenes root."""
 
 import json
-import shutil
-import tempfile
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -14,8 +12,8 @@ from tqdm import tqdm
 
 from flashbev_det.classes import ATTRIBUTES
 from flashbev_det.data.index import CAMERAS, LIDAR
-from flashbev_det.errors import require
-from flashbev_det.outputs import replacing, write_file, writing
+from flashbev_det.data.staging import new_dataset
+from flashbev_det.outputs import replacing, write_file
 from flashbev_det.settings.verbs import Generate
 from flashbev_det.synthetic.recording import VISIBILITY_LEVELS, Tables, record_scene, token
 from flashbev_det.synthetic.shapes import KINDS
@@ -23,35 +21,12 @@ from flashbev_det.synthetic.shapes import KINDS
 VERSION = "v1.0-trainval"
 
 _FOLDERS = ("samples", "sweeps", "maps", VERSION)  # The tables come last, since they make a folder a dataset.
-_UNFINISHED = ".unfinished-world-"
 
 
 def generate_world(root: Path, settings: Generate) -> None:
     """Writes into a hidden folder, and moves the world into `root` once it is whole."""
-    with writing(root):
-        for killed in root.glob(f"{_UNFINISHED}*"):
-            _discard(killed)
-        for name in reversed(_FOLDERS):
-            require(not (root / name).exists(), f"{root / name} exists already: choose another output_dir")
-        root.mkdir(parents=True, exist_ok=True)
-        # A new name each time, because the workers of a killed run may still be writing.
-        unfinished = Path(tempfile.mkdtemp(prefix=_UNFINISHED, dir=root))
-        try:
-            _write_world(unfinished, settings)
-            for name in _FOLDERS:
-                (unfinished / name).rename(root / name)
-        finally:
-            _discard(unfinished)
-
-
-def _discard(unfinished: Path) -> None:
-    """If the move into the root stopped halfway, what had been moved goes too."""
-    if (unfinished / VERSION).exists():
-        for name in _FOLDERS:
-            if not (unfinished / name).exists():
-                shutil.rmtree(unfinished.parent / name, ignore_errors=True)
-        shutil.rmtree(unfinished / VERSION)
-    shutil.rmtree(unfinished, ignore_errors=True)
+    with new_dataset(root, _FOLDERS) as unfinished:
+        _write_world(unfinished, settings)
 
 
 def _write_world(root: Path, settings: Generate) -> None:

@@ -27,30 +27,43 @@ PRINTED_BY = {
     "data/recordings data.cameras": SENSORS,
     "data/recordings data.sweeps": MODELS,
     "data/root": f"{SENSORS} score",
-    "data/scans": SENSORS,
+    "data/scans": f"{SENSORS} import",
     "deploy/cloud": "eval predict",
     "deploy/device trainer.accelerator": "train eval",
     "deploy/device": "predict ablate export bench",
     "deploy/export": "export",
     "deploy/frame": "eval predict",
+    "importing/rig": "import",
+    "importing/summary": "train",
     "models/encoder": "train",
     "models/sparse/spconv": "train eval predict",
     "settings/data data.sample": "predict show",
     "settings/data data.scene": "predict show",
     "settings/data": "train",
     "settings/verbs frame": "predict",
+    "settings/verbs source": "predict",
     "settings/verbs": "train",
     "training/cluster": "train eval",
     "training/guards": "train",
     "training/saving": "train",
     "training/starting": "train",
-    "viz/picture": "predict show",
+    "viz/film": "predict show",
 }
 # Hydra's overrides, tables' labels, and descriptions. test_memory.py tries the advice of `memory`.
 NO_MESSAGES = ("cli/", "bench/", "settings/ops", "memory")
 
-EXCLUSIVE = ("data.sample=", "frame=", "resume=")  # These rule out other keys, so each is tried by itself.
-NEEDED = {"score": ["results=a"], "export": ["format=onnx"], "convert": ["source=a", "model=simplebev"]}
+EXCLUSIVE = (
+    "data.sample=",
+    "frame=",
+    "resume=",
+    "source=",
+)  # These rule out other keys, so each is tried by itself.
+NEEDED = {
+    "import": ["source=a"],
+    "score": ["results=a"],
+    "export": ["format=onnx"],
+    "convert": ["source=a", "model=simplebev"],
+}
 EXAMPLES = {  # For advice that leaves the value to the user, or computes it. Any other is a path or a name.
     "data.cameras": "[CAM_BACK]",
     "data.scan_columns": "[x,y,z,intensity]",

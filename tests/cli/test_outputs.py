@@ -18,7 +18,7 @@ from flashbev_det.errors import UserError
 from flashbev_det.outputs import replacing
 from flashbev_det.settings.verbs import VERBS
 from flashbev_det.synthetic import world as generating
-from flashbev_det.viz.picture import write_film
+from flashbev_det.viz.film import write_film
 
 SMALL_WORLD = ["generate", "train_scenes=1", "val_scenes=1", "frames=1", "image_width=64", "workers=1"]
 
