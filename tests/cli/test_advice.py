@@ -27,12 +27,14 @@ PRINTED_BY = {
     "data/recordings data.cameras": SENSORS,
     "data/recordings data.sweeps": MODELS,
     "data/root": f"{SENSORS} score track",
-    "data/scans": SENSORS,
+    "data/scans": f"{SENSORS} import",
     "deploy/cloud": "eval predict",
     "deploy/device trainer.accelerator": "train eval",
     "deploy/device": "predict ablate export bench",
     "deploy/export": "export",
     "deploy/frame": "eval predict",
+    "importing/rig": "import",
+    "importing/summary": "train",
     "metrics/entries": "score",  # It prints whole commands.
     "models/encoder": "train",
     "models/sparse/spconv": "train eval predict",
@@ -40,18 +42,21 @@ PRINTED_BY = {
     "settings/data data.scene": "predict show",
     "settings/data": "train",
     "settings/verbs frame": "predict",
+    "settings/verbs source": "predict",
     "settings/verbs": "train",
     "training/cluster": "train eval",
     "training/guards": "train",
     "training/saving": "train",
     "training/starting": "train",
-    "viz/picture": "predict show",
+    "viz/film": "predict show",
 }
 # Hydra's overrides, tables' labels, and descriptions. test_memory.py tries the advice of `memory`.
 NO_MESSAGES = ("cli/", "bench/", "settings/ops", "memory")
 
-EXCLUSIVE = ("data.sample=", "frame=", "resume=")  # These rule out other keys, so each is tried by itself.
+# These rule out other keys, so each is tried by itself.
+EXCLUSIVE = ("data.sample=", "frame=", "resume=", "source=")
 NEEDED = {
+    "import": ["source=a"],
     "score": ["results=a"],
     "track": ["results=a"],
     "export": ["format=onnx"],
