@@ -1,6 +1,7 @@
 defaults:
   - program
   - stored
+  - scoring: default
   - _self_
 
 device: auto

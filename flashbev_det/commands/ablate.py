@@ -13,11 +13,13 @@ from flashbev_det.settings.verbs import Ablate
 
 
 def main(settings: Ablate, output_dir: Path) -> None:
-    device, (model, data, _) = choose_device(settings.device), stored_run(settings)
+    device, (model, data, rules) = choose_device(settings.device), stored_run(settings)
     split = data.val.split
     require(len(split.annotations), f"the split {split.name} has no annotations to score against")
     allow_tf32(False)
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        ablation = run_ablation(model.to(device).eval(), data, device, settings.samples, settings.repeats)
+        ablation = run_ablation(
+            model.to(device).eval(), data, device, settings.samples, settings.repeats, rules
+        )
     print(write_ablation(output_dir, ablation, format_system(describe_system(device))))
     print(f"Outputs: {output_dir}")

@@ -13,7 +13,7 @@ from flashbev_det.metrics.protocol import protocol_for
 from flashbev_det.parts import BEVModel
 from flashbev_det.ranks import is_first_process
 from flashbev_det.settings.schema import parse
-from flashbev_det.settings.scoring import Scoring, ScoringRules
+from flashbev_det.settings.scoring import ScoringRules
 from flashbev_det.settings.verbs import Ablate, Eval
 from flashbev_det.training.module import BEVModule
 from flashbev_det.training.trainer import build_trainer, trainer_errors
@@ -27,8 +27,8 @@ def main(settings: Eval, output_dir: Path) -> None:
     model, data, rules = stored_run(settings)
     if settings.tuned:
         check_tuned(model, trainer.strategy.root_device, settings.ops)
-    folder, rules = output_dir / "plain" if settings.tuned else output_dir, settings.scoring.over(rules)
-    module = BEVModule(model, settings.ops, data.val, folder, scoring=Scoring(**rules.given()))
+    folder = output_dir / "plain" if settings.tuned else output_dir
+    module = BEVModule(model, settings.ops, data.val, folder, scoring=rules)
     split = data.val.split
     if settings.scoring.official:
         has_scores = model.box_head is not None and not split.is_unlabelled
@@ -48,9 +48,10 @@ def main(settings: Eval, output_dir: Path) -> None:
 
 
 def stored_run(settings: Eval | Ablate) -> tuple[BEVModel, NuScenesData, ScoringRules]:
+    """A checkpoint's model, data and scoring, under the keys that are given."""
     checkpoint = read_checkpoint(settings.checkpoint)
     model = checkpoint.model(settings.trusted_targets, settings.model.head)
     data = settings.data.over(checkpoint.data)
-    rules = parse(Scoring, checkpoint.config.get("scoring", {}), "scoring.")
+    stored = parse(ScoringRules, checkpoint.config.get("scoring", {}), "scoring.")
     index = open_data(data, preferred=checkpoint.data.version)
-    return model, NuScenesData(index, data, model.needs()), rules
+    return model, NuScenesData(index, data, model.needs()), settings.scoring.over(stored)

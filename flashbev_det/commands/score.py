@@ -1,10 +1,9 @@
 """`flashbev score`."""
 
-from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
+from flashbev_det.commands.score_tracking import score_tracking
+from flashbev_det.commands.submissions import read_results
 from flashbev_det.data.root import Index, open_data
 from flashbev_det.data.splits import Split, select_split
 from flashbev_det.errors import UserError, require
@@ -12,12 +11,13 @@ from flashbev_det.metrics import official
 from flashbev_det.metrics.protocol import Protocol, protocol_for
 from flashbev_det.metrics.report import build_report, format_report, write_report
 from flashbev_det.metrics.scoring import score_detections
-from flashbev_det.metrics.submission import Submission, read_submission
 from flashbev_det.settings.verbs import Score
 from flashbev_det.viz.curves import write_curves
 
 
 def main(settings: Score, output_dir: Path) -> None:
+    if settings.task == "tracking":
+        return score_tracking(settings, output_dir)
     path, index = Path(settings.results), open_data(settings.data)
     split = labelled_split(index, settings.data.split)
     protocol = protocol_for(split.classes.names, settings.scoring)
@@ -50,21 +50,3 @@ def labelled_split(index: Index, choice: str | list[str] | None) -> Split:
 def require_devkit_can_score(split: Split, protocol: Protocol) -> None:
     official.require_devkit(split.name)
     official.require_official_classes(protocol)
-
-
-def read_results(path: Path, index: Index, split: Split) -> tuple[Submission, list[str]]:
-    """The part of a file that is about `split`, and notes. A file without samples covers all of them."""
-    tokens = split.keyframes.token
-    submission, others = read_submission(path, tokens, split.classes)
-    require(len(submission.samples) or not others, f"{path} has no sample of {split.name}: check data.split")
-    # Tables that are an excerpt, as v1.0-mini is, lack most samples of a file for the whole dataset.
-    unknown = sorted(set(others) - set(index.keyframes.token.tolist()))
-    require(
-        not unknown or len(tokens) == len(submission.samples) <= len(unknown),
-        f"{path} has sample tokens that {index.root / index.version} does not know ({len(unknown)}, such as "
-        f"{' '.join(unknown[:1])}): remove them, or check data.root and data.version",
-    )
-    if not len(submission.samples):
-        submission = replace(submission, samples=np.arange(len(tokens)))
-    ignored = f"{len(others)} samples of the file are not in {split.name}, and are left out."
-    return submission, [ignored] if others else []

@@ -14,9 +14,9 @@ from flashbev_det.data.tables import Table, read_table
 from flashbev_det.errors import UserError
 from flashbev_det.geometry.boxes import Cuboids, WorldBoxes
 
-# Whether a level is under 40% visible. The T4 format's own tools take "none" for nuScenes' "v0-40".
-_NAMED_LEVELS = {"none": True, "partial": False, "most": False, "full": False, "unavailable": False}
-_NUMBERED_LEVELS = {"1": True, "2": False, "3": False, "4": False}  # nuScenes' tokens; TruckScenes' levels.
+# The most percent that is visible at each level. The T4 format's own tools take "none" for nuScenes' "v0-40".
+_NAMED_LEVELS = {"none": 40, "partial": 60, "most": 80, "full": 100, "unavailable": -1}
+_NUMBERED_LEVELS = {"1": 40, "2": 60, "3": 80, "4": 100}  # nuScenes' tokens; TruckScenes' levels.
 
 
 def read_annotations(
@@ -44,7 +44,9 @@ def read_annotations(
         score=np.ones(len(records)),
         points=np.where(lidar_points < 0, -1, lidar_points + records.numbers("num_radar_pts").astype(int)),
     )
-    annotations = Annotations(boxes, category, instance, _hidden(folder, records, notes), lidar_points)
+    visibility = _visibility(folder, records, notes)
+    is_hidden = (visibility >= 0) & (visibility <= 40)
+    annotations = Annotations(boxes, category, instance, is_hidden, lidar_points, visibility)
     with records.blamed():
         check_boxes(annotations, names, keyframes)
     return names, annotations[np.argsort(sample, kind="stable")]
@@ -76,8 +78,8 @@ def _attributes(folder: Path, records: Table[tables.Annotation], notes: list[str
     return np.array([*known, 0])[rows]
 
 
-def _hidden(folder: Path, records: Table[tables.Annotation], notes: list[str]) -> np.ndarray:
-    """Which records are under 40% visible, by the level that `visibility.json` gives their token."""
+def _visibility(folder: Path, records: Table[tables.Annotation], notes: list[str]) -> np.ndarray:
+    """The most percent visible of each record, by its token's level in `visibility.json`, or -1."""
     table = read_table(folder, "visibility", tables.Visibility, needed=False)
     levels = {str(each.token): str(each.level).strip().lower() for each in table}
     tokens = ["" if token is None else str(token) for token in records.values("visibility_token")]
@@ -90,11 +92,11 @@ def _hidden(folder: Path, records: Table[tables.Annotation], notes: list[str]) -
     meanings = _NAMED_LEVELS | (_NUMBERED_LEVELS if set(levels.values()) <= set(_NUMBERED_LEVELS) else {})
     for level in levels.values():
         if percent := re.fullmatch(r"v?\d+ ?- ?(\d+) ?%?", level):
-            meanings[level] = int(percent[1]) <= 40
-    hidden = {token: meanings[level] for token, level in levels.items() if level in meanings}
-    if unknown := sorted(levels.get(token, token) for token in used - set(hidden)):
+            meanings[level] = min(int(percent[1]), 100)
+    percents = {token: meanings[level] for token, level in levels.items() if level in meanings}
+    if unknown := sorted(levels.get(token, token) for token in used - set(percents)):
         notes.append(
             f"The visibility {', '.join(unknown[:5])} is no level of visibility.json such as v0-40 or none, "
             "so its boxes count as visible."
         )
-    return np.array([hidden.get(token, False) for token in tokens], dtype=bool)
+    return np.array([percents.get(token, -1) for token in tokens], dtype=np.int8)

@@ -63,13 +63,14 @@ def scored(boxes: WorldBoxes, truth: GroundTruth, samples: np.ndarray, reach: np
     return keep
 
 
+def search_points(boxes: WorldBoxes, reach: float) -> np.ndarray:
+    """(M, 3): x, y, and a coordinate that keeps samples out of `reach`, so that one search serves all."""
+    return np.column_stack([boxes.cuboids.centre[:, :2], boxes.sample * 4 * reach])
+
+
 def near_pairs(ranked: WorldBoxes, wanted: WorldBoxes, reach: float) -> Pairs:
     """Detections, annotations and distances of the pairs within `reach`, in the order that they are tried."""
-    # A third coordinate keeps the samples apart, so that one search serves all.
-    found, labels = (
-        KDTree(np.column_stack([boxes.cuboids.centre[:, :2], boxes.sample * 4 * reach]), balanced_tree=False)
-        for boxes in (ranked, wanted)
-    )
+    found, labels = (KDTree(search_points(boxes, reach), balanced_tree=False) for boxes in (ranked, wanted))
     pairs = found.sparse_distance_matrix(labels, 1.01 * reach, output_type="ndarray")
     detection, annotation = pairs["i"], pairs["j"]
     distance = np.linalg.norm(found.data[detection, :2] - labels.data[annotation, :2], axis=1)

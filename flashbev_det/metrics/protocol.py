@@ -35,13 +35,20 @@ def protocol_for(names: Sequence[str], rules: ScoringRules | None = None) -> Pro
     rules = rules or ScoringRules()
     ranges = {name: reach for name, reach in PROTOCOL.class_range.items() if name in names}
     ranges |= {name: _OTHER_RANGE for name in names if name not in ranges}
-    if isinstance(rules.max_distance, dict):
-        unknown = ", ".join(name for name in rules.max_distance if name not in names)
+    given = rules.max_distance
+    if isinstance(given, list):
+        listed = ", ".join(names)
+        require(
+            len(given) == len(names), f"as a list, scoring.max_distance needs a range for each of {listed}"
+        )
+        given = dict(zip(names, given, strict=True))
+    if isinstance(given, dict):
+        unknown = ", ".join(name for name in given if name not in names)
         require(not unknown, f"scoring.max_distance names {unknown}, but the classes are {', '.join(names)}")
-        ranges = {name: reach for name, reach in (ranges | rules.max_distance).items() if reach}
+        ranges = {name: reach for name, reach in (ranges | given).items() if reach}
         require(ranges, "scoring.max_distance is 0 for every class, which leaves nothing to score")
-    elif rules.max_distance is not None:
-        ranges = dict.fromkeys(ranges, rules.max_distance)
+    elif given is not None:
+        ranges = dict.fromkeys(ranges, given)
     distances = tuple(sorted(map(float, rules.match_distances or PROTOCOL.dist_ths)))
     for_errors = min(reversed(distances), key=lambda distance: abs(distance - PROTOCOL.dist_th_tp))
     return replace(PROTOCOL, class_range=ranges, dist_ths=distances, dist_th_tp=for_errors)

@@ -1,6 +1,7 @@
 """Labels that are scored although they lie beyond a model's grid, and the range that leaves them out."""
 
 import math
+import re
 import shlex
 from collections.abc import Mapping
 
@@ -47,14 +48,23 @@ def beyond_grid(
         fitted = {
             name: _fitted(distance[own[name]], is_off[own[name]], ranges.get(name, 0)) for name in names
         }
-        listed = ",".join(f"{name}:{reach:g}" for name, reach in fitted.items())
-        advice = f"set scoring.max_distance={shlex.quote(f'{{{listed}}}')}"
+        advice = f"set scoring.max_distance={shlex.quote(_as_typed(fitted))}"
         if not any(fitted.values()):
             advice = "widen model.grid, since no scoring.max_distance leaves any"
     return [
         f"{(is_off & counts).sum():,} of the {counts.sum():,} scored labels lie beyond the model's grid, "
         f"and lower its scores. To score only labels on the grid, {advice}"
     ]
+
+
+def _as_typed(ranges: Mapping[str, float]) -> str:
+    """By name; but as a list in the classes' order if Hydra could not read a name as a key."""
+    if all(
+        re.fullmatch(r"(?!(true|false|null)$)[a-z_][\w.-]*", name, re.ASCII | re.IGNORECASE)
+        for name in ranges
+    ):
+        return "{" + ",".join(f"{name}:{reach:g}" for name, reach in ranges.items()) + "}"
+    return "[" + ",".join(f"{reach:g}" for reach in ranges.values()) + "]"
 
 
 def _fitted(distance: np.ndarray, is_off: np.ndarray, reach: float) -> float:

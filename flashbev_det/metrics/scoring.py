@@ -44,21 +44,21 @@ def summarise(matches: Iterable[Matches], protocol: Protocol, names: tuple[str, 
         counts[name], lacking[name] = count, _lacking(own)
         curves[name] = {distance: precision.tolist() for distance, precision in precisions.items()}
         aps[name] = {distance: float(average_precision(each)) for distance, each in precisions.items()}
-        errors[name] = _mean_errors(name, own.ranked, own.wanted, own.by_distance[protocol.dist_th_tp])
-        errors[name] |= dict.fromkeys(UNDEFINED.get(name, ()), np.nan)
+        hit = own.by_distance[protocol.dist_th_tp] >= 0
+        errors[name] = mean_errors(name, hit, own.ranked.score, pair_errors(own, protocol.dist_th_tp), count)
 
-    class_aps = {name: _mean(by_distance.values()) for name, by_distance in aps.items()}
-    mean_ap = _mean(class_aps.values())
-    mean_errors = {error: _mean(own[error] for own in errors.values()) for error in ERRORS}
+    class_aps = {name: defined_mean(by_distance.values()) for name, by_distance in aps.items()}
+    mean_ap = defined_mean(class_aps.values())
+    overall = {error: defined_mean(own[error] for own in errors.values()) for error in ERRORS}
     known, unknown = _known_errors(errors, lacking, counts)
     return {
         "label_aps": aps,
         "mean_dist_aps": class_aps,
         "mean_ap": mean_ap,
         "label_tp_errors": errors,
-        "tp_errors": mean_errors,
-        "tp_scores": {error: float(error_score(value)) for error, value in mean_errors.items()},
-        "nd_score": float(detection_score(mean_ap, list(mean_errors.values()))),
+        "tp_errors": overall,
+        "tp_scores": {error: float(error_score(value)) for error, value in overall.items()},
+        "nd_score": float(detection_score(mean_ap, list(overall.values()))),
         "eval_time": time.perf_counter() - start,
         "cfg": asdict(protocol) | {"dist_ths": list(protocol.dist_ths)},
         "nd_score_known": float(detection_score(mean_ap, known)),
@@ -86,7 +86,7 @@ def detection_score(mean_ap: Any, errors: Any) -> np.ndarray:
     return (weight * mean_ap + error_score(errors).sum(0)) / (weight + len(errors))
 
 
-def _mean(values: Iterable[float]) -> float:
+def defined_mean(values: Iterable[float]) -> float:
     """Of those that are not NaN."""
     defined = [value for value in values if not np.isnan(value)]
     return float(np.mean(defined)) if defined else np.nan
@@ -112,7 +112,7 @@ def _known_errors(
         without = [name for name in defining if counts[name] and error in lacking[name]]
         exists = any(error not in lacking[name] for name in defining)
         if exists:
-            known.append(_mean(errors[name][error] for name in defining if name not in without))
+            known.append(defined_mean(errors[name][error] for name in defining if name not in without))
         if without or (any(counts.values()) and not exists):
             unknown[error] = without
     return known, unknown
@@ -125,34 +125,40 @@ def _precision(match: np.ndarray, annotations: int) -> np.ndarray:
     return np.interp(RECALLS, hits / annotations, hits / np.arange(1, len(hits) + 1), right=0)
 
 
-def _mean_errors(name: str, ranked: WorldBoxes, wanted: WorldBoxes, match: np.ndarray) -> dict[str, float]:
-    """Each error's running mean, averaged over the recalls from 11% to the highest reached."""
-    hit = match >= 0
-    if not hit.any():
-        return dict.fromkeys(ERRORS, 1.0)
-    confidence = np.interp(RECALLS, np.cumsum(hit) / len(wanted), ranked.score, right=0)
-    confidence = np.trim_zeros(confidence, "b")[FIRST_RECALL:]
-    if not len(confidence):
-        return dict.fromkeys(ERRORS, 1.0)
-    found = ranked[hit]
-    return {
-        error: float(np.interp(confidence, found.score[::-1], _running_mean(values)[::-1]).mean())
-        for error, values in zip(ERRORS, pair_errors(name, found, wanted[match[hit]]), strict=True)
-    }
+def mean_errors(
+    name: str, hit: np.ndarray, score: np.ndarray, errors: np.ndarray, annotations: int
+) -> dict[str, float]:
+    """Each error's running mean, averaged over the recalls from 11% to the highest reached.
+
+    Args:
+        hit: (D,): which of a class's ranked detections match. `score` is (D,) too.
+        errors: (5, K): the `pair_errors` of those K.
+    """
+    means = dict.fromkeys(ERRORS, 1.0)
+    if hit.any():
+        confidence = np.interp(RECALLS, np.cumsum(hit) / annotations, score, right=0)
+        confidence, rising = np.trim_zeros(confidence, "b")[FIRST_RECALL:], score[hit][::-1]
+        for error, values in zip(ERRORS, errors, strict=True):
+            if len(confidence):
+                means[error] = float(np.interp(confidence, rising, _running_mean(values)[::-1]).mean())
+    return means | dict.fromkeys(UNDEFINED.get(name, ()), np.nan)
 
 
-def pair_errors(name: str, found: WorldBoxes, labels: WorldBoxes) -> list[np.ndarray]:
-    """The `ERRORS` of each matched pair, NaN where they are unknown."""
+def pair_errors(own: Matches, distance: float) -> np.ndarray:
+    """(5, K): the `ERRORS` of the pairs that match within `distance`, with NaN for an unknown one."""
+    match = own.by_distance[distance]
+    found, labels = own.ranked[match >= 0], own.wanted[match[match >= 0]]
     a, b = labels.cuboids, found.cuboids
     common = np.minimum(a.size, b.size).prod(1)
-    period = np.pi if name == "barrier" else 2 * np.pi
-    return [
+    period = np.pi if own.name == "barrier" else 2 * np.pi
+    errors = [
         np.linalg.norm(a.centre[:, :2] - b.centre[:, :2], axis=1),
         1 - common / (a.size.prod(1) + b.size.prod(1) - common),
         np.abs((headings(a.axes) - headings(b.axes) + period / 2) % period - period / 2),
         np.linalg.norm(a.velocity[:, :2] - b.velocity[:, :2], axis=1),
         np.where(labels.attribute == 0, np.nan, labels.attribute != found.attribute),
     ]
+    return np.array(errors)
 
 
 def _running_mean(values: np.ndarray) -> np.ndarray:

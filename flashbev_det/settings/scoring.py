@@ -24,10 +24,12 @@ class ScoringRules:
         reach, distances = self.max_distance, self.match_distances
         if isinstance(reach, dict):  # Hydra makes a number of a class called 7.
             self.max_distance = {str(name): metres for name, metres in reach.items()}
+        if isinstance(reach, dict | list):
+            is_valid = all(map(_is_range, reach.values() if isinstance(reach, dict) else reach))
+        else:
+            is_valid = reach is None or (_is_range(reach) and reach > 0)
         require(
-            all(map(_is_range, reach.values()))
-            if isinstance(reach, dict)
-            else reach is None or (_is_range(reach) and reach > 0),
+            is_valid,
             f"scoring.max_distance must be a positive number of metres up to {_FARTHEST:,}, or one for each "
             f"class, in quotes, as in '{{car:30,bus:40}}', not {reach}",
         )

@@ -15,6 +15,43 @@ def test_the_checkpoint_alone_repeats_trainings_scores(cli, checkpoint, tmp_path
     assert_same_scores(got, want, ["mean_ap", "vehicle_iou", "vehicle_iou_all", "samples", "active_centres"])
 
 
+def test_a_runs_scoring_is_stored_and_holds_unless_another_is_given(
+    cli, tiny_run, checkpoint, tmp_path, capsys
+):
+    def protocol(folder):
+        cfg = read_json(tmp_path / folder / "metrics.json")["cfg"]
+        return cfg["class_range"]["car"], cfg["class_range"]["bus"], cfg["dist_ths"]
+
+    train = ["train", *tiny_run, "trainer.max_steps=0", "output_dir=run"]
+    with pytest.raises(SystemExit, match="max_distance names cra"):
+        cli(*train, "scoring.max_distance={cra:20}")
+    cli(*train, "scoring.max_distance={car:20}", "scoring.match_distances=[1,3]")
+    stored = ["checkpoint=run/checkpoints/last.ckpt", "output_dir=out"]
+    cli("eval", *stored)
+    assert protocol("run") == protocol("out") == (20, 50, [1, 3])
+    cli("eval", *stored, "scoring.max_distance={}")
+    assert protocol("out") == (50, 50, [1, 3])
+    cli("ablate", *stored, "samples=1", "repeats=2", "device=cpu", "scoring.match_distances=[5]")
+    assert "within 20 m for car; boxes match within 5 m" in (tmp_path / "out/ablation.md").read_text("utf-8")
+
+    content = torch.load(checkpoint, weights_only=True)
+    del content["flashbev"]["config"]["scoring"]  # As an earlier release wrote it.
+    torch.save(content, tmp_path / "old.ckpt")
+    capsys.readouterr()
+    cli("eval", "checkpoint=old.ckpt", "scoring.official=true", "output_dir=out")
+    assert protocol("out") == (50, 50, [0.5, 1, 2, 4])
+    printed, metrics = capsys.readouterr().out, read_json(tmp_path / "out/metrics.json")
+    assert "largest difference from the devkit" in printed and "beyond the model's grid" in printed
+    assert_same_scores(metrics, read_json(tmp_path / "out/metrics_official.json"))
+    assert metrics["vehicle_iou_rule"]["grid"] == {"frame": "ego", "x": [-48, 48, 96], "y": [-32, 32, 64]}
+
+
+def test_scoring_is_refused_for_a_model_without_boxes(cli, checkpoints):
+    for setting, message in (("max_distance=9", "has no effect on"), ("official=true", "needs a model that")):
+        with pytest.raises(SystemExit, match=message):
+            cli("eval", f"checkpoint={checkpoints['simplebev']}", f"scoring.{setting}")
+
+
 def test_the_devkit_and_score_agree_with_eval_on_a_real_keyframe(cli, checkpoint, shared, tmp_path):
     root, results = shared / "nuscenes/keyframes", tmp_path / "out/results_nusc.json"
     cli("eval", f"checkpoint={checkpoint}", f"data.root={root}", "output_dir=out")

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_scores, box_task, data_settings, needs, read_json
+from helpers import assert_same_scores, box_task, data_settings, edit_table, needs, read_json, writable_copy
 from nuscenes import NuScenes
 from nuscenes.eval.common.config import config_factory
 from nuscenes.eval.detection.evaluate import DetectionEval
@@ -22,6 +22,7 @@ from flashbev_det.data.splits import select_split
 from flashbev_det.geometry.batch import Detections, Prediction
 from flashbev_det.metrics.official import differences
 from flashbev_det.metrics.protocol import PROTOCOL, departures, protocol_for
+from flashbev_det.metrics.reach import beyond_grid
 from flashbev_det.metrics.report import build_report, format_report, headlines
 from flashbev_det.metrics.scoring import score_detections
 from flashbev_det.models.targets import locate
@@ -87,6 +88,7 @@ def test_a_difference_is_found_wherever_it_is():
         ("scoring.max_distance={car:-1}", "must be a positive number"),
         ("scoring.max_distance={cra:30}", "names cra, but the classes are car, "),
         ("scoring.max_distance={car:0} data.classes=[car]", "leaves nothing to score"),
+        ("scoring.max_distance=[30,40]", "needs a range for each of car, truck, "),
         ("scoring.match_distances=[]", "must list 1 to 10 distinct"),
         ("scoring.match_distances=[1,1]", "must list 1 to 10 distinct"),
         ("scoring.match_distances=[0]", "must be from 0.001 to 20"),
@@ -136,6 +138,34 @@ def test_the_advice_on_labels_beyond_the_grid_gives_perfect_boxes_map_1(cli, sha
     assert after["mean_ap"] == pytest.approx(1) and "not the official one" in str(after["notes"])
     fitted = dict.fromkeys(names, 0) | after["cfg"]["class_range"]
     assert "beyond" not in str(scores(ScoringRules(max_distance=fitted))["notes"])
+
+
+def test_the_advice_can_be_typed_for_any_class_name(cli, shared, tmp_path):
+    root, names = writable_copy(shared / "nuscenes/keyframes", tmp_path / "root"), ["Fußgänger", "bus"]
+    renamed = {"human.pedestrian.adult": names[0]}
+    edit_table(
+        root / "v1.0-mini",
+        "category",
+        lambda rows: [r.update(name=renamed.get(r["name"], r["name"])) for r in rows],
+    )
+    split = select_split(open_dataset(root, None, classes=parse_classes(names)), None)
+    grid, poses = (
+        BEVGrid((-20, 20, 8), (-20, 20, 8), (-5, 5, 1)),
+        np.linalg.inv(split.keyframes.global_from_ego),
+    )
+    [note] = beyond_grid(split.ground_truth(), np.arange(1), dict.fromkeys(names, 50), grid, poses)
+    [advice] = shlex.split(note.rpartition(" ")[2])
+    (tmp_path / "none.json").write_text('{"results": {}}')
+    cli(
+        "score",
+        "results=none.json",
+        f"data.root={root}",
+        "data.classes=[Fußgänger,bus]",
+        advice,
+        "output_dir=out",
+    )
+    [(name, reach)] = read_json(tmp_path / "out/metrics.json")["cfg"]["class_range"].items()
+    assert name == names[0] and 20 <= reach < 29
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,79 @@
+"""All figures of one run, and `analysis.json`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from flashbev_det.analysis import resampling
+from flashbev_det.analysis.causes import Cause, causes
+from flashbev_det.analysis.outcomes import Confusion, WorstSample, confusion, outcomes, worst_samples
+from flashbev_det.analysis.position import Position, position
+from flashbev_det.analysis.run import Run
+from flashbev_det.analysis.slices import Slice, slices
+from flashbev_det.analysis.thresholds import Thresholds, thresholds
+from flashbev_det.metrics.report import Report
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """It is small, and keeps none of the run's large arrays alive."""
+
+    file: str
+    samples: np.ndarray
+    report: Report  # As from `score`.
+    slices: dict[str, list[Slice]]
+    causes: dict[str, Cause]
+    thresholds: Thresholds
+    confusion: Confusion
+    position: Position
+    offsets: np.ndarray  # (N, 2): some boxes' position errors, to plot
+    worst: list[WorstSample]
+    resampled: resampling.Resampled | None
+
+
+@dataclass(frozen=True)
+class Finding:
+    section: str  # Of the page.
+    claim: str
+    detail: str
+
+
+def analyse(file: str, run: Run, report: Report, worst: int, *, resample: bool) -> Analysis:
+    limits = thresholds(run)
+    seen = outcomes(run, limits)
+    return Analysis(
+        file,
+        run.samples,
+        report,
+        slices(run, report["mean_dist_aps"]),
+        causes(run),
+        limits,
+        confusion(run, seen),
+        *position(run, limits),
+        worst_samples(run, seen, worst),
+        resampling.resample(run) if resample else None,
+    )
+
+
+def as_json(
+    runs: Sequence[Analysis], comparison: resampling.Comparison | None, findings: Sequence[Finding]
+) -> bytes:
+    """Standard JSON, in which an undefined figure is null."""
+    content = {"findings": [f"{each.claim} {each.detail}" for each in findings], **_entries(runs[0])}
+    if comparison:
+        content |= {"differences": comparison, "against": _entries(runs[1])}
+    return msgspec.json.format(msgspec.json.encode(content, enc_hook=lambda array: array.tolist()), indent=1)
+
+
+def _entries(run: Analysis) -> dict[str, Any]:
+    scores = {key: value for key, value in run.report.items() if key not in ("precision", "eval_time")}
+    parts = {name: getattr(run, name) for name in ("causes", "slices", "confusion", "position", "thresholds")}
+    worst = [
+        {"token": each.token, "scene": each.scene}
+        | {name: len(getattr(each.outcomes, name)) for name in ("missed", "false", "found")}
+        for each in run.worst
+    ]
+    return {"results": run.file, **scores, **parts, "worst_samples": worst}

@@ -1,0 +1,160 @@
+"""AP and errors on parts of the labels: by distance, visibility, size, speed, light and weather.
+
+Boxes are matched once, over all labels. A matched box belongs where its label does. A false box belongs
+where its own distance, size or scene puts it. It has no true speed or visibility, so there the false boxes
+are shared out as the class's labels are, which keeps a small part's AP comparable with a large one's.
+"""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from flashbev_det.analysis.precision import ap_of_ranks
+from flashbev_det.analysis.run import Run
+from flashbev_det.classes import MOVING_SPEED
+from flashbev_det.data.tables import Named, read_table
+from flashbev_det.geometry.boxes import WorldBoxes
+from flashbev_det.metrics.matching import Matches, ego_distances
+from flashbev_det.metrics.scoring import ERRORS, defined_mean, mean_errors
+
+_SIZES, _SPEEDS, _VISIBILITIES = (1, 2.5, 6), (MOVING_SPEED, 2, 8), (40, 60, 80)
+_CONDITIONS = {
+    "light": (r"\bnight", ("day", "night")),
+    "weather": (r"(?<!\bno )\brain(y|ing)?\b", ("dry", "rain")),
+}
+
+
+class _Scene(Named):
+    description: str | None = None
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """A way to divide the labels. Each function gives positions in `parts`."""
+
+    parts: Sequence[str]
+    of_labels: Callable[[Matches], np.ndarray]
+    of_boxes: Callable[[WorldBoxes], np.ndarray] | None = None  # None if false boxes are shared out.
+
+
+@dataclass(frozen=True)
+class ClassSlice:
+    labels: int
+    ap: float
+    errors: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Slice:
+    name: str
+    labels: int
+    mean_ap: float  # This and the next two are over the classes that have labels here.
+    mean_ap_overall: float  # What those classes have on all their labels.
+    errors: dict[str, float]
+    classes: dict[str, ClassSlice]
+
+
+def slices(run: Run, class_aps: dict[str, float]) -> dict[str, list[Slice]]:
+    """The parts that have labels, for each dimension that the dataset has the facts for."""
+    found = {}
+    for name, dimension in _dimensions(run).items():
+        by_class = {own.name: _class_slices(run, own, dimension) for own in run.classes}
+        parts = [
+            _slice(part, {each: own[part] for each, own in by_class.items() if part in own}, class_aps)
+            for part in dimension.parts
+        ]
+        if any(part.labels and part.name != "unknown" for part in parts):
+            found[name] = [part for part in parts if part.labels]
+    return found
+
+
+def by_distance(run: Run) -> Dimension:
+    """At most six bands of a round width, out to the farthest scored label."""
+    farthest = max(ego_distances(own.wanted, run.truth).max(initial=1) for own in run.classes)
+    step = next((step for step in (2, 5) if farthest <= 5 * step), 10 * math.ceil(farthest / 60))
+    edges = np.arange(step, max(farthest, 2 * step), step).tolist()
+    return _measured(_bands(edges, " m"), lambda boxes: np.digitize(ego_distances(boxes, run.truth), edges))
+
+
+def _dimensions(run: Run) -> dict[str, Dimension]:
+    def visibility(own: Matches) -> np.ndarray:
+        percent = run.split.annotations.visibility[own.rows]
+        return np.where(percent < 0, len(_VISIBILITIES) + 1, np.digitize(percent, _VISIBILITIES, right=True))
+
+    def speed(own: Matches) -> np.ndarray:
+        speeds = np.linalg.norm(own.wanted.cuboids.velocity[:, :2], axis=1)
+        return np.where(np.isnan(speeds), len(_SPEEDS) + 1, np.digitize(speeds, _SPEEDS))
+
+    def size(boxes: WorldBoxes) -> np.ndarray:
+        return np.digitize(np.maximum(*boxes.cuboids.size.T[:2]), _SIZES)
+
+    return {
+        "distance": by_distance(run),
+        "visibility": Dimension([*_bands(_VISIBILITIES, "%"), "unknown"], visibility),
+        "size": _measured(_bands(_SIZES, " m"), size),
+        "speed": Dimension([*_bands(_SPEEDS, " m/s"), "unknown"], speed),
+        **_conditions(run),
+    }
+
+
+def _conditions(run: Run) -> dict[str, Dimension]:
+    """Those that the description of some covered scene mentions."""
+    scenes = read_table(run.split.root / run.split.version, "scene", _Scene)
+
+    def of_samples(parts: Sequence[str], part: np.ndarray) -> Dimension:
+        return _measured(parts, lambda boxes: part[boxes.sample])
+
+    found = {}
+    for name, (words, parts) in _CONDITIONS.items():
+        named = [scene.name for scene in scenes if re.search(words, scene.description or "", re.IGNORECASE)]
+        holds = np.isin(run.split.keyframes.scene, np.array(named, dtype=str))
+        if holds[run.samples].any():
+            found[name] = of_samples(parts, holds.astype(int))
+    return found
+
+
+def _measured(parts: Sequence[str], of_boxes: Callable[[WorldBoxes], np.ndarray]) -> Dimension:
+    return Dimension(parts, lambda own: of_boxes(own.wanted), of_boxes)
+
+
+def _bands(edges: Sequence[float], unit: str) -> list[str]:
+    between = [f"{low:g} to {high:g}{unit}" for low, high in pairwise(edges)]
+    return [f"under {edges[0]:g}{unit}", *between, f"over {edges[-1]:g}{unit}"]
+
+
+def _class_slices(run: Run, own: Matches, dimension: Dimension) -> dict[str, ClassSlice]:
+    of_label, found = dimension.of_labels(own), {}
+    of_box = dimension.of_boxes(own.ranked) if dimension.of_boxes else None
+    hits = {distance: np.flatnonzero(match >= 0) for distance, match in own.by_distance.items()}
+    false = {distance: np.flatnonzero(match < 0) for distance, match in own.by_distance.items()}
+    for part, labels in zip(*np.unique(of_label, return_counts=True), strict=True):
+        inside = None if of_box is None else np.flatnonzero(of_box == part)
+        aps, errors, share = [], {}, labels / len(of_label) if inside is None else 1
+        for distance, match in own.by_distance.items():
+            is_ours = of_label[match[hits[distance]]] == part
+            own_hits = hits[distance][is_ours]
+            own_false = false[distance] if inside is None else inside[match[inside] < 0]
+            aps.append(ap_of_ranks(own_hits, own_false, labels, share))
+            if distance == run.protocol.dist_th_tp:
+                ranks = _telling_ranks(own_hits, own_false)
+                is_hit, pairs = match[ranks] >= 0, run.errors[own.name][:, is_ours]
+                errors = mean_errors(own.name, is_hit, own.ranked.score[ranks], pairs, labels)
+        found[dimension.parts[part]] = ClassSlice(int(labels), float(np.mean(aps)), errors)
+    return found
+
+
+def _telling_ranks(hits: np.ndarray, false: np.ndarray) -> np.ndarray:
+    """The hits, and of each run of false boxes the last. The errors do not depend on the others."""
+    last = np.append(np.searchsorted(false, hits), len(false)) - 1
+    return np.union1d(hits, false[last[last >= 0]])
+
+
+def _slice(name: str, classes: dict[str, ClassSlice], class_aps: dict[str, float]) -> Slice:
+    parts = classes.values()
+    errors = {error: defined_mean(part.errors[error] for part in parts) for error in ERRORS}
+    here, overall = defined_mean(part.ap for part in parts), defined_mean(map(class_aps.__getitem__, classes))
+    return Slice(name, sum(part.labels for part in parts), here, overall, errors, classes)

@@ -1,0 +1,66 @@
+"""Precision and recall against the score threshold. A threshold keeps the boxes that score at least that."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from flashbev_det.analysis.run import Run
+
+_STEPS = 101
+
+
+@dataclass(frozen=True)
+class Operating:
+    """The threshold with the highest F1. It is None if no box matches."""
+
+    threshold: float | None
+    precision: float
+    recall: float
+    f1: float
+
+
+@dataclass(frozen=True)
+class Curve:
+    best: Operating
+    precision: np.ndarray  # At each of `Thresholds.scores`; NaN where no box is left.
+    recall: np.ndarray
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    scores: np.ndarray
+    overall: Curve  # Of all classes' boxes together, under one threshold.
+    classes: dict[str, Curve]
+
+    def used(self, name: str) -> float:
+        """A class's best threshold. One whose boxes are all false takes the overall one, if there is any."""
+        choices = (self.classes[name].best.threshold, self.overall.best.threshold)
+        return next((each for each in choices if each is not None), -np.inf)
+
+
+def thresholds(run: Run) -> Thresholds:
+    rising = [own.ranked.score[::-1] for own in run.classes]
+    hits = [own.ranked.score[run.match(own) >= 0][::-1] for own in run.classes]
+    labels = [len(own.wanted) for own in run.classes]
+    every, every_hit = np.sort(np.concatenate(rising)), np.sort(np.concatenate(hits))
+    steps = np.linspace(every.min(initial=0), every.max(initial=1), _STEPS)
+    classes = {
+        own.name: _curve(*each, steps) for own, *each in zip(run.classes, rising, hits, labels, strict=True)
+    }
+    return Thresholds(steps, _curve(every, every_hit, sum(labels), steps), classes)
+
+
+def _curve(scores: np.ndarray, hits: np.ndarray, labels: int, steps: np.ndarray) -> Curve:
+    """From the rising scores of all boxes, and of those that match."""
+
+    def at(threshold: np.ndarray) -> list[np.ndarray]:
+        kept, right = [len(each) - np.searchsorted(each, threshold) for each in (scores, hits)]
+        with np.errstate(invalid="ignore"):
+            return [right / kept, right / labels, 2 * right / (kept + labels)]
+
+    best = Operating(None, np.nan, 0 if labels else np.nan, 0)
+    if len(hits):  # F1 rises only at a hit.
+        figures = at(hits)
+        top = figures[2].argmax()
+        best = Operating(float(hits[top]), *(float(each[top]) for each in figures))
+    return Curve(best, *at(steps)[:2])

@@ -1,0 +1,63 @@
+"""`flashbev analyze`."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from flashbev_det.analysis.drawing import draw_sample
+from flashbev_det.analysis.figures import Analysis, analyse, as_json
+from flashbev_det.analysis.findings import comparison_findings, findings
+from flashbev_det.analysis.page import render_page
+from flashbev_det.analysis.resampling import compare
+from flashbev_det.analysis.run import match_run
+from flashbev_det.commands.score import labelled_split
+from flashbev_det.commands.submissions import read_results
+from flashbev_det.data.root import Index, open_data
+from flashbev_det.data.splits import Split
+from flashbev_det.errors import UserError, require
+from flashbev_det.metrics.protocol import Protocol, protocol_for
+from flashbev_det.metrics.report import build_report, format_report
+from flashbev_det.metrics.scoring import summarise
+from flashbev_det.outputs import write_file
+from flashbev_det.settings.analysis import Analyze
+
+
+def main(settings: Analyze, output_dir: Path) -> None:
+    files = {"results": settings.results, "against": settings.against}
+    paths = {key: Path(file) for key, file in files.items() if file is not None}
+    for key, path in paths.items():  # The first may take a while to read.
+        require(path.is_file(), f"{key}: {path} is not a file")
+    index = open_data(settings.data)
+    split = labelled_split(index, settings.data.split)
+    protocol = protocol_for(split.classes.names, settings.scoring)
+
+    # One file at a time, since each may take gigabytes.
+    runs = [_analyse_file(path, index, split, protocol, settings) for path in paths.values()]
+    require(
+        np.array_equal(runs[0].samples, runs[-1].samples),
+        f"{settings.results} and {settings.against} do not cover the same samples of {split.name} "
+        f"({len(runs[0].samples)} and {len(runs[-1].samples)}): give data.split scenes that both have whole",
+    )
+    comparison = compare(*[(run.report, run.resampled) for run in runs]) if runs[1:] else None
+    found = [*(comparison_findings(comparison) if comparison else []), *findings(runs[0])]
+    pictures = [draw_sample(split, worst, max(protocol.class_range.values())) for worst in runs[0].worst]
+    page = render_page(runs, comparison, found, pictures)
+    write_file(output_dir / "analysis.json", as_json(runs, comparison, found))
+    write_file(output_dir / "report.html", page)
+    print(format_report(runs[0].report), "", *(f"- {each.claim} {each.detail}" for each in found), sep="\n")
+    print(f"Report: {output_dir / 'report.html'}")
+
+
+def _analyse_file(path: Path, index: Index, split: Split, protocol: Protocol, settings: Analyze) -> Analysis:
+    submission, notes = read_results(path, index, split)
+    try:
+        run = match_run(submission, split, protocol)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    scores = summarise(run.classes, protocol, split.classes.names)
+    scores |= {"boxes": len(submission.boxes), "meta": submission.meta, "samples": len(run.samples)}
+    del submission
+    report = build_report(scores, split.name, split.synthetic, len(split.keyframes), [*split.notes, *notes])
+    name = os.fsencode(path).decode(errors="backslashreplace")
+    return analyse(name, run, report, settings.worst, resample=settings.against is not None)
