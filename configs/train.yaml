@@ -4,6 +4,7 @@ defaults:
   - model: camera
   - ops: fused
   - trainer: default
+  - scoring: default
   - _self_
   - experiment: flashbev_r50
 

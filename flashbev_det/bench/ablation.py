@@ -24,6 +24,7 @@ from flashbev_det.metrics.report import headlines
 from flashbev_det.models.ops import Ops, describe_ops
 from flashbev_det.outputs import replacing, write_file
 from flashbev_det.parts import BEVModel
+from flashbev_det.settings.scoring import ScoringRules
 from flashbev_det.training.scores import Scores
 
 # The switches that each part obeys.
@@ -45,7 +46,12 @@ class Ablation:
 
 @torch.inference_mode()
 def run_ablation(
-    model: BEVModel, data: NuScenesData, device: torch.device, samples: int | None, repeats: int
+    model: BEVModel,
+    data: NuScenesData,
+    device: torch.device,
+    samples: int | None,
+    repeats: int,
+    rules: ScoringRules,
 ) -> Ablation:
     """One pass over the first `samples` of the split, in which every switch gets each batch."""
     used = [
@@ -56,7 +62,7 @@ def run_ablation(
         for op in ops
     ]
     switches, split = each_switch(*used), data.val.split
-    scores = {name: Scores(model, data.val) for name in switches}
+    scores = {name: Scores(model, data.val, rules) for name in switches}
     differences = dict.fromkeys(switches, Difference())
     count = min(samples or len(data.val), len(data.val))
     loader = data.loader(torch.utils.data.Subset(data.val, range(count)), training=False)
@@ -69,16 +75,15 @@ def run_ablation(
 
     frame = map_tensors(lambda tensor: tensor[None].to(device), data.val[0].frame)
     times = latencies({name: partial(model, frame, ops) for name, ops in switches.items()}, repeats, device)
-    rows = [
-        _row(name, scores[name].compute(), times[name], differences[name])
-        for name in tqdm(switches, "Scoring", disable=None)
-    ]
+    computed = {name: scores[name].compute() for name in tqdm(switches, "Scoring", disable=None)}
+    rows = [_row(name, computed[name], times[name], differences[name]) for name in switches]
     caption = [
         f"{'Synthetic ' if split.synthetic else ''}{split.name}: {count} of {len(data.val)} samples.",
         f"Latency is the median of {repeats} float32 calls on one sample; peaks are above the weights.",
         "The difference is from the tensorized run, over the masks' logits and the boxes that both have.",
         f"Fused is {describe_ops(Ops(), device)}.",
         *split.notes,
+        *computed["tensorized"].get("detection_notes", ()),
     ]
     return Ablation("\n".join(" ".join(line.split()) for line in caption), rows)
 

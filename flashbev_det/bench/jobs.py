@@ -3,12 +3,16 @@
 A job imports what it needs itself, so that neither side's memory holds the other's libraries.
 """
 
+import io
 import json
 import re
 import sys
 import time
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from dataclasses import replace
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +41,21 @@ def _score(root: Path) -> Callable[[], Any]:
         return score_detections(submission.boxes, split.ground_truth(), submission.samples)
 
     return score
+
+
+def _verb(verb: str, root: Path, *, against: bool = False) -> Callable[[], Any]:
+    """All that `score` or `analyze` does, from the tables to its files."""
+    from flashbev_det.settings.schema import parse
+    from flashbev_det.settings.verbs import VERBS
+
+    main, file = import_module(f"flashbev_det.commands.{verb}").main, str(root / "results.json")
+    given = {"results": file, "data": {"root": str(root)}} | ({"against": file} if against else {})
+
+    def quietly() -> None:
+        with redirect_stdout(io.StringIO()):
+            main(parse(VERBS[verb][0], given), root)
+
+    return quietly
 
 
 def _devkit_index(root: Path) -> Callable[[], Any]:
@@ -89,9 +108,12 @@ def _mib(file: str, field: str) -> float:
     return int(kilobytes) / 1024
 
 
-_JOBS = {
+_JOBS: dict[str, Callable[[Path], Callable[[], Any]]] = {
     "index": _index,
     "score": _score,
+    "whole_score": partial(_verb, "score"),
+    "analyze": partial(_verb, "analyze"),
+    "analyze_against": partial(_verb, "analyze", against=True),
     "devkit_index": _devkit_index,
     "devkit_score": _devkit_score,
     "epoch": _epoch,

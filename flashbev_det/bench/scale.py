@@ -43,6 +43,9 @@ def run_scale(run: RunSettings) -> ScaleResult:
             costs[f"later start, {share:.0%}"], _ = _measure("index", root)
             costs[f"score, {share:.0%}"], ours = _measure("score", root)
             if share == SHARES[-1]:
+                costs["score, with its files"], _ = _measure("whole_score", root)
+                costs["analyze"], _ = _measure("analyze", root)
+                costs["analyze, against a second file"], _ = _measure("analyze_against", root)
                 costs["devkit's load"], _ = _measure("devkit_index", root)
                 costs["devkit's score, after its load"], theirs = _measure("devkit_score", root)
                 _, worker_mib = _measure("epoch", root)

@@ -11,7 +11,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError
 
-_INPUTS = ("data.root", "checkpoint", "results", "resume", "init_from", "source", "root", "frame")
+_INPUTS = ("data.root", "checkpoint", "results", "against", "resume", "init_from", "source", "root", "frame")
 _PATHS = (*_INPUTS, "output_dir", "hydra.run.dir", "hydra.sweep.dir")
 _TEXTS = (*_PATHS, "data.version", "data.sample", "data.scene")
 _NAMES = ("data.split", "data.train_split", "data.cameras")  # These and the classes also take lists.

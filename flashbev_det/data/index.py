@@ -71,6 +71,7 @@ class Annotations(Rows):
     instance: np.ndarray  # (M,): a number that all boxes of one object share
     is_hidden: np.ndarray  # (M,): less than 40% visible
     lidar_points: np.ndarray  # (M,); negative if unknown
+    visibility: np.ndarray  # (M,): the most percent of the object that its level allows to be seen, or -1
 
 
 @dataclass(frozen=True)

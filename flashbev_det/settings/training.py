@@ -8,7 +8,7 @@ from flashbev_det.errors import require
 from flashbev_det.settings.data import DataSettings
 from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.schema import Config, key
-from flashbev_det.settings.scoring import Scoring
+from flashbev_det.settings.scoring import ScoringRules
 
 _CURVES = ("linear", "cosine")
 _COUNTS = ("fast_dev_run", "min_epochs", "min_steps", "overfit_batches", "reload_dataloaders_every_n_epochs")
@@ -118,4 +118,4 @@ class RunSettings:
     compile: bool = key("Whether to compile a camera model's dense parts for training on a GPU.", False)
     checkpoint_every: int = key("Steps between checkpoints; 0 saves at the end only.", limits=(0,))
     optimizer: OptimizerSettings
-    scoring: Scoring = field(default_factory=Scoring)
+    scoring: ScoringRules = field(default_factory=ScoringRules)

@@ -10,7 +10,7 @@ from flashbev_det.settings.importing import Import
 from flashbev_det.settings.limits import check_limits
 from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.schema import key
-from flashbev_det.settings.scoring import Scoring
+from flashbev_det.settings.scoring import Scoring, ScoringRules
 from flashbev_det.settings.show import Show, video_key
 from flashbev_det.settings.tracking import Track
 from flashbev_det.settings.training import EvalTrainer, RunSettings
@@ -106,6 +106,7 @@ class Ablate(FromCheckpoint):
     samples: int | None = key("How many samples of the split to score; by default all.", limits=(1,))
     repeats: int = key("Timed calls of each variant.", limits=(2, 100_000))
     data: StoredBatches
+    scoring: ScoringRules
 
 
 @dataclass(kw_only=True)

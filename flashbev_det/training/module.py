@@ -19,7 +19,7 @@ from flashbev_det.metrics.report import build_report, format_report, headlines, 
 from flashbev_det.models.norms import synchronise
 from flashbev_det.models.ops import Ops, describe_ops
 from flashbev_det.parts import BEVModel
-from flashbev_det.settings.scoring import Scoring
+from flashbev_det.settings.scoring import ScoringRules
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.training.optimizer import build_optimizer
 from flashbev_det.training.regions import regions
@@ -43,7 +43,7 @@ class BEVModule(LightningModule):
         dataset: FrameDataset,
         output_dir: Path,
         run: RunSettings | None = None,
-        scoring: Scoring | None = None,
+        scoring: ScoringRules | None = None,
     ) -> None:
         super().__init__()
         require(

@@ -33,6 +33,7 @@ PRINTED_BY = {
     "deploy/device": "predict ablate export bench",
     "deploy/export": "export",
     "deploy/frame": "eval predict",
+    "metrics/reach": "train eval ablate",
     "models/encoder": "train",
     "models/sparse/spconv": "train eval predict",
     "settings/data data.sample": "predict show",
@@ -57,6 +58,7 @@ EXAMPLES = {  # For advice that leaves the value to the user, or computes it. An
     "device": "cpu",
     "experiment": "demo",
     "model.frame": "camera",
+    "scoring.max_distance": "30",
     "trainer.strategy": "auto",
     "trusted_targets": "[my.Head]",
 }
