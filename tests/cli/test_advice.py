@@ -36,6 +36,7 @@ PRINTED_BY = {
     "importing/rig": "import",
     "importing/summary": "train",
     "metrics/entries": "score",  # It prints whole commands.
+    "metrics/reach": "train eval ablate",
     "models/encoder": "train",
     "models/sparse/spconv": "train eval predict",
     "settings/data data.sample": "predict show",
@@ -69,6 +70,7 @@ EXAMPLES = {  # For advice that leaves the value to the user, or computes it. An
     "device": "cpu",
     "experiment": "demo",
     "model.frame": "camera",
+    "scoring.max_distance": "30",
     "trainer.strategy": "auto",
     "trusted_targets": "[my.Head]",
 }
