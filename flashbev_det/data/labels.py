@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
-from nuscenes.eval.detection.utils import category_to_detection_name
 
+from flashbev_det.data.official import DETECTION_CLASSES
 from flashbev_det.geometry.boxes import Cuboids, Rows
 
 # These are vehicles too, in datasets whose categories lack nuScenes' prefix "vehicle.".
@@ -37,7 +37,7 @@ def names_of(category: str) -> Sequence[str]:
     """What a category may be called, best first: itself, its official detection class, and its prefixes."""
     parts = category.split(".")
     prefixes = [".".join(parts[:length]) for length in range(len(parts) - 1, 0, -1)]
-    return category, category_to_detection_name(category), *prefixes
+    return category, DETECTION_CLASSES.get(category, category), *prefixes
 
 
 def covers(name: str, category: str) -> bool:

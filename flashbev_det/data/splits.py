@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import msgspec
 import numpy as np
-from nuscenes.utils.splits import create_splits_scenes
 
 from flashbev_det.classes import NUSCENES
 from flashbev_det.data.labels import Labels
+from flashbev_det.data.official import SPLITS
 from flashbev_det.data.recordings import with_images, with_scans
 from flashbev_det.data.root import Index
 from flashbev_det.errors import UserError, require
@@ -104,10 +104,9 @@ def _scenes(index: Index, choice: str | list[str], key: str) -> tuple[str, list[
         unknown = sorted(set(choice) - set(index.keyframes.scene.tolist()))
         require(not unknown, f"{key}: {index.root / index.version} has no scene called {', '.join(unknown)}")
         return "listed scenes", choice, False
-    official = create_splits_scenes()
-    splits = official | _own_splits(index)
+    splits = {name: list(scenes) for name, scenes in SPLITS.items()} | _own_splits(index)
     require(choice in splits, f"{key}: there is no split called {choice}; choose from {', '.join(splits)}")
-    return choice, splits[choice], set(splits[choice]) == set(official.get(choice, ()))
+    return choice, splits[choice], set(splits[choice]) == set(SPLITS.get(choice, ()))
 
 
 def _own_splits(index: Index) -> dict[str, list[str]]:

@@ -9,11 +9,11 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from nuscenes.utils import splits
 from PIL import Image
 
 from flashbev_det.classes import NUSCENES, USUAL_ATTRIBUTES
 from flashbev_det.data.index import LIDAR, SYNTHETIC_VEHICLE
+from flashbev_det.data.official import SPLITS
 from flashbev_det.outputs import replacing, write_file
 from flashbev_det.synthetic.recording import Record, Tables, as_jpeg, pose_fields, token
 from flashbev_det.synthetic.sensors import random_rig
@@ -36,7 +36,7 @@ def write_scale_dataset(root: Path, share: float) -> None:
     with ExitStack() as stack:
         files: dict[str, Any] = {}
         for split, samples in _SAMPLES.items():
-            names = getattr(splits, split)
+            names = SPLITS[split]
             for number, name in enumerate(names[: max(1, round(share * len(names)))]):
                 tables = _scene(name, (samples + number) // len(names), rng)
                 _link_images(root, tables["sample_data"])

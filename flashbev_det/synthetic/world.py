@@ -8,12 +8,12 @@ from itertools import pairwise
 from pathlib import Path
 
 from joblib import Parallel, delayed
-from nuscenes.utils import splits
 from PIL import Image
 from tqdm import tqdm
 
 from flashbev_det.classes import ATTRIBUTES
 from flashbev_det.data.index import CAMERAS, LIDAR
+from flashbev_det.data.official import SPLITS
 from flashbev_det.errors import require
 from flashbev_det.outputs import replacing, write_file, writing
 from flashbev_det.settings.verbs import Generate
@@ -60,7 +60,7 @@ def _write_world(root: Path, settings: Generate) -> None:
         (root / "samples" / channel).mkdir(parents=True)
     (root / "sweeps" / LIDAR).mkdir(parents=True)
 
-    names = splits.train[: settings.train_scenes] + splits.val[: settings.val_scenes]
+    names = SPLITS["train"][: settings.train_scenes] + SPLITS["val"][: settings.val_scenes]
     record = partial(
         record_scene,
         root=root,
