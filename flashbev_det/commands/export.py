@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from flashbev_det.commands.rig import Rig, chosen_rig
 from flashbev_det.deploy.device import allow_tf32
 from flashbev_det.deploy.export import FILES, INPUTS, export_model, exported_ops
 from flashbev_det.errors import require
@@ -33,11 +34,12 @@ def main(settings: Export, output_dir: Path) -> None:
     model, path = predictor.model, output_dir / FILES[settings.format]
     require("lidar" not in model.sensors, "only a camera model can be exported: a scan has no fixed size")
     allow_tf32(False)
-    example, second = [_inputs(predictor, settings, seed) for seed in (0, 1)]
+    rig = chosen_rig(predictor, settings)
+    example, second = [_inputs(predictor, settings, rig, seed) for seed in (0, 1)]
     print("Exporting, which takes a minute or more.", flush=True)
     with replacing(path) as partial:  # If either file fails, an earlier model keeps its own description.
-        outputs, difference = export_model(model, settings.format, partial, example, second)
-        description = _description(predictor, settings, example, outputs) | {"check": asdict(difference)}
+        outputs, difference = export_model(model, settings.format, partial, example, second, bool(rig))
+        description = _description(predictor, settings, example, outputs, rig) | {"check": asdict(difference)}
         write_file(path.with_suffix(".json"), json.dumps(description, indent=2))
     print(
         f"On a second input it differs from the eager model by at most {difference.largest:.1e}; "
@@ -46,15 +48,17 @@ def main(settings: Export, output_dir: Path) -> None:
 
 
 def _description(
-    predictor: Predictor, settings: Export, example: list[torch.Tensor], outputs: list[str]
+    predictor: Predictor, settings: Export, example: list[torch.Tensor], outputs: list[str], rig: Rig | None
 ) -> Config:
     model, data = predictor.model, predictor.settings
     preprocessing = {key: getattr(data, key) for key in ("pipeline", "image_size", "resize", "crop_top")}
+    fixed = {"cameras": rig.names, INPUTS[1]: rig.cameras.image_from_grid.tolist()} if rig else None
     return {
         "inputs": {
             name: {"shape": list(each.shape), "dtype": str(each.dtype).removeprefix("torch.")}
-            for name, each in zip(INPUTS, example, strict=True)
+            for name, each in zip(INPUTS[:1] if rig else INPUTS, example, strict=False)
         },
+        "rig": fixed,
         "outputs": outputs,
         "classes": predictor.classes.names,
         "grid": asdict(model.grid),
@@ -64,14 +68,19 @@ def _description(
     }
 
 
-def _inputs(predictor: Predictor, settings: Export, seed: int) -> list[torch.Tensor]:
-    """A batch of generated frames, each with its own scene and calibration."""
-    rng, frames = np.random.default_rng(seed), []
+def _inputs(predictor: Predictor, settings: Export, rig: Rig | None, seed: int) -> list[torch.Tensor]:
+    """A batch of generated frames, each with its own scene and calibration.
+
+    With a fixed rig all have its calibration, and the first has its images.
+    """
+    rng, frames, count = np.random.default_rng(seed), [], len(rig.names) if rig else settings.cameras
     for _ in range(settings.batch_size):
         scene, cameras = random_scene(0, rng), []
-        rig = [sensor for _ in range(0, settings.cameras, 6) for sensor in random_rig(640, rng)[1:]]
-        for sensor in rig[: settings.cameras]:
+        sensors = [sensor for _ in range(0, count, 6) for sensor in random_rig(640, rng)[1:]]
+        for sensor in sensors[:count]:
             pose = sensor.ego_from_sensor[:3, 3], quaternions(sensor.ego_from_sensor[:3, :3])
             cameras.append(Camera(sensor.channel, photograph(scene, sensor, 0)[0], sensor.intrinsics, *pose))
         frames.append((predictor.prepare(cameras, None)[0].cameras or ())[:2])
+    if rig:
+        frames = [rig.cameras[:2], *((images, rig.cameras.image_from_grid) for images, _ in frames[1:])]
     return [torch.stack(field).contiguous().to(predictor.device) for field in zip(*frames, strict=True)]

@@ -2,21 +2,20 @@
 
 import errno
 import io
-import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from flashbev_det.deploy.compare import Difference, compare, errors
+from flashbev_det.deploy.fixed_rig import with_fixed_rig
 from flashbev_det.errors import require
-from flashbev_det.geometry.batch import Cameras, Detections, Frame, Prediction, map_tensors
+from flashbev_det.geometry.batch import Cameras, Detections, Frame, map_tensors
 from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_det.parts import BEVModel
 
@@ -29,17 +28,19 @@ _LARGEST, _TYPICAL, _UNMATCHED = 0.25, 2e-3, 0.05
 
 
 class _Flat(nn.Module):
-    """The model with its ops chosen, from plain tensors to a plain tuple."""
+    """The model with its ops chosen, from plain tensors to a plain tuple. A `rig` is the second input."""
 
-    def __init__(self, model: BEVModel, ops: Ops) -> None:
+    rig: Tensor | None
+
+    def __init__(self, model: BEVModel, ops: Ops, rig: Tensor | None = None) -> None:
         super().__init__()
         self.model, self.ops = model, ops
+        self.register_buffer("rig", rig)
 
-    def predict(self, images: Tensor, image_from_grid: Tensor) -> Prediction:
-        return self.model(Frame(Cameras(images, image_from_grid)), self.ops)._replace(active=None)
-
-    def forward(self, images: Tensor, image_from_ego: Tensor) -> tuple[Tensor, ...]:
-        found = self.predict(images, image_from_ego)
+    def forward(self, images: Tensor, image_from_ego: Tensor | None = None) -> tuple[Tensor, ...]:
+        projections = self.rig if image_from_ego is None else image_from_ego
+        assert projections is not None
+        found = self.model(Frame(Cameras(images, projections)), self.ops)
         return *(found.detections or ()), *found.masks.values(), *found.outputs.values()
 
 
@@ -50,15 +51,28 @@ def exported_ops(kind: str, device: torch.device) -> Ops:
 
 @torch.no_grad()
 def export_model(
-    model: BEVModel, kind: str, path: Path, example: Sequence[Tensor], second: Sequence[Tensor]
+    model: BEVModel,
+    kind: str,
+    path: Path,
+    example: Sequence[Tensor],
+    second: Sequence[Tensor],
+    fixed_rig: bool = False,
 ) -> tuple[list[str], Difference]:
     """Traces on `example`, and compares with the eager model on `second`.
 
+    With `fixed_rig`, the file holds the calibration of `second`, which all its frames must share, and takes
+    only images.
     `path` is written before that check, so it should be one from `replacing`.
     Returns the names of the file's outputs, and how far they are from the eager model's.
     """
-    flat = _Flat(model, exported_ops(kind, example[0].device)).eval()
-    want = map_tensors(Tensor.cpu, flat.predict(*second))  # This call also proves the head's plan.
+    ops, frame, rig = exported_ops(kind, example[0].device), Frame(Cameras(*second)), None
+    want = model.eval()(frame, ops)._replace(active=None)  # This call also proves the head's plan.
+    want = map_tensors(Tensor.cpu, want)
+    if fixed_rig:
+        rig, example, second = second[1], example[:1], second[:1]
+        if ops.view_transform == "tensorized":  # The kernels need less memory than any table.
+            model = with_fixed_rig(model, frame, ops)
+    flat = _Flat(model, ops, rig).eval()
     masks = [f"{name}_logits" for name in want.masks]
     names = [*(Detections._fields if want.detections else ()), *masks, *want.outputs]
     run = package(flat, example, path) if kind == "aoti" else _onnx(flat, example, path, names)
@@ -95,37 +109,10 @@ def package(module: nn.Module, example: Sequence[Tensor], path: Path) -> Runner:
 
 
 def _onnx(flat: _Flat, example: Sequence[Tensor], path: Path, names: list[str]) -> Runner:
-    import onnxruntime
-    from onnxscript import opset20
+    from flashbev_det.deploy.onnx_graph import write_onnx  # Its libraries take seconds to import.
 
-    def stable_sort(values: Any, *, stable: bool, dim: int = -1, descending: bool = False) -> Any:
-        """The exporter lacks it. ONNX's TopK gives ties to the lower index."""
-        count: Any = opset20.Constant(value_ints=[values.shape[dim]])
-        return opset20.TopK(values, count, axis=dim, largest=descending)
-
-    for name in ("onnxscript", "onnx_ir", "torch.onnx"):
-        logging.getLogger(name).setLevel(logging.ERROR)  # Each pass reports itself.
     with _quietly():
-        program = torch.onnx.export(
-            flat,
-            tuple(example),
-            input_names=INPUTS,
-            output_names=names,
-            opset_version=20,
-            custom_translation_table={torch.ops.aten.sort.stable: stable_sort},
-            verbose=False,
-        )
-    assert program is not None
-    for node in program.model.graph:
-        node.metadata_props.clear()  # Stack traces, with this computer's paths.
-    program.save(path, external_data=False)
-    session = onnxruntime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
-
-    def run(*inputs: Tensor) -> list[Tensor]:
-        feed = {name: tensor.cpu().numpy() for name, tensor in zip(INPUTS, inputs, strict=True)}
-        return list(map(torch.from_numpy, session.run(None, feed)))
-
-    return run
+        return write_onnx(flat, dict(zip(INPUTS, example, strict=False)), names, path)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """From image features to the bird's-eye view, by BEVFormer's spatial cross-attention."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -75,6 +75,7 @@ class CrossAttention(nn.Module):
     def __init__(self, channels: int, heads: int, levels: int, points: int, anchors: int) -> None:
         super().__init__()
         self.layout = heads, levels, points
+        self.op: Callable[..., Tensor] = spatial_cross_attention  # An export for a fixed rig replaces it.
         self.value, self.output = nn.Linear(channels, channels), nn.Linear(channels, channels)
         self.offsets = nn.Linear(channels, heads * levels * points * 2)
         self.logits = nn.Linear(channels, heads * levels * points)
@@ -101,9 +102,7 @@ class CrossAttention(nn.Module):
         value = self.value(features).unflatten(-1, (self.layout[0], -1))
         offsets = self.offsets(queries).unflatten(-1, (*self.layout, 2))
         logits = self.logits(queries).unflatten(-1, self.layout)
-        return queries + self.output(
-            spatial_cross_attention(value, shapes, offsets, logits, anchors, projections, backend)
-        )
+        return queries + self.output(self.op(value, shapes, offsets, logits, anchors, projections, backend))
 
 
 class _Layer(nn.Module):

@@ -76,6 +76,8 @@ class ImageEncoder(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """From uint8 RGB images (B, N, 3, H, W) to a map (B, N, C, h, w) for each level."""
+        if torch.compiler.is_exporting():  # TensorRT can only convert a uint8 input, and not even reshape it.
+            images = images.to(self.mean.dtype)
         flat = (images.flatten(0, 1).contiguous(memory_format=torch.channels_last) - self.mean) / self.std
         # Resizing, unlike padding, leaves each map spanning the whole image, as the view transform assumes.
         patch = self.strides[1]

@@ -1,6 +1,6 @@
 """From image features to the bird's-eye view."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
@@ -32,6 +32,7 @@ class SamplingView(nn.Module):
         if pixels not in ("centred", "simplebev"):
             raise ValueError(f"pixels must be centred or simplebev, not {pixels}")
         self.grid, self.height, self.pixels = grid, height, pixels
+        self.op: Callable[..., Tensor] = view_transform  # An export for a fixed rig replaces it.
         if height == "stack":
             self.compressor = nn.Sequential(
                 nn.Conv2d(channels * grid.shape[2], channels, 3, padding=1, bias=False),
@@ -47,9 +48,7 @@ class SamplingView(nn.Module):
             _to_feature_pixels(image_from_grid, image_size, level.shape[-2:], self.pixels) for level in levels
         ]
         margin = 1.0 if self.pixels == "simplebev" else 0.5
-        bev = view_transform(
-            levels, projections, self.grid, self.height, margin, ops.backend("view_transform")
-        )
+        bev = self.op(levels, projections, self.grid, self.height, margin, ops.backend("view_transform"))
         if self.height == "sum":
             return bev
         # Channel c * Z + z, laid out channels-last in a single copy.

@@ -1,17 +1,25 @@
+import json
 import subprocess
 import sys
 
 import numpy as np
 import onnx
+import onnx_ir
+import onnxruntime
 import pytest
 import torch
-from helpers import read_json
+from helpers import edit_table, read_json, writable_copy
+from nuscenes import NuScenes
+from PIL import Image
 
 from flashbev_det.bench.cases import rig
 from flashbev_det.checkpoints.files import read_checkpoint
 from flashbev_det.deploy import export
 from flashbev_det.deploy.compare import compare
+from flashbev_det.deploy.tensorrt import beyond_limits
 from flashbev_det.geometry.batch import Cameras, Detections, Frame, Prediction
+from flashbev_det.inference import Camera, Predictor
+from flashbev_det.inference.frame_file import read_frame
 from flashbev_det.models.ops import Ops
 
 RUNTIMES = {
@@ -71,6 +79,7 @@ numpy.savez("outputs.npz", *outputs)
     if kind == "onnx":
         model = onnx.load("out/model.onnx")
         assert {node.domain for node in model.graph.node} == {""} and not model.functions
+        assert beyond_limits(onnx_ir.from_proto(model)) == []
         assert b"flashbev_det" not in (tmp_path / "out/model.onnx").read_bytes()
 
 
@@ -89,3 +98,85 @@ def test_an_export_that_differs_fails_and_is_not_kept(cli, checkpoint, tmp_path,
 def test_a_lidar_model_is_refused(cli, checkpoints):
     with pytest.raises(SystemExit, match="only a camera model can be exported"):
         cli("export", f"checkpoint={checkpoints['lidar']}", "format=onnx")
+
+
+@pytest.fixture
+def rig_file(tmp_path):
+    """One camera that looks ahead and one that looks back."""
+    lens = {"intrinsic": [[90, 0, 80], [0, 90, 45], [0, 0, 1]], "translation": [1, 0, 1.5]}
+    turns = {"front": [0.5, -0.5, 0.5, -0.5], "back": [0.5, -0.5, -0.5, 0.5]}
+    for name in turns:
+        Image.fromarray(torch.randint(256, (90, 160, 3)).byte().numpy()).save(tmp_path / f"{name}.png")
+    cameras = [
+        {"name": name, "image": f"{name}.png", "rotation": turn, **lens} for name, turn in turns.items()
+    ]
+    (tmp_path / "rig.json").write_text(json.dumps({"cameras": cameras}))
+    return tmp_path / "rig.json"
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """Makes format=aoti run its module as it is, which spares the compiler."""
+    monkeypatch.setattr(export, "package", lambda module, _, path: path.touch() or module)
+
+
+def test_a_file_for_a_fixed_rig_takes_only_images_and_predicts_the_same(cli, checkpoints, rig_file, tmp_path):
+    stored = checkpoints["simplebev"]
+    cli(
+        "export", f"checkpoint={stored}", "format=onnx", f"frame={rig_file}", "batch_size=2", "output_dir=out"
+    )
+    description, graph = read_json(tmp_path / "out/model.json"), onnx_ir.load("out/model.onnx")
+    assert list(description["inputs"]) == ["images"] and description["rig"]["cameras"] == ["front", "back"]
+    assert beyond_limits(graph) == [] and "GridSample" not in {node.op_type for node in graph.graph}
+
+    predictor, (cameras, _) = Predictor(stored, device="cpu"), read_frame(rig_file)
+    frames, want = [], []
+    for _ in range(2):  # Neither frame is the one that the export saw.
+        for camera in cameras:
+            camera.image = camera.image.transpose(Image.Transpose.ROTATE_180).point(lambda value: value // 2)
+        frames.append(predictor.prepare(cameras, None)[0].cameras.images.numpy())
+        want.append(predictor(cameras).vehicle)
+    [logits] = onnxruntime.InferenceSession("out/model.onnx").run(None, {"images": np.stack(frames)})
+    assert np.abs(want[0] - want[1]).max() > 0.01
+    np.testing.assert_allclose(torch.tensor(logits).sigmoid(), want, atol=1e-4)
+
+
+def test_a_rig_from_a_dataset_is_its_static_calibration(cli, checkpoint, world, uncompiled, tmp_path):
+    """The vehicle moves between a sample's exposures, but that is no part of the rig."""
+    dataset, names = NuScenes("v1.0-trainval", str(world), verbose=False), ["CAM_BACK", "CAM_FRONT"]
+    sample, cameras = dataset.sample[4], []
+    for name in names:
+        record = dataset.get("sample_data", sample["data"][name])
+        mount = dataset.get("calibrated_sensor", record["calibrated_sensor_token"])
+        calibration = [mount[key] for key in ("camera_intrinsic", "translation", "rotation")]
+        cameras.append(Camera(name, Image.open(world / record["filename"]), *calibration))
+    choice = [f"data.sample='{sample['token']}'", f"data.cameras=[{','.join(names)}]"]
+    cli("export", f"checkpoint={checkpoint}", "format=aoti", "device=cpu", *choice, "output_dir=out")
+    description = read_json(tmp_path / "out/model.json")
+    want = Predictor(checkpoint).prepare(cameras, None)[0].cameras.image_from_grid
+    assert description["rig"]["cameras"] == names and description["check"]["boxes"] > 100
+    np.testing.assert_allclose(description["rig"]["image_from_ego"], want, atol=1e-4)
+
+
+def test_a_sample_that_lacks_a_camera_is_no_rig(cli, checkpoint, world, tmp_path):
+    root = writable_copy(world, tmp_path / "world")
+    records = read_json(root / "v1.0-trainval/sample_data.json")
+    dropped = next(record for record in records if "CAM_BACK/" in record["filename"])
+    edit_table(root / "v1.0-trainval", "sample_data", lambda records: records.remove(dropped))
+    with pytest.raises(SystemExit, match="has no image of CAM_BACK: name another"):
+        cli("export", f"checkpoint={checkpoint}", "format=onnx", f"data.root={root}")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("frame=rig.json cameras=4", "cameras is 4, but rig.json has 2"),
+        ("frame=rig.json data.scene=a", r"give frame= or data.\*, not both"),
+        ("frame=missing.yaml", "missing.yaml is not a file"),
+        ("data.sample=a data.scene=a", "not both"),
+        ("data.scene=a", "has no scene a"),
+    ],
+)
+def test_a_rig_that_cannot_be_fixed_is_refused(cli, checkpoint, rig_file, overrides, message):
+    with pytest.raises(SystemExit, match=message):
+        cli("export", f"checkpoint={checkpoint}", "format=onnx", *overrides.split())

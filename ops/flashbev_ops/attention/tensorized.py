@@ -28,6 +28,10 @@ def cross_attention(
 
     def rebatched(tensor: Tensor) -> Tensor:
         """Gather each camera's K selected queries, from (B, Q, M, ...) to (B * N * M, K, ...)."""
+        if torch.compiler.is_exporting():
+            return (
+                tensor.transpose(1, 2)[:, None].expand(-1, cameras, *[-1] * (tensor.ndim - 1)).flatten(0, 2)
+            )
         return tensor[sample, selected].transpose(2, 3).flatten(0, 2)
 
     share = (hit.to(dtype) / hit.sum(1, keepdim=True).clamp(min=1)).gather(2, selected)
@@ -46,6 +50,8 @@ def cross_attention(
         total = weighted if total is None else total + weighted
     assert total is not None
     per_camera = total.reshape(batch, cameras, heads * channels, selected.shape[2]).mT * share[..., None]
+    if torch.compiler.is_exporting():  # Every camera lists all queries in order, so no scatter is needed.
+        return per_camera.sum(1).to(value.dtype)
     index = selected.flatten(1)[..., None].expand(-1, -1, heads * channels)
     out = per_camera.new_zeros(batch, queries, heads * channels)
     return out.scatter_add(1, index, per_camera.flatten(1, 2)).to(value.dtype)

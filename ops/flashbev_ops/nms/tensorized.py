@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from itertools import compress
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from flashbev_ops.nms.nearby import Circles, Search
@@ -106,17 +107,20 @@ def _suppress_in_a_graph(boxes: Tensor, valid: Tensor, threshold: float, limit: 
     sets, count, _ = boxes.shape
     pairs = torch.broadcast_tensors(boxes[:, :, None], boxes[:, None])
     first, second = [side.reshape(-1, 5) for side in pairs]
-    index = torch.arange(count, device=boxes.device, dtype=torch.int32)
-    removes = (_iou(first, second).view(sets, count, count) > threshold) | (index[:, None] == index)
-    # An undecided box holds its own index and any other holds `count`, so the minimum is the next to keep.
-    waiting, kept = index.where(valid, count), []
-    for _ in range(limit):
-        best = waiting.amin(1, keepdim=True)
-        kept.append(best)
-        row = best.long().clamp(max=count - 1)[..., None].expand(-1, -1, count)
-        waiting = waiting.masked_fill(removes.gather(1, row)[:, 0], count)
+    total = sets * count
+    index = torch.arange(total, device=boxes.device, dtype=torch.int32).view(sets, count)
+    removes = (_iou(first, second).view(sets, count, count) > threshold) | (
+        index[..., None] == index[:, None]
+    )
+    # An undecided box holds its own index and any other holds `total`, so the minimum is the next to keep.
+    # That box's row raises those it removes to `total`. The extra row is read once a set has none left.
+    rows = F.pad(removes.int().flatten(0, 1) * total, (0, 0, 0, 1))
+    waiting, kept = index.where(valid, total)[:, None], []
+    for _ in range(limit):  # A graph holds every step, so each is only three operators.
+        kept.append(waiting.amin(2))
+        waiting = waiting.maximum(F.embedding(kept[-1], rows))
     survivors = torch.cat(kept, dim=1)
-    return survivors.masked_fill(survivors == count, -1)
+    return (survivors - index[:, :1]).where(survivors < total, -1)
 
 
 def _block_rows(boxes: Tensor) -> int:

@@ -17,10 +17,18 @@ def select_candidates(
     ranked, first_label = [], 0
     for classes in groups:
         flat = scores[..., first_label : first_label + classes].flatten(1)
-        best, index = F.pad(flat, (0, max(0, k - flat.shape[1]))).sort(descending=True, stable=True)
-        best, index = best[:, :k], index[:, :k].int()
+        best, index = _best(F.pad(flat, (0, max(0, k - flat.shape[1]))), k)
         rows, labels = index // classes, first_label + index % classes
         ranked.append((rows.where(best > 0, -1), labels.where(best > 0, -1), best))
         first_label += classes
     rows, labels, best = [torch.stack(field, dim=1) for field in zip(*ranked, strict=True)]
     return rows, labels, best
+
+
+def _best(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The `k` highest of each row and their int32 indices. Ties go to the lower index."""
+    if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
+        best, index = scores.topk(k)  # ONNX's TopK breaks ties that way, whereas PyTorch's does not.
+        return best, index.int()
+    best, index = scores.sort(descending=True, stable=True)
+    return best[:, :k], index[:, :k].int()

@@ -19,7 +19,7 @@ def view_transform(
         total = None
         for level, matrices in zip(features, projections, strict=True):
             height, width = level.shape[-2:]
-            cells, pixels, weights = _taps(matrices[sample], grid, height, width, stack, margin)
+            cells, pixels, weights = taps(matrices[sample], grid, height, width, stack, margin)
             table = level[sample].movedim(1, -1).flatten(0, 2).to(weights.dtype)
             rows = _weighted_rows(table, pixels, weights, torch.bincount(cells, minlength=len(out)) * 4)
             total = rows if total is None else total.add_(rows)
@@ -34,7 +34,7 @@ def level_gradient(
 ) -> Tensor:
     result = grad.new_empty(*projections.shape[:2], height, width, grad.shape[-1])
     for sample, out in enumerate(result.flatten(1, -2)):
-        cells, pixels, weights = _taps(projections[sample], as_grid(axes), height, width, stack, margin)
+        cells, pixels, weights = taps(projections[sample], as_grid(axes), height, width, stack, margin)
         order = pixels.argsort(stable=True)
         table = grad[sample].flatten(0, -2).to(weights.dtype)
         counts = torch.bincount(pixels, minlength=len(out))
@@ -64,7 +64,7 @@ def _weighted_rows(table: Tensor, rows: Tensor, weights: Tensor, counts: Tensor)
     )
 
 
-def _taps(
+def taps(
     projections: Tensor, grid: BEVGrid, height: int, width: int, stack: bool, margin: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Find one sample's T hits (pairs of a voxel and a camera that sees it), sorted by output cell.

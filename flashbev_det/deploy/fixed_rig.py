@@ -1,0 +1,156 @@
+"""The view transforms for a calibration that never changes, with all that depends on it computed beforehand.
+
+The tensorized ops hold a sample for every pair of camera and voxel, because any camera might see any voxel.
+On a fixed rig it is known which ones do, and those are about a fifth of the pairs.
+"""
+
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from flashbev_det.geometry.batch import Frame
+from flashbev_det.models.attention import CrossAttention
+from flashbev_det.models.ops import Ops
+from flashbev_det.models.view import SamplingView
+from flashbev_det.parts import BEVModel
+from flashbev_ops import BEVGrid, spatial_cross_attention
+from flashbev_ops.attention.tensorized import project
+from flashbev_ops.view import Height
+from flashbev_ops.view.gather import taps
+
+_BLOCK = 1 << 16  # The most rows that one gather reads: 32 MiB for a frame with 128 channels.
+
+
+def with_fixed_rig(model: BEVModel, frame: Frame, ops: Ops) -> BEVModel:
+    """A copy of `model` for the calibration of the first sample in `frame`, whatever it is given later."""
+    model = deepcopy(model)
+    for module in list(model.modules()):
+        if isinstance(module, SamplingView):
+            _replace_op_when_called(module, FixedSampling)
+        elif isinstance(module, CrossAttention):
+            _replace_op_when_called(module, FixedAttention)
+    model.features(frame, ops)
+    model.prove()
+    return model.eval()
+
+
+def _replace_op_when_called(module: Any, fixed: Callable[..., nn.Module]) -> None:
+    """Only the op's arguments tell the sizes of the feature maps, and the projections onto them."""
+
+    def replace(*arguments: Any) -> Tensor:
+        module.op = fixed(*arguments)
+        return module.op(*arguments)
+
+    module.op = replace
+
+
+class FixedSampling(nn.Module):
+    """`view_transform` as a weighted gather of feature pixels. It is built from, and takes, its arguments."""
+
+    def __init__(
+        self,
+        levels: list[Tensor],
+        projections: list[Tensor],
+        grid: BEVGrid,
+        height: Height,
+        margin: float,
+        *_: object,
+    ) -> None:
+        super().__init__()
+        X, Y, Z = grid.shape
+        self.shape = (Z, X, Y) if height == "stack" else (X, Y)
+        entries, start = [], 0
+        for level, matrices in zip(levels, projections, strict=True):
+            _, cameras, _, rows, columns = level.shape
+            cells, pixels, weights = taps(matrices[0], grid, rows, columns, height == "stack", margin)
+            entries.append((cells.repeat_interleave(4), start + pixels, weights))
+            start += cameras * rows * columns
+        cells, pixels, weights = map(torch.cat, zip(*entries, strict=True))
+        self.product = SparseProduct(cells, pixels, weights, torch.Size(self.shape).numel())
+
+    def forward(self, levels: list[Tensor], *_: object) -> Tensor:
+        batch, _, channels = levels[0].shape[:3]
+        pixels = torch.cat([level.permute(1, 3, 4, 0, 2).reshape(-1, batch * channels) for level in levels])
+        return self.product(pixels).T.reshape(batch, channels, *self.shape)
+
+
+class FixedAttention(nn.Module):
+    """`spatial_cross_attention`, in which each camera samples only for the queries that it sees.
+
+    The samples' positions depend on the images, so they cannot be computed beforehand too.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__()
+        anchors, projections = arguments[4:6]
+        _, (seen, *_) = project(anchors, projections[:1])
+        camera, query = seen.nonzero().unbind(1)
+        self.seen = nn.ModuleDict(
+            {str(n): _Constants(query=query[camera == n]) for n in camera.unique().tolist()}
+        )
+        self.mean = SparseProduct(query, torch.arange(len(query)), 1 / seen.sum(0)[query], len(anchors))
+
+    def forward(
+        self,
+        value: Tensor,
+        shapes: Sequence[Sequence[int]],
+        offsets: Tensor,
+        logits: Tensor,
+        anchors: Tensor,
+        projections: Tensor,
+        *_: object,
+    ) -> Tensor:
+        batch, width = len(value), value.shape[3] * value.shape[4]
+        found = [value.new_zeros(batch, 0, width)]
+        for name, own in self.seen.items():
+            camera = slice(int(name), int(name) + 1)
+            queries = offsets.index_select(1, own.query), logits.index_select(1, own.query)
+            geometry = anchors.index_select(0, own.query), projections[:, camera]
+            found.append(spatial_cross_attention(value[:, camera], shapes, *queries, *geometry, "tensorized"))
+        rows = torch.cat(found, dim=1).transpose(0, 1).flatten(1)
+        return self.mean(rows).unflatten(1, (batch, width)).transpose(0, 1)
+
+
+class SparseProduct(nn.Module):
+    """A constant sparse matrix of `size` rows times a dense one, by gathers alone.
+
+    Rows are sorted by their number of entries and taken in blocks, so that a block is a small dense table
+    with little padding. Entries at the same place add up.
+    """
+
+    position: Tensor
+
+    def __init__(self, rows: Tensor, columns: Tensor, weights: Tensor, size: int) -> None:
+        super().__init__()
+        used, stride = weights != 0, 1 << 32
+        keys, entry = (rows * stride + columns)[used].unique(return_inverse=True)
+        weights = weights.new_zeros(len(keys)).index_add(0, entry, weights[used])
+        columns, counts = keys % stride, torch.bincount(keys // stride, minlength=size)
+        firsts, order = counts.cumsum(0) - counts, counts.argsort(descending=True, stable=True)
+        self.blocks, start, filled = nn.ModuleList(), 0, int(counts.count_nonzero())
+        while start < filled:
+            step = torch.arange(int(counts[order[start]]))
+            block = order[start:filled][: max(1, _BLOCK // len(step))]
+            real = step < counts[block, None]
+            entries = firsts[block, None] + step * real  # Padding repeats the first entry, with no weight.
+            self.blocks.append(
+                _Constants(index=columns[entries].int(), weight=(weights[entries] * real)[..., None])
+            )
+            start += len(block)
+        # All empty rows share one row of zeros, which follows the blocks.
+        self.register_buffer("position", order.argsort().clamp(max=filled).int())
+
+    def forward(self, matrix: Tensor) -> Tensor:
+        sums = [(F.embedding(block.index, matrix) * block.weight).sum(1) for block in self.blocks]
+        return F.embedding(self.position, torch.cat([*sums, matrix.new_zeros(1, matrix.shape[1])]))
+
+
+class _Constants(nn.Module):
+    def __init__(self, **tensors: Tensor) -> None:
+        super().__init__()
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor)

@@ -1,0 +1,101 @@
+"""Rewrites what torch's ONNX exporter emits outside TensorRT's limits into equal operators within them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+from onnx_ir.passes import common
+
+from flashbev_det.deploy.tensorrt import MAX_K
+
+
+class _Builder(ir.tape.Tape):
+    """Records the nodes that replace one node."""
+
+    def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        return self.op(operator, inputs, attributes)
+
+    def constant(self, values: Any, dtype: Any = np.int64) -> ir.Value:
+        return self("Constant", value=ir.tensor(np.array(values, dtype)))
+
+
+def rewrite_for_tensorrt(model: ir.Model) -> None:
+    """Call it after the exporter's optimizer, which would undo some of this."""
+    for node in list(model.graph):
+        op = _Builder()
+        if node.op_type in _RULES and (outputs := _RULES[node.op_type](op, node, *node.inputs)):
+            ir.convenience.replace_nodes_and_values(
+                model.graph, node, [node], op.nodes, node.outputs, outputs
+            )
+    # The limits are checked on each tensor's type and shape, so the new tensors need theirs.
+    ir.passes.Sequential(
+        common.RemoveUnusedNodesPass(),
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        common.NameFixPass(),
+        common.ShapeInferencePass(),
+    )(model)
+
+
+def _equal(op: _Builder, node: ir.Node, a: ir.Value, b: ir.Value) -> list[ir.Value]:
+    """Equal takes no booleans. The exporter compares two signs with it in every integer division."""
+    return [op("Not", op("Xor", a, b))] if a.dtype == ir.DataType.BOOL else []
+
+
+def _clip(op: _Builder, node: ir.Node, values: ir.Value, *bounds: ir.Value | None) -> list[ir.Value]:
+    """Clip takes no integers."""
+    if values.dtype is None or values.dtype.is_floating_point():
+        return []
+    for operator, bound in zip(("Max", "Min"), bounds, strict=False):
+        values = values if bound is None else op(operator, values, bound)
+    return [values] if op.nodes else []
+
+
+def _top_k(op: _Builder, node: ir.Node, values: ir.Value, k: ir.Value) -> list[ir.Value]:
+    """TopK must sort, and takes at most `MAX_K` values. More are taken in rounds, each from what is left."""
+    node.attributes["sorted"] = ir.AttrInt64("sorted", 1)
+    constant = ir.convenience.get_const_tensor(k)
+    if constant is None or (count := constant.numpy().item()) <= MAX_K:
+        return []
+    assert values.dtype is not None
+    axis, largest = node.attributes.get_int("axis", -1), node.attributes.get_int("largest", 1)
+    dtype = values.dtype.numpy()
+    if values.dtype.is_floating_point():
+        ends = [-np.inf, np.finfo(dtype).min] if largest else [np.inf, np.finfo(dtype).max]
+    else:
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        ends = [low, low + 1] if largest else [high, high - 1]
+    taken, worst = [op.constant(end, dtype) for end in ends]
+    # No value may look like the mark of a taken one, or an index could be taken twice.
+    left, rounds = op("Max" if largest else "Min", values, worst), []
+    for start in range(0, count, MAX_K):
+        if rounds:
+            marks = op("Expand", taken, op("Shape", rounds[-1]))
+            left = op("ScatterElements", left, rounds[-1], marks, axis=axis)
+        size = op.constant([min(MAX_K, count - start)])
+        settings = {"axis": axis, "largest": largest, "sorted": 1}
+        rounds.append(op.op_multi_out("TopK", [left, size], settings, num_outputs=2)[1])
+    indices = op("Concat", *rounds, axis=axis)
+    return [op("GatherElements", values, indices, axis=axis), indices]
+
+
+def _resize(op: _Builder, node: ir.Node, *_: ir.Value | None) -> list[ir.Value]:
+    """Resize cannot be bicubic, as it is for a transformer's position embedding. That one is a constant."""
+    if node.attributes.get_string("mode") != "cubic" or node.graph is None:
+        return []
+    try:
+        graph = ir.convenience.extract(node.graph, [], node.outputs)
+    except ValueError:  # It depends on the model's inputs.
+        return []
+    content = ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString()
+    [values] = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(None, {})
+    return [op.constant(values, values.dtype)]
+
+
+_RULES: dict[str, Callable[..., Sequence[ir.Value]]] = {
+    "Clip": _clip,
+    "Equal": _equal,
+    "Resize": _resize,
+    "TopK": _top_k,
+}
