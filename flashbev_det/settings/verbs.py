@@ -9,6 +9,7 @@ from flashbev_det.settings.data import LabelSource, Source, StoredBatches, Store
 from flashbev_det.settings.importing import Import
 from flashbev_det.settings.limits import check_limits
 from flashbev_det.settings.ops import Ops
+from flashbev_det.settings.rig import RigSample
 from flashbev_det.settings.schema import key
 from flashbev_det.settings.scoring import Scoring
 from flashbev_det.settings.show import Show, video_key
@@ -114,6 +115,11 @@ class Export(FromCheckpoint):
     device: str = key("The device that an AOTInductor package is for: auto, cpu or cuda.")
     cameras: int = key("Cameras in a frame.", limits=(1, 64))
     batch_size: int = key("Frames in a call.", limits=(1, 64))
+    frame: str | None = key("A frame file, as for predict, whose calibration to fix in the file.", None)
+    data: RigSample
+
+    def __post_init__(self) -> None:
+        require(not (self.frame and self.data.as_samples().given()), "give frame= or data.*, not both")
 
 
 @dataclass(kw_only=True)

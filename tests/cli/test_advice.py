@@ -21,6 +21,7 @@ PRINTED_BY = {
     "checkpoints/files": f"train {STORED}",
     "commands/convert checkpoint": "eval",  # It prints whole commands of other verbs.
     "commands/convert": "train",
+    "commands/rig": "export",
     "commands/generate": f"{SENSORS} score",
     "data/balance": "train",
     "data/module": "train",  # With a checkpoint, it only names the setting that the model was trained with.
@@ -38,7 +39,7 @@ PRINTED_BY = {
     "settings/data data.sample": "predict show",
     "settings/data data.scene": "predict show",
     "settings/data": "train",
-    "settings/verbs frame": "predict",
+    "settings/verbs frame": "predict export",
     "settings/verbs": "train",
     "training/cluster": "train eval",
     "training/guards": "train",
