@@ -6,12 +6,12 @@ from itertools import pairwise
 from pathlib import Path
 
 from joblib import Parallel, delayed
-from nuscenes.utils import splits
 from PIL import Image
 from tqdm import tqdm
 
 from flashbev_det.classes import ATTRIBUTES
 from flashbev_det.data.index import CAMERAS, LIDAR
+from flashbev_det.data.official import SPLITS
 from flashbev_det.data.staging import new_dataset
 from flashbev_det.outputs import replacing, write_file
 from flashbev_det.settings.verbs import Generate
@@ -35,7 +35,7 @@ def _write_world(root: Path, settings: Generate) -> None:
         (root / "samples" / channel).mkdir(parents=True)
     (root / "sweeps" / LIDAR).mkdir(parents=True)
 
-    names = splits.train[: settings.train_scenes] + splits.val[: settings.val_scenes]
+    names = SPLITS["train"][: settings.train_scenes] + SPLITS["val"][: settings.val_scenes]
     record = partial(
         record_scene,
         root=root,
