@@ -1,6 +1,7 @@
 defaults:
   - encoder: resnet
   - view: sampling
+  - time: null
   - decoder: simplebev
   - head: voxelnext
   - _self_
@@ -24,6 +25,7 @@ branches:
 stages:
   join:
     _target_: flashbev_det.parts.AddMaps
+  time: ${oc.select:model.time,null}
   decoder: ${model.decoder}
 tasks:
   masks:

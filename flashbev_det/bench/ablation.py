@@ -18,6 +18,7 @@ from tqdm import tqdm
 from flashbev_det import models
 from flashbev_det.bench.latency import Latency, each_switch, latencies
 from flashbev_det.data.module import NuScenesData
+from flashbev_det.data.streaming import Remembering
 from flashbev_det.deploy.compare import Difference, compare
 from flashbev_det.geometry.batch import map_tensors
 from flashbev_det.metrics.report import headlines
@@ -59,10 +60,10 @@ def run_ablation(
     scores = {name: Scores(model, data.val) for name in switches}
     differences = dict.fromkeys(switches, Difference())
     count = min(samples or len(data.val), len(data.val))
-    loader = data.loader(torch.utils.data.Subset(data.val, range(count)), training=False)
-    for batch in tqdm(loader, "Evaluating", unit="batch", disable=None):
+    variants = {name: Remembering(partial(model, ops=ops)) for name, ops in switches.items()}
+    for batch in tqdm(data.first_of_val(count), "Evaluating", unit="batch", disable=None):
         batch = map_tensors(lambda tensor: tensor.to(device), batch)
-        predictions = {name: model(batch.frame, ops) for name, ops in switches.items()}
+        predictions = {name: run(batch.frame) for name, run in variants.items()}
         for name, prediction in predictions.items():
             scores[name].update(batch, prediction)
             differences[name] |= compare(prediction, predictions["tensorized"])

@@ -12,7 +12,7 @@ from flashbev_det.settings.model import SHARED, arguments_of, parts_of
 from flashbev_det.settings.schema import Config, UnknownKey, flatten, keys_of, real_keys
 from flashbev_det.settings.verbs import VERBS
 
-_GROUPS = {"train": ["experiment", "data", "ops", "model", "model/view", "model/head"]}
+_GROUPS = {"train": ["experiment", "data", "ops", "model", "model/view", "model/time", "model/head"]}
 
 
 def describe_keys(verb: str, config: DictConfig) -> str:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +17,8 @@ from flashbev_det.data.labels import Labels
 from flashbev_det.data.pasting import ObjectBank
 from flashbev_det.data.readers import READERS, Cloud
 from flashbev_det.data.splits import Split
-from flashbev_det.geometry.batch import Batch, Frame
+from flashbev_det.errors import require
+from flashbev_det.geometry.batch import Batch, Frame, motion_between
 from flashbev_det.geometry.frames import CAMERA_FROM_GRID
 from flashbev_det.settings.data import DataSettings
 from flashbev_ops import BEVGrid
@@ -30,6 +32,11 @@ class Needs:
     frame: str  # The grid's: "ego", "camera" or "lidar".
     grid: BEVGrid
     targets: Mapping[str, Callable[[Labels], Mapping[str, Any]]]  # By task.
+    past: int | None = None  # For a temporal model, how many earlier frames come with a sample; else None.
+
+    def streamed(self) -> "Needs":
+        """For frames that come in order, and so get a memory in place of their past."""
+        return replace(self, past=None if self.past is None else 0)
 
 
 class FrameDataset(Dataset[Batch]):
@@ -40,6 +47,10 @@ class FrameDataset(Dataset[Batch]):
         self.readers = {sensor: READERS[sensor](settings) for sensor in needs.sensors}
         self.bank = None
         if augment and settings.augmentation.paste:
+            require(
+                not needs.past,
+                "pasted objects have no past, so a temporal model needs data.augmentation.paste=0",
+            )
             sources = settings.sweeps, split.keyframes.scan, split.scans, split.scan_layout, split.annotations
             self.bank = ObjectBank(self._cloud, len(self), split.classes.names, sources, settings.num_workers)
 
@@ -49,7 +60,7 @@ class FrameDataset(Dataset[Batch]):
     def __getitem__(self, sample: int) -> Batch:
         rng = np.random.default_rng(int(torch.randint(2**62, ())))  # A run seeds torch for each sample.
         ranges, labels = self.settings.augmentation, self.split.labels(sample)
-        recordings = {sensor: reader.read(self.split, sample) for sensor, reader in self.readers.items()}
+        recordings = self._read(sample)
         if self.bank:
             recordings["lidar"], labels = self.bank.paste(recordings["lidar"], labels, ranges.paste, rng)
 
@@ -60,15 +71,18 @@ class FrameDataset(Dataset[Batch]):
             flipped = torch.from_numpy(rng.random(2) < 0.5)
             grid_from_global = mirror(self.needs.grid, flipped.numpy()) @ grid_from_global
 
-        sensors = {
-            sensor: reader.prepare(recordings[sensor], grid_from_global, rng if self.augment else None)
-            for sensor, reader in self.readers.items()
-        }
+        # Each earlier frame gets the same warp of its own grid, and the same random numbers for its images.
+        warp = grid_from_global @ self.global_from_grid[sample]
+        past = tuple(
+            self._frame(each, self._read(each), warp @ self.grid_from_global[each], deepcopy(rng))
+            for each in self._earlier(sample)
+        )
+        frame = self._frame(sample, recordings, grid_from_global, rng)._replace(flipped=flipped, past=past)
         targets = {
             task: {name: _as_tensor(value) for name, value in build(labels).items()}
             for task, build in self.needs.targets.items()
         }
-        return Batch(Frame(**sensors, flipped=flipped), torch.tensor(sample), targets)
+        return Batch(frame, torch.tensor(sample), targets)
 
     @cached_property
     def global_from_grid(self) -> np.ndarray:
@@ -86,6 +100,37 @@ class FrameDataset(Dataset[Batch]):
 
     def ego_from_grid(self, sample: int) -> np.ndarray:
         return np.linalg.inv(self.split.keyframes.global_from_ego[sample]) @ self.global_from_grid[sample]
+
+    def _read(self, sample: int) -> dict[str, Any]:
+        return {sensor: reader.read(self.split, sample) for sensor, reader in self.readers.items()}
+
+    def _frame(
+        self, sample: int, recordings: dict[str, Any], grid_from_global: np.ndarray, rng: np.random.Generator
+    ) -> Frame:
+        sensors = {
+            sensor: reader.prepare(recordings[sensor], grid_from_global, rng if self.augment else None)
+            for sensor, reader in self.readers.items()
+        }
+        if self.needs.past is None:
+            return Frame(**sensors)
+        previous, times = self._previous(sample), self.split.keyframes.timestamp
+        warp = grid_from_global @ self.global_from_grid[sample]
+        previous_from_grid = warp @ self.grid_from_global[previous] @ np.linalg.inv(grid_from_global)
+        return Frame(
+            **sensors, motion=motion_between(previous_from_grid, (times[sample] - times[previous]) / 1e6)
+        )
+
+    def _previous(self, sample: int) -> int:
+        """A scene's first sample is its own predecessor. No time passes then, which empties a memory."""
+        scenes = self.split.keyframes.scene
+        return sample - 1 if sample and scenes[sample - 1] == scenes[sample] else sample
+
+    def _earlier(self, sample: int) -> list[int]:
+        """Oldest first."""
+        chain = [sample]
+        for _ in range(self.needs.past or 0):
+            chain.append(self._previous(chain[-1]))
+        return chain[:0:-1]
 
     def _random_grid(self, sample: int, rng: np.random.Generator) -> np.ndarray:
         """An augmented `grid_from_global`."""
@@ -105,7 +150,8 @@ def collate(items: list[Any]) -> Any:
     """Stacks items into a batch. Tensors of unequal length are padded with NaN, -1 or False, by type."""
     first = items[0]
     if isinstance(first, tuple):
-        return type(first)(*[collate(list(field)) for field in zip(*items, strict=True)])
+        fields = [collate(list(field)) for field in zip(*items, strict=True)]
+        return getattr(first, "_make", tuple)(fields)
     if isinstance(first, dict):
         return {name: collate([item[name] for item in items]) for name in first}
     if first is None or all(item.shape == first.shape for item in items):

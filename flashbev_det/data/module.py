@@ -1,17 +1,19 @@
 """The Lightning data module."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from pytorch_lightning import LightningDataModule
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler, Subset
 
 from flashbev_det.data.balance import balanced_samples
 from flashbev_det.data.dataset import FrameDataset, Needs, collate
 from flashbev_det.data.order import Positions, ShuffledEpochs
 from flashbev_det.data.root import Index
 from flashbev_det.data.splits import select_split
+from flashbev_det.data.streaming import InBatches, SceneBatches
 from flashbev_det.data.workers import start_worker
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Batch
@@ -46,7 +48,7 @@ class NuScenesData(LightningDataModule):
         super().__init__()
         self.settings, self.seed = settings, seed
         self.start = 0, 0  # A resumed run's epoch, and the samples of it that each process has had.
-        self.val = build_dataset(index, settings, needs, settings.split)
+        self.val = build_dataset(index, settings, needs.streamed(), settings.split)
         if seed is not None:
             require(len(index.annotations), f"{index.root / index.version} has no annotations to train on")
             choice = settings.train_split or index.default_splits[0]
@@ -82,16 +84,23 @@ class NuScenesData(LightningDataModule):
         )
 
     def val_dataloader(self) -> DataLoader[Batch]:
-        sampler: Sampler[int] = DistributedSampler(self.val, *self.shard, shuffle=False)
-        return self.loader(self.val, training=False, sampler=sampler)
+        return self.first_of_val(len(self.val))
+
+    def first_of_val(self, count: int) -> DataLoader[Batch]:
+        """A temporal model needs `Remembering` for these batches."""
+        first = Subset(self.val, range(count))
+        if self.val.needs.past is None:
+            return self.loader(first, training=False, sampler=DistributedSampler(first, *self.shard, False))
+        batches = SceneBatches(self.val.split.keyframes.scene[:count], self.settings.batch_size, *self.shard)
+        return self.loader(InBatches(first), training=False, sampler=batches)
 
     def loader(
-        self, dataset: Dataset[Batch], *, training: bool, sampler: Sampler[int] | None = None
+        self, dataset: Dataset[Any], *, training: bool, sampler: Sampler[Any] | None = None
     ) -> DataLoader[Batch]:
         settings = self.settings
         return DataLoader(
             dataset,
-            batch_size=settings.batch_size,
+            batch_size=None if isinstance(dataset, InBatches) else settings.batch_size,
             shuffle=training and sampler is None,
             sampler=sampler,
             num_workers=settings.num_workers,

@@ -15,6 +15,9 @@ class Tuned:
         self.graphs: dict[int, CloudGraph | FrameGraph] = {}
 
     def __call__(self, frame: Frame) -> Prediction:
+        for earlier in frame.past:  # The graph holds one frame, with the memory as its input and output.
+            frame = frame._replace(memory=self(earlier._replace(memory=frame.memory)).memory, past=())
+        frame = self.model.completed(frame)
         cameras = 0 if frame.cameras is None else frame.cameras.images.shape[1]
         if cameras not in self.graphs:
             self.graphs[cameras] = (FrameGraph if frame.lidar is None else CloudGraph)(self.model, self.ops)

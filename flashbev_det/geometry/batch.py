@@ -22,12 +22,30 @@ class Cameras(NamedTuple):
     mirrored: Tensor | None = None  # (B, N) bool: in training, the images that the encoder is to see mirrored
 
 
+class Motion(NamedTuple):
+    """A frame against the one before it."""
+
+    previous_from_grid: Tensor  # (B, 4, 4) float32: from this frame's grid to that one's
+    seconds: Tensor  # (B,) float32: the time between them; 0 if there is no frame before
+
+
+class Memory(NamedTuple):
+    """The BEV maps of the last K frames, newest first. Zeros throughout are a memory of nothing."""
+
+    maps: Tensor  # (B, K, C, X, Y) float32, each on its own frame's grid
+    map_from_grid: Tensor  # (B, K, 4, 4): from the newest frame's grid to each map's; zeros in an unused slot
+    ages: Tensor  # (B, K): seconds before the newest frame
+
+
 class Frame(NamedTuple):
     """All that a model may see of one moment. A sensor that no branch reads is None. There are no labels."""
 
     cameras: Cameras | None = None
     lidar: Tensor | None = None  # (B, P, 5) float32: x, y, z, intensity and age in seconds; NaN is padding
     flipped: Tensor | None = None  # (B, 2) bool: in training, whether the sensors are mirrored along x and y
+    motion: Motion | None = None  # For a temporal model.
+    memory: Memory | None = None  # What the frame before gave.
+    past: tuple["Frame", ...] = ()  # Earlier frames, oldest first, which take the place of a memory.
 
 
 class Batch(NamedTuple):
@@ -51,6 +69,12 @@ class Prediction(NamedTuple):
     masks: Tensors = {}  # Logits (B, X, Y), by class name.  # noqa: RUF012
     active: Tensor | None = None  # (B, X, Y) bool: the cells in which the head looked for boxes
     outputs: Tensors = {}  # Anything else (B, ...), by a name that the task chooses.  # noqa: RUF012
+    memory: Memory | None = None  # A temporal model's, for the next frame.
+
+
+def motion_between(previous_from_grid: np.ndarray, seconds: float) -> Motion:
+    """Of one frame, without the batch axis."""
+    return Motion(torch.tensor(previous_from_grid).float(), torch.tensor(float(seconds)))
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], tree: Tree) -> Tree:

@@ -9,11 +9,22 @@ from flashbev_det.parts.branches import AddMaps, CameraBranch, LidarBranch
 from flashbev_det.parts.decoder import UNetDecoder
 from flashbev_det.parts.masks import MaskTask, SimpleBEVTask
 from flashbev_det.parts.model import BEVModel
+from flashbev_det.parts.temporal import TemporalStage
 from flashbev_det.settings.ops import Ops
 
 # The classes that a config, and so a checkpoint, may name as its `_target_`.
-BUILT_IN = (AddMaps, BEVModel, BoxTask, CameraBranch, LidarBranch, MaskTask, SimpleBEVTask, UNetDecoder)
+BUILT_IN = (
+    AddMaps,
+    BEVModel,
+    BoxTask,
+    CameraBranch,
+    LidarBranch,
+    MaskTask,
+    SimpleBEVTask,
+    TemporalStage,
+    UNetDecoder,
+)
 
 __all__ = ["Branch", "Frame", "Labels", "MaskedBatchNorm", "Ops", "Prediction", "Stage", "Task"]
 __all__ += ["AddMaps", "BEVModel", "BoxTask", "CameraBranch", "LidarBranch", "MaskTask", "SimpleBEVTask"]
-__all__ += ["UNetDecoder"]
+__all__ += ["TemporalStage", "UNetDecoder"]

@@ -2,18 +2,22 @@
 
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
+from itertools import takewhile
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from flashbev_det.data.dataset import Needs
 from flashbev_det.data.readers import READERS
 from flashbev_det.errors import UserError, require
-from flashbev_det.geometry.batch import Batch, Frame, Prediction, Tensors
+from flashbev_det.geometry.batch import Batch, Frame, Memory, Motion, Prediction, Tensors
 from flashbev_det.models.heads import CenterHead
 from flashbev_det.models.layers import flip
 from flashbev_det.parts.base import Branch, Task
 from flashbev_det.parts.boxes import BoxTask
+from flashbev_det.parts.temporal import TemporalStage
 from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
 
@@ -50,25 +54,67 @@ class BEVModel(nn.Module):
         if not self.tasks or (len(self.branches) > 1 and not self.stages):
             raise ValueError("there must be a task, and for several branches a stage that joins them")
         self.sensors = tuple(sensor for sensor in READERS if sensor in read)
+        names = [name for name, stage in self.stages.items() if isinstance(stage, TemporalStage)]
+        if len(names) > 1 or (len(self.branches) > 1 and names == list(self.stages)[:1]):
+            raise ValueError(
+                "there can be one temporal stage, and it must come after the branches are joined"
+            )
+        self._temporal = names[0] if names else None
+
+    @property
+    def temporal(self) -> TemporalStage | None:
+        return self.stages[self._temporal] if self._temporal else None
 
     def features(self, frame: Frame, ops: Ops) -> Any:
         """The BEV features that the tasks get."""
+        return self._features_and_memory(frame, ops)[0]
+
+    def completed(self, frame: Frame) -> Frame:
+        """For a temporal model, a frame without a motion or a memory becomes the first of its scene."""
+        if self.temporal is None:
+            return frame
+        first = next(leaf for leaf in tree_leaves(frame) if leaf is not None)
+        batch, device = len(first), first.device
+        motion = frame.motion or Motion(
+            torch.zeros(batch, 4, 4, device=device), torch.zeros(batch, device=device)
+        )
+        return frame._replace(motion=motion, memory=frame.memory or self.temporal.empty(batch, device))
+
+    def _features_and_memory(self, frame: Frame, ops: Ops) -> tuple[Any, Memory | None]:
+        frame = self.completed(frame)
+        memory = self._recomputed(frame, ops) if frame.past else frame.memory
         maps = [branch(frame, ops) for branch in self.branches.values()]
         for stage in self.stages.values():
-            maps = [stage(*maps)]
+            if stage is self.temporal:
+                *maps, memory = stage(*maps, frame.motion, memory)
+            else:
+                maps = [stage(*maps)]
         if frame.flipped is None:
-            return maps[0]
+            return maps[0], memory
         require(isinstance(maps[0], Tensor), "data.augmentation.undo_flips needs dense BEV features")
-        return flip(flip(maps[0], frame.flipped[:, 0], -2), frame.flipped[:, 1], -1)
+        return flip(flip(maps[0], frame.flipped[:, 0], -2), frame.flipped[:, 1], -1), memory
+
+    @torch.no_grad()
+    def _recomputed(self, frame: Any, ops: Ops) -> Memory:
+        """The memory of `frame.past`. As in BEVDet4D, no gradient goes to them, so they cost little memory."""
+        temporal, memory = self.temporal, frame.memory
+        assert temporal is not None
+        for earlier in frame.past:
+            maps = [branch(earlier, ops) for branch in self.branches.values()]
+            for stage in takewhile(lambda each: each is not temporal, self.stages.values()):
+                maps = [stage(*maps)]
+            memory = temporal.remember(maps[0], earlier.motion, memory)
+        torch.clear_autocast_cache()  # It now holds copies of the weights through which no gradient flows.
+        return memory
 
     def forward(self, frame: Frame, ops: Ops) -> Prediction:
-        bev = self.features(frame, ops)
+        bev, memory = self._features_and_memory(frame, ops)
         found = [task(bev, ops) for task in self.tasks.values()]
         boxes = [each for each in found if each.detections is not None]
         require(len(boxes) <= 1, "only one task of a model may give boxes")
         masks, outputs = merged(each.masks for each in found), merged(each.outputs for each in found)
         detections, active = (boxes[0].detections, boxes[0].active) if boxes else (None, None)
-        return Prediction(detections, masks, active, outputs)
+        return Prediction(detections, masks, active, outputs, memory)
 
     def losses(self, batch: Batch, ops: Ops) -> Tensors:
         bev = self.features(batch.frame, ops)
@@ -88,7 +134,9 @@ class BEVModel(nn.Module):
     def needs(self) -> Needs:
         """The data workers get copies of the tasks, which stay on the CPU when the model moves to a GPU."""
         targets = {name: deepcopy(task).cpu().targets for name, task in self.tasks.items()}
-        return Needs(self.sensors, self.frame, self.grid, targets)
+        return Needs(
+            self.sensors, self.frame, self.grid, targets, self.temporal.frames if self.temporal else None
+        )
 
     def prove(self) -> None:
         """Proves the heads' plans now, since that cannot happen while the model is compiled or exported."""

@@ -32,6 +32,7 @@ LIMITS: dict[str, dict[str, tuple[int, int]]] = {
     "CrossAttentionView": {"channels": _WIDTH, "layers": _DEPTH, "heads": (1, 64), "points": (1, 128)},
     "UNetDecoder": _UNET,
     "BEVDecoder": _UNET,
+    "TemporalStage": {"channels": _WIDTH, "frames": (1, 16)},
     "MaskTask": {"channels": _WIDTH},
     "SimpleBEVTask": {"channels": _WIDTH},
     "DenseHead": _HEAD,
@@ -138,7 +139,8 @@ def _check_size(path: str, name: str, given: Config, grid_key: str | None) -> No
             f"plane and {_DENSE_VOXELS:,} in all: "
             f"give {grid_key}.x, {grid_key}.y or {grid_key}.z fewer cells",
         )
-        width = given["channels"] * (Z if given.get("height") == "stack" else 1)
+        maps = Z if given.get("height") == "stack" else 1 + given.get("frames", 0)
+        width = given["channels"] * maps
         require(
             X * Y * width <= _MAP_VALUES,
             f"{path} has a map of {X} x {Y} x {width} values, and the limit is {_MAP_VALUES:,}: "

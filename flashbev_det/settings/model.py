@@ -17,7 +17,9 @@ SHARED = {
     "channels": "The width of the BEV features, which the parts share.",
     "vehicle_weight": "The weight of the mask loss against the heat maps' loss.",
     "box_weight": "The weight of the box loss against the heat maps' loss.",
-    **dict.fromkeys(("encoder", "view", "decoder", "head", "voxels", "backbone"), "A part of the model."),
+    **dict.fromkeys(
+        ("encoder", "view", "time", "decoder", "head", "voxels", "backbone"), "A part of the model."
+    ),
 }
 _GRID = {axis: f"The grid along {axis}: lowest and highest metres, and cells." for axis in "xyz"}
 _HYDRA_KEYS = ("_target_", "_args_", "_convert_", "_partial_", "_recursive_")

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from flashbev_det.checkpoints.files import stamp
 from flashbev_det.data.dataset import FrameDataset
+from flashbev_det.data.streaming import Remembering
 from flashbev_det.deploy.tuned import Tuned
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Batch, Frame, Prediction
@@ -113,15 +114,17 @@ class BEVModule(LightningModule):
 
     def on_validation_start(self) -> None:
         """Each process has its own norm statistics, but the scores must be of those that checkpoints get."""
+        self.remembering = Remembering(self)
         if self.trainer.world_size > 1:
             for buffer in self.model.buffers():
                 torch.distributed.broadcast(buffer, src=0)
 
     def validation_step(self, batch: Batch) -> None:
         with torch.compiler.set_stance("default" if self.graph else "force_eager"):
-            self.metrics.update(batch, self(batch.frame))
+            self.metrics.update(batch, self.remembering(batch.frame))
 
     def on_validation_epoch_end(self) -> None:
+        del self.remembering  # Training needs the room.
         writes_all = self.trainer.is_global_zero and self.run is None
         scores = self.metrics.compute(self.output_dir if writes_all else None)
         if not self.trainer.sanity_checking:

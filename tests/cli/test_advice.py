@@ -23,6 +23,7 @@ PRINTED_BY = {
     "commands/convert": "train",
     "commands/generate": f"{SENSORS} score",
     "data/balance": "train",
+    "data/dataset": "train",
     "data/module": "train",  # With a checkpoint, it only names the setting that the model was trained with.
     "data/recordings data.cameras": SENSORS,
     "data/recordings data.sweeps": MODELS,

@@ -1,0 +1,81 @@
+"""The stage that joins the present BEV map with those of earlier frames."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from flashbev_det.errors import UserError
+from flashbev_det.geometry.batch import Memory, Motion
+from flashbev_det.parts.base import Stage
+from flashbev_ops import BEVGrid
+
+
+class TemporalStage(Stage):
+    """Moves the earlier maps by the ego motion, and adds a convolution of all maps to the present one.
+
+    The convolution starts at zero, so a single-frame checkpoint gives the same results at first.
+
+    Args:
+        grid: The maps' cells.
+        channels: The maps' width.
+        frames: How many earlier frames it sees.
+        max_gap: The longest time between two frames, in seconds, after which the earlier ones still count.
+    """
+
+    def __init__(self, grid: BEVGrid, channels: int, frames: int, max_gap: float) -> None:
+        super().__init__()
+        if not (isinstance(max_gap, int | float) and 0 < max_gap < math.inf):
+            raise ValueError(f"max_gap must be a positive number of seconds, not {max_gap}")
+        self.grid, self.channels, self.frames, self.max_gap = grid, channels, frames, max_gap
+        self.mix = nn.Conv2d(channels + frames * (channels + 1), channels, 3, padding=1, bias=False)
+        nn.init.zeros_(self.mix.weight)
+
+    def forward(self, bev: Tensor, motion: Motion, memory: Memory) -> tuple[Tensor, Memory]:  # type: ignore[override]
+        """From a map (B, C, X, Y) to one of the same shape, and to the memory for the next frame."""
+        memory = self._advanced(memory, motion)
+        following = self._with_newest(bev, memory)
+        maps, covered = self.aligned(memory)
+        # A map's age says what speed a shift stands for. It is 0 where that map has seen nothing.
+        ages = covered * memory.ages[..., None, None]
+        joined = torch.cat([bev, maps.flatten(1, 2).to(bev.dtype), ages.to(bev.dtype)], 1)
+        return bev + self.mix(joined), following
+
+    def remember(self, bev: Tensor, motion: Motion, memory: Memory) -> Memory:
+        """The memory that `forward` gives, for an earlier frame of which nothing is predicted."""
+        return self._with_newest(bev, self._advanced(memory, motion))
+
+    def empty(self, batch: int, device: torch.device) -> Memory:
+        shapes = (self.channels, *self.grid.shape[:2]), (4, 4), ()
+        return Memory(*[torch.zeros(batch, self.frames, *shape, device=device) for shape in shapes])
+
+    def aligned(self, memory: Memory) -> tuple[Tensor, Tensor]:
+        """The maps (B, K, C, X, Y) on the present grid, and which cells (B, K, X, Y) each one covers."""
+        x, y, _ = self.grid.centres(memory.maps.device)
+        poses = memory.map_from_grid.flatten(0, 1)[..., None, None]
+        places = []
+        for row, (low, high, _) in enumerate([self.grid.x, self.grid.y]):
+            metres = poses[:, row, 0] * x[:, None] + poses[:, row, 1] * y + poses[:, row, 3]
+            places.append((2 * metres - low - high) / (high - low))
+        covered = (places[0].abs() <= 1) & (places[1].abs() <= 1) & (poses[:, 3, 3] > 0)
+        # grid_sample takes the last axis first, and gives zeros outside of -1 to 1.
+        where = torch.stack(places[::-1], -1).where(covered[..., None], -3.0)
+        maps = F.grid_sample(memory.maps.flatten(0, 1), where, align_corners=False)
+        return maps.unflatten(0, memory.ages.shape), covered.unflatten(0, memory.ages.shape)
+
+    def _advanced(self, memory: Memory, motion: Motion) -> Memory:
+        """As seen from the present frame. The maps stay where they were made, so each is resampled once."""
+        continues = (motion.seconds > 0) & (motion.seconds <= self.max_gap)
+        # This is a matrix product, which autocast and TF32 would round to centimetres or worse.
+        poses = (memory.map_from_grid[..., None] * motion.previous_from_grid[:, None, None]).sum(-2)
+        ages = memory.ages + motion.seconds[:, None]
+        return Memory(memory.maps, poses * continues[:, None, None, None], ages * continues[:, None])
+
+    def _with_newest(self, bev: Tensor, memory: Memory) -> Memory:
+        if not isinstance(bev, Tensor) or bev.shape[1:] != memory.maps.shape[2:]:
+            raise UserError(f"the temporal stage needs a dense map of {tuple(memory.maps.shape[2:])}")
+        here = torch.eye(4, device=bev.device).expand(len(bev), 4, 4)
+        newest = bev.detach().float(), here, torch.zeros_like(memory.ages[:, 0])
+        pairs = zip(newest, memory, strict=True)
+        return Memory(*[torch.cat([new[:, None], old[:, :-1]], 1) for new, old in pairs])
