@@ -13,7 +13,7 @@ from flashbev_det.settings.model import SHARED, arguments_of, parts_of
 from flashbev_det.settings.schema import Config, UnknownKey, flatten, keys_of, real_keys
 
 _GROUPS = {
-    "train": ["experiment", "data", "ops", "model", "model/view", "model/head"],
+    "train": ["experiment", "data", "ops", "model", "model/view", "model/time", "model/head"],
     "show": ["experiment"],
 }
 
