@@ -34,6 +34,8 @@ trainer:
   precision: 32-true
   limit_val_batches: null
   enable_progress_bar: true
+  logger: null
+  callbacks: null
 
 hydra:
   help:
