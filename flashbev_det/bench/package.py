@@ -14,6 +14,7 @@ from flashbev_det.bench.cases import Case
 from flashbev_det.bench.frame import frame_inputs
 from flashbev_det.bench.latency import Latency, latencies
 from flashbev_det.deploy.export import export_model, package
+from flashbev_det.geometry.batch import Cameras, Frame
 from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_det.settings.training import RunSettings
 from flashbev_ops import view_transform
@@ -46,7 +47,7 @@ def run_package(run: RunSettings, device: torch.device, repeats: int) -> Package
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "model.pt2")
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            export_model(model, "aoti", path, (255 - images, projections.roll(1, 1)), (images, projections))
+            export_model(model, "aoti", path, Frame(Cameras(255 - images, projections.roll(1, 1))), frame)
         calls: dict[str, Callable[[], object]] = {
             "tensorized": partial(model, frame, TENSORIZED),
             "fused": partial(model, frame, Ops()),

@@ -9,9 +9,10 @@ import torch
 
 from flashbev_det.commands.rig import Rig, chosen_rig
 from flashbev_det.deploy.device import allow_tf32
-from flashbev_det.deploy.export import FILES, INPUTS, export_model, exported_ops
+from flashbev_det.deploy.export import CALIBRATION, FILES, export_model, exported_ops, named_inputs
 from flashbev_det.errors import require
-from flashbev_det.geometry.frames import quaternions
+from flashbev_det.geometry.batch import Cameras, Frame, Motion, motion_between
+from flashbev_det.geometry.frames import affine, quaternions, yaw_matrices
 from flashbev_det.inference import Camera, Predictor
 from flashbev_det.models.ops import describe_ops
 from flashbev_det.outputs import replacing, write_file
@@ -48,15 +49,15 @@ def main(settings: Export, output_dir: Path) -> None:
 
 
 def _description(
-    predictor: Predictor, settings: Export, example: list[torch.Tensor], outputs: list[str], rig: Rig | None
+    predictor: Predictor, settings: Export, example: Frame, outputs: list[str], rig: Rig | None
 ) -> Config:
     model, data = predictor.model, predictor.settings
     preprocessing = {key: getattr(data, key) for key in ("pipeline", "image_size", "resize", "crop_top")}
-    fixed = {"cameras": rig.names, INPUTS[1]: rig.cameras.image_from_grid.tolist()} if rig else None
+    fixed = {"cameras": rig.names, CALIBRATION: rig.cameras.image_from_grid.tolist()} if rig else None
     return {
         "inputs": {
             name: {"shape": list(each.shape), "dtype": str(each.dtype).removeprefix("torch.")}
-            for name, each in zip(INPUTS[:1] if rig else INPUTS, example, strict=False)
+            for name, each in named_inputs(example, bool(rig)).items()
         },
         "rig": fixed,
         "outputs": outputs,
@@ -68,7 +69,7 @@ def _description(
     }
 
 
-def _inputs(predictor: Predictor, settings: Export, rig: Rig | None, seed: int) -> list[torch.Tensor]:
+def _inputs(predictor: Predictor, settings: Export, rig: Rig | None, seed: int) -> Frame:
     """A batch of generated frames, each with its own scene and calibration.
 
     With a fixed rig all have its calibration, and the first has its images.
@@ -80,7 +81,24 @@ def _inputs(predictor: Predictor, settings: Export, rig: Rig | None, seed: int) 
         for sensor in sensors[:count]:
             pose = sensor.ego_from_sensor[:3, 3], quaternions(sensor.ego_from_sensor[:3, :3])
             cameras.append(Camera(sensor.channel, photograph(scene, sensor, 0)[0], sensor.intrinsics, *pose))
-        frames.append((predictor.prepare(cameras, None)[0].cameras or ())[:2])
+        prepared = predictor.prepare(cameras, None)[0].cameras
+        assert prepared is not None
+        frames.append(prepared[:2])
     if rig:
         frames = [rig.cameras[:2], *((images, rig.cameras.image_from_grid) for images, _ in frames[1:])]
-    return [torch.stack(field).contiguous().to(predictor.device) for field in zip(*frames, strict=True)]
+    fields = [torch.stack(field).contiguous().to(predictor.device) for field in zip(*frames, strict=True)]
+    frame = Frame(Cameras(*fields))
+    return _with_a_past(predictor, frame, rng) if predictor.model.temporal else frame
+
+
+@torch.no_grad()
+def _with_a_past(predictor: Predictor, frame: Frame, rng: np.random.Generator) -> Frame:
+    """As if the rig had seen the same images before, while it drove along a curve."""
+    model, start = predictor.model, predictor.model.completed(frame)
+    assert model.temporal and start.motion
+    step = affine(yaw_matrices(rng.uniform(-0.2, 0.2)), np.array([rng.uniform(1, 4), 0, 0]))
+    moved = motion_between(step, model.temporal.max_gap / 2)
+    frame = frame._replace(motion=Motion(*map(torch.Tensor.copy_, start.motion, moved)))
+    for _ in range(model.temporal.frames):
+        frame = frame._replace(memory=model(frame, predictor.ops).memory)
+    return frame

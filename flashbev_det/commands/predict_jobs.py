@@ -59,14 +59,16 @@ def dataset_jobs(predictor: Predictor, given: StoredSamples) -> Jobs:
     """These go through the dataset that `eval` uses, so that the boxes are the same."""
     data = given.over(predictor.settings)
     index = open_data(data, preferred=predictor.settings.version)
-    dataset = build_dataset(index, data, predictor.model.needs(), chosen_scenes(given, index))
-    samples = chosen_samples(given, dataset.split)
-    return _sample_jobs(predictor, dataset, samples, is_sequence=given.scene is not None)
+    needs, is_sequence = predictor.model.needs(), given.scene is not None
+    dataset = build_dataset(
+        index, data, needs.streamed() if is_sequence else needs, chosen_scenes(given, index)
+    )
+    return _sample_jobs(predictor, dataset, chosen_samples(given, dataset.split), is_sequence=is_sequence)
 
 
 def source_jobs(predictor: Predictor, given: StoredSamples, source: Path, recordings: Recordings) -> Jobs:
     """So do these, which gives the boxes that the same recordings would get after `flashbev import`."""
-    data, needs = given.over(predictor.settings), predictor.model.needs()
+    data, needs = given.over(predictor.settings), predictor.model.needs().streamed()
     sensors = {sensor for frame in recordings.frames for sensor in frame.captures}
     # The cameras that the model was trained with mean nothing on another rig.
     cameras = data.cameras if given.cameras is not None or set(data.cameras or ()) <= sensors else None
@@ -94,7 +96,9 @@ def _sample_jobs(
                 stream = predictor.stream()
             frame, ego_from_grid = dataset[sample].frame, dataset.ego_from_grid(sample)
             if is_sequence:
-                result = stream.run(frame, ego_from_grid, frames.global_from_ego[sample], seconds[number])
+                moment = ego_from_grid, frames.global_from_ego[sample], seconds[number]
+                frame = stream.continued(frame, *moment)  # A picture's heat map needs the same memory.
+                result = stream.run(frame, *moment)
             else:
                 result = predictor.run(frame, ego_from_grid)
             entry: dict[str, object] = {"name": str(frames.token[sample]), "scene": str(scenes[number])}

@@ -24,8 +24,10 @@ class Difference:
 
 
 def errors(a: Prediction, b: Prediction) -> list[torch.Tensor]:
-    """The difference of each mask's logits, and of each other output."""
+    """The difference of each mask's logits, of each other output, and of any memory."""
     pairs = [(a.masks, b.masks), (a.outputs, b.outputs)]
+    if a.memory and b.memory:
+        pairs.append((a.memory._asdict(), b.memory._asdict()))
     return [first[name].float() - second[name].float() for first, second in pairs for name in second]
 
 

@@ -15,14 +15,15 @@ from torch import Tensor, nn
 from flashbev_det.deploy.compare import Difference, compare, errors
 from flashbev_det.deploy.fixed_rig import with_fixed_rig
 from flashbev_det.errors import require
-from flashbev_det.geometry.batch import Cameras, Detections, Frame, map_tensors
+from flashbev_det.geometry.batch import Cameras, Detections, Frame, Memory, Motion, map_tensors
 from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_det.parts import BEVModel
 
 Runner = Callable[..., Sequence[Tensor]]
 
 FILES = {"aoti": "model.pt2", "onnx": "model.onnx"}
-INPUTS = ("images", "image_from_ego")  # The second is `Cameras.image_from_grid`, under its released name.
+CALIBRATION = "image_from_ego"  # It is `Cameras.image_from_grid`, under its released name.
+_MEMORY = [f"memory_{name}" for name in Memory._fields]
 # A voxel within rounding of a view's edge moves a few logits further than rounding does.
 _LARGEST, _TYPICAL, _UNMATCHED = 0.25, 2e-3, 0.05
 
@@ -37,11 +38,30 @@ class _Flat(nn.Module):
         self.model, self.ops = model, ops
         self.register_buffer("rig", rig)
 
-    def forward(self, images: Tensor, image_from_ego: Tensor | None = None) -> tuple[Tensor, ...]:
-        projections = self.rig if image_from_ego is None else image_from_ego
-        assert projections is not None
-        found = self.model(Frame(Cameras(images, projections)), self.ops)
-        return *(found.detections or ()), *found.masks.values(), *found.outputs.values()
+    def forward(self, images: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+        """Takes the values of `named_inputs`."""
+        projections, *state = others if self.rig is None else (self.rig, *others)
+        frame = Frame(Cameras(images, projections))
+        if state:
+            frame = frame._replace(motion=Motion(*state[:2]), memory=Memory(*state[2:]))
+        found = self.model(frame, self.ops)
+        return (
+            *(found.detections or ()),
+            *found.masks.values(),
+            *found.outputs.values(),
+            *(found.memory or ()),
+        )
+
+
+def named_inputs(frame: Frame, fixed_rig: bool) -> dict[str, Tensor]:
+    """An exported file's inputs, in order."""
+    assert frame.cameras is not None
+    inputs = {"images": frame.cameras.images}
+    if not fixed_rig:
+        inputs[CALIBRATION] = frame.cameras.image_from_grid
+    if frame.motion and frame.memory:
+        inputs |= frame.motion._asdict() | dict(zip(_MEMORY, frame.memory, strict=True))
+    return inputs
 
 
 def exported_ops(kind: str, device: torch.device) -> Ops:
@@ -54,29 +74,31 @@ def export_model(
     model: BEVModel,
     kind: str,
     path: Path,
-    example: Sequence[Tensor],
-    second: Sequence[Tensor],
+    example: Frame,
+    second: Frame,
     fixed_rig: bool = False,
 ) -> tuple[list[str], Difference]:
     """Traces on `example`, and compares with the eager model on `second`.
 
-    With `fixed_rig`, the file holds the calibration of `second`, which all its frames must share, and takes
-    only images.
+    With `fixed_rig`, the file holds the calibration of `second`, which all its frames must share.
     `path` is written before that check, so it should be one from `replacing`.
     Returns the names of the file's outputs, and how far they are from the eager model's.
     """
-    ops, frame, rig = exported_ops(kind, example[0].device), Frame(Cameras(*second)), None
-    want = model.eval()(frame, ops)._replace(active=None)  # This call also proves the head's plan.
+    assert second.cameras is not None
+    ops, rig = exported_ops(kind, second.cameras.images.device), None
+    want = model.eval()(second, ops)._replace(active=None)  # This call also proves the head's plan.
     want = map_tensors(Tensor.cpu, want)
     if fixed_rig:
-        rig, example, second = second[1], example[:1], second[:1]
+        rig = second.cameras.image_from_grid
         if ops.view_transform == "tensorized":  # The kernels need less memory than any table.
-            model = with_fixed_rig(model, frame, ops)
+            model = with_fixed_rig(model, second, ops)
     flat = _Flat(model, ops, rig).eval()
     masks = [f"{name}_logits" for name in want.masks]
     names = [*(Detections._fields if want.detections else ()), *masks, *want.outputs]
-    run = package(flat, example, path) if kind == "aoti" else _onnx(flat, example, path, names)
-    outputs = iter(run(*second))
+    names += [f"next_{name}" for name in _MEMORY if want.memory]
+    inputs = named_inputs(example, fixed_rig)
+    run = package(flat, list(inputs.values()), path) if kind == "aoti" else _onnx(flat, inputs, path, names)
+    outputs = iter(run(*named_inputs(second, fixed_rig).values()))
     got = map_tensors(lambda _: next(outputs).cpu(), want)
     difference = compare(got, want)
     require(
@@ -108,11 +130,11 @@ def package(module: nn.Module, example: Sequence[Tensor], path: Path) -> Runner:
     return torch._inductor.aoti_load_package(str(path))
 
 
-def _onnx(flat: _Flat, example: Sequence[Tensor], path: Path, names: list[str]) -> Runner:
+def _onnx(flat: _Flat, inputs: dict[str, Tensor], path: Path, names: list[str]) -> Runner:
     from flashbev_det.deploy.onnx_graph import write_onnx  # Its libraries take seconds to import.
 
     with _quietly():
-        return write_onnx(flat, dict(zip(INPUTS, example, strict=False)), names, path)
+        return write_onnx(flat, inputs, names, path)
 
 
 @contextmanager

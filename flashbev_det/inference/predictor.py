@@ -18,7 +18,7 @@ from flashbev_det.deploy.device import choose_device
 from flashbev_det.deploy.frame import check_tuned
 from flashbev_det.deploy.tuned import Tuned
 from flashbev_det.errors import require
-from flashbev_det.geometry.batch import Frame, map_tensors
+from flashbev_det.geometry.batch import Frame, Prediction, map_tensors
 from flashbev_det.geometry.frames import CAMERA_FROM_GRID
 from flashbev_det.inference.camera import Camera, check_total
 from flashbev_det.inference.result import Result
@@ -74,7 +74,7 @@ class Predictor:
         return self.run(*self.prepare(cameras, points))
 
     def stream(self) -> Stream:
-        """For successive frames, whose boxes then have identities. Streams share nothing but the model."""
+        """For successive frames: boxes get identities, and a temporal model its memory."""
         return Stream(self)
 
     def prepare(self, cameras: Sequence[Camera] | None, points: ArrayLike | None) -> tuple[Frame, np.ndarray]:
@@ -105,12 +105,15 @@ class Predictor:
         """Internal: a batch of this one frame, on the model's device."""
         return map_tensors(lambda tensor: tensor[None].to(self.device), frame)
 
-    @torch.inference_mode()
     def run(self, frame: Frame, ego_from_grid: np.ndarray) -> Result:
         """Internal: takes what `prepare` gives."""
+        return Result.of(self.predict(frame), self.classes, self.model.grid, ego_from_grid)
+
+    @torch.inference_mode()
+    def predict(self, frame: Frame) -> Prediction:
+        """Internal: the model's output for a batch of this one frame."""
         frame = self.batched(frame)
-        prediction = self._tuned(frame) if self._tuned else self.model(frame, self.ops)
-        return Result.of(prediction, self.classes, self.model.grid, ego_from_grid)
+        return self._tuned(frame) if self._tuned else self.model(frame, self.ops)
 
 
 def _cloud(points: ArrayLike | None) -> np.ndarray:

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from flashbev_det.errors import require
-from flashbev_det.geometry.batch import Frame
+from flashbev_det.geometry.batch import Frame, Memory, map_tensors, motion_between
 from flashbev_det.geometry.boxes import Cuboids
 from flashbev_det.inference.camera import Camera
-from flashbev_det.inference.result import Result
+from flashbev_det.inference.result import Box, Result
 from flashbev_det.tracking.tracker import Tracker
 
 if TYPE_CHECKING:
@@ -25,7 +25,8 @@ _MAX_SECONDS = 1e11  # Today's Unix time is under this in seconds, and over it i
 
 
 class Stream:
-    """Call it like its `Predictor`, with one rig's frames in order. Each box then has a `track`.
+    """Call it like its `Predictor`, with one rig's frames in order. Each box then has a `track`, and a
+    temporal model remembers the frames before. Streams share nothing but the model.
 
     It starts afresh after a gap in time, when time runs backwards, and when `pose` or `timestamp` comes or
     goes. Even then it never reuses an identity.
@@ -35,6 +36,8 @@ class Stream:
         self._predictor, self._tracker = predictor, Tracker()
         self._timestamp: float | None = None
         self._had_pose, self._restarts = False, 0
+        self._memory: Memory | None = None
+        self._global_from_grid = np.eye(4)
 
     def __call__(
         self,
@@ -58,9 +61,28 @@ class Stream:
         self, frame: Frame, ego_from_grid: np.ndarray, pose: np.ndarray | None, timestamp: float | None
     ) -> Result:
         """Internal: takes what `Predictor.prepare` gives, `global_from_ego`, and seconds."""
-        elapsed = self._elapsed(pose, timestamp)
-        result = self._predictor.run(frame, ego_from_grid)
+        predictor, elapsed = self._predictor, self._elapsed(pose, timestamp)
+        prediction = predictor.predict(self.continued(frame, ego_from_grid, pose, timestamp))
+        result = Result.of(prediction, predictor.classes, predictor.model.grid, ego_from_grid)
+        self._memory = map_tensors(lambda each: each[0], prediction.memory)
+        self._global_from_grid = ego_from_grid if pose is None else pose @ ego_from_grid
         self._timestamp, self._had_pose = timestamp, pose is not None
+        return replace(result, boxes=self._tracked(result.boxes, pose, elapsed))
+
+    def continued(
+        self, frame: Frame, ego_from_grid: np.ndarray, pose: np.ndarray | None, timestamp: float | None
+    ) -> Frame:
+        """Internal: what `run` would give the model, which is `frame` with any motion and memory."""
+        elapsed = self._elapsed(pose, timestamp)
+        if self._memory is None or elapsed is None:
+            return frame
+        global_from_grid = ego_from_grid if pose is None else pose @ ego_from_grid
+        motion = motion_between(np.linalg.inv(self._global_from_grid) @ global_from_grid, elapsed)
+        return frame._replace(motion=motion, memory=self._memory)
+
+    def _tracked(self, boxes: list[Box], pose: np.ndarray | None, elapsed: float | None) -> list[Box]:
+        if elapsed is not None and not 0 <= elapsed <= self._tracker.max_gap:
+            elapsed = None
         self._restarts = self._restarts + 1 if elapsed is None else 0
         if self._restarts == 3:
             log.warning(
@@ -69,7 +91,7 @@ class Stream:
         if elapsed is None:
             self._tracker.reset()
 
-        boxes, names = result.boxes, self._predictor.classes.names
+        names = self._predictor.classes.names
         flat = np.array([[*box.centre, *box.size, box.yaw, *box.velocity] for box in boxes]).reshape(-1, 9)
         identities, _ = self._tracker.update(
             flat if pose is None else Cuboids.from_flat(flat).moved(pose).flat(),
@@ -77,17 +99,15 @@ class Stream:
             np.array([box.score for box in boxes]),
             elapsed or 0.0,
         )
-        tracked = [replace(box, track=track) for box, track in zip(boxes, identities.tolist(), strict=True)]
-        return replace(result, boxes=tracked)
+        return [replace(box, track=track) for box, track in zip(boxes, identities.tolist(), strict=True)]
 
     def _elapsed(self, pose: np.ndarray | None, timestamp: float | None) -> float | None:
-        """Seconds since the frame before, or None if this frame does not continue it."""
+        """Seconds since the frame before, or None if the two cannot be related."""
         if (pose is not None) != self._had_pose or (timestamp is None) != (self._timestamp is None):
             return None
         if timestamp is None or self._timestamp is None:
             return _USUAL_INTERVAL
-        elapsed = timestamp - self._timestamp
-        return elapsed if 0 <= elapsed <= self._tracker.max_gap else None
+        return timestamp - self._timestamp
 
 
 def _pose(pose: ArrayLike) -> np.ndarray:

@@ -85,7 +85,7 @@ class BEVModel(nn.Module):
         memory = self._recomputed(frame, ops) if frame.past else frame.memory
         maps = [branch(frame, ops) for branch in self.branches.values()]
         for stage in self.stages.values():
-            if stage is self.temporal:
+            if isinstance(stage, TemporalStage):
                 *maps, memory = stage(*maps, frame.motion, memory)
             else:
                 maps = [stage(*maps)]
@@ -96,7 +96,7 @@ class BEVModel(nn.Module):
 
     @torch.no_grad()
     def _recomputed(self, frame: Any, ops: Ops) -> Memory:
-        """The memory of `frame.past`. As in BEVDet4D, no gradient goes to them, so they cost little memory."""
+        """The memory of `frame.past`. As in BEVDet4D, those frames get no gradient."""
         temporal, memory = self.temporal, frame.memory
         assert temporal is not None
         for earlier in frame.past:

@@ -32,7 +32,7 @@ class TemporalStage(Stage):
         self.mix = nn.Conv2d(channels + frames * (channels + 1), channels, 3, padding=1, bias=False)
         nn.init.zeros_(self.mix.weight)
 
-    def forward(self, bev: Tensor, motion: Motion, memory: Memory) -> tuple[Tensor, Memory]:  # type: ignore[override]
+    def forward(self, bev: Tensor, motion: Motion, memory: Memory) -> tuple[Tensor, Memory]:
         """From a map (B, C, X, Y) to one of the same shape, and to the memory for the next frame."""
         memory = self._advanced(memory, motion)
         following = self._with_newest(bev, memory)

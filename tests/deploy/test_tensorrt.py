@@ -18,6 +18,7 @@ from flashbev_det.deploy.export import export_model
 from flashbev_det.deploy.onnx_graph import write_onnx
 from flashbev_det.deploy.rewrites import rewrite_for_tensorrt
 from flashbev_det.deploy.tensorrt import beyond_limits
+from flashbev_det.geometry.batch import Cameras, Frame
 
 
 def graph(text):
@@ -115,10 +116,11 @@ def test_a_model_is_within_the_limits_and_finds_the_same_boxes(tmp_path, monkeyp
     short = ["model.decoder.widths=[8]", *["model.view.layers=1"] * ("attention" in overrides)]
     settings = train_settings(*TINY, *overrides.split(), *short, "model.head.score_threshold=0.01")
     model, path = build_model(settings.model, pretrained=False), tmp_path / "model.onnx"
-    example, second = [
-        (torch.randint(256, (1, 2, 3, 32, 64)).byte(), torch.tensor(rig(6, 32, 64)[None, n : n + 2]).float())
-        for n in (0, 3)
-    ]
+    images, projections = (
+        torch.randint(256, (1, 6, 3, 32, 64)).byte(),
+        torch.tensor(rig(6, 32, 64)[None]).float(),
+    )
+    example, second = [Frame(Cameras(images[:, n : n + 2], projections[:, n : n + 2])) for n in (0, 3)]
     _, difference = export_model(model, "onnx", path, example, second, fixed_rig)
     assert beyond_limits(ir.load(path)) == []
     assert difference.largest < 2e-3 and difference.unmatched == 0
