@@ -57,8 +57,8 @@ def causes(run: Run) -> dict[str, Cause]:
         )
         near = max(distance, protocol.dist_th_tp)
         blames = [
-            _blame(own.by_distance[distance], *nearest, missed, near)
-            for own, *nearest in zip(classes, same, others, strict=True)
+            _blame(own.by_distance[distance], same[n], others[n], missed, near)
+            for n, own in enumerate(classes)
         ]
         renamed = np.full(len(missed), -np.inf)  # The best score of a box of another class on each label.
         for own, blame in zip(classes, blames, strict=True):
@@ -83,9 +83,8 @@ def causes(run: Run) -> dict[str, Cause]:
 
 def _nearest(boxes: WorldBoxes, labels: WorldBoxes, reach: float, first: int) -> _Nearest:
     """The nearest of `labels` within `reach`, which are numbered from `first`."""
-    order = np.argsort(
-        boxes.sample.astype(np.uint16), kind="stable"
-    )  # A search by sample stays in the cache.
+    # A search by sample stays in the cache. Any order is right, and 16 bits get a radix sort.
+    order = np.argsort(boxes.sample.astype(np.uint16), kind="stable")
     tree = KDTree(search_points(labels, reach), balanced_tree=False)
     distance, label = np.empty(len(boxes)), np.empty(len(boxes), int)
     distance[order], label[order] = tree.query(search_points(boxes, reach)[order], distance_upper_bound=reach)

@@ -113,13 +113,12 @@ def _camera(view: View, marks: list[Mark]) -> Panel:
     scale = _PIXELS * SIDE / view.image.shape[1]
     image = cv2.resize(view.image, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
     intrinsic = np.eye(3) if view.intrinsic is None else view.intrinsic
-    camera_from_ego, shrunk = (
-        np.linalg.inv(intrinsic) @ view.image_from_ego,
-        resizing((scale, scale)) @ intrinsic,
-    )
+    camera_from_ego = np.linalg.inv(intrinsic) @ view.image_from_ego
+    shrunk = resizing((scale, scale)) @ intrinsic
     outlines = []
     for mark in (mark for mark in marks if mark.kind in _COLOURS):
-        points = np.linspace(*mark.corners[np.transpose(_EDGES)], _EDGE_POINTS, axis=1)
+        starts, ends = mark.corners[np.transpose(_EDGES)]
+        points = np.linspace(starts, ends, _EDGE_POINTS, axis=1)
         edges = (view.lens or Lens(())).project(transform(camera_from_ego, points), shrunk)
         if (seen := is_inside(edges, image.shape[1::-1])).any():
             steps = np.stack([edges[:, :-1], edges[:, 1:]], 2)[seen[:, :-1] | seen[:, 1:]]

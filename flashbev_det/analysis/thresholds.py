@@ -44,9 +44,7 @@ def thresholds(run: Run) -> Thresholds:
     labels = [len(own.wanted) for own in run.classes]
     every, every_hit = np.sort(np.concatenate(rising)), np.sort(np.concatenate(hits))
     steps = np.linspace(every.min(initial=0), every.max(initial=1), _STEPS)
-    classes = {
-        own.name: _curve(*each, steps) for own, *each in zip(run.classes, rising, hits, labels, strict=True)
-    }
+    classes = {own.name: _curve(rising[n], hits[n], labels[n], steps) for n, own in enumerate(run.classes)}
     return Thresholds(steps, _curve(every, every_hit, sum(labels), steps), classes)
 
 

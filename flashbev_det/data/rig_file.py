@@ -10,6 +10,7 @@ import yaml
 from flashbev_det.errors import UserError, require
 
 _MAX_BYTES = 2**18
+_MAPPING = yaml.SafeLoader.DEFAULT_MAPPING_TAG
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -24,9 +25,7 @@ class _TextLoader(yaml.SafeLoader):
 
 
 # This is how coefficients look when they are pasted from a file that OpenCV wrote.
-_TextLoader.add_constructor(
-    "tag:yaml.org,2002:opencv-matrix", lambda loader, node: loader.construct_yaml_map(node)
-)
+_TextLoader.add_constructor("tag:yaml.org,2002:opencv-matrix", _TextLoader.yaml_constructors[_MAPPING])
 
 
 def parse_rig_file(path: Path, kind: str = "rig file") -> Any:

@@ -58,7 +58,7 @@ class FixedSampling(nn.Module):
         grid: BEVGrid,
         height: Height,
         margin: float,
-        *_: object,
+        *unused: object,
     ) -> None:
         super().__init__()
         X, Y, Z = grid.shape
@@ -72,7 +72,7 @@ class FixedSampling(nn.Module):
         cells, pixels, weights = map(torch.cat, zip(*entries, strict=True))
         self.product = SparseProduct(cells, pixels, weights, torch.Size(self.shape).numel())
 
-    def forward(self, levels: list[Tensor], *_: object) -> Tensor:
+    def forward(self, levels: list[Tensor], *unused: object) -> Tensor:
         batch, _, channels = levels[0].shape[:3]
         pixels = torch.cat([level.permute(1, 3, 4, 0, 2).reshape(-1, batch * channels) for level in levels])
         return self.product(pixels).T.reshape(batch, channels, *self.shape)
@@ -89,7 +89,7 @@ class FixedAttention(nn.Module):
         anchors, projections = arguments[4:6]
         _, (seen, *_) = project(anchors, projections[:1])
         camera, query = seen.nonzero().unbind(1)
-        self.seen = nn.ModuleDict(
+        self.seen: Any = nn.ModuleDict(
             {str(n): _Constants(query=query[camera == n]) for n in camera.unique().tolist()}
         )
         self.mean = SparseProduct(query, torch.arange(len(query)), 1 / seen.sum(0)[query], len(anchors))
@@ -102,7 +102,7 @@ class FixedAttention(nn.Module):
         logits: Tensor,
         anchors: Tensor,
         projections: Tensor,
-        *_: object,
+        *unused: object,
     ) -> Tensor:
         batch, width = len(value), value.shape[3] * value.shape[4]
         found = [value.new_zeros(batch, 0, width)]
@@ -131,7 +131,8 @@ class SparseProduct(nn.Module):
         weights = weights.new_zeros(len(keys)).index_add(0, entry, weights[used])
         columns, counts = keys % stride, torch.bincount(keys // stride, minlength=size)
         firsts, order = counts.cumsum(0) - counts, counts.argsort(descending=True, stable=True)
-        self.blocks, start, filled = nn.ModuleList(), 0, int(counts.count_nonzero())
+        self.blocks: Any = nn.ModuleList()
+        start, filled = 0, int(counts.count_nonzero())
         while start < filled:
             step = torch.arange(int(counts[order[start]]))
             block = order[start:filled][: max(1, _BLOCK // len(step))]

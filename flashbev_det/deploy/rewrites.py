@@ -68,7 +68,7 @@ def _top_k(op: _Builder, node: ir.Node, values: ir.Value, k: ir.Value) -> list[i
         ends = [low, low + 1] if largest else [high, high - 1]
     taken, worst = [op.constant(end, dtype) for end in ends]
     # No value may look like the mark of a taken one, or an index could be taken twice.
-    left, rounds = op("Max" if largest else "Min", values, worst), []
+    left, rounds = op("Max" if largest else "Min", values, worst), list[ir.Value]()
     for start in range(0, count, MAX_K):
         if rounds:
             marks = op("Expand", taken, op("Shape", rounds[-1]))

@@ -64,7 +64,7 @@ def _poses(sheet: Sheet) -> np.ndarray:
 
 def _microseconds(sheet: Sheet, scenes: list[str]) -> list[int]:
     times = sheet.numbers("timestamp")
-    order = np.lexsort((times, scenes)).tolist()
+    order = np.lexsort((times, np.array(scenes))).tolist()
     successive = [(before, row) for before, row in pairwise(order) if scenes[before] == scenes[row]]
     power = _unit(times, [times[row] - times[before] for before, row in successive])
     microseconds = (times * 1000.0 ** (2 - power)).round()

@@ -136,7 +136,7 @@ class TableBuilder:
         for record in chain:
             record.update(prev="", next="")
         for pair in pairwise(chain):
-            before, after = (self._times[each.get("sample_token", each["token"])] for each in pair)
+            before, after = (self._times[each.get("sample_token") or each["token"]] for each in pair)
             if after - before <= longest_gap:
                 pair[0]["next"], pair[1]["prev"] = pair[1]["token"], pair[0]["token"]
         self.tables[table] += chain

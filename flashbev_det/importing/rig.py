@@ -62,7 +62,7 @@ def read_rig(source: Path) -> dict[str, Captures]:
 
 def _sensor_folders(source: Path) -> dict[str, tuple[str, ...]]:
     """The folders that hold images or scans, with the endings of that kind."""
-    found = {}
+    found: dict[str, tuple[str, ...]] = {}
     for folder in sorted(source.iterdir()):
         if folder.is_dir() and not folder.name.startswith("."):
             for endings in (IMAGES, SCANS):

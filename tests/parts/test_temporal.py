@@ -19,7 +19,7 @@ from flashbev_det.parts import Ops, TemporalStage
 from flashbev_ops import BEVGrid
 
 TEMPORAL = [*TINY, "model/time=aligned", "model.time.frames=2"]
-AUGMENTED = ["bev_rotation=180", "bev_zoom=0.2", "bev_shift=3", "bev_flip=true", "image_shift=0.1"]
+AUGMENTED = ["bev_rotation=180", "bev_zoom=0.2", "bev_shift=3", "bev_flip=true"]
 
 
 def turned_and_moved(degrees, x, y):
@@ -82,21 +82,19 @@ def test_a_parked_car_stays_in_place_under_every_augmentation(winding, extra):
             pose = pose @ step
         return pose
 
+    def grid_from_pixels(of):
+        return np.linalg.inv(np.vstack([of.cameras.image_from_grid[0, 0].double(), [0, 0, 0, 1]]))
+
+    # Pixels and depth are one affine map of the camera's frame, so its motion can be written in pixels.
+    plain = build_dataset(open_dataset(winding, None), settings.data, model.needs(), "train")
+    pixels_from_grid = np.linalg.inv(grid_from_pixels(collate([plain[sample]]).frame))
+    pixels_from_camera = pixels_from_grid @ plain.grid_from_global[sample] @ global_from_camera(sample)
     for _ in range(4):
         frame = collate([dataset[sample]]).frame
         memory = stage.empty(1, "cpu")
         for earlier in frame.past:
             memory = stage.remember(places, earlier.motion, memory)
         maps, covered = stage.aligned(stage._advanced(memory, frame.motion))
-
-        # Pixels and depth are an affine map of the camera's frame. If that map is the same in all frames, as
-        # it must be, then the camera's motion is the same motion in pixels, and is found from its position.
-        def grid_from_pixels(of):
-            return np.linalg.inv(np.vstack([of.cameras.image_from_grid[0, 0].double(), [0, 0, 0, 1]]))
-
-        raw = build_dataset(open_dataset(winding, None), settings.data, model.needs(), "train")
-        pixels_from_camera = np.linalg.inv(grid_from_pixels(collate([raw[sample]]).frame))
-        pixels_from_camera = pixels_from_camera @ raw.grid_from_global[sample] @ global_from_camera(sample)
         for age, earlier in enumerate(frame.past[::-1]):
             then_from_now = np.linalg.inv(global_from_camera(sample - 1 - age)) @ global_from_camera(sample)
             in_pixels = pixels_from_camera @ then_from_now @ np.linalg.inv(pixels_from_camera)

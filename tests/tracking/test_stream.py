@@ -25,10 +25,10 @@ def predictor():
 
 
 @pytest.fixture
-def seen(predictor, monkeypatch):
+def seen(monkeypatch):
     """The list of boxes that the predictor now finds in any frame."""
     boxes = [Box("car", 0.9, (10, 0, 1), (4.5, 1.9, 1.6), 0, (0, 0))]
-    monkeypatch.setattr(predictor, "run", lambda _, to_ego: Result(boxes, None, predictor.model.grid, to_ego))
+    monkeypatch.setattr(Result, "of", lambda *given: Result(boxes, None, *given[2:]))
     return boxes
 
 
