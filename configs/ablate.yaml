@@ -7,18 +7,22 @@ defaults:
 device: auto
 samples: null
 repeats: 20
+without: []
 
 data:
   root: null
   version: null
   split: null
   cameras: null
+  radars: null
   classes: null
   scan_columns: null
   scan_dtype: null
   image_size: null
   crop_top: null
   sweeps: null
+  radar_sweeps: null
+  radar_filters: null
   batch_size: null
   num_workers: null
 

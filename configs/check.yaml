@@ -7,6 +7,7 @@ data:
   version: null
   split: null
   cameras: null
+  radars: null
   classes: null
   scan_columns: null
   scan_dtype: null
@@ -19,6 +20,6 @@ hydra:
 
         flashbev check data.root=/data/nuscenes
 
-      It decodes every keyframe image and LiDAR scan, and fails if a fault would stop a run,
+      It decodes every keyframe image, LiDAR scan and radar sweep, and fails if a fault would stop a run,
       such as a unit, a calibration or a scan's layout that cannot be right.
       A scene that lacks all its images, scans or sweeps is listed, and is no failure.

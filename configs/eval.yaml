@@ -7,18 +7,22 @@ defaults:
 
 tuned: false
 tf32: false
+without: []
 
 data:
   root: null
   version: null
   split: null
   cameras: null
+  radars: null
   classes: null
   scan_columns: null
   scan_dtype: null
   image_size: null
   crop_top: null
   sweeps: null
+  radar_sweeps: null
+  radar_filters: null
   batch_size: null
   num_workers: null
 
@@ -44,6 +48,7 @@ hydra:
 
         flashbev eval checkpoint=last.ckpt data.root=/data/nuscenes
         flashbev eval checkpoint=last.ckpt data.version=v1.0-test ops=tensorized
+        flashbev eval checkpoint=fusion.ckpt without=[lidar]
 
       The model and its preprocessing come from the checkpoint, and so does a null under data or scoring.
       data.split is the version's validation split unless you name another.

@@ -7,6 +7,7 @@ train_scenes: 200
 val_scenes: 24
 frames: 2
 sweeps: 2
+radar_sweeps: 3
 image_width: 400
 workers: 0
 

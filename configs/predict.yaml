@@ -14,12 +14,15 @@ data:
   scene: null
   split: null
   cameras: null
+  radars: null
   classes: null
   scan_columns: null
   scan_dtype: null
   image_size: null
   crop_top: null
   sweeps: null
+  radar_sweeps: null
+  radar_filters: null
 
 device: auto
 tuned: false

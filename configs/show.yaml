@@ -9,6 +9,7 @@ data:
   scene: null
   split: null
   cameras: null
+  radars: null
   classes: null
   scan_columns: null
   scan_dtype: null
@@ -17,7 +18,7 @@ video: gif
 hydra:
   help:
     header: |
-      Draw a dataset's labels and LiDAR points into its images, to check a calibration.
+      Draw a dataset's labels and its LiDAR and radar points into its images, to check a calibration.
 
         flashbev show data.root=/data/nuscenes data.scene=scene-0103
 

@@ -41,7 +41,9 @@ hydra:
         flashbev train experiment=flashbev_r50 data.root=/data/nuscenes
         flashbev train resume=outputs/train/RUN/checkpoints/last.ckpt
 
-      experiment=  flashbev_r50 (default), flashbev_r101, simplebev, flashbev_paper, voxelnext,
-                   or for the generated world demo (CPU) and synthetic (GPU)
+      experiment=  flashbev_r50 (default), flashbev_r101, simplebev, flashbev_paper, voxelnext;
+                   with several sensors flashbev_radar, flashbev_fusion, simplebev_radar;
+                   for the generated world demo (CPU), and on a GPU synthetic, synthetic_radar,
+                   synthetic_lidar and synthetic_fusion
       ops=         fused (default) or tensorized
       trainer.*    Lightning's Trainer; add an argument that is not listed with +trainer.NAME=

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from nuscenes import NuScenes
 from nuscenes.eval.common.config import config_factory
 from nuscenes.eval.detection.evaluate import DetectionEval
 from omegaconf import OmegaConf
+from torch.utils._pytree import tree_leaves
 
 from flashbev_det.building import build_model
 from flashbev_det.cli.main import main
@@ -25,6 +27,7 @@ from flashbev_det.data.module import build_dataset
 from flashbev_det.data.root import open_dataset
 from flashbev_det.geometry.batch import map_tensors
 from flashbev_det.models import SparseHead
+from flashbev_det.models.ops import TENSORIZED
 from flashbev_det.parts import BoxTask
 from flashbev_det.settings.schema import parse
 from flashbev_det.settings.verbs import Train
@@ -53,6 +56,14 @@ TINY_VOXELNEXT = [
     "model.grid.y=[-32,32,64]",
     "model.grid.z=[-3,3,8]",
 ]
+TINY_RADAR = [*TINY, "model/radar=cells", "data.radar_sweeps=2", "model.branches.radar.point_channels=8"]
+TINY_FUSION = [  # Its backbone is that of TINY_VOXELNEXT.
+    *TINY,
+    "model/lidar=voxelnext",
+    *TINY_VOXELNEXT[1:4],
+    *(each.replace("model.", "model.voxels.") for each in TINY_VOXELNEXT[-3:]),
+]
+ALL_SENSORS = [*TINY_FUSION, *TINY_RADAR[len(TINY) :], "model.grid.x=[-48,48,48]", "model.grid.y=[-32,32,32]"]
 SCORES = ("label_aps", "mean_dist_aps", "mean_ap", "label_tp_errors", "tp_errors", "tp_scores", "nd_score")
 
 
@@ -100,6 +111,18 @@ def open_residual_blocks(model):
         weight.data += 0.05 * torch.randn_like(weight) * (not weight.any())
 
 
+def give_every_branch_a_say(model, frame):
+    """Untrained norms hide a branch, by a scale of zero and by statistics that are not its own."""
+    norms = [layer for layer in model.branches.modules() if hasattr(layer, "running_mean")]
+    for norm in norms:
+        norm.weight.data.fill_(1)
+        norm.momentum = 1.0
+    with torch.no_grad():
+        for branch in model.branches.values():
+            branch.train()(frame, TENSORIZED)
+    open_residual_blocks(model)
+
+
 def run_cli(*arguments):
     """The `flashbev` command in this process, which spares ten seconds of imports a call."""
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
@@ -114,6 +137,19 @@ def flashbev(verb, output_dir, *overrides):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def rerun(call):
+    """Stands in for `deploy.frame.capture` on a CPU: a replay runs the call again."""
+    outputs = call()
+
+    def replay():
+        with torch.autocast("cpu", torch.bfloat16):
+            for static, new in zip(tree_leaves(outputs), tree_leaves(call()), strict=True):
+                if static is not None:
+                    static.copy_(new)
+
+    return SimpleNamespace(replay=replay), outputs
 
 
 def to_device(value, device):
@@ -134,6 +170,18 @@ def writable_copy(source, target):
     for folder in (target, *target.rglob("*/")):
         folder.chmod(0o755)
     return target
+
+
+def keyframes_with_radar(shared, target):
+    """A copy of the real keyframes in which every radar has three sweeps, all of them the one real sweep."""
+    root = writable_copy(shared / "nuscenes/keyframes", target)
+    rows = read_json(shared / "radar/rows.json")
+    for name, records in rows.items():
+        edit_table(root / "v1.0-mini", name, lambda table, records=records: table.extend(records))
+    for record in rows["sample_data"]:
+        (root / record["filename"]).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(shared / "radar/sweep.pcd", root / record["filename"])
+    return root
 
 
 def edit_table(folder, name, change):

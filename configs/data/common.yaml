@@ -4,6 +4,7 @@ train_split: null
 split: null
 classes: null
 cameras: null
+radars: null
 scan_columns: null
 scan_dtype: null
 batch_size: 8
@@ -17,6 +18,9 @@ resize: null
 crop_top: null
 static_calibration: null
 sweeps: null
+radar_sweeps: null
+radar_filters: null
+point_rules: null
 
 augment: true
 augmentation:
@@ -32,3 +36,7 @@ augmentation:
   paste: 0
   normal_shift: null
   undo_flips: null
+  drop_cameras: 0.0
+  drop_one_camera: 0.0
+  drop_lidar: 0.0
+  drop_radar: 0.0

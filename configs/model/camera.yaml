@@ -5,6 +5,8 @@ defaults:
   - decoder: simplebev
   - head: voxelnext
   - _self_
+  - radar: null
+  - lidar: null
 
 _target_: flashbev_det.parts.BEVModel
 frame: ego

@@ -165,11 +165,12 @@ def read_checkpoint(file: str | Path) -> Checkpoint:
 def _has_interpolation(config: Config) -> bool:
     """Hydra would resolve one, which can read the environment or assemble a target.
 
-    The dataset's path and its names of tables, splits and cameras never go through it, so they are just text.
+    The dataset's path and its names of tables, splits and sensors never go through it, so they are just text.
     """
     data = {name: value for name, value in config["data"].items() if name not in _TEXT}
-    if isinstance(data.get("cameras"), list):
-        del data["cameras"]
+    for sensors in ("cameras", "radars"):
+        if isinstance(data.get(sensors), list):
+            del data[sensors]
     return "${" in json.dumps({**config, "data": data})
 
 

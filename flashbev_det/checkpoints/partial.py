@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -34,6 +34,34 @@ class _Blocks:
             if source is not None:
                 new[place] = old[source]
         return new.view(own.shape)
+
+
+def joined(checkpoints: Sequence[Checkpoint], model: BEVModel) -> Checkpoint:
+    """The checkpoint that has the most of the model's stages, with the branches that only the others have.
+
+    The tasks come from that one too, since a head only fits the features that it was trained on.
+    """
+    own = model.state_dict()
+
+    def fitting(checkpoint: Checkpoint, part: str) -> dict[str, Tensor]:
+        found = {name: value for name, value in checkpoint.weights.items() if name.startswith(f"{part}.")}
+        return {
+            name: value for name, value in found.items() if name in own and value.shape == own[name].shape
+        }
+
+    main, *others = sorted(checkpoints, key=lambda each: -len(fitting(each, "stages")))
+    for other in others:
+        other.check_finite()
+        parts = [f"branches.{name}" for name in model.branches]
+        taken = [part for part in parts if fitting(other, part) and not fitting(main, part)]
+        require(taken, f"init_from: {other.path} has no branch of the model that {main.path} lacks")
+        log.info(
+            "Taking %s from %s, and counting that as part of %s.", ", ".join(taken), other.path, main.path
+        )
+        starts = tuple(f"{part}." for part in taken)
+        weights = {name: value for name, value in other.weights.items() if name.startswith(starts)}
+        main = replace(main, weights=main.weights | weights)
+    return main
 
 
 def load_what_fits(checkpoint: Checkpoint, model: BEVModel, classes: Classes) -> list[str]:

@@ -14,7 +14,8 @@ from omegaconf.errors import GrammarParseError
 _INPUTS = ("data.root", "checkpoint", "results", "against", "resume", "init_from", "source", "root", "frame")
 _PATHS = (*_INPUTS, "output_dir", "hydra.run.dir", "hydra.sweep.dir")
 _TEXTS = (*_PATHS, "data.version", "data.sample", "data.scene")
-_NAMES = ("data.split", "data.train_split", "data.cameras")  # These and the classes also take lists.
+# These and the classes also take lists.
+_NAMES = ("data.split", "data.train_split", "data.cameras", "data.radars", "without")
 
 _OVERRIDE = re.compile(r"(\+{0,2})(\w[\w./@-]*)=(.+)", re.DOTALL)
 _QUOTED = r"""(?:'(?:\\.|[^\\'])*'|"(?:\\.|[^\\"])*")(?=\s*(?:[,\]}]|$))"""
@@ -81,7 +82,8 @@ def _value(key: str, value: str, sweep: bool, typed: Collection[str]) -> str:
     def piece(match: re.Match[str]) -> str:
         return item(match["item"].rstrip()) if match["item"] else match[0]
 
-    if key in _TEXTS and not (sweep and "," in value):
+    lists_files = key == "init_from" and re.fullmatch(r"\[.*,.*\]", value) and not os.path.lexists(value)
+    if key in _TEXTS and not (lists_files or (sweep and "," in value)):
         return item(value)
     if _parsed(value) is not HydraException and (not is_text or re.match(r"\w+\s*\(", value)):
         return value  # For text, that is one of Hydra's functions, such as `choice(a,b)`.

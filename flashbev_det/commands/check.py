@@ -4,10 +4,11 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 from tabulate import tabulate
 
 from flashbev_det.data.check import Finding, check_files, lens_remarks
-from flashbev_det.data.recordings import check_lenses, check_sweep_times
+from flashbev_det.data.recordings import check_lenses, check_radar_times, check_sweep_times
 from flashbev_det.data.root import open_data
 from flashbev_det.data.splits import select_split, split_remarks
 from flashbev_det.errors import UserError, require
@@ -42,6 +43,7 @@ def main(settings: Check, output_dir: Path) -> None:
     require(any(not finding.absent for finding in findings), f"{index.root} has none of the sensor files")
     if len(index.scans):
         check_sweep_times(index, frames.scan)
+    check_radar_times(chosen, np.arange(len(frames)))
 
 
 def _summary(findings: list[Finding]) -> str:

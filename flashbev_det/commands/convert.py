@@ -14,7 +14,14 @@ def main(settings: Convert, output_dir: Path) -> None:
     source, target = Path(settings.source), output_dir / "checkpoints" / "last.ckpt"
     require(not target.exists(), f"{target} exists: choose another output_dir")
     model, experiment = import_published(source, settings.model, experiment_settings)
-    write_weights(target, model, experiment_settings(experiment))
+    run = experiment_settings(experiment)
+    write_weights(target, model, run)
+    if len(model.sensors) > 1:
+        name = "radar_sweeps" if "radar" in model.sensors else "sweeps"
+        print(
+            f"By its bev_compressor, {source} is {experiment}. The file does not say how many sweeps it was "
+            f"trained with, so data.{name} is {getattr(run.data, name)}."
+        )
     if experiment == "flashbev_paper":
         print(f"{source} has no bev_compressor, so it is SimpleBEV's height-sum form, not the released one.")
     print(

@@ -54,4 +54,5 @@ def stored_run(settings: Eval | Ablate) -> tuple[BEVModel, NuScenesData, Scoring
     data = settings.data.over(checkpoint.data)
     stored = parse(ScoringRules, checkpoint.config.get("scoring", {}), "scoring.")
     index = open_data(data, preferred=checkpoint.data.version)
-    return model, NuScenesData(index, data, model.needs()), settings.scoring.over(stored)
+    batches = NuScenesData(index, data, model.needs(), without=settings.without)
+    return model, batches, settings.scoring.over(stored)

@@ -33,7 +33,7 @@ def main(settings: Export, output_dir: Path) -> None:
     options = {"trusted_targets": settings.trusted_targets, **vars(settings.model.head)}
     predictor = Predictor(settings.checkpoint, device=device, **options)
     model, path = predictor.model, output_dir / FILES[settings.format]
-    require("lidar" not in model.sensors, "only a camera model can be exported: a scan has no fixed size")
+    require(model.sensors == ("cameras",), "only a camera model can be exported: points have no fixed number")
     allow_tf32(False)
     rig = chosen_rig(predictor, settings)
     example, second = [_inputs(predictor, settings, rig, seed) for seed in (0, 1)]

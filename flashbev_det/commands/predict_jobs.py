@@ -1,5 +1,6 @@
 """The frames that `flashbev predict` runs on: of a frame file, of a dataset, or of a folder of recordings."""
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -14,14 +15,18 @@ from flashbev_det.data.root import open_data
 from flashbev_det.data.scans import ScanLayout
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Frame
+from flashbev_det.geometry.frames import transform
 from flashbev_det.importing.dataset import index_in_place
 from flashbev_det.importing.recordings import Recordings
 from flashbev_det.inference import Camera, Predictor, Result
-from flashbev_det.inference.frame_file import read_points
+from flashbev_det.inference.frame_file import PointSensors, read_points
+from flashbev_det.inference.radar import as_sweeps
 from flashbev_det.inference.scenes import predicted_scene, rig_scene, with_result
 from flashbev_det.settings.data import StoredSamples
 from flashbev_det.viz.film import USUAL_RATE
 from flashbev_det.viz.scene import Scene
+
+log = logging.getLogger(__name__)
 
 _RATES = 1, 50  # Frames a second. Players show a faster GIF slowly.
 
@@ -46,13 +51,22 @@ class Jobs:
 
 
 def frame_jobs(
-    predictor: Predictor, given: StoredSamples, name: str, cameras: list[Camera], scan: Path | None
+    predictor: Predictor, given: StoredSamples, name: str, cameras: list[Camera], others: PointSensors
 ) -> Jobs:
+    scan, radars, model = others.scan, others.radars, predictor.model
     require(scan or not given.given(), f"{name} names no scan, so a scan's layout has no effect")
-    points = read_points(scan, ScanLayout.of(given.over(predictor.settings))) if scan else None
-    draw = partial(with_result, rig_scene(name, cameras, points, predictor.classes))
-    frame, ego_from_grid = predictor.prepare(cameras, points)
-    return Jobs(iter([Job({"name": name}, frame, predictor.run(frame, ego_from_grid), draw)]), 1)
+    layout, mount = ScanLayout.of(given.over(predictor.settings)), others.ego_from_lidar
+    points = shown = read_points(scan, layout) if scan else None
+    if points is not None and mount is not None:
+        shown = np.column_stack([transform(mount, points[:, :3]), points[:, 3:]])
+    if model.frame == "lidar" and mount is not None:  # The grid follows the LiDAR, so its points stay.
+        require(model.sensors == ("lidar",), f"{name}: this model takes all sensors in the LiDAR's frame")
+        frame, ego_from_grid = predictor.prepare(None, points)[0], mount
+    else:
+        frame, ego_from_grid = predictor.prepare(cameras, shown, radars)
+    scene = rig_scene(name, cameras, shown, None if radars is None else as_sweeps(radars), predictor.classes)
+    job = Job({"name": name}, frame, predictor.run(frame, ego_from_grid), partial(with_result, scene))
+    return Jobs(iter([job]), 1)
 
 
 def dataset_jobs(predictor: Predictor, given: StoredSamples) -> Jobs:
@@ -73,11 +87,15 @@ def source_jobs(predictor: Predictor, given: StoredSamples, source: Path, record
     # The cameras that the model was trained with mean nothing on another rig.
     cameras = data.cameras if given.cameras is not None or set(data.cameras or ()) <= sensors else None
     index = index_in_place(source, recordings, predictor.classes, ScanLayout.of(data), cameras)
-    require(
-        index.cameras or "cameras" not in needs.sensors, f"{source} has no camera, which this model needs"
-    )
+    # Such a folder has no radar, and a model of several sensors does without those that it lacks.
+    there = {"cameras": len(index.cameras), "lidar": len(index.scans)}
+    lacking = [sensor for sensor in needs.sensors if not there.get(sensor)]
+    without = lacking if len(lacking) < len(needs.sensors) else []
+    require(without or "cameras" not in lacking, f"{source} has no camera, which this model needs")
+    if without:
+        log.warning("%s has no %s, so the model does without.", source, " and no ".join(without))
     scenes = list(dict.fromkeys(frame.scene for frame in recordings.frames))
-    dataset = build_dataset(index, data, needs, scenes)
+    dataset = build_dataset(index, data, needs, scenes, without=without)
     # The index has its scenes in the order of the alphabet, in which run10 comes before run9.
     sample_of = {name: sample for sample, name in enumerate(dataset.split.keyframes.token.tolist())}
     samples = [sample_of[frame.name] for frame in recordings.frames if frame.name in sample_of]

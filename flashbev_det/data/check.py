@@ -8,11 +8,12 @@ from joblib import Parallel, delayed
 from tqdm import tqdm
 
 from flashbev_det.data.images import open_image
+from flashbev_det.data.radar_points import read_sweep
 from flashbev_det.data.root import Index
 from flashbev_det.data.scans import read_scan
 from flashbev_det.errors import UserError
 
-SCANS, SWEEPS = "LiDAR", "LiDAR sweeps"
+SCANS, SWEEPS, RADAR_SWEEPS = "LiDAR", "LiDAR sweeps", "radar sweeps"
 
 
 @dataclass
@@ -34,18 +35,22 @@ class Finding:
 
 
 def check_files(index: Index, scenes: list[str], workers: int) -> list[Finding]:
-    """Decodes the keyframes' images and all scans of `scenes`. Nothing else is ever read."""
+    """Decodes the keyframes' images, and all scans and radar sweeps of `scenes`. No run reads more."""
     entries = [entry for scene in scenes for entry in _files(index, scene)]
     exists = index.files.exist(np.concatenate([files for _, files, _ in entries]))
     findings, jobs, start = [], [], 0
+    radars = index.radars.channels.tolist()
     for finding, files, sizes in entries:
         there, start = exists[start : start + len(files)], start + len(files)
         finding.missing = [file.decode() for file in files[~there] if file]
         findings.append(finding)
-        jobs.append(delayed(_decode)(index, files[there], None if sizes is None else sizes[there]))
+        is_radar = finding.sensor in (*radars, RADAR_SWEEPS)
+        jobs.append(delayed(_decode)(index, files[there], None if sizes is None else sizes[there], is_radar))
 
     def kind(finding: Finding) -> tuple[str, str]:
-        return finding.scene, finding.sensor if finding.sensor in (SCANS, SWEEPS) else "cameras"
+        if finding.sensor in (SCANS, SWEEPS, RADAR_SWEEPS):
+            return finding.scene, finding.sensor
+        return finding.scene, "radars" if finding.sensor in radars else "cameras"
 
     present = {kind(finding) for finding in findings if len(finding.missing) < finding.files}
     faults = Parallel(workers or -1, prefer="threads", return_as="generator")(jobs)
@@ -87,12 +92,23 @@ def _files(index: Index, scene: str) -> Iterator[tuple[Finding, np.ndarray, np.n
             files = index.scans.file[np.sort(reached[len(frames) :])]
             yield finding(SWEEPS, files), files, None
 
+    sweeps, latest = index.radars.sweeps, index.radars.history(frames.token, 1)[:, 0]
+    for radar, files in zip(index.radars.channels.tolist(), sweeps.file[latest.T], strict=True):
+        yield finding(radar, files), files, None
+    reached = np.append(latest, -1)
+    while len(earlier := np.setdiff1d(sweeps.previous[reached], reached)):
+        reached = np.concatenate([reached, earlier])
+    if len(files := sweeps.file[np.sort(reached[latest.size + 1 :])]):
+        yield finding(RADAR_SWEEPS, files), files, None
 
-def _decode(index: Index, files: np.ndarray, sizes: np.ndarray | None) -> list[str]:
+
+def _decode(index: Index, files: np.ndarray, sizes: np.ndarray | None, is_radar: bool) -> list[str]:
     faults = []
     for number, file in enumerate(files):
         try:
-            if sizes is None:
+            if is_radar:
+                read_sweep(index.root / file.decode())
+            elif sizes is None:
                 read_scan(index.root / file.decode(), index.scan_layout)
             else:
                 with open_image(index.root / file.decode(), tuple(sizes[number].tolist())) as image:

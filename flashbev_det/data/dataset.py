@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, default_collate
 
 from flashbev_det.data.augment import mirror, random_world_warp
+from flashbev_det.data.failures import Failure
 from flashbev_det.data.labels import Labels
 from flashbev_det.data.pasting import ObjectBank
 from flashbev_det.data.readers import READERS, Cloud
@@ -33,6 +34,11 @@ class Needs:
     grid: BEVGrid
     targets: Mapping[str, Callable[[Labels], Mapping[str, Any]]]  # By task.
     past: int | None = None  # For a temporal model, how many earlier frames come with a sample; else None.
+    gone: tuple[str, ...] = ()  # Those of the sensors that are left out, and that the model gets as empty.
+
+    @property
+    def working(self) -> tuple[str, ...]:
+        return tuple(sensor for sensor in self.sensors if sensor not in self.gone)
 
     def streamed(self) -> "Needs":
         """For frames that come in order, and so get a memory in place of their past."""
@@ -61,7 +67,9 @@ class FrameDataset(Dataset[Batch]):
         rng = np.random.default_rng(int(torch.randint(2**62, ())))  # A run seeds torch for each sample.
         ranges, labels = self.settings.augmentation, self.split.labels(sample)
         recordings = self._read(sample)
-        if self.bank:
+        failure = Failure.drawn(ranges, self.needs.sensors, rng) if self.augment else Failure()
+        # Only the LiDAR gets the pasted objects, so any other sensor would contradict it.
+        if self.bank and set(self.needs.sensors) - set(failure.sensors) == {"lidar"}:
             recordings["lidar"], labels = self.bank.paste(recordings["lidar"], labels, ranges.paste, rng)
 
         # The world augmentation is part of this one matrix, so it moves every sensor and the labels alike.
@@ -77,7 +85,8 @@ class FrameDataset(Dataset[Batch]):
             self._frame(each, self._read(each), warp @ self.grid_from_global[each], deepcopy(rng))
             for each in self._earlier(sample)
         )
-        frame = self._frame(sample, recordings, grid_from_global, rng)._replace(flipped=flipped, past=past)
+        frame = failure.applied(self._frame(sample, recordings, grid_from_global, rng))
+        frame = frame._replace(flipped=flipped, past=tuple(map(failure.applied, past)))
         targets = {
             task: {name: _as_tensor(value) for name, value in build(labels).items()}
             for task, build in self.needs.targets.items()
@@ -102,13 +111,15 @@ class FrameDataset(Dataset[Batch]):
         return np.linalg.inv(self.split.keyframes.global_from_ego[sample]) @ self.global_from_grid[sample]
 
     def _read(self, sample: int) -> dict[str, Any]:
-        return {sensor: reader.read(self.split, sample) for sensor, reader in self.readers.items()}
+        return {sensor: self.readers[sensor].read(self.split, sample) for sensor in self.needs.working}
 
     def _frame(
         self, sample: int, recordings: dict[str, Any], grid_from_global: np.ndarray, rng: np.random.Generator
     ) -> Frame:
         sensors = {
             sensor: reader.prepare(recordings[sensor], grid_from_global, rng if self.augment else None)
+            if sensor in recordings
+            else reader.nothing()
             for sensor, reader in self.readers.items()
         }
         if self.needs.past is None:

@@ -105,7 +105,7 @@ class _Records:
         global_from_sensor = (
             global_from_ego[np.where(present, slots, anchors[:, None])] @ ego_from_sensor[rows]
         )
-        files = np.array([_file(capture) for capture in self.captures], dtype=bytes)
+        files = np.array([capture_file(capture) for capture in self.captures], dtype=bytes)
         slot_files, shape = np.where(present, files[rows], b""), (len(slots), count)
         pictured = rows[:, :count].ravel()
         shots, rigs = self.captures.take(pictured), self.rigs.take(pictured)
@@ -177,8 +177,8 @@ def _choose_channels(sensors: Table[tables.Sensor]) -> tuple[list[str], str | No
     return ordered, LIDAR if LIDAR in lidars else min(lidars, default=None)
 
 
-def _file(capture: tables.Capture) -> bytes:
-    """With the separators of Windows, too."""
+def capture_file(capture: tables.Capture) -> bytes:
+    """Empty for a dropped frame. It takes the separators of Windows, too."""
     return b"" if capture.is_valid is False else capture.filename.replace("\\", "/").encode()
 
 

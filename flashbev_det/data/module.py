@@ -1,5 +1,7 @@
 """The Lightning data module."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler, S
 
 from flashbev_det.data.balance import balanced_samples
 from flashbev_det.data.dataset import FrameDataset, Needs, collate
+from flashbev_det.data.failures import leave_out
 from flashbev_det.data.order import Positions, ShuffledEpochs
 from flashbev_det.data.root import Index
 from flashbev_det.data.splits import select_split
@@ -28,11 +31,26 @@ def build_dataset(
     *,
     augment: bool = False,
     key: str = "data.split",
+    without: Sequence[str] = (),
 ) -> FrameDataset:
-    """The dataset of the split `choice`, after a check that its files are there."""
+    """The dataset of the split `choice`, after a check that its files are there.
+
+    `without` names sensors, or single cameras and radars, that are to be left out.
+    """
     settings.check_for(needs.sensors, needs.frame)
-    images, sweeps = "cameras" in needs.sensors, settings.sweeps or 0
-    split = select_split(index, choice, images=images, sweeps=sweeps, key=key)
+    if without:
+        index, gone = leave_out(index, without, needs.sensors, needs.frame)
+        needs = replace(needs, gone=gone)
+    split = select_split(
+        index,
+        choice,
+        images="cameras" in needs.working,
+        sweeps=settings.sweeps or 0 if "lidar" in needs.working else 0,
+        radar_sweeps=settings.radar_sweeps or 0 if "radar" in needs.working else 0,
+        key=key,
+    )
+    if without:
+        split = replace(split, notes=(*split.notes, f"The model ran without {', '.join(without)}."))
     carriers = {"camera": len(index.cameras), "lidar": len(index.scans)}.get(needs.frame, 1)
     require(carriers, f"{index.root / index.version} lacks the sensor of model.frame={needs.frame}")
     return FrameDataset(split, settings, needs, augment=augment)
@@ -58,11 +76,18 @@ class NuScenesData(LightningDataModule):
     Only a training run gives a `seed`, from which its samples, their order and augmentation are drawn.
     """
 
-    def __init__(self, index: Index, settings: DataSettings, needs: Needs, seed: int | None = None) -> None:
+    def __init__(
+        self,
+        index: Index,
+        settings: DataSettings,
+        needs: Needs,
+        seed: int | None = None,
+        without: Sequence[str] = (),
+    ) -> None:
         super().__init__()
         self.settings, self.seed = settings, seed
         self.start = 0, 0  # A resumed run's epoch, and the samples of it that each process has had.
-        self.val = build_dataset(index, settings, needs.streamed(), settings.split)
+        self.val = build_dataset(index, settings, needs.streamed(), settings.split, without=without)
         if seed is not None:
             self.train = training_dataset(index, settings, needs)
 

@@ -1,7 +1,8 @@
 """One reader for each sensor. It reads a sample's recording, and prepares that as a field of `Frame`.
 
 A recording's poses are in some common "world" frame: the global one for a dataset, and the caller's own for
-`Predictor`. Both prepare their recordings here, so a model gets the same input from either.
+`Predictor`. Both prepare their recordings here, so a model gets the same input from either. A reader's
+`nothing` is what a model gets of a sensor that has failed.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,9 +18,11 @@ from PIL.Image import Image
 from flashbev_det.data.augment import random_image_warp, random_window
 from flashbev_det.data.images import cut_intrinsics, cut_nearest, fit, open_image, warp_image
 from flashbev_det.data.plausible import check_views
+from flashbev_det.data.radar_points import is_trusted, read_sweep
 from flashbev_det.data.scans import read_cloud
 from flashbev_det.data.splits import Split
 from flashbev_det.data.undistortion import Undistortion
+from flashbev_det.geometry import radar
 from flashbev_det.geometry.batch import Cameras
 from flashbev_det.geometry.frames import affine, resizing
 from flashbev_det.geometry.lens import Lens, view_count
@@ -27,6 +30,10 @@ from flashbev_det.settings.data import DataSettings
 
 Rng = np.random.Generator | None  # None stands for no augmentation.
 Size = tuple[int, int]  # Width and height.
+
+_NEAR = {"own": 1.0, "simplebev": 2.2}  # Metres along a sensor's x and y, within which it sees its own car.
+# SimpleBEV pads its lists to so many points a sweep. The padding is zeros, so it lies at the ego origin.
+_RADAR_ROOM, _LIDAR_ROOM = 700, 30_000
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,21 @@ class Shot:
 class Cloud:
     points: np.ndarray  # (P, 5) float32: x, y and z in the LiDAR's frame, intensity, and age in seconds
     world_from_lidar: np.ndarray  # (4, 4)
+    world_from_ego: np.ndarray | None = None  # (4, 4), if that is not the LiDAR's frame
+
+
+@dataclass(frozen=True)
+class Sweep:
+    points: np.ndarray  # (P, 19) in the columns of `geometry.radar`, unfiltered
+    world_from_radar: np.ndarray | None  # (4, 4); None for points that are in the world's frame already
+
+
+@dataclass(frozen=True)
+class Echoes:
+    """All radars' sweeps for one frame."""
+
+    sweeps: Sequence[Sweep]
+    world_from_ego: np.ndarray  # (4, 4)
 
 
 @dataclass(frozen=True)
@@ -72,6 +94,9 @@ class CameraReader:
             mirrored = torch.from_numpy(rng.random(len(views)) < 0.5)
         projections = torch.from_numpy(intrinsics @ camera_from_grid[:, :3]).float()
         return Cameras(torch.from_numpy(images).permute(0, 3, 1, 2), projections, mirrored)
+
+    def nothing(self) -> Cameras:
+        return self.prepare([Shot(None, np.eye(3), np.eye(4))], np.eye(4))
 
     def _view(self, shot: Shot, number: int, rng: Rng) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The encoder's input (H, W, 3), and the intrinsics and the pose that belong to it."""
@@ -117,7 +142,10 @@ class LidarReader:
 
     def read(self, split: Split, sample: int) -> Cloud:
         scans = split.scans[split.scans.history(split.keyframes.scan[sample], self.settings.sweeps or 1)]
-        return Cloud(read_cloud(split.root, scans, split.scan_layout), scans.global_from_lidar[0])
+        points, near = self.nothing().numpy(), _NEAR["simplebev"] if self._as_simplebev else None
+        if scans.file[0]:
+            points = read_cloud(split.root, scans, split.scan_layout, near)
+        return Cloud(points, scans.global_from_lidar[0], split.keyframes.global_from_ego[sample])
 
     def prepare(self, cloud: Cloud, grid_from_world: np.ndarray, rng: Rng = None) -> torch.Tensor:
         """Shuffles the points, because a voxel keeps its first ones and VoxelNeXt expects a random choice."""
@@ -125,7 +153,80 @@ class LidarReader:
         points, grid_from_lidar = cloud.points.take(order, axis=0), grid_from_world @ cloud.world_from_lidar
         if not np.allclose(grid_from_lidar, np.eye(4), rtol=0, atol=1e-9):
             points[:, :3] = points[:, :3] @ grid_from_lidar[:3, :3].T + grid_from_lidar[:3, 3]
+        if self._as_simplebev and len(points) < _LIDAR_ROOM * (self.settings.sweeps or 1):
+            world_from_ego = cloud.world_from_lidar if cloud.world_from_ego is None else cloud.world_from_ego
+            points = _with_origin(points, grid_from_world @ world_from_ego)
         return torch.from_numpy(points)
 
+    def nothing(self) -> torch.Tensor:
+        return torch.zeros(0, 5)
 
-READERS: dict[str, type] = {"cameras": CameraReader, "lidar": LidarReader}  # By the fields of `Frame`.
+    @property
+    def _as_simplebev(self) -> bool:
+        return self.settings.point_rules == "simplebev"
+
+
+@dataclass(frozen=True)
+class RadarReader:
+    settings: DataSettings
+
+    def read(self, split: Split, sample: int) -> Echoes:
+        frames, radars = split.keyframes, split.radars
+        world_from_ego, now = frames.global_from_ego[sample], frames.timestamp[sample]
+        world_from_global = np.eye(4)
+        if self.settings.static_calibration:  # The first radar's moment is taken for the sample's.
+            row = radars.find(frames.token[sample])
+            world_from_global = world_from_ego @ np.linalg.inv(radars.global_from_ego[row])
+            now = radars.timestamp[row]
+        sweeps = recorded_sweeps(split, sample, self.settings.radar_sweeps or 1, now, world_from_global)
+        return Echoes(sweeps, world_from_ego)
+
+    def prepare(self, echoes: Echoes, grid_from_world: np.ndarray, rng: Rng = None) -> torch.Tensor:
+        """(P, 19) float32. In training the points are shuffled, since SimpleBEV keeps one for each cell."""
+        settings, rules = self.settings, self.settings.point_rules or "own"
+        points = gathered(echoes.sweeps, grid_from_world, settings.radar_filters is not False, rules)
+        if rng:
+            points = rng.permutation(points)
+        if rules == "simplebev" and len(points) < _RADAR_ROOM * (settings.radar_sweeps or 1):
+            points = _with_origin(points, grid_from_world @ echoes.world_from_ego)
+        return torch.from_numpy(points).float()
+
+    def nothing(self) -> torch.Tensor:
+        return torch.zeros(0, len(radar.COLUMNS))
+
+
+def recorded_sweeps(
+    split: Split, sample: int, count: int, now: float, world_from_global: np.ndarray
+) -> list[Sweep]:
+    """Up to `count` of each radar in turn, newest first. Ages count back from the microsecond `now`."""
+    rows = split.radars.history(split.keyframes.token[sample], count).T.ravel()
+    records, sweeps = split.radars.sweeps[rows[rows >= 0]], []
+    for file, time, pose in zip(records.file, records.timestamp, records.global_from_radar, strict=True):
+        points = read_sweep(split.root / file.decode())
+        points[:, radar.AGE] = (now - time) / 1e6
+        sweeps.append(Sweep(points, world_from_global @ pose))
+    return sweeps
+
+
+def gathered(
+    sweeps: Sequence[Sweep], a_from_world: np.ndarray, filters: bool = True, rules: str = "own"
+) -> np.ndarray:
+    """The sweeps' points (P, 19) in frame a. Under SimpleBEV's `rules`, velocities stay as they are."""
+    clouds = [np.zeros((0, len(radar.COLUMNS)))]
+    for sweep in sweeps:
+        points, pose = sweep.points[is_trusted(sweep.points)] if filters else sweep.points, a_from_world
+        if sweep.world_from_radar is not None:
+            points, pose = points[np.abs(points[:, :2]).max(1) >= _NEAR[rules]], pose @ sweep.world_from_radar
+        clouds.append(radar.moved(points, pose, velocities=rules != "simplebev"))
+    return np.concatenate(clouds)
+
+
+def _with_origin(points: np.ndarray, grid_from_ego: np.ndarray) -> np.ndarray:
+    """One point stands for all of SimpleBEV's padding. It comes last, and so wins its cell."""
+    padded = np.pad(points, [(0, 1), (0, 0)])
+    padded[-1, :3] = grid_from_ego[:3, 3]
+    return padded
+
+
+# By the fields of `Frame`.
+READERS: dict[str, type] = {"cameras": CameraReader, "lidar": LidarReader, "radar": RadarReader}

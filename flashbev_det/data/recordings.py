@@ -7,6 +7,7 @@ import numpy as np
 
 from flashbev_det.data.images import open_image
 from flashbev_det.data.plausible import check_count, check_intervals, check_views
+from flashbev_det.data.radar_points import MAX_AGE, read_sweep
 from flashbev_det.data.root import Index
 from flashbev_det.data.scans import intensity_doubt, read_scan
 from flashbev_det.errors import UserError, require
@@ -14,12 +15,16 @@ from flashbev_det.errors import UserError, require
 log = logging.getLogger(__name__)
 
 
-def with_images(index: Index, rows: np.ndarray, split: str, notes: list[str]) -> np.ndarray:
-    """Those keyframes of `rows` that have an image, after a look at their calibration and first files."""
+def with_images(index: Index, rows: np.ndarray, split: str, notes: list[str], alone: bool) -> np.ndarray:
+    """Those keyframes of `rows` that have an image, after a look at their calibration and first files.
+
+    Here and below, a sample in which the sensor recorded nothing stays, unless a model reads that `alone`.
+    """
     check_count(len(index.cameras))
     frames = index.keyframes
-    rows = _with_files(index, rows, frames.image_file[rows], "image", notes)
-    require(len(rows), f"{index.root / 'samples'} has no camera images of the split {split}")
+    rows = _with_files(index, rows, frames.image_file[rows], "image", notes, alone)
+    has_images = (frames.image_file[rows] != b"").any()
+    require(has_images, f"{index.root / 'samples'} has no camera images of the split {split}")
     check_lenses(index, rows)
     check_views(frames.lenses(rows[0]))
     for file, size in zip(frames.image_file[rows[0]], frames.image_size[rows[0]].tolist(), strict=True):
@@ -35,20 +40,61 @@ def with_images(index: Index, rows: np.ndarray, split: str, notes: list[str]) ->
     return rows
 
 
-def with_scans(index: Index, rows: np.ndarray, sweeps: int, split: str, notes: list[str]) -> np.ndarray:
+def with_scans(
+    index: Index, rows: np.ndarray, sweeps: int, split: str, notes: list[str], alone: bool
+) -> np.ndarray:
     """Those keyframes of `rows` that have a scan, after a look at their times and at the first file."""
     require(len(index.scans), f"{index.root / index.version} has no LiDAR, which this model needs")
     frames, scans = index.keyframes, index.scans
-    rows = _with_files(index, rows, scans.file[scans.history(frames.scan[rows], sweeps)], "scan", notes)
-    require(len(rows), f"{index.root / 'samples'} has no LiDAR scans of the split {split}")
+    files = scans.file[scans.history(frames.scan[rows], sweeps)]
+    rows = _with_files(index, rows, files, "scan", notes, alone, (1, "data.sweeps=1"))
+    recorded = rows[scans.file[frames.scan[rows]] != b""]
+    require(len(recorded), f"{index.root / 'samples'} has no LiDAR scans of the split {split}")
     if sweeps > 1:
         check_sweep_times(index, frames.scan[rows], "; data.sweeps=1 does without sweeps")
-    first = index.root / scans.file[frames.scan[rows[0]]].decode()
+    first = index.root / scans.file[frames.scan[recorded[0]]].decode()
     if doubt := intensity_doubt(read_scan(first, index.scan_layout)):
         log.warning("The scan %s: %s", first, doubt)
     if fault := _lens_fault(index, rows):
         log.warning("Pictures leave out %s", fault)
     return rows
+
+
+def with_radar(
+    index: Index, rows: np.ndarray, sweeps: int, split: str, notes: list[str], alone: bool
+) -> np.ndarray:
+    """Those keyframes of `rows` that have a radar's sweep, after a look at the times and the first file."""
+    radars, frames = index.radars, index.keyframes
+    require(len(radars.channels), f"{index.root / index.version} has no radar, which this model needs")
+    files = radars.sweeps.file[radars.history(frames.token[rows], sweeps)].reshape(len(rows), -1)
+    newest = len(radars.channels), "data.radar_sweeps=1"
+    rows = _with_files(index, rows, files, "radar sweep", notes, alone, newest)
+    latest = radars.history(frames.token[rows], 1)[:, 0]
+    require((latest >= 0).any(), f"{index.root / 'samples'} has no radar sweeps of the split {split}")
+    check_radar_times(index, rows)
+    read_sweep(index.root / radars.sweeps.file[latest[latest >= 0][0]].decode())
+    if len(dropped := np.argwhere((latest < 0) & (latest >= 0).any(1, keepdims=True))):
+        row, radar = dropped[0]
+        notes.append(
+            f"{len(dropped)} radar sweeps of {split} were dropped, the first by {radars.channels[radar]} in "
+            f"sample {frames.token[rows[row]]}. Their samples have the other radars' only."
+        )
+    notes += radars.remarks.tolist()
+    return rows
+
+
+def check_radar_times(index: Index, rows: np.ndarray) -> None:
+    """A point's age is an input of the model, and is counted from its sample's time."""
+    frames, radars = index.keyframes, index.radars
+    latest = radars.history(frames.token[rows], 1)[:, 0]
+    ages = np.abs(frames.timestamp[rows, None] - radars.sweeps.timestamp[latest]) / 1e6 * (latest >= 0)
+    if len(late := np.argwhere(ages > MAX_AGE)):
+        row, radar = late[0]
+        raise UserError(
+            f"{index.root / index.version / 'sample_data.json'}: the sweep of {radars.channels[radar]} is "
+            f"{ages[row, radar]:.3g} seconds from its sample {frames.token[rows[row]]}; "
+            "timestamps must be in microseconds, on one clock"
+        )
 
 
 def check_lenses(index: Index, rows: Any) -> None:
@@ -80,16 +126,27 @@ def _without(index: Index, unusable: np.ndarray) -> str:
     return f"; data.cameras=[{','.join(others)}] does without it" if others else ""
 
 
-def _with_files(index: Index, rows: np.ndarray, files: np.ndarray, kind: str, notes: list[str]) -> np.ndarray:
-    """Those `rows` that recorded any of their `files` (S, K). A scene must have all of those, or none."""
+def _with_files(
+    index: Index,
+    rows: np.ndarray,
+    files: np.ndarray,
+    kind: str,
+    notes: list[str],
+    alone: bool,
+    newest: tuple[int, str] | None = None,
+) -> np.ndarray:
+    """Those `rows` that recorded any of their `files` (S, K). A scene must have all of those, or none.
+
+    If later columns are earlier sweeps, `newest` says how many are not, and what setting needs only those.
+    """
     scene, exists, recorded = index.keyframes.scene[rows], index.files.exist(files), files != b""
     present = np.isin(scene, np.unique(scene[exists.any(1)]))
     missing = present[:, None] & recorded & ~exists
     if missing.any():
         row, column = np.argwhere(missing)[0]
         remedy = "; flashbev check lists them"
-        if kind == "scan" and not missing[:, 0].any():
-            remedy = "; data.sweeps=1 does without sweeps"
+        if newest and not missing[:, : newest[0]].any():
+            remedy = f"; {newest[1]} does without sweeps"
         elif kind == "image" and not exists[:, column].any():
             remedy = _without(index, missing.any(0)) or remedy
         raise UserError(
@@ -99,5 +156,8 @@ def _with_files(index: Index, rows: np.ndarray, files: np.ndarray, kind: str, no
         )
     if len(empty := rows[~recorded.any(1)]):
         first = index.keyframes.token[empty[0]]
-        notes.append(f"{len(empty)} samples recorded no {kind}, and are left out. The first is {first}.")
-    return rows[present & recorded.any(1)]
+        fate = "are left out" if alone else "have the other sensors only"
+        notes.append(f"{len(empty)} samples recorded no {kind}, and {fate}. The first is {first}.")
+    if alone:
+        return rows[present & recorded.any(1)]
+    return rows[present | ~np.isin(scene, scene[recorded.any(1)])]

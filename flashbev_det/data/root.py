@@ -1,11 +1,11 @@
 """Opening a dataset: its versions, its cached index, and the cameras and classes that a run uses."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import joblib
 import numpy as np
@@ -17,13 +17,14 @@ from flashbev_det.data.files import Files
 from flashbev_det.data.index import Annotations, Contents, Keyframes, Scans
 from flashbev_det.data.indexing import parse_tables
 from flashbev_det.data.labels import names_of
+from flashbev_det.data.radar_index import Radars, parse_radars
 from flashbev_det.data.scans import NUSCENES_LAYOUT, ScanLayout
 from flashbev_det.errors import require
 from flashbev_det.settings.data import DataSettings, LabelSource, Source
 
 log = logging.getLogger(__name__)
 
-_INDEX_VERSION = 6  # Raise it with any change to `Contents`, or to how the tables are read.
+_INDEX_VERSION = 6  # Raise it with any change to `Contents` or `Radars`, or to how the tables are read.
 
 # Each official version's training and validation split, in the order that they are looked for.
 VERSIONS = {
@@ -33,6 +34,33 @@ VERSIONS = {
 }
 
 AnySource = TypeVar("AnySource", bound=LabelSource)
+
+
+@dataclass(frozen=True)
+class RadarSource:
+    """Reads a dataset's radar records on their first use. An index shares it with its splits."""
+
+    folder: Path  # Of the tables.
+    cached: bool
+    chosen: tuple[str, ...] | None  # None stands for all.
+
+    @cached_property
+    def radars(self) -> Radars:
+        if self.cached and self.chosen != ():
+            radars: Radars = _cached(self.folder, "radars", Radars, parse_radars)
+        else:
+            radars = parse_radars(None if self.chosen == () else self.folder)
+        for remark in radars.remarks.tolist():
+            log.warning(remark)
+        if not self.chosen:
+            return radars
+        names = radars.channels.tolist()
+        require(
+            len(set(self.chosen) & set(names)) == len(self.chosen),
+            f"data.radars must be some of [{', '.join(names)}], each once, not {list(self.chosen)}",
+        )
+        columns = [names.index(name) for name in self.chosen]
+        return replace(radars, channels=radars.channels[columns], latest=radars.latest[:, columns])
 
 
 @dataclass(frozen=True)
@@ -48,6 +76,11 @@ class Index:
     keyframes: Keyframes
     scans: Scans
     annotations: Annotations
+    radar_source: RadarSource
+
+    @property
+    def radars(self) -> Radars:
+        return self.radar_source.radars
 
     @cached_property
     def files(self) -> Files:
@@ -65,12 +98,10 @@ def open_data(source: LabelSource, preferred: str | None = None) -> Index:
     filled = with_defaults(source, preferred)
     # A model's classes were fixed when it was made, and None then meant nuScenes' ten.
     classes = parse_classes((source if isinstance(source, DataSettings) else filled).classes)
-    cameras, layout = None, NUSCENES_LAYOUT
+    sensors: dict[str, Any] = {}
     if isinstance(filled, Source):
-        cameras, layout = filled.cameras, ScanLayout.of(filled)
-    return open_dataset(
-        str(source.root), source.version, preferred, cameras=cameras, classes=classes, scan_layout=layout
-    )
+        sensors = {"cameras": filled.cameras, "radars": filled.radars, "scan_layout": ScanLayout.of(filled)}
+    return open_dataset(str(source.root), source.version, preferred, classes=classes, **sensors)
 
 
 def with_defaults(source: AnySource, preferred: str | None = None) -> AnySource:
@@ -89,6 +120,7 @@ def open_dataset(
     preferred: str | None = None,
     *,
     cameras: Sequence[str] | None = None,
+    radars: Sequence[str] | None = None,
     classes: Classes = NUSCENES,
     scan_layout: ScanLayout = NUSCENES_LAYOUT,
     cached: bool = True,
@@ -96,7 +128,8 @@ def open_dataset(
     """Open `version`. Without one, take `preferred` if it is there, else the first that is."""
     folder = Path(root).expanduser()
     version = _choose_version(folder, version, preferred)
-    contents = (_contents if cached else parse_tables)(folder / version)
+    path = folder / version
+    contents: Contents = _cached(path, "index", Contents, parse_tables) if cached else parse_tables(path)
     names, keyframes = contents.cameras.tolist(), contents.keyframes
     if cameras is not None:
         require(
@@ -109,7 +142,8 @@ def open_dataset(
     remarks = tuple(contents.remarks.tolist())
     for remark in remarks:
         log.warning(remark)
-    tables = remarks, contents.categories, keyframes, contents.scans, annotations
+    source = RadarSource(path, cached, None if radars is None else tuple(radars))
+    tables = remarks, contents.categories, keyframes, contents.scans, annotations, source
     return Index(folder, version, bool(contents.synthetic), tuple(names), classes, scan_layout, *tables)
 
 
@@ -126,22 +160,22 @@ def _choose_version(folder: Path, version: str | None, preferred: str | None) ->
     return version or (preferred if preferred in found else found[0])
 
 
-def _contents(folder: Path) -> Contents:
+def _cached(folder: Path, kind: str, schema: type, parse: Callable[[Path], Any]) -> Any:
     """Memory-mapped from the cache, under a name that changes whenever a table does."""
     stats = {table.name: table.stat() for table in folder.glob("*.json") if table.is_file()}
     state = {name: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()}
-    family = f"index-{_INDEX_VERSION}-{joblib.hash(str(folder.resolve()))}"
+    family = f"{kind}-{_INDEX_VERSION}-{joblib.hash(str(folder.resolve()))}"
     try:
-        cached = cached_folder(family, str(joblib.hash(state)), partial(_build, folder))
+        cached = cached_folder(family, str(joblib.hash(state)), partial(_build, folder, kind, parse))
     except CacheError as error:
         log.warning("The tables are parsed at every start, because %s", error)
-        return parse_tables(folder)
-    return load_arrays(cached, Contents)
+        return parse(folder)
+    return load_arrays(cached, schema)
 
 
-def _build(folder: Path, target: Path) -> None:
-    log.info("Indexing %s, once", folder)
-    save_arrays(target, parse_tables(folder))
+def _build(folder: Path, kind: str, parse: Callable[[Path], Any], target: Path) -> None:
+    log.info("Indexing %s%s, once", "" if kind == "index" else f"the {kind} of ", folder)
+    save_arrays(target, parse(folder))
 
 
 def _labels(categories: list[str], classes: Classes) -> np.ndarray:

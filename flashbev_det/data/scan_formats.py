@@ -22,19 +22,24 @@ def format_of(content: bytes) -> str | None:
     return next((name for name, start in _STARTS.items() if re.match(start, content[:4096])), None)
 
 
-def read_fields(content: bytes, kind: str, columns: Sequence[str]) -> Fields:
-    """x, y, z and any intensity. `columns` names those of an NPY array, if it has no names of its own."""
+def all_fields(content: bytes, kind: str, columns: Sequence[str] = ()) -> Fields:
+    """By names in lower case. `columns` names those of an NPY array, if it has no names of its own."""
     readers: dict[str, Callable[[], Fields]] = {
         "PCD": lambda: _pcd(content),
         "PLY": lambda: _ply(content),
         "NPY": lambda: _npy(content, columns),
     }
     try:
-        fields = {name.lower(): values for name, values in readers[kind]().items()}
+        return {name.lower(): values for name, values in readers[kind]().items()}
     # The readers have no error of their own for a damaged file.
     except (ValueError, LookupError, TypeError, RuntimeError, EOFError, MemoryError, struct.error) as error:
         reason = " ".join(str(error).splitlines()[:3])[:200]
         raise UserError(f"it is damaged, cut off, or of a kind that is not supported ({reason})") from None
+
+
+def read_fields(content: bytes, kind: str, columns: Sequence[str]) -> Fields:
+    """x, y, z and any intensity."""
+    fields = all_fields(content, kind, columns)
     require({*"xyz"} <= set(fields), f"it needs the fields x, y and z, but has {', '.join(fields)}")
     chosen = {axis: fields[axis] for axis in "xyz"}
     if name := next((name for name in _INTENSITY if name in fields), None):

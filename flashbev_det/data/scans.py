@@ -103,17 +103,21 @@ def _check_width(numbers: np.ndarray, width: int) -> None:
     )
 
 
-def read_cloud(root: Path, scans: Scans, layout: ScanLayout = NUSCENES_LAYOUT) -> np.ndarray:
+def read_cloud(
+    root: Path, scans: Scans, layout: ScanLayout = NUSCENES_LAYOUT, near: float | None = None
+) -> np.ndarray:
     """(P, 5) float32 of x, y, z, intensity and time lag, in the frame and from the time of the first scan.
 
-    As VoxelNeXt was trained, the car's own returns are dropped from all scans but the first.
+    As VoxelNeXt was trained, the car's own returns are dropped from all scans but the first. With `near`,
+    those within so many metres along x and y are dropped from every scan instead.
     """
     first_from_lidar = np.linalg.inv(scans.global_from_lidar[0]) @ scans.global_from_lidar
     clouds = []
     for sweep, file in enumerate(scans.file):
         points = read_scan(root / file.decode(), layout)
+        if sweep or near:
+            points = points.compress(np.abs(points[:, :2]).max(1) >= (near or _OWN_CAR), axis=0)
         if sweep:
-            points = points.compress(np.abs(points[:, :2]).max(1) >= _OWN_CAR, axis=0)
             points[:, :3] = points[:, :3] @ first_from_lidar[sweep, :3, :3].T + first_from_lidar[sweep, :3, 3]
         points[:, 4] = 1e-6 * (scans.timestamp[0] - scans.timestamp[sweep])
         clouds.append(points)

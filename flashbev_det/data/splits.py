@@ -9,7 +9,7 @@ import numpy as np
 from flashbev_det.classes import NUSCENES
 from flashbev_det.data.labels import Labels
 from flashbev_det.data.official import SPLITS
-from flashbev_det.data.recordings import with_images, with_scans
+from flashbev_det.data.recordings import with_images, with_radar, with_scans
 from flashbev_det.data.root import Index
 from flashbev_det.errors import UserError, require
 from flashbev_det.geometry.boxes import GroundTruth
@@ -46,12 +46,14 @@ def select_split(
     *,
     images: bool = False,
     sweeps: int = 0,
+    radar_sweeps: int = 0,
     key: str = "data.split",
 ) -> Split:
     """The scenes that are present of a named split (by default the validation split), or of a list.
 
-    A model may need `images`, or a number of `sweeps` for each sample. A scene that has none of those files
-    is left out, because nuScenes is downloaded in ten parts of whole scenes. Messages name the setting `key`.
+    A model may need `images`, or a number of `sweeps` or `radar_sweeps` for each sample. A scene that has
+    none of a sensor's files is left out, because nuScenes is downloaded in ten parts of whole scenes.
+    Messages name the setting `key`.
     """
     name, wanted, official = _scenes(index, index.default_splits[1] if choice is None else choice, key)
     rows = np.flatnonzero(np.isin(index.keyframes.scene, wanted))
@@ -61,10 +63,13 @@ def select_split(
         len(rows),
         ". ".join([f"{index.root / index.version} has no scene of the split {name}: {advice}", *gaps]),
     )
+    alone = sum(map(bool, (images, sweeps, radar_sweeps))) == 1
     if images:
-        rows = with_images(index, rows, name, gaps)
+        rows = with_images(index, rows, name, gaps, alone)
     if sweeps:
-        rows = with_scans(index, rows, sweeps, name, gaps)
+        rows = with_scans(index, rows, sweeps, name, gaps, alone)
+    if radar_sweeps:
+        rows = with_radar(index, rows, radar_sweeps, name, gaps, alone)
     for gap in gaps:
         log.warning(gap)
 

@@ -23,6 +23,8 @@ class CloudGraph:
 
     The counts stay on the device. After a replay, one read says whether any of them overflowed. The frame
     is then captured again with more room, and rerun. Capacities never shrink, so that soon stops happening.
+
+    If the model has other sensors too, their branches and the stages are compiled, as in a `FrameGraph`.
     """
 
     def __init__(self, model: BEVModel, ops: Ops) -> None:
@@ -32,6 +34,9 @@ class CloudGraph:
         self.voxelizers = [layer for layer in self.layers if isinstance(layer, Voxelizer)]
         self.capacities: dict[Any, int] = {}
         self.frame: Any = None  # The graph's inputs.
+        if others := [branch for branch in self.model.branches.values() if "lidar" not in branch.sensors]:
+            for part in (*others, *self.model.stages.values()):
+                part.compile(dynamic=False)
 
     @torch.inference_mode()
     def __call__(self, frame: Frame) -> Prediction:
@@ -71,7 +76,12 @@ class CloudGraph:
         check_tuned(self.model, device, self.ops)
         points = max(_with_room(points), 0 if self.frame is None else self.frame.lidar.shape[1])
         self.model.to(device).prove()
-        with torch.cuda.device(device), torch.autocast(device.type, torch.bfloat16, cache_enabled=False):
+        cudnn = torch.backends.cudnn
+        with (
+            torch.cuda.device(device),
+            torch.autocast(device.type, torch.bfloat16, cache_enabled=False),
+            cudnn.flags(enabled=True, benchmark=True, allow_tf32=cudnn.allow_tf32),
+        ):
             self._measure(frame)
             cloud = frame.lidar.new_full((batch, points, channels), torch.nan)
             self.frame = map_tensors(Tensor.clone, frame._replace(lidar=None))._replace(lidar=cloud)

@@ -38,7 +38,10 @@ class Memory(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """All that a model may see of one moment. A sensor that no branch reads is None. There are no labels."""
+    """All that a model may see of one moment. A sensor that no branch reads is None. There are no labels.
+
+    A sensor that has failed is there, but empty: it has no points, or cameras whose matrices are zeros.
+    """
 
     cameras: Cameras | None = None
     lidar: Tensor | None = None  # (B, P, 5) float32: x, y, z, intensity and age in seconds; NaN is padding
@@ -46,6 +49,7 @@ class Frame(NamedTuple):
     motion: Motion | None = None  # For a temporal model.
     memory: Memory | None = None  # What the frame before gave.
     past: tuple["Frame", ...] = ()  # Earlier frames, oldest first, which take the place of a memory.
+    radar: Tensor | None = None  # (B, P, 19) float32, in the columns of `geometry.radar`; NaN is padding
 
 
 class Batch(NamedTuple):

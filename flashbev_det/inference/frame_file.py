@@ -2,39 +2,54 @@
 
 import logging
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from flashbev_det.data.calibration import CAMERA_KEYS, require_keys, warn_of_unused
+from flashbev_det.data.calibration import CAMERA_KEYS, read_mount, require_keys, warn_of_unused
 from flashbev_det.data.lenses import VIEWS, lens_fields, read_lens
 from flashbev_det.data.plausible import check_count, check_size
 from flashbev_det.data.rig_file import parse_rig_file
 from flashbev_det.data.scans import ScanLayout, intensity_doubt, read_scan
 from flashbev_det.errors import UserError, require
 from flashbev_det.inference.camera import Camera, check_total
+from flashbev_det.inference.radar import Radar
 
 log = logging.getLogger(__name__)
 
 _KEYS = ("name", "image", *CAMERA_KEYS)
+_SENSORS = ("cameras", "points", "radars")
+_MOUNTED = ("file", "translation", "rotation")
 
 
-def read_frame(path: Path) -> tuple[list[Camera], Path | None]:
-    """Its cameras, and the scan that it names. That is read later, in a layout that the checkpoint knows."""
+@dataclass(frozen=True)
+class PointSensors:
+    scan: Path | None  # It is read later, in a layout that the checkpoint knows.
+    ego_from_lidar: np.ndarray | None  # (4, 4); None if the scan is in the ego frame
+    radars: list[Radar] | None
+
+
+def read_frame(path: Path) -> tuple[list[Camera], PointSensors]:
     require(path.is_file(), f"frame: {path} is not a file")
-    content = parse_rig_file(path, "frame file")
+    content, folder = parse_rig_file(path, "frame file"), path.parent
     try:
         require(
-            isinstance(content, dict) and len({"cameras", "points"} & set(content)) == 1,
-            "it must list `cameras:`, or name a scan as `points:`, and not both",
+            isinstance(content, dict) and set(_SENSORS) & set(content),
+            "it must list `cameras:` or `radars:`, or name a scan as `points:`",
         )
-        cameras = _cameras(path.parent, content["cameras"]) if "cameras" in content else []
-        scan = _beside(path.parent, content["points"], "points") if "points" in content else None
+        if others := [str(key) for key in content if key not in _SENSORS]:
+            log.warning(
+                "%s: %s is not used; the sensors are %s.", path, ", ".join(others), ", ".join(_SENSORS)
+            )
+        cameras = _cameras(folder, content["cameras"]) if "cameras" in content else []
+        scan, mount = _scan(folder, content["points"]) if "points" in content else (None, None)
+        radars = _radars(folder, content["radars"]) if "radars" in content else None
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
-    return cameras, scan
+    return cameras, PointSensors(scan, mount, radars)
 
 
 def read_points(scan: Path, layout: ScanLayout) -> np.ndarray:
@@ -42,6 +57,34 @@ def read_points(scan: Path, layout: ScanLayout) -> np.ndarray:
     if doubt := intensity_doubt(points):
         log.warning("The scan %s: %s", scan, doubt)
     return points
+
+
+def _scan(folder: Path, entry: Any) -> tuple[Path, np.ndarray | None]:
+    """`entry` is a file's path, or has one beside the LiDAR's mount."""
+    if not isinstance(entry, dict):
+        return _beside(folder, entry, "points"), None
+    try:
+        require_keys(entry, _MOUNTED)
+        return _beside(folder, entry["file"], "file"), read_mount(entry).ego_from_sensor
+    except UserError as error:
+        raise UserError(f"points: {error}") from None
+
+
+def _radars(folder: Path, entries: Any) -> list[Radar]:
+    require(isinstance(entries, list), "radars must be a list")
+    radars, keys = [], ("name", *_MOUNTED, "age")
+    for number, entry in enumerate(entries, 1):
+        require(isinstance(entry, dict), f"radar {number} must have the keys {', '.join(_MOUNTED)}")
+        name = str(entry.get("name", number))
+        try:
+            require_keys(entry, _MOUNTED)
+            others = [str(key) for key in entry if key not in keys]
+            require(not others, f"its keys may be {', '.join(keys)}, but not {', '.join(others)}")
+            file = _beside(folder, entry["file"], "file")
+        except UserError as error:
+            raise UserError(f"radar {name}: {error}") from None
+        radars.append(Radar(name, file, entry["translation"], entry["rotation"], age=entry.get("age", 0)))
+    return radars
 
 
 def _cameras(folder: Path, entries: Any) -> list[Camera]:

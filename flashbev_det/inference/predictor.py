@@ -1,5 +1,6 @@
 """A checkpoint's model, with its preprocessing."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -13,7 +14,7 @@ from numpy.typing import ArrayLike
 from flashbev_det.checkpoints.files import read_checkpoint
 from flashbev_det.classes import parse_classes
 from flashbev_det.data.plausible import check_count, check_ranges
-from flashbev_det.data.readers import CameraReader, Cloud, LidarReader, Shot
+from flashbev_det.data.readers import READERS, Cloud, Echoes, Shot
 from flashbev_det.deploy.device import choose_device
 from flashbev_det.deploy.frame import check_tuned
 from flashbev_det.deploy.tuned import Tuned
@@ -21,17 +22,21 @@ from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Frame, Prediction, map_tensors
 from flashbev_det.geometry.frames import CAMERA_FROM_GRID
 from flashbev_det.inference.camera import Camera, check_total
+from flashbev_det.inference.radar import RadarInput, as_sweeps
 from flashbev_det.inference.result import Result
 from flashbev_det.inference.stream import Stream
 from flashbev_det.settings.ops import TENSORIZED, Ops
 from flashbev_det.settings.schema import parse
 from flashbev_det.settings.verbs import Thresholds
 
+log = logging.getLogger(__name__)
+
 _MAX_POINTS = 2**24
+_ARGUMENTS = {"cameras": "cameras", "lidar": "points", "radar": "radar"}  # By the fields of `Frame`.
 
 
 class Predictor:
-    """Call it with the cameras or the points that its model reads. Bad input raises `UserError`.
+    """Call it with the cameras, the points or the radar that its model reads. Bad input raises `UserError`.
 
     Args:
         checkpoint: A file from `flashbev train` or `flashbev convert`.
@@ -68,38 +73,72 @@ class Predictor:
         if tuned:
             check_tuned(self.model, self.device, self.ops)
         self._tuned = Tuned(self.model, self.ops) if tuned else None
+        self._missed: set[str] = set()
 
-    def __call__(self, cameras: Sequence[Camera] | None = None, *, points: ArrayLike | None = None) -> Result:
-        """`points` is (P, 5): x, y, z, intensity from 0 to 255, and seconds of age; or the first four."""
-        return self.run(*self.prepare(cameras, points))
+    def __call__(
+        self,
+        cameras: Sequence[Camera] | None = None,
+        *,
+        points: ArrayLike | None = None,
+        radar: RadarInput | None = None,
+    ) -> Result:
+        """A model of several sensors takes them all in the ego frame, and does without those that are None.
+
+        Args:
+            points: (P, 5): x, y, z, intensity from 0 to 255, and seconds of age; or the first four.
+            radar: One `Radar` for each sweep; or one array like a `Radar`'s, but in the ego frame, whose
+                rows may end in an age.
+        """
+        return self.run(*self.prepare(cameras, points, radar))
 
     def stream(self) -> Stream:
         """For successive frames: boxes get identities, and a temporal model its memory."""
         return Stream(self)
 
-    def prepare(self, cameras: Sequence[Camera] | None, points: ArrayLike | None) -> tuple[Frame, np.ndarray]:
+    def prepare(
+        self, cameras: Sequence[Camera] | None, points: ArrayLike | None, radar: RadarInput | None = None
+    ) -> tuple[Frame, np.ndarray]:
         """Internal: the model's input without a batch axis, and `Result.ego_from_grid`."""
-        frame, sensors, cameras, ego_from_grid = Frame(), self.model.sensors, cameras or [], np.eye(4)
-        if "cameras" in sensors or self.model.frame == "camera":
+        sensors, cameras, ego_from_grid = self.model.sensors, cameras or [], np.eye(4)
+        recordings: dict[str, Any] = {}
+        if (cameras and "cameras" in sensors) or sensors == ("cameras",) or self.model.frame == "camera":
             require(
                 cameras and all(isinstance(each, Camera) for each in cameras),
                 "this is a camera model, so it needs a list of cameras",
             )
             check_count(len(cameras))
             check_total([camera.image.size for camera in cameras])
-        if self.model.frame == "camera":
-            ego_from_grid = cameras[0].ego_from_camera @ CAMERA_FROM_GRID
-        grid_from_ego = np.linalg.inv(ego_from_grid)
-        if "cameras" in sensors:
-            shots = [
+            recordings["cameras"] = [
                 Shot(partial(nullcontext, c.image), c.intrinsic, c.ego_from_camera, c.lens) for c in cameras
             ]
-            frame = frame._replace(cameras=CameraReader(self.settings).prepare(shots, grid_from_ego))
-        if "lidar" in sensors:
-            require(points is not None, "this is a LiDAR model, so it needs points")
-            cloud = Cloud(_cloud(points), np.eye(4))
-            frame = frame._replace(lidar=LidarReader(self.settings).prepare(cloud, grid_from_ego))
-        return frame, ego_from_grid
+        if "lidar" in sensors and points is not None:
+            recordings["lidar"] = Cloud(_cloud(points), np.eye(4))
+        if "radar" in sensors and radar is not None and (sweeps := as_sweeps(radar)):
+            recordings["radar"] = Echoes(sweeps, np.eye(4))
+        self._check_missing([sensor for sensor in sensors if sensor not in recordings])
+
+        if self.model.frame == "camera":
+            ego_from_grid = cameras[0].ego_from_camera @ CAMERA_FROM_GRID
+        readers = {sensor: READERS[sensor](self.settings) for sensor in sensors}
+        fields = {
+            sensor: reader.prepare(recordings[sensor], np.linalg.inv(ego_from_grid))
+            if sensor in recordings
+            else reader.nothing()
+            for sensor, reader in readers.items()
+        }
+        return Frame(**fields), ego_from_grid
+
+    def _check_missing(self, missing: list[str]) -> None:
+        """A model of several sensors does without some. Each is mentioned once, since it may be a slip."""
+        names = [_ARGUMENTS[sensor] for sensor in missing]
+        kind = "this is a LiDAR model, so it" if missing == ["lidar"] else "this model"
+        require(len(missing) < len(self.model.sensors), f"{kind} needs {' or '.join(names)}")
+        for sensor, name in zip(missing, names, strict=True):
+            if sensor not in self._missed:
+                self._missed.add(sensor)
+                is_ready = self.settings.augment and self.settings.augmentation.dropout(sensor)
+                doubt = "" if is_ready else ", though it was not trained to"
+                log.warning("A frame has no %s, so the model does without%s.", name, doubt)
 
     def batched(self, frame: Frame) -> Frame:
         """Internal: a batch of this one frame, on the model's device."""

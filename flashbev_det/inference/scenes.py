@@ -13,6 +13,7 @@ from flashbev_det.classes import Classes
 from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.data.images import open_image
 from flashbev_det.data.masks import object_masks
+from flashbev_det.data.readers import READERS, Sweep, gathered, recorded_sweeps
 from flashbev_det.data.scans import read_scan
 from flashbev_det.data.splits import Split
 from flashbev_det.errors import UserError
@@ -27,19 +28,26 @@ from flashbev_ops import BEVGrid
 log = logging.getLogger(__name__)
 
 
-def rig_scene(title: str, cameras: Sequence[Camera], points: np.ndarray | None, classes: Classes) -> Scene:
+def rig_scene(
+    title: str,
+    cameras: Sequence[Camera],
+    points: np.ndarray | None,
+    radar: Sequence[Sweep] | None,
+    classes: Classes,
+) -> Scene:
     views = [_view(c.name, c.image, c.intrinsic, c.lens, c.ego_from_camera) for c in cameras]
-    return Scene(title, classes.names, views=views, points=points)
+    echoes = None if radar is None else gathered(radar, np.eye(4))
+    return Scene(title, classes.names, views=views, points=points, radar=echoes)
 
 
 def sample_scene(
-    split: Split, sample: int, needs: Collection[str] = ("cameras", "lidar"), *, identities: bool = False
+    split: Split, sample: int, needs: Collection[str] = tuple(READERS), *, identities: bool = False
 ) -> Scene:
     """A keyframe in its ego frame, with those of its images and its scan that are there.
 
     A damaged file of a sensor that is not among the `needs` is left out, since it must not stop a run.
-    So is an image that its calibration does not fit. With `identities`, the labels are tagged with their
-    objects' numbers, which count from 1 within the split.
+    So is an image that its calibration does not fit. Radar is drawn only if it is among the `needs`. With
+    `identities`, the labels are tagged with their objects' numbers, which count from 1 within the split.
     """
     frames, views, points = split.keyframes, [], None
     ego_from_global = np.linalg.inv(frames.global_from_ego[sample])
@@ -60,7 +68,12 @@ def sample_scene(
     tags = _object_numbers(split, sample)[shown].tolist() if identities else []
     labelled = Objects(labels.cuboids[shown], labels.classes[shown], tags) if len(split.annotations) else None
     return Scene(
-        sample_title(split, sample), split.classes.names, views=views, points=points, labelled=labelled
+        sample_title(split, sample),
+        split.classes.names,
+        views=views,
+        points=points,
+        labelled=labelled,
+        radar=_radar(split, sample, ego_from_global) if "radar" in needs else None,
     )
 
 
@@ -107,6 +120,16 @@ def _view(
 ) -> View:
     projection = intrinsic @ np.linalg.inv(ego_from_camera)[:3]
     return View(name, np.asarray(image.convert("RGB")), projection, lens, intrinsic)
+
+
+def _radar(split: Split, sample: int, ego_from_global: np.ndarray) -> np.ndarray | None:
+    """The trusted points of each radar's newest sweep, or None if the files are not there."""
+    files = split.radars.sweeps.file[split.radars.history(split.keyframes.token[sample], 1)].ravel().tolist()
+    if not any(files) or not all((split.root / file.decode()).is_file() for file in files if file):
+        return None
+    return gathered(
+        recorded_sweeps(split, sample, 1, split.keyframes.timestamp[sample], ego_from_global), np.eye(4)
+    )
 
 
 def _object_numbers(split: Split, sample: int) -> np.ndarray:

@@ -12,6 +12,7 @@ from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Frame, Memory, map_tensors, motion_between
 from flashbev_det.geometry.boxes import Cuboids
 from flashbev_det.inference.camera import Camera
+from flashbev_det.inference.radar import RadarInput
 from flashbev_det.inference.result import Box, Result
 from flashbev_det.tracking.tracker import Tracker
 
@@ -44,6 +45,7 @@ class Stream:
         cameras: Sequence[Camera] | None = None,
         *,
         points: ArrayLike | None = None,
+        radar: RadarInput | None = None,
         pose: ArrayLike | None = None,
         timestamp: float | None = None,
     ) -> Result:
@@ -55,7 +57,7 @@ class Stream:
             timestamp: Seconds, on any clock. Without it, frames are taken to be half a second apart.
         """
         checked = None if pose is None else _pose(pose), None if timestamp is None else _seconds(timestamp)
-        return self.run(*self._predictor.prepare(cameras, points), *checked)
+        return self.run(*self._predictor.prepare(cameras, points, radar), *checked)
 
     def run(
         self, frame: Frame, ego_from_grid: np.ndarray, pose: np.ndarray | None, timestamp: float | None

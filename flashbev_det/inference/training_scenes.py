@@ -7,6 +7,7 @@ import numpy as np
 from flashbev_det.data.augment import mirror
 from flashbev_det.data.dataset import FrameDataset, Needs
 from flashbev_det.data.labels import Labels
+from flashbev_det.geometry import radar
 from flashbev_det.geometry.batch import Batch, Cameras
 from flashbev_det.geometry.boxes import Cuboids
 from flashbev_det.geometry.frames import affine, transform
@@ -49,6 +50,7 @@ def training_scene(dataset: FrameDataset, item: Batch) -> Scene:
         reach=grid_reach(dataset.needs.grid),
         views=_views(frame.cameras, _names(dataset, sample), shown_from_grid) if frame.cameras else [],
         points=None if frame.lidar is None else transform(shown_from_grid, frame.lidar[:, :3].numpy()),
+        radar=None if frame.radar is None else radar.moved(frame.radar.numpy(), shown_from_grid),
         labelled=Objects(cuboids[rows].moved(shown_from_grid), classes[rows], tags),
     )
 

@@ -30,6 +30,7 @@ class VoxelBackbone(nn.Module):
         super().__init__()
         if len(set(widths[_OUTPUT_STAGE:])) != 1 or min(widths) < 1:
             raise ValueError(f"widths must be positive, at least four, and equal from the fourth: {widths}")
+        self.channels = widths[-1]
         self.stem = ConvNorm(3, POINT_FEATURES, widths[0])
         entries = [None, *(ConvNorm(3, finer, width, stride=2) for finer, width in pairwise(widths))]
         self.stages = nn.ModuleList(map(_Stage, entries, widths, [blocks] * len(widths)))

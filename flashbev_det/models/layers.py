@@ -63,6 +63,13 @@ def conv_block(in_channels: int, out_channels: int) -> nn.Sequential:
     )
 
 
+def silent_start(in_channels: int, out_channels: int) -> nn.Sequential:
+    """A 3 x 3 convolution and a batch norm whose scale is zero, so that at first it adds nothing to a map."""
+    norm = BatchNorm(out_channels)
+    nn.init.zeros_(norm.weight)
+    return nn.Sequential(nn.Conv2d(in_channels, out_channels, 3, padding=1, bias=False), norm)
+
+
 def map_head(in_channels: int, out_channels: int) -> nn.Sequential:
     return nn.Sequential(conv_block(in_channels, in_channels), nn.Conv2d(in_channels, out_channels, 1))
 

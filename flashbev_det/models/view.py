@@ -23,21 +23,25 @@ class SamplingView(nn.Module):
         height: "sum" adds each column's voxels; "stack" mixes them by a convolution, as SimpleBEV does.
         pixels: "centred" reads a map where a voxel projects to; "simplebev" reads as SimpleBEV does.
             That is up to half a pixel away, and a camera counts wherever one of its four taps is on the map.
+        activate: Whether the convolution of "stack" is followed by its norm and activation.
     """
 
-    def __init__(self, grid: BEVGrid, channels: int, height: Height, pixels: Pixels = "centred") -> None:
+    def __init__(
+        self, grid: BEVGrid, channels: int, height: Height, pixels: Pixels = "centred", activate: bool = True
+    ) -> None:
         super().__init__()
         if height not in ("sum", "stack"):
             raise ValueError(f"height must be sum or stack, not {height}")
         if pixels not in ("centred", "simplebev"):
             raise ValueError(f"pixels must be centred or simplebev, not {pixels}")
+        if not (activate or height == "stack"):
+            raise ValueError("activate has no effect unless height is stack")
         self.grid, self.height, self.pixels = grid, height, pixels
         self.op: Callable[..., Tensor] = view_transform  # An export for a fixed rig replaces it.
         if height == "stack":
             self.compressor = nn.Sequential(
                 nn.Conv2d(channels * grid.shape[2], channels, 3, padding=1, bias=False),
-                InstanceNorm(channels),
-                nn.GELU(),
+                *([InstanceNorm(channels), nn.GELU()] if activate else []),
             )
 
     def forward(

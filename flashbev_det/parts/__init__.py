@@ -7,8 +7,11 @@ from flashbev_det.parts.base import Branch, Stage, Task
 from flashbev_det.parts.boxes import BoxTask
 from flashbev_det.parts.branches import AddMaps, CameraBranch, LidarBranch
 from flashbev_det.parts.decoder import UNetDecoder
+from flashbev_det.parts.fusion import DenseLidarBranch
 from flashbev_det.parts.masks import MaskTask, SimpleBEVTask
 from flashbev_det.parts.model import BEVModel
+from flashbev_det.parts.radar import RadarBranch
+from flashbev_det.parts.simplebev import SimpleBEVJoin, SimpleBEVPoints
 from flashbev_det.parts.temporal import TemporalStage
 from flashbev_det.settings.ops import Ops
 
@@ -18,8 +21,12 @@ BUILT_IN = (
     BEVModel,
     BoxTask,
     CameraBranch,
+    DenseLidarBranch,
     LidarBranch,
     MaskTask,
+    RadarBranch,
+    SimpleBEVJoin,
+    SimpleBEVPoints,
     SimpleBEVTask,
     TemporalStage,
     UNetDecoder,
@@ -27,4 +34,11 @@ BUILT_IN = (
 
 __all__ = ["Branch", "Frame", "Labels", "MaskedBatchNorm", "Ops", "Prediction", "Stage", "Task"]
 __all__ += ["AddMaps", "BEVModel", "BoxTask", "CameraBranch", "LidarBranch", "MaskTask", "SimpleBEVTask"]
-__all__ += ["TemporalStage", "UNetDecoder"]
+__all__ += [
+    "DenseLidarBranch",
+    "RadarBranch",
+    "SimpleBEVJoin",
+    "SimpleBEVPoints",
+    "TemporalStage",
+    "UNetDecoder",
+]

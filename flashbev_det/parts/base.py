@@ -1,6 +1,6 @@
 """The three kinds of part: branches read sensors, stages change BEV features, and tasks predict from them.
 
-BEV features are a dense map (B, C, X, Y) on the model's grid. Only the LiDAR branch's are sparse.
+BEV features are a dense map (B, C, X, Y) on the model's grid. Only those of `LidarBranch` are sparse.
 """
 
 from abc import ABC, abstractmethod
@@ -24,7 +24,7 @@ Arrays = Mapping[str, np.ndarray]
 class Branch(nn.Module, ABC):
     """One sensor's network."""
 
-    sensors: tuple[str, ...] = ()  # The fields of `Frame` that it reads: "cameras", "lidar", or both.
+    sensors: tuple[str, ...] = ()  # The fields of `Frame` that it reads: "cameras", "lidar" or "radar".
 
     @abstractmethod
     def forward(self, frame: Frame, ops: Ops) -> Any:

@@ -97,7 +97,7 @@ class BoxTask(Task):
         flat, score, label = [measured[name][used] for name in Detections._fields]
         sample = samples[used.nonzero()[0]]
         boxes = to_world(sample, flat, score, label, dataset.global_from_grid, split.classes)
-        submission = Submission(samples, boxes, submission_meta(dataset.needs.sensors))
+        submission = Submission(samples, boxes, submission_meta(dataset.needs.working))
         if folder:
             write_submission(folder / "results_nusc.json", submission, split.keyframes.token, split.classes)
         if split.is_unlabelled:

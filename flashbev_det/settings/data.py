@@ -25,6 +25,7 @@ class LabelSource:
 @dataclass(kw_only=True)
 class Source(LabelSource):
     cameras: list[str] | None = key("The cameras to use; by default all.", None)
+    radars: list[str] | None = key("The radars to use; by default all.", None)
     scan_columns: list[str] | None = key(
         "A scan file's columns, of which x, y, z and intensity are read; by default those and ring.", None
     )
@@ -69,6 +70,14 @@ class Augmentation:
     paste: int = key("The objects that each class of a LiDAR cloud is topped up to.", 0, limits=(0, 180))
     normal_shift: bool | None = key("Whether bev_shift is a standard deviation along x, y and z.", None)
     undo_flips: bool | None = key("Whether flips are undone after the encoder and before the tasks.", None)
+    drop_cameras: float = key("The chance that a sample loses all its cameras.", 0.0, limits=(0, 0.9))
+    drop_one_camera: float = key("The chance that a sample loses one of its cameras.", 0.0, limits=(0, 1))
+    drop_lidar: float = key("The chance that a sample loses its LiDAR.", 0.0, limits=(0, 0.9))
+    drop_radar: float = key("The chance that a sample loses all its radars.", 0.0, limits=(0, 0.9))
+
+    def dropout(self, sensor: str) -> float:
+        """The chance that a sample loses this field of `Frame`."""
+        return float(getattr(self, f"drop_{sensor}"))
 
 
 @dataclass(kw_only=True)
@@ -79,7 +88,7 @@ class DataSettings(Source):
     balance: bool = key("Whether training resamples so that each class brings equally many samples.", False)
     augment: bool = key("Whether training samples are augmented at all.")
     pipeline: str = key(
-        "The preset that fills in resize, static_calibration, normal_shift and undo_flips.",
+        "The preset that fills in resize, static_calibration, point_rules, normal_shift and undo_flips.",
         "camera",
         choices=("camera", "simplebev", "lidar"),
     )
@@ -88,6 +97,15 @@ class DataSettings(Source):
     crop_top: float | None = key("The share of the spare rows that is cut off the top.", None, limits=(0, 1))
     static_calibration: bool | None = key("Whether to ignore the car's motion between sensors' times.", None)
     sweeps: int | None = key("LiDAR scans in a cloud: the keyframe's and earlier ones.", None, limits=(1, 40))
+    radar_sweeps: int | None = key("Each radar's sweeps in a frame, at the most.", None, limits=(1, 40))
+    radar_filters: bool | None = key(
+        "Whether the devkit's filters drop doubtful points; by default so.", None
+    )
+    point_rules: str | None = key(
+        "Whether radar and LiDAR points are gathered with SimpleBEV's quirks.",
+        None,
+        choices=("own", "simplebev"),
+    )
     augmentation: Augmentation = field(default_factory=Augmentation)
 
     def __post_init__(self) -> None:
@@ -100,30 +118,50 @@ class DataSettings(Source):
         check_batch(self.batch_size, size)
         simplebev = self.pipeline == "simplebev"
         _fill(self, resize="nearest" if simplebev else "crop", static_calibration=simplebev)
+        _fill(self, point_rules="simplebev" if simplebev else "own")
         _fill(self.augmentation, undo_flips=simplebev, normal_shift=self.pipeline == "lidar")
 
     def check_for(self, sensors: Collection[str], frame: str) -> None:
         """Refuses settings that a model with these sensors and this frame lacks, or would ignore."""
         cameras, lidar, ranges = "cameras" in sensors, "lidar" in sensors, self.augmentation
-        crops = cameras and self.resize == "crop"
-        for name, used in (("image_size", cameras), ("crop_top", crops), ("sweeps", lidar)):
+        crops, radar = cameras and self.resize == "crop", "radar" in sensors
+        wanted = {"image_size": cameras, "crop_top": crops, "sweeps": lidar, "radar_sweeps": radar}
+        for name, used in wanted.items():
             require(
                 not used or getattr(self, name) is not None,
                 f"the model reads {' and '.join(sensors)}, so it needs data.{name}: an experiment= sets both",
             )
         flips = crops or (cameras and ranges.undo_flips)
         needs = {
-            "a camera branch": (cameras, "image_size static_calibration image_zoom image_shift"),
+            "a camera branch": (
+                cameras,
+                "image_size static_calibration image_zoom image_shift drop_one_camera",
+            ),
             "a camera branch and data.resize=crop": (crops, "crop_top image_rotation"),
             "data.resize=crop or undo_flips": (flips, "image_flip"),
             "a LiDAR branch": (lidar, "sweeps paste"),
+            "a radar branch": (radar, "radar_sweeps radar_filters"),
             "model.frame=camera": (frame == "camera", "any_reference"),
+            **{
+                f"a branch for the {each} and one for another sensor": (
+                    each in sensors and len(sensors) > 1,
+                    f"drop_{each}",
+                )
+                for each in ("cameras", "lidar", "radar")
+            },
         }
         for need, (met, names) in needs.items():
             for name in names.split():
                 path, group = ("data", self) if hasattr(self, name) else ("data.augmentation", ranges)
-                is_set = getattr(group, name) is not None if name == "crop_top" else getattr(group, name)
+                value = getattr(group, name)
+                is_set = value is not None if name in ("crop_top", "radar_filters") else value
                 require(met or not is_set, f"{path}.{name} has no effect without {need}")
+        for other in sensors if ranges.paste else ():
+            require(
+                other == "lidar" or ranges.dropout(other),
+                f"data.augmentation.paste has no effect without data.augmentation.drop_{other}: objects are "
+                "pasted only into samples that have lost every sensor but the LiDAR",
+            )
 
 
 def _as_in_training(name: str) -> Any:
@@ -141,11 +179,14 @@ class StoredData(Source):
     version: str | None = _as_in_training("version")
     classes: Any = _as_in_training("classes")
     cameras: list[str] | None = _as_in_training("cameras")
+    radars: list[str] | None = _as_in_training("radars")
     scan_columns: list[str] | None = _as_in_training("scan_columns")
     scan_dtype: str | None = _as_in_training("scan_dtype")
     image_size: list[int] | None = _as_in_training("image_size")
     crop_top: float | None = _as_in_training("crop_top")
     sweeps: int | None = _as_in_training("sweeps")
+    radar_sweeps: int | None = _as_in_training("radar_sweeps")
+    radar_filters: bool | None = _as_in_training("radar_filters")
 
     def given(self) -> dict[str, Any]:
         return {each.name: value for each in fields(self) if (value := getattr(self, each.name)) is not None}

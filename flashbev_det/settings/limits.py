@@ -33,6 +33,10 @@ LIMITS: dict[str, dict[str, tuple[int, int]]] = {
     "UNetDecoder": _UNET,
     "BEVDecoder": _UNET,
     "TemporalStage": {"channels": _WIDTH, "frames": (1, 16)},
+    "RadarBranch": {"channels": _WIDTH, "point_channels": (1, 256)},
+    "DenseLidarBranch": {"channels": _WIDTH},
+    "SimpleBEVPoints": {"channels": _WIDTH},
+    "SimpleBEVJoin": {"channels": _WIDTH},
     "MaskTask": {"channels": _WIDTH},
     "SimpleBEVTask": {"channels": _WIDTH},
     "DenseHead": _HEAD,
@@ -121,6 +125,11 @@ def _check_grid(path: str, grid: Config) -> None:
         )
 
 
+def _point_volume(given: Config, heights: int) -> int:
+    """The channels of the volume that `SimpleBEVPoints` fills."""
+    return 16 * heights if given.get("kind") == "radar" else 0
+
+
 def _check_size(path: str, name: str, given: Config, grid_key: str | None) -> None:
     """The limits on products of a part's arguments."""
     weights, keys = 0, ""
@@ -140,7 +149,7 @@ def _check_size(path: str, name: str, given: Config, grid_key: str | None) -> No
             f"give {grid_key}.x, {grid_key}.y or {grid_key}.z fewer cells",
         )
         maps = Z if given.get("height") == "stack" else 1 + given.get("frames", 0)
-        width = given["channels"] * maps
+        width = max(given["channels"] * maps, given.get("point_channels", 0), _point_volume(given, Z))
         require(
             X * Y * width <= _MAP_VALUES,
             f"{path} has a map of {X} x {Y} x {width} values, and the limit is {_MAP_VALUES:,}: "

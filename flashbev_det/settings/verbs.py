@@ -24,6 +24,10 @@ def _trusted_targets() -> Any:
     return key("Your own classes that the checkpoint may name.", [])
 
 
+def _without() -> Any:
+    return key("Sensors to leave out: cameras, lidar, radar, or single cameras and radars by name.", [])
+
+
 def _device() -> Any:
     return key("Where to run: auto, cpu, cuda or cuda:N.", "auto")
 
@@ -51,7 +55,9 @@ class FromCheckpoint:
 @dataclass(kw_only=True)
 class Train(RunSettings):
     resume: str | None = key("A checkpoint whose run to continue, with its settings.", None)
-    init_from: str | None = key("A checkpoint whose weights to start from.", None)
+    init_from: Any = key(
+        "A checkpoint whose weights to start from, or a list with one for each sensor.", None
+    )
     init_partial: bool = key("Whether init_from loads only what fits, and classes by their names.", False)
     trusted_targets: list[str] = _trusted_targets()
 
@@ -59,7 +65,17 @@ class Train(RunSettings):
         super().__post_init__()
         require(not (self.resume and self.init_from), "give resume= or init_from=, not both")
         require(self.init_from or not self.init_partial, "init_partial has no effect without init_from=")
+        require(
+            all(isinstance(file, str) for file in self.starts), "init_from must name a file, or list files"
+        )
         check_limits(self.model)
+
+    @property
+    def starts(self) -> list[str]:
+        """The files of `init_from`."""
+        if isinstance(self.init_from, list):
+            return self.init_from
+        return [self.init_from] if self.init_from else []
 
     def stored(self) -> RunSettings:
         """Without the keys that say where the run starts from."""
@@ -70,6 +86,7 @@ class Train(RunSettings):
 class Eval(FromCheckpoint):
     tuned: bool = key("Whether to run the tuned mode too (a bfloat16 graph), and compare the scores.")
     tf32: bool = key("Whether to allow TF32. Without it, both op sets give the same boxes.")
+    without: list[str] = _without()
     data: StoredBatches
     ops: Ops
     trainer: EvalTrainer
@@ -86,7 +103,7 @@ class Score:
 
 @dataclass(kw_only=True)
 class Predict(FromCheckpoint):
-    frame: str | None = key("A YAML or JSON file of cameras, in place of a dataset.")
+    frame: str | None = key("A YAML or JSON file of sensors, in place of a dataset.")
     source: str | None = key("A folder of recordings as for flashbev import, in place of a dataset.", None)
     data: StoredSamples
     ops: Ops
@@ -111,6 +128,7 @@ class Ablate(FromCheckpoint):
     device: str = _device()
     samples: int | None = key("How many samples of the split to score; by default all.", limits=(1,))
     repeats: int = key("Timed calls of each variant.", limits=(2, 100_000))
+    without: list[str] = _without()
     data: StoredBatches
     scoring: ScoringRules
 
@@ -154,6 +172,7 @@ class Generate:
     image_width: int = key("The width of the images, which are 16:9.", limits=(64, 1600))
     workers: int = key("Processes that draw scenes; 0 takes every core.", limits=(0, 256))
     sweeps: int = key("LiDAR scans between two keyframes. nuScenes has nine.", 0, limits=(0, 9))
+    radar_sweeps: int = key("Each radar's sweeps for a keyframe, at 13 Hz; 0 for no radar.", 3, limits=(0, 6))
 
 
 @dataclass(kw_only=True)

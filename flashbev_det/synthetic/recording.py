@@ -12,8 +12,10 @@ from PIL import Image
 
 from flashbev_det.classes import MOVING_SPEED, USUAL_ATTRIBUTES
 from flashbev_det.data.index import LIDAR, SYNTHETIC_VEHICLE
+from flashbev_det.data.radar_index import RADARS
 from flashbev_det.geometry.frames import quaternions
 from flashbev_det.outputs import write_file
+from flashbev_det.synthetic import radar
 from flashbev_det.synthetic.scene import Scene, random_scene
 from flashbev_det.synthetic.sensors import Hits, Sensor, photograph, random_rig, scan
 from flashbev_det.synthetic.shapes import KINDS
@@ -29,7 +31,9 @@ def token(*key: object) -> str:
     return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 
-def record_scene(name: str, root: Path, seed: int, frames: int, sweeps: int, image_width: int) -> Tables:
+def record_scene(
+    name: str, root: Path, seed: int, frames: int, sweeps: int, image_width: int, radar_sweeps: int = 0
+) -> Tables:
     """Write the files of the scene called `name`, which depends on nothing but its name and the seed."""
     number = int(name.removeprefix("scene-"))
     rng = np.random.default_rng([seed, number])
@@ -37,6 +41,8 @@ def record_scene(name: str, root: Path, seed: int, frames: int, sweeps: int, ima
     recorder = _Recorder(root, name, seed, 1_600_000_000_000_000 + number * 3_600_000_000, scene)
     for frame in range(frames):
         recorder.keyframe(frame * KEYFRAME_INTERVAL, rig, sweeps if frame else 0)
+    if radar_sweeps:  # With random numbers of its own, so that all else is the same without it.
+        recorder.radar(radar_sweeps, np.random.default_rng([seed, number, 1]))
     return recorder.finish(rig)
 
 
@@ -80,6 +86,21 @@ class _Recorder:
                     num_radar_pts=0,
                 )
 
+    def radar(self, sweeps: int, rng: np.random.Generator) -> None:
+        """Adds so many sweeps of each radar to every keyframe."""
+        for frame, sample in enumerate(self.chains["sample", None]):
+            for before in reversed(range(sweeps)):
+                time = frame * KEYFRAME_INTERVAL - radar.LEAD - before * radar.INTERVAL
+                pose = pose_fields(self.scene.global_from_ego(time))
+                for channel, points in zip(RADARS, radar.sweep_all(self.scene, time, rng), strict=True):
+                    content = radar.as_pcd(points)
+                    self._store(channel, ".pcd", content, time, pose, sample["token"], before == 0)
+        for channel, mount in radar.EGO_FROM_RADAR.items():
+            owner = token("sensor", channel)
+            self._add(
+                "calibrated_sensor", channel, sensor_token=owner, camera_intrinsic=[], **pose_fields(mount)
+            )
+
     def finish(self, rig: list[Sensor]) -> Tables:
         log = self._add(
             "log",
@@ -110,28 +131,43 @@ class _Recorder:
         return dict(self.tables)
 
     def _capture(self, sensor: Sensor, time: float, sample: str, is_key_frame: bool = True) -> Hits:
-        timestamp, is_lidar = self._timestamp(time), sensor.channel == LIDAR
-        folder = "samples" if is_key_frame else "sweeps"
-        stem = f"{folder}/{sensor.channel}/{self.name}__{sensor.channel}__{timestamp}"
-        file = stem + (".pcd.bin" if is_lidar else ".jpg")
-        content, hits = (scan if is_lidar else photograph)(self.scene, sensor, time)
-        write_file(self.root / file, content.tobytes() if is_lidar else as_jpeg(Image.fromarray(content)))
+        if sensor.channel == LIDAR:
+            points, hits = scan(self.scene, sensor, time)
+            suffix, content = ".pcd.bin", points.tobytes()
+        else:
+            image, hits = photograph(self.scene, sensor, time)
+            suffix, content = ".jpg", as_jpeg(Image.fromarray(image))
+        pose = pose_fields(self.scene.global_from_ego(time))
+        self._store(sensor.channel, suffix, content, time, pose, sample, is_key_frame, sensor.size)
+        return hits
+
+    def _store(
+        self,
+        channel: str,
+        suffix: str,
+        content: bytes,
+        time: float,
+        pose: Record,
+        sample: str,
+        is_key_frame: bool,
+        size: tuple[int, int] = (0, 0),
+    ) -> None:
+        timestamp, folder = self._timestamp(time), "samples" if is_key_frame else "sweeps"
+        file = f"{folder}/{channel}/{self.name}__{channel}__{timestamp}{suffix}"
+        write_file(self.root / file, content)
         self._link(
             "sample_data",
-            sensor.channel,
+            channel,
             sample_token=sample,
-            ego_pose_token=self._add(
-                "ego_pose", file, timestamp=timestamp, **pose_fields(self.scene.global_from_ego(time))
-            ),
-            calibrated_sensor_token=self._token("calibrated_sensor", sensor.channel),
+            ego_pose_token=self._add("ego_pose", file, timestamp=timestamp, **pose),
+            calibrated_sensor_token=self._token("calibrated_sensor", channel),
             timestamp=timestamp,
-            fileformat="pcd" if is_lidar else "jpg",
+            fileformat=suffix.split(".")[1],
             is_key_frame=is_key_frame,
-            width=sensor.size[0],
-            height=sensor.size[1],
+            width=size[0],
+            height=size[1],
             filename=file,
         )
-        return hits
 
     def _timestamp(self, time: float) -> int:
         return self.start + round(time * 1e6)

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from flashbev_det.classes import ATTRIBUTES
 from flashbev_det.data.index import CAMERAS, LIDAR
 from flashbev_det.data.official import SPLITS
+from flashbev_det.data.radar_index import RADARS
 from flashbev_det.data.staging import new_dataset
 from flashbev_det.outputs import replacing, write_file
 from flashbev_det.settings.verbs import Generate
@@ -31,9 +32,10 @@ def generate_world(root: Path, settings: Generate) -> None:
 
 def _write_world(root: Path, settings: Generate) -> None:
     """Scenes take the official splits' names, so that any nuScenes tool finds its train and val."""
-    for channel in (LIDAR, *CAMERAS):
-        (root / "samples" / channel).mkdir(parents=True)
-    (root / "sweeps" / LIDAR).mkdir(parents=True)
+    radars = RADARS if settings.radar_sweeps else ()
+    for folder, channels in (("samples", (LIDAR, *CAMERAS, *radars)), ("sweeps", (LIDAR, *radars))):
+        for channel in channels:
+            (root / folder / channel).mkdir(parents=True)
 
     names = SPLITS["train"][: settings.train_scenes] + SPLITS["val"][: settings.val_scenes]
     record = partial(
@@ -43,6 +45,7 @@ def _write_world(root: Path, settings: Generate) -> None:
         frames=settings.frames,
         sweeps=settings.sweeps,
         image_width=settings.image_width,
+        radar_sweeps=settings.radar_sweeps,
     )
     scenes = Parallel(settings.workers or -1, return_as="generator")(delayed(record)(name) for name in names)
     tables: Tables = {}
@@ -51,6 +54,9 @@ def _write_world(root: Path, settings: Generate) -> None:
             tables.setdefault(name, []).extend(records)
 
     tables |= shared_tables(root, [log["token"] for log in tables["log"]])
+    tables["sensor"] += [
+        {"token": token("sensor", name), "channel": name, "modality": "radar"} for name in radars
+    ]
     (root / VERSION).mkdir()
     for name, records in tables.items():
         write_file(root / VERSION / f"{name}.json", json.dumps(records))

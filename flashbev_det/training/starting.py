@@ -4,7 +4,7 @@ import logging
 
 from flashbev_det.building import build_model
 from flashbev_det.checkpoints.files import read_checkpoint
-from flashbev_det.checkpoints.partial import load_what_fits
+from flashbev_det.checkpoints.partial import joined, load_what_fits
 from flashbev_det.classes import parse_classes
 from flashbev_det.parts import BEVModel
 from flashbev_det.settings.model import parts_of
@@ -17,14 +17,14 @@ log = logging.getLogger(__name__)
 def starting_model(settings: Train) -> tuple[BEVModel, list[str]]:
     """The model, and the names of the tensors that `init_partial` found nothing for."""
     config, classes = settings.model, settings.data.classes
-    if not settings.init_from:
+    if not settings.starts:
         return build_model(config, classes), []
-    start = read_checkpoint(settings.init_from)
-    if settings.init_partial:
-        # The download is spared where the checkpoint would replace it anyway.
-        is_new = not _backbones(config) <= _backbones(start.config["model"])
+    start, *others = starts = [read_checkpoint(file) for file in settings.starts]
+    if settings.init_partial or others:
+        # The download is spared where a checkpoint would replace it anyway.
+        is_new = not _backbones(config) <= _backbones([each.config["model"] for each in starts])
         model = build_model(config, classes, pretrained=is_new)
-        return model, load_what_fits(start, model, parse_classes(classes))
+        return model, load_what_fits(joined(starts, model), model, parse_classes(classes))
     model = build_model(config, classes, pretrained=False)
     start.load_into(model, advice=". To load only what fits, add init_partial=true")
     if model.box_head is not None and parse_classes(classes) != parse_classes(start.data.classes):
@@ -35,5 +35,5 @@ def starting_model(settings: Train) -> tuple[BEVModel, list[str]]:
     return model, []
 
 
-def _backbones(model: Config) -> set[str]:
+def _backbones(model: Config | list[Config]) -> set[str]:
     return {str(node.get("backbone")) for _, node in parts_of(model) if "pretrained" in node}

@@ -5,12 +5,25 @@ import numpy as np
 from matplotlib import colormaps
 
 from flashbev_det.geometry.frames import affine
+from flashbev_det.geometry.radar import GROUND_VELOCITY
 from flashbev_det.viz.identities import draw_tags
 from flashbev_det.viz.scene import Raster, Scene
-from flashbev_det.viz.style import GUIDE, LABEL, PANEL, TEXT, blank, class_colour, draw_caption, draw_lines
+from flashbev_det.viz.style import (
+    GUIDE,
+    LABEL,
+    PANEL,
+    RADAR,
+    TEXT,
+    blank,
+    class_colour,
+    draw_caption,
+    draw_lines,
+    draw_rings,
+)
 
 _BOTH, _ONLY_PREDICTED, _ONLY_LABELLED = (235, 238, 242), (64, 190, 255), (255, 140, 60)
 _RING_STEP = 10  # Metres.
+_TAIL = 0.5  # Seconds: a radar point's line leads to where its radial velocity takes it in this time.
 
 
 def draw_above(scene: Scene, side: int) -> list[np.ndarray]:
@@ -27,7 +40,7 @@ def draw_above(scene: Scene, side: int) -> list[np.ndarray]:
         )
 
     panels = []
-    if scene.predicted or scene.labelled:
+    if scene.has_plan:
         panel = _with_guides(blank(side, side), scene, scale)
         _draw_boxes(panel, scene, pixel_from_ego)
         panels.append(panel)
@@ -72,6 +85,11 @@ def _draw_boxes(panel: np.ndarray, scene: Scene, pixel_from_ego: np.ndarray) -> 
         dots = pixels(scene.points).round()
         x, y = dots[((dots >= 0) & (dots < len(panel))).all(1)].astype(int).T
         panel[y, x] = (92, 100, 116)
+    if scene.radar is not None:
+        starts = scene.radar[:, :2]
+        tails = np.stack([starts, starts + _TAIL * scene.radar[:, GROUND_VELOCITY]], axis=1)
+        draw_lines(panel, pixels(tails), RADAR)
+        draw_rings(panel, pixels(starts), RADAR, radius=1)
     for objects in filter(None, (scene.labelled, scene.predicted)):
         plain = objects is scene.labelled and scene.predicted is not None
         for roof, label in zip(pixels(objects.cuboids.corners()[:, :4]), objects.labels, strict=True):
@@ -83,4 +101,5 @@ def _draw_boxes(panel: np.ndarray, scene: Scene, pixel_from_ego: np.ndarray) -> 
         roofs = pixels(tagged.cuboids.corners()[:, :4])
         order = np.argsort(np.linalg.norm(tagged.cuboids.centre[:, :2], axis=1))
         draw_tags(panel, [(tagged.tags[row], roofs[row]) for row in order])
-    draw_caption(panel, [("Boxes", TEXT), (f"rings every {_RING_STEP} m", (150, 156, 168))])
+    key = [] if scene.radar is None else [("radar", RADAR)]
+    draw_caption(panel, [("Boxes", TEXT), (f"rings every {_RING_STEP} m", (150, 156, 168)), *key])

@@ -13,12 +13,14 @@ from flashbev_det.viz.scene import Scene, View
 from flashbev_det.viz.style import (
     BACKGROUND,
     LABEL,
+    RADAR,
     TEXT,
     Colour,
     blank,
     class_colour,
     draw_caption,
     draw_lines,
+    draw_rings,
 )
 
 _RING = [(0, 1), (1, 2), (2, 3), (3, 0)]
@@ -52,6 +54,9 @@ def _tile(scene: Scene, view: View, size: tuple[int, int]) -> np.ndarray:
     view = replace(view, image=image, image_from_ego=shrink @ view.image_from_ego, intrinsic=intrinsic)
     if scene.points is not None and scene.predicted is None:
         _draw_points(view, scene.points[:, :3])
+    if scene.radar is not None and scene.predicted is None:
+        scaled = transform(view.image_from_ego, scene.radar[:, :3])
+        draw_rings(image, _pixels(view, scaled[_depth(view, scaled) > 1]), RADAR, radius=3)
     for objects in filter(None, (scene.labelled, scene.predicted)):
         plain, outlines = objects is scene.labelled and scene.predicted is not None, []
         corners = transform(view.image_from_ego, objects.cuboids.corners())

@@ -45,3 +45,9 @@ class Scene:
     predicted_masks: dict[str, Raster] = field(default_factory=dict)  # By class, and so is the next.
     labelled_masks: dict[str, Raster] = field(default_factory=dict)
     heat: Raster | None = None
+    radar: np.ndarray | None = None  # (P, 19), in the columns of `geometry.radar`
+
+    @property
+    def has_plan(self) -> bool:
+        """Whether it gets the view from above with the boxes and the points."""
+        return bool(self.predicted or self.labelled) or self.radar is not None

@@ -11,6 +11,7 @@ Colour = tuple[int, int, int]
 
 BACKGROUND, PANEL, GUIDE, TEXT = (16, 18, 22), (27, 30, 37), (62, 68, 80), (228, 231, 236)
 LABEL = (255, 255, 255)  # Of a label, when predictions have the classes' colours.
+RADAR = (255, 60, 160)
 _CLASSES = (
     (64, 190, 255),
     (255, 170, 40),
@@ -38,6 +39,14 @@ def draw_lines(image: np.ndarray, paths: np.ndarray, colour: Colour, width: int 
     """Paths (K, points, 2) in pixels."""
     fixed = (np.clip(paths, -1e6, 1e6) * 2**_FRACTION).round().astype(np.int32)
     cv2.polylines(image, list(fixed), False, colour, width, cv2.LINE_AA, _FRACTION)
+
+
+def draw_rings(image: np.ndarray, centres: np.ndarray, colour: Colour, radius: int) -> None:
+    """Around the pixels (P, 2). Those that are NaN or off the image are left out."""
+    for x, y in (
+        centres[((centres >= 0) & (centres < image.shape[1::-1])).all(1)].round().astype(int).tolist()
+    ):
+        cv2.circle(image, (x, y), radius, colour, 1, cv2.LINE_AA)
 
 
 def draw_caption(

@@ -28,6 +28,7 @@ PRINTED_BY = {
     "data/module": "train",  # With a checkpoint, it only names the setting that the model was trained with.
     "data/recordings data.cameras": SENSORS,
     "data/recordings data.sweeps": MODELS,
+    "data/recordings data.radar_sweeps": MODELS,
     "data/root": f"{SENSORS} score track",
     "data/scans": f"{SENSORS} import",
     "deploy/cloud": "eval predict",

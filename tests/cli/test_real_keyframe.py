@@ -46,6 +46,18 @@ def _numbers(box):
     return np.hstack([box[key] for key in ("translation", "size", "rotation", "velocity", "detection_score")])
 
 
+def test_the_fusion_model_learns_a_real_keyframe(shared, tmp_path):
+    data = [f"data.root={shared}/nuscenes/keyframes", "data.split=mini_train", "data.augment=false"]
+    data += ["data.sweeps=1", "data.num_workers=0"]
+    settings = ["model.encoder.pretrained=false", "trainer.max_steps=600", "optimizer.lr=1e-3"]
+    log = flashbev("train", tmp_path, "experiment=flashbev_fusion", *data, *settings)
+    assert "view_transform: Triton" in log and "sparse_conv: Triton" in log
+    scores = read_json(tmp_path / "metrics.json")
+    scored = [name for name, count in scores["label_counts"].items() if count]
+    assert scores["vehicle_iou"] >= 0.8
+    assert len(scored) >= 4 and min(scores["mean_dist_aps"][name] for name in scored) >= 0.8
+
+
 def test_voxelnext_learns_a_real_keyframe(shared, tmp_path):
     root = shared / "nuscenes/keyframes"
     data = [f"data.root={root}", "data.split=mini_train", "data.augment=false", "data.balance=false"]

@@ -21,6 +21,8 @@ from flashbev_det.settings.verbs import VERBS
 CHOICES = [
     "experiment=simplebev",
     "experiment=voxelnext",
+    "experiment=simplebev_radar",
+    "experiment=flashbev_fusion model/radar=cells",
     "model/view=cross_attention",
     "model/head=centerpoint",
 ]

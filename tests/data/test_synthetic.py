@@ -51,7 +51,7 @@ def test_the_world_is_varied(world, devkit):
     assert 3 < np.linalg.norm(boxes.cuboids.velocity, axis=1).max() < 15
     assert (
         len({devkit.get("sample_data", token)["timestamp"] for token in devkit.sample[0]["data"].values()})
-        == 7
+        == 8  # The radars share one.
     )
     assert np.linalg.norm(np.diff(index.keyframes.global_from_ego[:2, :3, 3], axis=0)) > 1
     train, val = (

@@ -1,12 +1,10 @@
 """The tuned mode of a LiDAR model. Without a GPU, a stand-in for the CUDA graph reruns the call."""
 
 from contextlib import nullcontext
-from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import TINY_VOXELNEXT, model_and_batch
-from torch.utils._pytree import tree_leaves
+from helpers import TINY_VOXELNEXT, model_and_batch, rerun
 
 from flashbev_det.bench.latency import count_syncs
 from flashbev_det.deploy import cloud
@@ -25,18 +23,6 @@ def setup(request, world, monkeypatch):
     model, batch = model_and_batch(world, *TINY_VOXELNEXT, samples=(1, 5))
     model.eval().box_head.heat.bias.data -= 0.5
     return model.to(request.param), batch.frame.lidar[:, :400].to(request.param), captures
-
-
-def rerun(call):
-    outputs = call()
-
-    def replay():
-        with torch.autocast("cpu", torch.bfloat16):
-            for static, new in zip(tree_leaves(outputs), tree_leaves(call()), strict=True):
-                if static is not None:
-                    static.copy_(new)
-
-    return SimpleNamespace(replay=replay), outputs
 
 
 def assert_as_eager(graph, model, points):

@@ -39,10 +39,10 @@ def test_every_fault_is_named_and_nothing_is_written(cli, content, tmp_path):
     assert not list(tmp_path.rglob("*.ckpt"))
 
 
-def test_simplebevs_radar_model_is_refused(cli, seeded):
+def test_an_unknown_variant_of_simplebev_is_refused(cli, seeded):
     content = seeded("simplebev_compress")
-    content["model_state_dict"]["bev_compressor.0.weight"] = torch.zeros(128, 1152, 3, 3)
-    with pytest.raises(SystemExit, match=r"bev_compressor.0.weight is \(128, 1152, 3, 3\), not \(128, 1024,"):
+    content["model_state_dict"]["bev_compressor.0.weight"] = torch.zeros(128, 1160, 3, 3)
+    with pytest.raises(SystemExit, match=r"bev_compressor.0.weight is \(128, 1160, 3, 3\), not \(128, 1024,"):
         convert(cli, content, "simplebev")
 
 

@@ -10,6 +10,11 @@ from flashbev_det.parts import BEVModel
 
 ENTRY = "model_state_dict"
 
+_COMPRESSOR = "bev_compressor.0.weight"
+_CONSTANTS = ("encoder.mean", "encoder.std")  # In their code, and so not in their files.
+# By the compressor's inputs, of which the first 1,024 are the cameras'.
+_VARIANTS = {1152: "simplebev_radar", 1025: "simplebev_radar_binary", 1032: "simplebev_lidar"}
+
 # How our names begin within the branch, the stages or the task, and how theirs do. The first match counts.
 _PREFIXES = {
     "encoder.backbone.conv1.": "encoder.backbone.0.",
@@ -20,7 +25,6 @@ _PREFIXES = {
     "encoder.neck.0.0.": "encoder.upsampling_layer.conv.0.",
     "encoder.neck.1.0.": "encoder.upsampling_layer.conv.3.",
     "encoder.neck.2.": "encoder.depth_layer.",
-    "view.compressor.": "bev_compressor.",
     "decoder.down.0.0.0.": "decoder.first_conv.",
     "decoder.down.0.0.1.": "decoder.bn1.",
     "decoder.down.0.1.": "decoder.layer1.0.",
@@ -42,22 +46,25 @@ _PREFIXES = {
 
 
 def experiment(source: Source) -> str:
-    """The two height modes differ in this one tensor."""
-    return (
-        "simplebev"
-        if any(str(name).startswith("bev_compressor.") for name in source.left)
-        else "flashbev_paper"
-    )
+    """The variants differ in this one tensor. One of an unknown shape is then refused as the camera's."""
+    if not any(str(name).startswith("bev_compressor.") for name in source.left):
+        return "flashbev_paper"
+    shape = getattr(source.left.get(_COMPRESSOR), "shape", ())
+    return _VARIANTS.get(shape[1], "simplebev") if len(shape) == 4 else "simplebev"
 
 
 def translate(source: Source, model: BEVModel) -> dict[str, Tensor]:
     weights = model.state_dict()
+    if compressors := [name for name in weights if ".compressor." in name]:  # One for each branch.
+        widths = [weights[name].shape[1] for name in compressors]
+        whole = source.take(_COMPRESSOR, (len(weights[compressors[0]]), sum(widths), 3, 3))
+        weights.update(zip(compressors, whole.split(widths, 1), strict=True))
     for full_name, value in weights.items():
         name = re.sub(r"^(branches\.camera|stages|tasks\.masks)\.", "", full_name)
         if name == "learned.log_variances":
             losses = ("ce", "center", "offset")
             weights[full_name] = torch.stack([source.take(f"{loss}_weight", ()) for loss in losses])
-        elif name not in ("encoder.mean", "encoder.std"):  # These are constants in their code.
+        elif full_name not in compressors and name not in _CONSTANTS:
             prefix = next(prefix for prefix in _PREFIXES if name.startswith(prefix))
             weights[full_name] = source.take(_PREFIXES[prefix] + name.removeprefix(prefix), value.shape)
     return weights

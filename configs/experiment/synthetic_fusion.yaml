@@ -1,0 +1,20 @@
+# @package _global_
+# The experiment synthetic with the backbone of synthetic_lidar, on the same world and the same schedule.
+defaults:
+  - synthetic
+  - override /model/lidar: voxelnext
+
+data:
+  sweeps: 2
+  augmentation:
+    drop_cameras: 0.1
+    drop_one_camera: 0.1
+    drop_lidar: 0.35
+
+model:
+  voxels:
+    grid:
+      x: [-51.2, 51.2, 1024]
+      y: [-51.2, 51.2, 1024]
+  backbone:
+    blocks: 1
