@@ -13,6 +13,7 @@ from flashbev_ops import BEVGrid
 from flashbev_ops.view import Height
 
 _MAP = (56, 100)
+DEPTH_RANGE = (1.0, 64.0)
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Case:
     dtype: str = "float32"
     channels_last: bool = True
     deterministic: bool = False
+    depths: int = 0  # With none, the samples are not weighted.
 
     @property
     def grid(self) -> BEVGrid:
@@ -44,6 +46,13 @@ class Case:
         features = [torch.randn(shape, device=device).to(getattr(torch, self.dtype)) for shape in shapes]
         projections = [torch.tensor(rig(self.cameras, *size), device=device).float()[None] for size in sizes]
         return with_layout(features, self.channels_last), projections
+
+    def depth(self, features: list[Tensor]) -> list[Tensor]:
+        """Each level's (B, N, D, H, W) weights in float32, as a softmax gives them. Empty without `depths`."""
+        return [
+            torch.randn(*level.shape[:2], self.depths, *level.shape[3:], device=level.device).softmax(2)
+            for level in (features if self.depths else [])
+        ]
 
 
 def with_layout(features: list[Tensor], channels_last: bool) -> list[Tensor]:
@@ -79,4 +88,5 @@ EXPERIMENTS = {
     "heights": [Case(f"Z = {count}", heights=count) for count in (8, 16, 32)],
     "cameras": [Case(f"N = {count}", cameras=count) for count in (1, 3, 6, 12)],
     "channels": [Case(f"C = {count}", channels=count) for count in (32, 64, 128, 256, 512)],
+    "depth": [Case("D = 64, forward", depths=64), Case("D = 64, backward", depths=64, backward=True)],
 }

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from flashbev_det.bench.cases import Case, with_layout
+from flashbev_det.bench.cases import DEPTH_RANGE, Case, with_layout
 from flashbev_det.bench.measure import Measurement, measure, peak_bytes
 from flashbev_ops import BEVGrid, view_transform
 from flashbev_ops.backend import Backend
@@ -41,32 +41,45 @@ class Yardsticks:
 
 def run_case(case: Case, device: torch.device, repeats: int) -> Result:
     features, projections = case.inputs(device)
+    depth = case.depth(features)
     clear = _clear_of_edges(features, projections, case.grid, case.height == "stack")
     cotangent = torch.randn_like(view_transform(features, projections, case.grid, case.height)).mul_(clear)
 
     def prepare(levels: list[Tensor], backend: Backend, grad: Tensor) -> Callable[[], list[Tensor]]:
+        dtype = torch.promote_types(levels[0].dtype, torch.float32)
         levels = [level.detach().requires_grad_(case.backward) for level in levels]
+        weights = [level.detach().to(dtype).requires_grad_(case.backward) for level in depth]
         forward = partial(view_transform, levels, projections, case.grid, case.height, backend=backend)
+        if weights:
+            forward = partial(forward, depth=weights, depth_range=DEPTH_RANGE)
         if not case.backward:
             return lambda: [forward()]
         out = forward()
         grad = torch.empty_like(out).copy_(grad)  # In each form's own layout.
-        return lambda: list(torch.autograd.grad(out, levels, grad, retain_graph=True))
+        return lambda: list(torch.autograd.grad(out, levels + weights, grad, retain_graph=True))
 
     fused = prepare(features, "fused", cotangent)
     with _deterministic(case.deterministic):
         results = fused()
     error = largest = 0.0
+    by_channel, by_depth = results[: len(features)], results[len(features) :]
+    sums = [torch.zeros_like(got, dtype=torch.float64) for got in by_depth]
     for first in range(0, case.channels, 16):  # A few channels at a time, to spare memory.
         part = slice(first, first + 16)
         exact = prepare(
             [level[:, :, part].double() for level in features], "tensorized", cotangent[:, part]
         )()
-        for got, want in zip(results, exact, strict=True):
+        for got, want in zip(by_channel, exact[: len(features)], strict=True):
             difference = got[:, :, part] - want if case.backward else (got[:, part] - want) * clear
             error = max(error, difference.abs().nan_to_num(math.inf).max().item())
             largest = max(largest, want.abs().max().item())
+        for total, term in zip(sums, exact[len(features) :], strict=True):
+            total += term
     _require_right(case, error, largest)
+    for got, want in zip(by_depth, sums, strict=True):  # On their own, because they are far larger.
+        depth_error = (got - want).abs().max().item()
+        _require_right(case, depth_error, want.abs().max().item())
+        error = max(error, depth_error)
 
     with _deterministic(case.deterministic):
         fused_measurement = measure(fused, device, repeats)

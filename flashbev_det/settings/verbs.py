@@ -16,7 +16,7 @@ from flashbev_det.settings.show import Show, video_key
 from flashbev_det.settings.tracking import Track
 from flashbev_det.settings.training import EvalTrainer, RunSettings
 
-VIEW_EXPERIMENTS = ("paper", "variants", "heights", "cameras", "channels", "yardsticks")
+VIEW_EXPERIMENTS = ("paper", "variants", "heights", "cameras", "channels", "depth", "yardsticks")
 USUAL_EXPERIMENTS = (*VIEW_EXPERIMENTS, "tail", "frame", "centerpoint", "lidar", "cross_attention")
 
 

@@ -10,7 +10,7 @@ from flashbev_det.synthetic import scale as generated
 
 @pytest.fixture(autouse=True)
 def small_cases(monkeypatch):
-    for name in ("paper", "variants"):
+    for name in ("paper", "variants", "depth"):
         small = [replace(case, side=12, channels=20) for case in cases.EXPERIMENTS[name]]
         monkeypatch.setitem(cases.EXPERIMENTS, name, small)
 
@@ -24,6 +24,14 @@ def test_writes_a_table_json_and_a_plot(cli, tmp_path):
     assert 0 < forward["error"] < 3e-4
     assert "| backward, deterministic" in (tmp_path / "out/bench.md").read_text("utf-8")
     assert (tmp_path / "out/bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_depth_is_checked_and_timed_with_both_gradients(cli, tmp_path):
+    cli("bench", "device=cpu", "experiments=[depth]", "repeats=2", "output_dir=out")
+    forward, backward = read_json(tmp_path / "out/bench.json")["experiments"]["depth"]
+    assert 0 < forward["error"] < 1e-5 and forward["tensorized"]["time_us"] > 0
+    assert backward["result_mib"] == 6 * (20 + 64) * 56 * 100 * 4 / 2**20
+    assert "| D = 64, backward" in (tmp_path / "out/bench.md").read_text("utf-8")
 
 
 def test_centerpoint_is_checked_and_timed_in_both_forms(cli, monkeypatch, tmp_path):
@@ -62,3 +70,16 @@ def test_a_wrong_result_is_not_timed(monkeypatch, case):
     monkeypatch.setattr(view, "view_transform", wrong)
     with pytest.raises(RuntimeError, match="so it is not timed"):
         view.run_case(cases.EXPERIMENTS["paper"][case], torch.device("cpu"), 2)
+
+
+def test_a_wrong_gradient_of_the_depth_alone_is_not_timed(monkeypatch):
+    right = view.view_transform
+
+    def wrong(*arguments, backend="fused", depth=None, **rest):
+        if depth and backend == "fused":
+            depth = [level + 0.01 * (level - level.detach()) for level in depth]
+        return right(*arguments, backend=backend, depth=depth, **rest)
+
+    monkeypatch.setattr(view, "view_transform", wrong)
+    with pytest.raises(RuntimeError, match="so it is not timed"):
+        view.run_case(cases.EXPERIMENTS["depth"][1], torch.device("cpu"), 2)

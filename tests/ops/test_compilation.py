@@ -54,7 +54,7 @@ def call_every_op():
     from flashbev_ops.decode.fused import decode_boxes
     from flashbev_ops.nms.fused import keep_best, pairwise_iou, suppress
     from flashbev_ops.selection.fused import select_candidates
-    from flashbev_ops.view.fused import view_transform
+    from flashbev_ops.view.fused import depth_view_transform, view_transform
 
     for dtype, channels, size, stack in (
         (torch.float32, 128, (56, 100), False),
@@ -64,6 +64,11 @@ def call_every_op():
         features = torch.zeros(1, 6, channels, *size, dtype=dtype, requires_grad=True)
         axes = [-50, 50, 200, -50, 50, 200, -5, 5, 8]
         out = view_transform([features] * 2, [torch.zeros(1, 6, 3, 4)] * 2, axes, stack, 0.5)
+        out.backward(torch.zeros_like(out))
+        depth = torch.zeros(1, 6, 64, *size, dtype=dtype, requires_grad=True)
+        out = depth_view_transform(
+            [features], [torch.zeros(1, 6, 3, 4)], axes, stack, 0.5, [depth], 1.0, 64.0
+        )
         out.backward(torch.zeros_like(out))
         shapes = (1, 6, size[0] * size[1], 2, channels // 4), (1, size[0], 2, 1, 8, 2), (1, size[0], 2, 1, 8)
         learned = [torch.zeros(shape, dtype=dtype, requires_grad=True) for shape in shapes]

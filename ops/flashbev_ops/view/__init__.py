@@ -1,7 +1,9 @@
 """The FlashBEV view transform: camera features to a bird's-eye view."""
 
+import math
 from collections.abc import Sequence
-from typing import Literal
+from numbers import Real
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -26,6 +28,9 @@ def view_transform(
     height: Height = "sum",
     margin: float = 0.5,
     backend: Backend = "fused",
+    *,
+    depth: Tensor | Sequence[Tensor] | None = None,
+    depth_range: tuple[float, float] | None = None,
 ) -> Tensor:
     """Sample each voxel's centre in the cameras that see it, and take their mean.
 
@@ -43,6 +48,11 @@ def view_transform(
         height: "sum" adds a column's voxels; "stack" keeps them.
         margin: How far past the outermost pixel centres a camera sees, from 0 to 1.
         backend: "fused", or "tensorized" for the plain PyTorch form of the same sum.
+        depth: (B, N, D, H, W) in any strides and float dtype, one for each level: each feature pixel's
+            weights for D >= 2 evenly spaced depths. A sample is multiplied by the weight at its pixel
+            position and depth, which is interpolated linearly along all three, with zeros outside. So
+            it fades to zero over one step past each end. The mean still counts every camera that sees.
+        depth_range: The first and the last of those depths, (near, far), in the projections' unit.
 
     Returns:
         (B, C, X, Y) for "sum" or (B, C, Z, X, Y) for "stack", in the features' dtype, and zero where
@@ -55,20 +65,31 @@ def view_transform(
     if height not in ("sum", "stack"):
         raise ValueError(f"height must be 'sum' or 'stack', not {height!r}")
     margin = as_share("margin", margin)
+    weights: list[Tensor] = []
+    weighting: tuple[Any, ...] = ()
+    if depth is not None or depth_range is not None:
+        if depth is None or depth_range is None:
+            raise ValueError("depth and depth_range must be given together")
+        weights = _as_levels("depth", depth)
+        _check_depth(levels, weights)
+        weighting = weights, *_as_range(depth_range)
 
     kernels = uses_kernels(backend, levels[0].device)
     if kernels and levels[0].dtype == torch.float64:
         raise TypeError("features in float64 need backend='tensorized' on a GPU")
+    if kernels and weights and any(level.dtype == torch.float64 for level in weights):
+        raise TypeError("depth in float64 needs backend='tensorized' on a GPU")
     precision = torch.promote_types(levels[0].dtype, torch.float32)
     matrices = [matrix.to(precision) for matrix in matrices]
     stack = height == "stack"
     if backend == "tensorized":
-        return tensorized.view_transform(levels, matrices, grid, stack, margin)
+        return tensorized.view_transform(levels, matrices, grid, stack, margin, *weighting)
     # PyTorch would pass a registered operator's tangent on as zero.
-    if any(unpack_dual(tensor).tangent is not None for tensor in levels + matrices):
+    if any(unpack_dual(tensor).tangent is not None for tensor in levels + matrices + weights):
         raise NotImplementedError("forward-mode derivatives need backend='tensorized'")
-    op = fused.view_transform if kernels else gather.view_transform
-    volume = op(levels, matrices, [*grid.x, *grid.y, *grid.z], stack, margin)
+    form = fused if kernels else gather
+    op = form.depth_view_transform if weights else form.view_transform
+    volume = op(levels, matrices, [*grid.x, *grid.y, *grid.z], stack, margin, *weighting)
     return volume.movedim(-1, 1)
 
 
@@ -98,6 +119,30 @@ def _check_levels(levels: list[Tensor], matrices: list[Tensor]) -> None:
         if matrix.device != level.device:
             raise ValueError(f"projections is on {matrix.device} but features is on {level.device}")
         check_geometry("projections", matrix)
+
+
+def _check_depth(levels: list[Tensor], weights: list[Tensor]) -> None:
+    if len(levels) != len(weights):
+        raise ValueError(f"features has {len(levels)} levels but depth has {len(weights)}")
+    for level, depth in zip(levels, weights, strict=True):
+        batch, cameras, _, height, width = level.shape
+        shape = tuple(depth.shape)
+        if depth.ndim != 5 or (*shape[:2], *shape[3:]) != (batch, cameras, height, width):
+            raise ValueError(f"depth must be ({batch}, {cameras}, D, {height}, {width}), not {shape}")
+        if shape[2] < 2:
+            raise ValueError(f"depth needs at least 2 depths, one at each end of depth_range, not {shape[2]}")
+        if depth.dtype not in FLOAT_DTYPES:
+            raise TypeError(f"depth must be float32, float16, bfloat16 or float64, not {depth.dtype}")
+        if depth.device != level.device:
+            raise ValueError(f"depth is on {depth.device} but features is on {level.device}")
+
+
+def _as_range(ends: object) -> tuple[float, float]:
+    if isinstance(ends, Sequence) and len(ends) == 2 and all(isinstance(end, Real) for end in ends):
+        near, far = float(ends[0]), float(ends[1])
+        if 0 <= near < far < math.inf:
+            return near, far
+    raise ValueError(f"depth_range must be two finite numbers (near, far) with 0 <= near < far, not {ends!r}")
 
 
 def check_geometry(name: str, tensor: Tensor) -> None:

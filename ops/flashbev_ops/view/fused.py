@@ -1,7 +1,8 @@
 """The view transform's Triton kernels as differentiable operators."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from flashbev_ops.grid import BEVGrid
 from flashbev_ops.view.kernels.gather import gather_kernel
 from flashbev_ops.view.kernels.scatter import scatter_kernel
 from flashbev_ops.view.kernels.transpose import channels_last_kernel
-from flashbev_ops.view.operator import as_grid, register_gradient, volume_shape
+from flashbev_ops.view.operator import as_grid, register_depth_gradient, register_gradient, volume_shape
 
 # Tuned by a sweep on an H200. Larger tiles share more pixels, but leave fewer programs to hide latency.
 _FORWARD_TILE, _FORWARD_LANES = (2, 4), 64
@@ -24,7 +25,103 @@ _TILE_CHANNELS = 128
 def view_transform(
     features: list[Tensor], projections: list[Tensor], axes: list[float], stack: bool, margin: float
 ) -> Tensor:
+    return _gather(features, projections, as_grid(axes), stack, margin, None, 0.0, 0.0)
+
+
+@triton_op("flashbev::view_transform_depth", mutates_args=())
+def depth_view_transform(
+    features: list[Tensor],
+    projections: list[Tensor],
+    axes: list[float],
+    stack: bool,
+    margin: float,
+    depth: list[Tensor],
+    near: float,
+    far: float,
+) -> Tensor:
+    return _gather(features, projections, as_grid(axes), stack, margin, depth, near, far)
+
+
+@triton_op("flashbev::view_transform_backward", mutates_args=())
+def level_gradient(
+    grad: Tensor, projections: Tensor, height: int, width: int, axes: list[float], stack: bool, margin: float
+) -> Tensor:
     grid = as_grid(axes)
+    scales = _fixed_point_scales(_largest_by_channel(grad), grid) if _uses_fixed_point() else None
+    out = _zero_sums(grad, (*projections.shape[:2], height, width, grad.shape[-1]))
+    _scatter(grad, projections, height, width, grid, stack, margin, scales, out)
+    return (out if scales is None else out / scales[:, None, None, None]).to(grad.dtype)
+
+
+@triton_op("flashbev::view_transform_depth_backward", mutates_args=())
+def depth_level_gradients(
+    grad: Tensor,
+    features: Tensor,
+    projections: Tensor,
+    axes: list[float],
+    stack: bool,
+    margin: float,
+    depth: Tensor,
+    near: float,
+    far: float,
+    for_features: bool,
+    for_depth: bool,
+) -> tuple[Tensor, Tensor]:
+    grid = as_grid(axes)
+    batch, cameras, channels, height, width = features.shape
+    out = _zero_sums(grad, (batch, cameras, height, width, channels)) if for_features else None
+    depth_out = _zero_sums(grad, depth.shape) if for_depth else None
+    scales = depth_scales = None
+    if _uses_fixed_point():
+        largest = _largest_by_channel(grad)[:, None]
+        if for_features:
+            # The kernel scales a gradient before it weights it. The floor keeps that step within float32.
+            weight = _largest(depth, (2, 3, 4)).clamp(min=2.0**-60)
+            scales = _fixed_point_scales(largest * weight[..., None], grid)
+        if for_depth:
+            depth_scales = _fixed_point_scales((largest * _largest(features, (3, 4))).sum(2), grid)
+    with torch.cuda.device_of(grad):
+        maps = _channels_last(features).flatten(2, 3) if for_depth else None
+    weighting = _Weighting(depth, near, far, maps, depth_scales, depth_out)
+    _scatter(grad, projections, height, width, grid, stack, margin, scales, out, weighting)
+    if out is not None and scales is not None:
+        out = out / scales[:, :, None, None]
+    if depth_out is not None and depth_scales is not None:
+        depth_out = depth_out / depth_scales[:, :, None, None, None]
+    return (
+        features.new_empty(0) if out is None else out.to(features.dtype),
+        depth.new_empty(0) if depth_out is None else depth_out.to(depth.dtype),
+    )
+
+
+register_gradient(view_transform, level_gradient)
+register_depth_gradient(depth_view_transform, depth_level_gradients)
+
+
+class _Weighting(NamedTuple):
+    """What the backward kernel takes about the depth weights. The last three are for their own gradient."""
+
+    depth: Tensor | None = None
+    near: float = 0.0
+    far: float = 0.0
+    features: Tensor | None = None
+    scales: Tensor | None = None
+    out: Tensor | None = None
+
+
+_UNWEIGHTED = _Weighting()
+
+
+def _gather(
+    features: list[Tensor],
+    projections: list[Tensor],
+    grid: BEVGrid,
+    stack: bool,
+    margin: float,
+    depth: list[Tensor] | None,
+    near: float,
+    far: float,
+) -> Tensor:
     batch, cameras, channels = features[0].shape[:3]
     out = features[0].new_empty(volume_shape(features[0], grid, stack))
     # A pyramid's running sum stays in float32 until its last level.
@@ -34,14 +131,16 @@ def view_transform(
     row_threads = max(8, constants["LANES"] * out.element_size() // 16)  # A thread loads 16 bytes.
     with torch.cuda.device_of(out):
         for index, (level, matrices) in enumerate(zip(features, projections, strict=True)):
-            level = _channels_last(level)
+            level, weights = _channels_last(level), depth[index] if depth else None
             wrap_triton(gather_kernel)[(batch * tiles,)](
                 level,
                 matrices.contiguous(),
                 partial,
                 out if index == len(features) - 1 else partial,
+                weights,
                 *level.stride()[:4],
                 *level.shape[2:4],
+                *_depth_arguments(weights, near, far),
                 **constants,
                 HEIGHTS=row_threads,
                 STACK=stack,
@@ -51,38 +150,51 @@ def view_transform(
     return out
 
 
-@triton_op("flashbev::view_transform_backward", mutates_args=())
-def level_gradient(
-    grad: Tensor, projections: Tensor, height: int, width: int, axes: list[float], stack: bool, margin: float
-) -> Tensor:
-    grid = as_grid(axes)
-    X, Y, Z = grid.shape
+def _scatter(
+    grad: Tensor,
+    projections: Tensor,
+    height: int,
+    width: int,
+    grid: BEVGrid,
+    stack: bool,
+    margin: float,
+    scales: Tensor | None,
+    out: Tensor | None,
+    weighting: _Weighting = _UNWEIGHTED,
+) -> None:
+    """Add one level's gradients to `out` and `weighting.out`, in fixed point if they have scales."""
+    Z = grid.z[2]
     batch, cameras, channels = *projections.shape[:2], grad.shape[-1]
-    # Integer sums, unlike float ones, do not depend on the order in which the atomics land.
-    fixed_point = torch.are_deterministic_algorithms_enabled()
-    scales = _fixed_point_scales(grad, X * Y * Z) if fixed_point else projections
-    dtype = torch.int64 if fixed_point else torch.float32
-    out = grad.new_zeros(batch, cameras, height, width, channels, dtype=dtype)
     volume = grad if stack else grad[:, None].expand(-1, Z, -1, -1, -1)
     tiles, constants = _tiling(cameras, channels, grid, margin, _BACKWARD_TILE, _BACKWARD_LANES)
-    with torch.cuda.device_of(out):
+    with torch.cuda.device_of(grad):
         wrap_triton(scatter_kernel)[(batch * tiles * Z,)](
             grad,
             projections.contiguous(),
             scales,
             out,
+            weighting.depth,
+            weighting.features,
+            weighting.scales,
+            weighting.out,
             *volume.stride(),
             height,
             width,
+            *((0, 0, 0) if weighting.features is None else weighting.features.stride()[:3]),
+            *_depth_arguments(weighting.depth, weighting.near, weighting.far),
             **constants,
             STEPS=8,
-            FIXED_POINT=fixed_point,
+            FIXED_POINT=scales is not None or weighting.scales is not None,
             num_warps=1,
         )
-    return (out / scales[:, None, None, None] if fixed_point else out).to(grad.dtype)
 
 
-register_gradient(view_transform, level_gradient)
+def _depth_arguments(depth: Tensor | None, near: float, far: float) -> tuple[float, ...]:
+    """Return what both kernels take about `depth`: its strides, D, `near`, and the bins per metre."""
+    if depth is None:
+        return 0, 0, 0, 0, 0, 0, 0.0, 0.0
+    bins = int(depth.shape[2])
+    return *depth.stride(), bins, float(near), (bins - 1) / float(far - near)
 
 
 def _tiling(
@@ -127,12 +239,27 @@ def _channels_last(features: Tensor) -> Tensor:
     return out
 
 
-def _fixed_point_scales(grad: Tensor, terms: int) -> Tensor:
-    """Return scale factors (B, C) such that a sum of `terms` scaled gradients cannot overflow 63 bits.
+def _uses_fixed_point() -> bool:
+    """Integer sums, unlike float ones, do not depend on the order in which the atomics land."""
+    return torch.are_deterministic_algorithms_enabled()
 
-    A channel whose gradient is not finite gets NaN, so that mixed-precision loss scaling still sees the
-    overflow.
+
+def _zero_sums(grad: Tensor, shape: Sequence[int]) -> Tensor:
+    return grad.new_zeros(shape, dtype=torch.int64 if _uses_fixed_point() else torch.float32)
+
+
+def _largest(tensor: Tensor, dims: tuple[int, ...]) -> Tensor:
+    return torch.linalg.vector_norm(tensor, math.inf, dim=dims).float()
+
+
+def _largest_by_channel(grad: Tensor) -> Tensor:
+    return _largest(grad, tuple(range(1, grad.ndim - 1)))
+
+
+def _fixed_point_scales(largest: Tensor, grid: BEVGrid) -> Tensor:
+    """Return scale factors such that a sum of one term per voxel, each up to `largest`, fits in 63 bits.
+
+    A bound that is not finite gets NaN, so that mixed-precision loss scaling still sees the overflow.
     """
-    largest = torch.linalg.vector_norm(grad, math.inf, dim=tuple(range(1, grad.ndim - 1))).float()
-    scales = (2.0**62 / terms / largest).clamp(max=2.0**126)
+    scales = (2.0**62 / math.prod(grid.shape) / largest).clamp(max=2.0**126)
     return scales.where(largest.isfinite(), math.nan).contiguous()

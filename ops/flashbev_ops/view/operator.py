@@ -1,7 +1,10 @@
-"""Code shared by the view transform's two `torch.library` operators, in `fused` (GPU) and `gather` (CPU).
+"""Code shared by the view transform's `torch.library` operators, in `fused` (GPU) and `gather` (CPU).
 
-Both take `(features, projections, axes, stack, margin)`, where `axes` is (low, high, cells) for x, y and z in
-one list. Both return a channels-last volume: (B, Z, X, Y, C) if `stack`, else (B, X, Y, C).
+All take `(features, projections, axes, stack, margin)`, where `axes` is (low, high, cells) for x, y and z in
+one list. All return a channels-last volume: (B, Z, X, Y, C) if `stack`, else (B, X, Y, C).
+
+The depth-weighted ones also take `(depth, near, far)`. They are operators of their own because they must save
+the features, and because the dispatcher's time grows with each argument.
 """
 
 from collections.abc import Callable, Sequence
@@ -43,5 +46,38 @@ def register_gradient(op: CustomOpDef, level_gradient: Callable[..., Tensor]) ->
             for matrices, size, needed in levels
         ]
         return grads, [None] * len(grads), None, None, None
+
+    op.register_autograd(backward, setup_context=setup_context)
+
+
+def register_depth_gradient(op: CustomOpDef, level_gradients: Callable[..., tuple[Tensor, Tensor]]) -> None:
+    """Give a depth-weighted `op` a backward pass that calls `level_gradients` for each pyramid level.
+
+    That function takes `grad`, then the op's arguments for one level, then whether the gradients of the
+    features and of the depth are wanted. It returns them as (B, N, H, W, C) and (B, N, D, H, W), with an
+    empty tensor for one that is not wanted.
+    """
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        features, projections, *ctx.settings, depth, near, far = inputs
+        ctx.depth_range = near, far
+        ctx.save_for_backward(*features, *projections, *depth)
+
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        saved, needs = (
+            ctx.saved_tensors,
+            list(zip(ctx.needs_input_grad[0], ctx.needs_input_grad[5], strict=True)),
+        )
+        by_features: list[Tensor | None] = []
+        by_depth: list[Tensor | None] = []
+        for index, wanted in enumerate(needs):
+            level, matrices, depth = saved[index :: len(needs)]
+            if any(wanted):
+                grads = level_gradients(
+                    grad, level, matrices, *ctx.settings, depth, *ctx.depth_range, *wanted
+                )
+            by_features.append(grads[0].movedim(-1, 2) if wanted[0] else None)
+            by_depth.append(grads[1] if wanted[1] else None)
+        return by_features, [None] * len(needs), None, None, None, by_depth, None, None
 
     op.register_autograd(backward, setup_context=setup_context)

@@ -3,28 +3,26 @@
 import triton
 import triton.language as tl
 
-from flashbev_ops.view.kernels.geometry import cameras_near, centre, nth_sighting, span
+from flashbev_ops.view.kernels.depth import depth_window, read_depth
+from flashbev_ops.view.kernels.geometry import cameras_near, centre, nth_sighting, span, window
 from flashbev_ops.view.kernels.tiles import locate_tile, pick, zero_tile
 
 
 @triton.jit
-def _window(position: tl.tensor, size: tl.tensor) -> tl.tuple:
-    """Return the index of the first of two adjacent pixels inside the map, and both bilinear weights.
-
-    At a border, the pair slides inwards and the extra pixel gets zero weight, so that loads need no mask.
-    """
-    first = tl.maximum(tl.minimum(tl.floor(position), size - 2.0), 0.0)
-    near = tl.maximum(1.0 - tl.abs(position - first), 0.0)
-    far = tl.where(size > 1, tl.maximum(1.0 - tl.abs(position - (first + 1.0)), 0.0), 0.0)
-    return first.to(tl.int32), near, far
-
-
-@triton.jit
-def _taps(sighting: tl.tuple, H: tl.tensor, W: tl.tensor) -> tl.tuple:
+def _taps(sighting: tl.tuple, H: tl.tensor, W: tl.tensor, volume: tl.tuple, on_grid: tl.tensor) -> tl.tuple:
     """Return a 2 x 2 window's row * 64 + camera (-1 if unseen), its column, and its four taps' weights."""
-    count, camera, u, v = sighting
-    column, left, right = _window(u, W)
-    row, top, bottom = _window(v, H)
+    count, camera, u, v, distance = sighting
+    column, left, right = window(u, W)
+    row, top, bottom = window(v, H)
+    if volume is not None:
+        bins = depth_window(volume, distance, on_grid & (camera >= 0))
+        next_row, next_column = tl.minimum(row + 1, H - 1), tl.minimum(column + 1, W - 1)
+        upper = left * read_depth(volume, camera, row, column, bins)
+        upper += right * read_depth(volume, camera, row, next_column, bins)
+        lower = left * read_depth(volume, camera, next_row, column, bins)
+        lower += right * read_depth(volume, camera, next_row, next_column, bins)
+        weight = top * upper + bottom * lower
+        top, bottom = top * weight, bottom * weight
     top, bottom = top / tl.maximum(count, 1), bottom / tl.maximum(count, 1)
     return row * 64 + camera, column, top * left, top * right, bottom * left, bottom * right
 
@@ -74,8 +72,11 @@ def gather_kernel(
     projections: tl.tensor,  # (B, N, 3, 4)
     partial: tl.tensor,  # like `out`: the sum of the pyramid's earlier levels, if ADD
     out: tl.tensor,  # (B, Z, X, Y, C) if STACK, else (B, X, Y, C)
+    depth: tl.tensor,  # (B, N, D, H, W) in any strides, or None
     stride_b: tl.tensor, stride_n: tl.tensor, stride_h: tl.tensor, stride_w: tl.tensor,
     H: tl.tensor, W: tl.tensor,
+    depth_b: tl.tensor, depth_n: tl.tensor, depth_d: tl.tensor, depth_h: tl.tensor, depth_w: tl.tensor,
+    D: tl.constexpr, NEAR: tl.constexpr, PER_METRE: tl.constexpr,
     N: tl.constexpr, C: tl.constexpr, MARGIN: tl.constexpr,
     X: tl.constexpr, Y: tl.constexpr, Z: tl.constexpr,
     LOW_X: tl.constexpr, LOW_Y: tl.constexpr, LOW_Z: tl.constexpr,
@@ -105,12 +106,16 @@ def gather_kernel(
     )
     cameras = cameras_near(matrices, box, view, N, BLOCK_N)
     strides = stride_n, stride_h * (H > 1), stride_w * (W > 1)
+    volume = None
+    if depth is not None:
+        volume = depth + sample * depth_b, (depth_n, depth_d, depth_h, depth_w), (D, NEAR, PER_METRE)
 
     tile = zero_tile(TILE_X * TILE_Y, CHUNKS, LANES)
     for first_z in range(0, Z, HEIGHTS):
-        z = centre(first_z + tl.arange(0, HEIGHTS)[None, :], LOW_Z, CELL_Z)
+        iz = first_z + tl.arange(0, HEIGHTS)[None, :]
+        z = centre(iz, LOW_Z, CELL_Z)
         sighting = nth_sighting(matrices, cameras, 0, x, y, z, view)
-        first_taps, sightings = _taps(sighting, H, W), tl.max(sighting[0])
+        first_taps, sightings = _taps(sighting, H, W, volume, iz < Z), tl.max(sighting[0])
         heights = tl.minimum(Z - first_z, HEIGHTS)
         if STACK:
             for height in range(heights):
@@ -118,7 +123,9 @@ def gather_kernel(
                 taps = first_taps
                 for nth in range(sightings):
                     if nth > 0:
-                        taps = _taps(nth_sighting(matrices, cameras, nth, x, y, z, view), H, W)
+                        taps = _taps(
+                            nth_sighting(matrices, cameras, nth, x, y, z, view), H, W, volume, iz < Z
+                        )
                     tile = _add_sample(tile, maps, strides, taps, height, lane, C, CHUNKS, LANES)
                 layer = tl.cast(first_z + height, tl.int64) * (X * Y * C)
                 _store(tile, partial, out, offset + layer, on_grid, lane, C, CHUNKS, LANES, ADD)
@@ -126,7 +133,7 @@ def gather_kernel(
             taps = first_taps
             for nth in range(sightings):
                 if nth > 0:
-                    taps = _taps(nth_sighting(matrices, cameras, nth, x, y, z, view), H, W)
+                    taps = _taps(nth_sighting(matrices, cameras, nth, x, y, z, view), H, W, volume, iz < Z)
                 for height in range(heights):
                     tile = _add_sample(tile, maps, strides, taps, height, lane, C, CHUNKS, LANES)
     if not STACK:

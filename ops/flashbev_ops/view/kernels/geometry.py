@@ -19,6 +19,18 @@ def span(first: tl.tensor, count: tl.tensor, low: tl.constexpr, cell: tl.constex
 
 
 @triton.jit
+def window(position: tl.tensor, size: tl.tensor) -> tl.tuple:
+    """Return the index of the first of two adjacent pixels inside the map, and both bilinear weights.
+
+    At a border, the pair slides inwards and the extra pixel gets zero weight, so that loads need no mask.
+    """
+    first = tl.maximum(tl.minimum(tl.floor(position), size - 2.0), 0.0)
+    near = tl.maximum(1.0 - tl.abs(position - first), 0.0)
+    far = tl.where(size > 1, tl.maximum(1.0 - tl.abs(position - (first + 1.0)), 0.0), 0.0)
+    return first.to(tl.int32), near, far
+
+
+@triton.jit
 def first_camera(cameras: tl.tensor) -> tl.tensor:
     """Return the position of the lowest set bit, read from the exponent of its float representation."""
     return (((cameras & -cameras).to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255) - 127
@@ -43,10 +55,10 @@ def apply_row(row: tl.tuple, x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.ten
 
 @triton.jit
 def project(matrix: tl.tuple, x: tl.tensor, y: tl.tensor, z: tl.tensor, view: tl.tuple) -> tl.tuple:
-    """A point's pixel (u, v) and whether it is seen. NaN fails every comparison."""
+    """A point's pixel (u, v), its depth, and whether it is seen. NaN fails every comparison."""
     depth = apply_row(matrix[2], x, y, z)
     u, v = apply_row(matrix[0], x, y, z) / depth, apply_row(matrix[1], x, y, z) / depth
-    return u, v, (depth > 0) & (u > view[0]) & (u < view[1]) & (v > view[0]) & (v < view[2])
+    return u, v, depth, (depth > 0) & (u > view[0]) & (u < view[1]) & (v > view[0]) & (v < view[2])
 
 
 @triton.jit
@@ -59,18 +71,20 @@ def nth_sighting(
     z: tl.tensor,
     view: tl.tuple,
 ) -> tl.tuple:
-    """Return how many `cameras` see each point, the `nth` of those (or -1), and its u and v (or 0)."""
+    """Return how many `cameras` see each point, the `nth` of them (or -1), and its u, v and depth (or 0)."""
     count, chosen = tl.full((x + z).shape, 0, tl.int32), tl.full((x + z).shape, -1, tl.int32)
     chosen_u, chosen_v = tl.full(count.shape, 0.0, tl.float32), tl.full(count.shape, 0.0, tl.float32)
+    chosen_depth = tl.full(count.shape, 0.0, tl.float32)
     while cameras != 0:
         camera = first_camera(cameras)
         cameras &= cameras - 1
-        u, v, seen = project(load_matrix(matrices, camera), x, y, z, view)
+        u, v, depth, seen = project(load_matrix(matrices, camera), x, y, z, view)
         wanted = seen & (count == nth)
         chosen = tl.where(wanted, camera, chosen)
         chosen_u, chosen_v = tl.where(wanted, u, chosen_u), tl.where(wanted, v, chosen_v)
+        chosen_depth = tl.where(wanted, depth, chosen_depth)
         count += seen.to(tl.int32)
-    return count, chosen, chosen_u, chosen_v
+    return count, chosen, chosen_u, chosen_v, chosen_depth
 
 
 @triton.jit
