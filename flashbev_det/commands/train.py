@@ -52,7 +52,8 @@ def _fit(
     trainer: Trainer, run: RunSettings, start: Train, resumed: Checkpoint | None, output_dir: Path
 ) -> None:
     seed_everything(run.seed, workers=True, verbose=False)
-    run.data = run.data if resumed else with_defaults(run.data)
+    if not resumed:
+        run.data = start.data = with_defaults(run.data)  # The model is built for the dataset's own classes.
     index, last = open_data(run.data), output_dir / "checkpoints" / LAST
     model, new = (resumed.model(start.trusted_targets), []) if resumed else starting_model(start)
     freeze(model, run.freeze, new)
