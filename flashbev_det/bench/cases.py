@@ -48,7 +48,7 @@ class Case:
         return with_layout(features, self.channels_last), projections
 
     def depth(self, features: list[Tensor]) -> list[Tensor]:
-        """Each level's (B, N, D, H, W) weights in float32, as a softmax gives them. Empty without `depths`."""
+        """Each level's (B, N, D, H, W) weights in float32, from a softmax. Empty without `depths`."""
         return [
             torch.randn(*level.shape[:2], self.depths, *level.shape[3:], device=level.device).softmax(2)
             for level in (features if self.depths else [])

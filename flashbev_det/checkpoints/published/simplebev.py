@@ -49,7 +49,7 @@ def experiment(source: Source) -> str:
     """The variants differ in this one tensor. One of an unknown shape is then refused as the camera's."""
     if not any(str(name).startswith("bev_compressor.") for name in source.left):
         return "flashbev_paper"
-    shape = getattr(source.left.get(_COMPRESSOR), "shape", ())
+    shape: tuple[int, ...] = getattr(source.left.get(_COMPRESSOR), "shape", ())
     return _VARIANTS.get(shape[1], "simplebev") if len(shape) == 4 else "simplebev"
 
 
