@@ -5,3 +5,5 @@ model:
   head:
     score_threshold: null
     nms_threshold: null
+    peak_window: null
+    min_distance: null

@@ -43,7 +43,7 @@ hydra:
 
       experiment=  flashbev_r50 (default), flashbev_r101, simplebev, flashbev_paper, voxelnext;
                    with several sensors flashbev_radar, flashbev_fusion, simplebev_radar;
-                   for the generated world demo (CPU), and on a GPU synthetic, synthetic_radar,
-                   synthetic_lidar and synthetic_fusion
+                   for the generated world demo (CPU), and on a GPU synthetic, synthetic_temporal,
+                   synthetic_radar, synthetic_lidar and synthetic_fusion
       ops=         fused (default) or tensorized
       trainer.*    Lightning's Trainer; add an argument that is not listed with +trainer.NAME=

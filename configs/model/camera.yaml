@@ -7,6 +7,8 @@ defaults:
   - _self_
   - radar: null
   - lidar: null
+  - depth: null
+  - attributes: null
 
 _target_: flashbev_det.parts.BEVModel
 frame: ego

@@ -73,7 +73,7 @@ def dataset_jobs(predictor: Predictor, given: StoredSamples) -> Jobs:
     """These go through the dataset that `eval` uses, so that the boxes are the same."""
     data = given.over(predictor.settings)
     index = open_data(data, preferred=predictor.settings.version)
-    needs, is_sequence = predictor.model.needs(), given.scene is not None
+    needs, is_sequence = predictor.model.needs().inputs_only(), given.scene is not None
     dataset = build_dataset(
         index, data, needs.streamed() if is_sequence else needs, chosen_scenes(given, index)
     )
@@ -82,7 +82,7 @@ def dataset_jobs(predictor: Predictor, given: StoredSamples) -> Jobs:
 
 def source_jobs(predictor: Predictor, given: StoredSamples, source: Path, recordings: Recordings) -> Jobs:
     """So do these, which gives the boxes that the same recordings would get after `flashbev import`."""
-    data, needs = given.over(predictor.settings), predictor.model.needs().streamed()
+    data, needs = given.over(predictor.settings), predictor.model.needs().inputs_only().streamed()
     sensors = {sensor for frame in recordings.frames for sensor in frame.captures}
     # The cameras that the model was trained with mean nothing on another rig.
     cameras = data.cameras if given.cameras is not None or set(data.cameras or ()) <= sensors else None

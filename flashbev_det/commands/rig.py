@@ -54,7 +54,7 @@ def _of_dataset(predictor: Predictor, choice: StoredSamples) -> Rig:
     data = replace(choice.over(predictor.settings), static_calibration=True)
     index = open_data(data, preferred=predictor.settings.version)
     scenes = chosen_scenes(choice, index) or np.unique(index.keyframes.scene).tolist()
-    dataset = build_dataset(index, data, predictor.model.needs(), scenes)
+    dataset = build_dataset(index, data, predictor.model.needs().inputs_only(), scenes)
     sample = chosen_samples(choice, dataset.split)[0]
     prepared, names = dataset[sample].frame.cameras, list(dataset.split.cameras)
     assert prepared is not None

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,10 +17,11 @@ from flashbev_det.data.failures import Failure
 from flashbev_det.data.labels import Labels
 from flashbev_det.data.pasting import ObjectBank
 from flashbev_det.data.readers import READERS, Cloud
+from flashbev_det.data.scans import read_scan
 from flashbev_det.data.splits import Split
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Batch, Frame, motion_between
-from flashbev_det.geometry.frames import CAMERA_FROM_GRID
+from flashbev_det.geometry.frames import CAMERA_FROM_GRID, transform
 from flashbev_det.settings.data import DataSettings
 from flashbev_ops import BEVGrid
 
@@ -35,6 +36,7 @@ class Needs:
     targets: Mapping[str, Callable[[Labels], Mapping[str, Any]]]  # By task.
     past: int | None = None  # For a temporal model, how many earlier frames come with a sample; else None.
     gone: tuple[str, ...] = ()  # Those of the sensors that are left out, and that the model gets as empty.
+    scan_targets: Mapping[str, Callable[[np.ndarray, Frame], Mapping[str, Any]]] = field(default_factory=dict)
 
     @property
     def working(self) -> tuple[str, ...]:
@@ -43,6 +45,10 @@ class Needs:
     def streamed(self) -> "Needs":
         """For frames that come in order, and so get a memory in place of their past."""
         return replace(self, past=None if self.past is None else 0)
+
+    def inputs_only(self) -> "Needs":
+        """For predictions that are not scored, and so must not depend on a file that only targets need."""
+        return replace(self, targets={}, scan_targets={})
 
 
 class FrameDataset(Dataset[Batch]):
@@ -87,9 +93,13 @@ class FrameDataset(Dataset[Batch]):
         )
         frame = failure.applied(self._frame(sample, recordings, grid_from_global, rng))
         frame = frame._replace(flipped=flipped, past=tuple(map(failure.applied, past)))
+        arrays = {task: dict(build(labels)) for task, build in self.needs.targets.items()}
+        if self.needs.scan_targets:
+            points = self._scan(sample, grid_from_global)
+            for task, from_scan in self.needs.scan_targets.items():
+                arrays[task].update(from_scan(points, frame))
         targets = {
-            task: {name: _as_tensor(value) for name, value in build(labels).items()}
-            for task, build in self.needs.targets.items()
+            task: {name: _as_tensor(each) for name, each in own.items()} for task, own in arrays.items()
         }
         return Batch(frame, torch.tensor(sample), targets)
 
@@ -112,6 +122,15 @@ class FrameDataset(Dataset[Batch]):
 
     def _read(self, sample: int) -> dict[str, Any]:
         return {sensor: self.readers[sensor].read(self.split, sample) for sensor in self.needs.working}
+
+    def _scan(self, sample: int, grid_from_global: np.ndarray) -> np.ndarray:
+        """The keyframe's own points (P, 3). Earlier sweeps would smear every object that moves."""
+        split = self.split
+        if "lidar" in self.needs.gone or not split.has_scan[sample]:
+            return np.zeros((0, 3), np.float32)
+        row = split.keyframes.scan[sample]
+        points = read_scan(split.root / split.scans.file[row].decode(), split.scan_layout)
+        return transform(grid_from_global @ split.scans.global_from_lidar[row], points[:, :3])
 
     def _frame(
         self, sample: int, recordings: dict[str, Any], grid_from_global: np.ndarray, rng: np.random.Generator
@@ -161,7 +180,7 @@ def collate(items: list[Any]) -> Any:
     """Stacks items into a batch. Tensors of unequal length are padded with NaN, -1 or False, by type."""
     first = items[0]
     if isinstance(first, tuple):
-        fields = [collate(list(field)) for field in zip(*items, strict=True)]
+        fields = [collate(list(column)) for column in zip(*items, strict=True)]
         return getattr(first, "_make", tuple)(fields)
     if isinstance(first, dict):
         return {name: collate([item[name] for item in items]) for name in first}

@@ -23,6 +23,7 @@ class Labels(Rows):
     is_hidden: np.ndarray  # (M,) bool: less than 40% visible
     points: np.ndarray  # (M,): LiDAR and radar points in the box; negative if unknown
     lidar_points: np.ndarray  # (M,): LiDAR points alone
+    attributes: np.ndarray  # (M,): the position in `classes.ATTRIBUTES`, whose first stands for none
 
     def of_class(self, name: str) -> "Labels":
         """The objects that `name` covers. It may be "vehicle", or any name that `data.classes` takes."""

@@ -78,7 +78,8 @@ class ObjectBank:
         points = np.concatenate([*pasted, cloud.points.compress(~covered, axis=0)])
         cuboids = Cuboids.from_flat(self.boxes[drawn]).moved(cloud.world_from_lidar)
         classes, sizes = self.classes[drawn], self.sizes[drawn]
-        added = Labels(cuboids, self.names[classes], classes, np.zeros(len(drawn), bool), sizes, sizes)
+        is_hidden, attributes = np.zeros(len(drawn), bool), np.zeros_like(classes)
+        added = Labels(cuboids, self.names[classes], classes, is_hidden, sizes, sizes, attributes)
         return replace(cloud, points=points), labels + added
 
 

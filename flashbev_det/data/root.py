@@ -20,7 +20,7 @@ from flashbev_det.data.labels import names_of
 from flashbev_det.data.radar_index import Radars, parse_radars
 from flashbev_det.data.scans import NUSCENES_LAYOUT, ScanLayout
 from flashbev_det.errors import require
-from flashbev_det.settings.data import DataSettings, LabelSource, Source
+from flashbev_det.settings.data import DataSettings, LabelSource, Source, SourceWithRadar
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +87,13 @@ class Index:
         """Kept, since the training and the validation split share their folders."""
         return Files(self.root)
 
+    @cached_property
+    def has_scan(self) -> np.ndarray:
+        """(S,): whether each keyframe's LiDAR file is there."""
+        if not len(self.scans):
+            return np.zeros(len(self.keyframes), bool)
+        return self.files.exist(self.scans.file[self.keyframes.scan])
+
     @property
     def default_splits(self) -> tuple[str, str]:
         """For training and for validation."""
@@ -100,7 +107,9 @@ def open_data(source: LabelSource, preferred: str | None = None) -> Index:
     classes = parse_classes((source if isinstance(source, DataSettings) else filled).classes)
     sensors: dict[str, Any] = {}
     if isinstance(filled, Source):
-        sensors = {"cameras": filled.cameras, "radars": filled.radars, "scan_layout": ScanLayout.of(filled)}
+        sensors = {"cameras": filled.cameras, "scan_layout": ScanLayout.of(filled)}
+    if isinstance(filled, SourceWithRadar):
+        sensors["radars"] = filled.radars
     return open_dataset(str(source.root), source.version, preferred, classes=classes, **sensors)
 
 

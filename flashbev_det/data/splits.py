@@ -32,7 +32,8 @@ class Split(Index):
         """One sample's annotations, in the global frame."""
         own = self.annotations[slice(*np.searchsorted(self.annotations.boxes.sample, [sample, sample + 1]))]
         boxes, categories = own.boxes, self.categories[own.category]
-        return Labels(boxes.cuboids, categories, boxes.label, own.is_hidden, boxes.points, own.lidar_points)
+        counts = boxes.points, own.lidar_points
+        return Labels(boxes.cuboids, categories, boxes.label, own.is_hidden, *counts, boxes.attribute)
 
     def ground_truth(self) -> GroundTruth:
         frames, annotations = self.keyframes, self.annotations

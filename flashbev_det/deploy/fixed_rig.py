@@ -20,7 +20,7 @@ from flashbev_det.parts import BEVModel
 from flashbev_ops import BEVGrid, spatial_cross_attention
 from flashbev_ops.attention.tensorized import project
 from flashbev_ops.view import Height
-from flashbev_ops.view.gather import taps
+from flashbev_ops.view.gather import depth_taps, taps
 
 _BLOCK = 1 << 16  # The most rows that one gather reads: 32 MiB for a frame with 128 channels.
 
@@ -30,7 +30,7 @@ def with_fixed_rig(model: BEVModel, frame: Frame, ops: Ops) -> BEVModel:
     model = deepcopy(model)
     for module in list(model.modules()):
         if isinstance(module, SamplingView):
-            _replace_op_when_called(module, FixedSampling)
+            _replace_op_when_called(module, _fixed_view)
         elif isinstance(module, CrossAttention):
             _replace_op_when_called(module, FixedAttention)
     model.features(frame, ops)
@@ -41,11 +41,15 @@ def with_fixed_rig(model: BEVModel, frame: Frame, ops: Ops) -> BEVModel:
 def _replace_op_when_called(module: Any, fixed: Callable[..., nn.Module]) -> None:
     """Only the op's arguments tell the sizes of the feature maps, and the projections onto them."""
 
-    def replace(*arguments: Any) -> Tensor:
-        module.op = fixed(*arguments)
-        return module.op(*arguments)
+    def replace(*arguments: Any, **keywords: Any) -> Tensor:
+        module.op = fixed(*arguments, **keywords)
+        return module.op(*arguments, **keywords)
 
     module.op = replace
+
+
+def _fixed_view(*arguments: Any, **depth: Any) -> nn.Module:
+    return FixedDepthSampling(*arguments, **depth) if depth else FixedSampling(*arguments)
 
 
 class FixedSampling(nn.Module):
@@ -76,6 +80,50 @@ class FixedSampling(nn.Module):
         batch, _, channels = levels[0].shape[:3]
         pixels = torch.cat([level.permute(1, 3, 4, 0, 2).reshape(-1, batch * channels) for level in levels])
         return self.product(pixels).T.reshape(batch, channels, *self.shape)
+
+
+class FixedDepthSampling(nn.Module):
+    """`FixedSampling` with depth weights.
+
+    Those change with every frame, so each pair of a voxel and a camera that sees it keeps a row of its own
+    until it has been weighted.
+    """
+
+    def __init__(
+        self,
+        levels: list[Tensor],
+        projections: list[Tensor],
+        grid: BEVGrid,
+        height: Height,
+        margin: float,
+        *unused: object,
+        depth: list[Tensor],
+        depth_range: tuple[float, float],
+    ) -> None:
+        super().__init__()
+        X, Y, Z = grid.shape
+        self.shape = (Z, X, Y) if height == "stack" else (X, Y)
+        self.levels: Any = nn.ModuleList()
+        for matrices, weights in zip(projections, depth, strict=True):
+            hits, entries, shares = depth_taps(
+                matrices[0], grid, height == "stack", margin, weights.shape[2:], *depth_range
+            )
+            pairs, count = torch.arange(len(hits.cells)), len(hits.cells)
+            products = [
+                SparseProduct(pairs.repeat_interleave(4), hits.pixels, hits.weights, count),
+                SparseProduct(pairs.repeat(len(entries)), entries.flatten(), shares.flatten(), count),
+                SparseProduct(hits.cells, pairs, torch.ones(count), torch.Size(self.shape).numel()),
+            ]
+            self.levels.append(nn.ModuleList(products))
+
+    def forward(self, levels: list[Tensor], *unused: object, depth: list[Tensor], **others: object) -> Tensor:
+        batch, _, channels = levels[0].shape[:3]
+        total: Any = 0
+        for (sample, weigh, add), level, weights in zip(self.levels, levels, depth, strict=True):
+            samples = sample(level.permute(1, 3, 4, 0, 2).reshape(-1, batch * channels))
+            weighted = samples.unflatten(1, (batch, channels)) * weigh(weights.flatten(1).T)[..., None]
+            total = total + add(weighted.flatten(1))
+        return total.T.reshape(batch, channels, *self.shape)
 
 
 class FixedAttention(nn.Module):

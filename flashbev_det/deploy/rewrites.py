@@ -93,9 +93,45 @@ def _resize(op: _Builder, node: ir.Node, *_: ir.Value | None) -> list[ir.Value]:
     return [op.constant(values, values.dtype)]
 
 
+def _grid_sample(op: _Builder, node: ir.Node, volume: ir.Value, grid: ir.Value) -> list[ir.Value]:
+    """GridSample takes no volume, such as the depth weights. So its slices become one tall image.
+
+    That is sampled in the two slices around each point. A row of zeros above and below each slice keeps its
+    neighbours out.
+    """
+    settings = node.attributes
+    is_usual = not settings.get_int("align_corners", 0) and (
+        settings.get_string("mode", "linear"),
+        settings.get_string("padding_mode", "zeros"),
+    ) == ("linear", "zeros")
+    if volume.shape is None or grid.shape is None or len(volume.shape) != 5 or not is_usual:
+        return []
+    (batch, channels, slices, height, width), points = volume.shape.numpy(), grid.shape.numpy()[1:4]
+
+    def linear(values: ir.Value, factor: float, offset: float) -> ir.Value:
+        scaled = op("Mul", values, op.constant(factor, np.float32))
+        return op("Add", scaled, op.constant(offset, np.float32))
+
+    padded, rows = op("Pad", volume, op.constant([0, 0, 0, 1, 0] * 2)), slices * (height + 2)
+    image = op("Reshape", padded, op.constant([batch, channels, rows, width]))
+    flat = op("Reshape", grid, op.constant([batch, -1, points[2], 3]))
+    x, y, z = [op("Gather", flat, op.constant([axis]), axis=3) for axis in range(3)]
+    ends = [op.constant(end, np.float32) for end in (0, height + 1)]
+    row = op("Clip", linear(y, height / 2, (height + 1) / 2), *ends)  # Within a padded slice.
+    place = linear(z, slices / 2, (slices - 1) / 2)
+    first, samples = op("Floor", place), []
+    for step in (0, 1):
+        tall = op("Add", linear(first, height + 2, step * (height + 2)), row)
+        samples.append(op("GridSample", image, op("Concat", x, linear(tall, 2 / rows, 1 / rows - 1), axis=3)))
+    share = op("Reshape", op("Sub", place, first), op.constant([batch, 1, -1, points[2]]))
+    blended = op("Add", samples[0], op("Mul", share, op("Sub", *reversed(samples))))
+    return [op("Reshape", blended, op.constant([batch, channels, *points]))]
+
+
 _RULES: dict[str, Callable[..., Sequence[ir.Value]]] = {
     "Clip": _clip,
     "Equal": _equal,
+    "GridSample": _grid_sample,
     "Resize": _resize,
     "TopK": _top_k,
 }

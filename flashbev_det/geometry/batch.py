@@ -15,6 +15,8 @@ from torch.utils._pytree import tree_map_only
 Tree = TypeVar("Tree")
 Tensors = dict[str, Tensor]
 
+DEPTH_OUTPUT = "camera_depth"  # In `Prediction.outputs`: (B, N, h, w) metres along each camera's axis.
+
 
 class Cameras(NamedTuple):
     images: Tensor  # (B, N, 3, H, W) uint8, RGB

@@ -47,6 +47,8 @@ class Predictor:
         trusted_targets: Your own classes that the checkpoint may name.
         score_threshold: What a box's score must exceed. By default it is the checkpoint's.
         nms_threshold: The IoU above which NMS drops the weaker box. By default it is the checkpoint's.
+        peak_window: The cells across within which only a class's best one counts; likewise.
+        min_distance: By class, the metres that two boxes must be apart; likewise.
     """
 
     def __init__(
@@ -59,13 +61,16 @@ class Predictor:
         trusted_targets: Sequence[str] = (),
         score_threshold: float | None = None,
         nms_threshold: float | None = None,
+        peak_window: int | None = None,
+        min_distance: dict[str, float] | None = None,
     ) -> None:
         if isinstance(ops, dict):
             self.ops = parse(Ops, ops, "ops.")
         else:
             require(ops in ("fused", "tensorized"), f"ops must be fused or tensorized, not {ops}")
             self.ops = Ops() if ops == "fused" else TENSORIZED
-        thresholds = parse(Thresholds, {"score_threshold": score_threshold, "nms_threshold": nms_threshold})
+        given = {"score_threshold": score_threshold, "nms_threshold": nms_threshold}
+        thresholds = parse(Thresholds, {**given, "peak_window": peak_window, "min_distance": min_distance})
         self.device, stored = choose_device(device), read_checkpoint(checkpoint)
         self.settings, self.classes = stored.data, parse_classes(stored.data.classes)
         self.model = stored.model(trusted_targets, thresholds).to(self.device).eval()

@@ -17,6 +17,7 @@ from flashbev_det.data.readers import READERS, Sweep, gathered, recorded_sweeps
 from flashbev_det.data.scans import read_scan
 from flashbev_det.data.splits import Split
 from flashbev_det.errors import UserError
+from flashbev_det.geometry.batch import DEPTH_OUTPUT
 from flashbev_det.geometry.boxes import Cuboids
 from flashbev_det.geometry.frames import affine, transform
 from flashbev_det.geometry.lens import Lens
@@ -112,6 +113,7 @@ def with_result(scene: Scene, result: Result, heat: Tensor | None, threshold: fl
         predicted=predicted,
         predicted_masks={name: _raster(mask, result) for name, mask in result.masks.items()},
         heat=None if heat is None else _raster(heat[0].float().cpu().numpy(), result),
+        depth=result.outputs.get(DEPTH_OUTPUT),
     )
 
 

@@ -24,7 +24,7 @@ def keeping_labels(needs: Needs) -> Needs:
     def whole(labels: Labels) -> dict[str, np.ndarray]:
         return {**vars(labels.cuboids), "classes": labels.classes}
 
-    return replace(needs, targets={"labels": whole})
+    return replace(needs.inputs_only(), targets={"labels": whole})
 
 
 def training_scene(dataset: FrameDataset, item: Batch) -> Scene:

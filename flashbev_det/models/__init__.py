@@ -4,6 +4,7 @@ from importlib import import_module
 
 from flashbev_det.models.attention import CrossAttentionView
 from flashbev_det.models.backbone import VoxelBackbone
+from flashbev_det.models.depth import DepthNet
 from flashbev_det.models.encoder import ImageEncoder
 from flashbev_det.models.heads import DenseHead, SparseHead, VoxelHead
 from flashbev_det.models.view import SamplingView
@@ -12,6 +13,7 @@ from flashbev_det.models.voxels import Voxelizer
 __all__ = [
     "CrossAttentionView",
     "DenseHead",
+    "DepthNet",
     "ImageEncoder",
     "SamplingView",
     "SparseHead",

@@ -1,7 +1,7 @@
 """From image features to the bird's-eye view."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -45,14 +45,18 @@ class SamplingView(nn.Module):
             )
 
     def forward(
-        self, levels: list[Tensor], image_from_grid: Tensor, image_size: Sequence[int], ops: Ops
+        self, levels: list[Tensor], image_from_grid: Tensor, image_size: Sequence[int], ops: Ops, **depth: Any
     ) -> Tensor:
-        """From feature maps (B, N, C, h, w) and their images' projections (B, N, 3, 4) to (B, C, X, Y)."""
+        """From feature maps (B, N, C, h, w) and their images' projections (B, N, 3, 4) to (B, C, X, Y).
+
+        Any further keywords are the op's `depth` and `depth_range`.
+        """
         projections = [
             _to_feature_pixels(image_from_grid, image_size, level.shape[-2:], self.pixels) for level in levels
         ]
         margin = 1.0 if self.pixels == "simplebev" else 0.5
-        bev = self.op(levels, projections, self.grid, self.height, margin, ops.backend("view_transform"))
+        backend = ops.backend("view_transform")
+        bev = self.op(levels, projections, self.grid, self.height, margin, backend, **depth)
         if self.height == "sum":
             return bev
         # Channel c * Z + z, laid out channels-last in a single copy.

@@ -3,10 +3,12 @@
 from flashbev_det.data.labels import Labels
 from flashbev_det.geometry.batch import Frame, Prediction
 from flashbev_det.models.norms import MaskedBatchNorm
-from flashbev_det.parts.base import Branch, Stage, Task
+from flashbev_det.parts.attributes import AttributeBoxTask
+from flashbev_det.parts.base import Branch, Stage, Task, WithExtras
 from flashbev_det.parts.boxes import BoxTask
 from flashbev_det.parts.branches import AddMaps, CameraBranch, LidarBranch
 from flashbev_det.parts.decoder import UNetDecoder
+from flashbev_det.parts.depth import DepthTask
 from flashbev_det.parts.fusion import DenseLidarBranch
 from flashbev_det.parts.masks import MaskTask, SimpleBEVTask
 from flashbev_det.parts.model import BEVModel
@@ -18,10 +20,12 @@ from flashbev_det.settings.ops import Ops
 # The classes that a config, and so a checkpoint, may name as its `_target_`.
 BUILT_IN = (
     AddMaps,
+    AttributeBoxTask,
     BEVModel,
     BoxTask,
     CameraBranch,
     DenseLidarBranch,
+    DepthTask,
     LidarBranch,
     MaskTask,
     RadarBranch,
@@ -34,11 +38,5 @@ BUILT_IN = (
 
 __all__ = ["Branch", "Frame", "Labels", "MaskedBatchNorm", "Ops", "Prediction", "Stage", "Task"]
 __all__ += ["AddMaps", "BEVModel", "BoxTask", "CameraBranch", "LidarBranch", "MaskTask", "SimpleBEVTask"]
-__all__ += [
-    "DenseLidarBranch",
-    "RadarBranch",
-    "SimpleBEVJoin",
-    "SimpleBEVPoints",
-    "TemporalStage",
-    "UNetDecoder",
-]
+__all__ += ["AttributeBoxTask", "DenseLidarBranch", "DepthTask", "RadarBranch", "SimpleBEVJoin"]
+__all__ += ["SimpleBEVPoints", "TemporalStage", "UNetDecoder", "WithExtras"]

@@ -6,7 +6,7 @@ BEV features are a dense map (B, C, X, Y) on the model's grid. Only those of `Li
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
@@ -21,10 +21,18 @@ from flashbev_det.settings.scoring import ScoringRules
 Arrays = Mapping[str, np.ndarray]
 
 
+class WithExtras(NamedTuple):
+    """What a branch gives if a task is to read more of it than its BEV features."""
+
+    bev: Any
+    extras: Mapping[str, Any]
+
+
 class Branch(nn.Module, ABC):
     """One sensor's network."""
 
     sensors: tuple[str, ...] = ()  # The fields of `Frame` that it reads: "cameras", "lidar" or "radar".
+    extras: tuple[str, ...] = ()  # The names in its `WithExtras`, if it gives that.
 
     @abstractmethod
     def forward(self, frame: Frame, ops: Ops) -> Any:
@@ -42,10 +50,19 @@ class Stage(nn.Module, ABC):
 class Task(nn.Module, ABC):
     """A head with its targets, losses and scores. A task that defines only `losses` is a plain loss term."""
 
+    reads: str | None = None  # The name of a branch's extra, which the task then gets in place of `bev`.
+
     def targets(self, labels: Labels) -> Mapping[str, Any]:
         """One sample's targets as arrays. This runs in the data workers, on a copy of the untrained task.
 
         A batch pads the first axis of arrays whose lengths differ: with NaN, -1 or False, by their type.
+        """
+        return {}
+
+    def scan_targets(self, points: np.ndarray, frame: Frame) -> Mapping[str, Any]:
+        """Further targets, from the keyframe's LiDAR `points` (P, 3) and the `frame` without a batch axis.
+
+        The scan is read only if a task defines this. A sample without one has no points.
         """
         return {}
 

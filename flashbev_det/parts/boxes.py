@@ -13,6 +13,7 @@ from flashbev_det.data.labels import Labels
 from flashbev_det.data.root import Index
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Detections, Prediction, Tensors
+from flashbev_det.geometry.boxes import WorldBoxes
 from flashbev_det.metrics.reach import beyond_grid
 from flashbev_det.metrics.scoring import score_detections
 from flashbev_det.metrics.submission import Submission, submission_meta, to_world, write_submission
@@ -42,12 +43,16 @@ class BoxTask(Task):
 
     def targets(self, labels: Labels) -> dict[str, np.ndarray]:
         """The boxes (M, 9) and their classes (M,). The head builds its heat maps on the device."""
+        used = self._is_target(labels)
+        return {"boxes": labels.cuboids[used].flat(), "classes": labels.classes[used]}
+
+    def _is_target(self, labels: Labels) -> np.ndarray:
         used = (labels.classes >= 0) & (labels.points != 0)
         if self.lidar_labels:
             low, high, _ = np.transpose([self.grid.x, self.grid.y, self.grid.z])
             centre = labels.cuboids.centre
             used &= (labels.lidar_points != 0) & ((centre >= low) & (centre <= high)).all(1)
-        return {"boxes": labels.cuboids[used].flat(), "classes": labels.classes[used]}
+        return used
 
     def forward(self, bev: Any, ops: Ops) -> Prediction:
         found = self.head(*self._inputs(bev), ops)
@@ -85,6 +90,12 @@ class BoxTask(Task):
             f"set data.classes to names from {index.root / index.version / 'category.json'}",
         )
 
+    def _world_boxes(self, measured: Arrays, samples: np.ndarray, dataset: FrameDataset) -> WorldBoxes:
+        used = measured["classes"] >= 0
+        flat, score, label = [measured[name][used] for name in Detections._fields]
+        sample = samples[used.nonzero()[0]]
+        return to_world(sample, flat, score, label, dataset.global_from_grid, dataset.split.classes)
+
     def report_split(
         self,
         measured: Arrays,
@@ -93,10 +104,7 @@ class BoxTask(Task):
         rules: ScoringRules,
         folder: Path | None,
     ) -> Any:
-        split, used = dataset.split, measured["classes"] >= 0
-        flat, score, label = [measured[name][used] for name in Detections._fields]
-        sample = samples[used.nonzero()[0]]
-        boxes = to_world(sample, flat, score, label, dataset.global_from_grid, split.classes)
+        split, boxes = dataset.split, self._world_boxes(measured, samples, dataset)
         submission = Submission(samples, boxes, submission_meta(dataset.needs.working))
         if folder:
             write_submission(folder / "results_nusc.json", submission, split.keyframes.token, split.classes)

@@ -8,9 +8,11 @@ from torch import Tensor
 from flashbev_det.errors import UserError
 from flashbev_det.geometry.batch import Frame
 from flashbev_det.models import CrossAttentionView, ImageEncoder, SamplingView, VoxelBackbone, Voxelizer
+from flashbev_det.models.depth import DepthNet, bin_weights
 from flashbev_det.models.layers import flip
 from flashbev_det.models.sparse import Sites
-from flashbev_det.parts.base import Branch, Stage
+from flashbev_det.parts.base import Branch, Stage, WithExtras
+from flashbev_det.parts.depth import DepthLogits
 from flashbev_det.settings.ops import Ops
 
 
@@ -20,19 +22,31 @@ class CameraBranch(Branch):
     Args:
         encoder: The network from images to feature maps.
         view: The view transform from feature maps to the BEV map.
+        depth: The network whose depths weight each voxel's sample, if there is one.
     """
 
     sensors = ("cameras",)
 
-    def __init__(self, encoder: ImageEncoder, view: SamplingView | CrossAttentionView) -> None:
+    def __init__(
+        self, encoder: ImageEncoder, view: SamplingView | CrossAttentionView, depth: DepthNet | None = None
+    ) -> None:
         super().__init__()
-        self.encoder, self.view, self.grid = encoder, view, view.grid
+        if depth is not None and not isinstance(view, SamplingView):
+            raise ValueError("depth needs model/view=sampling or sampling_stack")
+        self.encoder, self.view, self.depth, self.grid = encoder, view, depth, view.grid
+        self.extras = () if depth is None else ("depth",)
 
-    def forward(self, frame: Frame, ops: Ops) -> Tensor:
+    def forward(self, frame: Frame, ops: Ops) -> Tensor | WithExtras:
         assert frame.cameras is not None
         images, mirrored = frame.cameras.images, frame.cameras.mirrored
         levels = [flip(level, mirrored, -1) for level in self.encoder(flip(images, mirrored, -1))]
-        return self.view(levels, frame.cameras.image_from_grid, images.shape[-2:], ops)
+        geometry = frame.cameras.image_from_grid, images.shape[-2:]
+        if self.depth is None:
+            return self.view(levels, *geometry, ops)
+        logits = self.depth(levels[0], *geometry)
+        weights = [bin_weights(logits, level.shape[-2:]) for level in levels]
+        bev = self.view(levels, *geometry, ops, depth=weights, depth_range=self.depth.range)
+        return WithExtras(bev, {"depth": DepthLogits(logits, self.depth.range)})
 
 
 class LidarBranch(Branch):

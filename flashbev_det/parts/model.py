@@ -15,7 +15,7 @@ from flashbev_det.errors import UserError, require
 from flashbev_det.geometry.batch import Batch, Frame, Memory, Motion, Prediction, Tensors
 from flashbev_det.models.heads import CenterHead
 from flashbev_det.models.layers import flip
-from flashbev_det.parts.base import Branch, Task
+from flashbev_det.parts.base import Branch, Task, WithExtras
 from flashbev_det.parts.boxes import BoxTask
 from flashbev_det.parts.temporal import TemporalStage
 from flashbev_det.settings.ops import Ops
@@ -53,6 +53,10 @@ class BEVModel(nn.Module):
             raise ValueError(f"the branches' sensors must be some of {list(READERS)}, not {sorted(read)}")
         if not self.tasks or (len(self.branches) > 1 and not self.stages):
             raise ValueError("there must be a task, and for several branches a stage that joins them")
+        extras = [name for branch in self.branches.values() for name in branch.extras]
+        for name, task in self.tasks.items():
+            if task.reads is not None and extras.count(task.reads) != 1:
+                raise ValueError(f"tasks.{name} needs just one branch that gives {task.reads}")
         self.sensors = tuple(sensor for sensor in READERS if sensor in read)
         names = [name for name, stage in self.stages.items() if isinstance(stage, TemporalStage)]
         if len(names) > 1 or (len(self.branches) > 1 and names == list(self.stages)[:1]):
@@ -67,7 +71,7 @@ class BEVModel(nn.Module):
 
     def features(self, frame: Frame, ops: Ops) -> Any:
         """The BEV features that the tasks get."""
-        return self._features_and_memory(frame, ops)[0]
+        return self._inputs_and_memory(frame, ops)[0][None]
 
     def completed(self, frame: Frame) -> Frame:
         """For a temporal model, a frame without a motion or a memory becomes the first of its scene."""
@@ -80,19 +84,32 @@ class BEVModel(nn.Module):
         )
         return frame._replace(motion=motion, memory=frame.memory or self.temporal.empty(batch, device))
 
-    def _features_and_memory(self, frame: Frame, ops: Ops) -> tuple[Any, Memory | None]:
+    def _inputs_and_memory(self, frame: Frame, ops: Ops) -> tuple[dict[str | None, Any], Memory | None]:
+        """The tasks' inputs are listed by `Task.reads`."""
         frame = self.completed(frame)
         memory = self._recomputed(frame, ops) if frame.past else frame.memory
-        maps = [branch(frame, ops) for branch in self.branches.values()]
+        maps, extras = self._sensed(frame, ops)
         for stage in self.stages.values():
             if isinstance(stage, TemporalStage):
                 *maps, memory = stage(*maps, frame.motion, memory)
             else:
                 maps = [stage(*maps)]
-        if frame.flipped is None:
-            return maps[0], memory
-        require(isinstance(maps[0], Tensor), "data.augmentation.undo_flips needs dense BEV features")
-        return flip(flip(maps[0], frame.flipped[:, 0], -2), frame.flipped[:, 1], -1), memory
+        bev = maps[0]
+        if frame.flipped is not None:
+            require(isinstance(bev, Tensor), "data.augmentation.undo_flips needs dense BEV features")
+            bev = flip(flip(bev, frame.flipped[:, 0], -2), frame.flipped[:, 1], -1)
+        return {None: bev, **extras}, memory
+
+    def _sensed(self, frame: Frame, ops: Ops) -> tuple[list[Any], dict[Any, Any]]:
+        """Each branch's BEV features, and all their extras."""
+        maps, extras = [], {}
+        for branch in self.branches.values():
+            found = branch(frame, ops)
+            if isinstance(found, WithExtras):
+                extras.update(found.extras)
+                found = found.bev
+            maps.append(found)
+        return maps, extras
 
     @torch.no_grad()
     def _recomputed(self, frame: Any, ops: Ops) -> Memory:
@@ -100,7 +117,7 @@ class BEVModel(nn.Module):
         temporal, memory = self.temporal, frame.memory
         assert temporal is not None
         for earlier in frame.past:
-            maps = [branch(earlier, ops) for branch in self.branches.values()]
+            maps, _ = self._sensed(earlier, ops)
             for stage in takewhile(lambda each: each is not temporal, self.stages.values()):
                 maps = [stage(*maps)]
             memory = temporal.remember(maps[0], earlier.motion, memory)
@@ -108,8 +125,8 @@ class BEVModel(nn.Module):
         return memory
 
     def forward(self, frame: Frame, ops: Ops) -> Prediction:
-        bev, memory = self._features_and_memory(frame, ops)
-        found = [task(bev, ops) for task in self.tasks.values()]
+        inputs, memory = self._inputs_and_memory(frame, ops)
+        found = [task(inputs[task.reads], ops) for task in self.tasks.values()]
         boxes = [each for each in found if each.detections is not None]
         require(len(boxes) <= 1, "only one task of a model may give boxes")
         masks, outputs = merged(each.masks for each in found), merged(each.outputs for each in found)
@@ -117,13 +134,15 @@ class BEVModel(nn.Module):
         return Prediction(detections, masks, active, outputs, memory)
 
     def losses(self, batch: Batch, ops: Ops) -> Tensors:
-        bev = self.features(batch.frame, ops)
-        return merged(task.losses(bev, batch.targets[name], ops) for name, task in self.tasks.items())
+        inputs, _ = self._inputs_and_memory(batch.frame, ops)
+        return merged(
+            task.losses(inputs[task.reads], batch.targets[name], ops) for name, task in self.tasks.items()
+        )
 
     def heat_map(self, frame: Frame, ops: Ops) -> Tensor | None:
         """That of the first task which has one."""
-        bev = self.features(frame, ops)
-        maps = (task.heat_map(bev, ops) for task in self.tasks.values())
+        inputs, _ = self._inputs_and_memory(frame, ops)
+        maps = (task.heat_map(inputs[task.reads], ops) for task in self.tasks.values())
         return next((heat for heat in maps if heat is not None), None)
 
     @property
@@ -133,10 +152,15 @@ class BEVModel(nn.Module):
 
     def needs(self) -> Needs:
         """The data workers get copies of the tasks, which stay on the CPU when the model moves to a GPU."""
-        targets = {name: deepcopy(task).cpu().targets for name, task in self.tasks.items()}
-        return Needs(
-            self.sensors, self.frame, self.grid, targets, self.temporal.frames if self.temporal else None
-        )
+        tasks = {name: deepcopy(task).cpu() for name, task in self.tasks.items()}
+        targets = {name: task.targets for name, task in tasks.items()}
+        from_scans = {
+            name: task.scan_targets
+            for name, task in tasks.items()
+            if type(task).scan_targets is not Task.scan_targets
+        }
+        past = self.temporal.frames if self.temporal else None
+        return Needs(self.sensors, self.frame, self.grid, targets, past, scan_targets=from_scans)
 
     def prove(self) -> None:
         """Proves the heads' plans now, since that cannot happen while the model is compiled or exported."""

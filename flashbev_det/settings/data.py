@@ -25,7 +25,6 @@ class LabelSource:
 @dataclass(kw_only=True)
 class Source(LabelSource):
     cameras: list[str] | None = key("The cameras to use; by default all.", None)
-    radars: list[str] | None = key("The radars to use; by default all.", None)
     scan_columns: list[str] | None = key(
         "A scan file's columns, of which x, y, z and intensity are read; by default those and ring.", None
     )
@@ -45,7 +44,12 @@ class Source(LabelSource):
 
 
 @dataclass(kw_only=True)
-class SampleChoice(Source):
+class SourceWithRadar(Source):
+    radars: list[str] | None = key("The radars to use; by default all.", None)
+
+
+@dataclass(kw_only=True)
+class SampleChoice(SourceWithRadar):
     sample: str | None = key("One sample's token; by default the first sample of the split.", None)
     scene: str | None = key("A scene's name, for all its samples.", None)
 
@@ -81,7 +85,7 @@ class Augmentation:
 
 
 @dataclass(kw_only=True)
-class DataSettings(Source):
+class DataSettings(SourceWithRadar):
     train_split: Any = key("What to train on; by default the version's training split.", None)
     batch_size: int = key("Samples in a batch, on each device.", limits=(1,))
     num_workers: int = key("Processes that load samples, for each device.", limits=(0, 1024))
@@ -172,7 +176,7 @@ def _as_in_training(name: str) -> Any:
 
 
 @dataclass(kw_only=True)
-class StoredData(Source):
+class StoredData(SourceWithRadar):
     """What a verb that starts from a checkpoint may change of the checkpoint's `data`."""
 
     root: str | None = _as_in_training("root")

@@ -5,7 +5,7 @@ from typing import Any
 
 from flashbev_det.errors import require
 from flashbev_det.settings.analysis import Analyze
-from flashbev_det.settings.data import LabelSource, Source, StoredBatches, StoredSamples
+from flashbev_det.settings.data import LabelSource, SourceWithRadar, StoredBatches, StoredSamples
 from flashbev_det.settings.importing import Import
 from flashbev_det.settings.limits import check_limits
 from flashbev_det.settings.ops import Ops
@@ -38,6 +38,8 @@ class Thresholds:
 
     score_threshold: float | None = key("What a box's score must exceed.", None, limits=(0, 1))
     nms_threshold: float | None = key("The IoU above which NMS drops the weaker box.", None, limits=(0, 1))
+    peak_window: int | None = key("The cells across within which only a class's best one counts.", None)
+    min_distance: dict[str, float] | None = key("By class, the metres that two boxes must be apart.", None)
 
 
 @dataclass(kw_only=True)
@@ -153,7 +155,7 @@ class Convert:
 
 
 @dataclass(kw_only=True)
-class CheckedData(Source):
+class CheckedData(SourceWithRadar):
     split: Any = key("A split's name or a list of scenes; by default every scene.", None)
 
 

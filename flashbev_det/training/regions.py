@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from flashbev_det.models import DenseHead, ImageEncoder, SparseHead
+from flashbev_det.models import DenseHead, DepthNet, ImageEncoder, SparseHead
 from flashbev_det.parts import CameraBranch, MaskTask, UNetDecoder
 
 
@@ -15,6 +15,8 @@ def regions(model: nn.Module) -> Iterator[nn.Module]:
             yield from (*_blocks(part.backbone), part.neck)
         elif isinstance(part, CameraBranch) and not isinstance(part.encoder, ImageEncoder):
             yield part.encoder
+        elif isinstance(part, DepthNet):
+            yield part
         elif isinstance(part, SparseHead | DenseHead):
             yield from (part.heat, part.box)
         elif isinstance(part, UNetDecoder | MaskTask):

@@ -28,17 +28,46 @@ _RING = [(0, 1), (1, 2), (2, 3), (3, 0)]
 _EDGES = [*_RING, *((a + 4, b + 4) for a, b in _RING), *((a, a + 4) for a in range(4))]
 _CROSS, _CROSS_ABOVE = [(0, 7), (3, 4)], 30  # Pixels across. On a smaller box it would be a blot.
 _NEAR = 0.2  # Metres: where an edge is cut off before the camera.
+_FAR = 60  # Metres: the end of the colours of depth.
 _STEP = np.radians(1)  # Between the points of a bent edge. OpenCV draws much shorter pieces too faintly.
 
 
 def draw_cameras(scene: Scene, width: int) -> np.ndarray:
+    aspect = max(view.image.shape[0] / view.image.shape[1] for view in scene.views)
+    size = _tile_size(len(scene.views), width, aspect)
+    return _side_by_side([_tile(scene, scene.views[n], size) for n in _order(scene.views)], width)
+
+
+def draw_depths(scene: Scene, width: int) -> np.ndarray:
+    """In the cameras' order, and in the colours of `_draw_points`."""
+    assert scene.depth is not None
+    count, rows, columns = scene.depth.shape
+    size, tiles = _tile_size(count, width, rows / columns), []
+    one_each = count == len(scene.views)  # A wide lens gives the model several images.
+    for n in _order(scene.views) if one_each else range(count):
+        tiles.append(cv2.resize(_depth_colours(scene.depth[n]), size, interpolation=cv2.INTER_NEAREST))
+        name = scene.views[n].name if one_each else f"image {n + 1}"
+        draw_caption(tiles[-1], [(f"Depth of {name}: red is near, blue is {_FAR} m", TEXT)], size=12)
+    return _side_by_side(tiles, width)
+
+
+def _order(views: list[View]) -> list[int]:
     """As a driver sees them: those that look ahead from left to right, then the others likewise."""
-    headings = [np.arctan2(view.image_from_ego[2, 1], view.image_from_ego[2, 0]) for view in scene.views]
-    order = sorted(range(len(headings)), key=lambda n: (abs(headings[n]) > np.pi / 2, -np.sin(headings[n])))
-    columns = min(len(order), 3 if len(order) <= 9 else 6) if len(order) != 4 else 2
-    aspect = min(max(view.image.shape[0] / view.image.shape[1] for view in scene.views), 3 / 4)
-    size = width // max(columns, 2), int(width // max(columns, 2) * aspect)
-    tiles = [_tile(scene, scene.views[n], size) for n in order]
+    headings = [np.arctan2(view.image_from_ego[2, 1], view.image_from_ego[2, 0]) for view in views]
+    return sorted(range(len(views)), key=lambda n: (abs(headings[n]) > np.pi / 2, -np.sin(headings[n])))
+
+
+def _columns(count: int) -> int:
+    return min(count, 3 if count <= 9 else 6) if count != 4 else 2
+
+
+def _tile_size(count: int, width: int, aspect: float) -> tuple[int, int]:
+    across = width // max(_columns(count), 2)
+    return across, int(across * min(aspect, 3 / 4))
+
+
+def _side_by_side(tiles: list[np.ndarray], width: int) -> np.ndarray:
+    columns, size = _columns(len(tiles)), tiles[0].shape[1::-1]
     canvas = blank(width, -(-len(tiles) // columns) * size[1], BACKGROUND)
     for n, tile in enumerate(tiles):
         left, top = (width - columns * size[0]) // 2 + n % columns * size[0], n // columns * size[1]
@@ -111,7 +140,11 @@ def _draw_points(view: View, points: np.ndarray) -> None:
     pixels = _pixels(view, scaled).round()
     seen = is_inside(pixels, view.image.shape[1::-1])
     x, y = pixels[seen].astype(int).T
-    view.image[y, x] = colormaps["turbo_r"](np.sqrt(_depth(view, scaled[seen]) / 60), bytes=True)[:, :3]
+    view.image[y, x] = _depth_colours(_depth(view, scaled[seen]))
+
+
+def _depth_colours(metres: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(colormaps["turbo_r"](np.sqrt(metres / _FAR), bytes=True)[..., :3])
 
 
 def _pixels(view: View, scaled: np.ndarray) -> np.ndarray:

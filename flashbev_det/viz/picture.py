@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from flashbev_det.viz.above import draw_above
-from flashbev_det.viz.cameras import draw_cameras
+from flashbev_det.viz.cameras import draw_cameras, draw_depths
 from flashbev_det.viz.scene import Scene
 from flashbev_det.viz.style import BACKGROUND, LABEL, TEXT, blank, class_colour, draw_caption
 
@@ -12,7 +12,7 @@ _WIDTH, _GAP = 1440, 4
 
 
 def draw_scene(scene: Scene) -> Image.Image:
-    """A title, the cameras, the views from above, and a key to the colours."""
+    """A title, the cameras and their depths, the views from above, and a key to the colours."""
     title, key = blank(_WIDTH, 28, BACKGROUND), blank(_WIDTH, 24 * (1 + len(scene.classes) // 11), BACKGROUND)
     draw_caption(title, [(scene.title, TEXT)], size=15)
     compared = [("labels are white", LABEL)] if scene.predicted and scene.labelled else []
@@ -28,4 +28,5 @@ def draw_scene(scene: Scene) -> Image.Image:
         left = (_WIDTH - columns * side + _GAP) // 2 + number % columns * side
         above[top : top + len(panel), left : left + len(panel)] = panel
     cameras = [draw_cameras(scene, _WIDTH)] if scene.views else []
-    return Image.fromarray(np.concatenate([title, *cameras, above, key]))
+    depths = [draw_depths(scene, _WIDTH)] if scene.views and scene.depth is not None else []
+    return Image.fromarray(np.concatenate([title, *cameras, *depths, above, key]))

@@ -46,6 +46,7 @@ class Scene:
     labelled_masks: dict[str, Raster] = field(default_factory=dict)
     heat: Raster | None = None
     radar: np.ndarray | None = None  # (P, 19), in the columns of `geometry.radar`
+    depth: np.ndarray | None = None  # (N, h, w) metres, for the images as the model got them
 
     @property
     def has_plan(self) -> bool:

@@ -61,8 +61,8 @@ def test_the_trainers_keys_are_lightnings():
 @pytest.mark.parametrize(
     ("command", "key", "nearest"),
     [
-        ("train +ema=0.9", "ema", ""),
-        ("train +freeze=x", "freeze", ""),
+        ("train +emma=0.9", "emma", "ema"),
+        ("analyze results=a +data.radars=[]", "data.radars", ""),
         ("train sed=1", "sed", "seed"),
         ("train lr=1", "lr", "optimizer.lr"),
         ("train experimnt=demo", "experimnt", "experiment"),

@@ -53,7 +53,7 @@ def change_front_camera(tables, field, change):
         ("camera_intrinsic", lambda _: [[200, 0, 72], [0, 200, 128], [0, 0, 1]], "about 144 x 256"),
         ("camera_intrinsic", lambda matrix: np.transpose(matrix).tolist(), "must have the rows"),
         ("camera_distortion", lambda _: [-0.31, 0.11], r"\(camera_distortion\) must have 4, 5, .* not 2"),
-        ("distCoeffs", lambda _: [[-90, 0, 0, 0]], "turns back 3 degrees from the axis"),
+        ("distCoeffs", lambda _: [[-30, 0, 0, 0]], "turns back 6 degrees from the axis"),
         ("distortion_model", lambda _: "fisheye624", "must be pinhole or fisheye"),
         ("pinhole_views", lambda _: [{"yaw": 0}, {"yaw": 120}], "view 2 misses the image"),
         ("translation", times(100), "translation must be in metres"),

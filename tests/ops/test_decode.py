@@ -12,7 +12,7 @@ FRAME = {"origin": (-10.0, -20.0), "cell": (0.5, 0.25), "reach": (30.0, 30.0, 10
 def test_a_box_worked_by_hand(kernel_device, backend):
     code = [0.5, 0.25, 1.0, math.log(4), math.log(2), 0.0, -3.0, 3.0, 7.0, -8.0]
     codes = torch.tensor([[[code] * 5]], device=kernel_device)
-    codes[0, 0, 2, 2], codes[0, 0, 3, 3], codes[0, 0, 4, 6] = 10.5, 100, math.nan
+    codes[0, 0, 2, 2], codes[0, 0, 3, 3], codes[0, 0, 4, 6] = 10.5, -math.inf, math.nan
     rows = torch.tensor([[[1, -1, 1, 1, 1]]], dtype=torch.int32, device=kernel_device)
     boxes, valid = decode_boxes(
         codes, rows, torch.tensor([[[0, 0], [6, 8]]]).to(rows), **FRAME, backend=backend
@@ -20,6 +20,14 @@ def test_a_box_worked_by_hand(kernel_device, backend):
     assert valid.flatten().tolist() == [True, False, False, False, False]
     assert boxes[0, 0, 0].tolist() == pytest.approx([-6.75, -17.9375, 1, 4, 2, 1, 0.75 * math.pi, 7, -8])
     assert not boxes[0, 0, 1:].any()
+
+
+@pytest.mark.parametrize("backend", ["fused", "tensorized"])
+def test_sizes_are_clamped(kernel_device, backend):
+    codes = torch.tensor([[[[0, 0, 0, 100, -1000, 5, 1, 0, 0, 0.0]]]], device=kernel_device)
+    rows = torch.zeros(1, 1, 1, dtype=torch.int32, device=kernel_device)
+    boxes, valid = decode_boxes(codes, rows, rows.expand(1, 1, 2), **FRAME, backend=backend)
+    assert valid.all() and boxes[0, 0, 0, 3:6].tolist() == pytest.approx([200, 0.005, math.exp(5)], rel=1e-5)
 
 
 def test_fused_matches_tensorized(kernel_device):

@@ -5,6 +5,7 @@ feature vector for each of R cells. Post-processing selects the best cells, deco
 """
 
 import math
+from collections.abc import Mapping
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -12,7 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from flashbev_det.classes import Classes
+from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Detections
+from flashbev_det.models.heads import thinning
 from flashbev_det.models.heads.branches import Branches, infer
 from flashbev_det.models.losses import CODE_WEIGHTS, box_loss, focal_loss
 from flashbev_det.models.ops import Ops
@@ -43,19 +46,51 @@ class CenterHead(nn.Module):
         score_threshold: What a box's score must exceed.
         nms_threshold: The IoU above which a box suppresses a weaker one of its class group.
         classes: What it finds. They come from data.classes.
+        peak_window: A candidate must be its class's best within this many cells across, as in max pooling.
+        min_distance: By class, the metres within which a candidate yields to a better one of its class.
     """
 
     overhang = 10.0  # A box is dropped this many metres beyond the grid.
     logit_limit = math.inf  # A score's logit is not trained beyond this.
     code_weights = CODE_WEIGHTS
     _proved: Dataflow | None = None
+    distances: Tensor | None
 
-    def __init__(self, grid: BEVGrid, score_threshold: float, nms_threshold: float, classes: Classes) -> None:
+    def __init__(
+        self,
+        grid: BEVGrid,
+        score_threshold: float,
+        nms_threshold: float,
+        classes: Classes,
+        peak_window: int = 1,
+        min_distance: Mapping[str, float] | None = None,
+    ) -> None:
         super().__init__()
         if not (0 <= score_threshold < 1 and 0 <= nms_threshold <= 1):
             raise ValueError("score_threshold and nms_threshold must be from 0 to 1")
         self.grid, self.score_threshold, self.nms_threshold = grid, score_threshold, nms_threshold
-        self.group_sizes = classes.sizes
+        self.group_sizes, self.class_names = classes.sizes, classes.names
+        self.register_buffer("distances", None, persistent=False)
+        self.peak_window, self.min_distance = peak_window, min_distance
+
+    @property
+    def peak_window(self) -> int:
+        return self._peak_window
+
+    @peak_window.setter
+    def peak_window(self, cells: int) -> None:
+        is_odd = type(cells) is int and cells > 0 and cells % 2
+        require(is_odd, f"peak_window must be an odd number of cells, not {cells}")
+        self._peak_window = cells
+
+    @property
+    def min_distance(self) -> Mapping[str, float] | None:
+        return self._min_distance
+
+    @min_distance.setter
+    def min_distance(self, metres: Mapping[str, float] | None) -> None:
+        self._min_distance = metres
+        self.distances = None if metres is None else thinning.distances_by_label(metres, self.class_names)
 
     def add_branches(self, channels: int, windows: bool) -> None:
         """The branches are pointwise on (B, R, C), or with `windows` are 3 x 3 on a map (B, C, X, Y)."""
@@ -95,7 +130,14 @@ class CenterHead(nn.Module):
     def detect(self, features: Tensor, cells: Tensor, ops: Ops, counts: Tensor | None = None) -> Detections:
         """From the features of `cells` (B, R, 2) to final boxes. Those past `counts` (B,) are padding."""
         candidates, codes = self.candidates(features, counts, ops)
-        return self.suppress(*self.decode(codes, candidates, cells, ops), candidates, ops)
+        boxes, valid = self.decode(codes, candidates, cells, ops)
+        if self.peak_window > 1:
+            near = thinning.in_one_window(candidates, cells, self.peak_window)
+            valid = thinning.unbeaten(candidates, valid, near)
+        if self.distances is not None:
+            near = thinning.too_close(candidates, boxes, self.distances)
+            valid = thinning.unbeaten(candidates, valid, near)
+        return self.suppress(boxes, valid, candidates, ops)
 
     def select(self, logits: Tensor, counts: Tensor | None, ops: Ops) -> Candidates:
         return select_candidates(

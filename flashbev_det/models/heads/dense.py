@@ -1,5 +1,7 @@
 """CenterPoint's dense head."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 
@@ -32,8 +34,10 @@ class DenseHead(CenterHead):
         score_threshold: float,
         nms_threshold: float,
         classes: Classes = NUSCENES,
+        peak_window: int = 1,
+        min_distance: Mapping[str, float] | None = None,
     ) -> None:
-        super().__init__(grid, score_threshold, nms_threshold, classes)
+        super().__init__(grid, score_threshold, nms_threshold, classes, peak_window, min_distance)
         self.shared = nn.Sequential(
             nn.Conv2d(in_channels, channels, 3, padding=1, bias=False),
             BatchNorm(channels),

@@ -1,6 +1,7 @@
 """VoxelNeXt's sparse head, on the most promising cells of a dense map."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -33,8 +34,10 @@ class SparseHead(CenterHead):
         score_threshold: float,
         nms_threshold: float,
         classes: Classes = NUSCENES,
+        peak_window: int = 1,
+        min_distance: Mapping[str, float] | None = None,
     ) -> None:
-        super().__init__(grid, score_threshold, nms_threshold, classes)
+        super().__init__(grid, score_threshold, nms_threshold, classes, peak_window, min_distance)
         if rows < 2:
             raise ValueError(f"rows must be at least 2, not {rows}")
         self.rows = min(rows, grid.shape[0] * grid.shape[1])

@@ -1,6 +1,7 @@
 """VoxelNeXt's sparse head as published, on the cells that a sparse backbone leaves active."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -37,11 +38,20 @@ class VoxelHead(CenterHead):
         score_threshold: float,
         nms_threshold: float,
         classes: Classes = NUSCENES,
+        peak_window: int = 1,
+        min_distance: Mapping[str, float] | None = None,
     ) -> None:
         if grid.shape[0] % STRIDE or grid.shape[1] % STRIDE:
             raise ValueError(f"the grid's voxels along x and y must be multiples of {STRIDE}")
         x, y = [(low, high, voxels // STRIDE) for low, high, voxels in (grid.x, grid.y)]
-        super().__init__(BEVGrid(x, y, (*grid.z[:2], 1)), score_threshold, nms_threshold, classes)
+        super().__init__(
+            BEVGrid(x, y, (*grid.z[:2], 1)),
+            score_threshold,
+            nms_threshold,
+            classes,
+            peak_window,
+            min_distance,
+        )
         self.voxel_grid = grid
         self.conv, self.norm = SparseConv(2, in_channels, channels), MaskedBatchNorm(channels)
         self.add_branches(channels, windows=False)

@@ -30,8 +30,8 @@ def decode_boxes(
         reach: The largest |x|, |y| and |z| of a valid box's centre, in metres.
 
     Returns:
-        Boxes (B, G, K, 9) and a validity mask (B, G, K). A box is valid if its slot is used, its values are
-        finite, its size is positive and its centre is within `reach`. Invalid boxes are zero.
+        Boxes (B, G, K, 9) and a validity mask (B, G, K). Sizes are clamped to between 5 mm and 200 m. A box
+        is valid if its slot is used, its codes are finite and its centre is within `reach`. Others are zero.
     """
     form = fused if uses_kernels(backend, codes.device) else tensorized
     return form.decode_boxes(codes, rows, cells, [*origin, *cell], [*reach])

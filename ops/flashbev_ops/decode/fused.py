@@ -6,6 +6,7 @@ from torch.library import triton_op, wrap_triton
 
 from flashbev_ops.backend import blocks
 from flashbev_ops.decode.kernels import decode_kernel
+from flashbev_ops.decode.tensorized import MAX_LOG_SIZE
 
 
 @triton_op("flashbev::decode_boxes", mutates_args=())
@@ -19,6 +20,6 @@ def decode_boxes(
     inputs = [tensor.contiguous() for tensor in (codes, rows, cells)]
     with torch.cuda.device_of(boxes):
         wrap_triton(decode_kernel)[(batch, groups, blocks(k, 128))](
-            *inputs, boxes, valid, cells.shape[1], k, *frame, *reach, BLOCK=128
+            *inputs, boxes, valid, cells.shape[1], k, *frame, *reach, MAX_LOG_SIZE, BLOCK=128
         )
     return boxes, valid

@@ -25,6 +25,12 @@ def _finite(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _size(code: tl.tensor, limit: tl.constexpr) -> tl.tensor:
+    """A code that is not finite is passed on, so that its box is dropped."""
+    return tl.where(_finite(code), tl.exp(tl.minimum(tl.maximum(code, -limit), limit)), code)
+
+
+@triton.jit
 def decode_kernel(
     codes: tl.tensor,  # (B, G, K, 10)
     rows: tl.tensor,  # (B, G, K)
@@ -34,7 +40,7 @@ def decode_kernel(
     R: tl.tensor, K: tl.tensor,
     LOW_X: tl.constexpr, LOW_Y: tl.constexpr, CELL_X: tl.constexpr, CELL_Y: tl.constexpr,
     REACH_X: tl.constexpr, REACH_Y: tl.constexpr, REACH_Z: tl.constexpr,
-    BLOCK: tl.constexpr,
+    MAX_LOG_SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """The launch grid is (sample, group, block of candidates)."""
     sample = tl.program_id(0).to(tl.int64)
@@ -49,15 +55,15 @@ def decode_kernel(
         (tl.load(cell, used, 0) + tl.load(code, used, 0.0)) * CELL_X + LOW_X,
         (tl.load(cell + 1, used, 0) + tl.load(code + 1, used, 0.0)) * CELL_Y + LOW_Y,
         tl.load(code + 2, used, 0.0),
-        tl.exp(tl.load(code + 3, used, 0.0)),
-        tl.exp(tl.load(code + 4, used, 0.0)),
-        tl.exp(tl.load(code + 5, used, 0.0)),
+        _size(tl.load(code + 3, used, 0.0), MAX_LOG_SIZE),
+        _size(tl.load(code + 4, used, 0.0), MAX_LOG_SIZE),
+        _size(tl.load(code + 5, used, 0.0), MAX_LOG_SIZE),
         _atan2(sin, cos),
         tl.load(code + 8, used, 0.0),
         tl.load(code + 9, used, 0.0),
     )
     counts = used & (tl.abs(box[0]) <= REACH_X) & (tl.abs(box[1]) <= REACH_Y) & (tl.abs(box[2]) <= REACH_Z)
-    counts &= (box[3] > 0) & (box[4] > 0) & (box[5] > 0) & _finite(cos) & _finite(sin)
+    counts &= _finite(cos) & _finite(sin)
     for column in tl.static_range(9):
         counts &= _finite(box[column])
     for column in tl.static_range(9):

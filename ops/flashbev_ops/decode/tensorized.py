@@ -1,8 +1,12 @@
 """Box decoding in plain PyTorch."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+MAX_LOG_SIZE = math.log(200)
 
 
 def decode_boxes(
@@ -15,8 +19,9 @@ def decode_boxes(
     x = (cell[..., :1] + codes[..., :1]) * frame[2] + frame[0]
     y = (cell[..., 1:] + codes[..., 1:2]) * frame[3] + frame[1]
     yaw = torch.atan2(codes[..., 7:8], codes[..., 6:7])
-    boxes = torch.cat([x, y, codes[..., 2:3], codes[..., 3:6].exp(), yaw, codes[..., 8:]], dim=-1)
-    valid = (rows >= 0) & codes.isfinite().all(-1) & boxes.isfinite().all(-1) & (boxes[..., 3:6] > 0).all(-1)
+    size = codes[..., 3:6].clamp(-MAX_LOG_SIZE, MAX_LOG_SIZE).exp()
+    boxes = torch.cat([x, y, codes[..., 2:3], size, yaw, codes[..., 8:]], dim=-1)
+    valid = (rows >= 0) & codes.isfinite().all(-1) & boxes.isfinite().all(-1)
     for axis, bound in enumerate(reach):
         valid &= boxes[..., axis].abs() <= bound
     return boxes.where(valid[..., None], 0.0), valid

@@ -73,9 +73,7 @@ def depth_level_gradients(
 ) -> tuple[Tensor, Tensor]:
     by_features, by_depth = _empty_gradients(features, depth, for_features, for_depth)
     for sample, matrices in enumerate(projections):
-        hits, entries, shares = _depth_taps(
-            matrices, as_grid(axes), stack, margin, depth.shape[2:], near, far
-        )
+        hits, entries, shares = depth_taps(matrices, as_grid(axes), stack, margin, depth.shape[2:], near, far)
         table = grad[sample].flatten(0, -2).to(shares.dtype)
         if for_features:
             out, weights = by_features[sample].flatten(0, 2), _weigh(hits, depth[sample], entries, shares)
@@ -129,7 +127,7 @@ def _volume(
                 cells, pixels, weights = taps(matrices[sample], grid, height, width, stack, margin)
             else:
                 own = depth[index][sample]
-                hits, entries, shares = _depth_taps(
+                hits, entries, shares = depth_taps(
                     matrices[sample], grid, stack, margin, own.shape[1:], near, far
                 )
                 cells, pixels, weights = hits.cells, hits.pixels, _weigh(hits, own, entries, shares)
@@ -191,7 +189,7 @@ def taps(
     return _find_hits(*project(projections, grid, height, width, margin), height, width, stack)[:3]
 
 
-def _depth_taps(
+def depth_taps(
     projections: Tensor, grid: BEVGrid, stack: bool, margin: float, size: torch.Size, near: float, far: float
 ) -> tuple[_Hits, Tensor, Tensor]:
     """Find one sample's hits, and the eight depth weights that each one reads, of `size` (D, H, W) a camera.

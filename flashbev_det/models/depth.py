@@ -1,0 +1,100 @@
+"""Each feature pixel's depth, as a distribution over evenly spaced bins."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from flashbev_det.models.layers import BatchNorm
+
+_USUAL_FOCAL = 500.0  # Pixels. It only centres an input of the network.
+_RAY_FEATURES = 4
+
+
+class DepthNet(nn.Module):
+    """Predicts depth from the image features and from each pixel's ray.
+
+    An object's size in pixels gives its depth only together with the focal length, so the network is told
+    that. It starts out even, with a weight of 1 for every depth, and so close to a model without depth.
+
+    Args:
+        channels: The image features' width.
+        hidden: The width of its own layers.
+        bins: How many depths it tells apart.
+        depth_range: The first and the last of those depths, in metres. A voxel beyond them gets no features.
+    """
+
+    def __init__(self, channels: int, hidden: int, bins: int, depth_range: Sequence[float]) -> None:
+        super().__init__()
+        ends = depth_range if isinstance(depth_range, list | tuple) else ()
+        numbers = len(ends) == 2 and all(type(end) in (int, float) for end in ends)
+        if not (numbers and 0 <= ends[0] < ends[1] < math.inf):
+            raise ValueError(f"depth_range must be [near, far] with 0 <= near < far, not {depth_range}")
+        self.range = float(ends[0]), float(ends[1])
+        layers: list[nn.Module] = []
+        for width, dilation in ((channels + _RAY_FEATURES, 1), (hidden, 3)):  # The second sees much further.
+            convolution = nn.Conv2d(width, hidden, 3, padding=dilation, dilation=dilation, bias=False)
+            layers += [convolution, BatchNorm(hidden), nn.ReLU(inplace=True)]
+        self.layers = nn.Sequential(*layers, nn.Conv2d(hidden, bins, 1))
+        for weight in self.layers[-1].parameters():
+            nn.init.zeros_(weight)
+
+    def forward(self, features: Tensor, image_from_grid: Tensor, image_size: Sequence[int]) -> Tensor:
+        """From a map (B, N, C, h, w) and its images' projections (B, N, 3, 4) to logits (B, N, D, h, w)."""
+        rays = ray_features(image_from_grid, image_size, features.shape[-2:]).to(features.dtype)
+        joined = torch.cat([features, rays], 2).flatten(0, 1).contiguous(memory_format=torch.channels_last)
+        return self.layers(joined).unflatten(0, features.shape[:2])
+
+
+def bin_weights(logits: Tensor, size: Sequence[int]) -> Tensor:
+    """The view transform's weights for a map of `size`. Their mean along a ray is 1."""
+    return resized(logits, size).float().softmax(2) * logits.shape[2]
+
+
+def mean_depth(logits: Tensor, depth_range: tuple[float, float]) -> Tensor:
+    """(B, N, h, w) in metres."""
+    (near, far), bins = depth_range, logits.shape[2]
+    depths = near + (far - near) / (bins - 1) * torch.arange(bins, device=logits.device)
+    return (logits.float().softmax(2) * depths[:, None, None]).sum(2)
+
+
+def resized(maps: Tensor, size: Sequence[int]) -> Tensor:
+    """From (B, N, C, h, w) to maps of `size` that span the same images."""
+    if tuple(maps.shape[-2:]) == tuple(size):
+        return maps
+    return F.interpolate(maps.flatten(0, 1), tuple(size), mode="bilinear").unflatten(0, maps.shape[:2])
+
+
+def ray_features(image_from_grid: Tensor, image_size: Sequence[int], map_size: Sequence[int]) -> Tensor:
+    """(B, N, 4, h, w): the log focal length, the camera's height, and each ray's slope and length.
+
+    A ray is taken at a depth of 1, so minus the height over the slope is the depth of flat ground. All four
+    come from the projection alone, and so follow every augmentation of the image. A camera whose matrix
+    is zeros gets zeros. There is no matrix product here, since autocast would round it.
+    """
+    across, down, forward = image_from_grid[..., :3].unbind(-2)
+    # These are the columns of the inverse, times the determinant.
+    columns = torch.stack([_cross(down, forward), _cross(forward, across), _cross(across, down)], -2)
+    determinant = (across * columns[..., 0, :]).sum(-1)
+    works = determinant.abs() > 0
+    # The world's augmentation scales all rows alike, and the last one is otherwise a unit vector.
+    scale, determinant = forward.norm(dim=-1).where(works, 1.0), determinant.where(works, 1.0)
+    columns = columns * (scale / determinant)[..., None, None]
+    v, u = [
+        (torch.arange(cells, device=columns.device) + 0.5) * (pixels / cells) - 0.5
+        for pixels, cells in zip(image_size, map_size, strict=True)
+    ]
+    by_u, by_v, offset = columns[..., None, None].unbind(-4)
+    rays = by_u * u + by_v * v[:, None] + offset  # (B, N, 3, h, w)
+    focal = 0.5 * (determinant.abs() / scale**3).log() - math.log(_USUAL_FOCAL)
+    height = -(columns[..., 2] * image_from_grid[..., 3]).sum(-1)
+    planes = [each[..., None, None].expand_as(rays[:, :, 0]) for each in (focal, height)]
+    features = torch.stack([*planes, rays[:, :, 2], rays.norm(dim=2)], 2)
+    return features.where(works[..., None, None, None], 0.0)
+
+
+def _cross(a: Tensor, b: Tensor) -> Tensor:
+    (ax, ay, az), (bx, by, bz) = a.unbind(-1), b.unbind(-1)
+    return torch.stack([ay * bz - az * by, az * bx - ax * bz, ax * by - ay * bx], -1)

@@ -1,0 +1,96 @@
+"""The task that teaches the cameras' depth from LiDAR points."""
+
+import logging
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flashbev_det.data.root import Index
+from flashbev_det.geometry.batch import DEPTH_OUTPUT, Frame, Prediction, Tensors
+from flashbev_det.models.depth import mean_depth, resized
+from flashbev_det.models.losses import check_weights
+from flashbev_det.parts.base import Arrays, Task
+from flashbev_det.settings.ops import Ops
+
+log = logging.getLogger(__name__)
+
+_STRIDE = 8  # The side of a target's cell, in pixels. It is that of the usual encoders' features.
+_NEAREST = 1.0  # Metres. Nearer points are of the vehicle itself.
+
+
+class DepthLogits(NamedTuple):
+    logits: Tensor  # (B, N, D, h, w)
+    range: tuple[float, float]  # The depths of the first and the last bin.
+
+
+class DepthTask(Task):
+    """Trains and scores the camera branch's depth wherever a LiDAR point falls into an image.
+
+    Args:
+        weight: The weight of its loss against the heat maps' loss.
+    """
+
+    reads = "depth"
+
+    def __init__(self, weight: float) -> None:
+        super().__init__()
+        check_weights(weight=weight)
+        self.weight = weight
+
+    def scan_targets(self, points: np.ndarray, frame: Frame) -> dict[str, np.ndarray]:
+        """(N, H / 8, W / 8): the depth of each cell's nearest point, or infinity.
+
+        The LiDAR sits above the cameras and sees behind what they see, so only the nearest point counts.
+        """
+        assert frame.cameras is not None
+        projections, (height, width) = frame.cameras.image_from_grid.numpy(), frame.cameras.images.shape[-2:]
+        nearest = np.full((len(projections), height // _STRIDE, width // _STRIDE), np.inf, np.float32)
+        for cells, projection in zip(nearest, projections, strict=True):
+            scaled = projection[:, :3] @ points.T + projection[:, 3:]
+            u, v, depth = scaled[:, scaled[2] >= _NEAREST]
+            column, row = u / depth + 0.5, v / depth + 0.5
+            seen = (column >= 0) & (column < width) & (row >= 0) & (row < height)
+            places = row[seen].astype(int) // _STRIDE, column[seen].astype(int) // _STRIDE
+            np.minimum.at(cells, places, depth[seen])
+        return {"depth": nearest}
+
+    def forward(self, depth: DepthLogits, ops: Ops) -> Prediction:
+        return Prediction(outputs={DEPTH_OUTPUT: mean_depth(*depth)})
+
+    def losses(self, depth: DepthLogits, targets: Tensors, ops: Ops) -> Tensors:
+        """Cross-entropy against the two bins around each point, which share it as the op reads them.
+
+        A point beyond the range is taught as its end, so that distant things do not land on the grid.
+        """
+        (near, far), truth, bins = depth.range, targets["depth"], depth.logits.shape[2]
+        known = truth.isfinite()
+        place = ((truth.where(known, near) - near) * ((bins - 1) / (far - near))).clamp(0, bins - 1)
+        centres = torch.arange(bins, device=truth.device)[:, None, None]
+        shares = (1 - (place[:, :, None] - centres).abs()).relu()
+        entropy = -(shares * resized(depth.logits, truth.shape[-2:]).float().log_softmax(2)).sum(2)
+        return {"depth": self.weight * (entropy * known).sum() / known.sum().clamp(min=1)}
+
+    def measure(self, prediction: Prediction, targets: Tensors) -> Tensors:
+        truth = targets["depth"]
+        found = resized(prediction.outputs[DEPTH_OUTPUT][:, :, None], truth.shape[-2:])[:, :, 0]
+        known = truth.isfinite()
+        error = (found - truth).abs().where(known, 0.0)
+        sums = {"cells": known, "depth_error": error, "depth_relative_error": error / truth.where(known, 1.0)}
+        return {name: values.flatten(1).sum(1) for name, values in sums.items()}
+
+    def score(self, measured: Arrays) -> dict[str, Any]:
+        sums = {name: float(values.sum(dtype=float)) for name, values in measured.items()}
+        cells = sums.pop("cells")
+        return {name: total / cells for name, total in sums.items() if cells}
+
+    def check_dataset(self, index: Index) -> None:
+        there = int(index.has_scan.sum())
+        if there < len(index.keyframes):
+            log.warning(
+                "%d of the dataset's %d samples have a LiDAR scan. In the others, depth is learned only "
+                "through the other losses.",
+                there,
+                len(index.keyframes),
+            )
