@@ -100,7 +100,10 @@ def test_an_excerpt_that_cuts_one_table_keeps_the_rest(world, tables, table):
     got, want = (
         select_split(open_dataset(root, None), ["scene-0002"], sweeps=3) for root in (tables.parent, world)
     )
-    np.testing.assert_equal(asdict(got.annotations), asdict(want.annotations))
+    columns = [asdict(split.annotations) for split in (got, want)]
+    for each in columns:  # Objects are numbered within their whole dataset.
+        each["instance"] = np.unique(each["instance"], return_inverse=True)[1]
+    np.testing.assert_equal(*columns)
     clouds = [split.scans.file[split.scans.history(split.keyframes.scan, 3)] for split in (got, want)]
     np.testing.assert_array_equal(*clouds)
     assert any("records of sample_annotation.json belong to no" in note for note in got.notes)
