@@ -28,7 +28,7 @@ def test_later_starts_map_the_cache_until_a_table_changes(world, tmp_path, cache
     root = writable_copy(world, tmp_path / "root")
     files, first = set(root.rglob("*")), open_dataset(root, None)
     with monkeypatch.context() as patch:
-        patch.delattr(opening, "parse_tables")
+        patch.setattr(opening, "parse_tables", None)
         again = open_dataset(root, None)
     assert (
         isinstance(again.annotations.boxes.cuboids.centre.base, np.memmap) and set(root.rglob("*")) == files

@@ -11,7 +11,7 @@ from helpers import read_json
 from nuscenes import NuScenes
 from PIL import Image, ImageSequence
 
-from flashbev_det.inference import Camera, Predictor
+from flashbev_det.inference import Camera, Predictor, Stream
 from flashbev_det.viz import film
 
 FRONT = [[100, 0, 64], [0, 100, 36], [0, 0, 1]], [1.7, 0, 1.5], [0.5, -0.5, 0.5, -0.5]
@@ -100,7 +100,7 @@ def test_results_are_let_go_of_frame_by_frame(predict, source, checkpoint, monke
     (source / "frames.csv").unlink()
     for number in range(11, 18):
         shutil.copy(source / "bow/0008.png", source / f"bow/{number:04d}.png")
-    run, masks, alive = Predictor.run, [], []
+    run, masks, alive = Stream.run, [], []
 
     def watched(*arguments):
         result = run(*arguments)
@@ -108,7 +108,7 @@ def test_results_are_let_go_of_frame_by_frame(predict, source, checkpoint, monke
         alive.append(sum(mask() is not None for mask in masks))
         return result
 
-    monkeypatch.setattr(Predictor, "run", watched)
+    monkeypatch.setattr(Stream, "run", watched)
     assert len(predict(checkpoint, f"source={source}", "pictures=false")) == 10 and max(alive) <= 2
 
 

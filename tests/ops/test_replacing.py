@@ -54,13 +54,14 @@ def masked_mean(values, mask, dim):
 @before_and_after
 def test_simplebevs_unprojection(shared, side):
     spec, stored = recorded(shared, "simplebev")
-    H, W = stored["features"].shape[-2:]
+    (H, W), intrinsics = stored["features"].shape[-2:], F.pad(stored["intrinsics"], (0, 1, 0, 1))
+    intrinsics[..., 3, 3] = 1
     example = run(
         SIMPLEBEV[side],
         vox_util=SimpleNamespace(unproject_image_to_mem=unproject),
         utils=SimpleNamespace(basic=SimpleNamespace(reduce_masked_mean=masked_mean)),
         features=stored["features"],
-        featpix_T_cams=torch.tensor([W / 800, H / 448, 1, 1])[:, None] * stored["intrinsics"],
+        featpix_T_cams=torch.tensor([W / 800, H / 448, 1, 1])[:, None] * intrinsics,
         cams_T_cam0=stored["ref_from_cam"].inverse(),
         **dict(zip("ZYX", spec["cases"]["op"]["grid_zyx"], strict=True)),
     )
@@ -150,8 +151,10 @@ def test_openpcdets_nms():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @torch.no_grad()
-def test_spconvs_block(device):
+def test_spconvs_block(device, monkeypatch):
     pytest.importorskip("spconv.pytorch")
+    if device == "cpu":  # Its CUDA builds choose an algorithm that needs a GPU, unless told otherwise.
+        monkeypatch.setattr("spconv.pytorch.conv.CPU_ONLY_BUILD", True)
     active = torch.rand(2, 7, 9, 8, device=device) < 0.1
     indices, maps = active.nonzero().int().contiguous(), torch.randn(2, 7, 9, 8, 16, device=device)
     names = {"features": maps[active], "indices": indices, "shape": [7, 9, 8], "batch_size": 2}
