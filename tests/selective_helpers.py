@@ -1,7 +1,10 @@
 """Small heads whose names say nothing, and a check that does not trust the plan."""
 
+from collections import Counter
+
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -42,3 +45,24 @@ def work_saved(plain, optimized, *inputs, **options):
     (want, all_rows), (got, selected_rows) = runs
     torch.testing.assert_close(got, want, rtol=1e-9, atol=1e-9, equal_nan=True)
     return all_rows - selected_rows
+
+
+class _Launches(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        computes_nothing = function._opname in ("_unsafe_view", "_assert_tensor_metadata", "empty")
+        if not function.is_view and not computes_nothing:
+            self.counts[function._opname] += 1
+        return function(*args, **(kwargs or {}))
+
+
+def launches(module, *inputs):
+    """Counts the operators of one call by name, apart from views and others that compute nothing."""
+    with torch.no_grad():
+        module(*inputs)  # Any new proof is made now.
+        with _Launches() as mode:
+            module(*inputs)
+    return mode.counts

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from flashbev_det.selective.merge import merge
 from flashbev_det.selective.nodes import Refusal
 from flashbev_det.selective.plan import Plan, describe
 from flashbev_det.selective.proof import prove
@@ -80,8 +81,11 @@ class Selective(nn.Module):
         try:
             traced = trace(self.module, args, kwargs)
             proof = prove(traced)
-            plan = describe(traced, proof)
-            variant = _Variant(kind, plan, traced, rewrite(traced, proof, {}) if plan.deferred else None)
+            plan, program = describe(traced, proof), None
+            if plan.deferred:
+                merged, order = merge(traced.nodes, proof)
+                program = rewrite(traced, merged, {}, order)
+            variant = _Variant(kind, plan, traced, program)
         except Refusal as refusal:
             variant = _Variant(kind, Plan(refused={"the whole module": str(refusal)}))
         self._variants.append(variant)

@@ -6,6 +6,7 @@ points and its operation has a rule in `rules`. The rule says at which points th
 """
 
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import torch
@@ -35,10 +36,26 @@ _OUTPUT = "it is an output of the module"
 class Proof:
     # For each deferred value, how to compute it at each set of points where it is read.
     deferred: dict[Node, dict[Read, Call | At]] = field(default_factory=dict)
-    gathers: dict[Node, Call] = field(default_factory=dict)  # What replaces a gather of a deferred value.
+    # What runs instead of a node, such as a gather of a deferred value.
+    replaced: dict[Node, Call] = field(default_factory=dict)
     refusals: dict[Node, str] = field(default_factory=dict)  # Why each other value is computed in full.
     ranks: dict[Node, Node] = field(default_factory=dict)  # The selection that depends on each value.
     selected: set[Node] = field(default_factory=set)  # Values that already come from selected rows only.
+
+    def values_in(self, term: Call, known: Container[At]) -> list[At]:
+        """The deferred values that `term` needs beyond the `known` ones, each after those that it needs."""
+        found: dict[At, None] = {}
+        # This keeps its own stack, because recursion would overflow on a long branch.
+        pending = [(need, False) for need in needs(term)][::-1]
+        while pending:
+            at, is_ready = pending.pop()
+            if not isinstance(at, At) or at.node not in self.deferred or at in known or at in found:
+                continue
+            if is_ready:
+                found[at] = None
+            else:
+                pending += [(at, True), *[(need, False) for need in needs(self.deferred[at.node][at.read])]]
+        return list(found)
 
 
 def prove(trace: Trace) -> Proof:
@@ -65,7 +82,7 @@ class _Prover:
                 del self.proof.deferred[node]  # Its list is computed in full, so there is nothing to defer.
         for node, result in self.results.items():
             if node.all_input_nodes[0] in self.proof.deferred:
-                self.proof.gathers[node] = result
+                self.proof.replaced[node] = result
         self._find_roles()
         return self.proof
 

@@ -67,3 +67,12 @@ def needs(term: Any) -> Iterator[At | Node]:
     elif isinstance(term, tuple | list):
         for part in term:
             yield from needs(part)
+
+
+def substitute(term: Any, old: At, new: Any) -> Any:
+    """Return the term with `new` wherever it has `old`."""
+    if isinstance(term, Call):
+        return type(term)(term.function, substitute(term.args, old, new), substitute(term.kwargs, old, new))
+    if isinstance(term, tuple | list):
+        return tuple(substitute(part, old, new) for part in term)
+    return new if isinstance(term, At) and term == old else term

@@ -14,33 +14,32 @@ from flashbev_det.selective import points
 from flashbev_det.selective.gathers import located
 from flashbev_det.selective.nodes import Refusal, example, operation, reads_shape_only, shape, size
 from flashbev_det.selective.proof import Proof
-from flashbev_det.selective.reads import At, Axis, Call, Shared, needs
+from flashbev_det.selective.reads import At, Axis, Call, Shared
 from flashbev_det.selective.trace import Trace, drop_unused
 
 Bindings = Mapping[Any, Callable[..., Any]]
 
 
-def rewrite(trace: Trace, proof: Proof, bindings: Bindings) -> GraphModule:
+def rewrite(trace: Trace, proof: Proof, bindings: Bindings, order: list[Node] | None = None) -> GraphModule:
     """Build a function of (module, context, *flattened arguments) that returns the flattened result.
 
     The function holds no weights. It reads them from the module on each call, so they cannot go stale. Each
     operator in `bindings` is replaced by its function, whose first two arguments are the module and the
-    context.
+    context. The nodes run in `order`, which by default is the trace's own.
     """
-    return _Rewriter(trace, proof, bindings).run()
+    return _Rewriter(trace, proof, bindings).run(order or trace.nodes)
 
 
 class _Rewriter:
     def __init__(self, trace: Trace, proof: Proof, bindings: Bindings) -> None:
         self.trace, self.proof, self.bindings, self.graph = trace, proof, bindings, Graph()
-        self.position = {node: position for position, node in enumerate(trace.nodes)}
         self.bound = self.graph.placeholder("module"), self.graph.placeholder("context")
         inputs = {node: self.graph.placeholder(f"input_{i}") for i, node in enumerate(trace.inputs)}
         self.made: dict[Any, Any] = inputs  # The new graph's value for each term that has been emitted.
 
-    def run(self) -> GraphModule:
+    def run(self, order: list[Node]) -> GraphModule:
         held: dict[str, Any] = {}
-        for node in self.trace.nodes:
+        for node in order:
             if node in self.trace.state and node.users:
                 self.made[node] = self._attribute(self.trace.state[node])
             elif node in self.trace.constants or node.op == "get_attr":
@@ -63,24 +62,11 @@ class _Rewriter:
     def _replace(self, node: Node) -> Any:
         if reads_shape_only(node) and node.all_input_nodes[0] in self.proof.deferred:
             return None if example(node) is None else self._emit(size(example(node)))
-        if result := self.proof.gathers.get(node):
-            # Emit in the graph's order, because recursion would overflow the stack on a long branch.
-            for at in sorted(self._deferred_in(result), key=lambda at: self.position[at.node]):
+        if result := self.proof.replaced.get(node):
+            for at in self.proof.values_in(result, known=self.made):
                 self.made[at] = self._emit(self.proof.deferred[at.node][at.read])
             return self._emit(result)
         return self._emit(Call(node.target, node.args, tuple(node.kwargs.items())))  # type: ignore[arg-type]
-
-    def _deferred_in(self, result: Call) -> list[At]:
-        found: dict[At, None] = {}
-        pending: list[Call | At] = [result]
-        while pending:
-            for at in needs(pending.pop()):
-                if not isinstance(at, At) or at.node not in self.proof.deferred:
-                    continue
-                if at not in self.made and at not in found:
-                    found[at] = None
-                    pending.append(self.proof.deferred[at.node][at.read])
-        return list(found)
 
     def _emit(self, term: Any) -> Any:
         if isinstance(term, Node | At | Shared | sympy.Expr):

@@ -20,6 +20,7 @@ from flashbev_det.selective.reads import At, Call, Read, call, shared
 
 MAX_WINDOW = 9  # Four 3 x 3 layers. A few hundred wider windows would cost more than a typical full map.
 
+CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 REDUCTIONS = {"sum", "mean", "amax", "amin", "var", "std", "logsumexp", "linalg_vector_norm", "norm"}
 _DROPOUTS = {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
 # These operators are pointwise, although PyTorch does not tag them as such.
@@ -40,6 +41,11 @@ def rule_for(node: Node) -> Rule | None:
     if torch.Tag.nondeterministic_seeded in target.tags or target._schema.is_mutable:
         return None
     return _pointwise if torch.Tag.pointwise in target.tags or target._opname in _UNTAGGED else None
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether the node's rule treats every element alike, whatever the layout of its operands."""
+    return rule_for(node) in (_pointwise, _same, _dropout, _cast)
 
 
 def _out_of_place(node: Node) -> OpOverload | None:
@@ -155,6 +161,15 @@ def _channel_norm(node: Node, read: Read) -> Call:
 
 def _convolution(node: Node, read: Read) -> Call:
     """Grow the window by the kernel's receptive field, and convolve it without padding."""
+    source, padding = grown(node, read)
+    windows = padded(source)
+    convolve = _again(node, input=call(points.fold, windows), padding=padding)
+    overload = getattr(torch.ops.aten, operation(node)).default  # The "same" overload rejects numbers.
+    return call(points.unfold, replace(convolve, function=overload), windows)
+
+
+def grown(node: Node, read: Read) -> tuple[At, list[int]]:
+    """Return where a convolution reads its input, and the padding that is left to it on each axis."""
     given = arguments(node)
     source, kernel = given["input"], shape(given["weight"])[2:]
     if len(read) != len(kernel) + 2:
@@ -173,21 +188,24 @@ def _convolution(node: Node, read: Read) -> Call:
             if stride != 1:
                 raise Refusal("has a stride")
             first, last = window.first - before, window.last + reach - before
-            own[axis + 2] = grown = replace(window, first=first, last=last)
-            if grown.last - grown.first >= MAX_WINDOW:
+            own[axis + 2] = replace(window, first=first, last=last)
+            if last - first >= MAX_WINDOW:
                 raise Refusal(f"would need windows more than {MAX_WINDOW} cells wide")
         padding.append(0 if window else before)
-    padded = _padded(At(source, tuple(own)))
-    convolve = _again(node, input=call(points.fold, padded), padding=padding)
-    overload = getattr(torch.ops.aten, operation(node)).default  # The "same" overload rejects numbers.
-    return call(points.unfold, replace(convolve, function=overload), padded)
+    return At(source, tuple(own)), padding
 
 
-def _padded(at: At) -> Call | At:
+def padded(at: At) -> Call | At:
     """Zero a window's cells outside the map, where the original convolution reads its own zero padding."""
+    mask = on_map(at)
+    return shared(torch.where, mask, at, 0) if mask else at
+
+
+def on_map(at: At) -> Call | None:
+    """The mask of the windows' cells that lie on the map, or None if the value is read without windows."""
     windows = tuple(axis if axis and axis.is_window else None for axis in at.read)
     sizes = tuple(size if axis else None for axis, size in zip(windows, shape(at.node), strict=True))
-    return shared(torch.where, shared(points.inside, windows, sizes), at, 0) if any(windows) else at
+    return shared(points.inside, windows, sizes) if any(windows) else None
 
 
 def _on_axis(setting: Any, axis: int) -> Any:
@@ -255,7 +273,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(["to", "_to_copy", "type_as"], _cast),
     **dict.fromkeys(["linear", "matmul", "mm", "layer_norm", "rms_norm"], _on_last_axes),
     **dict.fromkeys(["batch_norm", "native_batch_norm", "group_norm", "prelu"], _channel_norm),
-    **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _convolution),
+    **dict.fromkeys(CONVOLUTIONS, _convolution),
     **dict.fromkeys(["softmax", "log_softmax", "cumsum", "glu", "cat", "concat", "narrow"], _along_axis),
     **dict.fromkeys(["split", "split_with_sizes", "chunk"], _along_axis),
     **dict.fromkeys([*REDUCTIONS, "unbind"], _drop_axes),
