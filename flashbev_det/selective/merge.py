@@ -21,7 +21,7 @@ from flashbev_det.selective.reads import At, Axis, Call, call, shared
 from flashbev_det.selective.siblings import evaluate_together
 from flashbev_det.selective.stages import stages
 
-MIN_CHAINS = 3  # Joining the weights of two chains takes as many launches as merging them saves.
+MIN_CHAINS = 4  # Joining the weights of three chains takes as many launches as merging them saves.
 
 Item = TypeVar("Item")
 

@@ -102,7 +102,7 @@ def test_random_siblings_take_one_product_for_each_layer(seed):
     torch.manual_seed(seed)
     draw = random.Random(seed)
     branch, score, wiring, shapes, depth = (random_linears if seed % 2 else random_convolutions)(draw)
-    groups, count = draw.choice([(1, 3), (2, 2), (3, 1), (2, 3)])
+    groups, count = draw.choice([(1, 4), (2, 2), (4, 1), (2, 3)])
     choices = draw.choice([[1, 2, 3], [1, 2, 3], [17]])
     plain = grouped(branch, [draw.choices(choices, k=count) for _ in range(groups)], score, wiring)
     optimized = optimize(plain, noise(*shapes[0]))
@@ -118,10 +118,10 @@ def test_only_like_branches_merge():
         first = nn.Conv2d(4, 5, 3, padding=1, bias=kind != "bias")
         return nn.Sequential(first, norm, activation, nn.Conv2d(5, 40 if kind == "wide" else 2, 1))
 
-    plain = grouped(branch, [["like", "slope", "eps", "like", "bias", "wide", "like"], ["like"] * 4])
+    plain = grouped(branch, [["like", "slope", "eps", "like", "bias", "wide"], ["like"] * 2])
     optimized = optimize(plain, noise(2, 4, 5, 6))
     work_saved(plain, optimized, noise(2, 4, 5, 6))
-    assert products(optimized, noise(2, 4, 5, 6)) == 2 + 2 * (2 + 4)  # Two merged sets, and four loners.
+    assert products(optimized, noise(2, 4, 5, 6)) == 2 + 2 * (1 + 4)  # One merged set, and four loners.
 
 
 def test_windows_on_one_axis_keep_the_stride_and_padding_of_the_other():
@@ -144,16 +144,16 @@ def best(m, x, group, k=3):
 
 def trunks(m, x):
     inputs = [own[0](x).tanh() for own in m.groups]
-    return [each(inputs[i])[rows] for i in range(3) for rows in [best(m, x, i)] for each in m.groups[i][1:]]
+    return [each(inputs[i])[rows] for i in range(4) for rows in [best(m, x, i)] for each in m.groups[i][1:]]
 
 
 def own_inputs(m, x):
-    return [m.groups[i][0](x.roll(i, 0))[best(m, x, i)] for i in range(3)]
+    return [m.groups[i][0](x.roll(i, 0))[best(m, x, i)] for i in range(4)]
 
 
 def one_branch_for_all(m, x):
     codes = m.groups[0][0](x)
-    return [codes[best(m, x, i)] for i in range(3)]
+    return [codes[best(m, x, i)] for i in range(4)]
 
 
 def hidden_value_read_too(m, x):
@@ -162,11 +162,11 @@ def hidden_value_read_too(m, x):
 
 
 def unlike_counts(m, x):
-    return [each(x)[rows] for i in range(3) for rows in [best(m, x, i, 2 + i)] for each in m.groups[i]]
+    return [each(x)[rows] for i in range(2) for rows in [best(m, x, i, 2 + i)] for each in m.groups[i]]
 
 
 def thresholds(m, x):
-    masks = [score(x)[:, 0] > limit for score, limit in zip(m.scores, (0, 0.5, 1e9), strict=True)]
+    masks = [score(x)[:, 0] > limit for score, limit in zip(m.scores, (0, 1e9), strict=True)]
     return [each(x)[mask] for mask, own in zip(masks, m.groups, strict=True) for each in own]
 
 
@@ -184,7 +184,8 @@ def written_between(m, x):
     for i, own in enumerate(m.groups):
         rows = best(m, x, i)
         results += [each(x)[rows] for each in own]
-        x.mul_(-2)
+        if i == 0:
+            x.mul_(-2)
     return results
 
 
@@ -197,30 +198,31 @@ def drawn_between(m, x):
 
 
 def results_written(m, x):
-    tops = [x[:, i].topk(3).values for i in range(3)]
-    codes = [m.groups[i][0](x)[best(m, x, i)] for i in range(3)]
+    tops = [x[:, i].topk(3).values for i in range(4)]
+    codes = [m.groups[i][0](x)[best(m, x, i)] for i in range(4)]
     return codes[0].view(-1).zero_(), tops[0].view(-1).zero_(), codes, tops
 
 
 @pytest.mark.parametrize(
-    ("wiring", "most"),
+    ("wiring", "groups", "count", "most"),
     [
-        (trunks, 3 + 2 + 2),
-        (own_inputs, 3 + 2),
-        (one_branch_for_all, 3 + 2),
-        (hidden_value_read_too, 1 + 2),
-        (unlike_counts, 3 + 3 * 2),
-        (thresholds, 3 + 3 * 2),
-        (cascade, 3 + 3 * 2),
-        (written_between, 3 + 9 + 3),
-        (drawn_between, 3 + 6 * 2),
-        (results_written, 3 + 2),
+        (trunks, 4, 2, 4 + 2 + 2),
+        (own_inputs, 4, 1, 4 + 2),
+        (one_branch_for_all, 4, 1, 4 + 2),
+        (hidden_value_read_too, 1, 4, 1 + 2),
+        (unlike_counts, 2, 4, 2 + 2 * 2),
+        (thresholds, 2, 4, 2 + 2 * 2),
+        (cascade, 2, 4, 2 + 2 * 2),
+        (written_between, 2, 4, 2 + 4 + 1 + 2),
+        (drawn_between, 2, 2, 2 + 4 * 2),
+        (results_written, 4, 1, 4 + 2),
     ],
 )
-def test_groups_merge_as_far_as_the_graph_allows(wiring, most):
-    plain = grouped(
-        lambda _: mlp(6, nn.BatchNorm1d(7), nn.ReLU()), [range(3)] * 3, lambda: nn.Linear(6, 1), wiring
-    )
+def test_groups_merge_as_far_as_the_graph_allows(wiring, groups, count, most):
+    def branch(width):
+        return mlp(width, nn.BatchNorm1d(7), nn.ReLU())
+
+    plain = grouped(branch, [[6] * count] * groups, lambda: nn.Linear(6, 1), wiring)
     optimized = optimize(plain, noise(20, 6))
     assert work_saved(plain, optimized, noise(31, 6)) > 0
     assert products(optimized, noise(31, 6)) <= most
@@ -230,10 +232,10 @@ def test_siblings_longer_than_one_chain():
     def branch(_):
         return nn.Sequential(*[each for _ in range(14) for each in (nn.Linear(6, 6), nn.Tanh())])
 
-    plain = grouped(branch, [[6]] * 3, lambda: nn.Linear(6, 1), own_inputs)
+    plain = grouped(branch, [[6]] * 4, lambda: nn.Linear(6, 1), own_inputs)
     optimized = optimize(plain, noise(20, 6))
     work_saved(plain, optimized, noise(20, 6))
-    assert products(optimized, noise(20, 6)) == 3 + 14
+    assert products(optimized, noise(20, 6)) == 4 + 14
 
 
 @pytest.fixture(scope="module")
@@ -302,7 +304,7 @@ def test_reduced_precision(pair):
 
 @torch.no_grad()
 def test_autocast_to_another_half_precision_than_the_weights():
-    plain = grouped(mlp, [[2]] * 3, lambda: nn.Linear(6, 1), one_branch_for_all).half()
+    plain = grouped(mlp, [[2]] * 4, lambda: nn.Linear(6, 1), one_branch_for_all).half()
     rows = torch.randn(20, 6).half()
     with torch.autocast("cpu", torch.bfloat16):
         assert_within_rounding(optimize(plain, rows)(rows), plain(rows))
