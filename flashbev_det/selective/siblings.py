@@ -16,6 +16,8 @@ from flashbev_det.selective.rules import CONVOLUTIONS, grown, on_map, padded
 
 # These compute each point's index from that point's other indices alone.
 _POINT_BY_POINT = (points.ravel, points.unravel, torch.full_like)
+# These return new memory, which nothing but the next layer reads.
+_FRESH = (packed.linear, packed.convolve, packed.convolve_to_cell, packed.batch_norm, packed.layer_norm)
 
 
 def evaluate_together(groups: list[list[Chain]], proof: Proof) -> dict[At, Call]:
@@ -59,7 +61,10 @@ def _layer(value: Call, layers: list[Layer]) -> Call:
         return call(packed.layer_norm, value, *_weights(layers), arguments(first.node)["eps"])
     if name == "getitem":  # It picks a batch norm's first result, and `packed.batch_norm` has no other.
         return value
-    return substitute(first.step, first.source, value)
+    if name in ("relu", "relu_") and value.function in _FRESH and not isinstance(value, Shared):
+        return call(torch.relu_, value)  # This spares a second copy of all the branches' hidden values.
+    # A step such as `x * x` names its operand twice, which must not compute it twice.
+    return substitute(first.step, first.source, Shared(value.function, value.args, value.kwargs))
 
 
 def _convolution(value: Call, layers: list[Layer], sources: list[At], is_first: bool) -> Call:

@@ -161,6 +161,11 @@ def hidden_value_read_too(m, x):
     return [(each[1:](own)[rows], own[rows]) for each, own in zip(m.groups[0], hidden, strict=True)]
 
 
+def squared(m, x):
+    rows, hidden = best(m, x, 0), [each[:3](x) for each in m.groups[0]]
+    return [each[3](own * own)[rows] for each, own in zip(m.groups[0], hidden, strict=True)]
+
+
 def unlike_counts(m, x):
     return [each(x)[rows] for i in range(2) for rows in [best(m, x, i, 2 + i)] for each in m.groups[i]]
 
@@ -210,6 +215,7 @@ def results_written(m, x):
         (own_inputs, 4, 1, 4 + 2),
         (one_branch_for_all, 4, 1, 4 + 2),
         (hidden_value_read_too, 1, 4, 1 + 2),
+        (squared, 1, 4, 1 + 2),
         (unlike_counts, 2, 4, 2 + 2 * 2),
         (thresholds, 2, 4, 2 + 2 * 2),
         (cascade, 2, 4, 2 + 2 * 2),
