@@ -9,9 +9,9 @@ import venv
 import zipfile
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
+from importlib.metadata import distribution
 from pathlib import Path
 
-import pip
 import pytest
 from helpers import ROOT, train_settings
 
@@ -63,7 +63,7 @@ def indexes(tmp_path, asked):
     publish(root / "cpu", "torchvision", "0.26.0+cpu", "torch==2.11.0")
 
     class Handler(SimpleHTTPRequestHandler):
-        def log_message(self, *_):
+        def log_request(self, *_):
             asked.append(self.path)
 
     with HTTPServer(("127.0.0.1", 0), partial(Handler, directory=root)) as server:
@@ -84,7 +84,7 @@ def install(tmp_path, indexes):
         '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]'
     )
     venv.create(tmp_path / ".venv", symlinks=True)  # Our own pip serves it, which is quicker than a new one.
-    runner = Path(pip.__file__).with_name("__pip-runner__.py")
+    runner = distribution("pip").locate_file("pip/__pip-runner__.py")  # Importing pip would break setuptools.
     write_program(tmp_path / ".venv/bin/pip", f'exec .venv/bin/python "{runner}" "$@"')
 
     def run(*arguments, cpu_index="cpu"):
