@@ -1,5 +1,6 @@
 """The task of BEV segmentation."""
 
+import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,6 +23,8 @@ from flashbev_det.parts.base import Arrays, Task
 from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.scoring import ScoringRules
 from flashbev_ops import BEVGrid
+
+log = logging.getLogger(__name__)
 
 _LABEL_RULE = (
     "SimpleBEV's: a roof's corners are truncated to cells, and filled with their outline. "
@@ -96,9 +99,13 @@ class MaskTask(Task):
     def check_dataset(self, index: Index) -> None:
         categories = index.categories.tolist()
         for name in self.classes:
-            require(
-                name in ("vehicle", *NUSCENES.names) or any(covers(name, each) for each in categories),
-                f"the mask class {name} is none of the dataset's categories: {', '.join(categories)}",
+            if any(covers(name, each) for each in categories):
+                continue
+            fault = f"the mask class {name} is none of the dataset's categories: {', '.join(categories)}"
+            require(name in ("vehicle", *NUSCENES.names), fault)  # The usual ones may come from a default.
+            log.warning(
+                "A mask will be empty, since %s. Name other classes as model.tasks.masks.classes.",
+                fault,
             )
 
 

@@ -257,3 +257,9 @@ def test_keys_without_effect_are_refused(imported, source):
     replace_in(source / "frames.csv", "9,a", "9,b")
     with pytest.raises(SystemExit, match="val_share has no effect"):
         imported(source, "val_share=0.5")
+
+
+def test_a_default_mask_that_covers_no_class_is_pointed_out(cli, imported, source, capsys):
+    imported(source)
+    cli("train", *TINY, "data.root=out", "trainer.max_steps=0")
+    assert "A mask will be empty, since the mask class vehicle is none of" in capsys.readouterr().out
