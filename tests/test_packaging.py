@@ -40,7 +40,8 @@ def test_each_wheel_holds_all_its_files(wheels):
         (ops / "flashbev_ops", ROOT / "ops/flashbev_ops"),
     ]:
         assert files(packed, "*.py", "*.yaml", "py.typed") == files(source, "*.py", "*.yaml", "py.typed")
-    assert files(ROOT / "flashbev_det", "*.py") <= files(framework / "flashbev_det", "*.py")
+    sources = "*.py", "*.html", "*.css"
+    assert files(ROOT / "flashbev_det", *sources) <= files(framework / "flashbev_det", *sources)
     assert [folder.name for folder in ops.iterdir() if folder.suffix != ".dist-info"] == ["flashbev_ops"]
     assert next(ops.rglob("LICENSE")).read_bytes() == (ROOT / "LICENSE").read_bytes()
 
