@@ -85,6 +85,7 @@ def _write_result(result: Result, folder: Path, stem: str) -> Config:
         entry["vehicle"] = entry["masks"]["vehicle"]
     if result.outputs:
         entry["outputs"] = f"{stem}_outputs.npz"
-        np.savez(content := io.BytesIO(), **result.outputs)
+        arrays: Config = result.outputs
+        np.savez(content := io.BytesIO(), **arrays)
         write_file(folder / entry["outputs"], content.getvalue())
     return entry

@@ -52,7 +52,7 @@ class Undistortion:
             pixels = shrunk(image, scale.clip(1 / min(source), 1))
             positions = cv2.transform(positions, resizing(np.divide(pixels.shape[1::-1], source))[:2])
         cv2.patchNaNs(positions, _NOWHERE)
-        return cv2.remap(pixels, positions, None, cv2.INTER_NEAREST if nearest else cv2.INTER_LINEAR)  # type: ignore[call-overload]
+        return cv2.remap(pixels, positions, None, cv2.INTER_NEAREST if nearest else cv2.INTER_LINEAR)  # type: ignore[call-overload, unused-ignore]
 
 
 @lru_cache(maxsize=128)  # At most 1.2 MB each.
