@@ -9,7 +9,7 @@ from tabulate import tabulate
 
 from flashbev_det.data.check import Finding, check_files, lens_remarks
 from flashbev_det.data.recordings import check_lenses, check_radar_times, check_sweep_times
-from flashbev_det.data.root import open_data
+from flashbev_det.data.root import check_classes, open_data
 from flashbev_det.data.splits import select_split, split_remarks
 from flashbev_det.errors import UserError, require
 from flashbev_det.outputs import write_file
@@ -20,6 +20,7 @@ _MOST_PRINTED = 30
 
 def main(settings: Check, output_dir: Path) -> None:
     data, index = settings.data, open_data(settings.data)
+    check_classes(index)
     chosen = index if data.split is None else select_split(index, data.split)
     frames, notes = chosen.keyframes, split_remarks(index) if data.split is None else []
     require(index.cameras or len(index.scans), "data.cameras is empty, and there is no LiDAR to check")

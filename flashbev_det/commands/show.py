@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from flashbev_det.commands.album import Album, chosen_samples, chosen_scenes
 from flashbev_det.data.recordings import check_lenses
-from flashbev_det.data.root import open_data
+from flashbev_det.data.root import check_classes, open_data
 from flashbev_det.data.splits import select_split
 from flashbev_det.inference.scenes import sample_scene
 from flashbev_det.settings.data import SampleChoice
@@ -34,6 +34,7 @@ def main(settings: Show | ShowTraining, output_dir: Path) -> None:
 
 def _recorded_scenes(choice: SampleChoice) -> Iterator[Scene]:
     index = open_data(choice)
+    check_classes(index)
     split = select_split(index, chosen_scenes(choice, index))
     samples = chosen_samples(choice, split)
     check_lenses(split, samples)

@@ -9,7 +9,7 @@ from flashbev_det.building import build_model
 from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.data.module import training_dataset, training_epochs
 from flashbev_det.data.order import seed_generators
-from flashbev_det.data.root import open_data, with_defaults
+from flashbev_det.data.root import check_classes, open_data, with_defaults
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Batch
 from flashbev_det.inference.training_scenes import keeping_labels, training_scene
@@ -20,6 +20,7 @@ from flashbev_det.viz.scene import Scene
 def training_scenes(settings: ShowTraining) -> Iterator[Scene]:
     data = with_defaults(settings.data)
     index = open_data(data)
+    check_classes(index)
     needs = keeping_labels(build_model(settings.model, data.classes, pretrained=False).needs())
     dataset = training_dataset(index, data, needs)
     chosen, epochs = _chosen(settings, dataset), training_epochs(dataset, settings.seed)

@@ -13,7 +13,7 @@ from flashbev_det.checkpoints.files import Checkpoint, read_checkpoint
 from flashbev_det.cli.program import typed_keys, with_overrides
 from flashbev_det.compat.format_1 import in_released_layout
 from flashbev_det.data.module import NuScenesData
-from flashbev_det.data.root import open_data, with_defaults
+from flashbev_det.data.root import check_classes, open_data, with_defaults
 from flashbev_det.errors import require
 from flashbev_det.outputs import write_file
 from flashbev_det.ranks import is_first_process
@@ -55,6 +55,7 @@ def _fit(
     if not resumed:
         run.data = start.data = with_defaults(run.data)  # The model is built for the dataset's own classes.
     index, last = open_data(run.data), output_dir / "checkpoints" / LAST
+    check_classes(index)
     model, new = (resumed.model(start.trusted_targets), []) if resumed else starting_model(start)
     freeze(model, run.freeze, new)
     data = NuScenesData(index, run.data, model.needs(), run.seed)

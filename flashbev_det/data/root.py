@@ -191,9 +191,15 @@ def _labels(categories: list[str], classes: Classes) -> np.ndarray:
     """Each category's position in `classes`, or -1."""
     names = classes.names
     labels = [next((names.index(n) for n in names_of(category) if n in names), -1) for category in categories]
-    for label, name in enumerate(names):
+    return np.array(labels, dtype=int)
+
+
+def check_classes(index: Index) -> None:
+    """Refuses a misspelt class. Not for a trained model's classes, which a test set need not all have."""
+    categories = index.categories.tolist()
+    labels = _labels(categories, index.classes)
+    for label, name in enumerate(index.classes.names):
         require(
             label in labels or name in NUSCENES.names or not categories,
             f"data.classes: {name} is none of the dataset's categories: {', '.join(categories)}",
         )
-    return np.array(labels, dtype=int)
