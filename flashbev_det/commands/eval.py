@@ -5,7 +5,7 @@ from pathlib import Path
 from flashbev_det.checkpoints.files import read_checkpoint
 from flashbev_det.commands.score import require_devkit_can_score
 from flashbev_det.data.module import NuScenesData
-from flashbev_det.data.root import open_data
+from flashbev_det.data.root import open_stored
 from flashbev_det.deploy.frame import check_tuned
 from flashbev_det.errors import require
 from flashbev_det.metrics.official import check_detection
@@ -51,8 +51,7 @@ def stored_run(settings: Eval | Ablate) -> tuple[BEVModel, NuScenesData, Scoring
     """A checkpoint's model, data and scoring, under the keys that are given."""
     checkpoint = read_checkpoint(settings.checkpoint)
     model = checkpoint.model(settings.trusted_targets, settings.model.head)
-    data = settings.data.over(checkpoint.data)
     stored = parse(ScoringRules, checkpoint.config.get("scoring", {}), "scoring.")
-    index = open_data(data, preferred=checkpoint.data.version)
+    index, data = open_stored(settings.data, checkpoint.data)
     batches = NuScenesData(index, data, model.needs(), without=settings.without)
     return model, batches, settings.scoring.over(stored)

@@ -11,7 +11,7 @@ import numpy as np
 from flashbev_det.commands.album import chosen_samples, chosen_scenes
 from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.data.module import build_dataset
-from flashbev_det.data.root import open_data
+from flashbev_det.data.root import open_stored
 from flashbev_det.data.scans import ScanLayout
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Frame
@@ -71,8 +71,7 @@ def frame_jobs(
 
 def dataset_jobs(predictor: Predictor, given: StoredSamples) -> Jobs:
     """These go through the dataset that `eval` uses, so that the boxes are the same."""
-    data = given.over(predictor.settings)
-    index = open_data(data, preferred=predictor.settings.version)
+    index, data = open_stored(given, predictor.settings)
     needs, is_sequence = predictor.model.needs().inputs_only(), given.scene is not None
     dataset = build_dataset(
         index, data, needs.streamed() if is_sequence else needs, chosen_scenes(given, index)

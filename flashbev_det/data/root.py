@@ -20,7 +20,7 @@ from flashbev_det.data.labels import names_of
 from flashbev_det.data.radar_index import Radars, parse_radars
 from flashbev_det.data.scans import NUSCENES_LAYOUT, ScanLayout
 from flashbev_det.errors import require
-from flashbev_det.settings.data import DataSettings, LabelSource, Source, SourceWithRadar
+from flashbev_det.settings.data import DataSettings, LabelSource, Source, SourceWithRadar, StoredData
 
 log = logging.getLogger(__name__)
 
@@ -111,6 +111,18 @@ def open_data(source: LabelSource, preferred: str | None = None) -> Index:
     if isinstance(filled, SourceWithRadar):
         sensors["radars"] = filled.radars
     return open_dataset(str(source.root), source.version, preferred, classes=classes, **sensors)
+
+
+def open_stored(given: StoredData, stored: DataSettings) -> tuple[Index, DataSettings]:
+    """The dataset and the settings of a checkpoint's `stored` data, under the keys that are `given`.
+
+    A scan layout describes files and not a model, so a dataset that states one knows better.
+    """
+    own = with_defaults(Source(root=given.root or stored.root, version=given.version), stored.version)
+    if own.scan_columns or own.scan_dtype:
+        stored = replace(stored, scan_columns=own.scan_columns, scan_dtype=own.scan_dtype)
+    data = given.over(stored)
+    return open_data(data, stored.version), data
 
 
 def with_defaults(source: AnySource, preferred: str | None = None) -> AnySource:
