@@ -100,7 +100,8 @@ def _by_class(
         if isinstance(task, MaskTask):
             # The models of release 0.1 have no `tasks`, and they and SimpleBEV have the one mask.
             old = (checkpoint.config["model"].get("tasks", {}).get(name) or {}).get("classes", ["vehicle"])
-            masks = _Blocks(len(old), [old.index(each) if each in old else None for each in task.classes])
+            names = [_stored_name(each, old) for each in task.classes]
+            masks = _Blocks(len(old), [old.index(each) if each in old else None for each in names])
             yield _kept(name, task.classes, masks), {f"{head}.1.weight": masks, f"{head}.1.bias": masks}
         elif isinstance(task, BoxTask) and isinstance(task.head, CenterHead):
             groups, scores = _box_sources(parse_classes(checkpoint.data.classes), classes)
@@ -108,6 +109,11 @@ def _by_class(
             layouts = {f"{head}.{each}": groups for each in branches if each not in _SCORE_LAYER}
             layouts |= {f"{head}.{each}": scores for each in _SCORE_LAYER}
             yield _kept(name, classes.names, scores), layouts
+
+
+def _stored_name(name: str, stored: Sequence[str]) -> str:
+    """As the checkpoint spells it, since KITTI's `Car` is nuScenes' `car`."""
+    return name if name in stored else next((each for each in stored if each.lower() == name.lower()), name)
 
 
 def _kept(task: str, names: Sequence[str], blocks: _Blocks) -> str:
@@ -125,7 +131,8 @@ def _box_sources(old: Classes, new: Classes) -> tuple[_Blocks, _Blocks]:
     group_of = {name: number for number, group in enumerate(old.groups) for name in group}
     groups: list[int | None] = []
     scores: list[int | None] = []
-    for group in new.groups:
+    for own in new.groups:
+        group = [_stored_name(name, old.names) for name in own]
         shared = Counter(group_of[name] for name in group if name in group_of)
         groups.append(shared.most_common(1)[0][0] if shared else None)
         scores += [old.names.index(name) if group_of.get(name, -1) == groups[-1] else None for name in group]

@@ -72,6 +72,14 @@ def test_equal_shapes_do_not_hand_a_class_the_weights_of_another(tmp_path, caplo
     assert "taken by position; init_partial=true goes by name" in caplog.text
 
 
+def test_a_name_in_capitals_is_the_same_name(tmp_path):
+    old = stored_model(tmp_path / "old.ckpt", *TINY, "data.classes=[truck,car]")
+    capitals = "data.classes=[Car,Truck]", "model.tasks.masks.classes=[Vehicle]"
+    new, _ = started_from(tmp_path / "old.ckpt", *TINY, *capitals)
+    assert torch.equal(new.box_head.heat.bias, old.box_head.heat.bias[:, [1, 0]])
+    assert torch.equal(new.tasks["masks"].head[1].weight, old.tasks["masks"].head[1].weight)
+
+
 def test_masks_go_by_name_and_the_rest_is_listed(tmp_path, caplog):
     caplog.set_level(logging.INFO)
     masks = "model.tasks.masks.classes"
