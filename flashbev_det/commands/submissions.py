@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
+from flashbev_det.classes import NUSCENES, Classes
 from flashbev_det.data.root import Index
 from flashbev_det.data.splits import Split
 from flashbev_det.errors import require
-from flashbev_det.metrics.entries import DETECTIONS, Format
+from flashbev_det.metrics.entries import BARE_DETECTIONS, DETECTIONS, Format
 from flashbev_det.metrics.submission import Submission, read_submission
 
 
@@ -29,4 +30,14 @@ def read_results(
     if not len(submission.samples):
         submission = replace(submission, samples=np.arange(len(tokens)))
     ignored = f"{len(others)} samples of the file are not in {split.name}, and are left out."
-    return submission, [ignored] if others else []
+    notes = [ignored] if others else []
+    return submission, notes if form is BARE_DETECTIONS else [*notes, *_unfound(submission, split.classes)]
+
+
+def _unfound(submission: Submission, classes: Classes) -> list[str]:
+    """A model of only some of a dataset's own classes scores lower here than in `eval`, which knows them."""
+    found = set(np.unique(submission.boxes.label).tolist())
+    unfound = ", ".join(name for label, name in enumerate(classes.names) if label not in found)
+    if not found or not unfound or set(classes.names) == set(NUSCENES.names):
+        return []
+    return [f"The file has no box of {unfound}. If its model has fewer classes, name them with data.classes."]

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from flashbev_det.classes import ATTRIBUTES, Classes
+from flashbev_det.classes import ATTRIBUTES, NUSCENES, Classes
 from flashbev_det.errors import UserError, require
 from flashbev_det.metrics.protocol import PROTOCOL
 from flashbev_det.metrics.tracking.protocol import tracked_names
@@ -73,7 +73,7 @@ class EntryReader:
     COLUMNS = 17
 
     def __init__(self, path: Path, classes: Classes, form: Format) -> None:
-        self._path, self._form = path, form
+        self._path, self._form, self._classes = path, form, classes
         names = tracked_names(classes) if form is TRACKS else classes.names
         self._labels = {name: classes.names.index(name) for name in names}
         self._attributes = {name: index for index, name in enumerate(ATTRIBUTES)}
@@ -95,7 +95,9 @@ class EntryReader:
             try:
                 return np.fromiter(map(choices.__getitem__, values(field)), int)
             except KeyError as error:
-                raise UserError(f"{a_box} the {field} {error}, which is none of {tuple(choices)}") from None
+                fault = f"{a_box} the {field} {error}, which is none of {tuple(choices)}"
+                advice = self._class_advice(error.args[0]) if choices is self._labels else ""
+                raise UserError(fault + advice) from None
 
         lists = {field: values(field) for field in _NUMBERS}
         lists["velocity"] = (box.velocity or (None, None) for box in boxes)
@@ -111,6 +113,12 @@ class EntryReader:
         identity = self._numbered(token, values("tracking_id")) if self._form is TRACKS else none
         points = [0 if box.num_pts == 0 else -1 for box in boxes]
         return np.column_stack([*numbers.values(), label, attribute, points, identity])
+
+    def _class_advice(self, name: str) -> str:
+        if name in self._classes.names:  # It is one that is not tracked.
+            return ""
+        usual = f"; nuScenes' are data.classes=[{','.join(NUSCENES.names)}]" if name in NUSCENES.names else ""
+        return f". Name the classes of the file's model with data.classes{usual}"
 
     def _decoded(self, token: str, text: msgspec.Raw) -> list[_Box]:
         try:

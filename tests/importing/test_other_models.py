@@ -1,5 +1,6 @@
 """An imported dataset with a model, or a submission file, that was made for another one."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -42,3 +43,26 @@ def test_a_datasets_scan_layout_comes_before_the_checkpoints(cli, imported, sour
     cli("eval", *model, "data.root=other", "output_dir=got")
     got, want = (read_json(Path(folder, "results_nusc.json"))["results"] for folder in ("got", "want"))
     assert got == want and want["0010"]
+
+
+def one_box_as(name):
+    """A submission file with the box of the frame 0010, which is all of val."""
+    box = {"translation": [23.125, 6, 1.375], "size": [1.5, 3, 1.75], "rotation": [0, 0, 0, 1]}
+    box |= {"velocity": [0, 0], "detection_name": name, "detection_score": 0.5, "attribute_name": ""}
+    Path("results.json").write_text(json.dumps({"results": {"0010": [box]}}))
+    return "results=results.json", "data.root=out", "output_dir=scores"
+
+
+def test_a_file_of_other_classes_is_told_the_setting(cli, imported, source):
+    imported(source)
+    for verb in ("analyze", "track", "score"):
+        with pytest.raises(SystemExit, match=r"'car', which is none of .* with data\.classes") as refusal:
+            cli(verb, *one_box_as("car"))
+    cli("score", *one_box_as("car"), str(refusal.value).split()[-1])
+    assert len(read_json(Path("scores/metrics.json"))["label_counts"]) == 10
+
+    for classes, mean_ap in (("null", 0.5), ("[forklift]", 1)):
+        cli("score", *one_box_as("forklift"), f"data.classes={classes}")
+        scores = read_json(Path("scores/metrics.json"))
+        assert scores["mean_ap"] == pytest.approx(mean_ap)
+        assert ("no box of vélo cargo. If its model has fewer" in str(scores["notes"])) == (mean_ap < 1)
