@@ -50,3 +50,4 @@ def labelled_split(index: Index, choice: str | list[str] | None) -> Split:
 def require_devkit_can_score(split: Split, protocol: Protocol) -> None:
     official.require_devkit(split.name)
     official.require_official_classes(protocol)
+    official.require_official_dataset(split)

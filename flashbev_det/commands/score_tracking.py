@@ -7,6 +7,7 @@ from flashbev_det.data.root import open_data
 from flashbev_det.data.splits import select_split
 from flashbev_det.errors import require
 from flashbev_det.metrics.entries import TRACKS
+from flashbev_det.metrics.official import require_official_dataset
 from flashbev_det.metrics.report import build_report, write_report
 from flashbev_det.metrics.tracking import official
 from flashbev_det.metrics.tracking.protocol import departures, tracking_protocol
@@ -22,6 +23,7 @@ def score_tracking(settings: Score, output_dir: Path) -> None:
     protocol = tracking_protocol(split.classes, settings.scoring)
     if settings.scoring.official:
         official.require_tracking_devkit(split.name, protocol)
+        require_official_dataset(split)
     submission, notes = read_results(path, index, split, TRACKS)
 
     frames, instance = split.keyframes, split.annotations.instance

@@ -10,6 +10,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from flashbev_det.data.official import DETECTION_CLASSES, SPLITS
+from flashbev_det.data.splits import Split
 from flashbev_det.errors import UserError, require
 from flashbev_det.metrics.protocol import PROTOCOL, Protocol
 from flashbev_det.outputs import write_file
@@ -26,6 +30,17 @@ def require_devkit(split: str) -> None:
         "pip install nuscenes-devkit (it needs Python 3.12 or older)",
     )
     require(split != "listed scenes", f"{_CANNOT} a list of scenes: name them as a split in splits.json")
+
+
+def require_official_dataset(split: Split) -> None:
+    """The devkit drops the labels of other categories, and has its own lists under its splits' names."""
+    used = split.categories[np.unique(split.annotations.category[split.annotations.boxes.label >= 0])]
+    foreign = ", ".join(name for name in used.tolist() if name not in DETECTION_CLASSES)
+    require(not foreign, f"{_CANNOT} the categories {foreign}: it knows only nuScenes', such as vehicle.car")
+    require(
+        split.name not in SPLITS or set(split.keyframes.scene.tolist()) <= set(SPLITS[split.name]),
+        f"{_CANNOT} a split {split.name} of other scenes than the official one: rename it in splits.json",
+    )
 
 
 def require_official_classes(protocol: Protocol) -> None:

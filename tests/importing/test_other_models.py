@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from helpers import TINY, TINY_VOXELNEXT, read_json
 
+from flashbev_det.classes import NUSCENES
+
 UNTRAINED = ["trainer.max_steps=0", "trainer.accelerator=cpu", "data.num_workers=0"]
 CAMERA_RUN = [*TINY, *UNTRAINED, "model.tasks.masks=null", "model.head.score_threshold=0.001"]
 
@@ -66,3 +68,17 @@ def test_a_file_of_other_classes_is_told_the_setting(cli, imported, source):
         scores = read_json(Path("scores/metrics.json"))
         assert scores["mean_ap"] == pytest.approx(mean_ap)
         assert ("no box of vélo cargo. If its model has fewer" in str(scores["notes"])) == (mean_ap < 1)
+
+
+@pytest.mark.parametrize("task", ["detection", "tracking"])
+@pytest.mark.parametrize(
+    ("category", "message"),
+    [("Car", "the categories Car: it knows only"), ("vehicle.car", "a split val of other")],
+)
+def test_what_the_devkit_cannot_score_is_refused_at_once(cli, imported, source, task, category, message):
+    table = source / "boxes.csv"
+    table.write_text(table.read_text("utf-8").replace("forklift", category), "utf-8")
+    imported(source)
+    official = "scoring.official=true", f"data.classes=[{','.join(NUSCENES.names)}]"
+    with pytest.raises(SystemExit, match=f"the devkit cannot score {message}"):
+        cli("score", *one_box_as("car"), f"task={task}", *official)
