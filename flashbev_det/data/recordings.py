@@ -20,6 +20,11 @@ def with_images(index: Index, rows: np.ndarray, split: str, notes: list[str], al
 
     Here and below, a sample in which the sensor recorded nothing stays, unless a model reads that `alone`.
     """
+    require(
+        index.cameras,
+        f"the model needs cameras, but {index.root / index.version} has none, or data.cameras is empty; "
+        "experiment=voxelnext needs only a LiDAR",
+    )
     check_count(len(index.cameras))
     frames = index.keyframes
     rows = _with_files(index, rows, frames.image_file[rows], "image", notes, alone)

@@ -1,6 +1,7 @@
 """Scores as `metrics.json`, and as a table for people."""
 
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -74,7 +75,7 @@ def format_report(report: Report) -> str:
     figures += [f"{key} {value:.4f}" for key, value in rest.items() if key not in apart]
     lines.append("   ".join(figures))
     lines += [f"Note: {note}" for note in report["notes"]]
-    if "active_centres" in report:
+    if not math.isnan(report.get("active_centres", math.nan)):
         lines.append(f"Objects whose centre cell was active: {100 * report['active_centres']:.1f}%")
     return "\n".join(lines)
 

@@ -82,3 +82,13 @@ def test_what_the_devkit_cannot_score_is_refused_at_once(cli, imported, source, 
     official = "scoring.official=true", f"data.classes=[{','.join(NUSCENES.names)}]"
     with pytest.raises(SystemExit, match=f"the devkit cannot score {message}"):
         cli("score", *one_box_as("car"), f"task={task}", *official)
+
+
+def test_a_camera_model_without_objects_or_cameras(cli, imported, source, checkpoint, capsys):
+    imported(source)
+    cli("eval", f"checkpoint={checkpoint}", "data.root=out")
+    assert "centre cell" not in capsys.readouterr().out
+    (source / "rig.yaml").write_text("lidar: {name: roof}")
+    imported(source, to="scans")
+    with pytest.raises(SystemExit, match=r"needs cameras, but scans/v1\.0-trainval has none"):
+        cli("train", *CAMERA_RUN, "data.root=scans")
