@@ -3,6 +3,7 @@
 A `PinholeView` is in degrees, as users write it. A camera's frame has x right, y down and z forward.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -110,6 +111,15 @@ def is_inside(pixels: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
 def view_count(lens: Lens | None) -> int:
     """How many images a model gets of a camera."""
     return len(lens.views) if lens and lens.views else 1
+
+
+def view_names(cameras: Sequence[str], lenses: Sequence[Lens | None]) -> list[str]:
+    """One for each image that a model gets of these cameras."""
+    return [
+        f"{name}, view {view + 1}" if count > 1 else name
+        for name, count in zip(cameras, map(view_count, lenses), strict=True)
+        for view in range(count)
+    ]
 
 
 @lru_cache(maxsize=1024)

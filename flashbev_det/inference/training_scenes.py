@@ -11,7 +11,7 @@ from flashbev_det.geometry import radar
 from flashbev_det.geometry.batch import Batch, Cameras
 from flashbev_det.geometry.boxes import Cuboids
 from flashbev_det.geometry.frames import affine, transform
-from flashbev_det.geometry.lens import view_count
+from flashbev_det.geometry.lens import view_names
 from flashbev_det.inference.scenes import grid_reach, sample_title
 from flashbev_det.viz.scene import Objects, Scene, View
 
@@ -48,20 +48,17 @@ def training_scene(dataset: FrameDataset, item: Batch) -> Scene:
         f"{sample_title(split, sample)}, as in training",
         split.classes.names,
         reach=grid_reach(dataset.needs.grid),
-        views=_views(frame.cameras, _names(dataset, sample), shown_from_grid) if frame.cameras else [],
+        views=_views(
+            frame.cameras,
+            view_names(dataset.split.cameras, dataset.split.keyframes.lenses(sample)),
+            shown_from_grid,
+        )
+        if frame.cameras
+        else [],
         points=None if frame.lidar is None else transform(shown_from_grid, frame.lidar[:, :3].numpy()),
         radar=None if frame.radar is None else radar.moved(frame.radar.numpy(), shown_from_grid),
         labelled=Objects(cuboids[rows].moved(shown_from_grid), classes[rows], tags),
     )
-
-
-def _names(dataset: FrameDataset, sample: int) -> list[str]:
-    counts = map(view_count, dataset.split.keyframes.lenses(sample))
-    return [
-        f"{name}, view {view + 1}" if count > 1 else name
-        for name, count in zip(dataset.split.cameras, counts, strict=True)
-        for view in range(count)
-    ]
 
 
 def _views(cameras: Cameras, names: list[str], shown_from_grid: np.ndarray) -> list[View]:

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from helpers import TINY, TINY_VOXELNEXT, read_json
 
 from flashbev_det.classes import NUSCENES
+from flashbev_det.deploy import export
 
 UNTRAINED = ["trainer.max_steps=0", "trainer.accelerator=cpu", "data.num_workers=0"]
 CAMERA_RUN = [*TINY, *UNTRAINED, "model.tasks.masks=null", "model.head.score_threshold=0.001"]
@@ -92,3 +94,26 @@ def test_a_camera_model_without_objects_or_cameras(cli, imported, source, checkp
     imported(source, to="scans")
     with pytest.raises(SystemExit, match=r"needs cameras, but scans/v1\.0-trainval has none"):
         cli("train", *CAMERA_RUN, "data.root=scans")
+
+
+@pytest.mark.parametrize("rig", ["data.root=out", "frame=frame.yaml"])
+def test_an_export_takes_each_view_of_a_lens(cli, imported, source, checkpoint, monkeypatch, capsys, rig):
+    monkeypatch.setattr(export, "package", lambda module, _, path: path.touch() or module)  # No compiler.
+    camera = yaml.safe_load((source / "rig.yaml").read_text())["cameras"][0]
+    camera |= {"distortion": [-0.1, 0, 0, 0], "pinhole_views": [{"yaw": 20}, {"yaw": -20}]}
+    (source / "rig.yaml").write_text(yaml.safe_dump({"cameras": [camera]}))
+    Path("frame.yaml").write_text(yaml.safe_dump({"cameras": [camera | {"image": f"{source}/bow/0008.png"}]}))
+    imported(source)
+    cli(
+        "export",
+        f"checkpoint={checkpoint}",
+        "format=aoti",
+        "device=cpu",
+        "batch_size=2",
+        rig,
+        "output_dir=to",
+    )
+    description = read_json(Path("to/model.json"))
+    assert description["rig"]["cameras"] == ["bow, view 1", "bow, view 2"]
+    assert description["inputs"]["images"]["shape"] == [2, 2, 3, 32, 64]
+    assert "does not undistort: give it the pinhole views of bow." in capsys.readouterr().out
