@@ -72,9 +72,8 @@ def _fit(
     if run.trainer.others.get("fast_dev_run"):
         return
     if resumed and resumed.step == trainer.global_step:
-        log.warning(
-            "No steps are left after %d: raise trainer.max_steps or max_epochs to go on.", resumed.step
-        )
+        limit = "early_stopping" if trainer.should_stop else "trainer.max_steps or max_epochs"
+        log.warning("No steps are left after %d: raise %s to go on.", resumed.step, limit)
     trainer.save_checkpoint(last)
     if module.validated_step != trainer.global_step:
         trainer.validate(module, data, verbose=False)

@@ -219,6 +219,18 @@ def test_a_run_stops_early_and_keeps_its_best(tiny_run, tmp_path, monkeypatch, s
     ]
 
 
+def test_a_run_that_stopped_early_says_how_to_go_on(cli, tiny_run, monkeypatch, capsys):
+    report = BEVModule._report
+    monkeypatch.setattr(BEVModule, "_report", lambda own, found: report(own, found | {"nd_score": 0.5}))
+    steps = ["trainer.max_steps=3", "trainer.val_check_interval=1", "early_stopping=1"]
+    cli("train", *tiny_run, *QUIET, *steps, "output_dir=run")
+    resume = "train", "resume=run/checkpoints/last.ckpt", "output_dir=run"
+    cli(*resume, "trainer.max_steps=9")
+    assert "No steps are left after 2: raise early_stopping to go on." in capsys.readouterr().out
+    cli(*resume, "early_stopping=2")
+    assert read_checkpoint("run/checkpoints/last.ckpt").step == 3
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
