@@ -44,17 +44,12 @@ def training_scene(dataset: FrameDataset, item: Batch) -> Scene:
     rows, recorded = np.flatnonzero(classes >= 0), len(split.labels(sample))
     tags = ["pasted" if row >= recorded else None for row in rows]
 
+    names = view_names(split.cameras, split.keyframes.lenses(sample))
     return Scene(
         f"{sample_title(split, sample)}, as in training",
         split.classes.names,
         reach=grid_reach(dataset.needs.grid),
-        views=_views(
-            frame.cameras,
-            view_names(dataset.split.cameras, dataset.split.keyframes.lenses(sample)),
-            shown_from_grid,
-        )
-        if frame.cameras
-        else [],
+        views=_views(frame.cameras, names, shown_from_grid) if frame.cameras else [],
         points=None if frame.lidar is None else transform(shown_from_grid, frame.lidar[:, :3].numpy()),
         radar=None if frame.radar is None else radar.moved(frame.radar.numpy(), shown_from_grid),
         labelled=Objects(cuboids[rows].moved(shown_from_grid), classes[rows], tags),
