@@ -13,7 +13,7 @@ from flashbev_det.classes import MAX_CLASSES, Classes, parse_classes
 from flashbev_det.data.defaults import DEFAULTS, Defaults
 from flashbev_det.data.root import Index, open_dataset
 from flashbev_det.data.scans import NUSCENES_LAYOUT, ScanLayout
-from flashbev_det.errors import UserError
+from flashbev_det.errors import UserError, require
 from flashbev_det.importing.counting import count_points
 from flashbev_det.importing.names import check_spellings
 from flashbev_det.importing.recordings import RecordedFrame, Recordings
@@ -36,6 +36,8 @@ def write_dataset(
 ) -> Index:
     """Fills the empty folder `root`. The index has the dataset's own classes, which are its default."""
     check_spellings("class", recordings.boxes.category, recordings.boxes.origin)
+    for name, origin in zip(recordings.boxes.category.tolist(), recordings.boxes.origin, strict=True):
+        require("${" not in name, f"{origin}: the class {name} contains ${{, which no run's settings can")
     points = count_points(recordings, layout)
     builder = TableBuilder(recordings, points, _link_name)
     for sensor in {sensor for frame in recordings.frames for sensor in frame.captures}:

@@ -117,3 +117,10 @@ def test_an_export_takes_each_view_of_a_lens(cli, imported, source, checkpoint, 
     assert description["rig"]["cameras"] == ["bow, view 1", "bow, view 2"]
     assert description["inputs"]["images"]["shape"] == [2, 2, 3, 32, 64]
     assert "does not undistort: give it the pinhole views of bow." in capsys.readouterr().out
+
+
+def test_a_class_that_no_model_can_have_is_refused(imported, source):
+    table = source / "boxes.csv"
+    table.write_text(table.read_text("utf-8").replace("vélo cargo", "${x}"), "utf-8")
+    with pytest.raises(SystemExit, match=r"boxes\.csv, line 3: the class \$\{x\} contains"):
+        imported(source)
