@@ -22,8 +22,7 @@ def with_images(index: Index, rows: np.ndarray, split: str, notes: list[str], al
     """
     require(
         index.cameras,
-        f"the model needs cameras, but {index.root / index.version} has none, or data.cameras is empty; "
-        "experiment=voxelnext needs only a LiDAR",
+        f"the model needs cameras, but {index.root / index.version} has none, or data.cameras is empty",
     )
     check_count(len(index.cameras))
     frames = index.keyframes
