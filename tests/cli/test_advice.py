@@ -42,6 +42,7 @@ PRINTED_BY = {
     "metrics/reach": "train eval ablate",
     "models/encoder": "train",
     "models/sparse/spconv": "train eval predict",
+    "parts/branches": "train",
     "settings/data data.sample": "predict show",
     "settings/data data.scene": "predict show",
     "settings/data": "train",
