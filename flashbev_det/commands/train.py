@@ -13,7 +13,7 @@ from flashbev_det.checkpoints.files import Checkpoint, read_checkpoint
 from flashbev_det.cli.program import typed_keys, with_overrides
 from flashbev_det.compat.format_1 import in_released_layout
 from flashbev_det.data.module import NuScenesData
-from flashbev_det.data.root import open_data, with_defaults
+from flashbev_det.data.root import check_classes, open_data, with_defaults
 from flashbev_det.errors import require
 from flashbev_det.outputs import write_file
 from flashbev_det.ranks import is_first_process
@@ -55,6 +55,7 @@ def _fit(
     if not resumed:
         run.data = start.data = with_defaults(run.data)  # The model is built for the dataset's own classes.
     index, last = open_data(run.data), output_dir / "checkpoints" / LAST
+    check_classes(index)
     model, new = (resumed.model(start.trusted_targets), []) if resumed else starting_model(start)
     freeze(model, run.freeze, new)
     data = NuScenesData(index, run.data, model.needs(), run.seed)
@@ -71,9 +72,8 @@ def _fit(
     if run.trainer.others.get("fast_dev_run"):
         return
     if resumed and resumed.step == trainer.global_step:
-        log.warning(
-            "No steps are left after %d: raise trainer.max_steps or max_epochs to go on.", resumed.step
-        )
+        limit = "early_stopping" if trainer.should_stop else "trainer.max_steps or max_epochs"
+        log.warning("No steps are left after %d: raise %s to go on.", resumed.step, limit)
     trainer.save_checkpoint(last)
     if module.validated_step != trainer.global_step:
         trainer.validate(module, data, verbose=False)

@@ -20,7 +20,7 @@ from flashbev_det.data.labels import names_of
 from flashbev_det.data.radar_index import Radars, parse_radars
 from flashbev_det.data.scans import NUSCENES_LAYOUT, ScanLayout
 from flashbev_det.errors import require
-from flashbev_det.settings.data import DataSettings, LabelSource, Source, SourceWithRadar
+from flashbev_det.settings.data import DataSettings, LabelSource, Source, SourceWithRadar, StoredData
 
 log = logging.getLogger(__name__)
 
@@ -113,6 +113,18 @@ def open_data(source: LabelSource, preferred: str | None = None) -> Index:
     return open_dataset(str(source.root), source.version, preferred, classes=classes, **sensors)
 
 
+def open_stored(given: StoredData, stored: DataSettings) -> tuple[Index, DataSettings]:
+    """The dataset and the settings of a checkpoint's `stored` data, under the keys that are `given`.
+
+    A scan layout describes files and not a model, so a dataset that states one knows better.
+    """
+    own = with_defaults(Source(root=given.root or stored.root, version=given.version), stored.version)
+    if own.scan_columns or own.scan_dtype:
+        stored = replace(stored, scan_columns=own.scan_columns, scan_dtype=own.scan_dtype)
+    data = given.over(stored)
+    return open_data(data, stored.version), data
+
+
 def with_defaults(source: AnySource, preferred: str | None = None) -> AnySource:
     """A copy of `source` with the dataset's own classes and scan layout, where it names none."""
     require(
@@ -191,9 +203,15 @@ def _labels(categories: list[str], classes: Classes) -> np.ndarray:
     """Each category's position in `classes`, or -1."""
     names = classes.names
     labels = [next((names.index(n) for n in names_of(category) if n in names), -1) for category in categories]
-    for label, name in enumerate(names):
+    return np.array(labels, dtype=int)
+
+
+def check_classes(index: Index) -> None:
+    """Refuses a misspelt class. Not for a trained model's classes, which a test set need not all have."""
+    categories = index.categories.tolist()
+    labels = _labels(categories, index.classes)
+    for label, name in enumerate(index.classes.names):
         require(
             label in labels or name in NUSCENES.names or not categories,
             f"data.classes: {name} is none of the dataset's categories: {', '.join(categories)}",
         )
-    return np.array(labels, dtype=int)

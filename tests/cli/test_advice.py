@@ -42,6 +42,7 @@ PRINTED_BY = {
     "metrics/reach": "train eval ablate",
     "models/encoder": "train",
     "models/sparse/spconv": "train eval predict",
+    "parts/branches": "train",
     "settings/data data.sample": "predict show",
     "settings/data data.scene": "predict show",
     "settings/data": "train",
@@ -68,6 +69,7 @@ NEEDED = {
 }
 EXAMPLES = {  # For advice that leaves the value to the user, or computes it. Any other is a path or a name.
     "data.cameras": "[CAM_BACK]",
+    "data.classes": "[car]",
     "data.scan_columns": "[x,y,z,intensity]",
     "data.scan_dtype": "float64",
     "device": "cpu",

@@ -72,6 +72,14 @@ def test_equal_shapes_do_not_hand_a_class_the_weights_of_another(tmp_path, caplo
     assert "taken by position; init_partial=true goes by name" in caplog.text
 
 
+def test_a_name_in_capitals_is_the_same_name(tmp_path):
+    old = stored_model(tmp_path / "old.ckpt", *TINY, "data.classes=[truck,car]")
+    capitals = "data.classes=[Car,Truck]", "model.tasks.masks.classes=[Vehicle]"
+    new, _ = started_from(tmp_path / "old.ckpt", *TINY, *capitals)
+    assert torch.equal(new.box_head.heat.bias, old.box_head.heat.bias[:, [1, 0]])
+    assert torch.equal(new.tasks["masks"].head[1].weight, old.tasks["masks"].head[1].weight)
+
+
 def test_masks_go_by_name_and_the_rest_is_listed(tmp_path, caplog):
     caplog.set_level(logging.INFO)
     masks = "model.tasks.masks.classes"
@@ -209,6 +217,18 @@ def test_a_run_stops_early_and_keeps_its_best(tiny_run, tmp_path, monkeypatch, s
         3,
         6,
     ]
+
+
+def test_a_run_that_stopped_early_says_how_to_go_on(cli, tiny_run, monkeypatch, capsys):
+    report = BEVModule._report
+    monkeypatch.setattr(BEVModule, "_report", lambda own, found: report(own, found | {"nd_score": 0.5}))
+    steps = ["trainer.max_steps=3", "trainer.val_check_interval=1", "early_stopping=1"]
+    cli("train", *tiny_run, *QUIET, *steps, "output_dir=run")
+    resume = "train", "resume=run/checkpoints/last.ckpt", "output_dir=run"
+    cli(*resume, "trainer.max_steps=9")
+    assert "No steps are left after 2: raise early_stopping to go on." in capsys.readouterr().out
+    cli(*resume, "early_stopping=2")
+    assert read_checkpoint("run/checkpoints/last.ckpt").step == 3
 
 
 @pytest.mark.parametrize(
