@@ -102,7 +102,8 @@ class BEVModel(nn.Module):
 
     def _sensed(self, frame: Frame, ops: Ops) -> tuple[list[Any], dict[Any, Any]]:
         """Each branch's BEV features, and all their extras."""
-        maps, extras = [], dict[str, Any]()
+        maps: list[Any] = []
+        extras: dict[str, Any] = {}
         for branch in self.branches.values():
             found = branch(frame, ops)
             if isinstance(found, WithExtras):

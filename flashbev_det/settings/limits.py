@@ -21,7 +21,7 @@ _WEIGHTS = 500_000_000  # In one part.
 _BATCH_SIZE, _BATCH_PIXELS = 1_024, 100_000_000
 
 _WIDTH, _DEPTH, _VOXELS = (1, 2_048), (1, 32), (1, 2**24)
-_HEAD = {"in_channels": _WIDTH, "channels": (1, 256)}
+_HEAD = {"in_channels": _WIDTH, "channels": (1, 256), "peak_window": (1, 99)}
 _UNET = {"channels": _WIDTH, "widths": _WIDTH, "blocks": _DEPTH}
 _STAGES = 10
 
@@ -74,7 +74,7 @@ def check_limits(model: Config, *, stored: bool = False) -> None:
                 )
         if isinstance(classes := given.get("classes"), list | tuple):
             require(len(classes) <= MAX_CLASSES, f"{path}.classes may list at most {MAX_CLASSES} names")
-        if given.keys() >= LIMITS[name].keys():
+        if given.keys() >= LIMITS[name].keys() - {"peak_window"}:  # That one has a default.
             _check_size(path, name, given, "model.grid" if given.get("grid") == model.get("grid") else None)
 
 
