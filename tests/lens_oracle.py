@@ -32,8 +32,9 @@ def rays_of(size, intrinsic, coefficients=(0, 0, 0, 0), model="pinhole"):
         angle = np.interp(radius, radii, angles)
         return np.dstack([plane * (np.sin(angle) / radius.clip(1e-9))[..., None], np.cos(angle)])
     until = (cv2.TERM_CRITERIA_COUNT, 20, 0)
-    plane = cv2.undistortPointsIter(
-        pixels.reshape(-1, 1, 2), intrinsic, np.array(coefficients, float), None, None, until
+    undistort = getattr(cv2, "undistortPointsIter", cv2.undistortPoints)  # OpenCV 5 has joined the two.
+    plane = undistort(
+        pixels.reshape(-1, 1, 2), intrinsic, np.array(coefficients, float), R=None, P=None, criteria=until
     )
     return np.dstack([plane.reshape(pixels.shape), np.ones(pixels.shape[:2])])
 
