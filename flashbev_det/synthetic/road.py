@@ -33,8 +33,8 @@ class Road:
         left = self.radius - side * np.sqrt(x * x + y * y)
         rows = left / _TEXEL + _TEXELS // 2
         # OpenCV 4 rounds every map to fixed point, and 5 does not. A seed must give one world with both.
-        places = cv2.convertMaps(along / _TEXEL, rows, cv2.CV_16SC2)
-        return cv2.remap(self.texture, *places, cv2.INTER_LINEAR, borderMode=cv2.BORDER_WRAP)
+        whole, fraction = cv2.convertMaps(along / _TEXEL, rows, cv2.CV_16SC2)
+        return cv2.remap(self.texture, whole, fraction, cv2.INTER_LINEAR, borderMode=cv2.BORDER_WRAP)
 
 
 def random_road(rng: np.random.Generator) -> Road:
