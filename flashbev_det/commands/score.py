@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from flashbev_det.commands.score_tracking import score_tracking
-from flashbev_det.commands.submissions import read_results
+from flashbev_det.commands.submissions import read_results, require_official_dataset
 from flashbev_det.data.root import Index, open_data
 from flashbev_det.data.splits import Split, select_split
 from flashbev_det.errors import UserError, require
@@ -50,4 +50,4 @@ def labelled_split(index: Index, choice: str | list[str] | None) -> Split:
 def require_devkit_can_score(split: Split, protocol: Protocol) -> None:
     official.require_devkit(split.name)
     official.require_official_classes(protocol)
-    official.require_official_dataset(split)
+    require_official_dataset(split)

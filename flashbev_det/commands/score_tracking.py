@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
-from flashbev_det.commands.submissions import read_results
+from flashbev_det.commands.submissions import read_results, require_official_dataset
 from flashbev_det.data.root import open_data
 from flashbev_det.data.splits import select_split
 from flashbev_det.errors import require
 from flashbev_det.metrics.entries import TRACKS
-from flashbev_det.metrics.official import require_official_dataset
 from flashbev_det.metrics.report import build_report, write_report
 from flashbev_det.metrics.tracking import official
 from flashbev_det.metrics.tracking.protocol import departures, tracking_protocol

@@ -6,10 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from flashbev_det.classes import NUSCENES, Classes
+from flashbev_det.data.official import DETECTION_CLASSES, SPLITS
 from flashbev_det.data.root import Index
 from flashbev_det.data.splits import Split
 from flashbev_det.errors import require
 from flashbev_det.metrics.entries import BARE_DETECTIONS, DETECTIONS, Format
+from flashbev_det.metrics.official import CANNOT
 from flashbev_det.metrics.submission import Submission, read_submission
 
 
@@ -32,6 +34,17 @@ def read_results(
     ignored = f"{len(others)} samples of the file are not in {split.name}, and are left out."
     notes = [ignored] if others else []
     return submission, notes if form is BARE_DETECTIONS else [*notes, *_unfound(submission, split.classes)]
+
+
+def require_official_dataset(split: Split) -> None:
+    """The devkit drops the labels of other categories, and has its own lists under its splits' names."""
+    used = split.categories[np.unique(split.annotations.category[split.annotations.boxes.label >= 0])]
+    foreign = ", ".join(name for name in used.tolist() if name not in DETECTION_CLASSES)
+    require(not foreign, f"{CANNOT} the categories {foreign}: it knows only nuScenes', such as vehicle.car")
+    require(
+        split.name not in SPLITS or set(split.keyframes.scene.tolist()) <= set(SPLITS[split.name]),
+        f"{CANNOT} a split {split.name} of other scenes than the official one: rename it in splits.json",
+    )
 
 
 def _unfound(submission: Submission, classes: Classes) -> list[str]:

@@ -10,16 +10,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from flashbev_det.data.official import DETECTION_CLASSES, SPLITS
-from flashbev_det.data.splits import Split
 from flashbev_det.errors import UserError, require
 from flashbev_det.metrics.protocol import PROTOCOL, Protocol
 from flashbev_det.outputs import write_file
 
 _SCORES = ("mean_ap", "nd_score", "mean_dist_aps", "label_aps", "tp_errors", "tp_scores", "label_tp_errors")
-_CANNOT = "scoring.official: the devkit cannot score"
+CANNOT = "scoring.official: the devkit cannot score"
 
 
 def require_devkit(split: str) -> None:
@@ -29,24 +25,13 @@ def require_devkit(split: str) -> None:
         "scoring.official needs the nuScenes devkit, which is not installed: "
         "pip install nuscenes-devkit (it needs Python 3.12 or older)",
     )
-    require(split != "listed scenes", f"{_CANNOT} a list of scenes: name them as a split in splits.json")
-
-
-def require_official_dataset(split: Split) -> None:
-    """The devkit drops the labels of other categories, and has its own lists under its splits' names."""
-    used = split.categories[np.unique(split.annotations.category[split.annotations.boxes.label >= 0])]
-    foreign = ", ".join(name for name in used.tolist() if name not in DETECTION_CLASSES)
-    require(not foreign, f"{_CANNOT} the categories {foreign}: it knows only nuScenes', such as vehicle.car")
-    require(
-        split.name not in SPLITS or set(split.keyframes.scene.tolist()) <= set(SPLITS[split.name]),
-        f"{_CANNOT} a split {split.name} of other scenes than the official one: rename it in splits.json",
-    )
+    require(split != "listed scenes", f"{CANNOT} a list of scenes: name them as a split in splits.json")
 
 
 def require_official_classes(protocol: Protocol) -> None:
     require(
         set(protocol.class_range) == set(PROTOCOL.class_range),
-        f"{_CANNOT} other classes than its ten, and here they are {', '.join(protocol.class_range)}",
+        f"{CANNOT} other classes than its ten, and here they are {', '.join(protocol.class_range)}",
     )
 
 
@@ -58,7 +43,7 @@ def devkit_errors(results: Path) -> Iterator[None]:
     except Exception as error:
         reason = str(error).removeprefix("Error: ") if isinstance(error, AssertionError) else repr(error)
         raise UserError(
-            f"{_CANNOT} {results} on this dataset, so metrics.json has only our scores. It says: {reason}"
+            f"{CANNOT} {results} on this dataset, so metrics.json has only our scores. It says: {reason}"
         ) from error
 
 
