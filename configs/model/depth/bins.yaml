@@ -12,4 +12,4 @@ model:
   tasks:
     depth:
       _target_: flashbev_det.parts.DepthTask
-      weight: 1.0
+      weight: 10.0  # At 1, the other losses drown this one.
