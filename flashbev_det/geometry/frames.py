@@ -33,7 +33,8 @@ def yaw_matrices(yaw: ArrayLike) -> np.ndarray:
 
 def headings(rotations: np.ndarray) -> np.ndarray:
     """The yaw of each (..., 3, 3) matrix's first column, seen from above."""
-    return np.arctan2(rotations[..., 1, 0], rotations[..., 0, 0])
+    # With strided arguments, the last bit can depend on where NumPy happens to allocate the result.
+    return np.arctan2(rotations[..., 1, 0].copy(), rotations[..., 0, 0].copy())
 
 
 def affine(linear: np.ndarray, translation: ArrayLike) -> np.ndarray:
