@@ -65,8 +65,7 @@ class FixedSampling(nn.Module):
         *unused: object,
     ) -> None:
         super().__init__()
-        X, Y, Z = grid.shape
-        self.shape = (Z, X, Y) if height == "stack" else (X, Y)
+        self.shape = _cells(grid, height)
         entries, start = [], 0
         for level, matrices in zip(levels, projections, strict=True):
             _, cameras, _, rows, columns = level.shape
@@ -74,11 +73,11 @@ class FixedSampling(nn.Module):
             entries.append((cells.repeat_interleave(4), start + pixels, weights))
             start += cameras * rows * columns
         cells, pixels, weights = map(torch.cat, zip(*entries, strict=True))
-        self.product = SparseProduct(cells, pixels, weights, torch.Size(self.shape).numel())
+        self.product = SparseProduct(cells, pixels, weights, self.shape.numel())
 
     def forward(self, levels: list[Tensor], *unused: object) -> Tensor:
         batch, _, channels = levels[0].shape[:3]
-        pixels = torch.cat([level.permute(1, 3, 4, 0, 2).reshape(-1, batch * channels) for level in levels])
+        pixels = torch.cat([_pixel_rows(level) for level in levels])
         return self.product(pixels).T.reshape(batch, channels, *self.shape)
 
 
@@ -101,8 +100,7 @@ class FixedDepthSampling(nn.Module):
         depth_range: tuple[float, float],
     ) -> None:
         super().__init__()
-        X, Y, Z = grid.shape
-        self.shape = (Z, X, Y) if height == "stack" else (X, Y)
+        self.shape = _cells(grid, height)
         self.levels: Any = nn.ModuleList()
         for matrices, weights in zip(projections, depth, strict=True):
             hits, entries, shares = depth_taps(
@@ -112,7 +110,7 @@ class FixedDepthSampling(nn.Module):
             products = [
                 SparseProduct(pairs.repeat_interleave(4), hits.pixels, hits.weights, count),
                 SparseProduct(pairs.repeat(len(entries)), entries.flatten(), shares.flatten(), count),
-                SparseProduct(hits.cells, pairs, torch.ones(count), torch.Size(self.shape).numel()),
+                SparseProduct(hits.cells, pairs, torch.ones(count), self.shape.numel()),
             ]
             self.levels.append(nn.ModuleList(products))
 
@@ -120,10 +118,21 @@ class FixedDepthSampling(nn.Module):
         batch, _, channels = levels[0].shape[:3]
         total: Any = 0
         for (sample, weigh, add), level, weights in zip(self.levels, levels, depth, strict=True):
-            samples = sample(level.permute(1, 3, 4, 0, 2).reshape(-1, batch * channels))
+            samples = sample(_pixel_rows(level))
             weighted = samples.unflatten(1, (batch, channels)) * weigh(weights.flatten(1).T)[..., None]
             total = total + add(weighted.flatten(1))
         return total.T.reshape(batch, channels, *self.shape)
+
+
+def _cells(grid: BEVGrid, height: Height) -> torch.Size:
+    """The axes of the view transform's result that follow its channels."""
+    X, Y, Z = grid.shape
+    return torch.Size((Z, X, Y) if height == "stack" else (X, Y))
+
+
+def _pixel_rows(level: Tensor) -> Tensor:
+    """From (B, N, C, H, W) to (N * H * W, B * C)."""
+    return level.permute(1, 3, 4, 0, 2).reshape(-1, len(level) * level.shape[2])
 
 
 class FixedAttention(nn.Module):

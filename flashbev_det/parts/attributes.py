@@ -14,6 +14,7 @@ from flashbev_det.data.labels import Labels
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Prediction, Tensors
 from flashbev_det.geometry.boxes import WorldBoxes
+from flashbev_det.models.cells import cell_places
 from flashbev_det.models.layers import map_head
 from flashbev_det.models.losses import check_weights
 from flashbev_det.parts.base import Arrays
@@ -45,7 +46,7 @@ class AttributeBoxTask(BoxTask):
 
     def losses(self, bev: Tensor, targets: Tensors, ops: Ops) -> Tensors:
         logits, on_grid = self._at_centres(self._logits(bev), targets["boxes"])
-        truth = targets["attributes"].long().where(on_grid, -1).clamp(min=-1)
+        truth = targets["attributes"].long().where(on_grid, -1)
         total = F.cross_entropy(logits.flatten(0, 1), truth.flatten(), ignore_index=-1, reduction="sum")
         mean = total / (truth >= 0).sum().clamp(min=1)
         return super().losses(bev, targets, ops) | {"attribute": self.attribute_weight * mean}
@@ -68,8 +69,7 @@ class AttributeBoxTask(BoxTask):
 
     def _at_centres(self, maps: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
         """From maps (B, A, X, Y) to each box's nearest cell (B, M, A), and whether it is on the grid."""
-        places = [(boxes[..., axis] - self.grid.low[axis]) / self.grid.cell[axis] for axis in (0, 1)]
-        (x, y), (X, Y) = places, maps.shape[2:]
+        (x, y), (X, Y) = cell_places(boxes[..., :2], self.grid).unbind(-1), maps.shape[2:]
         on_grid = (x >= 0) & (x < X) & (y >= 0) & (y < Y)
         cells = x.nan_to_num().clamp(0, X - 1).long() * Y + y.nan_to_num().clamp(0, Y - 1).long()
         return torch.take_along_dim(maps.flatten(2).mT, cells[..., None], 1), on_grid
