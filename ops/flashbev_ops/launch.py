@@ -1,36 +1,25 @@
 """Launches kernels with little work for the host, which is what an eager caller mostly waits for.
 
-PyTorch's dispatcher and Triton's search for a compiled kernel each cost several times the launch itself.
+Triton's search for a compiled kernel costs several times the launch itself.
 """
 
 import math
 from collections.abc import Callable
-from functools import cache, partial, wraps
-from typing import Any, TypeVar, cast
+from functools import cache, partial
+from itertools import takewhile
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def operator(function: Function) -> Function:
-    """Registers `function` as `torch.ops.flashbev.NAME` for compilers. An eager call goes around that."""
-    registered = torch.library.triton_op(f"flashbev::{function.__name__}", function, mutates_args=())
-
-    @wraps(function)
-    def call(first: Tensor, *rest: Any) -> Any:
-        traced = torch.compiler.is_compiling() or type(first) not in (Tensor, nn.Parameter)
-        return (registered if traced else function)(first, *rest)
-
-    return cast(Function, call)
+_MOST_REMEMBERED = 1024  # For one kernel. It bounds the memory of a caller whose strides never repeat.
 
 
 def wrap_triton(kernel: Any, out: Tensor) -> Any:
-    """What to launch `kernel` through, given its result `out`, which is not a real tensor during a trace.
+    """What to launch `kernel` through, on the GPU of its result `out`, which is fake during a trace.
 
-    The kernel's parameters must be its tensors, then its `do_not_specialize` integers, then its constants,
-    all given by position. This has torch's name, by which torch finds the kernels for its cache keys.
+    The kernel's first parameters must be its tensors and then its `do_not_specialize` integers, all given by
+    position. This has torch's name, by which torch finds the kernels for its cache keys.
     """
     if type(out) is not Tensor:
         return torch.library.wrap_triton(kernel)
@@ -41,40 +30,52 @@ def wrap_triton(kernel: Any, out: Tensor) -> Any:
 
 
 class _Launcher:
-    """Remembers Triton's compiled kernel for each set of dtypes and constants, on one GPU."""
+    """Remembers Triton's compiled kernel for each set of dtypes and of the arguments that it specialises."""
 
     def __init__(self, kernel: Any, device: int) -> None:
         from triton.runtime import driver
 
         self.kernel, self.device, self.stream_of = kernel, device, driver.active.get_current_stream
         self.is_only_gpu = torch.cuda.device_count() == 1
-        self.tensors = sum(not (each.is_constexpr or each.do_not_specialize) for each in kernel.params)
-        self.variables = sum(not each.is_constexpr for each in kernel.params)
+        self.tensors = self.variables = 0  # The numbers of leading arguments, which the first launch counts.
         self.compiled: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         return partial(self._launch, (*grid, 1, 1)[:3])
 
-    def _launch(self, grid: tuple[int, ...], *values: Any, num_warps: int = 4, num_stages: int = 3) -> None:
-        tensors, numbers = values[: self.tensors], values[self.tensors :]
-        addresses = [None if each is None else each.data_ptr() for each in tensors]
-        dtypes = [None if each is None else each.dtype for each in tensors]
-        key = *dtypes, values[self.variables :], num_warps, num_stages
+    def _launch(self, grid: tuple[int, ...], *values: Any, **named: Any) -> None:
+        if not self.tensors:
+            tensors = len(list(takewhile(lambda each: each is None or isinstance(each, Tensor), values)))
+            self.variables = tensors + sum(each.do_not_specialize for each in self.kernel.params)
+            self.tensors = tensors
+        given, sizes = values[: self.tensors], values[self.tensors : self.variables]
+        addresses = [each if each is None else each.data_ptr() for each in given]
+        dtypes = [each if each is None else each.dtype for each in given]
+        key = *dtypes, values[self.variables :], *named.values()
         # Triton compiles apart for unaligned tensors and for 64-bit integers. Those take the usual way.
-        is_aligned = math.gcd(16, *filter(None, addresses)) == 16
-        is_usual = is_aligned and max(values[self.tensors : self.variables]) < 2**31
+        is_usual = math.gcd(16, *filter(None, addresses)) == 16 and max(0, 0, *sizes) < 2**31
         known = self.compiled.get(key) if is_usual else None
         if known and (self.is_only_gpu or torch.cuda.current_device() == self.device):
-            # This is how Inductor launches too. The three Nones stand for Triton's profiling hooks.
-            run, function, metadata, _ = known
-            run(
-                *grid, self.stream_of(self.device), function, metadata, None, None, None, *addresses, *numbers
-            )
+            run, handles, rest, _ = known
+            run(*grid, self.stream_of(self.device), *handles, *addresses, *sizes, *rest)
             return
         with torch.cuda.device(self.device):
-            kernel = self.kernel[grid](*values, num_warps=num_warps, num_stages=num_stages)
+            kernel = self.kernel[grid](*values, **named)
         if is_usual:
-            self.compiled[key] = kernel.run, kernel.function, kernel.packed_metadata, kernel
+            if len(self.compiled) >= _MOST_REMEMBERED:
+                self.compiled.clear()
+            rest = (
+                *values[self.variables :],
+                *(named[each.name] for each in self.kernel.params[len(values) :]),
+            )
+            # This is how Inductor launches too. The three Nones stand for Triton's profiling hooks.
+            run = kernel.run
+            self.compiled[key] = (
+                run,
+                (kernel.function, kernel.packed_metadata, None, None, None),
+                rest,
+                kernel,
+            )
 
 
 _LAUNCHERS: dict[tuple[int, int], Any] = {}  # By a kernel's id, since its own hash is slow, and a GPU.

@@ -1,18 +1,37 @@
 """The cross-attention kernels as a differentiable operator."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.library import triton_op, wrap_triton
 
 from flashbev_ops.attention.kernels import attend_backward_kernel, attend_kernel
 from flashbev_ops.backend import blocks, power_of_two
+from flashbev_ops.launch import wrap_triton
+from flashbev_ops.operators import Gradient, operator
 
 _WARPS = 4
 
 
-@triton_op("flashbev::cross_attention", mutates_args=())
+def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    *tensors, ctx.heights, ctx.widths = inputs
+    ctx.save_for_backward(*tensors, output)
+
+
+def _backward(ctx: Any, grad: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor]:
+    strict = (
+        torch.are_deterministic_algorithms_enabled()
+        and not torch.is_deterministic_algorithms_warn_only_enabled()
+    )
+    if strict and grad.is_cuda:
+        raise RuntimeError(
+            "spatial_cross_attention has no deterministic gradient on a GPU, as grid_sample has none"
+        )
+    return gradients([*ctx.saved_tensors, grad], ctx.heights, ctx.widths)
+
+
+@operator("cross_attention", Gradient((0, 1, 2), _save, _backward))
 def cross_attention(
     value: Tensor,
     offsets: Tensor,
@@ -26,12 +45,11 @@ def cross_attention(
     out = value.new_empty(*logits.shape[:2], value.shape[3] * value.shape[4])
     inputs = [tensor.contiguous() for tensor in (value, offsets, logits, anchors, projections)]
     programs, settings = _launch(value, logits, anchors, heights, widths)
-    with torch.cuda.device_of(out):
-        wrap_triton(attend_kernel)[(programs,)](*inputs, out, logits.shape[1], **settings)
+    wrap_triton(attend_kernel, out)[(programs,)](*inputs, out, logits.shape[1], **settings)
     return out
 
 
-@triton_op("flashbev::cross_attention_backward", mutates_args=())
+@operator("cross_attention_backward")
 def gradients(tensors: list[Tensor], heights: list[int], widths: list[int]) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of `value`, `offsets` and `logits`.
 
@@ -41,29 +59,8 @@ def gradients(tensors: list[Tensor], heights: list[int], widths: list[int]) -> t
     value, offsets, logits, anchors = tensors[:4]
     grads = torch.zeros_like(value, dtype=torch.float32), torch.empty_like(offsets), torch.empty_like(logits)
     programs, settings = _launch(value, logits, anchors, heights, widths)
-    with torch.cuda.device_of(value):
-        wrap_triton(attend_backward_kernel)[(programs,)](*tensors, *grads, logits.shape[1], **settings)
+    wrap_triton(attend_backward_kernel, grads[0])[(programs,)](*tensors, *grads, logits.shape[1], **settings)
     return grads[0].to(value.dtype), grads[1], grads[2]
-
-
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.heights, ctx.widths = inputs
-    ctx.save_for_backward(*tensors, output)
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    strict = (
-        torch.are_deterministic_algorithms_enabled()
-        and not torch.is_deterministic_algorithms_warn_only_enabled()
-    )
-    if strict and grad.is_cuda:
-        raise RuntimeError(
-            "spatial_cross_attention has no deterministic gradient on a GPU, as grid_sample has none"
-        )
-    return *gradients([*ctx.saved_tensors, grad], ctx.heights, ctx.widths), None, None, None, None
-
-
-cross_attention.register_autograd(_backward, setup_context=_setup_context)
 
 
 def _launch(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from flashbev_ops.backend import HAS_TRITON, Backend, uses_kernels
@@ -31,7 +32,8 @@ def pointwise_branches(
     Returns:
         (B, G, K, O) float32, zero where the index is -1; or (B, G, R, O) for all cells if `selected` is None.
     """
-    rows, weights = rows.detach(), BranchWeights(*[tensor.detach() for tensor in weights])
+    if torch.is_grad_enabled():
+        rows, weights = rows.detach(), BranchWeights(*[tensor.detach() for tensor in weights])
     if uses_kernels(backend, rows.device):
         return fused.pointwise_branches(rows, list(weights), list(widths), selected)
     return tensorized.pointwise_branches(rows, weights, widths, selected).float()

@@ -23,7 +23,7 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     return tl.dot(a_high, b_high, total, input_precision="tf32")
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["R", "K"])
 def branch_kernel(
     rows: tl.tensor,  # (B, R, C)
     selected: tl.tensor,  # (B, G, K), if SELECTED; else K is R

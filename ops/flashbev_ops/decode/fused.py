@@ -2,14 +2,15 @@
 
 import torch
 from torch import Tensor
-from torch.library import triton_op, wrap_triton
 
 from flashbev_ops.backend import blocks
 from flashbev_ops.decode.kernels import decode_kernel
 from flashbev_ops.decode.tensorized import MAX_LOG_SIZE
+from flashbev_ops.launch import wrap_triton
+from flashbev_ops.operators import operator
 
 
-@triton_op("flashbev::decode_boxes", mutates_args=())
+@operator("decode_boxes")
 def decode_boxes(
     codes: Tensor, rows: Tensor, cells: Tensor, frame: list[float], reach: list[float]
 ) -> tuple[Tensor, Tensor]:
@@ -18,8 +19,7 @@ def decode_boxes(
     boxes = codes.new_empty(batch, groups, k, 9)
     valid = torch.empty_like(rows, dtype=torch.bool, memory_format=torch.contiguous_format)
     inputs = [tensor.contiguous() for tensor in (codes, rows, cells)]
-    with torch.cuda.device_of(boxes):
-        wrap_triton(decode_kernel)[(batch, groups, blocks(k, 128))](
-            *inputs, boxes, valid, cells.shape[1], k, *frame, *reach, MAX_LOG_SIZE, BLOCK=128
-        )
+    wrap_triton(decode_kernel, boxes)[(batch, groups, blocks(k, 128))](
+        *inputs, boxes, valid, cells.shape[1], k, *frame, *reach, MAX_LOG_SIZE, BLOCK=128
+    )
     return boxes, valid

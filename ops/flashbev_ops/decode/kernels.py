@@ -30,7 +30,7 @@ def _size(code: tl.tensor, limit: tl.constexpr) -> tl.tensor:
     return tl.where(_finite(code), tl.exp(tl.minimum(tl.maximum(code, -limit), limit)), code)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["R", "K"])
 def decode_kernel(
     codes: tl.tensor,  # (B, G, K, 10)
     rows: tl.tensor,  # (B, G, K)

@@ -2,38 +2,37 @@
 
 import torch
 from torch import Tensor
-from torch.library import triton_op, wrap_triton
 
 from flashbev_ops.backend import blocks, power_of_two
+from flashbev_ops.launch import wrap_triton
 from flashbev_ops.nms.kernels import greedy_kernel, iou_kernel, keep_kernel, overlap_kernel
+from flashbev_ops.operators import operator
 
 _ROWS = 16  # A tile of the IoU matrix has 16 rows and 32 columns, which gives each thread four pairs.
 
 
-@triton_op("flashbev::rotated_iou", mutates_args=())
+@operator("rotated_iou")
 def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
     """Return the IoU (M, K) of every pair of boxes from (M, 5) and (K, 5)."""
     M, K = a.shape[0], b.shape[0]
     out = a.new_empty(M, K)
-    with torch.cuda.device_of(out):
-        wrap_triton(iou_kernel)[(blocks(M, _ROWS), blocks(K, 32))](
-            a.contiguous(), b.contiguous(), out, M, K, ROWS=_ROWS
-        )
+    wrap_triton(iou_kernel, out)[(blocks(M, _ROWS), blocks(K, 32))](
+        a.contiguous(), b.contiguous(), out, M, K, ROWS=_ROWS
+    )
     return out
 
 
-@triton_op("flashbev::suppress", mutates_args=())
+@operator("suppress")
 def suppress(boxes: Tensor, valid: Tensor, threshold: float, limit: int) -> Tensor:
     """Run greedy NMS on S sorted sets (S, K, 5). Return the kept indices (S, limit), padded with -1."""
     sets, K = valid.shape
     valid, kept = valid.contiguous(), boxes.new_empty(sets, limit, dtype=torch.int32)
-    with torch.cuda.device_of(kept):
-        overlaps = _overlaps(boxes.contiguous(), valid, threshold)
-        wrap_triton(greedy_kernel)[(sets,)](overlaps, valid, kept, K, limit, **_greedy_settings(K))
+    overlaps = _overlaps(boxes.contiguous(), valid, threshold)
+    wrap_triton(greedy_kernel, kept)[(sets,)](overlaps, valid, kept, K, limit, **_greedy_settings(K))
     return kept
 
 
-@triton_op("flashbev::keep_best", mutates_args=())
+@operator("keep_best")
 def keep_best(
     boxes: Tensor, valid: Tensor, scores: Tensor, labels: Tensor, threshold: float, limit: int
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -41,18 +40,17 @@ def keep_best(
     sets, K = valid.shape
     boxes, valid = boxes.contiguous(), valid.contiguous()
     results = boxes.new_empty(sets, limit, 9), scores.new_empty(sets, limit), labels.new_empty(sets, limit)
-    with torch.cuda.device_of(boxes):
-        overlaps, kept = _overlaps(boxes, valid, threshold), boxes.new_empty(sets, limit, dtype=torch.int32)
-        inputs = overlaps, valid, kept, boxes, scores.contiguous(), labels.contiguous()
-        settings = {"BLOCK": power_of_two(limit), **_greedy_settings(K)}
-        wrap_triton(keep_kernel)[(sets,)](*inputs, *results, K, limit, **settings)
+    overlaps, kept = _overlaps(boxes, valid, threshold), boxes.new_empty(sets, limit, dtype=torch.int32)
+    inputs = overlaps, valid, kept, boxes, scores.contiguous(), labels.contiguous()
+    settings = {"BLOCK": power_of_two(limit), **_greedy_settings(K)}
+    wrap_triton(keep_kernel, kept)[(sets,)](*inputs, *results, K, limit, **settings)
     return results
 
 
 def _overlaps(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:
     sets, K, columns = boxes.shape
     overlaps = boxes.new_empty(sets, K, blocks(K, 32), dtype=torch.int32)
-    wrap_triton(overlap_kernel)[(sets, blocks(K, _ROWS), blocks(K, 32))](
+    wrap_triton(overlap_kernel, overlaps)[(sets, blocks(K, _ROWS), blocks(K, 32))](
         boxes, valid, overlaps, K, threshold, COLUMNS=int(columns), ROWS=_ROWS
     )
     return overlaps

@@ -80,7 +80,7 @@ def _load_boxes(boxes: tl.tensor, index: tl.tensor, inside: tl.tensor, COLUMNS: 
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["M", "K"])
 def iou_kernel(
     a: tl.tensor,  # (M, 5)
     b: tl.tensor,  # (K, 5)
@@ -96,7 +96,7 @@ def iou_kernel(
     tl.store(out + row * K + column, iou, inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["K"])
 def overlap_kernel(
     boxes: tl.tensor,  # (S, K, COLUMNS), best first
     valid: tl.tensor,  # (S, K)
@@ -121,7 +121,7 @@ def overlap_kernel(
             tl.store(overlaps + (first + row) * tl.cdiv(K, 32) + word, bits, row < K)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["K", "limit"])
 def greedy_kernel(
     overlaps: tl.tensor,  # (S, K, words)
     valid: tl.tensor,  # (S, K)
@@ -163,7 +163,7 @@ def greedy_kernel(
         count += 32
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["K", "limit"])
 def keep_kernel(
     overlaps: tl.tensor, valid: tl.tensor, kept: tl.tensor,  # as in `greedy_kernel`, whose `out` is `kept`
     boxes: tl.tensor, scores: tl.tensor, labels: tl.tensor,  # (S, K, 9), (S, K), (S, K)

@@ -13,7 +13,7 @@ def _sigmoid(logit: tl.tensor, INTERPRETED: tl.constexpr) -> tl.tensor:
     return tl.div_rn(1.0, 1.0 + (tl.exp(-logit) if INTERPRETED else libdevice.exp(-logit)))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["R"])
 def select_kernel(
     logits: tl.tensor,  # (B, R, CLASSES)
     counts: tl.tensor,  # (B,), if COUNTED

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from flashbev_ops.backend import blocks
-from flashbev_ops.launch import operator, wrap_triton
+from flashbev_ops.launch import wrap_triton
+from flashbev_ops.operators import operator
 from flashbev_ops.sparse.kernels.products import convolve_kernel, weight_gradient_kernel
 from flashbev_ops.sparse.sites import Sites, sorted_keys
 from flashbev_ops.sparse.tables import geometry_of, neighbour_table
@@ -15,7 +16,7 @@ from flashbev_ops.sparse.tiles import convolution_tiles, gradient_tiles
 from flashbev_ops.sparse.window import Window
 
 
-@operator
+@operator("sparse_convolve")
 def sparse_convolve(
     features: Tensor,
     weight: Tensor,
@@ -44,7 +45,7 @@ def sparse_convolve(
     return out
 
 
-@operator
+@operator("sparse_weight_gradient")
 def sparse_weight_gradient(features: Tensor, grad: Tensor, table: Tensor) -> Tensor:
     """(O, taps, C) float32. The order of the sums is fixed, so the result is the same in every run."""
     taps, count = int(table.shape[0]) - 1, table.shape[1]

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from flashbev_ops.backend import blocks, power_of_two
-from flashbev_ops.launch import operator, wrap_triton
+from flashbev_ops.launch import wrap_triton
+from flashbev_ops.operators import operator
 from flashbev_ops.sparse.kernels.tables import indices_kernel, reach_kernel, table_kernel
 from flashbev_ops.sparse.sites import Sites, distinct, key_dtype, positions, sorted_keys
 from flashbev_ops.sparse.window import Window
@@ -18,7 +19,7 @@ _BLOCK = 256
 _CELLS_PER_SITE = 256
 
 
-@operator
+@operator("indices_of")
 def indices_of(keys: Tensor, shape: list[int]) -> Tensor:
     """(R, 1 + D) int32: the reverse of `site_keys`."""
     count = keys.shape[0]
@@ -36,7 +37,7 @@ def reached_keys(sites: Sites, window: Window, shape: tuple[int, ...], capacity:
     return positions(found, capacity, volume) if mark else distinct(found, capacity)
 
 
-@operator
+@operator("reach")
 def reach(
     indices: Tensor, batch: int, shape: list[int], out_shape: list[int], geometry: list[int], mark: bool
 ) -> Tensor:
@@ -61,7 +62,7 @@ def neighbours(inputs: Sites, outputs: Sites, window: Window) -> Tensor:
     return neighbour_table(outputs.indices, keys, rows, overflow, *layout, False)
 
 
-@operator
+@operator("neighbour_table")
 def neighbour_table(
     indices: Tensor,
     keys: Tensor,

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.library import triton_op, wrap_triton
 
 from flashbev_ops.backend import blocks, power_of_two
 from flashbev_ops.grid import BEVGrid
+from flashbev_ops.launch import wrap_triton
+from flashbev_ops.operators import operator
 from flashbev_ops.view.kernels.gather import gather_kernel
 from flashbev_ops.view.kernels.scatter import scatter_kernel
 from flashbev_ops.view.kernels.transpose import channels_last_kernel
-from flashbev_ops.view.operator import as_grid, register_depth_gradient, register_gradient, volume_shape
+from flashbev_ops.view.operator import as_grid, depth_gradient, plain_gradient, volume_shape
 
 # Tuned by a sweep on an H200. Larger tiles share more pixels, but leave fewer programs to hide latency.
 _FORWARD_TILE, _FORWARD_LANES = (2, 4), 64
@@ -21,28 +23,7 @@ _BACKWARD_TILE, _BACKWARD_LANES = (4, 8), 32
 _TILE_CHANNELS = 128
 
 
-@triton_op("flashbev::view_transform", mutates_args=())
-def view_transform(
-    features: list[Tensor], projections: list[Tensor], axes: list[float], stack: bool, margin: float
-) -> Tensor:
-    return _gather(features, projections, as_grid(axes), stack, margin, None, 0.0, 0.0)
-
-
-@triton_op("flashbev::view_transform_depth", mutates_args=())
-def depth_view_transform(
-    features: list[Tensor],
-    projections: list[Tensor],
-    axes: list[float],
-    stack: bool,
-    margin: float,
-    depth: list[Tensor],
-    near: float,
-    far: float,
-) -> Tensor:
-    return _gather(features, projections, as_grid(axes), stack, margin, depth, near, far)
-
-
-@triton_op("flashbev::view_transform_backward", mutates_args=())
+@operator("view_transform_backward")
 def level_gradient(
     grad: Tensor, projections: Tensor, height: int, width: int, axes: list[float], stack: bool, margin: float
 ) -> Tensor:
@@ -53,7 +34,7 @@ def level_gradient(
     return (out if scales is None else out / scales[:, None, None, None]).to(grad.dtype)
 
 
-@triton_op("flashbev::view_transform_depth_backward", mutates_args=())
+@operator("view_transform_depth_backward")
 def depth_level_gradients(
     grad: Tensor,
     features: Tensor,
@@ -80,8 +61,7 @@ def depth_level_gradients(
             scales = _fixed_point_scales(largest * weight[..., None], grid)
         if for_depth:
             depth_scales = _fixed_point_scales((largest * _largest(features, (3, 4))).sum(2), grid)
-    with torch.cuda.device_of(grad):
-        maps = _channels_last(features).flatten(2, 3) if for_depth else None
+    maps = _channels_last(features).flatten(2, 3) if for_depth else None
     weighting = _Weighting(depth, near, far, maps, depth_scales, depth_out)
     _scatter(grad, projections, height, width, grid, stack, margin, scales, out, weighting)
     if out is not None and scales is not None:
@@ -94,8 +74,25 @@ def depth_level_gradients(
     )
 
 
-register_gradient(view_transform, level_gradient)
-register_depth_gradient(depth_view_transform, depth_level_gradients)
+@operator("view_transform", plain_gradient(level_gradient))
+def view_transform(
+    features: list[Tensor], projections: list[Tensor], axes: list[float], stack: bool, margin: float
+) -> Tensor:
+    return _gather(features, projections, as_grid(axes), stack, margin, None, 0.0, 0.0)
+
+
+@operator("view_transform_depth", depth_gradient(depth_level_gradients))
+def depth_view_transform(
+    features: list[Tensor],
+    projections: list[Tensor],
+    axes: list[float],
+    stack: bool,
+    margin: float,
+    depth: list[Tensor],
+    near: float,
+    far: float,
+) -> Tensor:
+    return _gather(features, projections, as_grid(axes), stack, margin, depth, near, far)
 
 
 class _Weighting(NamedTuple):
@@ -127,26 +124,27 @@ def _gather(
     # A pyramid's running sum stays in float32 until its last level.
     rounds = len(features) > 1 and out.dtype != torch.float32
     partial = torch.empty_like(out, dtype=torch.float32) if rounds else out
-    tiles, constants = _tiling(cameras, channels, grid, margin, _FORWARD_TILE, _FORWARD_LANES)
+    tiles, constants = _tiling(
+        int(cameras), int(channels), grid, float(margin), _FORWARD_TILE, _FORWARD_LANES
+    )
     row_threads = max(8, constants["LANES"] * out.element_size() // 16)  # A thread loads 16 bytes.
-    with torch.cuda.device_of(out):
-        for index, (level, matrices) in enumerate(zip(features, projections, strict=True)):
-            level, weights = _channels_last(level), depth[index] if depth else None
-            wrap_triton(gather_kernel)[(batch * tiles,)](
-                level,
-                matrices.contiguous(),
-                partial,
-                out if index == len(features) - 1 else partial,
-                weights,
-                *level.stride()[:4],
-                *level.shape[2:4],
-                *_depth_arguments(weights, near, far),
-                **constants,
-                HEIGHTS=row_threads,
-                STACK=stack,
-                ADD=index > 0,
-                num_warps=math.prod(_FORWARD_TILE) * row_threads // 32,
-            )
+    for index, (level, matrices) in enumerate(zip(features, projections, strict=True)):
+        level, weights = _channels_last(level), depth[index] if depth else None
+        wrap_triton(gather_kernel, out)[(batch * tiles,)](
+            level,
+            matrices.contiguous(),
+            partial,
+            out if index == len(features) - 1 else partial,
+            weights,
+            *level.stride()[:4],
+            *level.shape[2:4],
+            *_depth_arguments(weights, near, far),
+            **constants,
+            HEIGHTS=row_threads,
+            STACK=stack,
+            ADD=index > 0,
+            num_warps=math.prod(_FORWARD_TILE) * row_threads // 32,
+        )
     return out
 
 
@@ -165,28 +163,29 @@ def _scatter(
     """Add one level's gradients to `out` and `weighting.out`, in fixed point if they have scales."""
     Z = grid.z[2]
     batch, cameras, channels = *projections.shape[:2], grad.shape[-1]
-    volume = grad if stack else grad[:, None].expand(-1, Z, -1, -1, -1)
-    tiles, constants = _tiling(cameras, channels, grid, margin, _BACKWARD_TILE, _BACKWARD_LANES)
-    with torch.cuda.device_of(grad):
-        wrap_triton(scatter_kernel)[(batch * tiles * Z,)](
-            grad,
-            projections.contiguous(),
-            scales,
-            out,
-            weighting.depth,
-            weighting.features,
-            weighting.scales,
-            weighting.out,
-            *volume.stride(),
-            height,
-            width,
-            *((0, 0, 0) if weighting.features is None else weighting.features.stride()[:3]),
-            *_depth_arguments(weighting.depth, weighting.near, weighting.far),
-            **constants,
-            STEPS=8,
-            FIXED_POINT=scales is not None or weighting.scales is not None,
-            num_warps=1,
-        )
+    strides = grad.stride() if stack else (grad.stride(0), 0, *grad.stride()[1:])
+    tiles, constants = _tiling(
+        int(cameras), int(channels), grid, float(margin), _BACKWARD_TILE, _BACKWARD_LANES
+    )
+    wrap_triton(scatter_kernel, grad)[(batch * tiles * Z,)](
+        grad,
+        projections.contiguous(),
+        scales,
+        out,
+        weighting.depth,
+        weighting.features,
+        weighting.scales,
+        weighting.out,
+        *strides,
+        height,
+        width,
+        *((0, 0, 0) if weighting.features is None else weighting.features.stride()[:3]),
+        *_depth_arguments(weighting.depth, weighting.near, weighting.far),
+        **constants,
+        STEPS=8,
+        FIXED_POINT=scales is not None or weighting.scales is not None,
+        num_warps=1,
+    )
 
 
 def _depth_arguments(depth: Tensor | None, near: float, far: float) -> tuple[float, ...]:
@@ -197,18 +196,18 @@ def _depth_arguments(depth: Tensor | None, near: float, far: float) -> tuple[flo
     return *depth.stride(), bins, float(near), (bins - 1) / float(far - near)
 
 
+@lru_cache(64)
 def _tiling(
     cameras: int, channels: int, grid: BEVGrid, margin: float, tile: tuple[int, int], lanes: int
 ) -> tuple[int, dict[str, Any]]:
     """Return the number of tiles per sample, and the compile-time arguments that both kernels take."""
-    cameras, channels = int(cameras), int(channels)
     lanes, tile_channels = power_of_two(channels, lanes), power_of_two(channels, _TILE_CHANNELS)
     tiles = blocks(channels, tile_channels) * blocks(grid.x[2], tile[0]) * blocks(grid.y[2], tile[1])
     names = ("X", "Y", "Z", "LOW_X", "LOW_Y", "LOW_Z", "CELL_X", "CELL_Y", "CELL_Z", "TILE_X", "TILE_Y")
     return tiles, {
         "N": cameras,
         "C": channels,
-        "MARGIN": float(margin),
+        "MARGIN": margin,
         **dict(zip(names, (*grid.shape, *grid.low, *grid.cell, *tile), strict=True)),
         "BLOCK_N": power_of_two(cameras),
         "CHUNKS": tile_channels // lanes,
@@ -224,7 +223,7 @@ def _channels_last(features: Tensor) -> Tensor:
     out = features.new_empty(batch, cameras, height, width, channels)
     block_p, block_c = 32, power_of_two(channels, _TILE_CHANNELS)
     programs = batch * cameras * blocks(height * width, block_p) * blocks(channels, block_c)
-    wrap_triton(channels_last_kernel)[(programs,)](
+    wrap_triton(channels_last_kernel, out)[(programs,)](
         features,
         out,
         *features.stride(),

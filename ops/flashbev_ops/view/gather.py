@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flashbev_ops.grid import BEVGrid
-from flashbev_ops.view.operator import as_grid, register_depth_gradient, register_gradient, volume_shape
+from flashbev_ops.operators import register_gradient
+from flashbev_ops.view.operator import as_grid, depth_gradient, plain_gradient, volume_shape
 from flashbev_ops.view.tensorized import bin_position, locate, project
 
 _BLOCK = 1 << 12  # The hits whose samples are held at once in the backward pass: 2 MiB with 128 channels.
@@ -104,8 +105,8 @@ def _(grad: Tensor, features: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 view_transform.register_fake(_fake_volume)
 depth_view_transform.register_fake(_fake_volume)
-register_gradient(view_transform, level_gradient)
-register_depth_gradient(depth_view_transform, depth_level_gradients)
+register_gradient(view_transform, plain_gradient(level_gradient))
+register_gradient(depth_view_transform, depth_gradient(depth_level_gradients))
 
 
 def _volume(

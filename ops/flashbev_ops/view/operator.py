@@ -8,15 +8,21 @@ the features, and because the dispatcher's time grows with each argument.
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
-from torch.library import CustomOpDef
 
 from flashbev_ops.grid import BEVGrid
+from flashbev_ops.operators import Gradient
 
 
 def as_grid(axes: Sequence[float]) -> BEVGrid:
+    return _grid(*map(float, axes))
+
+
+@lru_cache(64)  # A grid's checks take as long as a launch.
+def _grid(*axes: float) -> BEVGrid:
     x, y, z = [(axes[i], axes[i + 1], int(axes[i + 2])) for i in (0, 3, 6)]
     return BEVGrid(x, y, z)
 
@@ -27,57 +33,50 @@ def volume_shape(features: Tensor, grid: BEVGrid, stack: bool) -> tuple[int, ...
     return (batch, Z, X, Y, channels) if stack else (batch, X, Y, channels)
 
 
-def register_gradient(op: CustomOpDef, level_gradient: Callable[..., Tensor]) -> None:
-    """Give `op` a backward pass that calls `level_gradient(grad, projections, H, W, axes, stack, margin)`.
+def plain_gradient(level_gradient: Callable[..., Tensor]) -> Gradient:
+    """A backward pass that calls `level_gradient(grad, projections, H, W, axes, stack, margin)`.
 
     That function returns one pyramid level's gradient as (B, N, H, W, C). The op is linear in the features,
     so only the projections are saved.
     """
 
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
         features, projections, *ctx.settings = inputs
         ctx.sizes = [level.shape[-2:] for level in features]
         ctx.save_for_backward(*projections)
 
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        levels = zip(ctx.saved_tensors, ctx.sizes, ctx.needs_input_grad[0], strict=True)
-        grads = [
+    def backward(ctx: Any, grad: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+        return [
             level_gradient(grad, matrices, *size, *ctx.settings).movedim(-1, 2) if needed else None
-            for matrices, size, needed in levels
+            for matrices, size, needed in zip(ctx.saved_tensors, ctx.sizes, wanted, strict=True)
         ]
-        return grads, [None] * len(grads), None, None, None
 
-    op.register_autograd(backward, setup_context=setup_context)
+    return Gradient((0,), save, backward)
 
 
-def register_depth_gradient(op: CustomOpDef, level_gradients: Callable[..., tuple[Tensor, Tensor]]) -> None:
-    """Give a depth-weighted `op` a backward pass that calls `level_gradients` for each pyramid level.
+def depth_gradient(level_gradients: Callable[..., tuple[Tensor, Tensor]]) -> Gradient:
+    """The backward pass of a depth-weighted op, which calls `level_gradients` for each pyramid level.
 
     That function takes `grad`, then the op's arguments for one level, then whether the gradients of the
     features and of the depth are wanted. It returns them as (B, N, H, W, C) and (B, N, D, H, W), with an
     empty tensor for one that is not wanted.
     """
 
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
         features, projections, *ctx.settings, depth, near, far = inputs
         ctx.depth_range = near, far
         ctx.save_for_backward(*features, *projections, *depth)
 
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        saved, needs = (
-            ctx.saved_tensors,
-            list(zip(ctx.needs_input_grad[0], ctx.needs_input_grad[5], strict=True)),
-        )
+    def backward(ctx: Any, grad: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+        saved, levels = ctx.saved_tensors, len(wanted) // 2
         by_features: list[Tensor | None] = []
         by_depth: list[Tensor | None] = []
-        for index, wanted in enumerate(needs):
-            level, matrices, depth = saved[index :: len(needs)]
-            if any(wanted):
-                grads = level_gradients(
-                    grad, level, matrices, *ctx.settings, depth, *ctx.depth_range, *wanted
-                )
-            by_features.append(grads[0].movedim(-1, 2) if wanted[0] else None)
-            by_depth.append(grads[1] if wanted[1] else None)
-        return by_features, [None] * len(needs), None, None, None, by_depth, None, None
+        for index in range(levels):
+            (level, matrices, depth), needs = saved[index::levels], wanted[index::levels]
+            if any(needs):
+                grads = level_gradients(grad, level, matrices, *ctx.settings, depth, *ctx.depth_range, *needs)
+            by_features.append(grads[0].movedim(-1, 2) if needs[0] else None)
+            by_depth.append(grads[1] if needs[1] else None)
+        return by_features + by_depth
 
-    op.register_autograd(backward, setup_context=setup_context)
+    return Gradient((0, 5), save, backward)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from flashbev_ops.backend import blocks, power_of_two
 from flashbev_ops.grid import BEVGrid
-from flashbev_ops.launch import operator, wrap_triton
+from flashbev_ops.launch import wrap_triton
+from flashbev_ops.operators import operator
 from flashbev_ops.sparse.sites import key_dtype, positions
 from flashbev_ops.voxels.kernels import point_keys_kernel, voxel_means_kernel, voxel_starts_kernel
 
@@ -30,7 +31,7 @@ def voxelize(
     return means[:capacity], keys, opened[-1] - (starts >= 0).sum()
 
 
-@operator
+@operator("point_keys")
 def point_keys(points: Tensor, depth: int, sizes: list[int], lows_and_cells: list[float]) -> Tensor:
     batch, length, channels = points.shape
     out = points.new_empty(batch * length, dtype=key_dtype(batch * depth * sizes[0] * sizes[1]))
@@ -39,7 +40,7 @@ def point_keys(points: Tensor, depth: int, sizes: list[int], lows_and_cells: lis
     return out
 
 
-@operator
+@operator("voxel_starts")
 def voxel_starts(
     keys: Tensor, numbers: Tensor, opened: Tensor | None, length: int, volume: int, limit: int, by_point: bool
 ) -> Tensor:
@@ -50,7 +51,7 @@ def voxel_starts(
     return out
 
 
-@operator
+@operator("voxel_means")
 def voxel_means(
     points: Tensor, keys: Tensor, numbers: Tensor, starts: Tensor, volume: int, members: int
 ) -> tuple[Tensor, Tensor]:
