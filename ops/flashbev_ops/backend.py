@@ -6,6 +6,8 @@ from numbers import Real
 from typing import Literal
 
 import torch
+from torch import Tensor
+from torch.autograd import forward_ad
 
 from flashbev_ops.toolchain import MissingTool, check_toolchain
 
@@ -21,11 +23,12 @@ def uses_kernels(backend: str, device: torch.device) -> bool:
         raise ValueError(f"backend must be 'fused' or 'tensorized', not {backend!r}")
     if backend == "tensorized":
         return False
-    if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+    is_gpu = device.type == "cuda"
+    if not is_gpu and os.environ.get("TRITON_INTERPRET") != "1":
         return False
     if not HAS_TRITON:
         raise MissingTool("backend='fused' needs Triton on a GPU: install it, or use 'tensorized'")
-    return device.type != "cuda" or _can_launch()
+    return not is_gpu or _can_launch()
 
 
 @torch.compiler.assume_constant_result  # The compiler runs it as it traces, and leaves it out of the graph.
@@ -34,8 +37,15 @@ def _can_launch() -> bool:
     return True
 
 
+def refuse_tangents(*tensors: Tensor) -> None:
+    """PyTorch would pass a registered operator's tangent on as zero."""
+    is_possible = forward_ad._current_level >= 0
+    if is_possible and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        raise NotImplementedError("forward-mode derivatives need backend='tensorized'")
+
+
 def as_share(name: str, value: object) -> float:
-    if not isinstance(value, Real) or not 0 <= float(value) <= 1:
+    if not isinstance(value, (float, Real)) or not 0 <= float(value) <= 1:
         raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}")
     return float(value)
 

@@ -45,11 +45,11 @@ def operator(name: str, gradient: Gradient | None = None) -> Callable[[Function]
     def register(function: Function) -> Function:
         registered = torch.library.triton_op(f"flashbev::{name}", function, mutates_args=())
         if gradient:
-            register_gradient(registered, gradient)
+            register_gradient(cast(CustomOpDef, registered), gradient)
 
         @wraps(function)
         def call(*inputs: Any) -> Any:
-            if torch.compiler.is_compiling() or _is_watched(inputs[0]):
+            if is_traced(inputs[0]):
                 return registered(*inputs)
             if not (torch.is_grad_enabled() and _any_requires_grad(*inputs)):
                 return function(*inputs)
@@ -91,10 +91,11 @@ class _Eager(torch.autograd.Function):
         return None, *ctx.gradient.backward(ctx, grad, ctx.needs_input_grad[1:])
 
 
-def _is_watched(first: Tensor | list[Tensor]) -> bool:
-    """Whether a tensor subclass, a tracer, `torch.func` or a dispatch mode must see the operator."""
+def is_traced(first: Tensor | list[Tensor]) -> bool:
+    """Whether a compiler, tensor subclass, dispatch mode, `torch.func` or tracer must see each operator."""
     return bool(
-        type(first[0] if type(first) is list else first) not in _PLAIN
+        torch.compiler.is_compiling()
+        or type(first[0] if type(first) is list else first) not in _PLAIN
         or _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
         or _get_tracing_state()
@@ -102,7 +103,7 @@ def _is_watched(first: Tensor | list[Tensor]) -> bool:
 
 
 def _flat(values: Sequence[Any], positions: Sequence[int]) -> list[Any]:
-    flat = []
+    flat: list[Any] = []
     for position in positions:
         flat += values[position] if isinstance(values[position], list) else [values[position]]
     return flat

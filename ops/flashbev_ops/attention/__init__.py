@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
 from flashbev_ops.attention import tensorized
-from flashbev_ops.backend import FLOAT_DTYPES, HAS_TRITON, Backend, uses_kernels
+from flashbev_ops.backend import FLOAT_DTYPES, HAS_TRITON, Backend, refuse_tangents, uses_kernels
 from flashbev_ops.view import MAX_CAMERAS, check_geometry
 
 if HAS_TRITON:
@@ -55,9 +54,7 @@ def spatial_cross_attention(
         return tensorized.cross_attention(value, offsets, logits, *geometry, heights, widths)
     if torch.float64 in (value.dtype, offsets.dtype, logits.dtype):
         raise TypeError("value, offsets or logits in float64 need backend='tensorized' on a GPU")
-    # PyTorch would pass a registered operator's tangent on as zero.
-    if any(unpack_dual(tensor).tangent is not None for tensor in (value, offsets, logits, *geometry)):
-        raise NotImplementedError("forward-mode derivatives need backend='tensorized'")
+    refuse_tangents(value, offsets, logits, *geometry)
     return fused.cross_attention(value, offsets, logits, *geometry, heights, widths)
 
 

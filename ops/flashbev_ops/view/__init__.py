@@ -7,9 +7,8 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
-from flashbev_ops.backend import FLOAT_DTYPES, HAS_TRITON, Backend, as_share, uses_kernels
+from flashbev_ops.backend import FLOAT_DTYPES, HAS_TRITON, Backend, as_share, refuse_tangents, uses_kernels
 from flashbev_ops.grid import BEVGrid
 from flashbev_ops.view import gather, tensorized
 
@@ -79,14 +78,12 @@ def view_transform(
         raise TypeError("features in float64 need backend='tensorized' on a GPU")
     if kernels and weights and any(level.dtype == torch.float64 for level in weights):
         raise TypeError("depth in float64 needs backend='tensorized' on a GPU")
-    precision = torch.promote_types(levels[0].dtype, torch.float32)
-    matrices = [matrix.to(precision) for matrix in matrices]
+    precision = torch.float64 if levels[0].dtype == torch.float64 else torch.float32
+    matrices = [matrix if matrix.dtype == precision else matrix.to(precision) for matrix in matrices]
     stack = height == "stack"
     if backend == "tensorized":
         return tensorized.view_transform(levels, matrices, grid, stack, margin, *weighting)
-    # PyTorch would pass a registered operator's tangent on as zero.
-    if any(unpack_dual(tensor).tangent is not None for tensor in levels + matrices + weights):
-        raise NotImplementedError("forward-mode derivatives need backend='tensorized'")
+    refuse_tangents(*levels, *matrices, *weights)
     form = fused if kernels else gather
     op = form.depth_view_transform if weights else form.view_transform
     volume = op(levels, matrices, [*grid.x, *grid.y, *grid.z], stack, margin, *weighting)
@@ -94,7 +91,9 @@ def view_transform(
 
 
 def _as_levels(name: str, value: Tensor | Sequence[Tensor]) -> list[Tensor]:
-    levels = list(value) if isinstance(value, Sequence) else [value]
+    if isinstance(value, Tensor):
+        return [value]
+    levels = list(value) if isinstance(value, Sequence) else []
     if not levels or not all(isinstance(level, Tensor) for level in levels):
         raise TypeError(f"{name} must be a tensor or a non-empty sequence of tensors")
     return levels
@@ -112,13 +111,17 @@ def _check_levels(levels: list[Tensor], matrices: list[Tensor]) -> None:
             raise ValueError(f"features has {shape[1]} cameras; the limit is {MAX_CAMERAS}")
         if level.dtype not in FLOAT_DTYPES:
             raise TypeError(f"features must be float32, float16, bfloat16 or float64, not {level.dtype}")
-        if (shape[:3], level.dtype, level.device) != (tuple(first.shape[:3]), first.dtype, first.device):
+        if level is not first and _kind(level) != _kind(first):
             raise ValueError("every level of features must have the same B, N, C, dtype and device")
         if matrix.shape != (*shape[:2], 3, 4):
             raise ValueError(f"projections must be {(*shape[:2], 3, 4)}, not {tuple(matrix.shape)}")
         if matrix.device != level.device:
             raise ValueError(f"projections is on {matrix.device} but features is on {level.device}")
         check_geometry("projections", matrix)
+
+
+def _kind(level: Tensor) -> tuple[object, ...]:
+    return *level.shape[:3], level.dtype, level.device
 
 
 def _check_depth(levels: list[Tensor], weights: list[Tensor]) -> None:

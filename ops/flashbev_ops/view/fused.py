@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,9 +18,9 @@ from flashbev_ops.view.kernels.transpose import channels_last_kernel
 from flashbev_ops.view.operator import as_grid, depth_gradient, plain_gradient, volume_shape
 
 # Tuned by a sweep on an H200. Larger tiles share more pixels, but leave fewer programs to hide latency.
-_FORWARD_TILE, _FORWARD_LANES = (2, 4), 64
-_BACKWARD_TILE, _BACKWARD_LANES = (4, 8), 32
-_TILE_CHANNELS = 128
+_FORWARD_TILE, _BACKWARD_TILE = (2, 4), (4, 8)
+PREFETCH = 1, 1
+_TILE_CHANNELS, _FORWARD_LANES = 128, 64
 
 
 @operator("view_transform_backward")
@@ -61,7 +61,7 @@ def depth_level_gradients(
             scales = _fixed_point_scales(largest * weight[..., None], grid)
         if for_depth:
             depth_scales = _fixed_point_scales((largest * _largest(features, (3, 4))).sum(2), grid)
-    maps = _channels_last(features).flatten(2, 3) if for_depth else None
+    maps = _channels_last(features).movedim(2, -1).flatten(2, 3) if for_depth else None
     weighting = _Weighting(depth, near, far, maps, depth_scales, depth_out)
     _scatter(grad, projections, height, width, grid, stack, margin, scales, out, weighting)
     if out is not None and scales is not None:
@@ -119,30 +119,23 @@ def _gather(
     near: float,
     far: float,
 ) -> Tensor:
-    batch, cameras, channels = features[0].shape[:3]
-    out = features[0].new_empty(volume_shape(features[0], grid, stack))
+    first, last = features[0], len(features) - 1
+    batch, cameras, channels, _, _ = first.shape
+    out = first.new_empty(volume_shape(first, grid, stack))
     # A pyramid's running sum stays in float32 until its last level.
-    rounds = len(features) > 1 and out.dtype != torch.float32
-    partial = torch.empty_like(out, dtype=torch.float32) if rounds else out
-    tiles, constants = _tiling(
-        int(cameras), int(channels), grid, float(margin), _FORWARD_TILE, _FORWARD_LANES
-    )
-    row_threads = max(8, constants["LANES"] * out.element_size() // 16)  # A thread loads 16 bytes.
-    for index, (level, matrices) in enumerate(zip(features, projections, strict=True)):
+    partial = torch.empty_like(out, dtype=torch.float32) if last and out.dtype != torch.float32 else out
+    tiles, constants = _tiling(int(cameras), int(channels), grid, float(margin), _FORWARD_TILE)
+    lanes = power_of_two(channels, _FORWARD_LANES)
+    row_threads = max(8, lanes * out.element_size() // 16)  # A thread loads 16 bytes.
+    for index, level in enumerate(features):
         level, weights = _channels_last(level), depth[index] if depth else None
+        stride_b, stride_n, _, stride_h, stride_w = level.stride()
         wrap_triton(gather_kernel, out)[(batch * tiles,)](
-            level,
-            matrices.contiguous(),
-            partial,
-            out if index == len(features) - 1 else partial,
-            weights,
-            *level.stride()[:4],
-            *level.shape[2:4],
+            *(level, projections[index].contiguous(), partial, out if index == last else partial, weights),
+            *(stride_b, stride_n, stride_h, stride_w, level.shape[3], level.shape[4]),
             *_depth_arguments(weights, near, far),
-            **constants,
-            HEIGHTS=row_threads,
-            STACK=stack,
-            ADD=index > 0,
+            *constants,
+            *(lanes, row_threads, stack, index > 0),
             num_warps=math.prod(_FORWARD_TILE) * row_threads // 32,
         )
     return out
@@ -161,29 +154,18 @@ def _scatter(
     weighting: _Weighting = _UNWEIGHTED,
 ) -> None:
     """Add one level's gradients to `out` and `weighting.out`, in fixed point if they have scales."""
-    Z = grid.z[2]
-    batch, cameras, channels = *projections.shape[:2], grad.shape[-1]
-    strides = grad.stride() if stack else (grad.stride(0), 0, *grad.stride()[1:])
-    tiles, constants = _tiling(
-        int(cameras), int(channels), grid, float(margin), _BACKWARD_TILE, _BACKWARD_LANES
-    )
-    wrap_triton(scatter_kernel, grad)[(batch * tiles * Z,)](
-        grad,
-        projections.contiguous(),
-        scales,
-        out,
-        weighting.depth,
-        weighting.features,
-        weighting.scales,
-        weighting.out,
-        *strides,
-        height,
-        width,
-        *((0, 0, 0) if weighting.features is None else weighting.features.stride()[:3]),
-        *_depth_arguments(weighting.depth, weighting.near, weighting.far),
-        **constants,
-        STEPS=8,
-        FIXED_POINT=scales is not None or weighting.scales is not None,
+    (batch, cameras, _, _), strides = projections.shape, grad.stride()
+    depth, near, far, features, depth_scales, depth_out = weighting
+    tiles, constants = _tiling(int(cameras), int(grad.shape[-1]), grid, float(margin), _BACKWARD_TILE)
+    wrap_triton(scatter_kernel, grad)[(batch * tiles * grid.z[2],)](
+        *(grad, projections.contiguous(), scales, out, depth, features, depth_scales, depth_out),
+        *(strides if stack else (strides[0], 0, *strides[1:])),
+        *(height, width),
+        *((0, 0, 0) if features is None else features.stride()[:3]),
+        *_depth_arguments(depth, near, far),
+        *constants,
+        math.gcd(16, int(strides[-3]), int(strides[-2])),
+        *PREFETCH,
         num_warps=1,
     )
 
@@ -198,28 +180,20 @@ def _depth_arguments(depth: Tensor | None, near: float, far: float) -> tuple[flo
 
 @lru_cache(64)
 def _tiling(
-    cameras: int, channels: int, grid: BEVGrid, margin: float, tile: tuple[int, int], lanes: int
-) -> tuple[int, dict[str, Any]]:
-    """Return the number of tiles per sample, and the compile-time arguments that both kernels take."""
-    lanes, tile_channels = power_of_two(channels, lanes), power_of_two(channels, _TILE_CHANNELS)
+    cameras: int, channels: int, grid: BEVGrid, margin: float, tile: tuple[int, int]
+) -> tuple[int, tuple[float, ...]]:
+    """Return the number of tiles per sample, and the arguments of both kernels from N to TILE_Y."""
+    tile_channels = power_of_two(channels, _TILE_CHANNELS)
     tiles = blocks(channels, tile_channels) * blocks(grid.x[2], tile[0]) * blocks(grid.y[2], tile[1])
-    names = ("X", "Y", "Z", "LOW_X", "LOW_Y", "LOW_Z", "CELL_X", "CELL_Y", "CELL_Z", "TILE_X", "TILE_Y")
-    return tiles, {
-        "N": cameras,
-        "C": channels,
-        "MARGIN": margin,
-        **dict(zip(names, (*grid.shape, *grid.low, *grid.cell, *tile), strict=True)),
-        "BLOCK_N": power_of_two(cameras),
-        "CHUNKS": tile_channels // lanes,
-        "LANES": lanes,
-    }
+    geometry = margin, *grid.shape, *grid.low, *grid.cell
+    return tiles, (cameras, channels, *geometry, power_of_two(cameras), tile_channels, *tile)
 
 
 def _channels_last(features: Tensor) -> Tensor:
-    """Turn (B, N, C, H, W) into (B, N, H, W, C) with contiguous channels, copying only if necessary."""
+    """Return the features (B, N, C, H, W) with contiguous channels, copying only if necessary."""
     batch, cameras, channels, height, width = features.shape
     if features.stride(2) == 1 or channels == 1:
-        return features.movedim(2, -1)
+        return features
     out = features.new_empty(batch, cameras, height, width, channels)
     block_p, block_c = 32, power_of_two(channels, _TILE_CHANNELS)
     programs = batch * cameras * blocks(height * width, block_p) * blocks(channels, block_c)
@@ -235,7 +209,7 @@ def _channels_last(features: Tensor) -> Tensor:
         BLOCK_P=block_p,
         BLOCK_C=block_c,
     )
-    return out
+    return out.movedim(-1, 2)
 
 
 def _uses_fixed_point() -> bool:

@@ -68,7 +68,7 @@ def _store(
 
 @triton.jit
 def gather_kernel(
-    features: tl.tensor,  # (B, N, H, W, C), with contiguous channels
+    features: tl.tensor,  # (B, N, C, H, W), with contiguous channels
     projections: tl.tensor,  # (B, N, 3, 4)
     partial: tl.tensor,  # like `out`: the sum of the pyramid's earlier levels, if ADD
     out: tl.tensor,  # (B, Z, X, Y, C) if STACK, else (B, X, Y, C)
@@ -81,15 +81,15 @@ def gather_kernel(
     X: tl.constexpr, Y: tl.constexpr, Z: tl.constexpr,
     LOW_X: tl.constexpr, LOW_Y: tl.constexpr, LOW_Z: tl.constexpr,
     CELL_X: tl.constexpr, CELL_Y: tl.constexpr, CELL_Z: tl.constexpr,
-    BLOCK_N: tl.constexpr, CHUNKS: tl.constexpr, LANES: tl.constexpr,
-    TILE_X: tl.constexpr, TILE_Y: tl.constexpr, HEIGHTS: tl.constexpr,
-    STACK: tl.constexpr, ADD: tl.constexpr,
+    BLOCK_N: tl.constexpr, TILE_C: tl.constexpr, TILE_X: tl.constexpr, TILE_Y: tl.constexpr,
+    LANES: tl.constexpr, HEIGHTS: tl.constexpr, STACK: tl.constexpr, ADD: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program handles a tile of neighbouring BEV cells, whose taps mostly share pixels in the L1 cache.
 
     In round n, each voxel samples the nth camera that sees it. Most tiles need a single round.
     """
-    sample, first_x, first_y, first_c = locate_tile(tl.program_id(0), X, Y, C, TILE_X, TILE_Y, CHUNKS * LANES)
+    CHUNKS: tl.constexpr = TILE_C // LANES
+    sample, first_x, first_y, first_c = locate_tile(tl.program_id(0), X, Y, C, TILE_X, TILE_Y, TILE_C)
     cell = tl.arange(0, TILE_X * TILE_Y)[:, None]
     ix, iy = first_x + cell // TILE_Y, first_y + cell % TILE_Y
     x, y = centre(ix, LOW_X, CELL_X), centre(iy, LOW_Y, CELL_Y)

@@ -1,4 +1,8 @@
-"""The view transform's backward kernel, which scatters the grid's gradient onto the features and depths."""
+"""The view transform's backward kernel, which scatters the grid's gradient onto the features and depths.
+
+A program is one warp. Each of its threads holds the geometry of one cell, and a few channels of four sums.
+The sums are "slots", one for each parity of a pixel's (row, column), so a sample has one tap in each.
+"""
 
 import triton
 import triton.language as tl
@@ -13,31 +17,18 @@ from flashbev_ops.view.kernels.geometry import (
     project,
     span,
 )
-from flashbev_ops.view.kernels.tiles import divide, locate_tile, pick, zero_tile
+from flashbev_ops.view.kernels.tiles import divide, locate_tile
 
 
 @triton.jit
-def _tap(position: tl.tensor, parity: tl.tensor, size: tl.tensor) -> tl.tuple:
-    """Return the even or odd one of a position's two pixels, its weight, and whether it is inside the map."""
-    low = tl.floor(position).to(tl.int32)
-    index = low + ((low ^ parity) & 1)
-    return index, 1.0 - tl.abs(position - index.to(tl.float32)), (index >= 0) & (index < size)
-
-
-@triton.jit
-def _slot_taps(
-    u: tl.tensor, v: tl.tensor, seen: tl.tensor, slot: tl.tensor, H: tl.tensor, W: tl.tensor
-) -> tl.tuple:
-    """Return the pixel of each sample that accumulates in `slot` (-1 if none), its weight, row and column."""
-    column, column_weight, column_inside = _tap(tl.where(seen, u, 0.0), slot, W)
-    row, row_weight, row_inside = _tap(tl.where(seen, v, 0.0), slot // 2, H)
-    pixel = tl.where(seen & column_inside & row_inside, row * W + column, -1)
-    return pixel, column_weight * row_weight, row, column
+def _at(table: tl.tensor, step: tl.tensor) -> tl.tensor:
+    """Broadcast one cell's entry (1,) to all threads, with a warp shuffle."""
+    return tl.gather(table, tl.full((1,), 0, tl.int32) + step, 0)
 
 
 @triton.jit
 def _walk_order(u: tl.tensor, v: tl.tensor, seen: tl.tensor, cell: tl.tensor) -> tl.tensor:
-    """Order up to 256 cells by pixel, going down one image column and up the next, with unseen cells last."""
+    """Order the cells by pixel, going down one image column and up the next, with unseen cells last."""
     column, row = tl.floor(tl.where(seen, u, 0.0)).to(tl.int32), tl.floor(tl.where(seen, v, 0.0)).to(tl.int32)
     # Coordinates wrap at 2048. A collision only merges fewer atomics, and the result stays correct.
     key = (((column + 1) & 2047) << 19) | ((((row + 1) ^ -(column & 1)) & 2047) << 8)
@@ -45,41 +36,79 @@ def _walk_order(u: tl.tensor, v: tl.tensor, seen: tl.tensor, cell: tl.tensor) ->
 
 
 @triton.jit
-def _flush(
-    tile: tl.tuple, image: tl.tensor, pixel: tl.tensor, due: tl.tensor,
-    lane: tl.tensor, C: tl.constexpr, CHUNKS: tl.constexpr, LANES: tl.constexpr,
-) -> None:  # fmt: skip
-    target, due = image + pixel.to(tl.int64) * C + lane, due & (pixel >= 0)
-    for chunk in tl.static_range(CHUNKS):
-        inside = due if C % (CHUNKS * LANES) == 0 else due & (lane + chunk * LANES < C)
-        tl.atomic_add(target + chunk * LANES, tile[chunk].to(image.dtype.element_ty), inside, sem="relaxed")
+def _tap(position: tl.tensor, parity: tl.constexpr, size: tl.tensor) -> tl.tuple:
+    """Return the even or odd one of a position's two pixels, its weight, and whether it is inside the map."""
+    low = tl.floor(position).to(tl.int32)
+    index = low + ((low ^ parity) & 1)
+    return index, 1.0 - tl.abs(position - index.to(tl.float32)), (index >= 0) & (index < size)
+
+
+@triton.jit
+def _slot_taps(u: tl.tensor, v: tl.tensor, seen: tl.tensor, H: tl.tensor, W: tl.tensor) -> tl.tuple:
+    """Return for each slot the samples' pixel (-1 if none), and its weight, row and column."""
+    taps: tl.tuple = ()
+    for slot in tl.static_range(4):
+        column, column_weight, column_inside = _tap(tl.where(seen, u, 0.0), slot % 2, W)
+        row, row_weight, row_inside = _tap(tl.where(seen, v, 0.0), slot // 2, H)
+        pixel = tl.where(seen & column_inside & row_inside, row * W + column, -1)
+        taps += ((pixel, column_weight * row_weight, row, column),)
+    return taps
+
+
+@triton.jit
+def _on_map(bins: tl.tuple, pixel: tl.tensor) -> tl.tuple:
+    """Return the result of `depth_window` for the taps that have a pixel."""
+    return bins[0], bins[1], bins[2], bins[3] & (pixel >= 0)
+
+
+@triton.jit
+def _run_ends(pixel: tl.tensor, cell: tl.tensor) -> tl.tensor:
+    """Return a bit for each step after which a slot's pixel changes. As a scalar, it can steer a branch."""
+    LAST: tl.constexpr = cell.shape[0] - 1
+    ends = (pixel != tl.gather(pixel, tl.minimum(cell + 1, LAST), 0)) | (cell == LAST)
+    return tl.sum(ends.to(tl.int32) << cell)
+
+
+@triton.jit
+def _load_row(source: tl.tensor, has_lane: tl.tensor) -> tl.tensor:
+    return (tl.load(source) if has_lane is None else tl.load(source, has_lane, 0.0)).to(tl.float32)
+
+
+@triton.jit
+def _add_to_slot(
+    total: tl.tensor, term: tl.tensor, image: tl.tensor, pixels: tl.tensor, ends: tl.tensor, step: tl.tensor,
+    has_lane: tl.tensor, C: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Return the slot's new sum. At the end of a run that is zero, since the run's sum goes to its pixel."""
+    total += term
+    if (ends >> step) & 1:
+        # The sum spells the broadcast out, since Triton's interpreter misreads an atomic's broadcast mask.
+        pixel = _at(pixels, step) + tl.zeros(total.shape, tl.int32)
+        due = pixel >= 0 if has_lane is None else (pixel >= 0) & has_lane
+        tl.atomic_add(image + pixel.to(tl.int64) * C, total.to(image.dtype.element_ty), due, sem="relaxed")
+        total = tl.zeros_like(total)
+    return total
 
 
 @triton.jit
 def _sample_product(
-    values: tl.tuple, maps: tl.tensor, stride: tl.tensor, pixel: tl.tensor, share: tl.tensor,
-    lane: tl.tensor, C: tl.constexpr, CHUNKS: tl.constexpr, LANES: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Return the dot product of a voxel's gradient with its sample, of which each slot holds one tap.
-
-    The result is a scalar. A tensor would pass the loads' layout on to the geometry that it is combined with,
-    and every thread would then compute that geometry four times.
-    """
-    source = maps + tl.maximum(pixel, 0).to(tl.int64) * stride + lane
-    total = tl.full((4, LANES), 0.0, tl.float32)
-    for chunk in tl.static_range(CHUNKS):
-        inside = None if C % (CHUNKS * LANES) == 0 else lane + chunk * LANES < C
-        product = values[chunk] * tl.load(source + chunk * LANES, inside).to(tl.float32)
-        total += product if inside is None else tl.where(inside, product, 0.0)
-    return tl.sum(tl.where(pixel >= 0, share * tl.sum(total, 1)[:, None], 0.0))
+    value: tl.tensor, maps: tl.tensor, stride: tl.tensor, taps: tl.tuple, step: tl.tensor, has_lane: tl.tensor
+) -> tl.tensor:
+    """Return the dot product of a voxel's gradient with its unweighted sample."""
+    sample = tl.zeros_like(value)
+    for slot in tl.static_range(4):
+        pixel, weight = _at(taps[slot][0], step), _at(taps[slot][1], step)
+        inside = pixel >= 0 if has_lane is None else (pixel >= 0) & has_lane
+        sample += weight * tl.load(maps + pixel.to(tl.int64) * stride, inside, 0.0).to(tl.float32)
+    return tl.sum(value * sample)
 
 
 @triton.jit
 def scatter_kernel(
     grad: tl.tensor,  # (B, Z, X, Y, C) in any strides; 0 along Z for a sum over height
     projections: tl.tensor,  # (B, N, 3, 4)
-    scales: tl.tensor,  # (B, C), or (B, N, C) with `depth`: from gradient to fixed point, if FIXED_POINT
-    out: tl.tensor,  # (B, N, H, W, C), zeroed: float32, or int64 if FIXED_POINT. None if it is not wanted.
+    scales: tl.tensor,  # (B, C), or (B, N, C) with `depth`: from gradient to fixed point. None for floats.
+    out: tl.tensor,  # (B, N, H, W, C), zeroed: float32, or int64 with `scales`. None if it is not wanted.
     depth: tl.tensor,  # (B, N, D, H, W) in any strides, or None
     features: tl.tensor,  # (B, N, H * W, C) with contiguous channels, for `depth_out`
     depth_scales: tl.tensor,  # (B, N): like `scales`, for `depth_out`
@@ -93,26 +122,24 @@ def scatter_kernel(
     X: tl.constexpr, Y: tl.constexpr, Z: tl.constexpr,
     LOW_X: tl.constexpr, LOW_Y: tl.constexpr, LOW_Z: tl.constexpr,
     CELL_X: tl.constexpr, CELL_Y: tl.constexpr, CELL_Z: tl.constexpr,
-    BLOCK_N: tl.constexpr, CHUNKS: tl.constexpr, LANES: tl.constexpr,
-    TILE_X: tl.constexpr, TILE_Y: tl.constexpr, STEPS: tl.constexpr, FIXED_POINT: tl.constexpr,
+    BLOCK_N: tl.constexpr, TILE_C: tl.constexpr, TILE_X: tl.constexpr, TILE_Y: tl.constexpr,
+    ALIGNMENT: tl.constexpr,  # It divides `stride_x` and `stride_y`, which Triton forgets in a shuffle.
+    PREFETCH: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program visits a tile of cells at one height, in the order of the pixels that they project to.
+    """A program visits up to 32 cells at one height, in the order of the pixels that they project to.
 
-    Atomic adds limit this pass's speed, and many cells share a pixel. So the program accumulates in four
-    slots, one for each parity of the pixel's (row, column), and writes a slot out only when its pixel
-    changes.
+    Many cells share a pixel, so a slot is added to memory only when its pixel changes.
 
     The gradient of a voxel's depth weight is the product of its gradient with its unweighted sample. The
     program has that gradient in registers already, so it reads the features and sums that gradient too.
     """
     rest, iz = divide(tl.program_id(0), Z)
-    sample, first_x, first_y, first_c = locate_tile(rest, X, Y, C, TILE_X, TILE_Y, CHUNKS * LANES)
-    cell, slot = tl.arange(0, TILE_X * TILE_Y), tl.arange(0, 4)[:, None]
-    cell_x, cell_y, z = first_x + cell // TILE_Y, first_y + cell % TILE_Y, centre(iz, LOW_Z, CELL_Z)
-    lane = first_c + tl.arange(0, LANES)[None, :]
-    source = grad + sample * stride_b + iz.to(tl.int64) * stride_z
+    sample, first_x, first_y, first_c = locate_tile(rest, X, Y, C, TILE_X, TILE_Y, TILE_C)
+    cell, lane = tl.arange(0, TILE_X * TILE_Y), first_c + tl.arange(0, TILE_C)
+    has_lane = None if C % TILE_C == 0 else lane < C
+    source = grad + sample * stride_b + iz.to(tl.int64) * stride_z + lane.to(tl.int64) * stride_c
 
-    matrices = projections + sample * (N * 12)
+    matrices, z = projections + sample * (N * 12), centre(iz, LOW_Z, CELL_Z)
     view = (-MARGIN, W - 1.0 + MARGIN, H - 1.0 + MARGIN)
     box = span(first_x, TILE_X, LOW_X, CELL_X), span(first_y, TILE_Y, LOW_Y, CELL_Y), (z, z)
     cameras = cameras_near(matrices, box, view, N, BLOCK_N)
@@ -121,69 +148,65 @@ def scatter_kernel(
 
     pending = cameras
     while pending != 0:
-        camera = first_camera(pending)
-        others = cameras ^ (pending & -pending)
+        camera, others = first_camera(pending), cameras ^ (pending & -pending)
         pending &= pending - 1
-        picture = sample * N + camera
+        picture, ix, iy = sample * N + camera, first_x + cell // TILE_Y, first_y + cell % TILE_Y
+        x, y = centre(ix, LOW_X, CELL_X), centre(iy, LOW_Y, CELL_Y)
+        u, v, distance, seen = project(load_matrix(matrices, camera), x, y, z, view)
+        seen &= (ix < X) & (iy < Y)
+        share = 1.0 / (1 + nth_sighting(matrices, others, 0, x, y, z, view)[0])
+        voxel = tl.minimum(ix, X - 1).to(tl.int64) * (stride_x // ALIGNMENT)
+        voxel += tl.minimum(iy, Y - 1).to(tl.int64) * (stride_y // ALIGNMENT)
+
+        # From here on, a cell's entry is at the step that visits it.
+        order, steps = _walk_order(u, v, seen, cell), tl.sum(seen.to(tl.int32))
+        share, voxel, seen = tl.gather(share, order, 0), tl.gather(voxel, order, 0), cell < steps
+        taps, factor = _slot_taps(tl.gather(u, order, 0), tl.gather(v, order, 0), seen, H, W), share
+        if depth is not None:
+            bins, factor = depth_window(volume, tl.gather(distance, order, 0), seen), tl.zeros_like(share)
+            for slot in tl.static_range(4):
+                pixel, bilinear, row, column = taps[slot]
+                factor += bilinear * read_depth(volume, camera, row, column, _on_map(bins, pixel))
+            factor *= share
         if out is not None:
-            image = out + picture * H * W * C
-        cell_u, cell_v, _, cell_seen = project(
-            load_matrix(matrices, camera),
-            centre(cell_x, LOW_X, CELL_X),
-            centre(cell_y, LOW_Y, CELL_Y),
-            z,
-            view,
-        )
-        cell_seen &= (cell_x < X) & (cell_y < Y)
-        order = _walk_order(cell_u, cell_v, cell_seen, cell)
-        held, tile = tl.full((4, 1), -1, tl.int32), zero_tile(4, CHUNKS, LANES)
-        for first_step in range(0, tl.sum(cell_seen.to(tl.int32)), STEPS):
-            cells = tl.gather(order, first_step + tl.arange(0, STEPS), 0)[None, :].broadcast_to(4, STEPS)
-            ix, iy = first_x + cells // TILE_Y, first_y + cells % TILE_Y
-            x, y = centre(ix, LOW_X, CELL_X), centre(iy, LOW_Y, CELL_Y)
-            u, v, distance, seen = project(load_matrix(matrices, camera), x, y, z, view)
-            pixels, bilinear, rows, columns = _slot_taps(u, v, seen & (ix < X) & (iy < Y), slot, H, W)
-            shares = bilinear / (1 + nth_sighting(matrices, others, 0, x, y, z, view)[0])
-            weights = shares
-            if depth is not None:
-                bins = depth_window(volume, distance, pixels >= 0)
-                weights *= tl.sum(bilinear * read_depth(volume, camera, rows, columns, bins), 0)[None, :]
+            image = out + picture * H * W * C + lane
+            weights: tl.tuple = ()
+            ends: tl.tuple = ()
+            sums: tl.tuple = ()
+            for slot in tl.static_range(4):
+                weights += (taps[slot][1] * factor,)
+                ends += (_run_ends(taps[slot][0], cell),)
+                sums += (tl.zeros((TILE_C,), tl.float32),)
+            if scales is not None:
+                scale = _load_row(scales + (sample if depth is None else picture) * C + lane, has_lane)
+        if depth_out is not None:
+            maps = features + sample * features_b + camera.to(tl.int64) * features_n + lane
+            products = tl.zeros_like(share)
+
+        if PREFETCH:
+            upcoming = _load_row(source + _at(voxel, 0) * ALIGNMENT, has_lane)
+        for step in tl.range(steps, loop_unroll_factor=UNROLL):
+            if PREFETCH:
+                value, following = upcoming, _at(voxel, (step + 1) & (TILE_X * TILE_Y - 1))
+                upcoming = _load_row(source + following * ALIGNMENT, has_lane)
+            else:
+                value = _load_row(source + _at(voxel, step) * ALIGNMENT, has_lane)
             if depth_out is not None:
-                maps = features + sample * features_b + camera.to(tl.int64) * features_n
-                products = tl.full((1, STEPS), 0.0, tl.float32)
-            ix, iy = tl.minimum(ix, X - 1), tl.minimum(iy, Y - 1)
-            for step in range(STEPS):
-                pixel, weight = pick(pixels, step), pick(weights, step)
-                voxel = (
-                    source + pick(ix, step).to(tl.int64) * stride_x + pick(iy, step).to(tl.int64) * stride_y
-                )
-                if depth_out is not None:
-                    share = pick(shares, step)
-                values: tl.tuple = ()
-                scaled: tl.tuple = ()
-                for chunk in tl.static_range(CHUNKS):
-                    channel = lane + chunk * LANES
-                    inside = None if C % (CHUNKS * LANES) == 0 else channel < C
-                    value = tl.load(voxel + channel.to(tl.int64) * stride_c, inside).to(tl.float32)
-                    values += (value,)
-                    if FIXED_POINT and out is not None:
-                        value *= tl.load(
-                            scales + (sample if depth is None else picture) * C + channel, inside
-                        )
-                    scaled += (value,)
-                if depth_out is not None:
-                    product = _sample_product(values, maps, features_p, pixel, share, lane, C, CHUNKS, LANES)
-                    products = tl.where(tl.arange(0, STEPS)[None, :] == step, product, products)
-                if out is not None:
-                    _flush(tile, image, held, pixel != held, lane, C, CHUNKS, LANES)
-                    added: tl.tuple = ()
-                    for chunk in tl.static_range(CHUNKS):
-                        added += (tl.where(pixel == held, tile[chunk], 0.0) + weight * scaled[chunk],)
-                    tile, held = added, pixel
-            if depth_out is not None:
-                if FIXED_POINT:
-                    products *= tl.load(depth_scales + picture)
-                plane = tl.cast(H, tl.int64) * W
-                add_to_depth(depth_out + picture * D * plane + pixels, plane, bins, bilinear * products)
-        if out is not None:
-            _flush(tile, image, held, True, lane, C, CHUNKS, LANES)
+                product = _sample_product(value, maps, features_p, taps, step, has_lane)
+                products = tl.where(cell == step, product, products)
+            if out is not None:
+                scaled = value if scales is None else value * scale
+                added: tl.tuple = ()
+                for slot in tl.static_range(4):
+                    term = _at(weights[slot], step) * scaled
+                    added += (
+                        _add_to_slot(sums[slot], term, image, taps[slot][0], ends[slot], step, has_lane, C),
+                    )
+                sums = added
+
+        if depth_out is not None:
+            products *= share if depth_scales is None else share * tl.load(depth_scales + picture)
+            plane = tl.cast(H, tl.int64) * W
+            for slot in tl.static_range(4):
+                target = depth_out + picture * D * plane + taps[slot][0]
+                add_to_depth(target, plane, _on_map(bins, taps[slot][0]), taps[slot][1] * products)
