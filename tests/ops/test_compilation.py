@@ -17,7 +17,8 @@ def test_kernels_compile(architecture):
     # Another process, because this one may have loaded Triton's interpreter.
     result = subprocess.run([sys.executable, __file__, str(architecture)], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert set(result.stdout.split()) == {f"{name}_kernel" for name in KERNELS}
+    halves = {"halves"} if SHARED_KIB[architecture] > 100 else set()
+    assert set(result.stdout.split()) == {f"{name}_kernel" for name in KERNELS | halves}
 
 
 def compile_instead_of_launching(architecture, report):
@@ -83,7 +84,7 @@ def call_every_op():
         )
         pairwise_iou(boxes[0], boxes[0])
         suppress(boxes, rows[0] == 0, 0.2, min(count, 83))
-        keep_best(torch.zeros(6, count, 9), rows[0] == 0, rows[0].float(), rows[0], 0.2, 83)
+        keep_best(torch.zeros(1, 6, count, 9), rows == 0, rows.float(), rows, 0.2, 83)
         select_candidates(
             torch.zeros(1, count, 10), None if count > 1 else rows[:, 0, 0], [1, 2, 2, 1, 2, 2], 500, 0.1
         )

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from flashbev_ops import Sites, SparseConv, sparse_conv
+from flashbev_ops.sparse import fused, streams, tiles
 
 TOLERANCES = {torch.float32: 3e-6, torch.float16: 2e-3, torch.bfloat16: 1e-2}  # Of the relative norm.
 
@@ -98,6 +99,59 @@ def test_any_channels_in_each_dtype(kernel_device, channels, outputs, dtype):
 def test_many_sites(channels, stride, dtype, backend):
     sites = random_sites((9, 61, 58), 3, 0.3, "cuda")
     assert_equals_dense(sites, channels, channels, (3, 3, 3), dtype, backend, stride=stride)
+
+
+@pytest.fixture
+def in_halves(monkeypatch):
+    """As for a long product, which the interpreter would take hours for."""
+    monkeypatch.setattr(fused, "convolution_tiles", lambda *_: tiles.Tiles("halves", 64, 64, 64, 4, 3))
+
+
+@pytest.mark.parametrize("stride", [None, 2])
+def test_float16_halves_have_the_accuracy_of_float32(kernel_device, in_halves, stride):
+    assert_equals_dense(random_sites((7, 6), 2, 0.6, kernel_device), 72, 67, (3, 3), stride=stride)
+
+
+def test_halves_keep_each_row_and_output_channel_far_beyond_float16s_range(kernel_device, in_halves):
+    sites = random_sites((9, 8), 1, 0.3, kernel_device)
+    features, weight = [leaf.detach() for leaf in leaves(sites, 16, 8, (3, 3))]
+    features *= 10 ** (40 * torch.rand_like(features[:, :1]) - 20)
+    features[3], features[0, 0] = 0, torch.inf
+    factors = torch.logspace(-10, 10, 8, device=kernel_device)
+    got = (
+        sparse_conv(features, sites, weight * factors[:, None, None, None])[0].cpu().double() / factors.cpu()
+    )
+    want = dense_oracle(features, sites, weight)[0]
+    finite = want.isfinite().all(1)
+    assert 0 < (~finite).sum() <= 9 and not got[~finite].isfinite().any()
+    for pair in zip(got[finite], want[finite], strict=True):
+        assert_near(*pair)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stride", [None, 2])
+def test_a_long_product_takes_the_halves(monkeypatch, stride):
+    monkeypatch.setattr(tiles, "_HALVES_FROM", 0)
+    assert_equals_dense(random_sites((9, 31, 28), 3, 0.3, "cuda"), 64, 128, (3, 3, 3), stride=stride)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_tables_from_the_second_stream_outlive_the_products_that_read_them(monkeypatch):
+    start = random_sites((16, 64, 64), 2, 0.2, "cuda")
+    features, weight = leaves(start, 16, 16, (3, 3, 3))
+
+    def chain():
+        rows, sites = features, Sites(start.indices.clone(), start.shape, start.batch)
+        for stride in (None, 2, None, 1, 2, None):
+            rows, sites = sparse_conv(rows, sites, weight, stride=stride)
+            torch.cuda._sleep(10**7)  # The products fall behind, while their sites are freed.
+        return rows, sites._stream
+
+    want, stream = chain()
+    monkeypatch.setattr(streams, "_FEWEST_SITES", 0)
+    got, second = chain()
+    assert stream is None and second is not None and torch.equal(got, want)
 
 
 @pytest.mark.parametrize("stride", [None, 2])

@@ -1,6 +1,7 @@
 """Sparse convolution: a convolution that reads and writes only the active cells of a map."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from flashbev_ops.backend import HAS_TRITON, Backend, uses_kernels
 from flashbev_ops.sparse import tensorized
 from flashbev_ops.sparse.sites import MAX_SITES, Sites, is_site, sorted_keys
+from flashbev_ops.sparse.streams import beside_products
 from flashbev_ops.sparse.window import Sizes, Window, per_axis, window_of
 
 if HAS_TRITON:
@@ -124,7 +126,9 @@ def convolve(
     kernels, kind = uses_kernels(backend, device), device.type
     name = window, None if window.submanifold else capacity, kernels
     if (found := sites._tables.get(name)) is None:
-        found = sites._tables[name] = _neighbours(sites, *name)
+        find = partial(_neighbours, sites, *name)
+        found = beside_products(find, sites, not window.submanifold) if kernels else find()
+        sites._tables[name] = found
     outputs, table = sites if found[0] is None else found[0], found[1]
     if residual is not None:
         if residual.shape != (outputs.indices.shape[0], weight.shape[0]) or residual.device != device:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashbev_ops.backend import blocks
+from flashbev_ops.backend import blocks, power_of_two
 from flashbev_ops.launch import wrap_triton
 from flashbev_ops.operators import operator
+from flashbev_ops.sparse.kernels.halves import halves_kernel
 from flashbev_ops.sparse.kernels.products import convolve_kernel, weight_gradient_kernel
 from flashbev_ops.sparse.sites import Sites, sorted_keys
 from flashbev_ops.sparse.tables import geometry_of, neighbour_table
@@ -33,16 +34,30 @@ def sparse_convolve(
 ) -> Tensor:
     """See `convolve_kernel`. It has no gradient of its own; `Convolution` gives it one."""
     count, (outputs, *kernel, channels) = table.shape[1], map(int, weight.shape)
-    out, tiles = features.new_empty((count, outputs)), convolution_tiles(features, count, channels, outputs)
+    out, taps = features.new_empty((count, outputs)), math.prod(kernel)
+    tiles = convolution_tiles(features, count, channels, outputs, taps)
     weight = weight if weight.dtype == features.dtype else weight.to(features.dtype)
+    operands = features.contiguous(), weight.contiguous()
     wrap_triton(convolve_kernel, out)[(blocks(count, tiles.rows) * blocks(outputs, tiles.outputs),)](
-        *(features.contiguous(), weight.contiguous(), table, out),
+        *(_halves(*operands) if tiles.precision == "halves" else (*operands, None, None)),
+        *(table, out),
         *(bias, mean, variance, scale, shift, residual),
-        *(count, channels, outputs, math.prod(kernel), kernel[-1], eps, relu, mirrored, *tiles[:4]),
+        *(count, channels, outputs, taps, kernel[-1], eps, relu, mirrored, *tiles[:4]),
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )
     return out
+
+
+def _halves(features: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    """The results of `halves_kernel`. The weight is split in every call, so that no copy can go stale."""
+    (count, channels), outputs = features.shape, int(weight.shape[0])
+    length, block_c = int(weight.numel()) // outputs, power_of_two(channels, 512)
+    halves = [each.new_empty(2 * each.numel(), dtype=torch.float16) for each in (features, weight)]
+    results, block_r = (*halves, features.new_empty(count), features.new_empty(outputs)), 2048 // block_c
+    launch = wrap_triton(halves_kernel, halves[0])[(outputs + blocks(count, block_r),)]
+    launch(features, weight, *results, count, int(channels), outputs, length, block_r, block_c)
+    return results
 
 
 @operator("sparse_weight_gradient")

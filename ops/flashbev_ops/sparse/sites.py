@@ -51,6 +51,7 @@ class Sites:
         self.overflow: Tensor | None = None
         self._sorted: tuple[Tensor, Tensor | None] | None = None
         self._tables: dict[Any, Any] = {}
+        self._stream: int | None = None  # The handle of a second CUDA stream on which these sites are ready.
 
     def __len__(self) -> int:
         return self.indices.shape[0]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from flashbev_ops.backend import blocks, power_of_two
+from flashbev_ops.backend import blocks
 from flashbev_ops.launch import wrap_triton
 from flashbev_ops.operators import operator
 from flashbev_ops.sparse.kernels.tables import indices_kernel, reach_kernel, table_kernel
@@ -14,6 +14,7 @@ from flashbev_ops.sparse.sites import Sites, distinct, key_dtype, positions, sor
 from flashbev_ops.sparse.window import Window
 
 _BLOCK = 256
+KNOBS = True, 128, 4
 # Marking cells is several times faster than sorting keys. It is used while the marks, of a byte each, are
 # no more than about twice a neighbour table.
 _CELLS_PER_SITE = 256
@@ -75,11 +76,15 @@ def neighbour_table(
     backward: bool,
 ) -> Tensor:
     """See `table_kernel`. If `backward`, `indices` are a convolution's inputs and `keys` its outputs."""
-    count, lines = indices.shape[0], power_of_two(geometry[1])
-    out, block = indices.new_empty((math.prod(geometry[:3]) + 1, count)), 256 // lines
+    count, lines, block = indices.shape[0], geometry[1] * (geometry[0] if KNOBS[0] else 1), KNOBS[1]
+    out, narrow = (
+        indices.new_empty((math.prod(geometry[:3]) + 1, count)),
+        batch * math.prod(keys_shape) < 2**30,
+    )
     sizes = count, batch, *_in_3d(shape), keys.shape[0], *_in_3d(keys_shape)
     launch = wrap_triton(table_kernel, out)[(blocks(count, block),)]
-    launch(indices, keys, rows, overflow, out, *sizes, *geometry, len(shape), backward, lines, block)
+    settings = *geometry, len(shape), backward, bool(narrow), lines, block
+    launch(indices, keys, rows, overflow, out, *sizes, *settings, num_warps=KNOBS[2])
     return out
 
 

@@ -10,6 +10,8 @@ from flashbev_ops import launch
 from flashbev_ops.backend import blocks, power_of_two
 
 _ROOMY = (80, 90, 100, 103)  # The architectures with well over 100 KiB of shared memory for a block.
+# From this many multiplications on, float16 halves save the GPU more time than their launch costs the host.
+_HALVES_FROM = 5.5e9
 
 
 class Tiles(NamedTuple):
@@ -23,10 +25,14 @@ class Tiles(NamedTuple):
     stages: int
 
 
-def convolution_tiles(features: Tensor, rows: int, channels: int, outputs: int) -> Tiles:
+def convolution_tiles(features: Tensor, rows: int, channels: int, outputs: int, taps: int) -> Tiles:
     """For a result of (rows, outputs)."""
+    arithmetic = architecture, _, _, precision = _arithmetic(features, channels)
+    is_long = channels >= 64 and rows * taps * channels * outputs >= _HALVES_FROM
+    if is_long and precision == "three passes" and architecture in _ROOMY:
+        return Tiles("halves", 64, _block(outputs, 128), 32 if outputs > 64 else 64, 4, 5)
     amount = 3 if rows >= 2**17 else 2 if rows >= 2**15 else 1 if rows >= 3000 else 0
-    return _convolution_tiles(*_arithmetic(features, channels), amount, outputs)
+    return _convolution_tiles(*arithmetic, amount, outputs)
 
 
 def gradient_tiles(
@@ -64,6 +70,8 @@ def _convolution_tiles(
         return Tiles(precision, 64, _block(outputs, 64), block_c, 4, 3)
     block_o = _block(outputs, (32, 64, 128, 128)[amount])
     is_tall = block_o in (32, 64) and amount >= (2 if size == 2 else 3)
+    if (block_o, block_c, size, amount) == (32, 32, 2, 3):
+        return Tiles(precision, 256, block_o, block_c, 4, 5)
     return Tiles(precision, 128 if is_tall else 64, block_o, block_c, 2 if block_o == 16 else 4, 5)
 
 

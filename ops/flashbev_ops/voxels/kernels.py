@@ -66,7 +66,7 @@ def voxel_means_kernel(
     start = tl.load(starts + row, row < R, -1)
     key = tl.load(keys + start, start >= 0, 0).to(tl.int64)
     total, count = tl.zeros((BLOCK, BLOCK_C), tl.float32), tl.zeros((BLOCK, 1), tl.float32)
-    for member in range(MEMBERS):
+    for member in tl.range(MEMBERS, loop_unroll_factor=5):
         used = (start >= 0) & (start + member < N)
         number = tl.load(numbers + start + member, used, 0)
         used &= tl.load(keys + start + member, used, 0) == key

@@ -21,9 +21,11 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) 
 
 
 @triton.jit
-def _gather(features: tl.tensor, source: tl.tensor, channel: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """Return the channels of the rows `source`, with zeros where that is -1."""
-    rows = features + source[:, None].to(tl.int64) * C
+def _gather(
+    features: tl.tensor, source: tl.tensor, channel: tl.tensor, C: tl.constexpr, PARTS: tl.constexpr
+) -> tl.tensor:
+    """Return the channels of the rows `source`, with zeros where that is -1. A row has PARTS * C numbers."""
+    rows = features + source[:, None].to(tl.int64) * (PARTS * C)
     return tl.load(rows + channel, (source[:, None] >= 0) & (channel < C), 0.0)
 
 
@@ -34,8 +36,9 @@ def _either(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["R"])
 def convolve_kernel(
-    features: tl.tensor,  # (any, C)
-    weight: tl.tensor,  # (O, TAPS, C)
+    features: tl.tensor,  # (any, C), or its halves
+    weight: tl.tensor,  # (O, TAPS, C), or its halves
+    feature_scales: tl.tensor, weight_scales: tl.tensor,  # See `halves_kernel`. None without halves.
     table: tl.tensor,  # (TAPS + 1, R)
     out: tl.tensor,  # (R, O)
     bias: tl.tensor, mean: tl.tensor, variance: tl.tensor, scale: tl.tensor, shift: tl.tensor,  # (O,) or None
@@ -48,6 +51,7 @@ def convolve_kernel(
     TILES: tl.constexpr = (O + BLOCK_O - 1) // BLOCK_O
     CHUNKS: tl.constexpr = (C + BLOCK_C - 1) // BLOCK_C
     STEPS: tl.constexpr = KX * CHUNKS  # For each line.
+    PARTS: tl.constexpr = 1 if feature_scales is None else 2
     row = tl.program_id(0) // TILES * BLOCK_R + tl.arange(0, BLOCK_R)
     column = tl.program_id(0) % TILES * BLOCK_O + tl.arange(0, BLOCK_O)
     pattern = tl.load(table + tl.full((), TAPS, tl.int64) * R + row, row < R, 0)
@@ -58,12 +62,22 @@ def convolve_kernel(
     for step in range(tl.sum(lines >> tl.arange(0, 32) & 1) * STEPS):
         line = ((lines & -lines).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127  # The lowest set bit.
         tap, channel = line * KX + step % STEPS // CHUNKS, step % CHUNKS * BLOCK_C + tl.arange(0, BLOCK_C)
-        inputs = _gather(features, tl.load(table + tap.to(tl.int64) * R + row, row < R, -1), channel, C)
-        offset = (column * TAPS + (TAPS - 1 - tap if MIRRORED else tap)) * C + channel[:, None]
-        factors = tl.load(weight + offset, (channel[:, None] < C) & (column < O), 0.0)
-        total = _dot(inputs, factors, total, PRECISION)
+        source = tl.load(table + tap.to(tl.int64) * R + row, row < R, -1)
+        inputs, inside = _gather(features, source, channel, C, PARTS), (channel[:, None] < C) & (column < O)
+        offset = (column * (PARTS * TAPS) + (TAPS - 1 - tap if MIRRORED else tap)) * C + channel[:, None]
+        factors = tl.load(weight + offset, inside, 0.0)
+        if feature_scales is None:
+            total = _dot(inputs, factors, total, PRECISION)
+        else:
+            # The product of the low halves is below float32's rounding. As in `_dot`, each sum starts afresh.
+            scales = tl.load(feature_scales + source, source >= 0, 0.0)
+            part = tl.dot(_gather(features + C, source, channel, C, PARTS), factors)
+            part = tl.dot(inputs, tl.load(weight + TAPS * C + offset, inside, 0.0), part)
+            total += tl.dot(inputs, factors, part) * scales[:, None]
         lines = tl.where(step % STEPS == STEPS - 1, lines & (lines - 1), lines)
 
+    if weight_scales is not None:
+        total *= tl.load(weight_scales + column, column < O, 0.0)
     if bias is not None:
         total += tl.load(bias + column, column < O, 0.0).to(tl.float32)
     if mean is not None:
@@ -103,6 +117,6 @@ def weight_gradient_kernel(
         source = tl.load(table + tap.to(tl.int64) * R + row, row < R, -1)
         used = (source[:, None] >= 0) & (column < O)
         outputs = tl.load(grad + row[:, None].to(tl.int64) * O + column, used, 0.0)
-        total = _dot(tl.trans(outputs), _gather(features, source, channel, C), total, PRECISION)
+        total = _dot(tl.trans(outputs), _gather(features, source, channel, C, 1), total, PRECISION)
     target = ((share.to(tl.int64) * O + column[:, None]) * TAPS + tap) * C + channel
     tl.store(partial + target, total, (column[:, None] < O) & (channel < C))

@@ -34,6 +34,23 @@ def _under_tap(
         return other, _inside(other, size)
 
 
+@triton.jit
+def _count_below(keys: tl.tensor, N: tl.tensor, bounds: tl.tuple, SEARCHES: tl.constexpr) -> tl.tuple:
+    """Return how many of the N ascending keys are below each bound. The searches hide each other's loads."""
+    counts: tl.tuple = ()
+    for n in tl.static_range(SEARCHES):
+        counts += (tl.zeros(bounds[n].shape, tl.int32),)
+    span = tl.zeros((), tl.int32) + N
+    while span > 0:
+        step = (span + 1) // 2
+        moved: tl.tuple = ()
+        for n in tl.static_range(SEARCHES):
+            key = tl.load(keys + (step - 1) + counts[n]).to(bounds[n].dtype)
+            moved += (tl.where(key < bounds[n], counts[n] + step, counts[n]),)
+        counts, span = moved, span - step
+    return counts
+
+
 @triton.jit(do_not_specialize=["R", "D", "H", "W"])
 def indices_kernel(
     keys: tl.tensor,  # (R,)
@@ -96,42 +113,46 @@ def table_kernel(
     KZ: tl.constexpr, KY: tl.constexpr, KX: tl.constexpr,
     SZ: tl.constexpr, SY: tl.constexpr, SX: tl.constexpr,
     PZ: tl.constexpr, PY: tl.constexpr, PX: tl.constexpr,
-    AXES: tl.constexpr, BACKWARD: tl.constexpr, BLOCK_Y: tl.constexpr, BLOCK: tl.constexpr,
+    AXES: tl.constexpr, BACKWARD: tl.constexpr,
+    NARROW: tl.constexpr,  # whether 32 bits hold every key, which halves the arithmetic
+    LINES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One binary search finds a whole line, since its keys are consecutive.
+    """One binary search finds a whole line, since its keys are consecutive. A thread does LINES at once.
 
     Neighbouring sites take nearly the same path through `keys`, so most steps hit the L1 cache.
     """
-    row, tap_y = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :], tl.arange(0, BLOCK_Y)[:, None]
+    KEY: tl.constexpr = tl.int32 if NARROW else tl.int64
+    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     sample, z, y, x = _load_sites(indices, row, row < R, AXES)
     real = _inside(sample, B) & _inside(z, D) & _inside(y, H) & _inside(x, W)
-    other_y, has_y = _under_tap(y, tap_y, KEYS_H, SY, PY, BACKWARD)
     first_x = (tl.maximum(x + PX - (KX - 1), 0) + SX - 1) // SX if BACKWARD else tl.maximum(x * SX - PX, 0)
-    bits = tl.zeros((BLOCK_Y, BLOCK), tl.int32)
-    for tap_z in range(KZ):
-        other_z, has_z = _under_tap(z, tap_z, KEYS_D, SZ, PZ, BACKWARD)
-        line, searched = tap_z * KY + tap_y, real & has_z & has_y & (tap_y < KY)
-        line_key = ((sample.to(tl.int64) * KEYS_D + other_z) * KEYS_H + other_y) * KEYS_W
-        lowest = tl.where(searched, line_key + first_x, 0)
+    pattern = tl.zeros((BLOCK,), tl.int32)
+    for first_line in range(0, KZ * KY, LINES):
+        searched: tl.tuple = ()
+        lowest: tl.tuple = ()
+        for n in tl.static_range(LINES):
+            other_z, has_z = _under_tap(z, (first_line + n) // KY, KEYS_D, SZ, PZ, BACKWARD)
+            other_y, has_y = _under_tap(y, n % KY, KEYS_H, SY, PY, BACKWARD)
+            line_key = ((sample.to(KEY) * KEYS_D + other_z) * KEYS_H + other_y) * KEYS_W
+            searched += (real & has_z & has_y,)
+            lowest += (tl.where(searched[n], line_key + first_x, 0),)
+        starts = _count_below(keys, N, lowest, LINES)
 
-        position, span = tl.zeros((BLOCK_Y, BLOCK), tl.int32), tl.zeros((), tl.int32) + N
-        while span > 0:  # Afterwards `position` counts the keys below `lowest`.
-            step = (span + 1) // 2
-            position = tl.where(tl.load(keys + (step - 1) + position) < lowest, position + step, position)
-            span -= step
+        for n in tl.static_range(LINES):
+            line, position = first_line + n, starts[n]
+            for turn in tl.static_range(KX):
+                tap = KX - 1 - turn if BACKWARD else turn  # In ascending order of the keys.
+                other_x, has_x = _under_tap(x, tap, KEYS_W, SX, PX, BACKWARD)
+                wanted = searched[n] & has_x & (position < N)
+                key = tl.load(keys + position, wanted, -1).to(KEY)
+                found = wanted & (key == lowest[n] + (other_x - first_x))
+                neighbour = (
+                    tl.where(found, position, -1) if rows is None else tl.load(rows + position, found, -1)
+                )
+                tl.store(table + tl.cast(line * KX + tap, tl.int64) * R + row, neighbour, row < R)
+                position += found.to(tl.int32)
+            pattern |= tl.where(position > starts[n], 1 << line, 0)
 
-        start = position
-        for n in tl.static_range(KX):
-            tap = KX - 1 - n if BACKWARD else n  # In ascending order of the keys.
-            other_x, has_x = _under_tap(x, tap, KEYS_W, SX, PX, BACKWARD)
-            wanted = searched & has_x & (position < N)
-            found = wanted & (tl.load(keys + position, wanted, -1) == line_key + other_x)
-            neighbour = tl.where(found, position, -1) if rows is None else tl.load(rows + position, found, -1)
-            tl.store(table + (line * KX + tap).to(tl.int64) * R + row, neighbour, (row < R) & (tap_y < KY))
-            position += found.to(tl.int32)
-        bits |= tl.where(position > start, 1 << line, 0)
-
-    pattern = tl.sum(bits, 0)[None, :]
     if overflow is not None:
         pattern |= tl.load(overflow).to(tl.int32) << 31
     tl.store(table + tl.full((), KZ * KY * KX, tl.int64) * R + row, pattern, row < R)
