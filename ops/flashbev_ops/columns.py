@@ -3,7 +3,7 @@
 A lookup table on the device would need a copy from the host, which a CUDA graph cannot capture.
 """
 
-from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate
 
 import triton
@@ -12,12 +12,11 @@ import triton.language as tl
 MAX_COLUMNS = 62
 
 
-def pack_runs(sizes: Sequence[int]) -> int:
+@lru_cache(64)
+def pack_runs(*sizes: int) -> int:
     """Encode the runs' lengths as a bit mask, with a bit set at each run's last column."""
     if min(sizes) < 1 or sum(sizes) > MAX_COLUMNS:
-        raise ValueError(
-            f"each run needs a column, and all together at most {MAX_COLUMNS}, not {tuple(sizes)}"
-        )
+        raise ValueError(f"each run needs a column, and all together at most {MAX_COLUMNS}, not {sizes}")
     return sum(1 << (end - 1) for end in accumulate(sizes))
 
 

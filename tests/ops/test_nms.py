@@ -140,7 +140,8 @@ def test_sets_are_suppressed_apart_and_cut_to_the_limit(kernel_device, backend):
     )
     boxes, scores, labels = torch.randn(3, 40, 9), torch.rand(3, 40), torch.arange(40).int().repeat(3, 1)
     boxes[..., [0, 1, 3, 4, 6]] = footprints
-    got = keep_best(*(t.to(kernel_device) for t in (boxes, valid, scores, labels)), 0.2, 10, backend)
+    got = keep_best(*(t[None].to(kernel_device) for t in (boxes, valid, scores, labels)), 0.2, 10, backend)
+    got = [field[0].unflatten(0, (3, 10)) for field in got]
     for own, ranked in enumerate(footprints.tolist()):
         order = valid[own].nonzero()[:, 0].tolist()
         want = greedy([[exact_iou(a, b) for b in ranked] for a in ranked], order, 0.2)[:10]

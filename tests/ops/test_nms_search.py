@@ -100,8 +100,8 @@ def test_removed_boxes_of_a_crowd_are_not_paired(work):
 
 
 def test_sets_at_the_same_place_are_not_paired(work):
-    boxes = torch.ones(50, 2, 9)
-    valid, scores, labels = torch.ones(50, 2).bool(), torch.ones(50, 2), torch.arange(2).repeat(50, 1)
+    boxes = torch.ones(50, 1, 2, 9)
+    valid, scores, labels = boxes[..., 0].bool(), boxes[..., 0], torch.arange(2).repeat(50, 1, 1)
     assert keep_best(boxes, valid, scores, labels, 0.2, 2, "tensorized")[2].tolist() == [[0, -1]] * 50
     assert work["clipped"] == 50
 

@@ -69,6 +69,8 @@ class CenterHead(nn.Module):
         if not (0 <= score_threshold < 1 and 0 <= nms_threshold <= 1):
             raise ValueError("score_threshold and nms_threshold must be from 0 to 1")
         self.grid, self.score_threshold, self.nms_threshold = grid, score_threshold, nms_threshold
+        x, y = [max(-low, high) + self.overhang for low, high, _ in (grid.x, grid.y)]
+        self._frame = grid.low[:2], grid.cell[:2], (x, y, _HEIGHT_LIMIT)  # As `decode_boxes` takes them.
         self.group_sizes, self.class_names = classes.sizes, classes.names
         self.register_buffer("distances", None, persistent=False)
         self.peak_window, self.min_distance = peak_window, min_distance
@@ -145,19 +147,13 @@ class CenterHead(nn.Module):
         )
 
     def decode(self, codes: Tensor, candidates: Candidates, cells: Tensor, ops: Ops) -> tuple[Tensor, Tensor]:
-        grid, overhang = self.grid, self.overhang
-        reach = max(-grid.x[0], grid.x[1]) + overhang, max(-grid.y[0], grid.y[1]) + overhang, _HEIGHT_LIMIT
-        return decode_boxes(
-            codes, candidates.rows, cells, grid.low[:2], grid.cell[:2], reach, ops.backend("decode")
-        )
+        return decode_boxes(codes, candidates.rows, cells, *self._frame, ops.backend("decode"))
 
     def suppress(self, boxes: Tensor, valid: Tensor, candidates: Candidates, ops: Ops) -> Detections:
-        boxes, valid, scores, labels = [
-            t.flatten(0, 1) for t in (boxes, valid, candidates.scores, candidates.labels)
-        ]
-        limit = MAX_BOXES // len(self.group_sizes)
-        kept = keep_best(boxes, valid, scores, labels, self.nms_threshold, limit, ops.backend("nms"))
-        return Detections(*[field.unflatten(0, candidates.rows.shape[:2]).flatten(1, 2) for field in kept])
+        (_, labels, scores), limit = candidates, MAX_BOXES // len(self.group_sizes)
+        return Detections(
+            *keep_best(boxes, valid, scores, labels, self.nms_threshold, limit, ops.backend("nms"))
+        )
 
     def best_scores(self, features: Tensor, ops: Ops) -> Tensor:
         """(B, R): each cell's highest score, for pictures."""

@@ -1,12 +1,14 @@
 """Registers the pointwise branch kernel as a PyTorch operator."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
 from flashbev_ops import launch
 from flashbev_ops.backend import blocks, power_of_two
 from flashbev_ops.branches.kernels import branch_kernel
-from flashbev_ops.branches.weights import EPS, BranchWeights
+from flashbev_ops.branches.weights import EPS
 from flashbev_ops.columns import pack_runs
 from flashbev_ops.launch import wrap_triton
 from flashbev_ops.operators import operator
@@ -18,30 +20,27 @@ def pointwise_branches(
 ) -> Tensor:
     """See `flashbev_ops.branches.pointwise_branches`."""
     batch, count, channels = rows.shape
-    groups, outputs, size = BranchWeights._make(weights).output.shape
+    groups, outputs, size = map(int, weights[-2].shape)
     wanted = count if selected is None else selected.shape[2]
-    out = rows.new_empty(batch, groups, wanted, outputs, dtype=torch.float32)
-    # On sm_100 a tile of 64 rows lives in tensor memory, which cannot hold more than 128 channels of it.
-    block_rows = 32 if size > 128 and 100 <= launch.architecture_of(out) < 120 else 64
+    out = rows.new_empty((batch, groups, wanted, outputs), dtype=torch.float32)
+    block_rows, constants = _constants(launch.architecture_of(out), size, selected is not None, *widths)
     wrap_triton(branch_kernel, out)[(batch * blocks(wanted, block_rows) * groups * len(widths),)](
-        rows.contiguous(),
-        rows if selected is None else selected.contiguous(),
+        *(rows.contiguous(), None if selected is None else selected.contiguous()),
         *[tensor.contiguous() for tensor in weights],
-        out,
-        count,
-        wanted,
-        C=int(channels),
-        H=int(size),
-        G=int(groups),
-        EPS=EPS,
-        BRANCHES=len(widths),
-        WIDTHS=pack_runs(widths),
-        OUTPUTS=int(outputs),
-        SELECTED=selected is not None,
-        BLOCK_R=block_rows,
-        BLOCK_C=16,
-        BLOCK_H=max(16, power_of_two(size)),
-        num_warps=4,
-        num_stages=3,
+        *(out, count, wanted, int(channels), size, groups, *constants),
     )
     return out
+
+
+@lru_cache(64)
+def _constants(
+    architecture: int, size: int, is_selected: bool, *widths: int
+) -> tuple[int, tuple[float, ...]]:
+    """Return the rows of a tile, and the kernel's arguments from EPS on. They were tuned on an H100."""
+    # On sm_100 a tile of 64 rows lives in tensor memory, which cannot hold more than 128 channels of it.
+    rows = 32 if size > 128 and 100 <= architecture < 120 else 64
+    if (
+        architecture == 90 and size <= 128 and not is_selected
+    ):  # Taller tiles split fewer copies of the weights.
+        rows = 128
+    return rows, (EPS, len(widths), pack_runs(*widths), sum(widths), rows, 16, max(16, power_of_two(size)))

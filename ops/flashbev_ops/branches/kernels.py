@@ -16,9 +16,12 @@ def _split(value: tl.tensor) -> tl.tuple:
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Multiply in three TF32 passes with one accumulator. Triton's "tf32x3" keeps two, and is 25% slower."""
-    a_high, a_low = _split(a)
     b_high, b_low = _split(b)
-    total = tl.dot(a_low, b_high, total, input_precision="tf32")
+    if a.dtype.primitive_bitwidth > 16:
+        a_high, a_low = _split(a.to(tl.float32))
+        total = tl.dot(a_low, b_high, total, input_precision="tf32")
+    else:  # TF32 holds a half-precision number exactly.
+        a_high = a.to(tl.float32)
     total = tl.dot(a_high, b_low, total, input_precision="tf32")
     return tl.dot(a_high, b_high, total, input_precision="tf32")
 
@@ -26,13 +29,13 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["R", "K"])
 def branch_kernel(
     rows: tl.tensor,  # (B, R, C)
-    selected: tl.tensor,  # (B, G, K), if SELECTED; else K is R
+    selected: tl.tensor,  # (B, G, K), or None, and then K is R
     hidden: tl.tensor, scale: tl.tensor, shift: tl.tensor, mean: tl.tensor, variance: tl.tensor,
     output: tl.tensor, bias: tl.tensor,  # the fields of BranchWeights
     out: tl.tensor,  # (B, G, K, OUTPUTS)
     R: tl.tensor, K: tl.tensor,
     C: tl.constexpr, H: tl.constexpr, G: tl.constexpr, EPS: tl.constexpr,
-    BRANCHES: tl.constexpr, WIDTHS: tl.constexpr, OUTPUTS: tl.constexpr, SELECTED: tl.constexpr,
+    BRANCHES: tl.constexpr, WIDTHS: tl.constexpr, OUTPUTS: tl.constexpr,
     BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_H: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program runs one branch on a block of cells, and keeps the hidden activations in registers."""
@@ -40,21 +43,21 @@ def branch_kernel(
     group, sample = branch // BRANCHES, (rest // tl.cdiv(K, BLOCK_R)).to(tl.int64)
     rank = rest % tl.cdiv(K, BLOCK_R) * BLOCK_R + tl.arange(0, BLOCK_R)
     slot = (sample * G + group) * K + rank
-    row = tl.load(selected + slot, rank < K, -1) if SELECTED else rank
+    row = rank if selected is None else tl.load(selected + slot, rank < K, -1)
     used = (row >= 0) & (row < R)
     start, stop = run_bounds(WIDTHS, OUTPUTS, branch % BRANCHES)
 
     unit = tl.arange(0, BLOCK_H)
     values = tl.zeros((BLOCK_R, BLOCK_H), tl.float32)
     # Most of `selected` is usually padding, so skip the product for a block that holds nothing else.
-    channels = tl.where(tl.max(used.to(tl.int32)) > 0, C, 0) if SELECTED else C
+    channels = C if selected is None else tl.where(tl.max(used.to(tl.int32)) > 0, C, 0)
     for first in range(0, channels, BLOCK_C):
         channel = first + tl.arange(0, BLOCK_C)
         inputs = tl.load(rows + (sample * R + row[:, None]) * C + channel, used[:, None] & (channel < C), 0.0)
         weight = tl.load(
             hidden + (branch * H + unit) * C + channel[:, None], (unit < H) & (channel[:, None] < C), 0.0
         )
-        values = _dot(inputs.to(tl.float32), weight.to(tl.float32), values)
+        values = _dot(inputs, weight.to(tl.float32), values)
 
     norm, inside = branch * H + unit, unit < H
     factor = tl.load(scale + norm, inside, 0.0) / tl.sqrt(

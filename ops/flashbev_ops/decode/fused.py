@@ -15,11 +15,10 @@ def decode_boxes(
     codes: Tensor, rows: Tensor, cells: Tensor, frame: list[float], reach: list[float]
 ) -> tuple[Tensor, Tensor]:
     """See `flashbev_ops.decode.decode_boxes`; `frame` is the origin and then the cell size."""
-    batch, groups, k = rows.shape
-    boxes = codes.new_empty(batch, groups, k, 9)
-    valid = torch.empty_like(rows, dtype=torch.bool, memory_format=torch.contiguous_format)
-    inputs = [tensor.contiguous() for tensor in (codes, rows, cells)]
+    batch, groups, k = shape = rows.shape
+    boxes, valid = codes.new_empty((*shape, 9)), rows.new_empty(shape, dtype=torch.bool)
     wrap_triton(decode_kernel, boxes)[(batch, groups, blocks(k, 128))](
-        *inputs, boxes, valid, cells.shape[1], k, *frame, *reach, MAX_LOG_SIZE, BLOCK=128
+        *(codes.contiguous(), rows.contiguous(), cells.contiguous(), boxes, valid),
+        *(cells.shape[1], k, *frame, *reach, MAX_LOG_SIZE, 128),
     )
     return boxes, valid

@@ -67,18 +67,18 @@ def keep_best(
     limit: int,
     backend: Backend,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Run greedy NMS within each of S sets of detections that are sorted by score, with static shapes.
+    """Run greedy NMS within each of a sample's G groups of detections, with static shapes.
 
     Args:
-        boxes: (S, K, 9) float32 of x, y, z, length, width, height, yaw, vx, vy, best first.
-        valid: (S, K) bool. Boxes that are not valid are ignored.
-        scores: (S, K).
-        labels: (S, K).
+        boxes: (B, G, K, 9) float32 of x, y, z, length, width, height, yaw, vx, vy, best first.
+        valid: (B, G, K) bool. Boxes that are not valid are ignored.
+        scores: (B, G, K).
+        labels: (B, G, K).
         threshold: The IoU above which the later box of a pair is removed.
-        limit: The most boxes to keep in a set.
+        limit: The most boxes to keep in a group.
 
     Returns:
-        The kept boxes (S, limit, 9) with their scores and labels, in order, padded with 0, 0 and -1.
+        The kept boxes (B, G * limit, 9), scores and labels. Each group is in order, padded with 0, 0 and -1.
     """
     form = fused if uses_kernels(backend, boxes.device) else tensorized
     return form.keep_best(boxes, valid, scores, labels, threshold, limit)

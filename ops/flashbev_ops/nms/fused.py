@@ -1,5 +1,7 @@
 """Registers the rotated IoU and NMS kernels as PyTorch operators."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -37,10 +39,10 @@ def keep_best(
     boxes: Tensor, valid: Tensor, scores: Tensor, labels: Tensor, threshold: float, limit: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `flashbev_ops.nms.keep_best`."""
-    sets, K = valid.shape
-    boxes, valid = boxes.contiguous(), valid.contiguous()
-    results = boxes.new_empty(sets, limit, 9), scores.new_empty(sets, limit), labels.new_empty(sets, limit)
-    overlaps, kept = _overlaps(boxes, valid, threshold), boxes.new_empty(sets, limit, dtype=torch.int32)
+    (batch, groups, K), boxes, valid = valid.shape, boxes.contiguous(), valid.contiguous()
+    overlaps, sets, shape = _overlaps(boxes, valid, threshold), batch * groups, (batch, groups * limit)
+    results = boxes.new_empty((*shape, 9)), scores.new_empty(shape), labels.new_empty(shape)
+    kept = overlaps.new_empty(shape)
     inputs = overlaps, valid, kept, boxes, scores.contiguous(), labels.contiguous()
     settings = {"BLOCK": power_of_two(limit), **_greedy_settings(K)}
     wrap_triton(keep_kernel, kept)[(sets,)](*inputs, *results, K, limit, **settings)
@@ -48,10 +50,11 @@ def keep_best(
 
 
 def _overlaps(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:
-    sets, K, columns = boxes.shape
-    overlaps = boxes.new_empty(sets, K, blocks(K, 32), dtype=torch.int32)
+    *leading, K, columns = boxes.shape
+    sets = math.prod(leading)
+    overlaps = boxes.new_empty((sets, K, blocks(K, 32)), dtype=torch.int32)
     wrap_triton(overlap_kernel, overlaps)[(sets, blocks(K, _ROWS), blocks(K, 32))](
-        boxes, valid, overlaps, K, threshold, COLUMNS=int(columns), ROWS=_ROWS
+        boxes, valid, overlaps, K, threshold, int(columns), _ROWS
     )
     return overlaps
 

@@ -92,18 +92,22 @@ def keep_best(
     boxes: Tensor, valid: Tensor, scores: Tensor, labels: Tensor, threshold: float, limit: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `flashbev_ops.nms.keep_best`."""
-    form = _suppress_in_a_graph if torch.compiler.is_exporting() else suppress
-    kept = form(torch.cat([boxes[..., :2], boxes[..., 3:5], boxes[..., 6:7]], -1), valid, threshold, limit)
+    in_a_graph = torch.compiler.is_exporting() or (
+        boxes.is_cuda and (torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing())
+    )
+    form = _suppress_in_a_graph if in_a_graph else suppress
+    flat = torch.cat([boxes[..., :2], boxes[..., 3:5], boxes[..., 6:7]], -1)
+    kept = form(flat.flatten(0, 1), valid.flatten(0, 1), threshold, limit).unflatten(0, valid.shape[:2])
     used, index = kept >= 0, kept.long().clamp(min=0)
     return (
-        boxes.take_along_dim(index[..., None], 1).where(used[..., None], 0.0),
-        scores.gather(1, index).where(used, 0.0),
-        labels.gather(1, index).where(used, -1),
+        boxes.take_along_dim(index[..., None], 2).where(used[..., None], 0.0).flatten(1, 2),
+        scores.gather(2, index).where(used, 0.0).flatten(1),
+        labels.gather(2, index).where(used, -1).flatten(1),
     )
 
 
 def _suppress_in_a_graph(boxes: Tensor, valid: Tensor, threshold: float, limit: int) -> Tensor:
-    """`suppress` with static shapes, for export: compute every IoU, then take one step per output slot."""
+    """`suppress` with static shapes and without the host: every IoU, then one step per output slot."""
     sets, count, _ = boxes.shape
     pairs = torch.broadcast_tensors(boxes[:, :, None], boxes[:, None])
     first, second = [side.reshape(-1, 5) for side in pairs]

@@ -9,6 +9,8 @@ from flashbev_ops.launch import wrap_triton
 from flashbev_ops.operators import operator
 from flashbev_ops.selection.kernels import select_kernel
 
+_STEPS, _BLOCK = 16, 512
+
 
 @operator("select_candidates")
 def select_candidates(
@@ -16,25 +18,20 @@ def select_candidates(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `flashbev_ops.selection.select_candidates`."""
     batch, count, classes = logits.shape
-    rows, labels = [logits.new_empty(batch, len(groups), k, dtype=torch.int32) for _ in range(2)]
-    scores = logits.new_empty(batch, len(groups), k)
-    wrap_triton(select_kernel, scores)[(batch, len(groups))](
-        logits.contiguous(),
-        logits if counts is None else counts.contiguous(),
-        logits.new_empty(batch, classes * count, dtype=torch.int64),
-        rows,
-        labels,
-        scores,
-        count,
-        K=k,
-        THRESHOLD=threshold,
-        GROUPS=pack_runs(groups),
-        CLASSES=int(classes),
-        COUNTED=counts is not None,
+    shape = batch, len(groups), k
+    scores, rows = logits.new_empty(shape), logits.new_empty(shape, dtype=torch.int32)
+    labels, survivors = torch.empty_like(rows), logits.new_empty((batch, classes * count), dtype=torch.int64)
+    wrap_triton(select_kernel, scores)[shape[:2]](
+        *(
+            logits.contiguous(),
+            None if counts is None else counts.contiguous(),
+            survivors,
+            rows,
+            labels,
+            scores,
+        ),
+        *(count, k, threshold, pack_runs(*groups), int(classes), _STEPS, _BLOCK, max(2, power_of_two(k))),
         INTERPRETED=not logits.is_cuda,
-        BLOCK_K=max(2, power_of_two(k)),
-        STEPS=16,
-        BLOCK=512,
-        num_warps=16,
+        num_warps=_BLOCK // 32,
     )
     return rows, labels, scores

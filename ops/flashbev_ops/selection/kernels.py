@@ -16,13 +16,12 @@ def _sigmoid(logit: tl.tensor, INTERPRETED: tl.constexpr) -> tl.tensor:
 @triton.jit(do_not_specialize=["R"])
 def select_kernel(
     logits: tl.tensor,  # (B, R, CLASSES)
-    counts: tl.tensor,  # (B,), if COUNTED
+    counts: tl.tensor,  # (B,) or None
     survivors: tl.tensor,  # (B, CLASSES * R) int64, scratch
     rows: tl.tensor, labels: tl.tensor, scores: tl.tensor,  # (B, G, K)
     R: tl.tensor,
     K: tl.constexpr, THRESHOLD: tl.constexpr, GROUPS: tl.constexpr, CLASSES: tl.constexpr,
-    COUNTED: tl.constexpr, INTERPRETED: tl.constexpr, STEPS: tl.constexpr, BLOCK: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    STEPS: tl.constexpr, BLOCK: tl.constexpr, BLOCK_K: tl.constexpr, INTERPRETED: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program compacts one sample's and group's scores above the threshold, then sorts them in blocks.
 
@@ -31,7 +30,7 @@ def select_kernel(
     """
     sample, group = tl.program_id(0).to(tl.int64), tl.program_id(1)
     start, stop = run_bounds(GROUPS, CLASSES, group)
-    real = tl.minimum(tl.load(counts + sample).to(tl.int32), R) if COUNTED else R
+    real = R if counts is None else tl.minimum(tl.load(counts + sample).to(tl.int32), R)
     logits += sample * R * CLASSES
     survivors += (sample * CLASSES + start) * R
 
