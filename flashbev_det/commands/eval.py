@@ -38,7 +38,7 @@ def main(settings: Eval, output_dir: Path) -> None:
         module.output_dir.mkdir(exist_ok=True)
     trainer.validate(module, data, verbose=False)
     if settings.tuned:
-        module.tune(output_dir)
+        module.tune(output_dir, settings.tuned)
         trainer.validate(module, data, verbose=False)
     if is_first_process():
         if settings.scoring.official:

@@ -40,11 +40,8 @@ def cached_folder(family: str, state: str, build: Callable[[Path], None], wait: 
 
     Of processes that start together, one builds and the others wait, for up to `wait` seconds.
     """
-    parent = Path(os.environ.get("FLASHBEV_CACHE") or "~/.cache/flashbev-det").expanduser() / family
-    folder = parent / state
-    with suppress(OSError):
-        os.utime(folder)
-        _prune(parent)
+    folder = kept_folder(family, state)
+    parent = folder.parent
     if _is_intact(folder):
         return folder
     try:
@@ -56,6 +53,15 @@ def cached_folder(family: str, state: str, build: Callable[[Path], None], wait: 
         raise CacheError(
             f"the cache cannot be written ({folder}: {error}): set FLASHBEV_CACHE to another folder"
         ) from error
+    return folder
+
+
+def kept_folder(family: str, state: str) -> Path:
+    """Where the files of `state` belong. This counts as a use, and removes long unused states."""
+    folder = Path(os.environ.get("FLASHBEV_CACHE") or "~/.cache/flashbev-det").expanduser() / family / state
+    with suppress(OSError):
+        os.utime(folder)
+        _prune(folder.parent)
     return folder
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from flashbev_det.deploy.frame import capture, check_tuned, frozen_copy
+from flashbev_det.deploy.frame import capture, check_tuned, frozen_copy, tuning
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Frame, Prediction, map_tensors
 from flashbev_det.models import Voxelizer
@@ -24,17 +24,18 @@ class CloudGraph:
     The counts stay on the device. After a replay, one read says whether any of them overflowed. The frame
     is then captured again with more room, and rerun. Capacities never shrink, so that soon stops happening.
 
-    If the model has other sensors too, their branches and the stages are compiled, as in a `FrameGraph`.
+    If the model has other sensors too, `compiled` applies to their branches and to the stages.
     """
 
-    def __init__(self, model: BEVModel, ops: Ops) -> None:
+    def __init__(self, model: BEVModel, ops: Ops, compiled: bool = True) -> None:
         self.model, self.ops = frozen_copy(model), ops
         kinds = SparseConv, Voxelizer, HeightCompression
         self.layers: list[Any] = [layer for layer in self.model.modules() if isinstance(layer, kinds)]
         self.voxelizers = [layer for layer in self.layers if isinstance(layer, Voxelizer)]
         self.capacities: dict[Any, int] = {}
         self.frame: Any = None  # The graph's inputs.
-        if others := [branch for branch in self.model.branches.values() if "lidar" not in branch.sensors]:
+        others = [branch for branch in self.model.branches.values() if "lidar" not in branch.sensors]
+        if others and compiled:
             for part in (*others, *self.model.stages.values()):
                 part.compile(dynamic=False)
 
@@ -76,12 +77,7 @@ class CloudGraph:
         check_tuned(self.model, device, self.ops)
         points = max(_with_room(points), 0 if self.frame is None else self.frame.lidar.shape[1])
         self.model.to(device).prove()
-        cudnn = torch.backends.cudnn
-        with (
-            torch.cuda.device(device),
-            torch.autocast(device.type, torch.bfloat16, cache_enabled=False),
-            cudnn.flags(enabled=True, benchmark=True, allow_tf32=cudnn.allow_tf32),
-        ):
+        with tuning(device):
             self._measure(frame)
             cloud = frame.lidar.new_full((batch, points, channels), torch.nan)
             self.frame = map_tensors(Tensor.clone, frame._replace(lidar=None))._replace(lidar=cloud)

@@ -1,6 +1,7 @@
 """The tuned inference mode: a whole frame, from images to boxes, as one CUDA graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import TypeVar
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from flashbev_det.deploy.compiled import keeping_compiled
+from flashbev_det.deploy.folding import fold_blocks
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Frame, Prediction, map_tensors
 from flashbev_det.models.ops import Ops
@@ -18,7 +21,6 @@ Result = TypeVar("Result")
 
 def check_tuned(model: BEVModel, device: torch.device, ops: Ops) -> None:
     """Refuses at once what a graph cannot hold, which is any op that waits for the host."""
-    require(ops.nms == "fused", "the tuned mode needs ops.nms=fused: the tensorized NMS runs on the host")
     require(
         ops.sparse_conv == "fused" or (ops.sparse_conv == "tensorized" and "lidar" not in model.sensors),
         f"the tuned mode needs ops.sparse_conv=fused: {ops.sparse_conv} reads its counts back to the host",
@@ -40,22 +42,37 @@ def capture(call: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
 
 def frozen_copy(model: BEVModel) -> BEVModel:
     """A copy for inference. Its convolutions are in bfloat16, or autocast would convert them every frame."""
-    model = deepcopy(model).eval().requires_grad_(False)
-    for module in model.modules():
+    model = deepcopy(model).eval()
+    with torch.no_grad():
+        fold_blocks(model)
+    for module in model.requires_grad_(False).modules():
         if isinstance(module, nn.Conv2d):
             module.to(torch.bfloat16, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return model
 
 
-class FrameGraph:
-    """Runs a copy of a camera model in bfloat16 and channels-last, compiled, and replayed as one graph.
+@contextmanager
+def tuning(device: torch.device) -> Iterator[None]:
+    """The settings under which a graph is built."""
+    cudnn = torch.backends.cudnn
+    with (
+        torch.cuda.device(device),
+        torch.autocast(device.type, torch.bfloat16, cache_enabled=False),
+        cudnn.flags(enabled=True, benchmark=True, allow_tf32=cudnn.allow_tf32),
+        keeping_compiled(),
+    ):
+        yield
 
-    The first call compiles, which takes a minute or two, and fixes the images' size and the largest
-    batch. Calibration is an input like the images, so it may change every frame.
+
+class FrameGraph:
+    """Runs a copy of a camera model in bfloat16 and channels-last, `compiled` or not, as one CUDA graph.
+
+    The first call builds the graph, and fixes the images' size and the largest batch. Calibration is an input
+    like the images, so it may change every frame.
     """
 
-    def __init__(self, model: BEVModel, ops: Ops) -> None:
-        self.model, self.ops = frozen_copy(model), ops
+    def __init__(self, model: BEVModel, ops: Ops, compiled: bool = True) -> None:
+        self.model, self.ops, self.compiled = frozen_copy(model), ops, compiled
         self.inputs: list[Tensor] = []
 
     @torch.inference_mode()
@@ -78,12 +95,7 @@ class FrameGraph:
     def _build(self, frame: Frame, device: torch.device) -> None:
         check_tuned(self.model, device, self.ops)
         self.model.to(device).prove()
-        compiled = torch.compile(self.model, fullgraph=True, dynamic=False)
-        cudnn = torch.backends.cudnn
-        with (
-            torch.cuda.device(device),
-            torch.autocast("cuda", torch.bfloat16, cache_enabled=False),
-            cudnn.flags(enabled=True, benchmark=True, allow_tf32=cudnn.allow_tf32),
-        ):
-            self.graph, self.outputs = capture(lambda: compiled(frame, self.ops))
+        model = torch.compile(self.model, fullgraph=True, dynamic=False) if self.compiled else self.model
+        with tuning(device):
+            self.graph, self.outputs = capture(lambda: model(frame, self.ops))
         self.inputs = [leaf for leaf in tree_leaves(frame) if leaf is not None]

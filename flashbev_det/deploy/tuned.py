@@ -10,6 +10,7 @@ from flashbev_det.deploy.frame import FrameGraph
 from flashbev_det.geometry.batch import Frame, Prediction
 from flashbev_det.models.ops import Ops
 from flashbev_det.parts import BEVModel
+from flashbev_det.settings.ops import GRAPH_ONLY
 
 _RADAR_ROOM = 4096  # Six sweeps of nuScenes' five radars have at most 3,750 points.
 
@@ -17,8 +18,9 @@ _RADAR_ROOM = 4096  # Six sweeps of nuScenes' five radars have at most 3,750 poi
 class Tuned:
     """Call it as `BEVModel.forward`, without the ops. It keeps one graph for each number of cameras."""
 
-    def __init__(self, model: BEVModel, ops: Ops) -> None:
-        self.model, self.ops = model, ops
+    def __init__(self, model: BEVModel, ops: Ops, mode: bool | str = True) -> None:
+        """`mode` is the value of `tuned=`."""
+        self.model, self.ops, self.compiled = model, ops, mode != GRAPH_ONLY
         self.graphs: dict[int, CloudGraph | FrameGraph] = {}
         self.radar_room = _RADAR_ROOM
 
@@ -30,7 +32,8 @@ class Tuned:
             frame = frame._replace(radar=self._padded(frame.radar))
         cameras = 0 if frame.cameras is None else frame.cameras.images.shape[1]
         if cameras not in self.graphs:
-            self.graphs[cameras] = (FrameGraph if frame.lidar is None else CloudGraph)(self.model, self.ops)
+            kind = FrameGraph if frame.lidar is None else CloudGraph
+            self.graphs[cameras] = kind(self.model, self.ops, self.compiled)
         return self.graphs[cameras](frame)
 
     def _padded(self, points: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from flashbev_det.inference.camera import Camera, check_total
 from flashbev_det.inference.radar import RadarInput, as_sweeps
 from flashbev_det.inference.result import Result
 from flashbev_det.inference.stream import Stream
-from flashbev_det.settings.ops import TENSORIZED, Ops
+from flashbev_det.settings.ops import TENSORIZED, Ops, tuned_mode
 from flashbev_det.settings.schema import parse
 from flashbev_det.settings.verbs import Thresholds
 
@@ -42,8 +42,8 @@ class Predictor:
         checkpoint: A file from `flashbev train` or `flashbev convert`.
         device: By default a GPU, if there is one.
         ops: "fused", "tensorized", or single switches such as `{"nms": "tensorized"}`.
-        tuned: Whether a frame runs as one CUDA graph in bfloat16. A camera model is compiled too, so its
-            first call with each number of cameras takes a minute or two.
+        tuned: Whether a frame runs as one CUDA graph in bfloat16. With True, a camera model is compiled too,
+            which takes about a minute the first time. "graph" leaves that out, and starts in seconds.
         trusted_targets: Your own classes that the checkpoint may name.
         score_threshold: What a box's score must exceed. By default it is the checkpoint's.
         nms_threshold: The IoU above which NMS drops the weaker box. By default it is the checkpoint's.
@@ -57,7 +57,7 @@ class Predictor:
         *,
         device: str | torch.device | None = None,
         ops: str | dict[str, Any] = "fused",
-        tuned: bool = False,
+        tuned: bool | str = False,
         trusted_targets: Sequence[str] = (),
         score_threshold: float | None = None,
         nms_threshold: float | None = None,
@@ -75,9 +75,9 @@ class Predictor:
         self.settings, self.classes = stored.data, parse_classes(stored.data.classes)
         self.model = stored.model(trusted_targets, thresholds).to(self.device).eval()
         self.settings.check_for(self.model.sensors, self.model.frame)
-        if tuned:
+        if tuned := tuned_mode(tuned):
             check_tuned(self.model, self.device, self.ops)
-        self._tuned = Tuned(self.model, self.ops) if tuned else None
+        self._tuned = Tuned(self.model, self.ops, tuned) if tuned else None
         self._missed: set[str] = set()
 
     def __call__(

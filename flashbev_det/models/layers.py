@@ -22,9 +22,10 @@ class InstanceNorm(nn.GroupNorm):
         super().__init__(channels, channels, affine=False)
 
     def forward(self, maps: Tensor) -> Tensor:
-        if not _compiles_gradient(maps):
+        is_tuned = torch.compiler.is_compiling() and torch.is_autocast_enabled(maps.device.type)
+        if not (is_tuned or _compiles_gradient(maps)):
             return super().forward(maps)
-        # A group norm's gradient would be summed in NCHW order, across the channels-last strides.
+        # A compiled group norm would sum in NCHW order, across the channels-last strides.
         maps = maps.float()
         variance, mean = torch.var_mean(maps, (2, 3), correction=0, keepdim=True)
         return (maps - mean) * (variance + self.eps).rsqrt()

@@ -3,9 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from omegaconf import BooleanNode, ValidationError
+
+from flashbev_det.errors import UserError
 from flashbev_det.settings.schema import key
 
 SWITCHES = ("view_transform", "cross_attention", "sparse_conv", "branches", "decode", "nms")
+GRAPH_ONLY = "graph"  # The value of `tuned=` that captures a CUDA graph without compiling.
 
 
 def _switch(description: str) -> Any:
@@ -27,3 +31,11 @@ class Ops:
 
 
 TENSORIZED = Ops(**dict.fromkeys(SWITCHES, "tensorized"), row_selective=False)
+
+
+def tuned_mode(value: Any) -> bool | str:
+    """Checks `tuned=`, which takes what any other switch takes, or GRAPH_ONLY."""
+    try:
+        return value if value == GRAPH_ONLY else bool(BooleanNode(value)._value())
+    except ValidationError:
+        raise UserError(f"tuned must be true, false or {GRAPH_ONLY}, not {value}") from None

@@ -8,7 +8,7 @@ from flashbev_det.settings.analysis import Analyze
 from flashbev_det.settings.data import LabelSource, SourceWithRadar, StoredBatches, StoredSamples
 from flashbev_det.settings.importing import Import
 from flashbev_det.settings.limits import check_limits
-from flashbev_det.settings.ops import Ops
+from flashbev_det.settings.ops import Ops, tuned_mode
 from flashbev_det.settings.rig import RigSample
 from flashbev_det.settings.schema import key
 from flashbev_det.settings.scoring import Scoring, ScoringRules
@@ -86,13 +86,16 @@ class Train(RunSettings):
 
 @dataclass(kw_only=True)
 class Eval(FromCheckpoint):
-    tuned: bool = key("Whether to run the tuned mode too (a bfloat16 graph), and compare the scores.")
+    tuned: Any = key("Whether to run the tuned mode too and compare the scores; graph does not compile.")
     tf32: bool = key("Whether to allow TF32. Without it, both op sets give the same boxes.")
     without: list[str] = _without()
     data: StoredBatches
     ops: Ops
     trainer: EvalTrainer
     scoring: Scoring
+
+    def __post_init__(self) -> None:
+        self.tuned = tuned_mode(self.tuned)
 
 
 @dataclass(kw_only=True)
@@ -110,7 +113,7 @@ class Predict(FromCheckpoint):
     data: StoredSamples
     ops: Ops
     device: str = _device()
-    tuned: bool = key("Whether a frame runs as one CUDA graph in bfloat16.")
+    tuned: Any = key("Whether a frame runs as one CUDA graph in bfloat16; graph does not compile it.")
     pictures: bool = key("Whether to draw each frame.")
     draw_above: float = key(
         "The least score of a box in the pictures. detections.json has all boxes.", limits=(0, 1)
@@ -118,6 +121,7 @@ class Predict(FromCheckpoint):
     video: str | None = video_key()
 
     def __post_init__(self) -> None:
+        self.tuned = tuned_mode(self.tuned)
         of_a_dataset = set(self.data.given()) - {"scan_columns", "scan_dtype"}
         require(not (self.frame and of_a_dataset), "give frame= or data.*, not both")
         require(not (self.source and self.frame), "give source= or frame=, not both")
@@ -181,8 +185,8 @@ class Generate:
 class Bench:
     device: str = key("Where to run.", choices=("auto", "cpu", "cuda"))
     experiments: list[str] | None = key(
-        "What to measure; by default paper on a CPU, and on a GPU all but the last five.",
-        choices=(*USUAL_EXPERIMENTS, "sparse_conv", "training", "package", "scale", "tracking"),
+        "What to measure; by default paper on a CPU, and on a GPU all that come before start.",
+        choices=(*USUAL_EXPERIMENTS, "start", "sparse_conv", "training", "package", "scale", "tracking"),
     )
     repeats: int | None = key("Timed calls; by default 50 on a GPU and 5 on a CPU.", limits=(2, 100_000))
     root: str | None = key("A dataset for training and sparse_conv to read, besides generated data.")

@@ -58,9 +58,9 @@ class BEVModule(LightningModule):
         self.graph: Tuned | None = None
         self.compiled_batch: int | None = None
 
-    def tune(self, output_dir: Path) -> None:
+    def tune(self, output_dir: Path, mode: bool | str) -> None:
         """The next pass runs in the tuned mode, and reports how the scores moved from the last pass's."""
-        self.graph, self.output_dir = Tuned(self.model, self.ops), output_dir
+        self.graph, self.output_dir = Tuned(self.model, self.ops, mode), output_dir
 
     def forward(self, frame: Frame) -> Prediction:
         return self.graph(frame) if self.graph else self.model(frame, self.ops)

@@ -110,7 +110,7 @@ def collect_advice():
 
 def test_each_verb_takes_the_keys_that_its_messages_recommend(cli, monkeypatch):
     advice, reached = collect_advice(), []
-    assert {"data.sweeps=1", "ops.nms=fused"} <= advice["eval"] and "video=gif" in advice["show"]
+    assert {"data.sweeps=1", "ops.sparse_conv=fused"} <= advice["eval"] and "video=gif" in advice["show"]
     for verb, overrides in advice.items():
         monkeypatch.setattr(f"flashbev_det.commands.{verb}.main", lambda *given: reached.append(given))
         needed = [*NEEDED.get(verb, []), *["checkpoint=a"] * (verb in STORED.split())]

@@ -44,7 +44,6 @@ def print_traced_ops():
 @pytest.mark.parametrize(
     ("sensor", "ops", "key"),
     [
-        ("cameras", TENSORIZED, "nms"),
         ("cameras", Ops(sparse_conv="spconv"), "sparse_conv"),
         ("lidar", Ops(sparse_conv="tensorized"), "sparse_conv"),
     ],
@@ -55,9 +54,12 @@ def test_an_op_that_needs_the_host_is_refused(sensor, ops, key):
 
 
 @pytest.mark.gpu
-def test_replays_follow_images_and_calibration():
+@pytest.mark.parametrize(
+    ("ops", "compiled"), [(Ops(), True), (Ops(), False), (TENSORIZED, False)], ids=["tuned", "graph", "plain"]
+)
+def test_replays_follow_images_and_calibration(ops, compiled):
     model, first = frame_inputs(train_settings("experiment=demo"), torch.device("cuda"))
-    graph, (images, projections, _) = FrameGraph(model, Ops()), first.cameras
+    graph, (images, projections, _) = FrameGraph(model, ops, compiled), first.cameras
     graph(map_tensors(lambda tensor: torch.cat([tensor] * 2), Frame(Cameras(0 * images, projections))))
     frames = [
         first,

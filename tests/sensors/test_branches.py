@@ -27,6 +27,7 @@ from flashbev_det.building import build_model
 from flashbev_det.checkpoints.files import read_checkpoint, write_weights
 from flashbev_det.deploy import cloud, tuned
 from flashbev_det.deploy import frame as frame_graph
+from flashbev_det.deploy.compare import errors
 from flashbev_det.errors import UserError
 from flashbev_det.geometry.batch import Frame
 from flashbev_det.models import VoxelBackbone, Voxelizer
@@ -181,11 +182,12 @@ def test_the_tuned_mode_follows_the_eager_one(world, monkeypatch, host, override
     graph = tuned.Tuned(model, Ops())
 
     def difference(frame):
-        with torch.inference_mode(), torch.autocast(host, torch.bfloat16):
-            want = model(frame, Ops())
+        with torch.inference_mode():
+            want, plain = model(frame, Ops()), torch.autocast(host, torch.bfloat16)(model)(frame, Ops())
         got = graph(frame)
-        torch.testing.assert_close(got.masks, want.masks, atol=0.1, rtol=0)
-        torch.testing.assert_close(got.memory, want.memory, atol=0.1, rtol=0.05)
+        # It rounds in other places than plain bfloat16 does, and must be about as near to float32.
+        for own, usual in zip(errors(got, want), errors(plain, want), strict=True):
+            assert own.norm() <= 1.5 * usual.norm()
         return got.memory.maps
 
     whole = difference(frame)

@@ -1,0 +1,38 @@
+"""Keeps what the compiler makes between starts. torch's own folder for it does not outlast a reboot."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+import flashbev_ops
+from flashbev_det.data.cache import kept_folder
+
+
+@contextmanager
+def keeping_compiled() -> Iterator[None]:
+    """Within the block, Inductor and Triton use our cache, unless the user has chosen a folder for them."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+
+    folder = kept_folder("compiled", _ops_version()).absolute()
+    with suppress(OSError):  # Where the cache cannot be written, torch's folder serves.
+        folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as restore:
+        # torch sets its variable itself, so only the value tells whether the user did.
+        if os.access(folder, os.W_OK) and cache_dir() == default_cache_dir():
+            restore.callback(os.environ.update, TORCHINDUCTOR_CACHE_DIR=cache_dir())
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+            # Left to torch, this one differs between a first and a second start, which then builds again.
+            if "TRITON_CACHE_DIR" not in os.environ:
+                restore.callback(os.environ.pop, "TRITON_CACHE_DIR")
+                os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
+        yield
+
+
+@cache
+def _ops_version() -> str:
+    """torch's keys cover a model's code and our kernels, but not the Python that launches those."""
+    sources = sorted(Path(flashbev_ops.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:16]

@@ -1,0 +1,108 @@
+"""ResNet blocks for inference, in which each convolution is one cuDNN kernel with its norm, sum and ReLU.
+
+A compiler leaves convolutions to cuDNN, and so needs another pass over the maps after each of them.
+"""
+
+from itertools import islice
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timm.models import resnet as timm_resnet
+from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
+from torchvision.models import resnet as torchvision_resnet
+
+from flashbev_det.models.layers import BatchNorm, StridedPointwise
+
+_BLOCKS = timm_resnet.BasicBlock, timm_resnet.Bottleneck, torchvision_resnet.BasicBlock
+_LAYERS = nn.Conv2d, StridedPointwise, nn.BatchNorm2d, BatchNorm, nn.ReLU, nn.Identity, nn.Sequential
+
+
+def fold_blocks(network: nn.Module) -> None:
+    """Replaces the plain blocks of a network in evaluation mode. One with any other layer stays as it is."""
+    _fold_stem(network)
+    for name, child in network.named_children():
+        if type(child) in _BLOCKS and all(type(layer) in _LAYERS for layer in list(child.modules())[1:]):
+            setattr(network, name, _FoldedBlock(child))
+        else:
+            fold_blocks(child)
+
+
+def _fold_stem(network: nn.Module) -> None:
+    """Replaces the first three layers of timm's ResNet, if `network` starts as that does."""
+    layers = dict(islice(network.named_children(), 3))
+    if list(layers) != ["conv1", "bn1", "act1"] or not all(type(each) in _LAYERS for each in layers.values()):
+        return
+    conv, norm, activation = layers.values()
+    if not (type(conv) is nn.Conv2d and isinstance(norm, nn.BatchNorm2d) and type(activation) is nn.ReLU):
+        return
+    if (conv.in_channels, *conv.kernel_size, *conv.stride, *conv.padding) == (3, 7, 7, 2, 2, 3, 3):
+        network.conv1 = _FoldedStem(fuse_conv_bn_eval(conv, norm))
+        network.bn1, network.act1 = nn.Identity(), nn.Identity()
+
+
+class _FoldedStem(nn.Module):
+    """Tensor cores are slow on three channels. So each 2 x 2 pixels become one of 16, under 4 x 4 taps."""
+
+    def __init__(self, conv: nn.Conv2d) -> None:
+        super().__init__()
+        self.conv = conv
+        conv.weight.data = _packed(F.pad(conv.weight, (0, 1, 0, 1)))
+
+    def forward(self, images: Tensor) -> Tensor:
+        weight, (height, width) = self.conv.weight, images.shape[2:]
+        padded = F.pad(images.to(weight.dtype), (3, 3 + width % 2, 3, 3 + height % 2))
+        return conv_relu(_packed(padded), weight, self.conv.bias, None, [1, 1, 0, 0, 1, 1, 1])
+
+
+def _packed(maps: Tensor) -> Tensor:
+    """From (B, 3, 2H, 2W) to channels-last (B, 16, H, W), with a fourth colour of zeros."""
+    pixels = F.pad(maps.movedim(1, -1), (0, 1)).unflatten(2, (-1, 2)).unflatten(1, (-1, 2))
+    return pixels.transpose(2, 3).flatten(3).movedim(-1, 1)
+
+
+class _FoldedBlock(nn.Module):
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        layers: dict[str, Any] = dict(block.named_children())
+        convs = [
+            fuse_conv_bn_eval(layers[f"conv{n}"], layers[f"bn{n}"]) for n in "123" if f"conv{n}" in layers
+        ]
+        self.shortcut: Any = nn.Identity()
+        if "downsample" in layers:
+            self.shortcut = fuse_conv_bn_eval(*list(layers["downsample"].children())[-2:])
+            # A bias without a ReLU would be a pass of its own.
+            convs[-1].bias.data += self.shortcut.bias
+            self.shortcut.bias = None
+        self.convs: Any = nn.ModuleList(convs)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        maps = maps.to(self.convs[0].weight.dtype, memory_format=torch.channels_last)
+        shortcut = self.shortcut(maps)
+        for conv in self.convs:
+            window = [*conv.stride, *conv.padding, *conv.dilation, conv.groups]
+            maps = conv_relu(
+                maps, conv.weight, conv.bias, shortcut if conv is self.convs[-1] else None, window
+            )
+        return maps
+
+
+@torch.library.custom_op("flashbev_det::conv_relu", mutates_args=())
+def conv_relu(maps: Tensor, weight: Tensor, bias: Tensor, added: Tensor | None, window: list[int]) -> Tensor:
+    """`relu(convolution + added)`, channels-last. `window` is the stride, padding, dilation and groups."""
+    sizes = window[:2], window[2:4], window[4:6], window[6]
+    if not maps.is_cuda:
+        result = torch.conv2d(maps, weight, bias, *sizes)
+        result = (result if added is None else result + added).relu()
+    elif added is None:
+        result = torch.cudnn_convolution_relu(maps, weight, bias, *sizes)
+    else:
+        result = torch.cudnn_convolution_add_relu(maps, weight, added, 1, bias, *sizes)
+    return result.contiguous(memory_format=torch.channels_last)
+
+
+@conv_relu.register_fake
+def _(maps: Tensor, weight: Tensor, bias: Tensor, added: Tensor | None, window: list[int]) -> Tensor:
+    result = torch.conv2d(maps, weight, bias, window[:2], window[2:4], window[4:6], window[6])
+    return torch.empty_like(result, memory_format=torch.channels_last)
