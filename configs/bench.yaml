@@ -17,7 +17,7 @@ hydra:
         flashbev bench experiments=[paper,heights] repeats=200
 
       depth is paper with weights for 64 depths.
-      The experiments tail (post-processing), frame, lidar, sparse_conv, cross_attention, training and
-      package need a GPU.
+      The experiments tail (post-processing), frame, start, lidar, sparse_conv, cross_attention, training
+      and package need a GPU.
       scale takes 20 minutes and 20 GB of memory, and needs Linux.
       tracking takes a few minutes, and needs the nuScenes devkit with motmetrics.

@@ -22,6 +22,7 @@ class Case:
 
     name: str
     backward: bool = False
+    with_forward: bool = False  # Whether a backward pass is timed together with its forward pass.
     cameras: int = 6
     channels: int = 128
     side: int = 200
@@ -73,7 +74,11 @@ def rig(cameras: int, height: int, width: int) -> np.ndarray:
 
 
 EXPERIMENTS = {
-    "paper": [Case("forward"), Case("backward", backward=True)],
+    "paper": [
+        Case("forward"),
+        Case("backward", backward=True),
+        Case("forward and backward", backward=True, with_forward=True),
+    ],
     "variants": [
         Case("forward from NCHW", channels_last=False),
         Case("backward to NCHW", backward=True, channels_last=False),

@@ -29,15 +29,20 @@ class FrameResult:
 
 
 def run_frame(run: RunSettings, device: torch.device, repeats: int) -> FrameResult:
-    """Eager runs are float32, with PyTorch's default of TF32 convolutions."""
+    """Unless its name says otherwise, a run is eager and in float32, with TF32 convolutions."""
     model, frame = frame_inputs(run, device)
     with torch.inference_mode():
         switches = each_switch("view_transform", "sparse_conv", "branches", "decode", "nms", "row_selective")
         calls = {name: partial(model, frame, ops) for name, ops in switches.items()}
-        calls["tuned"] = partial(FrameGraph(model, Ops()), frame)
+        for name in ("tensorized", "fused"):
+            calls[f"{name}, bfloat16"] = torch.autocast(device.type, torch.bfloat16)(calls[name])
+        for mode, compiled in (("tuned=graph", False), ("tuned=true", True)):
+            for name in ("tensorized", "fused"):
+                calls[f"{name}, {mode}"] = partial(FrameGraph(model, switches[name], compiled), frame)
 
         want, differences = calls["tensorized"]().masks["vehicle"], {}
-        for name, bound in (("fused", 0.02), ("tuned", 0.25)):  # Unrelated logits would differ by 1.4.
+        bounds = {"fused": 0.02} | {name: 0.25 for name in calls if "tuned" in name}
+        for name, bound in bounds.items():  # Unrelated logits would differ by 1.4.
             error = (calls[name]().masks["vehicle"] - want).square().mean().sqrt()
             differences[name] = (error / want.std()).item()
             if not differences[name] < bound:

@@ -1,6 +1,5 @@
 """Time and memory of one call."""
 
-import math
 import os
 import statistics
 import time
@@ -12,7 +11,8 @@ import torch
 
 from flashbev_det.deploy.frame import capture
 
-_FLUSH_BYTES = 2**28  # Several times any L2 cache.
+_IN_A_ROW = 20  # Calls between two waits for the device.
+_FLUSH_US = 100  # About what `do_bench` spends on flushing the cache before each call.
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the profiler announces each start and stop.
 
@@ -21,20 +21,29 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the profiler announces ea
 class Measurement:
     time_us: float  # The median: on a GPU, of the device's time with a flushed cache.
     spread_us: tuple[float, float]  # The 10th and 90th percentiles.
-    host_us: float | None  # What it costs the host to issue a GPU's work.
+    eager_us: float | None  # On a GPU, the wall time of one of many calls that follow each other.
     peak_mib: float  # Above what was allocated before, the result included.
 
 
-def measure(call: Callable[[], object], device: torch.device, repeats: int) -> Measurement:
+def measure(
+    call: Callable[[], object], device: torch.device, repeats: int, captured: bool = False
+) -> Measurement:
+    """If `captured`, the device's time is that of a CUDA graph, so that it holds no wait for the host."""
     call()  # Compiles.
-    peak = peak_bytes(call, device)
-    host_us = None
-    if device.type == "cuda":
-        host_us = statistics.median(wall_times(call, repeats, torch.cuda.synchronize))
-        times = _device_times(call, device, repeats, host_us)
-    else:
-        times = wall_times(call, repeats)
-    return Measurement(*median_and_spread(times), host_us, peak / 2**20)
+    peak_mib = peak_bytes(call, device) / 2**20
+    if device.type != "cuda":
+        return Measurement(*median_and_spread(wall_times(call, repeats)), None, peak_mib)
+    from triton.testing import do_bench
+
+    def in_a_row() -> None:
+        for _ in range(_IN_A_ROW):
+            call()
+        torch.cuda.synchronize()
+
+    eager_us = statistics.median(wall_times(in_a_row, 2 + repeats // 10)) / _IN_A_ROW
+    budget_ms = max(repeats, 5) * (eager_us + _FLUSH_US) / 1e3
+    times = do_bench(replay(call) if captured else call, budget_ms / 10, budget_ms, return_mode="all")
+    return Measurement(*median_and_spread([1e3 * each for each in times]), eager_us, peak_mib)
 
 
 def replay(call: Callable[[], object]) -> Callable[[], object]:
@@ -62,36 +71,10 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
-def wall_times(
-    call: Callable[[], object], repeats: int, before: Callable[[], None] = lambda: None
-) -> list[float]:
+def wall_times(call: Callable[[], object], repeats: int) -> list[float]:
     times = []
     for _ in range(repeats):
-        before()
         start = time.perf_counter()
         call()
         times.append(1e6 * (time.perf_counter() - start))
     return times
-
-
-def _device_times(
-    call: Callable[[], object], device: torch.device, repeats: int, host_us: float
-) -> list[float]:
-    """Flushing goes on until the host has issued the whole call, so the device never waits for it."""
-    scratch = torch.empty(_FLUSH_BYTES // 4, device=device)
-    flush_us = min(_between_events(scratch.zero_, 3, scratch.zero_))
-    rounds = 2 + math.ceil(2 * host_us / flush_us)
-    return _between_events(call, repeats, lambda: [scratch.zero_() for _ in range(rounds)])
-
-
-def _between_events(call: Callable[[], object], repeats: int, before: Callable[[], object]) -> list[float]:
-    events = [
-        (torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats)
-    ]
-    for start, stop in events:
-        before()
-        start.record()
-        call()
-        stop.record()
-    torch.cuda.synchronize()
-    return [1e3 * start.elapsed_time(stop) for start, stop in events]

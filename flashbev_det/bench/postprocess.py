@@ -18,6 +18,8 @@ from flashbev_det.bench.latency import (
     stage_latencies,
 )
 from flashbev_det.bench.measure import Measurement, measure, replay
+from flashbev_det.deploy.frame import capture
+from flashbev_det.geometry.batch import Detections
 from flashbev_det.models import SparseHead
 from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_ops import BEVGrid
@@ -42,13 +44,17 @@ def run_tail(device: torch.device, repeats: int) -> TailResult:
     head, rows, cells = tail_inputs(device)
     tail = partial(head.detect, rows, cells)
     detections = tail(Ops())
-    difference = box_difference(detections, tail(TENSORIZED))
-    if not difference < 1e-3:
-        raise RuntimeError(f"the fused boxes are off by {difference:.2g}, so they are not timed")
+    difference = _checked_difference(detections, tail(TENSORIZED), "fused")
 
     whole = replay(partial(tail, Ops()))
     switches = each_switch("branches", "decode", "nms", "row_selective")
     calls: dict[str, Callable[[], object]] = {name: partial(tail, ops) for name, ops in switches.items()}
+    compiled = partial(torch.compile(head.detect, fullgraph=True, dynamic=False), rows, cells)
+    for name, plain in (("graph replay", tail), ("compiled, graph replay", compiled)):
+        graph, found = capture(partial(plain, TENSORIZED))  # There the tensorized NMS stays on the device.
+        graph.replay()
+        _checked_difference(found, detections, f"tensorized, {name}")
+        calls[f"tensorized, {name}"] = graph.replay
     calls["fused, graph replay"] = whole
     calls["fused, batch of 4"] = partial(head.detect, rows.repeat(4, 1, 1), cells.repeat(4, 1, 1), Ops())
 
@@ -83,10 +89,16 @@ def run_tail(device: torch.device, repeats: int) -> TailResult:
         difference=difference,
         runs=latencies(calls, repeats),
         stages={name: stage_latencies(step, repeats) for name, step in steps.items()},
-        kernels={name: measure(partial(step, Ops()), device, repeats) for name, step in steps.items()},
+        kernels={name: measure(partial(step, Ops()), device, repeats, True) for name, step in steps.items()},
         graphs={name: measure(call, device, repeats) for name, call in graphs.items()},
         work={name: (count_launches(call), count_syncs(call)) for name, call in calls.items()},
     )
+
+
+def _checked_difference(got: Detections, want: Detections, name: str) -> float:
+    if not (difference := box_difference(got, want)) < 1e-3:
+        raise RuntimeError(f"the boxes of {name} are off by {difference:.2g}, so they are not timed")
+    return difference
 
 
 def tail_inputs(device: torch.device) -> tuple[SparseHead, Tensor, Tensor]:

@@ -33,6 +33,7 @@ class Benchmark:
     yardsticks: Yardsticks | None = None
     tail: TailResult | None = None
     frame: FrameResult | None = None
+    start: dict[str, float] | None = None
     centerpoint: CenterPointResult | None = None
     lidar: LidarResult | None = None
     sparse_conv: list[CloudResult] | None = None
@@ -66,7 +67,7 @@ def write_benchmark(folder: Path, benchmark: Benchmark) -> None:
 def format_benchmark(benchmark: Benchmark) -> str:
     parts = [
         format_system(benchmark.system),
-        f"Times are medians of {benchmark.repeats} calls, ± half the 10th to 90th percentile range.",
+        f"Times are medians of about {benchmark.repeats} calls, ± half the 10th to 90th percentile range.",
     ]
     if benchmark.experiments:
         parts += view_parts([result for results in benchmark.experiments.values() for result in results])

@@ -19,7 +19,7 @@ from flashbev_det.bench.tracking import TrackingResult
 from flashbev_det.bench.training import TrainingResult
 from flashbev_det.bench.view import Result, Yardsticks
 
-_HEADERS = ("Case", "Fused µs", "Tensorized µs", "Ratio", "Result MiB", "Peak MiB", "Host µs", "Error")
+_HEADERS = ("Case", "Fused µs", "Tensorized µs", "Ratio", "Eager µs", "Eager ratio", "Peak MiB", "Error")
 _RUN_HEADERS = ("Ops", "Latency µs", "Ratio", "Peak MiB")
 _CENTERPOINT_HEADERS = (
     "Form",
@@ -44,6 +44,8 @@ def _yardstick_parts(extra: Yardsticks) -> list[str]:
     return [
         f"- `torch.compile` of the tensorized form: {_time(extra.compiled)} µs, "
         f"{extra.compiled.peak_mib:,.1f} MiB\n"
+        f"- Plain PyTorch that gathers only the visible samples: {_time(extra.gathered)} µs, "
+        f"{extra.gathered.peak_mib:,.1f} MiB\n"
         f"- A plain copy of the result: {_time(extra.copy)} µs\n"
         f"- The largest grid within the tensorized form's {extra.budget_mib:,.1f} MiB: "
         f"{extra.largest_side} x {extra.largest_side}, in {_time(extra.largest)} µs "
@@ -64,7 +66,7 @@ def _tail_parts(tail: TailResult) -> list[str]:
 
 
 def _frame_parts(frame: FrameResult) -> list[str]:
-    differences = " and ".join(f"{share:.1e} ({name})" for name, share in frame.differences.items())
+    differences = ", ".join(f"{share:.1e} ({name})" for name, share in frame.differences.items())
     return [
         f"Whole frame. Fused is {frame.ops}.\n"
         f"The vehicle logits differ from the tensorized ones by {differences} of their spread.\n"
@@ -72,6 +74,11 @@ def _frame_parts(frame: FrameResult) -> list[str]:
         _table(_run_rows(frame.runs, frame.weights_mib), _RUN_HEADERS),
         _table(_stage_rows(frame.stages), _STAGE_HEADERS),
     ]
+
+
+def _start_parts(seconds: dict[str, float]) -> list[str]:
+    rows = [[name, f"{time:.1f}"] for name, time in seconds.items()]
+    return ["The first frame of flashbev_r101 in a new process.", _table(rows, ("Start", "Seconds"))]
 
 
 def _lidar_parts(lidar: LidarResult) -> list[str]:
@@ -114,13 +121,14 @@ def _attention_parts(results: list[AttentionResult]) -> list[str]:
             result.name,
             *map(_time, (result.fused, result.tensorized)),
             f"{result.tensorized.time_us / result.fused.time_us:.1f}x",
+            *_eager(result.fused, result.tensorized),
             f"{result.fused.peak_mib:,.0f} / {result.tensorized.peak_mib:,.0f}",
             f"{result.tensorized.peak_mib / result.fused.peak_mib:.1f}x",
             f"{result.error:.1e}",
         ]
         for result in results
     ]
-    headers = [*_HEADERS[:4], "Peak MiB", "Memory ratio", "Error"]
+    headers = [*_HEADERS[:6], "Peak MiB", "Memory ratio", "Error"]
     return [
         "Spatial cross-attention, against plain PyTorch that rebatches by camera.\n"
         "A backward pass's peak includes its forward pass.",
@@ -214,11 +222,17 @@ def _row(result: Result) -> list[str]:
         _time(fused),
         _time(tensorized) if tensorized else "-",
         f"{tensorized.time_us / fused.time_us:.1f}x" if tensorized else "-",
-        f"{result.result_mib:,.1f}",
+        *_eager(fused, tensorized),
         f"{fused.peak_mib:,.1f} / " + (f"{tensorized.peak_mib:,.0f}" if tensorized else "-"),
-        " / ".join(f"{form.host_us:.0f}" if form and form.host_us else "-" for form in (fused, tensorized)),
         f"{result.error:.1e}",
     ]
+
+
+def _eager(fused: Measurement, tensorized: Measurement | None) -> tuple[str, str]:
+    """Both forms' times for an eager caller, and their ratio."""
+    ours, theirs = fused.eager_us, tensorized.eager_us if tensorized else None
+    times = " / ".join(f"{time:,.0f}" if time else "-" for time in (ours, theirs))
+    return times, f"{theirs / ours:.1f}x" if ours and theirs else "-"
 
 
 def _time(measurement: Measurement | Latency) -> str:
@@ -232,6 +246,7 @@ SECTIONS: dict[str, Callable[[Any], list[str]]] = {
     "cross_attention": _attention_parts,
     "tail": _tail_parts,
     "frame": _frame_parts,
+    "start": _start_parts,
     "centerpoint": _centerpoint_parts,
     "lidar": _lidar_parts,
     "sparse_conv": _sparse_parts,

@@ -13,6 +13,7 @@ from flashbev_det.bench.cases import DEPTH_RANGE, Case, with_layout
 from flashbev_det.bench.measure import Measurement, measure, peak_bytes
 from flashbev_ops import BEVGrid, view_transform
 from flashbev_ops.backend import Backend
+from flashbev_ops.view import gather
 from flashbev_ops.view.tensorized import project
 
 _EDGE = 1e-3  # Pixels. Nearer to a view's edge, rounding may decide whether a camera sees a voxel.
@@ -33,6 +34,7 @@ class Yardsticks:
     """More about the paper's setting, forward."""
 
     compiled: Measurement  # `torch.compile` of the tensorized form.
+    gathered: Measurement  # The plain PyTorch form that reads only the visible samples, as on a CPU.
     copy: Measurement  # Of a tensor as large as the result.
     budget_mib: float  # The tensorized form's peak.
     largest_side: int  # Of the square grid that the fused form computes within that.
@@ -40,6 +42,12 @@ class Yardsticks:
 
 
 def run_case(case: Case, device: torch.device, repeats: int) -> Result:
+    # A backward pass runs on its forward pass's stream, and the default stream cannot be captured.
+    with torch.cuda.stream(torch.cuda.Stream() if device.type == "cuda" else None):
+        return _run_case(case, device, repeats)
+
+
+def _run_case(case: Case, device: torch.device, repeats: int) -> Result:
     features, projections = case.inputs(device)
     depth = case.depth(features)
     clear = _clear_of_edges(features, projections, case.grid, case.height == "stack")
@@ -56,6 +64,8 @@ def run_case(case: Case, device: torch.device, repeats: int) -> Result:
             return lambda: [forward()]
         out = forward()
         grad = torch.empty_like(out).copy_(grad)  # In each form's own layout.
+        if case.with_forward:
+            return lambda: list(torch.autograd.grad(forward(), levels + weights, grad))
         return lambda: list(torch.autograd.grad(out, levels + weights, grad, retain_graph=True))
 
     fused = prepare(features, "fused", cotangent)
@@ -82,12 +92,12 @@ def run_case(case: Case, device: torch.device, repeats: int) -> Result:
         error = max(error, depth_error)
 
     with _deterministic(case.deterministic):
-        fused_measurement = measure(fused, device, repeats)
+        fused_measurement = measure(fused, device, repeats, captured=True)
     baselines = []
     for channels_last in () if case.deterministic else (False, True):
         try:
             baseline = prepare(with_layout(features, channels_last), "tensorized", cotangent)
-            baselines.append(measure(baseline, device, repeats))
+            baselines.append(measure(baseline, device, repeats, captured=True))
         except torch.OutOfMemoryError:
             break
     result_mib = sum(result.nbytes for result in results) / 2**20
@@ -102,6 +112,9 @@ def run_yardsticks(device: torch.device, repeats: int) -> Yardsticks:
     out, budget = tensorized(), peak_bytes(tensorized, device)
     compiled = torch.compile(lambda: tensorized(), fullgraph=True)
     _check_against(compiled(), features, projections, case.grid, case)
+    axes = [*case.grid.x, *case.grid.y, *case.grid.z]
+    gathered = partial(gather.view_transform, with_layout(features, True), projections, axes, False, 0.5)
+    _check_against(gathered().movedim(-1, 1), features, projections, case.grid, case)
 
     side = math.isqrt(budget // (case.channels * out.element_size()))
     grid = replace(case, side=side).grid
@@ -110,7 +123,8 @@ def run_yardsticks(device: torch.device, repeats: int) -> Yardsticks:
     _check_against(largest()[:, :, -8:], features, projections, last_rows, case)
     return Yardsticks(
         measure(compiled, device, repeats),
-        measure(out.clone, device, repeats),
+        measure(gathered, device, repeats),
+        measure(out.clone, device, repeats, captured=True),
         budget / 2**20,
         side,
         measure(largest, device, repeats),

@@ -18,6 +18,7 @@ from flashbev_det.bench.postprocess import run_tail
 from flashbev_det.bench.report import Benchmark, describe_system, format_benchmark, write_benchmark
 from flashbev_det.bench.scale import run_scale
 from flashbev_det.bench.sparse import run_sparse
+from flashbev_det.bench.start import run_starts
 from flashbev_det.bench.tracking import run_tracking
 from flashbev_det.bench.training import run_training
 from flashbev_det.bench.view import run_case, run_yardsticks
@@ -26,7 +27,7 @@ from flashbev_det.deploy.device import choose_device
 from flashbev_det.errors import require
 from flashbev_det.settings.verbs import USUAL_EXPERIMENTS, Bench
 
-_GPU_ONLY = ("tail", "frame", "lidar", "sparse_conv", "cross_attention", "training", "package")
+_GPU_ONLY = ("tail", "frame", "start", "lidar", "sparse_conv", "cross_attention", "training", "package")
 
 
 def main(settings: Bench, output_dir: Path) -> None:
@@ -45,6 +46,7 @@ def main(settings: Bench, output_dir: Path) -> None:
     others: dict[str, Callable[[], Any]] = {
         "yardsticks": lambda: run_yardsticks(device, repeats),
         "frame": lambda: run_frame(experiment_settings("flashbev_r101"), device, repeats),
+        "start": lambda: run_starts(experiment_settings("flashbev_r101")),
         "centerpoint": lambda: run_centerpoint(device, repeats),
         "lidar": lambda: run_lidar(experiment_settings("voxelnext"), device, repeats),
         "cross_attention": lambda: run_attention(device, repeats),
