@@ -73,6 +73,7 @@ class FrameDataset(Dataset[Batch]):
         rng = np.random.default_rng(int(torch.randint(2**62, ())))  # A run seeds torch for each sample.
         ranges, labels = self.settings.augmentation, self.split.labels(sample)
         recordings = self._read(sample)
+        scan = recordings["lidar"].scan if "lidar" in recordings else None
         failure = Failure.drawn(ranges, self.needs.sensors, rng) if self.augment else Failure()
         # Only the LiDAR gets the pasted objects, so any other sensor would contradict it.
         if self.bank and set(self.needs.sensors) - set(failure.sensors) == {"lidar"}:
@@ -95,7 +96,7 @@ class FrameDataset(Dataset[Batch]):
         frame = frame._replace(flipped=flipped, past=tuple(map(failure.applied, past)))
         arrays = {task: dict(build(labels)) for task, build in self.needs.targets.items()}
         if self.needs.scan_targets:
-            points = self._scan(sample, grid_from_global)
+            points = self._scan(sample, grid_from_global, scan)
             for task, from_scan in self.needs.scan_targets.items():
                 arrays[task].update(from_scan(points, frame))
         targets = {
@@ -123,13 +124,17 @@ class FrameDataset(Dataset[Batch]):
     def _read(self, sample: int) -> dict[str, Any]:
         return {sensor: self.readers[sensor].read(self.split, sample) for sensor in self.needs.working}
 
-    def _scan(self, sample: int, grid_from_global: np.ndarray) -> np.ndarray:
-        """The keyframe's own points (P, 3). Earlier sweeps would smear every object that moves."""
+    def _scan(self, sample: int, grid_from_global: np.ndarray, points: np.ndarray | None) -> np.ndarray:
+        """The keyframe's own points (P, 3). Earlier sweeps would smear every object that moves.
+
+        The file is read only if the LiDAR's reader has not given its `points`.
+        """
         split = self.split
         if "lidar" in self.needs.gone or not split.has_scan[sample]:
             return np.zeros((0, 3), np.float32)
         row = split.keyframes.scan[sample]
-        points = read_scan(split.root / split.scans.file[row].decode(), split.scan_layout)
+        if points is None:
+            points = read_scan(split.root / split.scans.file[row].decode(), split.scan_layout)
         return transform(grid_from_global @ split.scans.global_from_lidar[row], points[:, :3])
 
     def _frame(

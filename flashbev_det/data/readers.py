@@ -16,10 +16,10 @@ import torch
 from PIL.Image import Image
 
 from flashbev_det.data.augment import random_image_warp, random_window
-from flashbev_det.data.images import cut_intrinsics, cut_nearest, fit, open_image, warp_image
+from flashbev_det.data.images import cut_intrinsics, cut_nearest, fit, open_image, planes, warp_image
 from flashbev_det.data.plausible import check_views
 from flashbev_det.data.radar_points import is_trusted, read_sweep
-from flashbev_det.data.scans import read_cloud
+from flashbev_det.data.scans import read_cloud, read_scan
 from flashbev_det.data.splits import Split
 from flashbev_det.data.undistortion import Undistortion
 from flashbev_det.geometry import radar
@@ -51,6 +51,7 @@ class Cloud:
     points: np.ndarray  # (P, 5) float32: x, y and z in the LiDAR's frame, intensity, and age in seconds
     world_from_lidar: np.ndarray  # (4, 4)
     world_from_ego: np.ndarray | None = None  # (4, 4), if that is not the LiDAR's frame
+    scan: np.ndarray | None = None  # (Q, 5): all points of the keyframe's own file, if they are from one
 
 
 @dataclass(frozen=True)
@@ -87,13 +88,13 @@ class CameraReader:
         """A camera with a lens gives one image for each of its pinhole views."""
         check_views([shot.lens for shot in shots])
         views = [self._view(shot, number, rng) for shot in shots for number in range(view_count(shot.lens))]
-        images, intrinsics, poses = map(np.stack, zip(*views, strict=True))
-        camera_from_grid = np.linalg.inv(grid_from_world @ poses)
+        images, intrinsics, poses = zip(*views, strict=True)
+        camera_from_grid = np.linalg.inv(grid_from_world @ np.stack(poses))
         ranges, mirrored = self.settings.augmentation, None
         if rng and ranges.image_flip and ranges.undo_flips:
             mirrored = torch.from_numpy(rng.random(len(views)) < 0.5)
-        projections = torch.from_numpy(intrinsics @ camera_from_grid[:, :3]).float()
-        return Cameras(torch.from_numpy(images).permute(0, 3, 1, 2), projections, mirrored)
+        projections = torch.from_numpy(np.stack(intrinsics) @ camera_from_grid[:, :3]).float()
+        return Cameras(torch.from_numpy(planes(images)), projections, mirrored)
 
     def nothing(self) -> Cameras:
         return self.prepare([Shot(None, np.eye(3), np.eye(4))], np.eye(4))
@@ -143,9 +144,11 @@ class LidarReader:
     def read(self, split: Split, sample: int) -> Cloud:
         scans = split.scans[split.scans.history(split.keyframes.scan[sample], self.settings.sweeps or 1)]
         points, near = self.nothing().numpy(), _NEAR["simplebev"] if self._as_simplebev else None
+        own = None
         if scans.file[0]:
-            points = read_cloud(split.root, scans, split.scan_layout, near)
-        return Cloud(points, scans.global_from_lidar[0], split.keyframes.global_from_ego[sample])
+            own = read_scan(split.root / scans.file[0].decode(), split.scan_layout)
+            points = read_cloud(split.root, scans, split.scan_layout, near, own)
+        return Cloud(points, scans.global_from_lidar[0], split.keyframes.global_from_ego[sample], own)
 
     def prepare(self, cloud: Cloud, grid_from_world: np.ndarray, rng: Rng = None) -> torch.Tensor:
         """Shuffles the points, because a voxel keeps its first ones and VoxelNeXt expects a random choice."""

@@ -104,17 +104,22 @@ def _check_width(numbers: np.ndarray, width: int) -> None:
 
 
 def read_cloud(
-    root: Path, scans: Scans, layout: ScanLayout = NUSCENES_LAYOUT, near: float | None = None
+    root: Path,
+    scans: Scans,
+    layout: ScanLayout = NUSCENES_LAYOUT,
+    near: float | None = None,
+    first: np.ndarray | None = None,
 ) -> np.ndarray:
     """(P, 5) float32 of x, y, z, intensity and time lag, in the frame and from the time of the first scan.
 
     As VoxelNeXt was trained, the car's own returns are dropped from all scans but the first. With `near`,
-    those within so many metres along x and y are dropped from every scan instead.
+    those within so many metres along x and y are dropped from every scan instead. A caller that has read
+    the first scan already gives it as `first`.
     """
     first_from_lidar = np.linalg.inv(scans.global_from_lidar[0]) @ scans.global_from_lidar
     clouds = []
     for sweep, file in enumerate(scans.file):
-        points = read_scan(root / file.decode(), layout)
+        points = read_scan(root / file.decode(), layout) if sweep or first is None else first
         if sweep or near:
             points = points.compress(np.abs(points[:, :2]).max(1) >= (near or _OWN_CAR), axis=0)
         if sweep:

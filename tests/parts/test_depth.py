@@ -1,15 +1,28 @@
 """The depth network and its task."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, model_and_batch, open_residual_blocks, read_json, run_cli, to_device
+from helpers import (
+    TINY,
+    TINY_FUSION,
+    model_and_batch,
+    open_residual_blocks,
+    read_json,
+    run_cli,
+    to_device,
+    train_settings,
+)
 from nuscenes import NuScenes
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
+from flashbev_det.building import build_model
+from flashbev_det.data.module import build_dataset
+from flashbev_det.data.root import open_dataset
 from flashbev_det.deploy.fixed_rig import with_fixed_rig
 from flashbev_det.errors import UserError
 from flashbev_det.geometry.batch import Cameras, Frame, Prediction
@@ -70,6 +83,19 @@ def test_targets_are_the_nearest_of_the_points_that_the_devkit_projects(world):
     inner = np.s_[1:-1, 1:-1]  # The devkit leaves out a margin.
     assert np.isfinite(want[inner]).sum() > 100
     np.testing.assert_allclose(batch.targets["depth"]["depth"][0, 0][inner], want[inner], atol=2e-3)
+
+
+def test_a_model_with_lidar_reads_the_scan_once_for_the_same_targets(world, monkeypatch):
+    _, want = model_and_batch(world, *SMALL, samples=[1])
+    files, read_bytes = [], Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: files.append(path) or read_bytes(path))
+    settings = train_settings(*TINY_FUSION, *DEPTH)
+    needs = build_model(settings.model, pretrained=False).needs()
+    dataset = build_dataset(open_dataset(world, None), settings.data, needs, "train")
+    files.clear()  # The check of the split reads a scan too.
+    got = dataset[1].targets["depth"]["depth"]
+    assert len(files) == len(set(files)) == settings.data.sweeps
+    assert got.isfinite().any() and torch.equal(got, want.targets["depth"]["depth"][0])
 
 
 def test_the_worlds_augmentation_leaves_the_targets_as_they_are(world):
