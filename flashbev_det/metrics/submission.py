@@ -1,6 +1,6 @@
 """The official submission files. A full one has three million boxes, so it is handled a sample at a time."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -71,11 +71,17 @@ def write_submission(
         identities = np.array([*map(str, submission.identities.tolist())], dtype=object)
         columns |= {"tracking_id": identities, "tracking_name": names, "tracking_score": boxes.score}
     starts, results = np.searchsorted(boxes.sample, np.arange(len(tokens) + 1)), {}
+    # A dictionary for each box would take most of the time, and keep the garbage collector busy.
+    entry = msgspec.defstruct("Entry", list(columns), gc=False)
     for sample in submission.samples.tolist():
-        own = [column[starts[sample] : starts[sample + 1]].tolist() for column in columns.values()]
-        entries = [dict(zip(columns, row, strict=True)) for row in zip(*own, strict=True)]
-        results[str(tokens[sample])] = msgspec.Raw(msgspec.json.encode(entries))
+        own = [_values(column[starts[sample] : starts[sample + 1]]) for column in columns.values()]
+        results[str(tokens[sample])] = msgspec.Raw(msgspec.json.encode([*map(entry, *own)]))
     write_file(path, msgspec.json.encode({"meta": submission.meta, "results": results}))
+
+
+def _values(column: np.ndarray) -> Iterable[Any]:
+    """One for each row. Python makes tuples faster than NumPy makes lists."""
+    return column.tolist() if column.ndim == 1 else zip(*column.T.tolist(), strict=True)
 
 
 def read_submission(
