@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from flashbev_det.bench.attention import AttentionResult
 from flashbev_det.bench.centerpoint import CenterPointResult
+from flashbev_det.bench.evaluation import EvaluationResult
 from flashbev_det.bench.frame import FrameResult
 from flashbev_det.bench.lidar import LidarResult
 from flashbev_det.bench.package import PackageResult
@@ -38,6 +39,7 @@ class Benchmark:
     sparse_conv: list[CloudResult] | None = None
     cross_attention: list[AttentionResult] | None = None
     training: TrainingResult | None = None
+    evaluation: EvaluationResult | None = None
     package: PackageResult | None = None
     scale: ScaleResult | None = None
     tracking: TrackingResult | None = None

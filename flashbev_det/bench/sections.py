@@ -7,6 +7,7 @@ from tabulate import tabulate
 
 from flashbev_det.bench.attention import AttentionResult
 from flashbev_det.bench.centerpoint import CenterPointResult
+from flashbev_det.bench.evaluation import EvaluationResult
 from flashbev_det.bench.frame import FrameResult
 from flashbev_det.bench.latency import Latency
 from flashbev_det.bench.lidar import LidarResult
@@ -144,6 +145,15 @@ def _training_parts(training: TrainingResult) -> list[str]:
     return [f"Training flashbev_r101: {training.setting}.", _table(rows, headers)]
 
 
+def _evaluation_parts(evaluation: EvaluationResult) -> list[str]:
+    rows = [
+        [name, f"{run.samples_per_second:.1f}", f"{run.data_wait:.1%}"]
+        for name, run in evaluation.runs.items()
+    ]
+    headers = "Precision", "Samples/s", "Data wait"
+    return [f"Evaluating flashbev_r50: {evaluation.setting}.", _table(rows, headers)]
+
+
 def _package_parts(package: PackageResult) -> list[str]:
     views = [
         [f"Z = {count}, {name}", *rest]
@@ -236,6 +246,7 @@ SECTIONS: dict[str, Callable[[Any], list[str]]] = {
     "lidar": _lidar_parts,
     "sparse_conv": _sparse_parts,
     "training": _training_parts,
+    "evaluation": _evaluation_parts,
     "package": _package_parts,
     "scale": _scale_parts,
     "tracking": _tracking_parts,

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from flashbev_det.bench.attention import run_attention
 from flashbev_det.bench.cases import EXPERIMENTS
 from flashbev_det.bench.centerpoint import run_centerpoint
+from flashbev_det.bench.evaluation import run_evaluation
 from flashbev_det.bench.frame import run_frame
 from flashbev_det.bench.lidar import run_lidar
 from flashbev_det.bench.package import run_package
@@ -49,6 +50,9 @@ def main(settings: Bench, output_dir: Path) -> None:
         "lidar": lambda: run_lidar(experiment_settings("voxelnext"), device, repeats),
         "cross_attention": lambda: run_attention(device, repeats),
         "training": lambda: run_training(experiment_settings("flashbev_r101"), settings.root, repeats),
+        "evaluation": lambda: run_evaluation(
+            experiment_settings("flashbev_r50"), settings.root, device, repeats
+        ),
         "package": lambda: run_package(experiment_settings("flashbev_r101"), device, repeats),
         "scale": lambda: run_scale(experiment_settings("flashbev_r101")),
         "tracking": run_tracking,

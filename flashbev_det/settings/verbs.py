@@ -181,11 +181,11 @@ class Generate:
 class Bench:
     device: str = key("Where to run.", choices=("auto", "cpu", "cuda"))
     experiments: list[str] | None = key(
-        "What to measure; by default paper on a CPU, and on a GPU all but the last five.",
-        choices=(*USUAL_EXPERIMENTS, "sparse_conv", "training", "package", "scale", "tracking"),
+        "What to measure; by default paper on a CPU, and on a GPU all but the last six.",
+        choices=(*USUAL_EXPERIMENTS, "sparse_conv", "training", "evaluation", "package", "scale", "tracking"),
     )
     repeats: int | None = key("Timed calls; by default 50 on a GPU and 5 on a CPU.", limits=(2, 100_000))
-    root: str | None = key("A dataset for training and sparse_conv to read, besides generated data.")
+    root: str | None = key("A dataset for training, evaluation and sparse_conv, besides generated data.")
 
 
 VERBS: dict[str, tuple[type, str]] = {
