@@ -21,6 +21,7 @@ from flashbev_det.data.plausible import check_views
 from flashbev_det.data.radar_points import is_trusted, read_sweep
 from flashbev_det.data.scans import read_cloud, read_scan
 from flashbev_det.data.splits import Split
+from flashbev_det.data.threads import results_of
 from flashbev_det.data.undistortion import Undistortion
 from flashbev_det.geometry import radar
 from flashbev_det.geometry.batch import Cameras
@@ -87,7 +88,8 @@ class CameraReader:
     def prepare(self, shots: Sequence[Shot], grid_from_world: np.ndarray, rng: Rng = None) -> Cameras:
         """A camera with a lens gives one image for each of its pinhole views."""
         check_views([shot.lens for shot in shots])
-        views = [self._view(shot, number, rng) for shot in shots for number in range(view_count(shot.lens))]
+        calls = [partial(self._view, shot, n, rng) for shot in shots for n in range(view_count(shot.lens))]
+        views = [call() for call in calls] if rng else results_of(calls)  # Random numbers are drawn in turn.
         images, intrinsics, poses = zip(*views, strict=True)
         camera_from_grid = np.linalg.inv(grid_from_world @ np.stack(poses))
         ranges, mirrored = self.settings.augmentation, None

@@ -15,6 +15,7 @@ from flashbev_det.geometry.frames import affine
 
 SIZES = [
     ((200, 100), (88, 44)),
+    ((100, 55), (80, 44)),  # Many values lie halfway between two levels.
     ((97, 61), (40, 23)),  # No rows can be left out.
     ((640, 360), (32, 18)),
     ((40, 20), (160, 80)),  # The filter reaches over several rows of the result.

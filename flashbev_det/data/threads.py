@@ -1,0 +1,26 @@
+"""Lets a data worker use a second core. Unlike more workers, that takes no more shared memory."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+from joblib import cpu_count
+from torch.utils.data import get_worker_info
+
+Result = TypeVar("Result")
+
+_THREADS = 2  # More would crowd a node whose cores are shared by the workers of several GPUs.
+
+
+def results_of(calls: Sequence[Callable[[], Result]]) -> list[Result]:
+    """In order, as is the first error. The calls must not depend on each other, since they may overlap."""
+    worker = get_worker_info()
+    pool = _pool(worker.num_workers) if worker else None
+    return list((pool.map if pool else map)(lambda call: call(), calls))
+
+
+@cache
+def _pool(workers: int) -> ThreadPoolExecutor | None:
+    """Only workers have one, so none is ever forked. joblib's count heeds a container's quota."""
+    return ThreadPoolExecutor(_THREADS) if cpu_count() >= _THREADS * workers else None

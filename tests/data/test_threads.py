@@ -1,0 +1,65 @@
+"""A worker with a second core gives the batches and the errors of one without."""
+
+import threading
+
+import pytest
+import torch
+from helpers import data_settings, needs, writable_copy
+from torch.utils.data import DataLoader
+
+from flashbev_det.data import threads
+from flashbev_det.data.dataset import collate
+from flashbev_det.data.module import build_dataset
+from flashbev_det.data.root import open_dataset
+from flashbev_det.errors import UserError
+from flashbev_ops import BEVGrid
+
+
+def first_of_a_worker(dataset, collate_fn):
+    return next(
+        iter(DataLoader(dataset, 2, num_workers=1, collate_fn=collate_fn, multiprocessing_context="fork"))
+    )
+
+
+def cameras_of(root):
+    wanted = needs(BEVGrid((-8, 8, 4), (-8, 8, 4), (-1, 1, 1)))
+    return build_dataset(open_dataset(root, None), data_settings("data.image_size=[32,64]"), wanted, "val")
+
+
+@pytest.fixture(autouse=True)
+def two_cores(monkeypatch):
+    monkeypatch.setattr(threads, "cpu_count", lambda: 2)
+
+
+def test_calls_overlap_in_a_worker_with_two_cores():
+    def meet(_):
+        return threads.results_of([threading.Barrier(2, timeout=60).wait] * 2)
+
+    assert sorted(first_of_a_worker([0], meet)) == [0, 1]
+
+
+def test_there_is_no_thread_without_a_spare_core_or_outside_a_worker(monkeypatch):
+    def stays(_):
+        return threads.results_of([threading.get_ident]) == [threading.get_ident()]
+
+    assert stays(None)
+    monkeypatch.setattr(threads, "cpu_count", lambda: 1)
+    assert first_of_a_worker([0], stays)
+
+
+def test_the_batch_is_the_same(world):
+    dataset = cameras_of(world)
+    got, want = (
+        first_of_a_worker(dataset, collate).frame.cameras,
+        collate([dataset[0], dataset[1]]).frame.cameras,
+    )
+    assert torch.equal(got.images, want.images) and torch.equal(got.image_from_grid, want.image_from_grid)
+
+
+def test_the_first_bad_image_is_named(world, tmp_path):
+    dataset = cameras_of(root := writable_copy(world, tmp_path / "root"))
+    files = [root / file.decode() for file in dataset.split.keyframes.image_file[0, 2:]]
+    for file in files:
+        file.write_bytes(file.read_bytes()[:700])
+    with pytest.raises(UserError, match=f"{files[0].name} cannot be read"):
+        first_of_a_worker(dataset, collate)
