@@ -17,6 +17,7 @@ from flashbev_det.settings.tracking import Track
 from flashbev_det.settings.training import EvalTrainer, RunSettings
 
 VIEW_EXPERIMENTS = ("paper", "variants", "heights", "cameras", "channels", "depth", "yardsticks")
+_LONG_EXPERIMENTS = ("start", "sparse_conv", "training", "evaluation", "package", "scale", "tracking")
 USUAL_EXPERIMENTS = (*VIEW_EXPERIMENTS, "tail", "frame", "centerpoint", "lidar", "cross_attention")
 
 
@@ -186,10 +187,10 @@ class Bench:
     device: str = key("Where to run.", choices=("auto", "cpu", "cuda"))
     experiments: list[str] | None = key(
         "What to measure; by default paper on a CPU, and on a GPU all that come before start.",
-        choices=(*USUAL_EXPERIMENTS, "start", "sparse_conv", "training", "package", "scale", "tracking"),
+        choices=(*USUAL_EXPERIMENTS, *_LONG_EXPERIMENTS),
     )
     repeats: int | None = key("Timed calls; by default 50 on a GPU and 5 on a CPU.", limits=(2, 100_000))
-    root: str | None = key("A dataset for training and sparse_conv to read, besides generated data.")
+    root: str | None = key("A dataset for training, evaluation and sparse_conv, besides generated data.")
 
 
 VERBS: dict[str, tuple[type, str]] = {
