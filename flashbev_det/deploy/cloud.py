@@ -1,21 +1,19 @@
 """The tuned mode of a LiDAR model: from points to boxes as one CUDA graph, although clouds differ in size."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from flashbev_det.deploy.capacities import run_with_alarms, sparse_layers, watching, with_room
 from flashbev_det.deploy.frame import capture, check_tuned, frozen_copy
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Frame, Prediction, map_tensors
 from flashbev_det.models import Voxelizer
-from flashbev_det.models.backbone import HeightCompression
 from flashbev_det.models.ops import Ops
 from flashbev_det.parts import BEVModel
-from flashbev_ops import Sites, SparseConv
+from flashbev_ops import Sites
 
 
 class CloudGraph:
@@ -29,8 +27,7 @@ class CloudGraph:
 
     def __init__(self, model: BEVModel, ops: Ops) -> None:
         self.model, self.ops = frozen_copy(model), ops
-        kinds = SparseConv, Voxelizer, HeightCompression
-        self.layers: list[Any] = [layer for layer in self.model.modules() if isinstance(layer, kinds)]
+        self.layers = sparse_layers(self.model)
         self.voxelizers = [layer for layer in self.layers if isinstance(layer, Voxelizer)]
         self.capacities: dict[Any, int] = {}
         self.frame: Any = None  # The graph's inputs.
@@ -74,7 +71,7 @@ class CloudGraph:
     def _build(self, frame: Any) -> None:
         device, (batch, points, channels) = frame.lidar.device, frame.lidar.shape
         check_tuned(self.model, device, self.ops)
-        points = max(_with_room(points), 0 if self.frame is None else self.frame.lidar.shape[1])
+        points = max(with_room(points), 0 if self.frame is None else self.frame.lidar.shape[1])
         self.model.to(device).prove()
         cudnn = torch.backends.cudnn
         with (
@@ -91,39 +88,18 @@ class CloudGraph:
         """Runs the frame without capacities, and gives each layer room for what it made, and some more."""
 
         def note(layer: Any, features: Tensor, sites: Sites) -> None:
-            self.capacities[layer] = max(self.capacities.get(layer, 0), _with_room(len(sites)))
+            self.capacities[layer] = max(self.capacities.get(layer, 0), with_room(len(sites)))
             layer.to(features.dtype)  # Else its weights would be converted in every frame.
 
         for layer in self.layers:
             layer.capacity = None
-        with self._watching(note):
+        with watching(self.layers, note):
             self.model(frame, self.ops)
         for layer, capacity in self.capacities.items():
             layer.capacity = capacity
 
     def _run(self) -> tuple[Prediction, Tensor]:
-        """The prediction; and whether any capacity overflowed, followed by what each voxelizer dropped."""
-        flags = {}
-        with self._watching(
-            lambda layer, features, sites: flags.update({id(sites.overflow): sites.overflow})
-        ):
-            prediction = self.model(self.frame, self.ops)
-        zero = self.frame.lidar.new_zeros((), dtype=torch.int64)
-        overflow = torch.stack([zero.bool(), *(flag for flag in flags.values() if flag is not None)]).sum()
-        dropped = [zero if layer.dropped is None else layer.dropped for layer in self.voxelizers]
-        return prediction, torch.stack([overflow, *dropped])
-
-    @contextmanager
-    def _watching(self, watch: Callable[[nn.Module, Tensor, Sites], None]) -> Iterator[None]:
-        with ExitStack() as hooks:
-            for layer in self.layers:
-                hooks.enter_context(layer.register_forward_hook(lambda own, _, result: watch(own, *result)))
-            yield
-
-
-def _with_room(count: int) -> int:
-    """Padding costs little, since the kernels skip its products."""
-    return count + count // 4 + 256
+        return run_with_alarms(self.model, self.frame, self.ops)
 
 
 def _others(frame: Frame) -> list[Tensor]:

@@ -1,0 +1,58 @@
+"""Fixed numbers of rows for a model's voxels and sites, which give every tensor a static shape."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flashbev_det.geometry.batch import Frame, Prediction
+from flashbev_det.models import Voxelizer
+from flashbev_det.models.backbone import HeightCompression
+from flashbev_det.models.ops import Ops
+from flashbev_det.parts import BEVModel
+from flashbev_ops import Sites, SparseConv
+
+_SPARE = 256  # A small count varies by more than any share of it.
+
+
+def sparse_layers(model: nn.Module) -> list[Any]:
+    """The layers that have a `capacity`, and that give features with their sites."""
+    kinds = SparseConv, Voxelizer, HeightCompression
+    return [layer for layer in model.modules() if isinstance(layer, kinds)]
+
+
+def with_room(count: int, margin: float = 0.25) -> int:
+    """Padding costs little, since the kernels skip its products."""
+    return count + math.floor(count * margin) + _SPARE
+
+
+@contextmanager
+def watching(layers: list[Any], watch: Callable[[Any, Tensor, Sites], None]) -> Iterator[None]:
+    """Calls `watch` with a layer and its result, whenever one of `layers` has run."""
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(lambda own, _, result: watch(own, *result)))
+        yield
+
+
+def run_with_alarms(model: BEVModel, frame: Frame, ops: Ops) -> tuple[Prediction, Tensor]:
+    """Runs a model whose capacities are set, and reads nothing from the device.
+
+    Returns:
+        The prediction, and (1 + V,) int64: how many capacities overflowed, followed by how many voxels each
+        of the V voxelizers dropped at its limit.
+    """
+    assert frame.lidar is not None
+    layers, flags = sparse_layers(model), {}
+    with watching(layers, lambda layer, features, sites: flags.update({id(sites.overflow): sites.overflow})):
+        prediction = model(frame, ops)
+    zero = frame.lidar.new_zeros((), dtype=torch.int64)
+    alarms = [torch.stack([zero.bool(), *(flag for flag in flags.values() if flag is not None)]).sum()]
+    for layer in layers:
+        if isinstance(layer, Voxelizer):
+            alarms.append(zero if layer.dropped is None else layer.dropped)
+            layer.dropped = None  # torch.export refuses a module that keeps a tensor of the trace.
+    return prediction, torch.stack(alarms)
