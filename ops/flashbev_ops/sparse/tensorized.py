@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from flashbev_ops.sparse.sites import Sites, inside, is_site, site_keys, sorted_keys
+from flashbev_ops.sparse.sites import Sites, distinct, inside, is_site, site_keys, sorted_keys
 from flashbev_ops.sparse.window import Window
 
 
@@ -30,10 +30,11 @@ def reached_keys(sites: Sites, window: Window, shape: tuple[int, ...], capacity:
     valid = (scaled % stride == 0).all(-1) & inside(cells, shape)
     if sites.padded:
         valid &= is_site(sites)[:, None]
-    keys = site_keys(sites.indices[:, :1], cells, shape)[valid].unique()
+    keys, volume = site_keys(sites.indices[:, :1], cells, shape), sites.batch * math.prod(shape)
     if capacity is None:
-        return keys
-    return F.pad(keys, (0, capacity + 1 - len(keys)), value=sites.batch * math.prod(shape))
+        return keys[valid].unique()
+    # No shape depends on the sites here, so this can be exported.
+    return distinct(F.pad(keys.where(valid, volume).flatten(), (0, 1), value=volume), capacity)
 
 
 def neighbours(inputs: Sites, outputs: Sites, window: Window) -> Tensor:

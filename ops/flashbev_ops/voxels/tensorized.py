@@ -7,34 +7,36 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flashbev_ops.grid import BEVGrid
-from flashbev_ops.sparse.sites import site_keys
+from flashbev_ops.sparse.sites import positions, site_keys
 
 
 def voxelize(
     points: Tensor, grid: BEVGrid, shape: tuple[int, ...], members: int, limit: int, capacity: int | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The voxels' means, their keys, and the count of voxels that the limit dropped."""
-    batch, length, _ = points.shape
+    """The voxels' means, their keys, and the count of voxels that the limit dropped.
+
+    With a `capacity`, no shape depends on the points, so this can be exported.
+    """
+    (batch, length, _), volume = points.shape, len(points) * math.prod(shape)
     # The published weights need this very float32 division. By a Python number, a GPU would multiply.
     low, cell, size = points.new_tensor([grid.low, grid.cell, grid.shape])
-    cells = ((points[..., :3] - low) / cell).floor().flatten(0, 1)
-    inside = ((cells >= 0) & (cells < size)).all(-1) & points.isfinite().all(-1).flatten()
-    numbers = inside.nonzero()[:, 0]
+    cells = ((points[..., :3] - low) / cell).floor()
+    inside = ((cells >= 0) & (cells < size)).all(-1) & points.isfinite().all(-1)
+    samples = torch.arange(batch, device=points.device)[:, None]
+    keys = site_keys(samples, cells.where(inside[..., None], 0).long().flip(-1), shape).where(inside, volume)
 
-    keys, order = site_keys(numbers // length, cells[numbers].long().flip(-1), shape).sort(stable=True)
-    numbers = numbers[order]
-    keys, counts = keys.unique_consecutive(return_counts=True)
-    starts, dropped = counts.cumsum(0) - counts, None
-    if len(keys) > limit:
-        opens = torch.zeros_like(inside).index_fill_(0, numbers[starts], True)
-        kept = opens.view(batch, length).cumsum(1).flatten()[numbers[starts]] <= limit
-        keys, counts, starts, dropped = keys[kept], counts[kept], starts[kept], (~kept).sum()
+    # A point of padding comes last, and a row of padding starts at it.
+    last, rows = batch * length, F.pad(points.flatten(0, 1), (0, 0, 0, 1))
+    keys, numbers = F.pad(keys.flatten(), (0, 1), value=volume).sort(stable=True)
+    opens, dropped = (keys < volume) & (keys != F.pad(keys[:-1], (1, 0), value=-1)), None
+    if length > limit:
+        by_point = torch.zeros_like(opens).scatter(0, numbers, opens)[:-1].view(batch, length)
+        kept = F.pad(by_point.cumsum(1).flatten(), (0, 1))[numbers] <= limit
+        opens, dropped = opens & kept, (opens & ~kept).sum()
+    starts = positions(opens, capacity, last)
 
-    slots = torch.arange(members, device=points.device)
-    used = slots < counts[:, None]
-    gathered = points.flatten(0, 1)[numbers[starts[:, None] + slots * used]]
-    means = (gathered * used[..., None]).sum(1) / used.sum(1, keepdim=True)
-    if capacity is not None:
-        means = F.pad(means, (0, 0, 0, capacity - len(keys)))
-        keys = F.pad(keys, (0, capacity + 1 - len(keys)), value=batch * math.prod(shape))
-    return means, keys, dropped
+    places = starts[:capacity, None] + torch.arange(members, device=points.device)
+    found = keys[places.clamp(max=last)]
+    used = (found == found[:, :1]) & (found < volume)
+    sums = rows[numbers[places.where(used, last)]].sum(1)
+    return sums / used.sum(1, keepdim=True).clamp(min=1), keys[starts], dropped
