@@ -8,7 +8,7 @@ device: auto
 cameras: 6
 batch_size: 1
 
-# Any of these fixes the rig.
+# Real frames. They fix the cameras' calibration, and size the room for points.
 frame: null
 data:
   root: null
@@ -16,16 +16,29 @@ data:
   sample: null
   scene: null
   cameras: null
+  radars: null
+  scan_columns: null
+  scan_dtype: null
+  sweeps: null
+  radar_sweeps: null
+fixed_rig: true
+
+room:
+  margin: 0.5
+  samples: 50
+  lidar_points: null
+  radar_points: null
 
 hydra:
   help:
     header: |
-      Write a camera model, from images and calibration to final boxes, as a file that needs only its runtime.
+      Write a model, from its sensors to final boxes, as a file that needs only its runtime.
 
         flashbev export checkpoint=last.ckpt format=aoti
         flashbev export checkpoint=last.ckpt format=onnx cameras=4
         flashbev export checkpoint=last.ckpt format=onnx frame=rig.yaml
+        flashbev export checkpoint=fusion.ckpt format=aoti data.root=/data/nuscenes fixed_rig=false
 
-      aoti writes model.pt2, which on a GPU holds the fused kernels; onnx writes model.onnx.
-      model.json describes either. With frame= or data.*, the file is for that one calibration:
-      it takes only images, and needs far less memory.
+      aoti writes model.pt2, which on a GPU holds the fused kernels; onnx writes model.onnx, of a camera model.
+      model.json describes either. With frame= or data.*, the file is for that one calibration of the cameras,
+      unless fixed_rig=false, and its room for LiDAR and radar points is measured on those frames.

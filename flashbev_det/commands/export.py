@@ -7,25 +7,28 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from flashbev_det.commands.generated_frames import generated_cameras, prepared_cameras
 from flashbev_det.commands.rig import Rig, chosen_rig
+from flashbev_det.commands.room import MeasuredRoom, measured_room
 from flashbev_det.deploy.device import allow_tf32
 from flashbev_det.deploy.export import CALIBRATION, FILES, export_model, exported_ops, named_inputs
+from flashbev_det.deploy.room import point_sensors
 from flashbev_det.errors import require
-from flashbev_det.geometry.batch import Cameras, Frame, Motion, motion_between
-from flashbev_det.geometry.frames import affine, quaternions, yaw_matrices
-from flashbev_det.inference import Camera, Predictor
+from flashbev_det.geometry import radar
+from flashbev_det.geometry.batch import Cameras, Frame, Motion, map_tensors, motion_between
+from flashbev_det.geometry.frames import affine, yaw_matrices
+from flashbev_det.inference import Predictor
 from flashbev_det.models.ops import describe_ops
 from flashbev_det.outputs import replacing, write_file
 from flashbev_det.settings.schema import Config
 from flashbev_det.settings.verbs import Export
-from flashbev_det.synthetic.scene import random_scene
-from flashbev_det.synthetic.sensors import photograph, random_rig
 
-_FRAMES = {  # The grid's frame is also that of the projections and of the boxes.
+_FRAMES = {  # The grid's frame is also that of the projections, the points and the boxes.
     "ego": "ego: x forward, y left, z up",
     "camera": "the first camera's, as x forward, y right, z down",
     "lidar": "the LiDAR's",
 }
+_COLUMNS = {"lidar": ("x", "y", "z", "intensity", "age"), "radar": radar.COLUMNS}
 
 
 def main(settings: Export, output_dir: Path) -> None:
@@ -33,14 +36,25 @@ def main(settings: Export, output_dir: Path) -> None:
     options = {"trusted_targets": settings.trusted_targets, **vars(settings.model.head)}
     predictor = Predictor(settings.checkpoint, device=device, **options)
     model, path = predictor.model, output_dir / FILES[settings.format]
-    require(model.sensors == ("cameras",), "only a camera model can be exported: points have no fixed number")
+    require(
+        settings.format == "aoti" or not point_sensors(model),
+        f"this model reads {' and '.join(point_sensors(model))} points, and only a camera model fits "
+        "ONNX within TensorRT's limits: use format=aoti",
+    )
     allow_tf32(False)
-    rig = chosen_rig(predictor, settings)
-    example, second = [_inputs(predictor, settings, rig, seed) for seed in (0, 1)]
+    rig, room = chosen_rig(predictor, settings), measured_room(predictor, settings)
+    example, second = [_inputs(predictor, settings, rig, room, seed) for seed in (0, 1)]
+    if room:
+        rows = " and ".join(f"{rows:,} {sensor} points" for sensor, rows in room.points.items())
+        print(f"The file has room for {rows} a frame.")
     print("Exporting, which takes a minute or more.", flush=True)
     with replacing(path) as partial:  # If either file fails, an earlier model keeps its own description.
-        outputs, difference = export_model(model, settings.format, partial, example, second, bool(rig))
+        outputs, difference = export_model(
+            model, settings.format, partial, example, second, bool(rig), room.sites if room else None
+        )
         description = _description(predictor, settings, example, outputs, rig) | {"check": asdict(difference)}
+        if room:
+            description["room"] = _described_room(room, settings)
         write_file(path.with_suffix(".json"), json.dumps(description, indent=2))
     print(
         f"On a second input it differs from the eager model by at most {difference.largest:.1e}; "
@@ -51,14 +65,21 @@ def main(settings: Export, output_dir: Path) -> None:
 def _description(
     predictor: Predictor, settings: Export, example: Frame, outputs: list[str], rig: Rig | None
 ) -> Config:
-    model, data = predictor.model, predictor.settings
-    preprocessing = {key: getattr(data, key) for key in ("pipeline", "image_size", "resize", "crop_top")}
+    model, data = predictor.model, settings.data.as_samples().over(predictor.settings)
+    keys = ["pipeline", "image_size", "resize", "crop_top"] if "cameras" in model.sensors else ["pipeline"]
+    keys += ["sweeps", "radar_sweeps", "point_rules"] if point_sensors(model) else []
+    preprocessing = {key: getattr(data, key) for key in keys}
+    if "radar" in model.sensors:
+        preprocessing["radar_filters"] = data.radar_filters is not False
     fixed = {"cameras": rig.names, CALIBRATION: rig.cameras.image_from_grid.tolist()} if rig else None
+    inputs: Config = {
+        name: {"shape": list(each.shape), "dtype": str(each.dtype).removeprefix("torch.")}
+        for name, each in named_inputs(example, bool(rig)).items()
+    }
+    for sensor in point_sensors(model):
+        inputs[sensor] |= {"columns": _COLUMNS[sensor], "frame": _FRAMES[model.frame], "padding": "NaN"}
     return {
-        "inputs": {
-            name: {"shape": list(each.shape), "dtype": str(each.dtype).removeprefix("torch.")}
-            for name, each in named_inputs(example, bool(rig)).items()
-        },
+        "inputs": inputs,
         "rig": fixed,
         "outputs": outputs,
         "classes": predictor.classes.names,
@@ -69,31 +90,43 @@ def _description(
     }
 
 
-def _inputs(predictor: Predictor, settings: Export, rig: Rig | None, seed: int) -> Frame:
+def _described_room(room: MeasuredRoom, settings: Export) -> Config:
+    return {
+        "points": room.points,
+        "sites": room.sites,
+        "margin": settings.room.margin,
+        "measured": asdict(room.measured) | {"frames": room.frames.count, "generated": room.frames.generated},
+    }
+
+
+def _inputs(
+    predictor: Predictor, settings: Export, rig: Rig | None, room: MeasuredRoom | None, seed: int
+) -> Frame:
+    """A batch to trace or to check the model on."""
+    rng, frame = np.random.default_rng(seed), room.batch(settings.batch_size, seed) if room else Frame()
+    if "cameras" in predictor.model.sensors:
+        frame = frame._replace(cameras=_cameras(predictor, settings, rig, rng))
+    frame = map_tensors(lambda tensor: tensor.contiguous().to(predictor.device), frame)
+    return _with_a_past(predictor, frame, rng) if predictor.model.temporal else frame
+
+
+def _cameras(predictor: Predictor, settings: Export, rig: Rig | None, rng: np.random.Generator) -> Cameras:
     """A batch of generated frames, each with its own scene and calibration.
 
     With a fixed rig all have its calibration, and the first has its images.
     """
-    rng, frames, count = np.random.default_rng(seed), [], len(rig.names) if rig else settings.cameras
-    for _ in range(settings.batch_size):
-        scene, cameras = random_scene(0, rng), []
-        sensors = [sensor for _ in range(0, count, 6) for sensor in random_rig(640, rng)[1:]]
-        for sensor in sensors[:count]:
-            pose = sensor.ego_from_sensor[:3, 3], quaternions(sensor.ego_from_sensor[:3, :3])
-            cameras.append(Camera(sensor.channel, photograph(scene, sensor, 0)[0], sensor.intrinsics, *pose))
-        prepared = predictor.prepare(cameras, None)[0].cameras
-        assert prepared is not None
-        frames.append(prepared[:2])
+    count = len(rig.names) if rig else settings.cameras
+    frames = [
+        prepared_cameras(predictor, generated_cameras(count, rng))[:2] for _ in range(settings.batch_size)
+    ]
     if rig:
         frames = [rig.cameras[:2], *((images, rig.cameras.image_from_grid) for images, _ in frames[1:])]
-    fields = [torch.stack(field).contiguous().to(predictor.device) for field in zip(*frames, strict=True)]
-    frame = Frame(Cameras(*fields))
-    return _with_a_past(predictor, frame, rng) if predictor.model.temporal else frame
+    return Cameras(*map(torch.stack, zip(*frames, strict=True)))
 
 
 @torch.no_grad()
 def _with_a_past(predictor: Predictor, frame: Frame, rng: np.random.Generator) -> Frame:
-    """As if the rig had seen the same images before, while it drove along a curve."""
+    """As if the rig had seen the same before, while it drove along a curve."""
     model, start = predictor.model, predictor.model.completed(frame)
     assert model.temporal and start.motion
     step = affine(yaw_matrices(rng.uniform(-0.2, 0.2)), np.array([rng.uniform(1, 4), 0, 0]))

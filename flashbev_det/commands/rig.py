@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from flashbev_det.commands.album import chosen_samples, chosen_scenes
+from flashbev_det.commands.generated_frames import prepared_cameras
+from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.data.module import build_dataset
-from flashbev_det.data.root import open_data
+from flashbev_det.data.root import open_stored
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Cameras
 from flashbev_det.geometry.lens import Lens, view_names
@@ -32,9 +34,11 @@ class Rig:
 
 
 def chosen_rig(predictor: Predictor, settings: Export) -> Rig | None:
-    """The rig that `frame` or `data` names, or None if the calibration is to stay an input."""
+    """The rig that `frame` or `data` names, or None if no calibration is to be fixed."""
     choice = settings.data.as_samples()
-    if not (settings.frame or choice.given()):
+    if not (
+        settings.fixed_rig and "cameras" in predictor.model.sensors and (settings.frame or choice.given())
+    ):
         return None
     rig = _of_file(predictor, settings.frame) if settings.frame else _of_dataset(predictor, choice)
     require(
@@ -47,19 +51,24 @@ def chosen_rig(predictor: Predictor, settings: Export) -> Rig | None:
     return rig
 
 
+def chosen_dataset(predictor: Predictor, choice: StoredSamples, static: bool = False) -> FrameDataset:
+    """The scene that `choice` names, or else all scenes. `static` sets `data.static_calibration`."""
+    index, data = open_stored(choice, predictor.settings)
+    scenes = chosen_scenes(choice, index) or np.unique(index.keyframes.scene).tolist()
+    needs = predictor.model.needs().inputs_only().streamed()
+    return build_dataset(index, replace(data, static_calibration=True) if static else data, needs, scenes)
+
+
 def _of_file(predictor: Predictor, file: str) -> Rig:
     cameras, _ = read_frame(Path(file))
-    prepared = predictor.prepare(cameras, None)[0].cameras
-    assert prepared is not None
-    return Rig(file, _names([each.name for each in cameras], [each.lens for each in cameras]), prepared)
+    require(cameras, f"{file} lists no cameras to fix: add them, or give fixed_rig=false")
+    names = _names([each.name for each in cameras], [each.lens for each in cameras])
+    return Rig(file, names, prepared_cameras(predictor, cameras))
 
 
 def _of_dataset(predictor: Predictor, choice: StoredSamples) -> Rig:
     # A sample's own projections would include the vehicle's motion between its cameras' exposures.
-    data = replace(choice.over(predictor.settings), static_calibration=True)
-    index = open_data(data, preferred=predictor.settings.version)
-    scenes = chosen_scenes(choice, index) or np.unique(index.keyframes.scene).tolist()
-    dataset = build_dataset(index, data, predictor.model.needs().inputs_only(), scenes)
+    dataset = chosen_dataset(predictor, choice, static=True)
     sample = chosen_samples(choice, dataset.split)[0]
     prepared = dataset[sample].frame.cameras
     names = _names(dataset.split.cameras, dataset.split.keyframes.lenses(sample))

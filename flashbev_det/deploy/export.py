@@ -1,21 +1,25 @@
-"""A camera model as a file that runs without this project: images and calibration in, final boxes out."""
+"""A model as a file that runs without this project: its sensors' tensors in, final boxes out."""
 
 import errno
 import io
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from flashbev_det.deploy.capacities import run_with_alarms
 from flashbev_det.deploy.compare import Difference, compare, errors
 from flashbev_det.deploy.fixed_rig import with_fixed_rig
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Cameras, Detections, Frame, Memory, Motion, map_tensors
+from flashbev_det.models import Voxelizer
 from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_det.parts import BEVModel
 
@@ -23,45 +27,65 @@ Runner = Callable[..., Sequence[Tensor]]
 
 FILES = {"aoti": "model.pt2", "onnx": "model.onnx"}
 CALIBRATION = "image_from_ego"  # It is `Cameras.image_from_grid`, under its released name.
+ALARMS = ("overflow", "dropped_voxels")  # The last outputs of a model with voxels.
 _MEMORY = [f"memory_{name}" for name in Memory._fields]
 # A voxel within rounding of a view's edge moves a few logits further than rounding does.
 _LARGEST, _TYPICAL, _UNMATCHED = 0.25, 2e-3, 0.05
 
 
 class _Flat(nn.Module):
-    """The model with its ops chosen, from plain tensors to a plain tuple. A `rig` is the second input."""
+    """The model with its ops chosen, from plain tensors to a plain tuple.
+
+    Args:
+        inputs: The keys of `named_inputs`, whose values it takes.
+        rig: The calibration, if that is no input.
+        alarms: Whether the model has capacities, and so gives the `ALARMS` too.
+    """
 
     rig: Tensor | None
 
-    def __init__(self, model: BEVModel, ops: Ops, rig: Tensor | None = None) -> None:
+    def __init__(
+        self, model: BEVModel, ops: Ops, inputs: list[str], rig: Tensor | None, alarms: bool
+    ) -> None:
         super().__init__()
-        self.model, self.ops = model, ops
+        self.model, self.ops, self.inputs, self.alarms = model, ops, inputs, alarms
         self.register_buffer("rig", rig)
 
-    def forward(self, images: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-        """Takes the values of `named_inputs`."""
-        projections, *state = others if self.rig is None else (self.rig, *others)
-        frame = Frame(Cameras(images, projections))
-        if state:
-            frame = frame._replace(motion=Motion(*state[:2]), memory=Memory(*state[2:]))
-        found = self.model(frame, self.ops)
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        frame, alarms = self._frame(dict(zip(self.inputs, tensors, strict=True))), []
+        if self.alarms:
+            found, counts = run_with_alarms(self.model, frame, self.ops)
+            alarms = [counts[0] > 0, counts[1:].sum()]
+        else:
+            found = self.model(frame, self.ops)
         return (
             *(found.detections or ()),
             *found.masks.values(),
             *found.outputs.values(),
             *(found.memory or ()),
+            *alarms,
         )
+
+    def _frame(self, given: dict[str, Tensor]) -> Frame:
+        """The reverse of `named_inputs`."""
+        frame = Frame(lidar=given.get("lidar"), radar=given.get("radar"))
+        if "images" in given:
+            projections = given[CALIBRATION] if self.rig is None else self.rig
+            frame = frame._replace(cameras=Cameras(given["images"], projections))
+        if self.model.temporal:
+            motion, memory = [[given[name] for name in names] for names in (Motion._fields, _MEMORY)]
+            frame = frame._replace(motion=Motion(*motion), memory=Memory(*memory))
+        return frame
 
 
 def named_inputs(frame: Frame, fixed_rig: bool) -> dict[str, Tensor]:
     """An exported file's inputs, in order."""
-    assert frame.cameras is not None
-    inputs = {"images": frame.cameras.images}
-    if not fixed_rig:
-        inputs[CALIBRATION] = frame.cameras.image_from_grid
+    images, projections = frame.cameras[:2] if frame.cameras else (None, None)
+    inputs = {"images": images, CALIBRATION: None if fixed_rig else projections}
+    inputs |= {"lidar": frame.lidar, "radar": frame.radar}
     if frame.motion and frame.memory:
         inputs |= frame.motion._asdict() | dict(zip(_MEMORY, frame.memory, strict=True))
-    return inputs
+    return {name: tensor for name, tensor in inputs.items() if tensor is not None}
 
 
 def exported_ops(kind: str, device: torch.device) -> Ops:
@@ -77,29 +101,39 @@ def export_model(
     example: Frame,
     second: Frame,
     fixed_rig: bool = False,
+    capacities: Mapping[str, int] | None = None,
 ) -> tuple[list[str], Difference]:
     """Traces on `example`, and compares with the eager model on `second`.
 
     With `fixed_rig`, the file holds the calibration of `second`, which all its frames must share.
+    A model with voxels needs `capacities`: the rows of each layer that makes sites, by its name.
     `path` is written before that check, so it should be one from `replacing`.
     Returns the names of the file's outputs, and how far they are from the eager model's.
     """
-    assert second.cameras is not None
-    ops, rig = exported_ops(kind, second.cameras.images.device), None
-    want = model.eval()(second, ops)._replace(active=None)  # This call also proves the head's plan.
-    want = map_tensors(Tensor.cpu, want)
+    inputs, checked = [named_inputs(frame, fixed_rig) for frame in (example, second)]
+    ops, rig = exported_ops(kind, next(iter(checked.values())).device), None
+    # This call also proves the head's plan, and fills the layers' caches with real tensors before the trace.
+    want = map_tensors(Tensor.cpu, model.eval()(second, ops)._replace(active=None))
     if fixed_rig:
+        assert second.cameras is not None
         rig = second.cameras.image_from_grid
         if ops.view_transform == "tensorized":  # The kernels need less memory than any table.
             model = with_fixed_rig(model, second, ops)
-    flat = _Flat(model, ops, rig).eval()
+    if capacities:
+        model = _with_capacities(model, capacities)
+    flat = _Flat(model, ops, list(inputs), rig, bool(capacities)).eval()
     masks = [f"{name}_logits" for name in want.masks]
     names = [*(Detections._fields if want.detections else ()), *masks, *want.outputs]
     names += [f"next_{name}" for name in _MEMORY if want.memory]
-    inputs = named_inputs(example, fixed_rig)
+    names += ALARMS if capacities else ()
     run = package(flat, list(inputs.values()), path) if kind == "aoti" else _onnx(flat, inputs, path, names)
-    outputs = iter(run(*named_inputs(second, fixed_rig).values()))
+    outputs = iter(run(*checked.values()))
     got = map_tensors(lambda _: next(outputs).cpu(), want)
+    require(
+        not (capacities and next(outputs)),
+        "the exported model overflows on the frame that it is checked on, so it is not written: "
+        "raise room.margin",
+    )
     difference = compare(got, want)
     require(
         difference.largest < _LARGEST
@@ -109,6 +143,18 @@ def export_model(
         f"{difference.unmatched} of their {difference.boxes} boxes, so it is not written",
     )
     return names, difference
+
+
+def _with_capacities(model: BEVModel, capacities: Mapping[str, int]) -> BEVModel:
+    model = deepcopy(model)
+    layers = dict[str, Any](model.named_modules())
+    for name, rows in capacities.items():
+        layers[name].capacity = rows
+    for layer in layers.values():
+        if isinstance(layer, Voxelizer):
+            layer.dropped = None  # As the trace leaves it. torch.export refuses a module that it has changed.
+    model.prove()
+    return model
 
 
 def package(module: nn.Module, example: Sequence[Tensor], path: Path) -> Runner:

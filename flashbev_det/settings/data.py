@@ -168,7 +168,7 @@ class DataSettings(SourceWithRadar):
             )
 
 
-def _as_in_training(name: str) -> Any:
+def as_in_training(name: str) -> Any:
     """A key of `DataSettings`, for which None keeps the checkpoint's value."""
     metadata = DataSettings.__dataclass_fields__[name].metadata
     description = f"{metadata['description'].partition(';')[0].rstrip('.')}; by default as in training."
@@ -179,18 +179,18 @@ def _as_in_training(name: str) -> Any:
 class StoredData(SourceWithRadar):
     """What a verb that starts from a checkpoint may change of the checkpoint's `data`."""
 
-    root: str | None = _as_in_training("root")
-    version: str | None = _as_in_training("version")
-    classes: Any = _as_in_training("classes")
-    cameras: list[str] | None = _as_in_training("cameras")
-    radars: list[str] | None = _as_in_training("radars")
-    scan_columns: list[str] | None = _as_in_training("scan_columns")
-    scan_dtype: str | None = _as_in_training("scan_dtype")
-    image_size: list[int] | None = _as_in_training("image_size")
-    crop_top: float | None = _as_in_training("crop_top")
-    sweeps: int | None = _as_in_training("sweeps")
-    radar_sweeps: int | None = _as_in_training("radar_sweeps")
-    radar_filters: bool | None = _as_in_training("radar_filters")
+    root: str | None = as_in_training("root")
+    version: str | None = as_in_training("version")
+    classes: Any = as_in_training("classes")
+    cameras: list[str] | None = as_in_training("cameras")
+    radars: list[str] | None = as_in_training("radars")
+    scan_columns: list[str] | None = as_in_training("scan_columns")
+    scan_dtype: str | None = as_in_training("scan_dtype")
+    image_size: list[int] | None = as_in_training("image_size")
+    crop_top: float | None = as_in_training("crop_top")
+    sweeps: int | None = as_in_training("sweeps")
+    radar_sweeps: int | None = as_in_training("radar_sweeps")
+    radar_filters: bool | None = as_in_training("radar_filters")
 
     def given(self) -> dict[str, Any]:
         return {each.name: value for each in fields(self) if (value := getattr(self, each.name)) is not None}
@@ -203,8 +203,8 @@ class StoredData(SourceWithRadar):
 
 @dataclass(kw_only=True)
 class StoredBatches(StoredData):
-    batch_size: int | None = _as_in_training("batch_size")
-    num_workers: int | None = _as_in_training("num_workers")
+    batch_size: int | None = as_in_training("batch_size")
+    num_workers: int | None = as_in_training("num_workers")
 
 
 @dataclass(kw_only=True)

@@ -9,7 +9,7 @@ from flashbev_det.settings.data import LabelSource, SourceWithRadar, StoredBatch
 from flashbev_det.settings.importing import Import
 from flashbev_det.settings.limits import check_limits
 from flashbev_det.settings.ops import Ops
-from flashbev_det.settings.rig import RigSample
+from flashbev_det.settings.rig import RigSample, Room
 from flashbev_det.settings.schema import key
 from flashbev_det.settings.scoring import Scoring, ScoringRules
 from flashbev_det.settings.show import Show, video_key
@@ -141,11 +141,14 @@ class Export(FromCheckpoint):
     device: str = key("The device that an AOTInductor package is for: auto, cpu or cuda.")
     cameras: int = key("Cameras in a frame.", limits=(1, 64))
     batch_size: int = key("Frames in a call.", limits=(1, 64))
-    frame: str | None = key("A frame file, as for predict, whose calibration to fix in the file.", None)
+    frame: str | None = key("A frame file, as for predict, whose calibration and points to export for.", None)
     data: RigSample
+    fixed_rig: bool = key("Whether the calibration of frame or data is fixed in the file.", True)
+    room: Room
 
     def __post_init__(self) -> None:
-        require(not (self.frame and self.data.as_samples().given()), "give frame= or data.*, not both")
+        of_a_dataset = set(self.data.as_samples().given()) - {"scan_columns", "scan_dtype"}
+        require(not (self.frame and of_a_dataset), "give frame= or data.*, not both")
 
 
 @dataclass(kw_only=True)

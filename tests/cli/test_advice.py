@@ -22,6 +22,7 @@ PRINTED_BY = {
     "commands/convert checkpoint": "eval",  # It prints whole commands of other verbs.
     "commands/convert": "train",
     "commands/rig": "export",
+    "commands/room": "export",
     "commands/generate": f"{SENSORS} score",
     "data/balance": "train",
     "data/dataset": "train",
