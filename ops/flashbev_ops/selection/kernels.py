@@ -39,12 +39,15 @@ def select_kernel(
     for first in range(0, real, STEPS * BLOCK):
         for label in range(start, stop):
             # Each thread tests several cells, so that one prefix sum over the threads finds all their slots.
+            loaded: tl.tuple = ()
             tested: tl.tuple = ()
             own = tl.full((BLOCK,), 0, tl.int32)
             for step in tl.static_range(STEPS):
                 row = first + step * BLOCK + tl.arange(0, BLOCK)
-                tested += (tl.load(logits + row * CLASSES + label, row < real, float("-inf")),)
-            tested = [_sigmoid(logit, INTERPRETED) for logit in tested]
+                loaded += (tl.load(logits + row * CLASSES + label, row < real, float("-inf")),)
+            # Before Python 3.12, Inductor does not find a helper that only a comprehension calls.
+            for step in tl.static_range(STEPS):
+                tested += (_sigmoid(loaded[step], INTERPRETED),)
             for step in tl.static_range(STEPS):
                 own += (tested[step] > THRESHOLD).to(tl.int32)
             slot = found + tl.cumsum(own) - own
