@@ -106,8 +106,10 @@ def _inputs(
     rng, frame = np.random.default_rng(seed), room.batch(settings.batch_size, seed) if room else Frame()
     if "cameras" in predictor.model.sensors:
         frame = frame._replace(cameras=_cameras(predictor, settings, rig, rng))
-    frame = map_tensors(lambda tensor: tensor.contiguous().to(predictor.device), frame)
-    return _with_a_past(predictor, frame, rng) if predictor.model.temporal else frame
+    frame = map_tensors(lambda tensor: tensor.to(predictor.device), frame)
+    if predictor.model.temporal:
+        frame = _with_a_past(predictor, frame, rng)
+    return map_tensors(torch.Tensor.contiguous, frame)  # A package takes only the strides of its trace.
 
 
 def _cameras(predictor: Predictor, settings: Export, rig: Rig | None, rng: np.random.Generator) -> Cameras:

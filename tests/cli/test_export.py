@@ -95,11 +95,6 @@ def test_an_export_that_differs_fails_and_is_not_kept(cli, checkpoint, tmp_path,
     assert not list(tmp_path.glob("out/*"))
 
 
-def test_a_lidar_model_is_refused(cli, checkpoints):
-    with pytest.raises(SystemExit, match="only a camera model can be exported"):
-        cli("export", f"checkpoint={checkpoints['lidar']}", "format=onnx")
-
-
 @pytest.fixture
 def rig_file(tmp_path):
     """One camera that looks ahead and one that looks back."""

@@ -225,5 +225,5 @@ def test_ablate_and_export(cli, fused, tmp_path):
     )
     table = (tmp_path / "out/ablation.md").read_text()
     assert all(text in table for text in ("sparse_conv", "view_transform", "ran without radar"))
-    with pytest.raises(SystemExit, match="only a camera model can be exported"):
+    with pytest.raises(SystemExit, match="reads lidar and radar points"):
         cli("export", f"checkpoint={fused}", "format=onnx")

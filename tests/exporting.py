@@ -1,0 +1,49 @@
+"""What the tests of exported LiDAR, radar and fusion models share."""
+
+import torch
+from helpers import give_every_branch_a_say, model_and_batch, train_settings
+
+from flashbev_det.checkpoints.files import write_weights
+from flashbev_det.deploy.compare import compare
+from flashbev_det.deploy.export import named_inputs
+from flashbev_det.deploy.room import padded
+from flashbev_det.geometry.batch import Detections, Memory, Prediction
+
+
+def untrained(world, path, *overrides):
+    """Writes a checkpoint in which every part has a say. Returns its model, and a batch of two frames."""
+    model, batch = model_and_batch(world, *overrides, samples=(1, 5))
+    frame = batch.frame._replace(past=())
+    give_every_branch_a_say(model, frame)
+    write_weights(path, model, train_settings(*overrides, f"data.root={world}").stored())
+    return model.eval(), frame
+
+
+def inputs_for(description, frame):
+    """The tensors of `frame` as `model.json` asks for them."""
+    given = named_inputs(frame, fixed_rig=description["rig"] is not None)
+    for sensor, rows in description["room"]["points"].items():
+        given[sensor] = padded(list(given[sensor]), rows)
+    assert {name: list(each.shape) for name, each in given.items()} == {
+        name: entry["shape"] for name, entry in description["inputs"].items()
+    }
+    return [given[name].contiguous() for name in description["inputs"]]
+
+
+def scattered(lidar):
+    """As many points as `lidar` (B, P, 5), but all over the grid, so that they open far more voxels."""
+    reach = torch.tensor([47, 31, 2.9, 1, 0])
+    return (2 * torch.rand(lidar.shape) - 1) * reach + torch.tensor([0, 0, 0, 1, 0])
+
+
+def assert_as_eager(outputs, want):
+    """`outputs` are a package's, by name. The bounds are those of the camera models' test."""
+    got = Prediction(
+        Detections(*[outputs[name] for name in Detections._fields]) if want.detections else None,
+        {name: outputs[f"{name}_logits"] for name in want.masks},
+        outputs={name: outputs[name] for name in want.outputs},
+        memory=Memory(*[outputs[f"next_memory_{name}"] for name in Memory._fields]) if want.memory else None,
+    )
+    difference = compare(got, want)
+    assert difference.largest < 5e-3 and difference.unmatched <= 0.02 * difference.boxes, difference
+    return difference.boxes
