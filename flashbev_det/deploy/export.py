@@ -27,7 +27,7 @@ Runner = Callable[..., Sequence[Tensor]]
 
 FILES = {"aoti": "model.pt2", "onnx": "model.onnx"}
 CALIBRATION = "image_from_ego"  # It is `Cameras.image_from_grid`, under its released name.
-ALARMS = ("overflow", "dropped_voxels")  # The last outputs of a model with voxels.
+ALARMS = ("overflow", "dropped_voxels")  # The last outputs of a model with a sparse backbone.
 _MEMORY = [f"memory_{name}" for name in Memory._fields]
 # A voxel within rounding of a view's edge moves a few logits further than rounding does.
 _LARGEST, _TYPICAL, _UNMATCHED = 0.25, 2e-3, 0.05
@@ -106,7 +106,7 @@ def export_model(
     """Traces on `example`, and compares with the eager model on `second`.
 
     With `fixed_rig`, the file holds the calibration of `second`, which all its frames must share.
-    A model with voxels needs `capacities`: the rows of each layer that makes sites, by its name.
+    A sparse backbone needs `capacities`: the rows of each layer that makes sites, by its name.
     `path` is written before that check, so it should be one from `replacing`.
     Returns the names of the file's outputs, and how far they are from the eager model's.
     """

@@ -1,4 +1,4 @@
-"""Exports of models that read points. The traced graph stands in for the package, which spares the compiler."""
+"""Exports of models that read points. The traced graph stands in for the package, to spare the compiler."""
 
 import json
 import shutil
