@@ -92,11 +92,17 @@ def busy_model(run: RunSettings, frame: Frame) -> BEVModel:
 def generated_sample(run: RunSettings) -> Batch:
     """A batch of a generated scene's second keyframe, which has all its sweeps."""
     with tempfile.TemporaryDirectory() as root:
-        generate_world(Path(root), Generate(0, 1, 1, frames=2, image_width=64, workers=1, sweeps=9))
+        generate_scene(Path(root), image_width=64)
         return first_sample(run, root, skipped=1)
+
+
+def generate_scene(root: Path, image_width: int) -> None:
+    """Two keyframes for each split, with as many sweeps between them as in nuScenes."""
+    generate_world(root, Generate(0, 1, 1, 2, image_width, workers=1, sweeps=9, radar_sweeps=6))
 
 
 def first_sample(run: RunSettings, root: str, skipped: int = 0) -> Batch:
     """A batch of the validation split's first sample."""
-    dataset = build_dataset(open_dataset(root, None), run.data, build_model(run.model).needs(), None)
+    needs = build_model(run.model, pretrained=False).needs()
+    dataset = build_dataset(open_dataset(root, None), run.data, needs, None)
     return collate([dataset[skipped]])

@@ -14,6 +14,7 @@ from flashbev_det.bench.attention import AttentionResult
 from flashbev_det.bench.centerpoint import CenterPointResult
 from flashbev_det.bench.evaluation import EvaluationResult
 from flashbev_det.bench.frame import FrameResult
+from flashbev_det.bench.latency import Latency
 from flashbev_det.bench.lidar import LidarResult
 from flashbev_det.bench.package import PackageResult
 from flashbev_det.bench.postprocess import TailResult
@@ -35,6 +36,7 @@ class Benchmark:
     tail: TailResult | None = None
     frame: FrameResult | None = None
     start: dict[str, float] | None = None
+    sensors: dict[str, Latency] | None = None
     centerpoint: CenterPointResult | None = None
     lidar: LidarResult | None = None
     sparse_conv: list[CloudResult] | None = None

@@ -82,6 +82,11 @@ def _start_parts(seconds: dict[str, float]) -> list[str]:
     return ["The first frame of flashbev_r101 in a new process.", _table(rows, ("Start", "Seconds"))]
 
 
+def _sensor_parts(runs: dict[str, Latency]) -> list[str]:
+    rows = [[name, _time(run)] for name, run in runs.items()]
+    return ["The tuned frame of each model.", _table(rows, ("experiment=", "Latency µs"))]
+
+
 def _lidar_parts(lidar: LidarResult) -> list[str]:
     counts = ", ".join(f"{count:,} {name}" for name, count in lidar.counts.items())
     return [
@@ -257,6 +262,7 @@ SECTIONS: dict[str, Callable[[Any], list[str]]] = {
     "tail": _tail_parts,
     "frame": _frame_parts,
     "start": _start_parts,
+    "sensors": _sensor_parts,
     "centerpoint": _centerpoint_parts,
     "lidar": _lidar_parts,
     "sparse_conv": _sparse_parts,

@@ -53,6 +53,7 @@ def run_training(run: RunSettings, root: str | None, batches: int) -> TrainingRe
         variants = {
             "tensorized": (TENSORIZED, False),
             "fused": (Ops(), False),
+            "tensorized, compiled": (TENSORIZED, True),
             "fused, compiled": (Ops(), True),
         }
         runs = {

@@ -129,9 +129,9 @@ def _typed(verb: str, config: DictConfig) -> Any:
     return parse(schema, own_keys(schema, values, typed_keys()), variables=variables)
 
 
-def experiment_settings(experiment: str) -> RunSettings:
+def experiment_settings(experiment: str, *overrides: str) -> RunSettings:
     """The settings that a run of `experiment` would store, without a dataset."""
-    config = hydra.compose("train", [f"experiment={experiment}", "output_dir=null"])
+    config = hydra.compose("train", [f"experiment={experiment}", *overrides, "output_dir=null"])
     values = cast(Config, OmegaConf.to_container(config, resolve=True))
     del values["output_dir"]
     return parse(Train, values).stored()

@@ -18,6 +18,7 @@ from flashbev_det.bench.package import run_package
 from flashbev_det.bench.postprocess import run_tail
 from flashbev_det.bench.report import Benchmark, describe_system, format_benchmark, write_benchmark
 from flashbev_det.bench.scale import run_scale
+from flashbev_det.bench.sensors import MODELS, run_sensors
 from flashbev_det.bench.sparse import run_sparse
 from flashbev_det.bench.start import run_starts
 from flashbev_det.bench.tracking import run_tracking
@@ -28,7 +29,17 @@ from flashbev_det.deploy.device import choose_device
 from flashbev_det.errors import require
 from flashbev_det.settings.verbs import USUAL_EXPERIMENTS, Bench
 
-_GPU_ONLY = ("tail", "frame", "start", "lidar", "sparse_conv", "cross_attention", "training", "package")
+_GPU_ONLY = (
+    "tail",
+    "frame",
+    "start",
+    "sensors",
+    "lidar",
+    "sparse_conv",
+    "cross_attention",
+    "training",
+    "package",
+)
 
 
 def main(settings: Bench, output_dir: Path) -> None:
@@ -48,6 +59,9 @@ def main(settings: Bench, output_dir: Path) -> None:
         "yardsticks": lambda: run_yardsticks(device, repeats),
         "frame": lambda: run_frame(experiment_settings("flashbev_r101"), device, repeats),
         "start": lambda: run_starts(experiment_settings("flashbev_r101")),
+        "sensors": lambda: run_sensors(
+            {name: experiment_settings(*name.split()) for name in MODELS}, repeats
+        ),
         "centerpoint": lambda: run_centerpoint(device, repeats),
         "lidar": lambda: run_lidar(experiment_settings("voxelnext"), device, repeats),
         "cross_attention": lambda: run_attention(device, repeats),

@@ -17,7 +17,16 @@ from flashbev_det.settings.tracking import Track
 from flashbev_det.settings.training import EvalTrainer, RunSettings
 
 VIEW_EXPERIMENTS = ("paper", "variants", "heights", "cameras", "channels", "depth", "yardsticks")
-_LONG_EXPERIMENTS = ("start", "sparse_conv", "training", "evaluation", "package", "scale", "tracking")
+_LONG_EXPERIMENTS = (
+    "start",
+    "sensors",
+    "sparse_conv",
+    "training",
+    "evaluation",
+    "package",
+    "scale",
+    "tracking",
+)
 USUAL_EXPERIMENTS = (*VIEW_EXPERIMENTS, "tail", "frame", "centerpoint", "lidar", "cross_attention")
 
 
