@@ -124,18 +124,18 @@ def convolve(
     """`sparse_conv` after its checks."""
     device = features.device
     kernels, kind = uses_kernels(backend, device), device.type
+    if torch.is_autocast_enabled(kind) and features.dtype != torch.float64:
+        features = features.to(torch.get_autocast_dtype(kind))
     name = window, None if window.submanifold else capacity, kernels
     if (found := sites._tables.get(name)) is None:
         find = partial(_neighbours, sites, *name)
-        found = beside_products(find, sites, not window.submanifold) if kernels else find()
+        found = beside_products(find, sites, not window.submanifold, features.dtype) if kernels else find()
         sites._tables[name] = found
     outputs, table = sites if found[0] is None else found[0], found[1]
     if residual is not None:
         if residual.shape != (outputs.indices.shape[0], weight.shape[0]) or residual.device != device:
             raise ValueError(f"residual must be ({len(outputs)}, {len(weight)}) on {device}, like the result")
         residual = residual.contiguous()
-    if torch.is_autocast_enabled(kind) and features.dtype != torch.float64:
-        features = features.to(torch.get_autocast_dtype(kind))
 
     if kernels:
         if features.dtype not in _KERNEL_DTYPES:

@@ -15,17 +15,19 @@ from flashbev_ops.sparse.sites import Sites, sorted_keys
 
 Found = tuple[Sites | None, Tensor]
 
-_FEWEST_SITES = 2**18  # With fewer, the products are over before the host has launched the next layer.
+# With fewer, the products are over before the host has launched the next layer. Float32's take longer.
+_FEWEST_SITES, _FEWEST_IN_FLOAT32 = 2**18, 2**16
 
 
-def beside_products(find: Callable[[], Found], sites: Sites, reads_count: bool) -> Found:
+def beside_products(find: Callable[[], Found], sites: Sites, reads_count: bool, dtype: torch.dtype) -> Found:
     """Return `find()`, which may read only `sites`, ready for use on the current stream."""
     indices = sites.indices
     if is_traced(indices) or not indices.is_cuda:
         return find()
     is_captured, device = torch.cuda.is_current_stream_capturing(), indices.get_device()
     # Changing streams costs the host, so an eager chain of layers does it at its start and then only to read.
-    is_worthwhile = indices.shape[0] >= _FEWEST_SITES if sites._stream is None else reads_count
+    fewest = _FEWEST_IN_FLOAT32 if reads_count and dtype == torch.float32 else _FEWEST_SITES
+    is_worthwhile = indices.shape[0] >= fewest if sites._stream is None else reads_count
     if not (is_captured or is_worthwhile) or device != torch.cuda.current_device():
         return find()
     own, second, done = _streams(device, torch._C._cuda_getCurrentRawStream(device))

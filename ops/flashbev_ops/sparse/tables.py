@@ -14,7 +14,6 @@ from flashbev_ops.sparse.sites import Sites, distinct, key_dtype, positions, sor
 from flashbev_ops.sparse.window import Window
 
 _BLOCK = 256
-KNOBS = True, 128, 4
 # Marking cells is several times faster than sorting keys. It is used while the marks, of a byte each, are
 # no more than about twice a neighbour table.
 _CELLS_PER_SITE = 256
@@ -76,15 +75,12 @@ def neighbour_table(
     backward: bool,
 ) -> Tensor:
     """See `table_kernel`. If `backward`, `indices` are a convolution's inputs and `keys` its outputs."""
-    count, lines, block = indices.shape[0], geometry[1] * (geometry[0] if KNOBS[0] else 1), KNOBS[1]
-    out, narrow = (
-        indices.new_empty((math.prod(geometry[:3]) + 1, count)),
-        batch * math.prod(keys_shape) < 2**30,
-    )
+    count, is_narrow = indices.shape[0], bool(batch * math.prod(keys_shape) < 2**30)
+    out = indices.new_empty((math.prod(geometry[:3]) + 1, count))
     sizes = count, batch, *_in_3d(shape), keys.shape[0], *_in_3d(keys_shape)
-    launch = wrap_triton(table_kernel, out)[(blocks(count, block),)]
-    settings = *geometry, len(shape), backward, bool(narrow), lines, block
-    launch(indices, keys, rows, overflow, out, *sizes, *settings, num_warps=KNOBS[2])
+    launch = wrap_triton(table_kernel, out)[(blocks(count, _BLOCK),)]
+    settings = *geometry, len(shape), backward, is_narrow, _BLOCK
+    launch(indices, keys, rows, overflow, out, *sizes, *settings, num_warps=_BLOCK // 32)
     return out
 
 

@@ -19,7 +19,6 @@ from flashbev_ops.view.operator import as_grid, depth_gradient, plain_gradient, 
 
 # Tuned by a sweep on an H200. Larger tiles share more pixels, but leave fewer programs to hide latency.
 _FORWARD_TILE, _BACKWARD_TILE = (2, 4), (4, 8)
-PREFETCH = 1, 1
 _TILE_CHANNELS, _FORWARD_LANES = 128, 64
 
 
@@ -156,6 +155,7 @@ def _scatter(
     """Add one level's gradients to `out` and `weighting.out`, in fixed point if they have scales."""
     (batch, cameras, _, _), strides = projections.shape, grad.stride()
     depth, near, far, features, depth_scales, depth_out = weighting
+    stride_x, stride_y = int(strides[-3]), int(strides[-2])
     tiles, constants = _tiling(int(cameras), int(grad.shape[-1]), grid, float(margin), _BACKWARD_TILE)
     wrap_triton(scatter_kernel, grad)[(batch * tiles * grid.z[2],)](
         *(grad, projections.contiguous(), scales, out, depth, features, depth_scales, depth_out),
@@ -164,8 +164,7 @@ def _scatter(
         *((0, 0, 0) if features is None else features.stride()[:3]),
         *_depth_arguments(depth, near, far),
         *constants,
-        math.gcd(16, int(strides[-3]), int(strides[-2])),
-        *PREFETCH,
+        *(math.gcd(16, stride_x, stride_y), grid.x[2] * stride_x + grid.y[2] * stride_y < 2**31),
         num_warps=1,
     )
 

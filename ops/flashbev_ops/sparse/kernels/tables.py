@@ -115,9 +115,9 @@ def table_kernel(
     PZ: tl.constexpr, PY: tl.constexpr, PX: tl.constexpr,
     AXES: tl.constexpr, BACKWARD: tl.constexpr,
     NARROW: tl.constexpr,  # whether 32 bits hold every key, which halves the arithmetic
-    LINES: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One binary search finds a whole line, since its keys are consecutive. A thread does LINES at once.
+    """One binary search finds a whole line, since its keys are consecutive. A thread does all lines at once.
 
     Neighbouring sites take nearly the same path through `keys`, so most steps hit the L1 cache.
     """
@@ -126,32 +126,28 @@ def table_kernel(
     sample, z, y, x = _load_sites(indices, row, row < R, AXES)
     real = _inside(sample, B) & _inside(z, D) & _inside(y, H) & _inside(x, W)
     first_x = (tl.maximum(x + PX - (KX - 1), 0) + SX - 1) // SX if BACKWARD else tl.maximum(x * SX - PX, 0)
-    pattern = tl.zeros((BLOCK,), tl.int32)
-    for first_line in range(0, KZ * KY, LINES):
-        searched: tl.tuple = ()
-        lowest: tl.tuple = ()
-        for n in tl.static_range(LINES):
-            other_z, has_z = _under_tap(z, (first_line + n) // KY, KEYS_D, SZ, PZ, BACKWARD)
-            other_y, has_y = _under_tap(y, n % KY, KEYS_H, SY, PY, BACKWARD)
-            line_key = ((sample.to(KEY) * KEYS_D + other_z) * KEYS_H + other_y) * KEYS_W
-            searched += (real & has_z & has_y,)
-            lowest += (tl.where(searched[n], line_key + first_x, 0),)
-        starts = _count_below(keys, N, lowest, LINES)
+    searched: tl.tuple = ()
+    lowest: tl.tuple = ()
+    for line in tl.static_range(KZ * KY):
+        other_z, has_z = _under_tap(z, line // KY, KEYS_D, SZ, PZ, BACKWARD)
+        other_y, has_y = _under_tap(y, line % KY, KEYS_H, SY, PY, BACKWARD)
+        line_key = ((sample.to(KEY) * KEYS_D + other_z) * KEYS_H + other_y) * KEYS_W
+        searched += (real & has_z & has_y,)
+        lowest += (tl.where(searched[line], line_key + first_x, 0),)
+    starts, pattern = _count_below(keys, N, lowest, KZ * KY), tl.zeros((BLOCK,), tl.int32)
 
-        for n in tl.static_range(LINES):
-            line, position = first_line + n, starts[n]
-            for turn in tl.static_range(KX):
-                tap = KX - 1 - turn if BACKWARD else turn  # In ascending order of the keys.
-                other_x, has_x = _under_tap(x, tap, KEYS_W, SX, PX, BACKWARD)
-                wanted = searched[n] & has_x & (position < N)
-                key = tl.load(keys + position, wanted, -1).to(KEY)
-                found = wanted & (key == lowest[n] + (other_x - first_x))
-                neighbour = (
-                    tl.where(found, position, -1) if rows is None else tl.load(rows + position, found, -1)
-                )
-                tl.store(table + tl.cast(line * KX + tap, tl.int64) * R + row, neighbour, row < R)
-                position += found.to(tl.int32)
-            pattern |= tl.where(position > starts[n], 1 << line, 0)
+    for line in tl.static_range(KZ * KY):
+        position = starts[line]
+        for turn in tl.static_range(KX):
+            tap = KX - 1 - turn if BACKWARD else turn  # In ascending order of the keys.
+            other_x, has_x = _under_tap(x, tap, KEYS_W, SX, PX, BACKWARD)
+            wanted = searched[line] & has_x & (position < N)
+            key = tl.load(keys + position, wanted, -1).to(KEY)
+            found = wanted & (key == lowest[line] + (other_x - first_x))
+            neighbour = tl.where(found, position, -1) if rows is None else tl.load(rows + position, found, -1)
+            tl.store(table + tl.cast(line * KX + tap, tl.int64) * R + row, neighbour, row < R)
+            position += found.to(tl.int32)
+        pattern |= tl.where(position > starts[line], 1 << line, 0)
 
     if overflow is not None:
         pattern |= tl.load(overflow).to(tl.int32) << 31

@@ -15,9 +15,13 @@ from flashbev_ops.view.kernels.geometry import window
 
 
 @triton.jit
-def depth_window(volume: tl.tuple, distance: tl.tensor, wanted: tl.tensor) -> tl.tuple:
-    """Return the first of the two bins around a depth, both linear weights, and whether to touch them."""
-    count, near, per_metre = volume[2]
+def depth_window(bins: tl.tuple, distance: tl.tensor, wanted: tl.tensor) -> tl.tuple:
+    """Return the first of the two bins around a depth, both linear weights, and whether to touch them.
+
+    It must not take the weights' pointer. Its result leads to an atomic's address, so `torch.compile` would
+    conclude that the kernel writes to the weights.
+    """
+    count, near, per_metre = bins
     first, nearer, farther = window(tl.where(wanted, (distance - near) * per_metre, -1.0), count)
     return first.to(tl.int64), nearer, farther, nearer + farther > 0
 

@@ -15,7 +15,7 @@ def _taps(sighting: tl.tuple, H: tl.tensor, W: tl.tensor, volume: tl.tuple, on_g
     column, left, right = window(u, W)
     row, top, bottom = window(v, H)
     if volume is not None:
-        bins = depth_window(volume, distance, on_grid & (camera >= 0))
+        bins = depth_window(volume[2], distance, on_grid & (camera >= 0))
         next_row, next_column = tl.minimum(row + 1, H - 1), tl.minimum(column + 1, W - 1)
         upper = left * read_depth(volume, camera, row, column, bins)
         upper += right * read_depth(volume, camera, row, next_column, bins)

@@ -124,7 +124,7 @@ def scatter_kernel(
     CELL_X: tl.constexpr, CELL_Y: tl.constexpr, CELL_Z: tl.constexpr,
     BLOCK_N: tl.constexpr, TILE_C: tl.constexpr, TILE_X: tl.constexpr, TILE_Y: tl.constexpr,
     ALIGNMENT: tl.constexpr,  # It divides `stride_x` and `stride_y`, which Triton forgets in a shuffle.
-    PREFETCH: tl.constexpr, UNROLL: tl.constexpr,
+    NARROW: tl.constexpr,  # Whether 32 bits hold a voxel's offset within its height, which saves a shuffle.
 ) -> None:  # fmt: skip
     """A program visits up to 32 cells at one height, in the order of the pixels that they project to.
 
@@ -133,6 +133,7 @@ def scatter_kernel(
     The gradient of a voxel's depth weight is the product of its gradient with its unweighted sample. The
     program has that gradient in registers already, so it reads the features and sums that gradient too.
     """
+    OFFSET: tl.constexpr = tl.int32 if NARROW else tl.int64
     rest, iz = divide(tl.program_id(0), Z)
     sample, first_x, first_y, first_c = locate_tile(rest, X, Y, C, TILE_X, TILE_Y, TILE_C)
     cell, lane = tl.arange(0, TILE_X * TILE_Y), first_c + tl.arange(0, TILE_C)
@@ -155,15 +156,15 @@ def scatter_kernel(
         u, v, distance, seen = project(load_matrix(matrices, camera), x, y, z, view)
         seen &= (ix < X) & (iy < Y)
         share = 1.0 / (1 + nth_sighting(matrices, others, 0, x, y, z, view)[0])
-        voxel = tl.minimum(ix, X - 1).to(tl.int64) * (stride_x // ALIGNMENT)
-        voxel += tl.minimum(iy, Y - 1).to(tl.int64) * (stride_y // ALIGNMENT)
+        voxel = tl.minimum(ix, X - 1).to(OFFSET) * (stride_x // ALIGNMENT)
+        voxel += tl.minimum(iy, Y - 1).to(OFFSET) * (stride_y // ALIGNMENT)
 
         # From here on, a cell's entry is at the step that visits it.
         order, steps = _walk_order(u, v, seen, cell), tl.sum(seen.to(tl.int32))
         share, voxel, seen = tl.gather(share, order, 0), tl.gather(voxel, order, 0), cell < steps
         taps, factor = _slot_taps(tl.gather(u, order, 0), tl.gather(v, order, 0), seen, H, W), share
         if depth is not None:
-            bins, factor = depth_window(volume, tl.gather(distance, order, 0), seen), tl.zeros_like(share)
+            bins, factor = depth_window(volume[2], tl.gather(distance, order, 0), seen), tl.zeros_like(share)
             for slot in tl.static_range(4):
                 pixel, bilinear, row, column = taps[slot]
                 factor += bilinear * read_depth(volume, camera, row, column, _on_map(bins, pixel))
@@ -183,14 +184,11 @@ def scatter_kernel(
             maps = features + sample * features_b + camera.to(tl.int64) * features_n + lane
             products = tl.zeros_like(share)
 
-        if PREFETCH:
-            upcoming = _load_row(source + _at(voxel, 0) * ALIGNMENT, has_lane)
-        for step in tl.range(steps, loop_unroll_factor=UNROLL):
-            if PREFETCH:
-                value, following = upcoming, _at(voxel, (step + 1) & (TILE_X * TILE_Y - 1))
-                upcoming = _load_row(source + following * ALIGNMENT, has_lane)
-            else:
-                value = _load_row(source + _at(voxel, step) * ALIGNMENT, has_lane)
+        # Each gradient is loaded one step ahead, so that the sums of this step hide its latency.
+        upcoming = _load_row(source + _at(voxel, 0) * ALIGNMENT, has_lane)
+        for step in tl.range(steps, loop_unroll_factor=2):
+            value, following = upcoming, _at(voxel, (step + 1) & (TILE_X * TILE_Y - 1))
+            upcoming = _load_row(source + following * ALIGNMENT, has_lane)
             if depth_out is not None:
                 product = _sample_product(value, maps, features_p, taps, step, has_lane)
                 products = tl.where(cell == step, product, products)
