@@ -13,6 +13,7 @@ from torch import Tensor
 from flashbev_det.checkpoints.files import stamp
 from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.data.streaming import Remembering
+from flashbev_det.deploy.tensor_cores import on_tensor_cores
 from flashbev_det.deploy.tuned import Tuned
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Batch, Frame, Prediction
@@ -63,7 +64,10 @@ class BEVModule(LightningModule):
         self.graph, self.output_dir = Tuned(self.model, self.ops, mode), output_dir
 
     def forward(self, frame: Frame) -> Prediction:
-        return self.graph(frame) if self.graph else self.model(frame, self.ops)
+        if self.graph:
+            return self.graph(frame)
+        with on_tensor_cores(self.model, self.ops, self.device):
+            return self.model(frame, self.ops)
 
     def setup(self, stage: str) -> None:
         if self.trainer.is_global_zero and not self.global_step:

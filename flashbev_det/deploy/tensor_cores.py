@@ -1,0 +1,65 @@
+"""Dense float32 convolutions on tensor cores, without the rounding of TF32.
+
+Without TF32, cuDNN leaves the tensor cores idle. Our sparse convolution uses them at float32's accuracy, and
+a channels-last map is a sparse one with a site in every cell.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flashbev_det.models.ops import Ops
+from flashbev_ops import Sites, sparse_conv
+from flashbev_ops.backend import uses_kernels
+from flashbev_ops.operators import is_traced
+from flashbev_ops.sparse import sites_of
+from flashbev_ops.sparse.window import MAX_KERNEL
+
+_FEWEST_PRODUCTS = 1e9  # A smaller convolution is over before the host has launched ours.
+
+
+@contextmanager
+def on_tensor_cores(model: nn.Module, ops: Ops, device: torch.device) -> Iterator[None]:
+    """Within the block, the model's large convolutions run so, unless TF32 or autocast may round them."""
+    is_exact = not (torch.backends.cudnn.allow_tf32 or torch.is_autocast_enabled(device.type))
+    is_wanted = is_exact and ops.sparse_conv == "fused" and uses_kernels("fused", device)
+    layers: list[Any] = [layer for layer in model.modules() if _is_plain(layer)] if is_wanted else []
+    for layer in layers:
+        layer._conv_forward = partial(_convolve, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer._conv_forward
+
+
+def _is_plain(layer: Any) -> bool:
+    return (
+        isinstance(layer, nn.Conv2d)
+        and (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
+        and max(layer.kernel_size) <= MAX_KERNEL
+        and layer.padding == tuple((size - 1) / 2 for size in layer.kernel_size)
+    )
+
+
+def _convolve(layer: Any, maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if is_traced(maps) or maps.ndim != 4 or maps.numel() * weight[:, 0].numel() < _FEWEST_PRODUCTS:
+        return type(layer)._conv_forward(layer, maps, weight, bias)
+    batch, _, height, width = maps.shape
+    rows, sites = sparse_conv(
+        maps.movedim(1, -1).flatten(0, 2),
+        _every_cell(batch, height, width, maps.device),
+        weight.movedim(1, -1).contiguous(),
+        bias,
+        stride=None if layer.stride == (1, 1) else layer.stride,
+    )
+    return rows.view(batch, *sites.shape, -1).movedim(-1, 1)
+
+
+@lru_cache(32)  # The sites keep their neighbour tables.
+def _every_cell(batch: int, height: int, width: int, device: torch.device) -> Sites:
+    return sites_of(torch.arange(batch * height * width, device=device), (height, width), batch, None, True)
