@@ -1,9 +1,11 @@
 """The tuned mode of a LiDAR model: from points to boxes as one CUDA graph, although clouds differ in size."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from flashbev_det.deploy.capacities import run_with_alarms, sparse_layers, watching, with_room
@@ -22,7 +24,8 @@ class CloudGraph:
     The counts stay on the device. After a replay, one read says whether any of them overflowed. The frame
     is then captured again with more room, and rerun. Capacities never shrink, so that soon stops happening.
 
-    If the model has other sensors too, `compiled` applies to their branches and to the stages.
+    If the model has other sensors too, their branches run beside the LiDAR's, whose many small kernels leave
+    much of the GPU idle. `compiled` then applies to every part without a sparse layer.
     """
 
     def __init__(self, model: BEVModel, ops: Ops, compiled: bool = True) -> None:
@@ -31,10 +34,12 @@ class CloudGraph:
         self.voxelizers = [layer for layer in self.layers if isinstance(layer, Voxelizer)]
         self.capacities: dict[Any, int] = {}
         self.frame: Any = None  # The graph's inputs.
-        others = [branch for branch in self.model.branches.values() if "lidar" not in branch.sensors]
+        self.lidar_branches = [branch for branch in self.model.branches.values() if "lidar" in branch.sensors]
+        others = [branch for branch in self.model.branches.values() if branch not in self.lidar_branches]
         if others and compiled:
-            for part in (*others, *self.model.stages.values()):
-                part.compile(dynamic=False)
+            for part in (*others, *self.model.stages.values(), *self.model.tasks.values()):
+                if not sparse_layers(part):
+                    part.compile(dynamic=False)
 
     @torch.inference_mode()
     def __call__(self, frame: Frame) -> Prediction:
@@ -95,7 +100,26 @@ class CloudGraph:
             layer.capacity = capacity
 
     def _run(self) -> tuple[Prediction, Tensor]:
-        return run_with_alarms(self.model, self.frame, self.ops)
+        overlaps = len(self.model.branches) > 1 and self.frame.lidar.is_cuda
+        with _on_own_stream(self.lidar_branches) if overlaps else nullcontext():
+            return run_with_alarms(self.model, self.frame, self.ops)
+
+
+@contextmanager
+def _on_own_stream(branches: Sequence[nn.Module]) -> Iterator[None]:
+    """For one call of a model. In a graph, `branches` then do not wait for those that come before them."""
+    usual, own = torch.cuda.current_stream(), torch.cuda.Stream()
+    own.wait_stream(usual)
+
+    def join(*_: Any) -> None:
+        torch.cuda.set_stream(usual)
+        usual.wait_stream(own)
+
+    with ExitStack() as hooks:
+        for branch in branches:
+            hooks.enter_context(branch.register_forward_pre_hook(lambda *_: torch.cuda.set_stream(own)))
+            hooks.enter_context(branch.register_forward_hook(join, always_call=True))
+        yield
 
 
 def _others(frame: Frame) -> list[Tensor]:

@@ -62,7 +62,7 @@ class _Flat(nn.Module):
             *(found.detections or ()),
             *found.masks.values(),
             *found.outputs.values(),
-            *(found.memory or ()),
+            *(each.contiguous() for each in found.memory or ()),
             *alarms,
         )
 
@@ -85,7 +85,7 @@ def named_inputs(frame: Frame, fixed_rig: bool) -> dict[str, Tensor]:
     inputs |= {"lidar": frame.lidar, "radar": frame.radar}
     if frame.motion and frame.memory:
         inputs |= frame.motion._asdict() | dict(zip(_MEMORY, frame.memory, strict=True))
-    return {name: tensor for name, tensor in inputs.items() if tensor is not None}
+    return {name: tensor.contiguous() for name, tensor in inputs.items() if tensor is not None}
 
 
 def exported_ops(kind: str, device: torch.device) -> Ops:

@@ -83,12 +83,13 @@ class FrameGraph:
             self._build(map_tensors(Tensor.clone, frame), tensors[0].device)
         batch = len(tensors[0])
         for static, given in zip(self.inputs, tensors, strict=True):
-            if given.shape != static[:batch].shape or given.dtype != static.dtype:
+            part = static if batch == static.shape[0] else static[:batch]
+            if given.shape != part.shape or given.dtype != static.dtype:
                 raise ValueError(
                     f"the graph takes {static.dtype} {tuple(static.shape)} or a smaller batch, "
                     f"not {given.dtype} {tuple(given.shape)}"
                 )
-            static[:batch] = given
+            part.copy_(given)
         self.graph.replay()
         return map_tensors(lambda field: field[:batch].clone(), self.outputs)
 

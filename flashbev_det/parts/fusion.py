@@ -1,6 +1,5 @@
 """The LiDAR's sparse backbone as a branch that can be joined with others."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -10,9 +9,9 @@ from torch import Tensor
 from flashbev_det.geometry.batch import Frame
 from flashbev_det.models import VoxelBackbone, Voxelizer
 from flashbev_det.models.backbone import STRIDE
-from flashbev_det.models.cells import as_map
 from flashbev_det.models.layers import silent_start
 from flashbev_det.models.sparse import Sites
+from flashbev_det.models.warping import Warp
 from flashbev_det.parts.base import Branch
 from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
@@ -33,8 +32,7 @@ class DenseLidarBranch(Branch):
     """
 
     sensors = ("lidar",)
-    taps: Tensor
-    shares: Tensor
+    cell_from_grid: Tensor
 
     def __init__(
         self, grid: BEVGrid, channels: int, voxels: Voxelizer, backbone: VoxelBackbone, mount: Sequence[float]
@@ -46,48 +44,36 @@ class DenseLidarBranch(Branch):
         self.grid, self.voxels, self.backbone, self.origin = grid, voxels, backbone, tuple(mount[:3])
         self.cos, self.sin = math.cos(math.radians(mount[3])), math.sin(math.radians(mount[3]))
         self.mix = silent_start(backbone.channels, channels)
-        for name, table in zip(("taps", "shares"), self._bilinear_taps(), strict=True):
-            self.register_buffer(name, table, persistent=False)
-        if not self.shares.any():
+        self.warp = Warp(grid, margin=1.0)
+        self.register_buffer("cell_from_grid", self._cell_from_grid(), persistent=False)
+        width, height = [math.ceil(cells / STRIDE) for cells in voxels.grid.shape[:2]]
+        if not self.warp.covered(torch.empty(1, 0, height, width), self.cell_from_grid).any():
             raise ValueError("the voxels' grid must overlap the model's")
 
     def forward(self, frame: Frame, ops: Ops) -> Tensor:
         assert frame.lidar is not None
         x, y, z, *others = frame.lidar.unbind(-1)
-        points = torch.stack([*self._from_mount(x, y), z - self.origin[2], *others], -1)
-        return self.mix(
-            self.resampled(*self.backbone(*self.voxels(points, ops.sparse_conv), ops.sparse_conv))
-        )
+        x, y = self._turned(x - self.origin[0], y - self.origin[1])
+        points = torch.stack([x, y, z - self.origin[2], *others], -1)
+        rows, sites = self.backbone(*self.voxels(points, ops.sparse_conv), ops.sparse_conv)
+        return self.mix(self.resampled(rows, sites, ops))
 
-    def resampled(self, rows: Tensor, sites: Sites) -> Tensor:
+    def resampled(self, rows: Tensor, sites: Sites, ops: Ops) -> Tensor:
         """From the features (R, C) of sites (sample, y, x) to a map (B, C, X, Y); 0 away from all sites."""
         (height, width), (sample, y, x) = sites.shape, sites.indices.long().unbind(1)
-        # All padding has the key of the one spare row.
-        dense = rows.new_zeros(sites.volume + 1, rows.shape[1]).index_put(
-            ((sample * height + y) * width + x,), rows
-        )
-        dense = dense[:-1].unflatten(0, (sites.batch, height * width))
-        # Unlike that of `grid_sample`, this gradient has a deterministic form on a GPU.
-        terms = [
-            dense.index_select(1, self.taps[n]) * self.shares[n, :, None].to(rows.dtype) for n in range(4)
-        ]
-        return as_map(terms[0] + terms[1] + terms[2] + terms[3], self.grid)
+        dense = rows.new_zeros(sites.volume + 1, rows.shape[1])
+        dense[(sample * height + y) * width + x] = rows  # All padding has the key of the one spare row.
+        maps = dense[:-1].unflatten(0, (sites.batch, height, width)).movedim(-1, 1)
+        return self.warp(maps, self.cell_from_grid.expand(sites.batch, 3, 4), ops)
 
-    def _from_mount(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """It avoids a matrix product, which autocast would round."""
-        x, y = x - self.origin[0], y - self.origin[1]
+    def _turned(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """From the grid's axes to the mount's. It avoids a matrix product, which autocast would round."""
         return self.cos * x + self.sin * y, self.cos * y - self.sin * x
 
-    def _bilinear_taps(self) -> tuple[Tensor, Tensor]:
-        """For each of the map's cells, the four nearest of the backbone's and their weights: (4, X * Y)."""
-        voxels, centres = self.voxels.grid, self.grid.centres(dtype=torch.float64)
-        metres = self._from_mount(*torch.cartesian_prod(*centres[:2]).T)
+    def _cell_from_grid(self) -> Tensor:
+        """(1, 3, 4): from the grid's metres to the column and the row of the backbone's cells."""
+        voxels, (x, y, _, one) = self.voxels.grid, torch.eye(4, dtype=torch.float64)
+        metres = self._turned(x - self.origin[0] * one, y - self.origin[1] * one)
         # A strided convolution centres its cell i on the voxel STRIDE * i.
-        x, y = [((metres[n] - voxels.low[n]) / voxels.cell[n] - 0.5) / STRIDE for n in (0, 1)]
-        width, height = [math.ceil(cells / STRIDE) for cells in voxels.shape[:2]]
-        taps, shares = [], []
-        for column, row in itertools.product((x.floor(), x.floor() + 1), (y.floor(), y.floor() + 1)):
-            inside = (column >= 0) & (column < width) & (row >= 0) & (row < height)
-            taps.append((row * width + column).where(inside, 0).long())
-            shares.append((1 - (x - column).abs()) * (1 - (y - row).abs()) * inside)
-        return torch.stack(taps), torch.stack(shares).float()
+        cells = [((metres[n] - voxels.low[n] * one) / voxels.cell[n] - 0.5 * one) / STRIDE for n in (0, 1)]
+        return torch.stack([*cells, one]).float()[None]

@@ -91,7 +91,7 @@ class BEVModel(nn.Module):
         maps, extras = self._sensed(frame, ops)
         for stage in self.stages.values():
             if isinstance(stage, TemporalStage):
-                *maps, memory = stage(*maps, frame.motion, memory)
+                *maps, memory = stage(*maps, frame.motion, memory, ops)
             else:
                 maps = [stage(*maps)]
         bev = maps[0]

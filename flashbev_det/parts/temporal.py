@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from flashbev_det.errors import UserError
 from flashbev_det.geometry.batch import Memory, Motion
+from flashbev_det.models.warping import Warp, cells_of
 from flashbev_det.parts.base import Stage
+from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
 
 
@@ -31,37 +33,34 @@ class TemporalStage(Stage):
         self.grid, self.channels, self.frames, self.max_gap = grid, channels, frames, max_gap
         self.mix = nn.Conv2d(channels + frames * (channels + 1), channels, 3, padding=1, bias=False)
         nn.init.zeros_(self.mix.weight)
+        self.warp = Warp(grid, margin=0.5)
 
-    def forward(self, bev: Tensor, motion: Motion, memory: Memory) -> tuple[Tensor, Memory]:
+    def forward(self, bev: Tensor, motion: Motion, memory: Memory, ops: Ops) -> tuple[Tensor, Memory]:
         """From a map (B, C, X, Y) to one of the same shape, and to the memory for the next frame."""
         memory = self._advanced(memory, motion)
         following = self._with_newest(bev, memory)
-        maps, covered = self.aligned(memory)
+        maps, covered = self.aligned(memory, ops)
         # A map's age says what speed a shift stands for. It is 0 where that map has seen nothing.
         ages = covered * memory.ages[..., None, None]
-        joined = torch.cat([bev, maps.flatten(1, 2).to(bev.dtype), ages.to(bev.dtype)], 1)
-        return bev + self.mix(joined), following
+        # cuDNN would copy the maps once more to give them a multiple of 8 channels.
+        spare = -self.mix.in_channels % 8
+        pieces = bev, *maps.unbind(1), F.pad(ages, (0, 0, 0, 0, 0, spare))
+        joined = torch.cat([piece.movedim(1, -1).to(bev.dtype) for piece in pieces], -1).movedim(-1, 1)
+        return bev + F.conv2d(joined, F.pad(self.mix.weight, (0, 0, 0, 0, 0, spare)), padding=1), following
 
     def remember(self, bev: Tensor, motion: Motion, memory: Memory) -> Memory:
         """The memory that `forward` gives, for an earlier frame of which nothing is predicted."""
         return self._with_newest(bev, self._advanced(memory, motion))
 
     def empty(self, batch: int, device: torch.device) -> Memory:
-        shapes = (self.channels, *self.grid.shape[:2]), (4, 4), ()
-        return Memory(*[torch.zeros(batch, self.frames, *shape, device=device) for shape in shapes])
+        shapes = (*self.grid.shape[:2], self.channels), (4, 4), ()
+        maps, *others = [torch.zeros(batch, self.frames, *shape, device=device) for shape in shapes]
+        return Memory(maps.movedim(-1, 2), *others)
 
-    def aligned(self, memory: Memory) -> tuple[Tensor, Tensor]:
+    def aligned(self, memory: Memory, ops: Ops) -> tuple[Tensor, Tensor]:
         """The maps (B, K, C, X, Y) on the present grid, and which cells (B, K, X, Y) each one covers."""
-        x, y, _ = self.grid.centres(memory.maps.device)
-        poses = memory.map_from_grid.flatten(0, 1)[..., None, None]
-        places = []
-        for row, (low, high, _) in enumerate([self.grid.x, self.grid.y]):
-            metres = poses[:, row, 0] * x[:, None] + poses[:, row, 1] * y + poses[:, row, 3]
-            places.append((2 * metres - low - high) / (high - low))
-        covered = (places[0].abs() <= 1) & (places[1].abs() <= 1) & (poses[:, 3, 3] > 0)
-        # grid_sample takes the last axis first, and gives zeros outside of -1 to 1.
-        where = torch.stack(places[::-1], -1).where(covered[..., None], -3.0)
-        maps = F.grid_sample(memory.maps.flatten(0, 1), where, align_corners=False)
+        maps, cells = memory.maps.flatten(0, 1), cells_of(memory.map_from_grid.flatten(0, 1), self.grid)
+        maps, covered = self.warp(maps, cells, ops), self.warp.covered(maps, cells)
         return maps.unflatten(0, memory.ages.shape), covered.unflatten(0, memory.ages.shape)
 
     def _advanced(self, memory: Memory, motion: Motion) -> Memory:
@@ -76,6 +75,8 @@ class TemporalStage(Stage):
         if not isinstance(bev, Tensor) or bev.shape[1:] != memory.maps.shape[2:]:
             raise UserError(f"the temporal stage needs a dense map of {tuple(memory.maps.shape[2:])}")
         here = torch.eye(4, device=bev.device).expand(len(bev), 4, 4)
-        newest = bev.detach().float(), here, torch.zeros_like(memory.ages[:, 0])
-        pairs = zip(newest, memory, strict=True)
-        return Memory(*[torch.cat([new[:, None], old[:, :-1]], 1) for new, old in pairs])
+        # The maps stay channels-last, as the network makes them and as the warp reads them.
+        newest = bev.detach().float().movedim(1, -1), here, torch.zeros_like(memory.ages[:, 0])
+        pairs = zip(newest, memory._replace(maps=memory.maps.movedim(2, -1)), strict=True)
+        maps, *others = [torch.cat([new[:, None], old[:, :-1]], 1) for new, old in pairs]
+        return Memory(maps.movedim(-1, 2), *others)

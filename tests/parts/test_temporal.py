@@ -35,7 +35,7 @@ def test_a_post_stays_in_place_while_the_car_drives_round_a_corner():
     memory = stage.remember(0 * bev, Motion(turned_and_moved(0, 2, 0), half), memory)
     # After 2 m, then 3 m more and a left turn, it stands 3 m ahead and 2 m to the right.
     memory = stage._advanced(memory, Motion(turned_and_moved(90, 3, 0), half))
-    maps, covered = stage.aligned(memory)
+    maps, covered = stage.aligned(memory, Ops())
     want = torch.zeros(2, 15, 10)
     want[1, 4 + 3, 6 - 2] = 1
     torch.testing.assert_close(maps[0, :, 0], want)
@@ -94,7 +94,7 @@ def test_a_parked_car_stays_in_place_under_every_augmentation(winding, extra):
         memory = stage.empty(1, "cpu")
         for earlier in frame.past:
             memory = stage.remember(places, earlier.motion, memory)
-        maps, covered = stage.aligned(stage._advanced(memory, frame.motion))
+        maps, covered = stage.aligned(stage._advanced(memory, frame.motion), Ops())
         for age, earlier in enumerate(frame.past[::-1]):
             then_from_now = np.linalg.inv(global_from_camera(sample - 1 - age)) @ global_from_camera(sample)
             in_pixels = pixels_from_camera @ then_from_now @ np.linalg.inv(pixels_from_camera)
@@ -126,7 +126,7 @@ def test_a_start_a_gap_and_time_running_backwards_empty_the_memory(seconds, forg
     bev = torch.randn(1, 3, 8, 8)
     for step in (seconds, 0.5):  # What is forgotten does not come back.
         motion = Motion(turned_and_moved(5, 1, 1), torch.tensor([float(step)]))
-        (got, fresh), memories = zip(*[stage(bev, motion, memory) for memory in memories], strict=True)
+        (got, fresh), memories = zip(*[stage(bev, motion, memory, Ops()) for memory in memories], strict=True)
         assert torch.equal(got, fresh) == forgets
 
 

@@ -64,7 +64,7 @@ def test_the_backbones_cells_are_resampled_as_by_scipy():
     dense = torch.randn(2, 19, 16, 3) * used[..., None]
     indices = torch.cat([used.nonzero(), torch.tensor([[2, 0, 0]] * 2)])
     rows = torch.cat([dense[used], torch.ones(2, 3)])
-    got = branch.resampled(rows, Sites(indices, (19, 16), 2, padded=True))
+    got = branch.resampled(rows, Sites(indices, (19, 16), 2, padded=True), Ops())
 
     x, y, _ = GRID.centres()
     local = (x.numpy()[:, None] - 1 + 1j * (y.numpy() + 0.5)) * np.exp(-1j * np.radians(30))
