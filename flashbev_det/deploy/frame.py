@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from flashbev_det.deploy.compiled import keeping_compiled
 from flashbev_det.deploy.folding import fold_blocks
+from flashbev_det.deploy.traced import compiled_call
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Frame, Prediction, map_tensors
 from flashbev_det.models.ops import Ops
@@ -25,7 +27,7 @@ def check_tuned(model: BEVModel, device: torch.device, ops: Ops) -> None:
         ops.sparse_conv == "fused" or (ops.sparse_conv == "tensorized" and "lidar" not in model.sensors),
         f"the tuned mode needs ops.sparse_conv=fused: {ops.sparse_conv} reads its counts back to the host",
     )
-    require(device.type == "cuda", "tuned=true needs a CUDA GPU")
+    require(device.type == "cuda", "the tuned mode needs a CUDA GPU")
 
 
 def capture(call: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
@@ -96,7 +98,7 @@ class FrameGraph:
     def _build(self, frame: Frame, device: torch.device) -> None:
         check_tuned(self.model, device, self.ops)
         self.model.to(device).prove()
-        model = torch.compile(self.model, fullgraph=True, dynamic=False) if self.compiled else self.model
         with tuning(device):
-            self.graph, self.outputs = capture(lambda: model(frame, self.ops))
+            call = (compiled_call if self.compiled else partial)(self.model, frame, self.ops)
+            self.graph, self.outputs = capture(call)
         self.inputs = [leaf for leaf in tree_leaves(frame) if leaf is not None]

@@ -91,7 +91,7 @@ def test_wrong_setting(cli, tiny_run, checkpoint, override, message):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("tuned=true", "tuned=true needs a CUDA GPU"),
+        ("tuned=true", "the tuned mode needs a CUDA GPU"),
         ("trainer.limit_val_batches=0", "leaves nothing to evaluate"),
         ("trainer.limit_val_batches=0.1", "trainer: You requested to check 0.1"),
         ("trainer.precision=16-true", "trainer.precision must be"),
