@@ -10,6 +10,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flashbev_det.models.ops import Ops
@@ -49,6 +50,9 @@ def _is_plain(layer: Any) -> bool:
 def _convolve(layer: Any, maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if is_traced(maps) or maps.ndim != 4 or maps.numel() * weight[:, 0].numel() < _FEWEST_PRODUCTS:
         return type(layer)._conv_forward(layer, maps, weight, bias)
+    if layer.kernel_size == (1, 1):  # cuBLAS is nearly as fast here, and needs no kernel to be compiled.
+        pixels = maps[:, :, :: layer.stride[0], :: layer.stride[1]].movedim(1, -1)
+        return F.linear(pixels, weight.flatten(1), bias).movedim(-1, 1)
     batch, _, height, width = maps.shape
     rows, sites = sparse_conv(
         maps.movedim(1, -1).flatten(0, 2),

@@ -46,11 +46,11 @@ def test_plain_layers_are_taken_and_the_others_left(kernel_device, calls):
         nn.Conv2d(9, 5, 1, 2),
     )
     assert_as_in_float64(network.to(kernel_device), torch.randn(2, 3, 13, 18, device=kernel_device))
-    assert calls == [(12, 3, 3, 8), (9, 1, 3, 12), (5, 1, 1, 9)]
+    assert calls == [(12, 3, 3, 8), (9, 1, 3, 12)]
 
 
 def test_nothing_is_taken_with_rounding_with_other_ops_or_afterwards(kernel_device, calls):
-    layer, maps = nn.Conv2d(8, 8, 1).to(kernel_device), torch.randn(1, 8, 3, 3, device=kernel_device)
+    layer, maps = nn.Conv2d(8, 8, 3, 1, 1).to(kernel_device), torch.randn(1, 8, 3, 3, device=kernel_device)
     run(layer, maps, Ops())
     layer(maps)
     run(layer, maps, TENSORIZED)
