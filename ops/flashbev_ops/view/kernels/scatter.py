@@ -184,11 +184,13 @@ def scatter_kernel(
             maps = features + sample * features_b + camera.to(tl.int64) * features_n + lane
             products = tl.zeros_like(share)
 
-        # Each gradient is loaded one step ahead, so that the sums of this step hide its latency.
+        # Each gradient is loaded two steps ahead, so that the sums in between hide its latency.
         upcoming = _load_row(source + _at(voxel, 0) * ALIGNMENT, has_lane)
+        later = _load_row(source + _at(voxel, 1) * ALIGNMENT, has_lane)
         for step in tl.range(steps, loop_unroll_factor=2):
-            value, following = upcoming, _at(voxel, (step + 1) & (TILE_X * TILE_Y - 1))
-            upcoming = _load_row(source + following * ALIGNMENT, has_lane)
+            value, following = upcoming, _at(voxel, (step + 2) & (TILE_X * TILE_Y - 1))
+            upcoming = later
+            later = _load_row(source + following * ALIGNMENT, has_lane)
             if depth_out is not None:
                 product = _sample_product(value, maps, features_p, taps, step, has_lane)
                 products = tl.where(cell == step, product, products)
