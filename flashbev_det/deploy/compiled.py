@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from types import ModuleType
 
 import flashbev_ops
 from flashbev_det.data.cache import kept_folder
@@ -17,8 +16,7 @@ def keeping_compiled() -> Iterator[None]:
     """Within the block, Inductor and Triton use our cache, unless the user has chosen a folder for them."""
     from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
-    # torch's keys cover a model's code and our kernels, but not the Python that launches those.
-    folder = kept_folder("compiled", source_version(flashbev_ops)).absolute()
+    folder = kept_folder("compiled", _ops_version()).absolute()
     with suppress(OSError):  # Where the cache cannot be written, torch's folder serves.
         folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as restore:
@@ -34,6 +32,7 @@ def keeping_compiled() -> Iterator[None]:
 
 
 @cache
-def source_version(package: ModuleType) -> str:
-    sources = sorted(Path(package.__path__[0]).rglob("*.py"))
+def _ops_version() -> str:
+    """torch's keys cover a model's code and our kernels, but not the Python that launches those."""
+    sources = sorted(Path(flashbev_ops.__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:16]

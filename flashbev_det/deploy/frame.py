@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from functools import partial
 from typing import TypeVar
 
 import torch
@@ -12,7 +11,6 @@ from torch.utils._pytree import tree_leaves
 
 from flashbev_det.deploy.compiled import keeping_compiled
 from flashbev_det.deploy.folding import fold_blocks
-from flashbev_det.deploy.traced import compiled_call
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Frame, Prediction, map_tensors
 from flashbev_det.models.ops import Ops
@@ -98,7 +96,7 @@ class FrameGraph:
     def _build(self, frame: Frame, device: torch.device) -> None:
         check_tuned(self.model, device, self.ops)
         self.model.to(device).prove()
+        model = torch.compile(self.model, fullgraph=True, dynamic=False) if self.compiled else self.model
         with tuning(device):
-            call = (compiled_call if self.compiled else partial)(self.model, frame, self.ops)
-            self.graph, self.outputs = capture(call)
+            self.graph, self.outputs = capture(lambda: model(frame, self.ops))
         self.inputs = [leaf for leaf in tree_leaves(frame) if leaf is not None]
