@@ -1,10 +1,13 @@
+import gc
 import importlib
 import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from hydra._internal.hydra import Hydra
 
 from flashbev_det.settings.verbs import Generate
 from flashbev_det.synthetic.world import generate_world
@@ -37,6 +40,31 @@ def _load_interpreted_kernels():
 
 if not torch.cuda.is_available():
     _load_interpreted_kernels()
+
+
+SLOWEST_FILES = ("test_compilation", "test_distributed", "test_export", "test_resuming", "test_simplebev")
+
+
+def pytest_collection_modifyitems(items):
+    """A slow file that came last would leave the other processes idle."""
+    items.sort(key=lambda item: item.path.stem not in SLOWEST_FILES)
+    # Else the collector would go through all that the imports have made, again and again.
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def composing_once():
+    """Hydra composes each command's settings a second time, only to see whether they ask for a sweep."""
+    get_mode = Hydra.get_mode
+
+    def if_it_may_differ(*given, **named):
+        may_differ = any(each.lstrip("+").startswith(("hydra", "-")) for each in sys.argv[1:])
+        return get_mode(*given, **named) if may_differ else None
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Hydra, "get_mode", if_it_may_differ)
+        yield
 
 
 def pytest_runtest_setup(item):

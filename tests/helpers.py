@@ -7,6 +7,8 @@ import shutil
 import subprocess
 import sys
 import warnings
+from copy import deepcopy
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -68,6 +70,11 @@ SCORES = ("label_aps", "mean_dist_aps", "mean_ap", "label_tp_errors", "tp_errors
 
 
 def train_config(*overrides):
+    return deepcopy(_composed(*overrides))
+
+
+@cache
+def _composed(*overrides):
     with initialize_config_module("flashbev_det.configs", version_base="1.3"):
         config = compose("train", ["output_dir=unused", "data.root=unused", *overrides])
     values = OmegaConf.to_container(config, resolve=True)

@@ -1,5 +1,6 @@
 """What every verb shares: Hydra, typed settings, and short messages for a user's mistakes."""
 
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -46,7 +47,7 @@ def run(verb: str) -> None:
         # Hydra has made the folder, with one inside for each job of a sweep.
         folder = Path(str(config.output_dir if is_helper else HydraConfig.get().runtime.output_dir))
         with nullcontext() if is_helper else folders.holding(folder):
-            import_module(f"flashbev_det.commands.{verb}").main(settings, folder)
+            _command(verb).main(settings, folder)
 
     _register_resolvers(verb, None if is_helper else folders)
     arguments = given
@@ -64,6 +65,15 @@ def run(verb: str) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     with _short_errors(verb), folders:
         main()
+
+
+def _command(verb: str) -> Any:
+    """The garbage collector finds nothing while torch is imported, and would take a fifth of that time."""
+    gc.disable()
+    try:
+        return import_module(f"flashbev_det.commands.{verb}")
+    finally:
+        gc.enable()
 
 
 def _register_resolvers(verb: str, folders: Folders | None) -> None:

@@ -46,7 +46,8 @@ def compile_instead_of_launching(architecture, report):
     triton.JITFunction.run = compile_only
 
 
-def call_every_op():
+def call_every_op(variants):
+    """`variants` picks from the two sets of arguments of the kernels that are slowest to compile."""
     import torch
 
     from flashbev_det.models.heads.branches import Branches
@@ -59,8 +60,8 @@ def call_every_op():
 
     for dtype, channels, size, stack in (
         (torch.float32, 128, (56, 100), False),
-        (torch.bfloat16, 37, (1, 1), True),
-    ):
+        (torch.bfloat16, 37, (1, 2), True),
+    )[variants]:
         torch.use_deterministic_algorithms(stack)
         features = torch.zeros(1, 6, channels, *size, dtype=dtype, requires_grad=True)
         axes = [-50, 50, 200, -50, 50, 200, -5, 5, 8]
@@ -77,6 +78,10 @@ def call_every_op():
             *learned, torch.zeros(size[0], 4, 3), torch.zeros(1, 6, 3, 4), [size[0]], [size[1]]
         )
         out.backward(torch.zeros_like(out))
+    for counts in (None, torch.zeros(1, dtype=torch.int32))[variants]:
+        select_candidates(
+            torch.zeros(1, 500 if counts is None else 1, 10), counts, [1, 2, 2, 1, 2, 2], 500, 0.1
+        )
     for count in (1, 500):
         boxes, rows = torch.zeros(6, count, 5), torch.zeros(1, 6, count, dtype=torch.int32)
         decode_boxes(
@@ -85,9 +90,6 @@ def call_every_op():
         pairwise_iou(boxes[0], boxes[0])
         suppress(boxes, rows[0] == 0, 0.2, min(count, 83))
         keep_best(torch.zeros(1, 6, count, 9), rows == 0, rows.float(), rows, 0.2, 83)
-        select_candidates(
-            torch.zeros(1, count, 10), None if count > 1 else rows[:, 0, 0], [1, 2, 2, 1, 2, 2], 500, 0.1
-        )
         channels = 128 if count > 1 else 256
         weights = list(Branches(channels, 6, (2, 1, 3))._weights())
         pointwise_branches(torch.zeros(1, count, channels), weights, [2, 1, 3], rows if count > 1 else None)
@@ -129,5 +131,6 @@ if __name__ == "__main__":
         print(kernel.name)
 
     compile_instead_of_launching(architecture, report)
-    call_every_op()
+    # The oldest GPUs get the half-precision variants, since they lack instructions for those.
+    call_every_op({90: slice(None), 75: slice(1, None)}.get(architecture, slice(1)))
     call_the_sparse_ops()
