@@ -96,7 +96,7 @@ class Train(RunSettings):
 
 @dataclass(kw_only=True)
 class Eval(FromCheckpoint):
-    tuned: Any = key("Whether to run the tuned mode too and compare the scores; graph does not compile.")
+    tuned: Any = key("Whether to run the tuned mode too, and compare. The value graph skips torch.compile.")
     tf32: bool = key("Whether to allow TF32. Without it, both op sets give the same boxes.")
     without: list[str] = _without()
     data: StoredBatches
@@ -123,7 +123,7 @@ class Predict(FromCheckpoint):
     data: StoredSamples
     ops: Ops
     device: str = _device()
-    tuned: Any = key("Whether a frame runs as one CUDA graph in bfloat16; graph does not compile it.")
+    tuned: Any = key("Whether a frame runs as one bfloat16 CUDA graph. The value graph skips torch.compile.")
     pictures: bool = key("Whether to draw each frame.")
     draw_above: float = key(
         "The least score of a box in the pictures. detections.json has all boxes.", limits=(0, 1)
