@@ -1,6 +1,8 @@
 """`flashbev export`."""
 
 import json
+import logging
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -8,7 +10,7 @@ import numpy as np
 import torch
 
 from flashbev_det.commands.generated_frames import generated_cameras, prepared_cameras
-from flashbev_det.commands.rig import Rig, chosen_rig
+from flashbev_det.commands.rig import USUAL_CAMERAS, Rig, chosen_rig
 from flashbev_det.commands.room import MeasuredRoom, measured_room
 from flashbev_det.deploy.device import allow_tf32
 from flashbev_det.deploy.export import CALIBRATION, FILES, export_model, exported_ops, named_inputs
@@ -20,9 +22,13 @@ from flashbev_det.geometry.frames import affine, yaw_matrices
 from flashbev_det.inference import Predictor
 from flashbev_det.models.ops import describe_ops
 from flashbev_det.outputs import replacing, write_file
+from flashbev_det.settings.rig import Room
 from flashbev_det.settings.schema import Config
 from flashbev_det.settings.verbs import Export
 
+log = logging.getLogger(__name__)
+
+_LIDAR_KEYS = ("sweeps", "scan_columns", "scan_dtype")
 _FRAMES = {  # The grid's frame is also that of the projections, the points and the boxes.
     "ego": "ego: x forward, y left, z up",
     "camera": "the first camera's, as x forward, y right, z down",
@@ -41,9 +47,13 @@ def main(settings: Export, output_dir: Path) -> None:
         f"this model reads {' and '.join(point_sensors(model))} points, and only a camera model fits "
         "ONNX within TensorRT's limits: use format=aoti",
     )
+    _refuse_idle_keys(settings, model.sensors)
     allow_tf32(False)
     rig, room = chosen_rig(predictor, settings), measured_room(predictor, settings)
     example, second = [_inputs(predictor, settings, rig, room, seed) for seed in (0, 1)]
+    if example.cameras:
+        calibration = f"holds the calibration of {rig.source}" if rig else "takes their calibration too"
+        print(f"The file takes {example.cameras.images.shape[1]} images a frame, and {calibration}.")
     if room:
         rows = " and ".join(f"{rows:,} {sensor} points" for sensor, rows in room.points.items())
         print(f"The file has room for {rows} a frame.")
@@ -60,6 +70,29 @@ def main(settings: Export, output_dir: Path) -> None:
         f"On a second input it differs from the eager model by at most {difference.largest:.1e}; "
         f"{difference.unmatched} of their {difference.boxes} boxes have no match.\nModel: {path}"
     )
+    if model.box_head is not None and not difference.boxes:
+        log.warning("The model found no box in that input, so boxes were not checked: give it real frames.")
+
+
+def _refuse_idle_keys(settings: Export, sensors: Sequence[str]) -> None:
+    data, room = settings.data, settings.room
+    has_cameras, has_lidar, has_radar = [sensor in sensors for sensor in ("cameras", "lidar", "radar")]
+    has_points, may_fix = has_lidar or has_radar, has_cameras and settings.fixed_rig
+    idle = {
+        "cameras": settings.cameras != USUAL_CAMERAS and not has_cameras,
+        "frame": settings.frame and not (may_fix or has_points),
+        **{f"data.{name}": not (may_fix or has_points) for name in data.as_samples().given()},
+        "data.cameras": data.cameras and not may_fix,
+        **{f"data.{name}": vars(data)[name] and not has_lidar for name in _LIDAR_KEYS},
+        **{f"data.{name}": vars(data)[name] and not has_radar for name in ("radars", "radar_sweeps")},
+        "room.margin": room.margin != Room.margin and not has_points,
+        "room.samples": room.samples != Room.samples and not has_points,
+        "room.lidar_points": room.lidar_points and not has_lidar,
+        "room.radar_points": room.radar_points and not has_radar,
+    }
+    condition = "" if settings.fixed_rig else " with fixed_rig=false"
+    for name, is_idle in idle.items():
+        require(not is_idle, f"{name} has no effect on this model{condition}")
 
 
 def _description(

@@ -23,7 +23,8 @@ from flashbev_ops.view.tensorized import project
 
 log = logging.getLogger(__name__)
 
-_USUAL_CAMERAS = 6  # The default of the key `cameras`, which a fixed rig overrides.
+_NAMING_A_RIG = {"root", "version", "sample", "scene", "cameras"}
+USUAL_CAMERAS = 6  # The default of the key `cameras`, which a fixed rig overrides.
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,12 @@ class Rig:
 def chosen_rig(predictor: Predictor, settings: Export) -> Rig | None:
     """The rig that `frame` or `data` names, or None if no calibration is to be fixed."""
     choice = settings.data.as_samples()
-    if not (
-        settings.fixed_rig and "cameras" in predictor.model.sensors and (settings.frame or choice.given())
-    ):
+    is_named = settings.frame or set(choice.given()) & _NAMING_A_RIG
+    if not (settings.fixed_rig and "cameras" in predictor.model.sensors and is_named):
         return None
     rig = _of_file(predictor, settings.frame) if settings.frame else _of_dataset(predictor, choice)
     require(
-        settings.cameras in (_USUAL_CAMERAS, len(rig.names)),
+        settings.cameras in (USUAL_CAMERAS, len(rig.names)),
         f"cameras is {settings.cameras}, but {rig.source} has {len(rig.names)}: leave that key out",
     )
     height, width = rig.cameras.images.shape[-2:]

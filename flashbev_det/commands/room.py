@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from flashbev_det.commands.album import chosen_samples
@@ -42,11 +44,18 @@ class MeasuredRoom:
     sites: dict[str, int]  # Each layer's capacity, for the whole batch.
 
     def batch(self, size: int, number: int) -> Frame:
-        """The points (B, P, C) of the `number`th batch of the measured frames, which therefore fit."""
+        """The points (B, P, C) of the `number`th batch of the measured frames, which therefore fit.
+
+        A later batch leaves out `number` points of each ten, so that it differs even if there is one frame.
+        """
+
+        def thinned(points: Tensor) -> Tensor:
+            return points[torch.arange(len(points)) % 10 >= number]
+
         frames = [self.frames.read((number * size + each) % self.frames.count) for each in range(size)]
         # Only generated points can be more than the rows that the user asked for.
         fields: dict = {
-            sensor: padded([getattr(frame, sensor)[:rows] for frame in frames], rows)
+            sensor: padded([thinned(getattr(frame, sensor))[:rows] for frame in frames], rows)
             for sensor, rows in self.points.items()
         }
         return Frame(**fields)
@@ -56,8 +65,6 @@ def measured_room(predictor: Predictor, settings: Export) -> MeasuredRoom | None
     """None for a model that reads no points."""
     room, sensors = settings.room, point_sensors(predictor.model)
     asked = {"lidar": room.lidar_points, "radar": room.radar_points}
-    for sensor, rows in asked.items():
-        require(rows is None or sensor in sensors, f"room.{sensor}_points has no effect on this model")
     if not sensors:
         return None
     from_dataset = settings.data.as_samples().given() and not settings.frame
@@ -115,4 +122,13 @@ def _of_file_or_generated(predictor: Predictor, settings: Export) -> _Frames:
         radars = generated_radars(data.radar_sweeps or 1, rng) if "radar" in generated else given.radars
         return predictor.prepare(cameras, cloud, radars)[0]
 
+    for sensor, sweeps in (("lidar", data.sweeps), ("radar", data.radar_sweeps)):
+        if real[sensor] and sensor in model.sensors and (sweeps or 1) > 1:
+            ages = getattr(read(0), sensor)[:, -1]
+            if len(ages.unique()) == 1:
+                log.warning(
+                    "The model was trained on %d %s sweeps, but %s has one, and so the room is for one. "
+                    "For more, measure a dataset with data.root=.",
+                    *(sweeps, sensor, settings.frame),
+                )
     return _Frames(read, _GENERATED_FRAMES if generated else 1, generated)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from flashbev_det.deploy.capacities import sparse_layers, watching
+from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Frame, map_tensors
 from flashbev_det.models.ops import Ops
 from flashbev_det.parts import BEVModel
@@ -46,7 +47,11 @@ def largest_counts(model: BEVModel, frames: Iterable[Frame], ops: Ops) -> Counts
             for sensor in point_sensors(model):
                 points[sensor] = max(points[sensor], len(getattr(frame, sensor)))
             if layers and frame.lidar is not None:
-                model.features(map_tensors(lambda tensor: tensor[None].to(device), frame), ops)
+                model(map_tensors(lambda tensor: tensor[None].to(device), frame), ops)
+    unmeasured = [names[layer] for layer in layers if names[layer] not in sites]
+    require(
+        not unmeasured, f"only sites from a LiDAR can be exported, and not those of {', '.join(unmeasured)}"
+    )
     return Counts(dict(points), dict(sites))
 
 

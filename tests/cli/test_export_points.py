@@ -120,13 +120,14 @@ def test_simplebev_without_real_frames(exported, world, tmp_path, capsys, sensor
     assert_as_eager(call(description, graph, frame), model(frame, Ops()))
 
 
-def test_the_room_is_that_of_a_frame_file_with_its_margin(exported, lidar, tmp_path):
+def test_the_room_is_that_of_a_frame_file_with_its_margin(exported, lidar, tmp_path, capsys):
     """Each of the points opens a voxel of its own."""
     x, y = np.meshgrid(np.arange(20) + 5.5, np.arange(30) - 14.5)
     np.stack([x, y, 0 * x + 0.1, 0 * x + 40], -1).astype(np.float64).tofile("scan.bin")
     (tmp_path / "frame.json").write_text(json.dumps({"points": "scan.bin"}))
     keys = "frame=frame.json", "data.scan_columns=[x,y,z,intensity]", "data.scan_dtype=float64"
     room = exported(lidar[0], *keys, "room.margin=2", "batch_size=2")[0]["room"]
+    assert "trained on 3 lidar sweeps, but frame.json has one" in "".join(capsys.readouterr())
     assert room["points"] == {"lidar": 3 * 600 + 256} and room["measured"]["generated"] == []
     assert room["sites"]["branches.lidar.voxels"] == 2 * (3 * 600 + 256)
     assert exported(lidar[0], *keys, "room.lidar_points=600")[0]["inputs"]["lidar"]["shape"] == [1, 600, 5]
@@ -139,6 +140,11 @@ def test_a_dataset_may_size_the_room_and_leave_the_rig_free(exported, world, tmp
     description, _ = exported("last.ckpt", f"data.root={world}", "fixed_rig=false", "cameras=1")
     assert list(description["inputs"]) == ["images", "image_from_ego", "radar"]
     assert description["room"]["measured"]["frames"] == 15 and "overflow" not in description["outputs"]
+
+
+def test_the_number_of_sweeps_alone_fixes_no_rig(exported, world, tmp_path):
+    untrained(world, tmp_path / "last.ckpt", *TINY_RADAR)
+    assert exported("last.ckpt", "data.radar_sweeps=1", "room.samples=1", "cameras=1")[0]["rig"] is None
 
 
 def test_a_datasets_own_scan_layout_counts(exported, lidar, world, tmp_path):
@@ -169,6 +175,10 @@ def test_the_manuals_example_runs_and_refuses_a_cloud_that_does_not_fit(exported
         ("lidar", "format=onnx", "reads lidar points, .* use format=aoti"),
         ("lidar", "format=aoti room.radar_points=9", "room.radar_points has no effect on this model"),
         ("lidar", "format=aoti room.margin=-1", "room.margin must be from 0 to 20"),
+        ("lidar", "format=aoti cameras=4", "cameras has no effect on this model"),
+        ("lidar", "format=aoti data.radar_sweeps=2", "data.radar_sweeps has no effect on this model"),
+        ("camera", "format=aoti room.margin=3", "room.margin has no effect on this model"),
+        ("camera", "format=aoti fixed_rig=false data.root=x", "data.root has no effect .* fixed_rig=false"),
         ("camera", "format=aoti frame=scan.json", "scan.json lists no cameras to fix"),
     ],
 )
