@@ -41,6 +41,8 @@ def on_tensor_cores(model: nn.Module, ops: Ops, device: torch.device) -> Iterato
 def _is_plain(layer: Any) -> bool:
     return (
         isinstance(layer, nn.Conv2d)
+        and type(layer)._conv_forward is nn.Conv2d._conv_forward
+        and "_conv_forward" not in vars(layer)
         and (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
         and max(layer.kernel_size) <= MAX_KERNEL
         and layer.padding == tuple((size - 1) / 2 for size in layer.kernel_size)
@@ -50,6 +52,12 @@ def _is_plain(layer: Any) -> bool:
 def _convolve(layer: Any, maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if is_traced(maps) or maps.ndim != 4 or maps.numel() * weight[:, 0].numel() < _FEWEST_PRODUCTS:
         return type(layer)._conv_forward(layer, maps, weight, bias)
+    result = _channels_last_result(layer, maps, weight, bias)
+    # PyTorch would keep this layout, and a caller may rely on that with `view`.
+    return result.contiguous() if maps.is_contiguous() else result
+
+
+def _channels_last_result(layer: Any, maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if layer.kernel_size == (1, 1):  # cuBLAS is nearly as fast here, and needs no kernel to be compiled.
         pixels = maps[:, :, :: layer.stride[0], :: layer.stride[1]].movedim(1, -1)
         return F.linear(pixels, weight.flatten(1), bias).movedim(-1, 1)
@@ -62,6 +70,11 @@ def _convolve(layer: Any, maps: Tensor, weight: Tensor, bias: Tensor | None) -> 
         stride=None if layer.stride == (1, 1) else layer.stride,
     )
     return rows.view(batch, *sites.shape, -1).movedim(-1, 1)
+
+
+def forget_tables() -> None:
+    """Frees the device's memory that the calls so far have kept."""
+    _every_cell.cache_clear()
 
 
 @lru_cache(32)  # The sites keep their neighbour tables.

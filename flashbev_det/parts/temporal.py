@@ -42,11 +42,14 @@ class TemporalStage(Stage):
         maps, covered = self.aligned(memory, ops)
         # A map's age says what speed a shift stands for. It is 0 where that map has seen nothing.
         ages = covered * memory.ages[..., None, None]
-        # cuDNN would copy the maps once more to give them a multiple of 8 channels.
-        spare = -self.mix.in_channels % 8
-        pieces = bev, *maps.unbind(1), F.pad(ages, (0, 0, 0, 0, 0, spare))
+        # cuDNN would copy the maps once more for a multiple of 8 channels. The tuned mode saves that.
+        is_tuned = torch.compiler.is_compiling() and torch.is_autocast_enabled(bev.device.type)
+        spare = -self.mix.in_channels % 8 if is_tuned else 0
+        padding = 0, 0, 0, 0, 0, spare
+        pieces = bev, *maps.unbind(1), F.pad(ages, padding)
         joined = torch.cat([piece.movedim(1, -1).to(bev.dtype) for piece in pieces], -1).movedim(-1, 1)
-        return bev + F.conv2d(joined, F.pad(self.mix.weight, (0, 0, 0, 0, 0, spare)), padding=1), following
+        mixed = F.conv2d(joined, F.pad(self.mix.weight, padding), padding=1) if spare else self.mix(joined)
+        return bev + mixed, following
 
     def remember(self, bev: Tensor, motion: Motion, memory: Memory) -> Memory:
         """The memory that `forward` gives, for an earlier frame of which nothing is predicted."""

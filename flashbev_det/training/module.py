@@ -13,7 +13,7 @@ from torch import Tensor
 from flashbev_det.checkpoints.files import stamp
 from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.data.streaming import Remembering
-from flashbev_det.deploy.tensor_cores import on_tensor_cores
+from flashbev_det.deploy.tensor_cores import forget_tables, on_tensor_cores
 from flashbev_det.deploy.tuned import Tuned
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Batch, Frame, Prediction
@@ -129,6 +129,7 @@ class BEVModule(LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         del self.remembering  # Training needs the room.
+        forget_tables()
         writes_all = self.trainer.is_global_zero and self.run is None
         scores = self.metrics.compute(self.output_dir if writes_all else None)
         if not self.trainer.sanity_checking:

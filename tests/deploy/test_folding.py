@@ -1,9 +1,13 @@
+from copy import deepcopy
+
 import pytest
 import timm
 import torch
+from timm.models.resnet import BasicBlock
 from torch import nn
 
 from flashbev_det.deploy.folding import conv_relu, fold_blocks
+from flashbev_det.models import ImageEncoder
 from flashbev_det.parts.decoder import UNetDecoder
 
 NETWORKS = {
@@ -35,6 +39,36 @@ def test_plain_blocks_are_folded_and_the_result_stays(host, name):
         name not in ("decoder", "pooled shortcuts")
     )
     assert (network(images) - want).norm() < bound * want.norm()
+
+
+CHANGES = {
+    "circular": lambda block: setattr(block.conv1, "padding_mode", "circular"),
+    "same": lambda block: setattr(block, "conv2", nn.Conv2d(4, 4, 3, padding="same")),
+    "no activation": lambda block: setattr(block, "act2", nn.Identity()),
+    "no norm": lambda block: setattr(block, "bn1", nn.Identity()),
+    "bare shortcut": lambda block: setattr(block, "downsample", nn.Conv2d(4, 4, 1)),
+    "hook": lambda block: block.conv2.register_forward_hook(lambda _, __, maps: 2 * maps),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_block_is_left(change):
+    network = nn.Sequential(block := BasicBlock(4, 4), BasicBlock(4, 4))
+    CHANGES[change](block)
+    fold_blocks(network.eval())
+    assert [type(each).__name__ for each in network] == ["BasicBlock", "_FoldedBlock"]
+
+
+def test_only_timms_own_stem_is_folded():
+    """Another module may use its activation twice."""
+    encoder = ImageEncoder("resnet18", False, 8, 8).eval()
+    other = nn.ModuleDict(
+        [(name, deepcopy(getattr(encoder.backbone, name))) for name in ("conv1", "bn1", "act1")]
+    )
+    for each in (encoder, other):
+        fold_blocks(each)
+    assert type(encoder.backbone.act1) is nn.Identity and type(other["act1"]) is nn.ReLU
+    assert sum(type(layer).__name__ == "_FoldedBlock" for layer in encoder.modules()) == 6
 
 
 def test_opcheck():

@@ -33,6 +33,16 @@ def assert_as_in_float64(network, maps):
     assert got.shape == want.shape and (got - want).norm() < 3e-6 * want.norm()
 
 
+class Doubling(nn.Conv2d):
+    def _conv_forward(self, maps, weight, bias):
+        return super()._conv_forward(maps, 2 * weight, bias)
+
+
+def test_a_contiguous_map_stays_so(kernel_device, calls):
+    layer, maps = nn.Conv2d(8, 8, 3, 1, 1).to(kernel_device), torch.randn(1, 8, 3, 3, device=kernel_device)
+    assert run(layer, maps, Ops()).is_contiguous() and calls
+
+
 def test_plain_layers_are_taken_and_the_others_left(kernel_device, calls):
     network = nn.Sequential(
         nn.Conv2d(3, 8, 7, padding=3),
@@ -43,6 +53,7 @@ def test_plain_layers_are_taken_and_the_others_left(kernel_device, calls):
         nn.Conv2d(9, 9, 3, padding="same"),
         nn.Conv2d(9, 9, 3, padding=1, padding_mode="reflect"),
         nn.Conv2d(9, 9, 3),
+        Doubling(9, 9, 3, padding=1),
         nn.Conv2d(9, 5, 1, 2),
     )
     assert_as_in_float64(network.to(kernel_device), torch.randn(2, 3, 13, 18, device=kernel_device))
