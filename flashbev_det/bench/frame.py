@@ -39,6 +39,7 @@ def run_frame(run: RunSettings, device: torch.device, repeats: int) -> FrameResu
         for mode, compiled in (("tuned=graph", False), ("tuned=true", True)):
             for name in ("tensorized", "fused"):
                 calls[f"{name}, {mode}"] = partial(FrameGraph(model, switches[name], compiled), frame)
+        calls["tuned"] = calls.pop("fused, tuned=true")  # Its name in the files of release 0.1.
 
         want, differences = calls["tensorized"]().masks["vehicle"], {}
         bounds = {"fused": 0.02} | {name: 0.25 for name in calls if "tuned" in name}

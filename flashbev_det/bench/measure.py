@@ -21,6 +21,7 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the profiler announces ea
 class Measurement:
     time_us: float  # The median: on a GPU, of the device's time with a flushed cache.
     spread_us: tuple[float, float]  # The 10th and 90th percentiles.
+    host_us: float | None  # What it costs the host to issue a GPU's work.
     eager_us: float | None  # On a GPU, the wall time of one of many calls that follow each other.
     peak_mib: float  # Above what was allocated before, the result included.
 
@@ -32,7 +33,7 @@ def measure(
     call()  # Compiles.
     peak_mib = peak_bytes(call, device) / 2**20
     if device.type != "cuda":
-        return Measurement(*median_and_spread(wall_times(call, repeats)), None, peak_mib)
+        return Measurement(*median_and_spread(wall_times(call, repeats)), None, None, peak_mib)
     from triton.testing import do_bench
 
     def in_a_row() -> None:
@@ -40,10 +41,16 @@ def measure(
             call()
         torch.cuda.synchronize()
 
+    def from_idle() -> float:
+        torch.cuda.synchronize()
+        return wall_times(call, 1)[0]
+
+    host_us = statistics.median(from_idle() for _ in range(repeats))
+    torch.cuda.synchronize()
     eager_us = statistics.median(wall_times(in_a_row, 2 + repeats // 10)) / _IN_A_ROW
     budget_ms = max(repeats, 5) * (eager_us + _FLUSH_US) / 1e3
     times = do_bench(replay(call) if captured else call, budget_ms / 10, budget_ms, return_mode="all")
-    return Measurement(*median_and_spread([1e3 * each for each in times]), eager_us, peak_mib)
+    return Measurement(*median_and_spread([1e3 * each for each in times]), host_us, eager_us, peak_mib)
 
 
 def replay(call: Callable[[], object]) -> Callable[[], object]:

@@ -35,6 +35,8 @@ TENSORIZED = Ops(**dict.fromkeys(SWITCHES, "tensorized"), row_selective=False)
 
 def tuned_mode(value: Any) -> bool | str:
     """Checks `tuned=`, which takes what any other switch takes, or GRAPH_ONLY."""
+    if not isinstance(value, str):
+        return bool(value)
     try:
         return value if value == GRAPH_ONLY else bool(BooleanNode(value)._value())
     except ValidationError:

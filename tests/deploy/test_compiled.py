@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
@@ -35,7 +36,7 @@ def test_torchs_folder_serves_if_ours_cannot_be_made(tmp_path):
 
 
 def test_the_values_of_tuned():
-    modes = [tuned_mode(value) for value in (True, "yes", 1, False, "off", 0, None, "graph")]
+    modes = [tuned_mode(value) for value in (True, "yes", np.True_, False, "off", 0, None, "graph")]
     assert modes == [True] * 3 + [False] * 4 + ["graph"]
     with pytest.raises(UserError, match="true, false or graph, not grpah"):
         tuned_mode("grpah")
