@@ -1,46 +1,18 @@
 import gc
-import importlib
 import os
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from hydra._internal.hydra import Hydra
+from interpreter import load_interpreted_kernels
 
 from flashbev_det.settings.verbs import Generate
 from flashbev_det.synthetic.world import generate_world
 
-
-def _load_interpreted_kernels():
-    """Triton decides at import whether to interpret. Afterwards the variable only tells our ops to use
-    the kernels on a CPU, which the `kernel_device` fixture does for single tests.
-    """
-    os.environ["TRITON_INTERPRET"] = "1"
-    for op in ("attention", "branches", "decode", "nms", "selection", "sparse", "view", "voxels"):
-        importlib.import_module(f"flashbev_ops.{op}")
-    del os.environ["TRITON_INTERPRET"]
-
-    # The interpreter spends most of its time on overflow checks that it then ignores, and on patching
-    # the language anew in every helper call.
-    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
-
-    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
-    call, patched = InterpretedFunction.__call__, set()
-
-    def call_patching_once(self, *args, **kwargs):
-        if self.fn.__module__ in patched:
-            return self.rewrite()(*args, **kwargs)
-        patched.add(self.fn.__module__)
-        return call(self, *args, **kwargs)
-
-    InterpretedFunction.__call__ = call_patching_once
-
-
 if not torch.cuda.is_available():
-    _load_interpreted_kernels()
-
+    load_interpreted_kernels()
 
 SLOWEST_FILES = ("test_compilation", "test_distributed", "test_export", "test_resuming", "test_simplebev")
 

@@ -121,10 +121,13 @@ _JOBS: dict[str, Callable[[Path], Callable[[], Any]]] = {
     "epoch": _epoch,
 }
 
-if __name__ == "__main__":
-    call, began = _JOBS[sys.argv[1]](Path(sys.argv[2])), time.perf_counter()
+
+def main(job: str, root: Path, out: Path) -> None:
+    call, began = _JOBS[job](root), time.perf_counter()
     result = call()
     figures = {"seconds": time.perf_counter() - began, "peak_mib": _mib("/proc/self/status", "VmHWM")}
-    Path(sys.argv[3]).write_text(
-        json.dumps({**figures, "result": result if isinstance(result, dict) else {}})
-    )
+    out.write_text(json.dumps({**figures, "result": result if isinstance(result, dict) else {}}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]))

@@ -1,10 +1,12 @@
+import subprocess
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from helpers import read_json
 
-from flashbev_det.bench import cases, centerpoint, scale, tracking, view
+from flashbev_det.bench import cases, centerpoint, jobs, scale, tracking, view
 from flashbev_det.synthetic import scale as generated
 
 
@@ -44,6 +46,14 @@ def test_centerpoint_is_checked_and_timed_in_both_forms(cli, monkeypatch, tmp_pa
 
 
 def test_scale_compares_with_the_devkit(cli, monkeypatch, tmp_path):
+    def run(command, env, check):
+        """Each process would import torch again, so only the job that needs one gets it."""
+        if command[-3] == "epoch":
+            subprocess.run(command, env=env, check=check)
+        else:
+            jobs.main(*command[-3:])
+
+    monkeypatch.setattr(scale, "subprocess", SimpleNamespace(run=run))
     monkeypatch.setattr(scale, "SHARES", [0.001])
     cli("bench", "device=cpu", "experiments=[scale]", "output_dir=out")
     result = read_json(tmp_path / "out/bench.json")["scale"]

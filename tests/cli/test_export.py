@@ -11,6 +11,7 @@ import torch
 from helpers import edit_table, read_json, writable_copy
 from nuscenes import NuScenes
 from PIL import Image
+from torch._inductor import config as inductor
 
 from flashbev_det.bench.cases import rig
 from flashbev_det.checkpoints.files import read_checkpoint
@@ -35,6 +36,13 @@ outputs = onnxruntime.InferenceSession("out/model.onnx").run(None, inputs)
 """,
 }
 
+# For one small package, probing the CPU's vector units and optimising the C++ take longer than all the rest.
+QUICK_BUILD = {
+    "cpp.vec_isa_ok": False,
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+    "aot_inductor.precompile_headers": False,
+}
+
 
 @pytest.mark.parametrize(
     ("kind", "pipeline", "device"),
@@ -45,6 +53,7 @@ outputs = onnxruntime.InferenceSession("out/model.onnx").run(None, inputs)
     ],
 )
 @torch.no_grad()
+@inductor.patch(QUICK_BUILD)
 def test_it_runs_without_this_project_on_another_calibration(
     cli, checkpoints, tmp_path, kind, pipeline, device
 ):
