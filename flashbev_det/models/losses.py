@@ -25,10 +25,24 @@ def focal_loss(logits: Tensor, heat: Tensor) -> Tensor:
     return -torch.where(peak, on_peak, elsewhere).sum() / peak.sum().clamp(min=1)
 
 
-def box_loss(codes: Tensor, targets: Tensor, used: Tensor, weights: Sequence[float] = CODE_WEIGHTS) -> Tensor:
-    """The absolute error of codes (B, M, 10) for each `used` box. Unknown (NaN) targets cost nothing."""
+def box_loss(
+    codes: Tensor,
+    targets: Tensor,
+    used: Tensor,
+    weights: Sequence[float] = CODE_WEIGHTS,
+    velocity_beta: float = 0.0,
+) -> Tensor:
+    """The absolute error of codes (B, M, 10) for each `used` box. Unknown (NaN) targets cost nothing.
+
+    A velocity's error is squared below `velocity_beta` m/s, as in the smooth L1 loss. Most objects stand
+    still, and under the absolute error their pull towards zero can silence the velocity branch for good.
+    """
     known = used[..., None] & ~targets.isnan()
     error = (codes.float() - targets.where(known, 0.0)).abs().where(known, 0.0)
+    if velocity_beta:
+        others, velocity = error.split([8, 2], -1)
+        smooth = F.smooth_l1_loss(velocity, torch.zeros_like(velocity), reduction="none", beta=velocity_beta)
+        error = torch.cat([others, smooth], -1)
     weighted = error.sum((0, 1)) * torch.tensor(weights).to(error.device, non_blocking=True)
     return weighted.sum() / used.sum().clamp(min=1)
 

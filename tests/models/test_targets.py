@@ -2,7 +2,9 @@ import math
 
 import pytest
 import torch
+from helpers import TINY, train_settings
 
+from flashbev_det.building import build_model
 from flashbev_det.models.losses import box_loss, focal_loss, mask_loss
 from flashbev_det.models.targets import build_targets
 from flashbev_ops import BEVGrid
@@ -43,6 +45,16 @@ def test_an_unknown_velocity_costs_nothing():
     loss.backward()
     assert loss.item() == pytest.approx((8 + 8 + 2 * 0.2) / 2)
     assert (codes.grad[0] != 0).sum(1).tolist() == [8, 10, 0]
+
+
+@pytest.mark.parametrize("head", ["voxelnext_small", "centerpoint"])
+def test_the_velocitys_loss_has_a_weight_and_a_quadratic_range(head):
+    keys = [f"model/head={head}", "+model.head.velocity_weight=3", "+model.head.velocity_beta=4"]
+    head = build_model(train_settings(*TINY, *keys).model, pretrained=False).box_head
+    codes, targets = torch.zeros(1, 1, 10), torch.zeros(1, 1, 10)
+    targets[..., 7:] = torch.tensor([0.5, 2, -10])
+    loss = box_loss(codes, targets, torch.tensor([[True]]), head.code_weights, head.velocity_beta)
+    assert loss.item() == pytest.approx(0.5 + 3 * (2**2 / 8 + (10 - 2)))
 
 
 def test_mask_loss_is_weighted_cross_entropy_over_valid_cells():

@@ -17,7 +17,7 @@ from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Detections
 from flashbev_det.models.heads import thinning
 from flashbev_det.models.heads.branches import Branches, infer
-from flashbev_det.models.losses import CODE_WEIGHTS, box_loss, focal_loss
+from flashbev_det.models.losses import CODE_WEIGHTS, box_loss, check_weights, focal_loss
 from flashbev_det.models.ops import Ops
 from flashbev_det.models.targets import Targets
 from flashbev_det.selective import Plan, primitives
@@ -52,7 +52,8 @@ class CenterHead(nn.Module):
 
     overhang = 10.0  # A box is dropped this many metres beyond the grid.
     logit_limit = math.inf  # A score's logit is not trained beyond this.
-    code_weights = CODE_WEIGHTS
+    code_weights: tuple[float, ...] = CODE_WEIGHTS
+    velocity_beta = 0.0
     _proved: Dataflow | None = None
     distances: Tensor | None
 
@@ -93,6 +94,10 @@ class CenterHead(nn.Module):
     def min_distance(self, metres: Mapping[str, float] | None) -> None:
         self._min_distance = metres
         self.distances = None if metres is None else thinning.distances_by_label(metres, self.class_names)
+
+    def set_velocity_loss(self, weight: float, beta: float) -> None:
+        check_weights(velocity_weight=weight, velocity_beta=beta)
+        self.code_weights, self.velocity_beta = (*self.code_weights[:-2], weight, weight), beta
 
     def add_branches(self, channels: int, windows: bool) -> None:
         """The branches are pointwise on (B, R, C), or with `windows` are 3 x 3 on a map (B, C, X, Y)."""
@@ -170,7 +175,7 @@ class CenterHead(nn.Module):
         bounds = pairwise(accumulate(self.group_sizes, initial=0))
         members = [(targets.classes >= first) & (targets.classes < stop) for first, stop in bounds]
         box_losses = [
-            box_loss(group_codes, targets.codes, used, self.code_weights)
+            box_loss(group_codes, targets.codes, used, self.code_weights, self.velocity_beta)
             for group_codes, used in zip(codes.unbind(1), members, strict=True)
         ]
         return heat_loss, torch.stack(box_losses).sum()

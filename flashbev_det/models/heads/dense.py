@@ -22,6 +22,8 @@ class DenseHead(CenterHead):
     Args:
         in_channels: The map's width.
         channels: The width of the shared map and of each branch's hidden layer.
+        velocity_weight: The weight of the velocity's error against the rest of a box's.
+        velocity_beta: Below this error in m/s, the velocity's loss is quadratic (smooth L1).
     """
 
     cells: Tensor
@@ -36,8 +38,11 @@ class DenseHead(CenterHead):
         classes: Classes = NUSCENES,
         peak_window: int = 1,
         min_distance: Mapping[str, float] | None = None,
+        velocity_weight: float = 0.2,
+        velocity_beta: float = 0.0,
     ) -> None:
         super().__init__(grid, score_threshold, nms_threshold, classes, peak_window, min_distance)
+        self.set_velocity_loss(velocity_weight, velocity_beta)
         self.shared = nn.Sequential(
             nn.Conv2d(in_channels, channels, 3, padding=1, bias=False),
             BatchNorm(channels),

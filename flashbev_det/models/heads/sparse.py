@@ -23,6 +23,8 @@ class SparseHead(CenterHead):
         in_channels: The map's width.
         channels: The width of the active cells' features, and of each branch's hidden layer.
         rows: How many cells of a sample are active.
+        velocity_weight: The weight of the velocity's error against the rest of a box's.
+        velocity_beta: Below this error in m/s, the velocity's loss is quadratic (smooth L1).
     """
 
     def __init__(
@@ -36,8 +38,11 @@ class SparseHead(CenterHead):
         classes: Classes = NUSCENES,
         peak_window: int = 1,
         min_distance: Mapping[str, float] | None = None,
+        velocity_weight: float = 0.2,
+        velocity_beta: float = 0.0,
     ) -> None:
         super().__init__(grid, score_threshold, nms_threshold, classes, peak_window, min_distance)
+        self.set_velocity_loss(velocity_weight, velocity_beta)
         if rows < 2:
             raise ValueError(f"rows must be at least 2, not {rows}")
         self.rows = min(rows, grid.shape[0] * grid.shape[1])
