@@ -1,6 +1,6 @@
 """The one model."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from itertools import takewhile
 from typing import Any
@@ -15,6 +15,7 @@ from flashbev_det.errors import UserError, require
 from flashbev_det.geometry.batch import Batch, Frame, Memory, Motion, Prediction, Tensors
 from flashbev_det.models.heads import CenterHead
 from flashbev_det.models.layers import flip
+from flashbev_det.parts import twins
 from flashbev_det.parts.base import Branch, Task, WithExtras
 from flashbev_det.parts.boxes import BoxTask
 from flashbev_det.parts.temporal import TemporalStage
@@ -31,6 +32,7 @@ class BEVModel(nn.Module):
         branches: The sensors' networks, by name.
         stages: The steps between the branches and the tasks, by name.
         tasks: What is predicted and trained, by name.
+        also_without: In training, each sample is learned a second time without these sensors.
     """
 
     def __init__(
@@ -40,6 +42,7 @@ class BEVModel(nn.Module):
         branches: Mapping[str, Branch | None],
         stages: Mapping[str, nn.Module | None],
         tasks: Mapping[str, Task | None],
+        also_without: Sequence[str] = (),
     ) -> None:
         super().__init__()
         if frame not in ("ego", "camera", "lidar"):
@@ -58,6 +61,7 @@ class BEVModel(nn.Module):
             if task.reads is not None and extras.count(task.reads) != 1:
                 raise ValueError(f"tasks.{name} needs just one branch that gives {task.reads}")
         self.sensors = tuple(sensor for sensor in READERS if sensor in read)
+        self.also_without = _some_sensors(also_without, self.sensors)
         names = [name for name, stage in self.stages.items() if isinstance(stage, TemporalStage)]
         if len(names) > 1 or (len(self.branches) > 1 and names == list(self.stages)[:1]):
             raise ValueError(
@@ -84,11 +88,13 @@ class BEVModel(nn.Module):
         )
         return frame._replace(motion=motion, memory=frame.memory or self.temporal.empty(batch, device))
 
-    def _inputs_and_memory(self, frame: Frame, ops: Ops) -> tuple[dict[str | None, Any], Memory | None]:
-        """The tasks' inputs are listed by `Task.reads`."""
+    def _inputs_and_memory(
+        self, frame: Frame, ops: Ops, twinned: bool = False
+    ) -> tuple[dict[str | None, Any], Memory | None]:
+        """The tasks' inputs are listed by `Task.reads`. A `twinned` frame is from `twins.with_twins`."""
         frame = self.completed(frame)
-        memory = self._recomputed(frame, ops) if frame.past else frame.memory
-        maps, extras = self._sensed(frame, ops)
+        memory = self._recomputed(frame, ops, twinned) if frame.past else frame.memory
+        maps, extras = self._sensed(frame, ops, twinned)
         for stage in self.stages.values():
             if isinstance(stage, TemporalStage):
                 *maps, memory = stage(*maps, frame.motion, memory, ops)
@@ -100,12 +106,15 @@ class BEVModel(nn.Module):
             bev = flip(flip(bev, frame.flipped[:, 0], -2), frame.flipped[:, 1], -1)
         return {None: bev, **extras}, memory
 
-    def _sensed(self, frame: Frame, ops: Ops) -> tuple[list[Any], dict[Any, Any]]:
+    def _sensed(self, frame: Frame, ops: Ops, twinned: bool) -> tuple[list[Any], dict[Any, Any]]:
         """Each branch's BEV features, and all their extras."""
         maps: list[Any] = []
         extras: dict[str, Any] = {}
         for branch in self.branches.values():
-            found = branch(frame, ops)
+            if twinned and set(branch.sensors).isdisjoint(self.also_without):
+                found = twins.repeated(branch(twins.originals(frame), ops))
+            else:
+                found = branch(frame, ops)
             if isinstance(found, WithExtras):
                 extras.update(found.extras)
                 found = found.bev
@@ -113,12 +122,12 @@ class BEVModel(nn.Module):
         return maps, extras
 
     @torch.no_grad()
-    def _recomputed(self, frame: Any, ops: Ops) -> Memory:
+    def _recomputed(self, frame: Any, ops: Ops, twinned: bool) -> Memory:
         """The memory of `frame.past`. As in BEVDet4D, those frames get no gradient."""
         temporal, memory = self.temporal, frame.memory
         assert temporal is not None
         for earlier in frame.past:
-            maps, _ = self._sensed(earlier, ops)
+            maps, _ = self._sensed(earlier, ops, twinned)
             for stage in takewhile(lambda each: each is not temporal, self.stages.values()):
                 maps = [stage(*maps)]
             memory = temporal.remember(maps[0], earlier.motion, memory)
@@ -135,7 +144,10 @@ class BEVModel(nn.Module):
         return Prediction(detections, masks, active, outputs, memory)
 
     def losses(self, batch: Batch, ops: Ops) -> Tensors:
-        inputs, _ = self._inputs_and_memory(batch.frame, ops)
+        twinned = self.training and bool(self.also_without)
+        if twinned:
+            batch = twins.with_twins(batch, self.also_without)
+        inputs, _ = self._inputs_and_memory(batch.frame, ops, twinned)
         return merged(
             task.losses(inputs[task.reads], batch.targets[name], ops) for name, task in self.tasks.items()
         )
@@ -179,6 +191,12 @@ def merged(entries: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
                 raise UserError(f"two tasks of the model give a value called {name}: rename one")
             union[name] = value
     return union
+
+
+def _some_sensors(names: Sequence[str], sensors: tuple[str, ...]) -> tuple[str, ...]:
+    if not (isinstance(names, list | tuple) and set(map(str, names)) < set(sensors)):
+        raise ValueError(f"also_without must be a list of some of {list(sensors)}, but not all; not {names}")
+    return tuple(sensor for sensor in sensors if sensor in names)
 
 
 def _parts(group: str, parts: Mapping[str, Any], base: type, grid: BEVGrid) -> Any:
