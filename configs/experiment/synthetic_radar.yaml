@@ -10,3 +10,9 @@ data:
     drop_cameras: 0.05
     drop_one_camera: 0.1
     drop_radar: 0.1
+
+model:
+  head:
+    # With the default loss, a short run learns that nothing moves.
+    velocity_weight: 8.0
+    velocity_beta: 4.0
