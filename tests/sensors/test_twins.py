@@ -3,6 +3,8 @@
 import pytest
 import torch
 from helpers import ALL_SENSORS, TINY, TINY_FUSION, open_residual_blocks, train_settings
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from flashbev_det.building import build_model
 from flashbev_det.data.dataset import collate
@@ -19,8 +21,17 @@ def failed(item, *sensors):
     return item._replace(frame=failure.applied(item.frame)._replace(past=past))
 
 
+class InFloat64(TorchFunctionMode):
+    """In float32, rounding flips a few ReLUs, and so moves the gradient by a percent."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        return result.double() if getattr(result, "dtype", None) == torch.float32 else result
+
+
 def losses_and_gradient(model, items):
-    losses = model.losses(collate(items), Ops())
+    with InFloat64():  # Cloning the batch in this mode converts it.
+        losses = model.double().losses(tree_map_only(torch.Tensor, torch.clone, collate(items)), Ops())
     gradients = torch.autograd.grad(sum(losses.values()), list(model.parameters()))
     return losses, torch.cat([each.flatten() for each in gradients])
 
@@ -44,7 +55,7 @@ def test_it_equals_a_batch_that_holds_each_sample_with_and_without_the_sensors(w
     model.also_without = ()
     want, want_gradient = losses_and_gradient(model, [whole, bare, failed(whole, *lost), bare])
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
-    assert (got_gradient - want_gradient).norm() < 1e-2 * want_gradient.norm()  # Rounding flips a few ReLUs.
+    assert (got_gradient - want_gradient).norm() < 1e-6 * want_gradient.norm()
 
 
 @pytest.mark.parametrize(
