@@ -55,8 +55,8 @@ class Calls:
         return self.function()
 
 
-def in_a_worker(function):
-    return list(DataLoader(Calls(function), num_workers=1, timeout=120, multiprocessing_context="fork"))
+def in_a_worker(function, timeout=120):
+    return list(DataLoader(Calls(function), num_workers=1, timeout=timeout, multiprocessing_context="fork"))
 
 
 def die():
@@ -75,7 +75,8 @@ def test_a_failed_allocation(allocate, call):
 
 def test_a_killed_data_worker():
     with pytest.raises(UserError, match=r"was killed.*\n.*data\.num_workers=1"), memory_errors("train"):
-        in_a_worker(die)
+        # A loader that misses the signal waits out its timeout. With none, it checks every five seconds.
+        in_a_worker(die, timeout=0)
 
 
 def test_a_killed_process_of_generate():
