@@ -6,6 +6,8 @@ defaults:
 
 data:
   augmentation:
-    drop_cameras: 0.1
+    drop_cameras: 0.05
     drop_one_camera: 0.1
-    drop_lidar: 0.35  # The LiDAR is so much easier that the cameras learn little while it is there.
+
+model:
+  also_without: [lidar]  # The LiDAR is so much easier that the cameras learn little while it is there.

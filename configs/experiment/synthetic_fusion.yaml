@@ -7,11 +7,11 @@ defaults:
 data:
   sweeps: 2
   augmentation:
-    drop_cameras: 0.1
+    drop_cameras: 0.05
     drop_one_camera: 0.1
-    drop_lidar: 0.35
 
 model:
+  also_without: [lidar]
   voxels:
     grid:
       x: [-51.2, 51.2, 1024]
