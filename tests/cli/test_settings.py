@@ -23,6 +23,7 @@ CHOICES = [
     "experiment=voxelnext",
     "experiment=simplebev_radar",
     "experiment=flashbev_fusion model/radar=cells",
+    "experiment=flashbev_r50_temporal",
     "model/view=cross_attention",
     "model/head=centerpoint",
 ]

@@ -7,7 +7,7 @@ from flashbev_det.models.view import SamplingView
 from flashbev_ops import BEVGrid
 
 
-@pytest.mark.parametrize("experiment", ["flashbev_r50", "flashbev_r101"])
+@pytest.mark.parametrize("experiment", ["flashbev_r50", "flashbev_r101", "flashbev_r50_temporal"])
 def test_every_weight_of_a_recipe_learns(world, experiment):
     small = ["data.image_size=[32,64]", "model.grid.x=[-50,50,20]", "model.grid.y=[-50,50,24]"]
     model, batch = model_and_batch(world, f"experiment={experiment}", "model.encoder.pyramid=true", *small)
