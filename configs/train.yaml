@@ -41,7 +41,8 @@ hydra:
         flashbev train experiment=flashbev_r50 data.root=/data/nuscenes
         flashbev train resume=outputs/train/RUN/checkpoints/last.ckpt
 
-      experiment=  flashbev_r50 (default), flashbev_r101, simplebev, flashbev_paper, voxelnext;
+      experiment=  flashbev_r50 (default), flashbev_r50_temporal (recommended), flashbev_r101,
+                   simplebev, flashbev_paper, voxelnext;
                    with several sensors flashbev_radar, flashbev_fusion, simplebev_radar;
                    for the generated world demo (CPU), and on a GPU synthetic, synthetic_temporal,
                    synthetic_radar, synthetic_lidar and synthetic_fusion
