@@ -133,14 +133,13 @@ def test_an_experiments_settings_suit_its_model(name):
 
 
 def test_the_synthetic_experiments_share_a_schedule_and_a_backbone():
-    camera, *others = (
-        train_settings(f"experiment=synthetic{n}") for n in ("", "_temporal", "_radar", "_lidar", "_fusion")
-    )
-    for other in others:
+    camera = train_settings("experiment=synthetic")
+    for name in ("temporal", "radar", "lidar", "fusion"):
+        other = train_settings(f"experiment=synthetic_{name}")
         assert (other.trainer, other.optimizer) == (camera.trainer, camera.optimizer)
         assert (other.data.batch_size, other.data.balance) == (camera.data.batch_size, camera.data.balance)
-    published = [train_settings(f"experiment={name}") for name in ("voxelnext", "flashbev_fusion")]
-    for lidar, fusion in (others[2:], published):
+    for pair in (("synthetic_lidar", "synthetic_fusion"), ("voxelnext", "flashbev_fusion")):
+        lidar, fusion = (train_settings(f"experiment={name}") for name in pair)
         assert all(lidar.model[part] == fusion.model[part] for part in ("voxels", "backbone"))
 
 
