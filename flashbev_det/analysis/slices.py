@@ -131,11 +131,13 @@ def _class_slices(run: Run, own: Matches, dimension: Dimension) -> dict[str, Cla
     of_box = dimension.of_boxes(own.ranked) if dimension.of_boxes else None
     hits = {distance: np.flatnonzero(match >= 0) for distance, match in own.by_distance.items()}
     false = {distance: np.flatnonzero(match < 0) for distance, match in own.by_distance.items()}
-    for part, labels in zip(*np.unique(of_label, return_counts=True), strict=True):
+    parts, counts = np.unique(of_label, return_counts=True)
+    for part, labels in zip(parts.tolist(), counts.tolist(), strict=True):
         inside = None if of_box is None else np.flatnonzero(of_box == part)
         aps, errors, share = [], {}, labels / len(of_label) if inside is None else 1
         for distance, match in own.by_distance.items():
-            is_ours = of_label[match[hits[distance]]] == part
+            matched = match[hits[distance]]
+            is_ours = of_label[matched] == part
             own_hits = hits[distance][is_ours]
             own_false = false[distance] if inside is None else inside[match[inside] < 0]
             aps.append(ap_of_ranks(own_hits, own_false, labels, share))
@@ -143,7 +145,7 @@ def _class_slices(run: Run, own: Matches, dimension: Dimension) -> dict[str, Cla
                 ranks = _telling_ranks(own_hits, own_false)
                 is_hit, pairs = match[ranks] >= 0, run.errors[own.name][:, is_ours]
                 errors = mean_errors(own.name, is_hit, own.ranked.score[ranks], pairs, labels)
-        found[dimension.parts[part]] = ClassSlice(int(labels), float(np.mean(aps)), errors)
+        found[dimension.parts[part]] = ClassSlice(labels, float(np.mean(aps)), errors)
     return found
 
 

@@ -23,8 +23,9 @@ def quaternions(rotations: np.ndarray) -> np.ndarray:
 
 def yaw_matrices(yaw: ArrayLike) -> np.ndarray:
     """(...) angles, anticlockwise about z, to (..., 3, 3)."""
-    cos, sin = np.cos(yaw), np.sin(yaw)
-    matrices = np.zeros((*np.shape(yaw), 3, 3))
+    angles = np.asarray(yaw)
+    cos, sin = np.cos(angles), np.sin(angles)
+    matrices = np.zeros((*angles.shape, 3, 3))
     matrices[..., 0, 0], matrices[..., 0, 1] = cos, -sin
     matrices[..., 1, 0], matrices[..., 1, 1] = sin, cos
     matrices[..., 2, 2] = 1
@@ -46,7 +47,7 @@ def affine(linear: np.ndarray, translation: ArrayLike) -> np.ndarray:
 
 def resizing(scale: ArrayLike) -> np.ndarray:
     """(3, 3) from an image's pixels to those of its copy, `scale` (2,) times as wide and as high."""
-    return affine(np.diag(scale), np.subtract(scale, 1) / 2)
+    return affine(np.diag(scale), (np.asarray(scale) - 1) / 2)
 
 
 def transform(a_from_b: np.ndarray, points: np.ndarray) -> np.ndarray:
