@@ -29,7 +29,7 @@ build_wheel = build_editable
 
 
 def publish(index, name, version, *requirements):
-    (index / name).mkdir(parents=True)
+    (index / name).mkdir(parents=True, exist_ok=True)
     fields = [f"Name: {name}", f"Version: {version}", "Provides-Extra: dev"]
     fields += [f"Requires-Dist: {each}" for each in requirements]
     info = {"METADATA": ["Metadata-Version: 2.1", *fields], "RECORD": []}
@@ -59,6 +59,8 @@ def indexes(tmp_path, asked):
     publish(root / "usual", "torchvision", "0.26.0", "torch==2.11.0")
     publish(root / "usual", "triton", "3.6.0")
     publish(root / "usual", "nuscenes-devkit", "1.2.0", "numpy<2")  # There is no such numpy.
+    publish(root / "usual", "numpy", "2.5.0")
+    publish(root / "usual", "numpy", "2.6.0")
     publish(root / "cpu", "torch", "2.11.0+cpu")
     publish(root / "cpu", "torchvision", "0.26.0+cpu", "torch==2.11.0")
 
@@ -116,6 +118,7 @@ def test_the_usual_build_is_taken_where_no_cpu_build_can_be_had(install, asked):
     assert 1 <= sum(path.startswith("/missing/") for path in asked) <= 2  # Once for each package.
 
 
-def test_the_dev_install_has_triton_and_the_devkit_and_leaves_the_cpu_index_alone(install, asked):
+def test_the_dev_install_has_what_the_checks_need_and_leaves_the_cpu_index_alone(install, asked, tmp_path):
     assert install("dev") == {*USUAL, "nuscenes_devkit-1.2.0"}
+    assert [each.stem for each in tmp_path.glob(".venv/numpy-stubs/*.dist-info")] == ["numpy-2.5.0"]
     assert not any(path.startswith("/cpu/") for path in asked)
