@@ -61,6 +61,8 @@ def _fit(
     data = NuScenesData(index, run.data, model.needs(), run.seed)
     for task in model.tasks.values():
         task.check_dataset(index)
+    if model.temporal:
+        model.temporal.check_dataset(index)
     run.data.root, run.data.version = str(index.root.resolve()), index.version
     module = BEVModule(model, run.ops, data.val, output_dir, run)
     if is_first_process():

@@ -1,17 +1,22 @@
 """The stage that joins the present BEV map with those of earlier frames."""
 
+import logging
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from flashbev_det.data.root import Index
 from flashbev_det.errors import UserError
 from flashbev_det.geometry.batch import Memory, Motion
 from flashbev_det.models.warping import Warp, cells_of
 from flashbev_det.parts.base import Stage
 from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
+
+log = logging.getLogger(__name__)
 
 
 class TemporalStage(Stage):
@@ -65,6 +70,26 @@ class TemporalStage(Stage):
         maps, cells = memory.maps.flatten(0, 1), cells_of(memory.map_from_grid.flatten(0, 1), self.grid)
         maps, covered = self.warp(maps, cells, ops), self.warp.covered(maps, cells)
         return maps.unflatten(0, memory.ages.shape), covered.unflatten(0, memory.ages.shape)
+
+    def check_dataset(self, index: Index) -> None:
+        """Internal: warns of a dataset that gives the stage no earlier frames, or no ego motion."""
+        frames = index.keyframes
+        seconds, in_one_scene = np.diff(frames.timestamp) / 1e6, frames.scene[1:] == frames.scene[:-1]
+        continues = in_one_scene & (seconds > 0) & (seconds <= self.max_gap)
+        if not in_one_scene.any():
+            log.warning("The temporal stage will see no earlier frame, since no two samples share a scene.")
+        elif not continues.any():
+            log.warning(
+                "The temporal stage will see no earlier frame, since samples are typically %g s apart, "
+                "and model.time.max_gap is %g s.",
+                np.median(seconds[in_one_scene]),
+                self.max_gap,
+            )
+        elif not np.diff(frames.global_from_ego, axis=0)[continues].any():
+            log.warning(
+                "The vehicle's pose never changes, so the temporal stage will not move the earlier maps. "
+                "If the vehicle did move, the dataset needs its poses."
+            )
 
     def _advanced(self, memory: Memory, motion: Motion) -> Memory:
         """As seen from the present frame. The maps stay where they were made, so each is resampled once."""

@@ -1,5 +1,7 @@
 """A temporal model through the verbs, a stream and an export."""
 
+import csv
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from helpers import blocks, flashbev, read_json, run_cli
 from nuscenes import NuScenes
 from PIL import Image
 from pyquaternion import Quaternion
+from recordings import write_csv, write_recordings
 
 from flashbev_det.data.dataset import collate
 from flashbev_det.data.module import build_dataset
@@ -45,6 +48,26 @@ def recomputed(temporal, world):
         ]
     assert (np.abs(masks - alone).max((1, 2)) > 0.02).tolist() == [False, True, True]
     return frames, dataset.split.keyframes.token.tolist(), masks
+
+
+@pytest.mark.parametrize(
+    ("changed", "max_gap", "warning"),
+    [
+        (dict, 1.5, None),
+        (dict, 0.4, "typically 0.5 s apart, and model.time.max_gap is 0.4 s"),
+        (lambda row: row | {"scene": row["frame"]}, 1.5, "no two samples share a scene"),
+        (lambda row: {name: row[name] for name in ("frame", "scene", "split")}, 1.5, "pose never changes"),
+    ],
+)
+def test_training_warns_of_a_useless_past(cli, tiny_run, world, tmp_path, capsys, changed, max_gap, warning):
+    table = write_recordings(world, tmp_path / "recorded") / "frames.csv"
+    rows = [changed(row) for row in csv.DictReader(table.read_text().splitlines())]
+    write_csv(table, ",".join(rows[0]), [row.values() for row in rows])
+    cli("import", "source=recorded", "output_dir=yard")
+    time = "model/time=aligned", f"model.time.max_gap={max_gap}"
+    cli("train", *tiny_run, *time, "data.root=yard", "trainer.max_steps=0")
+    said = [line for line in "".join(capsys.readouterr()).splitlines() if "temporal stage" in line]
+    assert [warning in line for line in said] == ([True] if warning else [])
 
 
 def test_scores_do_not_depend_on_the_batch_size_or_the_processes(cli, temporal, tmp_path):
