@@ -6,6 +6,7 @@ defaults:
   - override /model/depth: bins
   - override /model/time: aligned
   - override /model/attributes: learned
+  - override /model/velocity: map
 
 ema: 0.999
 
@@ -21,4 +22,5 @@ model:
   head:
     score_threshold: 0.01
     peak_window: 3
-    velocity_weight: 1.0
+    velocity_weight: 2.0
+    velocity_beta: 4.0

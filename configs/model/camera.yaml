@@ -9,6 +9,7 @@ defaults:
   - lidar: null
   - depth: null
   - attributes: null
+  - velocity: null
 
 _target_: flashbev_det.parts.BEVModel
 frame: ego

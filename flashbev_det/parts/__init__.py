@@ -15,6 +15,7 @@ from flashbev_det.parts.model import BEVModel
 from flashbev_det.parts.radar import RadarBranch
 from flashbev_det.parts.simplebev import SimpleBEVJoin, SimpleBEVPoints
 from flashbev_det.parts.temporal import TemporalStage
+from flashbev_det.parts.velocity import VelocityTask
 from flashbev_det.settings.ops import Ops
 
 # The classes that a config, and so a checkpoint, may name as its `_target_`.
@@ -34,9 +35,10 @@ BUILT_IN = (
     SimpleBEVTask,
     TemporalStage,
     UNetDecoder,
+    VelocityTask,
 )
 
 __all__ = ["Branch", "Frame", "Labels", "MaskedBatchNorm", "Ops", "Prediction", "Stage", "Task"]
 __all__ += ["AddMaps", "BEVModel", "BoxTask", "CameraBranch", "LidarBranch", "MaskTask", "SimpleBEVTask"]
 __all__ += ["AttributeBoxTask", "DenseLidarBranch", "DepthTask", "RadarBranch", "SimpleBEVJoin"]
-__all__ += ["SimpleBEVPoints", "TemporalStage", "UNetDecoder", "WithExtras"]
+__all__ += ["SimpleBEVPoints", "TemporalStage", "UNetDecoder", "VelocityTask", "WithExtras"]

@@ -23,7 +23,12 @@ SCENE = "scene-0003"
 def temporal(tiny_run, tmp_path_factory):
     """A checkpoint in which the past counts for much."""
     folder = tmp_path_factory.mktemp("temporal")
-    settings = ["model/time=aligned", "model.time.frames=2", "data.static_calibration=true"]
+    settings = [
+        "model/time=aligned",
+        "model/velocity=map",
+        "model.time.frames=2",
+        "data.static_calibration=true",
+    ]
     settings.append(
         "data.image_size=[32,160]"
     )  # At half size or less, a file would be decoded more coarsely.

@@ -38,7 +38,7 @@ def losses_and_gradient(model, items):
 
 @pytest.mark.parametrize("lost", [["lidar"], ["cameras", "radar"]])
 def test_it_equals_a_batch_that_holds_each_sample_with_and_without_the_sensors(world, lost):
-    parts = ["model/time=aligned", "model/depth=bins", "model.depth.bins=8"]
+    parts = ["model/time=aligned", "model/velocity=map", "model/depth=bins", "model.depth.bins=8"]
     settings = train_settings(*ALL_SENSORS, *parts, f"+model.also_without=[{','.join(lost)}]")
     model = build_model(settings.model, pretrained=False)
     open_residual_blocks(model)
