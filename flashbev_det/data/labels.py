@@ -33,6 +33,11 @@ class Labels(Rows):
         return replace(self, cuboids=self.cuboids.moved(a_from_b))
 
 
+def is_detectable(labels: Labels) -> np.ndarray:
+    """(M,) bool: the objects that are of `data.classes`, and not known to be without points."""
+    return (labels.classes >= 0) & (labels.points != 0)
+
+
 @cache
 def names_of(category: str) -> Sequence[str]:
     """What a category may be called, best first: itself, in lower case, its official class, a prefix."""

@@ -21,6 +21,14 @@ def cell_numbers(places: Tensor, grid: BEVGrid) -> Tensor:
     return numbers.where(inside, count)
 
 
+def read_at(maps: Tensor, points: Tensor, grid: BEVGrid) -> tuple[Tensor, Tensor]:
+    """Maps (B, C, X, Y) in the cell nearest to each point (B, M, 2), and whether it is on the grid (B, M)."""
+    (x, y), (X, Y) = cell_places(points, grid).unbind(-1), maps.shape[2:]
+    on_grid = (x >= 0) & (x < X) & (y >= 0) & (y < Y)
+    cells = x.nan_to_num().clamp(0, X - 1).long() * Y + y.nan_to_num().clamp(0, Y - 1).long()
+    return torch.take_along_dim(maps.flatten(2).mT, cells[..., None], 1), on_grid
+
+
 def as_map(rows: Tensor, grid: BEVGrid) -> Tensor:
     """From (B, X * Y, C) to a channels-last map (B, C, X, Y)."""
     return rows.unflatten(1, grid.shape[:2]).permute(0, 3, 1, 2)

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -14,7 +13,7 @@ from flashbev_det.data.labels import Labels
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Prediction, Tensors
 from flashbev_det.geometry.boxes import WorldBoxes
-from flashbev_det.models.cells import cell_places
+from flashbev_det.models.cells import read_at
 from flashbev_det.models.layers import map_head
 from flashbev_det.models.losses import check_weights
 from flashbev_det.parts.base import Arrays
@@ -45,7 +44,7 @@ class AttributeBoxTask(BoxTask):
         return super().forward(bev, ops)._replace(outputs={"attribute_logits": self._logits(bev)})
 
     def losses(self, bev: Tensor, targets: Tensors, ops: Ops) -> Tensors:
-        logits, on_grid = self._at_centres(self._logits(bev), targets["boxes"])
+        logits, on_grid = read_at(self._logits(bev), targets["boxes"][..., :2], self.grid)
         truth = targets["attributes"].long().where(on_grid, -1)
         total = F.cross_entropy(logits.flatten(0, 1), truth.flatten(), ignore_index=-1, reduction="sum")
         mean = total / (truth >= 0).sum().clamp(min=1)
@@ -53,7 +52,8 @@ class AttributeBoxTask(BoxTask):
 
     def measure(self, prediction: Prediction, targets: Tensors) -> Tensors:
         assert prediction.detections is not None
-        logits, _ = self._at_centres(prediction.outputs["attribute_logits"], prediction.detections.boxes)
+        centres = prediction.detections.boxes[..., :2]
+        logits, _ = read_at(prediction.outputs["attribute_logits"], centres, self.grid)
         return super().measure(prediction, targets) | {"attribute_logits": logits}
 
     def _world_boxes(self, measured: Arrays, samples: np.ndarray, dataset: FrameDataset) -> WorldBoxes:
@@ -66,13 +66,6 @@ class AttributeBoxTask(BoxTask):
     def _logits(self, bev: Tensor) -> Tensor:
         require(isinstance(bev, Tensor), "learned attributes need dense BEV features")
         return self.attributes(bev).float()
-
-    def _at_centres(self, maps: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
-        """From maps (B, A, X, Y) to each box's nearest cell (B, M, A), and whether it is on the grid."""
-        (x, y), (X, Y) = cell_places(boxes[..., :2], self.grid).unbind(-1), maps.shape[2:]
-        on_grid = (x >= 0) & (x < X) & (y >= 0) & (y < Y)
-        cells = x.nan_to_num().clamp(0, X - 1).long() * Y + y.nan_to_num().clamp(0, Y - 1).long()
-        return torch.take_along_dim(maps.flatten(2).mT, cells[..., None], 1), on_grid
 
 
 def _possible(name: str) -> list[bool]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from flashbev_det.data.dataset import FrameDataset
-from flashbev_det.data.labels import Labels
+from flashbev_det.data.labels import Labels, is_detectable
 from flashbev_det.data.root import Index
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Detections, Prediction, Tensors
@@ -47,7 +47,7 @@ class BoxTask(Task):
         return {"boxes": labels.cuboids[used].flat(), "classes": labels.classes[used]}
 
     def _is_target(self, labels: Labels) -> np.ndarray:
-        used = (labels.classes >= 0) & (labels.points != 0)
+        used = is_detectable(labels)
         if self.lidar_labels:
             low, high, _ = np.transpose([self.grid.x, self.grid.y, self.grid.z])
             centre = labels.cuboids.centre

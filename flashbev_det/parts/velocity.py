@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flashbev_det.data.labels import Labels
+from flashbev_det.data.labels import Labels, is_detectable
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Tensors
-from flashbev_det.models.cells import cell_numbers, cell_places
+from flashbev_det.models.cells import read_at
 from flashbev_det.models.layers import map_head
 from flashbev_det.models.losses import check_weights
 from flashbev_det.parts.base import Task
@@ -40,7 +40,7 @@ class VelocityTask(Task):
 
     def targets(self, labels: Labels) -> dict[str, np.ndarray]:
         """`points` (P, 2), a metre apart and within half an object's length of it, and their `velocity`."""
-        boxes = labels.cuboids[(labels.classes >= 0) & (labels.points != 0)]
+        boxes = labels.cuboids[is_detectable(labels)]
         reach = np.clip(boxes.size[:, :1] / 2, 1, None)
         is_known = np.isfinite(boxes.velocity[:, :1])
         box, offset = np.nonzero(is_known & (np.hypot(*_OFFSETS.T) <= reach))
@@ -48,10 +48,7 @@ class VelocityTask(Task):
 
     def losses(self, bev: Tensor, targets: Tensors, ops: Ops) -> Tensors:
         require(isinstance(bev, Tensor), "the velocity map needs dense BEV features")
-        rows = self.head(bev).flatten(2).mT  # (B, X * Y, 2)
-        cells = cell_numbers(cell_places(targets["points"], self.grid), self.grid)[..., None]
-        on_grid = cells < rows.shape[1]
-        found = _USUAL_SPEED * torch.take_along_dim(rows, cells * on_grid, 1).float()
-        errors = (found - targets["velocity"].nan_to_num()) * on_grid
+        found, on_grid = read_at(self.head(bev), targets["points"], self.grid)
+        errors = (_USUAL_SPEED * found.float() - targets["velocity"].nan_to_num()) * on_grid[..., None]
         total = F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="sum", beta=_USUAL_SPEED)
         return {"velocity": self.weight * total / on_grid.sum().clamp(min=1)}
