@@ -34,6 +34,7 @@ class Road:
         rows = left / _TEXEL + _TEXELS // 2
         # OpenCV 4 rounds every map to fixed point, and 5 does not. A seed must give one world with both.
         whole, fraction = cv2.convertMaps(along / _TEXEL, rows, cv2.CV_16SC2)
+        whole -= whole // _TEXELS * _TEXELS  # OpenCV's own wrapping is slow, and so is NumPy's remainder.
         return cv2.remap(self.texture, whole, fraction, cv2.INTER_LINEAR, borderMode=cv2.BORDER_WRAP)
 
 
