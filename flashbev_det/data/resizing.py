@@ -34,6 +34,8 @@ def resized(image: Image.Image, size: tuple[int, int], rows: range | None = None
 
 
 def _filtered(image: Image.Image, width: int, height: int) -> np.ndarray:
+    if image.size == (width, height):
+        return np.asarray(image)
     if not _TORCH_IS_FASTER:
         return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
     pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
