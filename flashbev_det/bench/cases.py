@@ -23,6 +23,7 @@ class Case:
     name: str
     backward: bool = False
     with_forward: bool = False  # Whether a backward pass is timed together with its forward pass.
+    one_thread: bool = False  # Whether the backward pass runs on the caller's thread, and not on autograd's.
     cameras: int = 6
     channels: int = 128
     side: int = 200
@@ -78,6 +79,7 @@ EXPERIMENTS = {
         Case("forward"),
         Case("backward", backward=True),
         Case("forward and backward", backward=True, with_forward=True),
+        Case("the same, on one thread", backward=True, with_forward=True, one_thread=True),
     ],
     "variants": [
         Case("forward from NCHW", channels_last=False),

@@ -43,7 +43,8 @@ class Yardsticks:
 
 def run_case(case: Case, device: torch.device, repeats: int) -> Result:
     # A backward pass runs on its forward pass's stream, and the default stream cannot be captured.
-    with torch.cuda.stream(torch.cuda.Stream() if device.type == "cuda" else None):
+    stream = torch.cuda.Stream() if device.type == "cuda" else None
+    with torch.cuda.stream(stream), torch.autograd.set_multithreading_enabled(not case.one_thread):
         return _run_case(case, device, repeats)
 
 
