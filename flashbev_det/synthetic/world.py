@@ -5,6 +5,7 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
+import cv2
 from joblib import Parallel, delayed
 from PIL import Image
 from tqdm import tqdm
@@ -47,7 +48,8 @@ def _write_world(root: Path, settings: Generate) -> None:
         image_width=settings.image_width,
         radar_sweeps=settings.radar_sweeps,
     )
-    scenes = Parallel(settings.workers or -1, return_as="generator")(delayed(record)(name) for name in names)
+    pool = Parallel(settings.workers or -1, return_as="generator", initializer=_on_one_thread)
+    scenes = pool(delayed(record)(name) for name in names)
     tables: Tables = {}
     for scene in tqdm(scenes, "Generating", len(names), unit="scene", disable=None):
         for name, records in scene.items():
@@ -60,6 +62,11 @@ def _write_world(root: Path, settings: Generate) -> None:
     (root / VERSION).mkdir()
     for name, records in tables.items():
         write_file(root / VERSION / f"{name}.json", json.dumps(records))
+
+
+def _on_one_thread() -> None:
+    """joblib limits the threads of NumPy's libraries in its workers, but not OpenCV's."""
+    cv2.setNumThreads(0)
 
 
 def shared_tables(root: Path, logs: list[str]) -> Tables:

@@ -2,6 +2,8 @@
 
 import threading
 
+import cv2
+import numpy as np
 import pytest
 import torch
 from helpers import data_settings, needs, writable_copy
@@ -11,6 +13,7 @@ from flashbev_det.data import threads
 from flashbev_det.data.dataset import collate
 from flashbev_det.data.module import build_dataset
 from flashbev_det.data.root import open_dataset
+from flashbev_det.data.workers import start_worker
 from flashbev_det.errors import UserError
 from flashbev_ops import BEVGrid
 
@@ -45,6 +48,16 @@ def test_there_is_no_thread_without_a_spare_core_or_outside_a_worker(monkeypatch
     assert stays(None)
     monkeypatch.setattr(threads, "cpu_count", lambda: 1)
     assert first_of_a_worker([0], stays)
+
+
+def test_opencv_has_no_threads_of_its_own_in_a_worker():
+    before = cv2.getNumThreads()
+    cv2.setNumThreads(4)
+    cv2.blur(np.zeros((2000, 2000), np.uint8), (5, 5))  # Starts the parent's threads, which a fork lacks.
+    options = {"worker_init_fn": start_worker, "multiprocessing_context": "fork", "timeout": 60}
+    counts = list(DataLoader([0], num_workers=1, collate_fn=lambda _: cv2.getNumThreads(), **options))
+    cv2.setNumThreads(before)
+    assert counts == [1]
 
 
 def test_the_batch_is_the_same(world):
