@@ -28,6 +28,23 @@ def keeping_compiled() -> Iterator[None]:
             if "TRITON_CACHE_DIR" not in os.environ:
                 restore.callback(os.environ.pop, "TRITON_CACHE_DIR")
                 os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
+        restore.enter_context(_one_assembler())
+        yield
+
+
+@contextmanager
+def _one_assembler() -> Iterator[None]:
+    """Keeps Inductor's worker processes on the `ptxas` that Triton uses in this one.
+
+    Its version is part of each kernel's cache key. Inductor switches to torch's own `ptxas` after this
+    process has noted Triton's, so a later start would miss the kernels that the workers built.
+    """
+    from triton import knobs
+
+    with ExitStack() as restore:
+        if "TRITON_PTXAS_PATH" not in os.environ:
+            os.environ["TRITON_PTXAS_PATH"] = knobs.nvidia.ptxas.path
+            restore.callback(os.environ.pop, "TRITON_PTXAS_PATH")
         yield
 
 
