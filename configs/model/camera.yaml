@@ -2,6 +2,7 @@ defaults:
   - encoder: resnet
   - view: sampling
   - time: null
+  - position: null
   - decoder: simplebev
   - head: voxelnext
   - _self_
@@ -31,6 +32,7 @@ stages:
   join:
     _target_: flashbev_det.parts.AddMaps
   time: ${oc.select:model.time,null}
+  position: ${oc.select:model.position,null}
   decoder: ${model.decoder}
 tasks:
   masks:

@@ -5,6 +5,7 @@ from flashbev_det.geometry.batch import Frame, Prediction
 from flashbev_det.models.norms import MaskedBatchNorm
 from flashbev_det.parts.attributes import AttributeBoxTask
 from flashbev_det.parts.base import Branch, Stage, Task, WithExtras
+from flashbev_det.parts.bearing import BearingStage
 from flashbev_det.parts.boxes import BoxTask
 from flashbev_det.parts.branches import AddMaps, CameraBranch, LidarBranch
 from flashbev_det.parts.decoder import UNetDecoder
@@ -22,6 +23,7 @@ from flashbev_det.settings.ops import Ops
 BUILT_IN = (
     AddMaps,
     AttributeBoxTask,
+    BearingStage,
     BEVModel,
     BoxTask,
     CameraBranch,
@@ -40,5 +42,5 @@ BUILT_IN = (
 
 __all__ = ["Branch", "Frame", "Labels", "MaskedBatchNorm", "Ops", "Prediction", "Stage", "Task"]
 __all__ += ["AddMaps", "BEVModel", "BoxTask", "CameraBranch", "LidarBranch", "MaskTask", "SimpleBEVTask"]
-__all__ += ["AttributeBoxTask", "DenseLidarBranch", "DepthTask", "RadarBranch", "SimpleBEVJoin"]
-__all__ += ["SimpleBEVPoints", "TemporalStage", "UNetDecoder", "VelocityTask", "WithExtras"]
+__all__ += ["AttributeBoxTask", "BearingStage", "DenseLidarBranch", "DepthTask", "RadarBranch"]
+__all__ += ["SimpleBEVJoin", "SimpleBEVPoints", "TemporalStage", "UNetDecoder", "VelocityTask", "WithExtras"]

@@ -42,6 +42,7 @@ LIMITS: dict[str, dict[str, tuple[int, int]]] = {
     "MaskTask": {"channels": _WIDTH},
     "SimpleBEVTask": {"channels": _WIDTH},
     "VelocityTask": {"channels": _WIDTH},
+    "BearingStage": {"channels": _WIDTH},
     "DenseHead": _HEAD,
     "SparseHead": {**_HEAD, "rows": (2, _DENSE_CELLS)},
     "Voxelizer": {"points": (1, 256), "training_voxels": _VOXELS, "voxels": _VOXELS},

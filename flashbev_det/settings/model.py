@@ -18,7 +18,8 @@ SHARED = {
     "vehicle_weight": "The weight of the mask loss against the heat maps' loss.",
     "box_weight": "The weight of the box loss against the heat maps' loss.",
     **dict.fromkeys(
-        ("encoder", "view", "depth", "time", "decoder", "head", "voxels", "backbone"), "A part of the model."
+        ("encoder", "view", "depth", "time", "position", "decoder", "head", "voxels", "backbone"),
+        "A part of the model.",
     ),
 }
 _GRID = {axis: f"The grid along {axis}: lowest and highest metres, and cells." for axis in "xyz"}

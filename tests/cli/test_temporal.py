@@ -26,6 +26,7 @@ def temporal(tiny_run, tmp_path_factory):
     settings = [
         "model/time=aligned",
         "model/velocity=map",
+        "model/position=bearing",
         "model.time.frames=2",
         "data.static_calibration=true",
     ]

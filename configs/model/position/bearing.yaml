@@ -1,0 +1,3 @@
+_target_: flashbev_det.parts.BearingStage
+grid: ${model.grid}
+channels: ${model.channels}
