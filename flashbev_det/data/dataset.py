@@ -21,7 +21,7 @@ from flashbev_det.data.scans import read_scan
 from flashbev_det.data.splits import Split
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Batch, Frame, motion_between
-from flashbev_det.geometry.frames import CAMERA_FROM_GRID
+from flashbev_det.geometry.frames import CAMERA_FROM_GRID, transform
 from flashbev_det.settings.data import DataSettings
 from flashbev_ops import BEVGrid
 
@@ -135,8 +135,7 @@ class FrameDataset(Dataset[Batch]):
         row = split.keyframes.scan[sample]
         if points is None:
             points = read_scan(split.root / split.scans.file[row].decode(), split.scan_layout)
-        grid_from_lidar = grid_from_global @ split.scans.global_from_lidar[row]
-        return (grid_from_lidar[:3, :3] @ points[:, :3].T + grid_from_lidar[:3, 3:]).T
+        return transform(grid_from_global @ split.scans.global_from_lidar[row], points[:, :3])
 
     def _frame(
         self, sample: int, recordings: dict[str, Any], grid_from_global: np.ndarray, rng: np.random.Generator

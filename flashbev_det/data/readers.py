@@ -25,7 +25,7 @@ from flashbev_det.data.threads import results_of
 from flashbev_det.data.undistortion import Undistortion
 from flashbev_det.geometry import radar
 from flashbev_det.geometry.batch import Cameras
-from flashbev_det.geometry.frames import affine, resizing
+from flashbev_det.geometry.frames import affine, resizing, transform
 from flashbev_det.geometry.lens import Lens, view_count
 from flashbev_det.settings.data import DataSettings
 
@@ -157,7 +157,7 @@ class LidarReader:
         order = (rng or np.random.default_rng(0)).permutation(len(cloud.points))
         points, grid_from_lidar = cloud.points.take(order, axis=0), grid_from_world @ cloud.world_from_lidar
         if not np.allclose(grid_from_lidar, np.eye(4), rtol=0, atol=1e-9):
-            points[:, :3] = points[:, :3] @ grid_from_lidar[:3, :3].T + grid_from_lidar[:3, 3]
+            points[:, :3] = transform(grid_from_lidar, points[:, :3])
         if self._as_simplebev and len(points) < _LIDAR_ROOM * (self.settings.sweeps or 1):
             world_from_ego = cloud.world_from_lidar if cloud.world_from_ego is None else cloud.world_from_ego
             points = _with_origin(points, grid_from_world @ world_from_ego)

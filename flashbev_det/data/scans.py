@@ -9,6 +9,7 @@ from flashbev_det.data.index import Scans
 from flashbev_det.data.plausible import check_ranges
 from flashbev_det.data.scan_formats import Fields, format_of, read_fields
 from flashbev_det.errors import UserError, require
+from flashbev_det.geometry.frames import transform
 from flashbev_det.settings.data import Source
 
 _READ = ("x", "y", "z", "intensity")
@@ -123,7 +124,7 @@ def read_cloud(
         if sweep or near:
             points = points.compress(np.abs(points[:, :2]).max(1) >= (near or _OWN_CAR), axis=0)
         if sweep:
-            points[:, :3] = points[:, :3] @ first_from_lidar[sweep, :3, :3].T + first_from_lidar[sweep, :3, 3]
+            points[:, :3] = transform(first_from_lidar[sweep], points[:, :3])
         points[:, 4] = 1e-6 * (scans.timestamp[0] - scans.timestamp[sweep])
         clouds.append(points)
     return np.concatenate(clouds)

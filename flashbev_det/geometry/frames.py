@@ -57,4 +57,6 @@ def transform(a_from_b: np.ndarray, points: np.ndarray) -> np.ndarray:
 
 def rotate(a_from_b: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     """Apply (..., 4, 4) or (..., 3, 3) to the directions (..., 3)."""
+    if a_from_b.ndim == 2:  # For a cloud, one product is many times as fast as one for each point.
+        return vectors @ a_from_b[:3, :3].T
     return (a_from_b[..., :3, :3] @ vectors[..., None])[..., 0]

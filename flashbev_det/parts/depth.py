@@ -48,13 +48,14 @@ class DepthTask(Task):
         projections, (height, width) = frame.cameras.image_from_grid.numpy(), frame.cameras.images.shape[-2:]
         nearest = np.full((len(projections), height // _STRIDE, width // _STRIDE), np.inf, np.float32)
         for cells, projection in zip(nearest, projections, strict=True):
-            u, v, depth = projection[:, :3] @ points.T + projection[:, 3:]
-            with np.errstate(divide="ignore", invalid="ignore"):
-                column, row = u / depth + 0.5, v / depth + 0.5
-            seen = (depth >= _NEAREST) & (column >= 0) & (column < width) & (row >= 0) & (row < height)
-            # `at` is many times as fast with one index and one dtype.
+            scaled = projection[:, :3] @ points.T + projection[:, 3:]
+            u, v, depth = scaled.compress(scaled[2] >= _NEAREST, axis=1)
+            column, row = u / depth + 0.5, v / depth + 0.5
+            seen = (column >= 0) & (column < width) & (row >= 0) & (row < height)
             places = row[seen].astype(int) // _STRIDE, column[seen].astype(int) // _STRIDE
-            np.minimum.at(cells.ravel(), np.ravel_multi_index(places, cells.shape), depth[seen].astype("f4"))
+            # `at` is many times as fast with one index and one dtype.
+            numbers = np.ravel_multi_index(places, cells.shape)
+            np.minimum.at(cells.ravel(), numbers, depth[seen].astype(cells.dtype))
         return {"depth": nearest}
 
     def forward(self, depth: DepthLogits, ops: Ops) -> Prediction:
