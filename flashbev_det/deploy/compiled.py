@@ -15,6 +15,7 @@ from flashbev_det.data.cache import kept_folder
 def keeping_compiled() -> Iterator[None]:
     """Within the block, Inductor and Triton use our cache, unless the user has chosen a folder for them."""
     from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+    from triton import knobs
 
     folder = kept_folder("compiled", _ops_version()).absolute()
     with suppress(OSError):  # Where the cache cannot be written, torch's folder serves.
@@ -28,20 +29,8 @@ def keeping_compiled() -> Iterator[None]:
             if "TRITON_CACHE_DIR" not in os.environ:
                 restore.callback(os.environ.pop, "TRITON_CACHE_DIR")
                 os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
-        restore.enter_context(_one_assembler())
-        yield
-
-
-@contextmanager
-def _one_assembler() -> Iterator[None]:
-    """Keeps Inductor's worker processes on the `ptxas` that Triton uses in this one.
-
-    Its version is part of each kernel's cache key. Inductor switches to torch's own `ptxas` after this
-    process has noted Triton's, so a later start would miss the kernels that the workers built.
-    """
-    from triton import knobs
-
-    with ExitStack() as restore:
+        # A kernel's cache key names the version of `ptxas`. Inductor would switch its workers to torch's own
+        # after this process has noted Triton's, so a later start would miss the kernels that they built.
         if "TRITON_PTXAS_PATH" not in os.environ:
             os.environ["TRITON_PTXAS_PATH"] = knobs.nvidia.ptxas.path
             restore.callback(os.environ.pop, "TRITON_PTXAS_PATH")
