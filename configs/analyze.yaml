@@ -13,6 +13,7 @@ data:
   split: null
   cameras: null
   classes: null
+  class_map: null
   scan_columns: null
   scan_dtype: null
 

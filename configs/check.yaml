@@ -9,6 +9,7 @@ data:
   cameras: null
   radars: null
   classes: null
+  class_map: null
   scan_columns: null
   scan_dtype: null
 workers: 0

@@ -16,6 +16,7 @@ data:
   cameras: null
   radars: null
   classes: null
+  class_map: null
   scan_columns: null
   scan_dtype: null
   image_size: null

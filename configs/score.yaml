@@ -11,6 +11,7 @@ data:
   version: null
   split: null
   classes: null
+  class_map: null
 
 scoring:
   official: false

@@ -10,6 +10,7 @@ data:
   version: null
   split: null
   classes: null
+  class_map: null
 
 hydra:
   help:

@@ -50,6 +50,18 @@ def parse_classes(value: object) -> Classes:
     return classes
 
 
+def parse_class_map(value: object) -> dict[str, str] | None:
+    """Check `data.class_map`. Hydra makes a number of a name such as 7, so each is turned back into text."""
+    if value is None:
+        return None
+    require(
+        isinstance(value, dict) and all(type(new) in (str, int) and new != "" for new in value.values()),
+        f"data.class_map must give labels new names, in quotes, as in '{{Van:car}}', not {value}",
+    )
+    assert isinstance(value, dict)
+    return {str(old): str(new) for old, new in value.items()}
+
+
 ATTRIBUTES = (
     "",
     "vehicle.moving",

@@ -3,6 +3,7 @@ version: null
 train_split: null
 split: null
 classes: null
+class_map: null
 cameras: null
 radars: null
 scan_columns: null

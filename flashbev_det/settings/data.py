@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from flashbev_det.classes import parse_classes
+from flashbev_det.classes import parse_class_map, parse_classes
 from flashbev_det.errors import require
 from flashbev_det.settings.limits import check_batch
 from flashbev_det.settings.schema import key
@@ -16,9 +16,11 @@ class LabelSource:
     version: str | None = key("The folder of tables; by default the first official one that is there.", None)
     split: Any = key("A split's name or a list of scenes; by default the version's validation split.", None)
     classes: Any = key("The box classes, where an inner list is a group; by default the dataset's.", None)
+    class_map: Any = key("New names for labels, as in {Person:pedestrian,Van:car}; equal ones merge.", None)
 
     def __post_init__(self) -> None:
         self.split = _split("split", self.split)
+        self.class_map = parse_class_map(self.class_map)
         parse_classes(self.classes)
 
 
@@ -182,6 +184,7 @@ class StoredData(SourceWithRadar):
     root: str | None = as_in_training("root")
     version: str | None = as_in_training("version")
     classes: Any = as_in_training("classes")
+    class_map: Any = as_in_training("class_map")
     cameras: list[str] | None = as_in_training("cameras")
     radars: list[str] | None = as_in_training("radars")
     scan_columns: list[str] | None = as_in_training("scan_columns")
