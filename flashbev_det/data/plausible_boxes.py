@@ -33,7 +33,7 @@ def check_boxes(annotations: Annotations, categories: np.ndarray, keyframes: Key
         unit = min(_UNITS, key=lambda name: abs(np.log(usual * _UNITS[name] / _USUAL_HEIGHT)))
         return f"{its_size(row)}, but sizes must be in metres. Are they in {unit}?"
 
-    require_all((cuboids.size > 0).all(1), lambda row: f"{its_size(row)}, but each side must be positive")
+    require_all(cuboids.size.min(1) > 0, lambda row: f"{its_size(row)}, but each side must be positive")
     wrong = (longest > _MAX_SIDE) | _most_of_scene(_outside(longest, _USUAL_SIDE), scene)
     wrong |= _share_of(height > _MAX_HEIGHT, is_car | is_pedestrian, 0.5)
     require_all(~wrong, in_another_unit)

@@ -105,7 +105,7 @@ class Lens:
 
 def is_inside(pixels: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     """Whether each of (..., 2) lies in an image of `size` (width, height). NaN does not."""
-    return ((pixels >= -0.5) & (pixels < np.subtract(size, 0.5))).all(-1)
+    return np.all((pixels >= -0.5) & (pixels < np.subtract(size, 0.5)), axis=-1)
 
 
 def view_count(lens: Lens | None) -> int:
