@@ -39,17 +39,18 @@ def read_annotations(
     if given := [row for row, each in enumerate(stated) if each]:
         velocity[given] = [(*stated[row], 0) for row in given]
     lidar_points = records.numbers("num_lidar_pts").astype(int)
+    radar_points = records.numbers("num_radar_pts").astype(int)
     boxes = WorldBoxes(
         sample=sample,
         cuboids=Cuboids(centre, size, records.rotations(), velocity),
         label=np.full(len(records), -1),
         attribute=_attributes(folder, records, notes),
         score=np.ones(len(records)),
-        points=np.where(lidar_points < 0, -1, lidar_points + records.numbers("num_radar_pts").astype(int)),
+        points=np.where(lidar_points < 0, -1, lidar_points + radar_points),
     )
     visibility = _visibility(folder, records, notes)
     is_hidden = (visibility >= 0) & (visibility <= 40)
-    annotations = Annotations(boxes, category, instance, is_hidden, lidar_points, visibility)
+    annotations = Annotations(boxes, category, instance, is_hidden, lidar_points, radar_points, visibility)
     with records.blamed():
         check_boxes(annotations, names, keyframes)
     return names, annotations[np.argsort(sample, kind="stable")]

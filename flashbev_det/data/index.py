@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 import msgspec
 import numpy as np
 
-from flashbev_det.geometry.boxes import Rows, WorldBoxes
+from flashbev_det.geometry.boxes import WorldBoxes
 from flashbev_det.geometry.lens import Lens
+from flashbev_det.geometry.rows import Rows
 
 CAMERAS = ("CAM_FRONT", "CAM_FRONT_LEFT", "CAM_FRONT_RIGHT", "CAM_BACK_LEFT", "CAM_BACK", "CAM_BACK_RIGHT")
 LIDAR = "LIDAR_TOP"
@@ -71,6 +72,7 @@ class Annotations(Rows):
     instance: np.ndarray  # (M,): a number that all boxes of one object share
     is_hidden: np.ndarray  # (M,): less than 40% visible
     lidar_points: np.ndarray  # (M,); negative if unknown
+    radar_points: np.ndarray  # (M,); 0 without a radar
     visibility: np.ndarray  # (M,): the most percent of the object that its level allows to be seen, or -1
 
 

@@ -1,13 +1,15 @@
 """A sample's annotations as a task gets them, and the rule that says which class a category belongs to."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
 
 from flashbev_det.data.official import DETECTION_CLASSES
-from flashbev_det.geometry.boxes import Cuboids, Rows
+from flashbev_det.geometry.boxes import Cuboids
+from flashbev_det.geometry.region import Coverage
+from flashbev_det.geometry.rows import SHARED, Rows
 
 # These are vehicles too, in datasets whose categories lack nuScenes' prefix "vehicle.".
 _VEHICLES = ("car", "truck", "bus", "trailer", "motorcycle", "bicycle")
@@ -24,13 +26,25 @@ class Labels(Rows):
     points: np.ndarray  # (M,): LiDAR and radar points in the box; negative if unknown
     lidar_points: np.ndarray  # (M,): LiDAR points alone
     attributes: np.ndarray  # (M,): the position in `classes.ATTRIBUTES`, whose first stands for none
+    coverage: Coverage | None = field(default=None, metadata=SHARED)  # Of this sample; None is everywhere.
+
+    @property
+    def is_all_labelled(self) -> bool:
+        return self.coverage is None
+
+    def is_labelled(self, points: np.ndarray) -> np.ndarray:
+        """Tell whether objects are labelled at each of the points (P, 3), which are in the cuboids' frame."""
+        if self.coverage is None:
+            return np.ones(len(points), bool)
+        return self.coverage.contains(0, points)
 
     def of_class(self, name: str) -> "Labels":
         """The objects that `name` covers. It may be "vehicle", or any name that `data.classes` takes."""
         return self[np.array([covers(name, category) for category in self.categories.tolist()], dtype=bool)]
 
     def moved(self, a_from_b: np.ndarray) -> "Labels":
-        return replace(self, cuboids=self.cuboids.moved(a_from_b))
+        coverage = None if self.coverage is None else self.coverage.moved(a_from_b)
+        return replace(self, cuboids=self.cuboids.moved(a_from_b), coverage=coverage)
 
 
 def is_detectable(labels: Labels) -> np.ndarray:

@@ -3,8 +3,17 @@
 import cv2
 import numpy as np
 
+from flashbev_det.data.labels import Labels
 from flashbev_det.geometry.boxes import Cuboids
 from flashbev_ops import BEVGrid
+
+
+def labelled_cells(labels: Labels, grid: BEVGrid) -> np.ndarray:
+    """Find the cells (X, Y) in which an object that stands there would be labelled."""
+    if labels.coverage is None:
+        return np.ones(grid.shape[:2], bool)
+    x, y = [grid.low[axis] + grid.cell[axis] * (np.arange(grid.shape[axis]) + 0.5) for axis in (0, 1)]
+    return labels.coverage.from_above(np.stack(np.meshgrid(x, y, indexing="ij"), -1))
 
 
 def object_masks(objects: Cuboids, is_hidden: np.ndarray, grid: BEVGrid) -> tuple[np.ndarray, np.ndarray]:

@@ -12,7 +12,7 @@ import numpy as np
 from flashbev_det.data import plausible, tables
 from flashbev_det.data.indexing import capture_file
 from flashbev_det.data.tables import Table, read_table
-from flashbev_det.geometry.boxes import Rows
+from flashbev_det.geometry.rows import Rows
 
 RADARS = ("RADAR_FRONT", "RADAR_FRONT_LEFT", "RADAR_FRONT_RIGHT", "RADAR_BACK_LEFT", "RADAR_BACK_RIGHT")
 

@@ -12,26 +12,21 @@ import numpy as np
 
 from flashbev_det.classes import NUSCENES, Classes, parse_classes
 from flashbev_det.data.cache import CacheError, cached_folder, load_arrays, save_arrays
-from flashbev_det.data.defaults import read_defaults
+from flashbev_det.data.defaults import VERSIONS, choose_version, is_imported, read_defaults
 from flashbev_det.data.files import Files
 from flashbev_det.data.index import Annotations, Contents, Keyframes, Scans
 from flashbev_det.data.indexing import parse_tables
+from flashbev_det.data.labelled import read_labelled
 from flashbev_det.data.labels import names_of
 from flashbev_det.data.radar_index import Radars, parse_radars
 from flashbev_det.data.scans import NUSCENES_LAYOUT, ScanLayout
 from flashbev_det.errors import require
+from flashbev_det.geometry.region import Coverage, Region
 from flashbev_det.settings.data import DataSettings, LabelSource, Source, SourceWithRadar, StoredData
 
 log = logging.getLogger(__name__)
 
-_INDEX_VERSION = 6  # Raise it with any change to `Contents` or `Radars`, or to how the tables are read.
-
-# Each official version's training and validation split, in the order that they are looked for.
-VERSIONS = {
-    "v1.0-trainval": ("train", "val"),
-    "v1.0-mini": ("mini_train", "mini_val"),
-    "v1.0-test": ("train", "test"),
-}
+_INDEX_VERSION = 7  # Raise it with any change to `Contents` or `Radars`, or to how the tables are read.
 
 AnySource = TypeVar("AnySource", bound=LabelSource)
 
@@ -77,6 +72,9 @@ class Index:
     scans: Scans
     annotations: Annotations
     radar_source: RadarSource
+    imported: bool  # Whether `flashbev import` wrote it. Then a box counts even if no point hit it.
+    labelled: Region
+    coverage: Coverage | None  # That region in each keyframe, for global points; None stands for everywhere.
 
     @property
     def radars(self) -> Radars:
@@ -131,7 +129,7 @@ def with_defaults(source: AnySource, preferred: str | None = None) -> AnySource:
         source.root is not None, "data.root= is needed: the nuScenes folder, or one from flashbev generate"
     )
     folder = Path(str(source.root)).expanduser()
-    stated = vars(read_defaults(folder / _choose_version(folder, source.version, preferred)))
+    stated = vars(read_defaults(folder / choose_version(folder, source.version, preferred)))
     return replace(source, **{key: stated.get(key) for key, value in vars(source).items() if value is None})
 
 
@@ -148,7 +146,7 @@ def open_dataset(
 ) -> Index:
     """Open `version`. Without one, take `preferred` if it is there, else the first that is."""
     folder = Path(root).expanduser()
-    version = _choose_version(folder, version, preferred)
+    version = choose_version(folder, version, preferred)
     path = folder / version
     contents: Contents = _cached(path, "index", Contents, parse_tables) if cached else parse_tables(path)
     names, keyframes = contents.cameras.tolist(), contents.keyframes
@@ -159,26 +157,31 @@ def open_dataset(
         )
         keyframes, names = keyframes.with_cameras([names.index(name) for name in cameras]), cameras
     labels = _labels(contents.categories.tolist(), classes)[contents.annotations.category]
-    annotations = replace(contents.annotations, boxes=replace(contents.annotations.boxes, label=labels))
+    boxes = replace(contents.annotations.boxes, label=labels)
+    imported = is_imported(folder, version)
+    if imported:
+        boxes = replace(boxes, points=np.where(boxes.points == 0, -1, boxes.points))
+    labelled, coverage = read_labelled(path, contents.keyframes, boxes, infer=imported)
     remarks = tuple(contents.remarks.tolist())
     for remark in remarks:
         log.warning(remark)
-    source = RadarSource(path, cached, None if radars is None else tuple(radars))
-    tables = remarks, contents.categories, keyframes, contents.scans, annotations, source
-    return Index(folder, version, bool(contents.synthetic), tuple(names), classes, scan_layout, *tables)
-
-
-def _choose_version(folder: Path, version: str | None, preferred: str | None) -> str:
-    require(folder.is_dir(), f"data.root: {folder} is not a folder")
-    others = sorted(table.parent.name for table in folder.glob("*/sample_data.json"))
-    found = list(dict.fromkeys([*(name for name in VERSIONS if (folder / name).is_dir()), *others]))
-    hint = f"; try {folder.parent}" if (folder / "sample_data.json").exists() else ""
-    require(
-        found,
-        f"data.root: {folder} is not a nuScenes root, with tables in a folder such as v1.0-mini{hint}",
+    return Index(
+        root=folder,
+        version=version,
+        synthetic=bool(contents.synthetic),
+        cameras=tuple(names),
+        classes=classes,
+        scan_layout=scan_layout,
+        remarks=remarks,
+        categories=contents.categories,
+        keyframes=keyframes,
+        scans=contents.scans,
+        annotations=replace(contents.annotations, boxes=boxes),
+        radar_source=RadarSource(path, cached, None if radars is None else tuple(radars)),
+        imported=imported,
+        labelled=labelled,
+        coverage=coverage,
     )
-    require(version in (None, *found), f"data.version: {folder} holds {', '.join(found)}, but not {version}")
-    return version or (preferred if preferred in found else found[0])
 
 
 def _cached(folder: Path, kind: str, schema: type, parse: Callable[[Path], Any]) -> Any:

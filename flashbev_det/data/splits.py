@@ -33,12 +33,23 @@ class Split(Index):
         own = self.annotations[slice(*np.searchsorted(self.annotations.boxes.sample, [sample, sample + 1]))]
         boxes, categories = own.boxes, self.categories[own.category]
         counts = boxes.points, own.lidar_points
-        return Labels(boxes.cuboids, categories, boxes.label, own.is_hidden, *counts, boxes.attribute)
+        labels = Labels(boxes.cuboids, categories, boxes.label, own.is_hidden, *counts, boxes.attribute)
+        if self.coverage is None or self.coverage.is_everywhere(sample):
+            return labels
+        return replace(labels, coverage=self.coverage[sample : sample + 1])
 
     def ground_truth(self) -> GroundTruth:
         frames, annotations = self.keyframes, self.annotations
         is_rack = (self.categories == "static_object.bicycle_rack")[annotations.category]
-        return GroundTruth(frames.token, frames.global_from_ego, annotations.boxes, is_rack, self.classes)
+        return GroundTruth(
+            frames.token,
+            frames.global_from_ego,
+            annotations.boxes,
+            is_rack,
+            self.classes,
+            self.imported,
+            self.coverage,
+        )
 
 
 def select_split(
@@ -95,7 +106,8 @@ def select_split(
         notes.append("The classes are not the ten official ones.")
     notes += [*index.remarks, *gaps]
     is_unlabelled = not len(annotations if name == "test" else index.annotations)
-    tables = vars(replace(index, keyframes=keyframes, annotations=annotations))
+    coverage = None if index.coverage is None else index.coverage[rows]
+    tables = vars(replace(index, keyframes=keyframes, annotations=annotations, coverage=coverage))
     return Split(**tables, name=name, notes=tuple(notes), is_unlabelled=is_unlabelled)
 
 

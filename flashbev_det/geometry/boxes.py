@@ -4,42 +4,17 @@ A model's box is nine numbers, (x, y, z, length, width, height, yaw, vx, vy). It
 has no pitch and roll. z is its centre, and the length lies along the yaw, which turns anticlockwise from +x.
 """
 
-from dataclasses import dataclass, fields, replace
-from typing import Any, TypeVar
+from dataclasses import dataclass
 
 import numpy as np
 
 from flashbev_det.classes import Classes
 from flashbev_det.geometry.frames import headings, rotate, transform, yaw_matrices
-
-AnyRows = TypeVar("AnyRows", bound="Rows")
+from flashbev_det.geometry.region import Coverage
+from flashbev_det.geometry.rows import Rows
 
 _OUTLINE = [(1, 1), (-1, 1), (-1, -1), (1, -1)]
 _CORNERS = np.array([(x, y, z) for z in (1, -1) for x, y in _OUTLINE]) / 2
-
-
-@dataclass(frozen=True)
-class Rows:
-    """A table of arrays with one row for each item. Indexing it selects the same rows of every array."""
-
-    def __getitem__(self: AnyRows, rows: np.ndarray | slice) -> AnyRows:
-        if not isinstance(rows, np.ndarray) or rows.ndim != 1:
-            return replace(self, **{name: values[rows] for name, values in self._columns()})
-        # On a million rows, `take` is several times faster than indexing, above all with a mask.
-        rows = np.flatnonzero(rows) if rows.dtype == bool else rows
-        taken = {name: v[rows] if isinstance(v, Rows) else v.take(rows, 0) for name, v in self._columns()}
-        return replace(self, **taken)
-
-    def _columns(self) -> list[tuple[str, Any]]:
-        return [(field.name, getattr(self, field.name)) for field in fields(self)]
-
-    def __len__(self) -> int:
-        return len(getattr(self, fields(self)[0].name))
-
-    def __add__(self: AnyRows, other: AnyRows) -> AnyRows:
-        """The rows of both tables, in turn."""
-        pairs = [(getattr(self, field.name), getattr(other, field.name)) for field in fields(self)]
-        return type(self)(*[a + b if isinstance(a, Rows) else np.concatenate([a, b]) for a, b in pairs])
 
 
 @dataclass(frozen=True)
@@ -99,3 +74,11 @@ class GroundTruth:
     boxes: WorldBoxes  # by sample
     is_rack: np.ndarray  # (M,): which of the boxes are bicycle racks
     classes: Classes
+    imported: bool = False  # Whether `flashbev import` wrote it, so that nuScenes' rules do not hold.
+    coverage: Coverage | None = None  # Where each sample is labelled; None stands for everywhere.
+
+    def is_labelled(self, samples: np.ndarray, centres: np.ndarray) -> np.ndarray:
+        """Tell whether objects are labelled at each of the global centres (M, 3), in its sample (M,)."""
+        if self.coverage is None:
+            return np.ones(len(centres), bool)
+        return self.coverage.contains(samples, centres)

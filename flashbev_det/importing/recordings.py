@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from flashbev_det.data.calibration import CameraCalibration, Mount
-from flashbev_det.geometry.boxes import Cuboids, Rows
+from flashbev_det.geometry.boxes import Cuboids
+from flashbev_det.geometry.rows import Rows
 
 
 @dataclass(frozen=True)

@@ -24,15 +24,15 @@ def describe(index: Index, splits: dict[str, list[str]]) -> str:
     rows = []
     for number in index.categories.argsort():
         own = annotations.category == number
-        counted = own & (boxes.points >= 0)
+        counted = own & (annotations.lidar_points >= 0)
         rows.append(
             [
                 index.categories[number],
                 *[np.count_nonzero(own & members[boxes.sample]) for members in in_split.values()],
                 "{:.2f} x {:.2f} x {:.2f}".format(*np.median(cuboids.size[own], axis=0)),
                 f"{distance[own].max():.0f}",
-                f"{np.median(boxes.points[counted]):.0f}" if counted.any() else "-",
-                np.count_nonzero(own & (boxes.points == 0)) if counted.any() else "-",
+                f"{np.median(annotations.lidar_points[counted]):.0f}" if counted.any() else "-",
+                np.count_nonzero(own & (annotations.lidar_points == 0)) if counted.any() else "-",
                 np.isfinite(cuboids.velocity[own, 0]).sum(),
             ]
         )
@@ -49,10 +49,8 @@ def remarks(recordings: Recordings, index: Index) -> list[str]:
         notes.append("Tracks give no velocities without a timestamp in frames.csv.")
     elif derived and first.global_from_ego is None:
         notes.append("Without poses in frames.csv, velocities from tracks are relative to the vehicle.")
-    if empty := np.count_nonzero(index.annotations.boxes.points == 0):
-        notes.append(f"{empty} of {len(boxes)} boxes hold no LiDAR point, so they are not learned or scored.")
-        if empty > len(boxes) / 2:
-            notes.append("That is most of them. Do the boxes and the LiDAR's pose agree in the picture?")
+    if np.count_nonzero(index.annotations.lidar_points == 0) > len(boxes) / 2:
+        notes.append("Most boxes hold no LiDAR point. Do they agree with the LiDAR's pose in the picture?")
     if not set(index.categories.tolist()) <= set(index.classes.names):
         notes.append("There are more classes than a model can have: choose some with data.classes.")
     return notes

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from flashbev_det.classes import NUSCENES
 from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.data.labels import Labels, covers
-from flashbev_det.data.masks import instance_maps, object_masks
+from flashbev_det.data.masks import instance_maps, labelled_cells, object_masks
 from flashbev_det.data.root import Index
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Prediction, Tensors
@@ -54,10 +54,11 @@ class MaskTask(Task):
         nn.init.constant_(self.head.get_parameter("1.bias"), -3.0)  # Few cells hold an object.
 
     def targets(self, labels: Labels) -> dict[str, np.ndarray]:
-        """The masks (K, X, Y), and for each the cells that are `valid`: not under a hidden object."""
+        """Give the masks (K, X, Y), and for each the `valid` cells: `labelled`, under no hidden object."""
         by_class = [labels.of_class(name) for name in self.classes]
         masks, valid = np.stack([object_masks(own.cuboids, own.is_hidden, self.grid) for own in by_class], 1)
-        return {"masks": masks, "valid": valid}
+        labelled = labelled_cells(labels, self.grid)
+        return {"masks": masks, "valid": valid & labelled, "labelled": labelled}
 
     def forward(self, bev: Tensor, ops: Ops) -> Prediction:
         return Prediction(masks=dict(zip(self.classes, self.head(bev).unbind(1), strict=True)))
@@ -69,9 +70,11 @@ class MaskTask(Task):
         }
 
     def measure(self, prediction: Prediction, targets: Tensors) -> Tensors:
-        """Counts (B, K, 2, 2): the intersection and the union, over the valid cells and over all."""
+        """Counts (B, K, 2, 2): the intersection and the union, over the valid and the labelled cells."""
         found = torch.stack([prediction.masks[name] > 0 for name in self.classes], 1)
         cells = torch.stack([found & targets["masks"], found | targets["masks"]], 2)
+        if "labelled" in targets:  # A subclass's own targets may lack it.
+            cells &= targets["labelled"][:, None, None]
         return {"cells": torch.stack([cells & targets["valid"][:, :, None], cells], 2).sum((4, 5))}
 
     def score(self, measured: Arrays) -> dict[str, float]:
@@ -121,7 +124,9 @@ class SimpleBEVTask(MaskTask):
 
     def targets(self, labels: Labels) -> dict[str, np.ndarray]:
         centre, offset = instance_maps(labels.of_class("vehicle").cuboids, self.grid)
-        return {**super().targets(labels), "centre": centre, "offset": offset}
+        masks = super().targets(labels)
+        centre[~masks["labelled"]] = 0.5  # Its loss counts only the cells above and below this.
+        return {**masks, "centre": centre, "offset": offset}
 
     def losses(self, bev: Tensor, targets: Tensors, ops: Ops) -> Tensors:
         terms, log_variances = super().losses(bev, targets, ops), self.learned["log_variances"]

@@ -1,6 +1,5 @@
 """One scene's sensor files, and its records in the nuScenes tables."""
 
-import hashlib
 import io
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from flashbev_det.classes import MOVING_SPEED, USUAL_ATTRIBUTES
+from flashbev_det.data.defaults import token
 from flashbev_det.data.index import LIDAR, SYNTHETIC_VEHICLE
 from flashbev_det.data.radar_index import RADARS
 from flashbev_det.geometry.frames import quaternions
@@ -25,10 +25,6 @@ VISIBILITY_LEVELS = (0, 40, 60, 80, 100)  # Percent: the bounds of levels "1" to
 
 Record = dict[str, Any]
 Tables = dict[str, list[Record]]
-
-
-def token(*key: object) -> str:
-    return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 
 def record_scene(

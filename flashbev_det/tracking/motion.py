@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flashbev_det.geometry.boxes import Rows
+from flashbev_det.geometry.rows import Rows
 
 _ACCELERATION = 0.5  # The spectral density of an object's random acceleration, in m^2/s^3.
 _SIDEWAYS_SPEED = 1.5  # m/s

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
-from flashbev_det.geometry.boxes import Rows
+from flashbev_det.geometry.rows import Rows
 from flashbev_det.settings.tracking import MAX_GAP
 from flashbev_det.tracking.motion import Motion, log_density, position_noise
 

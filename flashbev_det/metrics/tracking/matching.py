@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from flashbev_det.geometry.boxes import Rows
+from flashbev_det.geometry.rows import Rows
 from flashbev_det.metrics.tracking.tracks import TrackPoints
 
 

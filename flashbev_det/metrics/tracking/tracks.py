@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from flashbev_det.geometry.boxes import Rows
+from flashbev_det.geometry.rows import Rows
 
 
 @dataclass(frozen=True)
