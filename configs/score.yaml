@@ -5,6 +5,8 @@ defaults:
 
 results: ???
 task: detection
+labels: null
+frames: null
 
 data:
   root: ???
@@ -19,8 +21,9 @@ scoring:
 hydra:
   help:
     header: |
-      Score any detector's submission file as the nuScenes devkit would. Writes metrics.json.
+      Score any detector's results as the nuScenes devkit or KITTI's scorer would. Writes metrics.json.
 
         flashbev score results=results_nusc.json data.root=/data/nuscenes
+        flashbev score task=kitti results=my_results labels=/data/kitti/training/label_2
 
       Only the tables are read. data.split is the version's validation split unless you name another.

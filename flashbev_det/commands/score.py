@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from flashbev_det.commands.score_kitti import score_kitti_files
 from flashbev_det.commands.score_tracking import score_tracking
 from flashbev_det.commands.submissions import read_results, require_official_dataset
 from flashbev_det.data.root import Index, open_data
@@ -18,6 +19,8 @@ from flashbev_det.viz.curves import write_curves
 def main(settings: Score, output_dir: Path) -> None:
     if settings.task == "tracking":
         return score_tracking(settings, output_dir)
+    if settings.task == "kitti":
+        return score_kitti_files(settings, output_dir)
     path, index = Path(settings.results), open_data(settings.data)
     split = labelled_split(index, settings.data.split)
     protocol = protocol_for(split.classes.names, settings.scoring)

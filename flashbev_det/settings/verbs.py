@@ -110,10 +110,21 @@ class Eval(FromCheckpoint):
 
 @dataclass(kw_only=True)
 class Score:
-    results: str = key("A submission file in the official format.")
-    task: str = key("What the file holds.", "detection", choices=("detection", "tracking"))
+    results: str = key("A submission file in the official format, or a folder of KITTI's result files.")
+    task: str = key("What the results hold.", "detection", choices=("detection", "tracking", "kitti"))
+    labels: str | None = key("For task=kitti, the folder of label files, such as training/label_2.", None)
+    frames: str | None = key("For task=kitti, a file of the frames to score; by default the results'.", None)
     data: LabelSource
     scoring: Scoring
+
+    def __post_init__(self) -> None:
+        if self.task != "kitti":
+            require(not (self.labels or self.frames), "labels= and frames= are for task=kitti")
+            return
+        require(self.labels, "labels= is needed: the folder of label files, such as training/label_2")
+        for group in ("data", "scoring"):
+            for name, value in vars(getattr(self, group)).items():
+                require(not value, f"{group}.{name} has no effect with task=kitti, which has its own rules")
 
 
 @dataclass(kw_only=True)

@@ -1,0 +1,55 @@
+"""`flashbev score task=kitti`."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flashbev_det.errors import require
+from flashbev_det.metrics.kitti.files import frame_files, read_frame_list, read_objects
+from flashbev_det.metrics.kitti.scoring import format_kitti, heights, score_kitti
+from flashbev_det.metrics.report import write_report
+from flashbev_det.settings.verbs import Score
+
+
+def score_kitti_files(settings: Score, output_dir: Path) -> None:
+    frames = read_frame_list(Path(settings.frames)) if settings.frames else None
+    report = kitti_report(Path(settings.results), Path(str(settings.labels)), frames)
+    write_report(output_dir, report)
+    notes = [f"Note: {note}" for note in report["notes"]]
+    print(f"Frames: {report['samples']}", format_kitti(report), *notes, f"Outputs: {output_dir}", sep="\n")
+
+
+def kitti_report(results: Path, labels: Path, frames: list[str] | None) -> dict[str, Any]:
+    """Score the listed `frames`, or else those that have a result file, as KITTI's scorer does."""
+    result_files = frame_files(results, "results")
+    label_files = frame_files(labels, "labels")
+    scored = frames or list(result_files)
+    unlabelled = [frame for frame in scored if frame not in label_files]
+    require(
+        not unlabelled,
+        f"{labels} has no file for {len(unlabelled)} of the frames of {'the list' if frames else results}, "
+        f"such as {''.join(unlabelled[:1])}.txt: check labels=, or list the frames to score with frames=",
+    )
+    found = read_objects([result_files.get(frame) for frame in scored])
+    wanted = read_objects([label_files[frame] for frame in scored])
+    require(
+        np.isnan(wanted.score).all() or not len(found) or not np.isnan(found.score).all(),
+        f"the lines in {labels} have scores, and those in {results} have none: swap results= and labels=",
+    )
+    require(
+        heights(found).any() or not len(found),
+        f"no line in {results} has a 2D box, and KITTI ignores a result that is under 25 pixels high: "
+        "write each box's left, top, right and bottom in the image",
+    )
+
+    scores = score_kitti(found, wanted)
+    notes = scores.pop("detection_notes")
+    if missing := len(set(scored) - set(result_files)):
+        notes.append(f"{missing} of the listed frames have no result file, so their labels are missed.")
+    if frames is None and len(scored) < len(label_files):
+        notes.append(
+            f"Only the {len(scored)} of {len(label_files)} labelled frames that have a result file are scored. "
+            "If the detector writes no file where it finds nothing, list the split's frames with frames=FILE."
+        )
+    return {**scores, "samples": len(scored), "notes": notes}

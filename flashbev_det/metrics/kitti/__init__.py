@@ -1,0 +1,1 @@
+"""KITTI's object benchmark: its label and result files, and its scores."""
