@@ -1,3 +1,4 @@
-# A null keeps a checkpoint's value, or else that of the official nuScenes protocol.
+# A null keeps a checkpoint's value, or else the dataset's: on nuScenes, that of the official protocol.
 max_distance: null
 match_distances: null
+iou: null

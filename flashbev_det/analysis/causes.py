@@ -13,10 +13,10 @@ from scipy.spatial import KDTree
 from flashbev_det.analysis.precision import ap_of_ranks
 from flashbev_det.analysis.run import Run, is_missed
 from flashbev_det.geometry.boxes import WorldBoxes
-from flashbev_det.metrics.matching import Matches, search_points
+from flashbev_det.metrics.matching import FALSE, IGNORED, Matches, search_points
 
 CAUSES = ("missed", "wrong_class", "position", "duplicate", "background")
-_HIT, _WRONG_CLASS, _POSITION, _DUPLICATE, _BACKGROUND = range(5)
+_IGNORED, _HIT, _WRONG_CLASS, _POSITION, _DUPLICATE, _BACKGROUND = range(-1, 5)
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class _Nearest:
 class _Blame:
     """Of one class's D boxes, at one matching distance."""
 
-    cause: np.ndarray  # (D,): `_HIT`, or a position in `CAUSES`
+    cause: np.ndarray  # (D,): `_IGNORED`, `_HIT`, or a position in `CAUSES`
     label: np.ndarray  # (D,): the missed label that a box of the wrong class or position stands for, or -1
 
 
@@ -64,7 +64,7 @@ def causes(run: Run) -> dict[str, Cause]:
         for own, blame in zip(classes, blames, strict=True):
             rows = np.flatnonzero(blame.cause == _WRONG_CLASS)
             np.maximum.at(renamed, blame.label[rows], own.ranked.score[rows])
-            counts += np.bincount(blame.cause[blame.cause != _HIT], minlength=len(CAUSES)) * (
+            counts += np.bincount(blame.cause[blame.cause > _HIT], minlength=len(CAUSES)) * (
                 distance == protocol.dist_th_tp
             )
         unseen = missed.copy()
@@ -75,8 +75,9 @@ def causes(run: Run) -> dict[str, Cause]:
             span = slice(starts[n], starts[n + 1])
             gains[:, n] += _gains(own, blame, unseen[span].sum(), renamed[span]) / len(protocol.dist_ths)
     names = [own.name for own in classes]
+    in_means = [not own.is_left_out for own in classes]
     return {
-        cause: Cause(float(gain.mean()), int(count), dict(zip(names, gain.tolist(), strict=True)))
+        cause: Cause(float(gain[in_means].mean()), int(count), dict(zip(names, gain.tolist(), strict=True)))
         for cause, gain, count in zip(CAUSES, gains, counts, strict=True)
     }
 
@@ -93,11 +94,11 @@ def _nearest(boxes: WorldBoxes, labels: WorldBoxes, reach: float, first: int) ->
 
 def _blame(match: np.ndarray, same: _Nearest, anyone: _Nearest, missed: np.ndarray, near: float) -> _Blame:
     """By the nearest label of the box's own class, and the nearest of any class."""
-    is_false, own_missed, other_missed = match < 0, missed[same.label], missed[anyone.label]
+    is_false, own_missed, other_missed = match == FALSE, missed[same.label], missed[anyone.label]
     # A box that has drifted from its label onto a neighbour that is found anyway has the right class.
     wrong_class = is_false & (anyone.distance < same.distance) & (other_missed | ~own_missed)
-    cases = [~is_false, wrong_class, own_missed, same.distance < near]
-    cause = np.select(cases, [_HIT, _WRONG_CLASS, _POSITION, _DUPLICATE], _BACKGROUND)
+    cases = [match == IGNORED, match >= 0, wrong_class, own_missed, same.distance < near]
+    cause = np.select(cases, [_IGNORED, _HIT, _WRONG_CLASS, _POSITION, _DUPLICATE], _BACKGROUND)
     label = np.select([wrong_class & other_missed, cause == _POSITION], [anyone.label, same.label], -1)
     return _Blame(cause, label)
 
@@ -107,7 +108,7 @@ def _gains(own: Matches, blame: _Blame, unseen: int, renamed: np.ndarray) -> np.
     labels = len(own.wanted)
     if not labels:
         return np.zeros(len(CAUSES))
-    hits, false = np.flatnonzero(blame.cause == _HIT), np.flatnonzero(blame.cause != _HIT)
+    hits, false = np.flatnonzero(blame.cause == _HIT), np.flatnonzero(blame.cause > _HIT)
     misplaced = np.flatnonzero(blame.cause == _POSITION)
     new_hits = {
         _POSITION: misplaced[np.unique(blame.label[misplaced], return_index=True)[1]],

@@ -93,7 +93,7 @@ def _classes(run: Analysis) -> Iterator[Finding]:
             detail += f", and {ties} more {'are' if ties > 1 else 'is'} as weak"
         detail += f". The best is {order[-1]}, with {aps[order[-1]]:.3f}."
         yield Finding("classes", f"The weakest class is {order[0]}.", detail)
-    if aps and (absent := len(counts) - len(aps)):
+    if aps and (absent := len(counts) - len(aps)) and not run.report.get("imported"):
         claim = f"{absent} of the {len(counts)} classes {'have' if absent > 1 else 'has'} no labels here."
         detail = f"Each counts as AP 0. Over the others, mAP is {np.mean(list(aps.values())):.3f}."
         yield Finding("classes", claim, detail)

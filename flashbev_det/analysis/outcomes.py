@@ -9,7 +9,7 @@ import numpy as np
 from flashbev_det.analysis.run import Run, is_missed
 from flashbev_det.analysis.thresholds import Thresholds
 from flashbev_det.geometry.boxes import WorldBoxes
-from flashbev_det.metrics.matching import match, near_pairs
+from flashbev_det.metrics.matching import FALSE, match, near_pairs
 
 _APART = 4  # Keyframes. Nearer ones show the same mistakes.
 
@@ -46,7 +46,7 @@ def outcomes(run: Run, thresholds: Thresholds) -> Outcomes:
         kept = np.count_nonzero(own.ranked.score >= thresholds.used(own.name))
         boxes, matched = own.ranked[:kept], run.match(own)[:kept]
         found, missed = own.wanted[matched[matched >= 0]], own.wanted[is_missed(matched, len(own.wanted))]
-        by_class.append((boxes[matched >= 0], found, boxes[matched < 0], missed))
+        by_class.append((boxes[matched >= 0], found, boxes[matched == FALSE], missed))
     right, found, false, missed = [reduce(add, tables) for tables in zip(*by_class, strict=True)]
     return Outcomes(right, found, false[np.argsort(-false.score, kind="stable")], missed)
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from flashbev_det.analysis.precision import ap_of_counts, recall_steps
 from flashbev_det.analysis.run import Run
-from flashbev_det.metrics.matching import Matches
-from flashbev_det.metrics.scoring import ERRORS, FIRST_RECALL, UNDEFINED, detection_score
+from flashbev_det.metrics.matching import FALSE, Matches
+from flashbev_det.metrics.scoring import ERRORS, FIRST_RECALL, detection_score, undefined_errors
 
 DRAWS, CONFIDENCE = 1000, 0.95
 FEW_SCENES = 10  # With fewer, a bootstrap's intervals are much too narrow.
@@ -27,14 +27,18 @@ class Resampled:
     scenes: int
     aps: dict[str, np.ndarray]  # By class: (B,)
     errors: dict[str, np.ndarray]  # By class: (5, B)
+    imported: bool  # Then a class that a draw lacks has NaN, and NDS is over the errors that exist.
 
     def scores(self) -> dict[str, Any]:
         """With the keys of `metrics.json`."""
-        mean_ap, errors = np.mean(list(self.aps.values()), 0), np.array(list(self.errors.values()))
-        mean_errors = np.ma.masked_invalid(errors).mean(0).filled(np.nan)
+        mean_ap, mean_errors = [
+            np.ma.masked_invalid(list(by_class.values())).mean(0).filled(np.nan)
+            for by_class in (self.aps, self.errors)
+        ]
+        in_nds = mean_errors[~np.isnan(mean_errors[:, 0])] if self.imported else mean_errors
         return {
             "mean_ap": mean_ap,
-            "nd_score": detection_score(mean_ap, mean_errors),
+            "nd_score": detection_score(mean_ap, in_nds),
             "tp_errors": dict(zip(ERRORS, mean_errors, strict=True)),
             "mean_dist_aps": self.aps,
         }
@@ -76,7 +80,7 @@ def resample(run: Run) -> Resampled:
     weights, aps, errors = scene_weights(len(names)), {}, {}
     for own in run.classes:
         aps[own.name], errors[own.name] = _class_scores(run, own, scene, weights)
-    return Resampled(len(names), aps, errors)
+    return Resampled(len(names), aps, errors, run.truth.imported)
 
 
 def compare(*runs: tuple[Mapping[str, Any], Resampled | None]) -> Comparison:
@@ -91,8 +95,11 @@ def compare(*runs: tuple[Mapping[str, Any], Resampled | None]) -> Comparison:
             }
         # The draws' errors are a little off the scorer's, so only their spread about the first is used.
         exact, moves = value - other_value, draws - other_draws
-        ends = np.quantile(moves[1:] - moves[0], [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
-        return Difference(exact, *(np.round(exact + ends, 12).tolist() if drawn.scenes > 1 else [np.nan] * 2))
+        spread = moves[1:] - moves[0]
+        if drawn.scenes == 1 or np.isnan(spread).all():
+            return Difference(exact, np.nan, np.nan)
+        ends = np.nanquantile(spread, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+        return Difference(exact, *np.round(exact + ends, 12).tolist())
 
     found = difference(report, other_report, drawn.scores(), other_drawn.scores())
     return Comparison(drawn.scenes, DRAWS, CONFIDENCE, **found)
@@ -105,12 +112,13 @@ def _class_scores(run: Run, own: Matches, scene: np.ndarray, weights: np.ndarray
     for distance, match in own.by_distance.items():
         is_hit = match >= 0
         counts = _RunningCounts(is_hit, of_box, weights)
-        false = counts.running(~is_hit)
+        false = counts.running(match == FALSE)
         aps.append(ap_of_counts(counts.reader(false), counts.hits, false[:, -1:], labels))
         if distance == run.protocol.dist_th_tp:
             errors = _mean_errors(counts, is_hit, run.errors[own.name], labels)
-    errors[np.isin(ERRORS, UNDEFINED.get(own.name, ()))] = np.nan
-    return np.mean(aps, 0), errors
+    errors[np.isin(ERRORS, list(undefined_errors(own)))] = np.nan
+    is_left_out = own.imported & (labels[:, 0] == 0)
+    return np.where(is_left_out, np.nan, np.mean(aps, 0)), np.where(is_left_out, np.nan, errors)
 
 
 def _mean_errors(

@@ -1,5 +1,6 @@
 """A submission with its matches, which every part of the analysis starts from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,9 +27,11 @@ class Run:
         return own.by_distance[self.protocol.dist_th_tp]
 
 
-def match_run(submission: Submission, split: Split, protocol: Protocol) -> Run:
+def match_run(
+    submission: Submission, split: Split, protocol: Protocol, least_iou: Mapping[str, float] | None = None
+) -> Run:
     truth, samples = split.ground_truth(), np.sort(submission.samples)
-    classes = list(match_classes(submission.boxes, truth, samples, protocol))
+    classes = list(match_classes(submission.boxes, truth, samples, protocol, least_iou))
     errors = {own.name: pair_errors(own, protocol.dist_th_tp) for own in classes}
     return Run(split, truth, protocol, samples, classes, errors)
 

@@ -18,7 +18,8 @@ from flashbev_det.analysis.run import Run
 from flashbev_det.classes import MOVING_SPEED
 from flashbev_det.data.tables import Named, read_table
 from flashbev_det.geometry.boxes import WorldBoxes
-from flashbev_det.metrics.matching import Matches, ego_distances
+from flashbev_det.metrics.matching import FALSE, Matches
+from flashbev_det.metrics.protocol import ego_distances
 from flashbev_det.metrics.scoring import ERRORS, defined_mean, mean_errors
 
 _SIZES, _SPEEDS, _VISIBILITIES = (1, 2.5, 6), (MOVING_SPEED, 2, 8), (40, 60, 80)
@@ -130,7 +131,7 @@ def _class_slices(run: Run, own: Matches, dimension: Dimension) -> dict[str, Cla
     of_label, found = dimension.of_labels(own), {}
     of_box = dimension.of_boxes(own.ranked) if dimension.of_boxes else None
     hits = {distance: np.flatnonzero(match >= 0) for distance, match in own.by_distance.items()}
-    false = {distance: np.flatnonzero(match < 0) for distance, match in own.by_distance.items()}
+    false = {distance: np.flatnonzero(match == FALSE) for distance, match in own.by_distance.items()}
     parts, counts = np.unique(of_label, return_counts=True)
     for part, labels in zip(parts.tolist(), counts.tolist(), strict=True):
         inside = None if of_box is None else np.flatnonzero(of_box == part)
@@ -139,12 +140,12 @@ def _class_slices(run: Run, own: Matches, dimension: Dimension) -> dict[str, Cla
             matched = match[hits[distance]]
             is_ours = of_label[matched] == part
             own_hits = hits[distance][is_ours]
-            own_false = false[distance] if inside is None else inside[match[inside] < 0]
+            own_false = false[distance] if inside is None else inside[match[inside] == FALSE]
             aps.append(ap_of_ranks(own_hits, own_false, labels, share))
             if distance == run.protocol.dist_th_tp:
                 ranks = _telling_ranks(own_hits, own_false)
                 is_hit, pairs = match[ranks] >= 0, run.errors[own.name][:, is_ours]
-                errors = mean_errors(own.name, is_hit, own.ranked.score[ranks], pairs, labels)
+                errors = mean_errors(own, is_hit, own.ranked.score[ranks], pairs, labels)
         found[dimension.parts[part]] = ClassSlice(labels, float(np.mean(aps)), errors)
     return found
 

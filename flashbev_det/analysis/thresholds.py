@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from flashbev_det.analysis.run import Run
+from flashbev_det.metrics.matching import IGNORED
 
 _STEPS = 101
 
@@ -39,7 +40,7 @@ class Thresholds:
 
 
 def thresholds(run: Run) -> Thresholds:
-    rising = [own.ranked.score[::-1] for own in run.classes]
+    rising = [own.ranked.score[run.match(own) != IGNORED][::-1] for own in run.classes]
     hits = [own.ranked.score[run.match(own) >= 0][::-1] for own in run.classes]
     labels = [len(own.wanted) for own in run.classes]
     every, every_hit = np.sort(np.concatenate(rising)), np.sort(np.concatenate(hits))

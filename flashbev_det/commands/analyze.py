@@ -16,7 +16,7 @@ from flashbev_det.commands.submissions import read_results
 from flashbev_det.data.root import Index, open_data
 from flashbev_det.data.splits import Split
 from flashbev_det.errors import UserError, require
-from flashbev_det.metrics.protocol import Protocol, protocol_for
+from flashbev_det.metrics.protocol import Protocol, iou_thresholds, protocol_for
 from flashbev_det.metrics.report import build_report, format_report
 from flashbev_det.metrics.scoring import summarise
 from flashbev_det.outputs import write_file
@@ -30,7 +30,7 @@ def main(settings: Analyze, output_dir: Path) -> None:
         require(path.is_file(), f"{key}: {path} is not a file")
     index = open_data(settings.data)
     split = labelled_split(index, settings.data.split)
-    protocol = protocol_for(split.classes.names, settings.scoring)
+    protocol = protocol_for(split.classes.names, settings.scoring, split.ground_truth())
 
     # One file at a time, since each may take gigabytes.
     runs = [_analyse_file(path, index, split, protocol, settings) for path in paths.values()]
@@ -50,12 +50,13 @@ def main(settings: Analyze, output_dir: Path) -> None:
 
 
 def _analyse_file(path: Path, index: Index, split: Split, protocol: Protocol, settings: Analyze) -> Analysis:
+    least_iou = iou_thresholds(split.classes.names, settings.scoring, split.imported)
     submission, notes = read_results(path, index, split)
     try:
-        run = match_run(submission, split, protocol)
+        run = match_run(submission, split, protocol, least_iou)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
-    scores = summarise(run.classes, protocol, split.classes.names)
+    scores = summarise(run.classes, run.truth, run.samples, protocol, least_iou)
     scores |= {"boxes": len(submission.boxes), "meta": submission.meta, "samples": len(run.samples)}
     del submission
     report = build_report(scores, split.name, split.synthetic, len(split.keyframes), [*split.notes, *notes])

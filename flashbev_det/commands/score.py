@@ -9,7 +9,7 @@ from flashbev_det.data.root import Index, open_data
 from flashbev_det.data.splits import Split, select_split
 from flashbev_det.errors import UserError, require
 from flashbev_det.metrics import official
-from flashbev_det.metrics.protocol import Protocol, protocol_for
+from flashbev_det.metrics.protocol import Protocol, iou_thresholds, protocol_for
 from flashbev_det.metrics.report import build_report, format_report, write_report
 from flashbev_det.metrics.scoring import score_detections
 from flashbev_det.settings.verbs import Score
@@ -24,6 +24,7 @@ def main(settings: Score, output_dir: Path) -> None:
     path, index = Path(settings.results), open_data(settings.data)
     split = labelled_split(index, settings.data.split)
     protocol = protocol_for(split.classes.names, settings.scoring)
+    iou_thresholds(split.classes.names, settings.scoring, split.imported)  # A mistake must show at once.
     if settings.scoring.official:
         require_devkit_can_score(split, protocol)
     submission, notes = read_results(path, index, split)

@@ -49,7 +49,7 @@ def kitti_report(results: Path, labels: Path, frames: list[str] | None) -> dict[
         notes.append(f"{missing} of the listed frames have no result file, so their labels are missed.")
     if frames is None and len(scored) < len(label_files):
         notes.append(
-            f"Only the {len(scored)} of {len(label_files)} labelled frames that have a result file are scored. "
+            f"Only the {len(scored)} of {len(label_files)} labelled frames with a result file are scored. "
             "If the detector writes no file where it finds nothing, list the split's frames with frames=FILE."
         )
     return {**scores, "samples": len(scored), "notes": notes}

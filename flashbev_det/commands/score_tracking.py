@@ -19,7 +19,8 @@ def score_tracking(settings: Score, output_dir: Path) -> None:
     path, index = Path(settings.results), open_data(settings.data)
     split = select_split(index, settings.data.split)
     require(len(split.annotations), f"the split {split.name} has no annotations to score against")
-    protocol = tracking_protocol(split.classes, settings.scoring)
+    truth = split.ground_truth()
+    protocol = tracking_protocol(split.classes, settings.scoring, truth)
     if settings.scoring.official:
         official.require_tracking_devkit(split.name, protocol)
         require_official_dataset(split)
@@ -27,7 +28,7 @@ def score_tracking(settings: Score, output_dir: Path) -> None:
 
     frames, instance = split.keyframes, split.annotations.instance
     timeline = Timeline(frames.scene, frames.timestamp, instance)
-    scores = score_tracks(submission, split.ground_truth(), timeline, protocol)
+    scores = score_tracks(submission, truth, timeline, protocol)
     scores |= {"meta": submission.meta, "samples": len(submission.samples)}
     del submission  # The devkit needs the memory.
     if len(set(instance.tolist())) == len(instance):

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from flashbev_det.classes import NUSCENES, Classes
+from flashbev_det.classes import NUSCENES
 from flashbev_det.data.official import DETECTION_CLASSES, SPLITS
 from flashbev_det.data.root import Index
 from flashbev_det.data.splits import Split
 from flashbev_det.errors import require
 from flashbev_det.metrics.entries import BARE_DETECTIONS, DETECTIONS, Format
 from flashbev_det.metrics.official import CANNOT
+from flashbev_det.metrics.protocol import PROTOCOL
 from flashbev_det.metrics.submission import Submission, read_submission
 
 
@@ -20,7 +21,8 @@ def read_results(
 ) -> tuple[Submission, list[str]]:
     """The part of a file that is about `split`, and notes. A file without samples covers all of them."""
     tokens = split.keyframes.token
-    submission, others = read_submission(path, tokens, split.classes, form)
+    limit = np.inf if split.imported else PROTOCOL.max_boxes_per_sample
+    submission, others = read_submission(path, tokens, split.classes, form, limit)
     require(len(submission.samples) or not others, f"{path} has no sample of {split.name}: check data.split")
     # Tables that are an excerpt, as v1.0-mini is, lack most samples of a file for the whole dataset.
     unknown = sorted(set(others) - set(index.keyframes.token.tolist()))
@@ -33,7 +35,7 @@ def read_results(
         submission = replace(submission, samples=np.arange(len(tokens)))
     ignored = f"{len(others)} samples of the file are not in {split.name}, and are left out."
     notes = [ignored] if others else []
-    return submission, notes if form is BARE_DETECTIONS else [*notes, *_unfound(submission, split.classes)]
+    return submission, notes if form is BARE_DETECTIONS else [*notes, *_unfound(submission, split)]
 
 
 def require_official_dataset(split: Split) -> None:
@@ -47,10 +49,13 @@ def require_official_dataset(split: Split) -> None:
     )
 
 
-def _unfound(submission: Submission, classes: Classes) -> list[str]:
+def _unfound(submission: Submission, split: Split) -> list[str]:
     """A model of only some of a dataset's own classes scores lower here than in `eval`, which knows them."""
+    classes = split.classes
     found = set(np.unique(submission.boxes.label).tolist())
-    unfound = ", ".join(name for label, name in enumerate(classes.names) if label not in found)
+    # A class that an imported split lacks lowers no score.
+    wanted = set(split.annotations.boxes.label.tolist()) if split.imported else set(range(len(classes.names)))
+    unfound = ", ".join(name for label, name in enumerate(classes.names) if label in wanted - found)
     if not found or not unfound or set(classes.names) == set(NUSCENES.names):
         return []
     return [f"The file has no box of {unfound}. If its model has fewer classes, name them with data.classes."]

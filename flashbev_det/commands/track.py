@@ -32,7 +32,8 @@ def main(settings: Track, output_dir: Path) -> None:
     )
 
     boxes, identities = track_scenes(boxes, frames.scene, frames.timestamp, settings.max_gap)
-    is_scored = boxes.points != 0  # The scorers skip a box whose num_pts is 0, and the output has no num_pts.
+    # nuScenes' scorers skip a box whose num_pts is 0, and the output has no num_pts.
+    is_scored = (boxes.points != 0) | split.imported
     tracks = Submission(np.sort(detections.samples), boxes[is_scored], detections.meta, identities[is_scored])
     write_submission(output_dir / "results_tracking.json", tracks, frames.token, split.classes)
 

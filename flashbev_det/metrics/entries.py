@@ -12,7 +12,6 @@ import numpy as np
 
 from flashbev_det.classes import ATTRIBUTES, NUSCENES, Classes
 from flashbev_det.errors import UserError, require
-from flashbev_det.metrics.protocol import PROTOCOL
 from flashbev_det.metrics.tracking.protocol import tracked_names
 
 _Pair = tuple[float | None, float | None]
@@ -72,7 +71,8 @@ class EntryReader:
 
     COLUMNS = 17
 
-    def __init__(self, path: Path, classes: Classes, form: Format) -> None:
+    def __init__(self, path: Path, classes: Classes, form: Format, limit: float) -> None:
+        self._limit = limit  # Of a sample's boxes.
         self._path, self._form, self._classes = path, form, classes
         names = tracked_names(classes) if form is TRACKS else classes.names
         self._labels = {name: classes.names.index(name) for name in names}
@@ -82,7 +82,7 @@ class EntryReader:
     def table(self, token: str, text: msgspec.Raw) -> np.ndarray:
         """(M, 17): the `_NUMBERS`, score, label, attribute, 0 for a box without points or -1, identity."""
         path, task, boxes = self._path, self._form.task, self._decoded(token, text)
-        limit, a_box = PROTOCOL.max_boxes_per_sample, f"{path}: a box of sample {token} has"
+        limit, a_box = self._limit, f"{path}: a box of sample {token} has"
         require(len(boxes) <= limit, f"{path}: sample {token} has {len(boxes)} boxes; the limit is {limit}")
         require(
             {box.sample_token for box in boxes} <= {token, None}, f"{a_box} another sample's sample_token"

@@ -1,12 +1,18 @@
 """The rules that detections are scored by: nuScenes' `detection_cvpr_2019`, or a user's changes to it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
 
 from flashbev_det.errors import require
+from flashbev_det.geometry.boxes import GroundTruth, WorldBoxes
 from flashbev_det.settings.scoring import ScoringRules
 
 _OTHER_RANGE = 50  # Metres, for a class that nuScenes lacks.
+_USUAL_IOU = 0.5
 
 
 @dataclass(frozen=True)
@@ -30,21 +36,20 @@ PROTOCOL = Protocol(
 )
 
 
-def protocol_for(names: Sequence[str], rules: ScoringRules | None = None) -> Protocol:
-    """The protocol for the classes `names`. A class whose range is set to 0 is left out."""
+def protocol_for(
+    names: Sequence[str], rules: ScoringRules | None = None, truth: GroundTruth | None = None
+) -> Protocol:
+    """Return the protocol for the classes `names`. A class whose range is set to 0 is left out.
+
+    With a split's `truth`, the default ranges are those that fit its labels.
+    """
     rules = rules or ScoringRules()
     ranges = {name: reach for name, reach in PROTOCOL.class_range.items() if name in names}
     ranges |= {name: _OTHER_RANGE for name in names if name not in ranges}
-    given = rules.max_distance
-    if isinstance(given, list):
-        listed = ", ".join(names)
-        require(
-            len(given) == len(names), f"as a list, scoring.max_distance needs a range for each of {listed}"
-        )
-        given = dict(zip(names, given, strict=True))
+    if truth is not None and truth.imported:
+        ranges = _fitted_ranges(ranges, truth)
+    given = _by_class("max_distance", "a range", rules.max_distance, names)
     if isinstance(given, dict):
-        unknown = ", ".join(name for name in given if name not in names)
-        require(not unknown, f"scoring.max_distance names {unknown}, but the classes are {', '.join(names)}")
         ranges = {name: reach for name, reach in (ranges | given).items() if reach}
         require(ranges, "scoring.max_distance is 0 for every class, which leaves nothing to score")
     elif given is not None:
@@ -52,6 +57,55 @@ def protocol_for(names: Sequence[str], rules: ScoringRules | None = None) -> Pro
     distances = tuple(sorted(map(float, rules.match_distances or PROTOCOL.dist_ths)))
     for_errors = min(reversed(distances), key=lambda distance: abs(distance - PROTOCOL.dist_th_tp))
     return replace(PROTOCOL, class_range=ranges, dist_ths=distances, dist_th_tp=for_errors)
+
+
+def iou_thresholds(names: Sequence[str], rules: ScoringRules | None, imported: bool) -> dict[str, float]:
+    """Return the IoU that a match of each class must reach, or nothing if there is no AP by overlap."""
+    given = _by_class("iou", "an IoU", rules.iou if rules else None, names)
+    if isinstance(given, dict):
+        return dict.fromkeys(names, _USUAL_IOU) | given
+    if given is None:
+        given = _USUAL_IOU if imported else 0
+    return dict.fromkeys(names, given) if given else {}
+
+
+def ego_distances(boxes: WorldBoxes, truth: GroundTruth) -> np.ndarray:
+    """(M,): how far each centre is from the vehicle, seen from above."""
+    return np.linalg.norm(boxes.cuboids.centre[:, :2] - truth.global_from_ego[boxes.sample, :2, 3], axis=1)
+
+
+def in_region(labels: WorldBoxes, truth: GroundTruth) -> np.ndarray:
+    """Say which labels lie in the labelled region. One before a DontCare region does, as it has a label."""
+    if truth.coverage is not None:
+        truth = replace(truth, coverage=replace(truth.coverage, frusta=truth.coverage.frusta[:, :0]))
+    return truth.is_labelled(labels.sample, labels.cuboids.centre)
+
+
+def range_for(distances: np.ndarray) -> int:
+    """Return a round range, in metres, that holds all `distances`."""
+    return 10 * (math.floor(distances.max() / 10) + 1)
+
+
+def _fitted_ranges(ranges: dict[str, float], truth: GroundTruth) -> dict[str, float]:
+    """Ranges that leave out most labels are of another scale than the data, and grow to hold them all."""
+    reach = np.array([*(ranges.get(name, 0) for name in truth.classes.names), 0])[truth.boxes.label]
+    counts = (reach > 0) & in_region(truth.boxes, truth)
+    distances = ego_distances(truth.boxes, truth)[counts]
+    if 2 * (distances >= reach[counts]).sum() <= len(distances):
+        return ranges
+    return {name: max(usual, range_for(distances)) for name, usual in ranges.items()}
+
+
+def _by_class(key: str, what: str, given: Any, names: Sequence[str]) -> Any:
+    """Check a setting that may name classes, and turn a list in the classes' order into a dictionary."""
+    listed = ", ".join(names)
+    if isinstance(given, list):
+        require(len(given) == len(names), f"as a list, scoring.{key} needs {what} for each of {listed}")
+        return dict(zip(names, given, strict=True))
+    if isinstance(given, dict):
+        unknown = ", ".join(name for name in given if name not in names)
+        require(not unknown, f"scoring.{key} names {unknown}, but the classes are {listed}")
+    return given
 
 
 def departures(protocol: Protocol, names: Sequence[str]) -> list[str]:

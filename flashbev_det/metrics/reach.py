@@ -1,4 +1,4 @@
-"""Labels that are scored although they lie beyond a model's grid, and the range that leaves them out."""
+"""Notes on labels that lie beyond a model's grid or beyond what is scored, with the range that mends it."""
 
 import math
 import re
@@ -9,7 +9,8 @@ import numpy as np
 
 from flashbev_det.geometry.boxes import GroundTruth
 from flashbev_det.geometry.frames import transform
-from flashbev_det.metrics.matching import ego_distances, scored
+from flashbev_det.metrics.matching import scored
+from flashbev_det.metrics.protocol import ego_distances, in_region, range_for
 from flashbev_ops import BEVGrid
 
 
@@ -39,10 +40,11 @@ def beyond_grid(
     if not (is_off & counts).any():
         return []
 
-    # A class without a label in range has AP 0. So one range for all will do only if each keeps a label.
+    # By the devkit's rule a class without a label in range has AP 0, so there each must keep a label.
     own = {name: labels.label == label for label, name in enumerate(names)}
     common = math.floor(distance[is_off].min())
-    if all((distance[rows] < common).any() for rows in own.values()):
+    keeps_a_label = [(distance[rows] < common).any() for rows in own.values()]
+    if any(keeps_a_label) if truth.imported else all(keeps_a_label):
         advice = f"set scoring.max_distance={common}"
     else:
         fitted = {
@@ -55,6 +57,21 @@ def beyond_grid(
         f"{(is_off & counts).sum():,} of the {counts.sum():,} scored labels lie beyond the model's grid, "
         f"and lower its scores. To score only labels on the grid, {advice}"
     ]
+
+
+def unscored_labels(truth: GroundTruth, samples: np.ndarray, ranges: Mapping[str, float]) -> list[str]:
+    """Count, in a note, the labels of the scored classes that lie outside the region or the range."""
+    reach = np.array([*(ranges.get(name, 0) for name in truth.classes.names), 0])
+    labels = truth.boxes[(reach[truth.boxes.label] > 0) & np.isin(truth.boxes.sample, samples)]
+    is_labelled = in_region(labels, truth)
+    distance = ego_distances(labels, truth)
+    far = distance[is_labelled & (distance >= reach[labels.label])]
+    parts = []
+    if not is_labelled.all():
+        parts.append(f"{(~is_labelled).sum():,} outside the labelled region")
+    if len(far):
+        parts.append(f"{len(far):,} out of range, which scoring.max_distance={range_for(far)} would add")
+    return [f"Of the {len(labels):,} labels, these are not scored: {', and '.join(parts)}."] if parts else []
 
 
 def _as_typed(ranges: Mapping[str, float]) -> str:

@@ -8,23 +8,31 @@ from typing import Any
 
 from tabulate import tabulate
 
+from flashbev_det.metrics.kitti.scoring import format_kitti
 from flashbev_det.metrics.scoring import ERRORS
 from flashbev_det.outputs import write_file
 
 Report = dict[str, Any]
 
 _LACKED = {"orient_err": "headings", "vel_err": "velocities", "attr_err": "attributes"}
-_COUNTS = ("samples", "boxes", "eval_time", "synthetic")  # Numbers that describe the run, and are no scores.
+_COUNTS = ("samples", "boxes", "eval_time", "synthetic", "imported")  # These describe the run.
 
 
 def headlines(scores: Report) -> dict[str, str]:
     """The keys of the main scores that a model has, with their names for people."""
     masks = [key for key in scores if key.endswith("_iou") and f"{key}_all" in scores]
     names = {"mean_ap": "mAP", "nd_score": "NDS"}
-    if scores.get("unknown_errors"):  # Otherwise it equals NDS.
+    if scores.get("unknown_errors") and not scores.get("imported"):  # Otherwise it equals NDS.
         names["nd_score_known"] = "NDS-known"
+    names |= {"mean_ap_bev": "BEV mAP", "mean_ap_3d": "3D mAP", "weighted_ap": "weighted AP"}
     names |= {key: f"{key.removesuffix('_iou')} IoU" for key in masks}
     return {key: name for key, name in names.items() if key in scores}
+
+
+def selection_key(scores: Report) -> str | None:
+    """Name the score that tells which of two checkpoints is the better one, if there is any."""
+    keys = ["weighted_ap", *(key for key in headlines(scores) if key != "mean_ap")]
+    return next((key for key in keys if key in scores), None)
 
 
 def numbers(scores: Report) -> dict[str, float]:
@@ -44,16 +52,21 @@ def build_report(
     if scores.get("boxes") == 0:
         notes.append("There are no predicted boxes.")
     if absent := [name for name, count in scores.get("label_counts", {}).items() if not count]:
-        notes.append(f"Classes without scored boxes count as AP 0, as in the devkit: {', '.join(absent)}.")
+        is_left_out = math.isnan(scores["mean_dist_aps"][absent[0]])
+        fate = "are left out of the means" if is_left_out else "count as AP 0, as in the devkit"
+        notes.append(f"Classes without scored boxes {fate}: {', '.join(absent)}.")
     if unknown := scores.get("unknown_errors"):
         lacked = [
             f"{_LACKED[error]} (of {', '.join(names)})" if names else _LACKED[error]
             for error, names in unknown.items()
         ]
-        notes.append(
-            f"The labels have no {' and no '.join(lacked)}. NDS counts such an error as 1, so perfect "
-            "boxes score less than 1. NDS-known (nd_score_known) is over the errors that exist."
+        effect = (
+            "NDS is over the errors that exist."
+            if scores.get("imported")
+            else "NDS counts such an error as 1, so perfect boxes score less than 1. "
+            "NDS-known (nd_score_known) is over the errors that exist."
         )
+        notes.append(f"The labels have no {' and no '.join(lacked)}. {effect}")
     return {**scores, "split": split, "synthetic": synthetic, "notes": notes}
 
 
@@ -74,6 +87,8 @@ def format_report(report: Report) -> str:
     apart = ("active_centres", "nd_score_known")
     figures += [f"{key} {value:.4f}" for key, value in rest.items() if key not in apart]
     lines.append("   ".join(figures))
+    if "kitti" in report:
+        lines.append(format_kitti(report))
     lines += [f"Note: {note}" for note in report["notes"]]
     if not math.isnan(report.get("active_centres", math.nan)):
         lines.append(f"Objects whose centre cell was active: {100 * report['active_centres']:.1f}%")
@@ -87,6 +102,11 @@ def _class_table(report: Report) -> str:
     ]
     total = sum(report["label_counts"].values())
     rows.append(["all", total, report["mean_ap"], *(report["tp_errors"][error] for error in ERRORS)])
-    rows = [[None if value != value else value for value in row] for row in rows]
     headers = ["class", "boxes", "AP", "ATE", "ASE", "AOE", "AVE", "AAE"]
+    if "iou_thresholds" in report:
+        headers += ["at IoU", "BEV AP", "3D AP"]
+        for row in rows[:-1]:
+            row += [report[key][row[0]] for key in ("iou_thresholds", "ap_bev", "ap_3d")]
+        rows[-1] += [None, report["mean_ap_bev"], report["mean_ap_3d"]]
+    rows = [[None if value != value else value for value in row] for row in rows]
     return tabulate(rows, headers, floatfmt=".3f", missingval="-")

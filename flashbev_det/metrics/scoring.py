@@ -1,4 +1,7 @@
-"""The nuScenes detection scores on flat arrays. They equal the devkit's in every figure, ties included."""
+"""The nuScenes detection scores and AP by overlap, on flat arrays.
+
+On nuScenes the former equal the devkit's in every figure, ties included.
+"""
 
 import time
 from collections.abc import Iterable, Mapping
@@ -9,8 +12,9 @@ import numpy as np
 
 from flashbev_det.geometry.boxes import GroundTruth, WorldBoxes
 from flashbev_det.geometry.frames import headings
-from flashbev_det.metrics.matching import Matches, match_classes
-from flashbev_det.metrics.protocol import PROTOCOL, Protocol, departures, protocol_for
+from flashbev_det.metrics.matching import IGNORED, Matches, match_classes
+from flashbev_det.metrics.protocol import PROTOCOL, Protocol, departures, iou_thresholds, protocol_for
+from flashbev_det.metrics.reach import unscored_labels
 from flashbev_det.settings.scoring import ScoringRules
 
 ERRORS = ("trans_err", "scale_err", "orient_err", "vel_err", "attr_err")
@@ -18,55 +22,104 @@ UNDEFINED = {"traffic_cone": ("orient_err", "vel_err", "attr_err"), "barrier": (
 RECALLS = np.linspace(0, 1, 101)
 FIRST_RECALL = round(100 * PROTOCOL.min_recall) + 1
 
+_OVERLAP_RECALLS = np.arange(1, 41) / 40
+
 
 def score_detections(
     detections: WorldBoxes, truth: GroundTruth, samples: np.ndarray, rules: ScoringRules | None = None
 ) -> dict[str, Any]:
     """The scores over `samples`: those of `summarise`, and the number of predicted `boxes`."""
-    protocol = protocol_for(truth.classes.names, rules)
-    scores = summarise(match_classes(detections, truth, samples, protocol), protocol, truth.classes.names)
-    return {**scores, "boxes": len(detections)}
+    protocol = protocol_for(truth.classes.names, rules, truth)
+    least_iou = iou_thresholds(truth.classes.names, rules, truth.imported)
+    matches = match_classes(detections, truth, samples, protocol, least_iou)
+    return {**summarise(matches, truth, samples, protocol, least_iou), "boxes": len(detections)}
 
 
-def summarise(matches: Iterable[Matches], protocol: Protocol, names: tuple[str, ...]) -> dict[str, Any]:
-    """The devkit's summary, and beside it:
+def summarise(
+    matches: Iterable[Matches],
+    truth: GroundTruth,
+    samples: np.ndarray,
+    protocol: Protocol,
+    least_iou: Mapping[str, float],
+) -> dict[str, Any]:
+    """Return the devkit's summary, and beside it:
 
     - `label_counts`, each class's scored annotations;
     - `precision`, at 101 recalls for each class and matching distance;
     - `nd_score_known`, which is NDS without the `unknown_errors` that a class's labels cannot give;
+    - with a `least_iou`, each class's `ap_bev` and `ap_3d`, their means, and those `iou_thresholds`;
+    - on `imported` data, `weighted_ap`;
     - `detection_notes`, for `build_report`.
     """
     start = time.perf_counter()
     counts, curves, aps, errors, lacking = {}, {}, {}, {}, {}
+    overlap_aps: dict[str, dict[str, float]] = {}
     for own in matches:
         name, count = own.name, len(own.wanted)
         precisions = {distance: _precision(match, count) for distance, match in own.by_distance.items()}
         counts[name], lacking[name] = count, _lacking(own)
         curves[name] = {distance: precision.tolist() for distance, precision in precisions.items()}
-        aps[name] = {distance: float(average_precision(each)) for distance, each in precisions.items()}
-        hit = own.by_distance[protocol.dist_th_tp] >= 0
-        errors[name] = mean_errors(name, hit, own.ranked.score, pair_errors(own, protocol.dist_th_tp), count)
+        aps[name] = {
+            distance: np.nan if own.is_left_out else float(average_precision(precision))
+            for distance, precision in precisions.items()
+        }
+        for overlap, match in own.by_overlap.items():
+            ap = np.nan if own.is_left_out else _overlap_ap(match, count)
+            overlap_aps.setdefault(f"ap_{overlap}", {})[name] = ap
+        match = own.by_distance[protocol.dist_th_tp]
+        counted = match != IGNORED
+        pairs = pair_errors(own, protocol.dist_th_tp)
+        errors[name] = mean_errors(own, match[counted] >= 0, own.ranked.score[counted], pairs, count)
 
     class_aps = {name: defined_mean(by_distance.values()) for name, by_distance in aps.items()}
     mean_ap = defined_mean(class_aps.values())
     overall = {error: defined_mean(own[error] for own in errors.values()) for error in ERRORS}
     known, unknown = _known_errors(errors, lacking, counts)
-    return {
+    scores: dict[str, Any] = {
         "label_aps": aps,
         "mean_dist_aps": class_aps,
         "mean_ap": mean_ap,
         "label_tp_errors": errors,
         "tp_errors": overall,
         "tp_scores": {error: float(error_score(value)) for error, value in overall.items()},
-        "nd_score": float(detection_score(mean_ap, list(overall.values()))),
+        "nd_score": float(detection_score(mean_ap, known if truth.imported else list(overall.values()))),
         "eval_time": time.perf_counter() - start,
         "cfg": asdict(protocol) | {"dist_ths": list(protocol.dist_ths)},
         "nd_score_known": float(detection_score(mean_ap, known)),
         "unknown_errors": unknown,
         "label_counts": counts,
         "precision": curves,
-        "detection_notes": departures(protocol, names),
+        "detection_notes": departures(protocol, truth.classes.names),
     }
+    for key, by_class in overlap_aps.items():
+        scores |= {key: by_class, f"mean_{key}": defined_mean(by_class.values())}
+    if least_iou:
+        scores["iou_thresholds"] = {name: least_iou[name] for name in counts}
+    if truth.imported:
+        scores |= {"imported": True, "weighted_ap": _weighted([class_aps, *overlap_aps.values()], counts)}
+        scores["detection_notes"] += unscored_labels(truth, samples, protocol.class_range)
+    return scores
+
+
+def undefined_errors(own: Matches) -> set[str]:
+    """Name the errors that a class does not have. On imported data, so are those that its labels lack."""
+    if own.is_left_out:
+        return set(ERRORS)
+    return set(UNDEFINED.get(own.name, ())) | (_lacking(own) if own.imported else set())
+
+
+def _overlap_ap(match: np.ndarray, annotations: int) -> float:
+    """Return the mean, over 40 recalls, of the best precision at that recall or a higher one."""
+    ranks = 1 + np.flatnonzero(match[match != IGNORED] >= 0)
+    hits = np.arange(1, len(ranks) + 1)
+    best = np.maximum.accumulate((hits / ranks)[::-1])[::-1]
+    return float(np.append(best, 0)[np.searchsorted(hits / annotations, _OVERLAP_RECALLS)].mean())
+
+
+def _weighted(kinds: list[dict[str, float]], counts: Mapping[str, int]) -> float:
+    """Average each class's APs, and then the classes by their numbers of labels."""
+    total = sum(count * np.mean([aps[name] for aps in kinds]) for name, count in counts.items() if count)
+    return float(total / max(sum(counts.values()), 1))
 
 
 def average_precision(precision: np.ndarray) -> np.ndarray:
@@ -121,12 +174,12 @@ def _known_errors(
 def _precision(match: np.ndarray, annotations: int) -> np.ndarray:
     if not (match >= 0).any():
         return np.zeros(len(RECALLS))
-    hits = np.cumsum(match >= 0)
+    hits = np.cumsum(match[match != IGNORED] >= 0)
     return np.interp(RECALLS, hits / annotations, hits / np.arange(1, len(hits) + 1), right=0)
 
 
 def mean_errors(
-    name: str, hit: np.ndarray, score: np.ndarray, errors: np.ndarray, annotations: int
+    own: Matches, hit: np.ndarray, score: np.ndarray, errors: np.ndarray, annotations: int
 ) -> dict[str, float]:
     """Each error's running mean, averaged over the recalls from 11% to the highest reached.
 
@@ -141,7 +194,7 @@ def mean_errors(
         for error, values in zip(ERRORS, errors, strict=True):
             if len(confidence):
                 means[error] = float(np.interp(confidence, rising, _running_mean(values)[::-1]).mean())
-    return means | dict.fromkeys(UNDEFINED.get(name, ()), np.nan)
+    return means | dict.fromkeys(undefined_errors(own), np.nan)
 
 
 def pair_errors(own: Matches, distance: float) -> np.ndarray:

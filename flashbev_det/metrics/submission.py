@@ -14,6 +14,7 @@ from flashbev_det.geometry.boxes import Cuboids, WorldBoxes
 from flashbev_det.geometry.frames import quaternions, rotation_matrices
 from flashbev_det.jsonfile import read_json
 from flashbev_det.metrics.entries import DETECTIONS, TRACKS, EntryReader, Format
+from flashbev_det.metrics.protocol import PROTOCOL
 from flashbev_det.outputs import write_file
 
 
@@ -85,9 +86,13 @@ def _values(column: np.ndarray) -> Iterable[Any]:
 
 
 def read_submission(
-    path: Path, tokens: np.ndarray, classes: Classes = NUSCENES, form: Format = DETECTIONS
+    path: Path,
+    tokens: np.ndarray,
+    classes: Classes = NUSCENES,
+    form: Format = DETECTIONS,
+    limit: float = PROTOCOL.max_boxes_per_sample,
 ) -> tuple[Submission, list[str]]:
-    """The part of a file that is about `tokens`, and its other samples' tokens."""
+    """Return the part of a file that is about `tokens`, and its other tokens. `limit` is for one sample."""
     require(path.is_file(), f"results: {path} is not a file")
     try:
         content = read_json(path, _File)
@@ -99,7 +104,7 @@ def read_submission(
     covered, others = [
         [token for token in content.results if (token in row_of) == own] for own in (True, False)
     ]
-    reader = EntryReader(path, classes, form)
+    reader = EntryReader(path, classes, form, limit)
     tables = [reader.table(token, content.results[token]) for token in covered]
     meta, counts = content.meta, np.array([len(table) for table in tables], dtype=int)
     del content  # Its text is most of the memory.

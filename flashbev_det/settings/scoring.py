@@ -1,4 +1,4 @@
-"""The `scoring` group. Its defaults are the official nuScenes protocol."""
+"""The `scoring` group. On nuScenes its defaults are the official protocol."""
 
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -19,6 +19,9 @@ class ScoringRules:
     match_distances: list[float] | None = key(
         "Metres within which a box matches a label; by default [0.5,1,2,4].", None, limits=(0.001, 20)
     )
+    iou: Any = key(
+        "The IoU for ap_bev and ap_3d, as one number or {class:IoU}; 0 for none. Imported data has 0.5.", None
+    )
 
     def __post_init__(self) -> None:
         reach, distances = self.max_distance, self.match_distances
@@ -36,6 +39,23 @@ class ScoringRules:
         require(
             distances is None or 1 <= len(set(distances)) == len(distances) <= _MOST_DISTANCES,
             f"scoring.match_distances must list 1 to {_MOST_DISTANCES} distinct distances, not {distances}",
+        )
+        self._check_iou()
+
+    def _check_iou(self) -> None:
+        if self.iou is False:
+            self.iou = 0
+        if isinstance(self.iou, dict):
+            self.iou = {str(name): least for name, least in self.iou.items()}
+        if isinstance(self.iou, dict | list):
+            listed = self.iou.values() if isinstance(self.iou, dict) else self.iou
+            is_valid = all(_is_range(least) and 0 < least <= 1 for least in listed)
+        else:
+            is_valid = self.iou is None or (_is_range(self.iou) and self.iou <= 1)
+        require(
+            is_valid,
+            "scoring.iou must be a number up to 1, such as 0.5, or one for each class, in quotes, as in "
+            f"'{{car:0.7,bus:0.5}}', or 0 for no AP by overlap, not {self.iou}",
         )
 
     def given(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import logging
 import math
 import shlex
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,8 +15,8 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 from flashbev_det.checkpoints.files import load_plain, load_upgraded, save_atomically
 from flashbev_det.errors import UserError, require
 from flashbev_det.locks import Held, locked
-from flashbev_det.metrics.report import headlines
-from flashbev_det.outputs import remove_if_empty, remove_partial_files, writing
+from flashbev_det.metrics.report import headlines, selection_key
+from flashbev_det.outputs import remove_if_empty, remove_partial_files, replacing, writing
 
 log = logging.getLogger(__name__)
 
@@ -54,40 +55,58 @@ def claim(folder: Path, resumed: Path | None) -> Iterator[None]:
 
 
 class KeepBest(Callback):
-    """Saves after each validation that beats the file's own: by NDS, or else by the first mask's IoU.
+    """Saves after each validation that beats the file's own, by the score that `selection_key` names.
 
     With `patience`, it ends the run after so many validations in a row that do not.
     """
 
     def __init__(self, path: Path, patience: int | None = None) -> None:
         self.path, self.patience, self.score, self.step = path, patience, -math.inf, -1
+        self.scale: str | None = None  # The key of `score`. A file without one has NDS or a mask's IoU.
+        self.is_announced = False
         self.validated: set[int] = set()  # Steps, not a count, because a resumed run may repeat a validation.
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero and self.path.exists():
             best = load_plain(self.path)
             self.score, self.step = best.get("best_score", -math.inf), best["global_step"]
+            self.scale = best.get("best_by")
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.sanity_checking or trainer.fast_dev_run:
             return
-        keys = [key for key in headlines(pl_module.scores) if key != "mean_ap"]
-        score = float(pl_module.scores[keys[0]]) if keys else math.nan
+        key = selection_key(pl_module.scores)
+        score = float(pl_module.scores[key]) if key else math.nan
+        if key and trainer.is_global_zero and not self.is_announced:
+            self._go_by(key, pl_module.scores)
         self.validated.add(trainer.global_step)
         if trainer.strategy.broadcast(score > self.score):
             self.score, self.step = score, trainer.global_step
             trainer.save_checkpoint(self.path)
         if self.patience and trainer.state.fn == "fit":
-            require(keys, "early_stopping needs a validation split with labels, and NDS or an IoU to go by")
+            require(key, "early_stopping needs a validation split with labels, and NDS or an IoU to go by")
             waited = sum(self.step < step <= trainer.global_step for step in self.validated)
             if trainer.strategy.broadcast(waited >= self.patience):
                 trainer.should_stop = True
                 log.info("Stopping early: %d validations have not beaten step %d.", waited, self.step)
 
+    def _go_by(self, key: str, scores: dict[str, Any]) -> None:
+        """Say which score decides. A stored best of another score cannot be compared, and is set aside."""
+        log.info("%s is picked by %s (%s).", self.path.name, headlines(scores)[key], key)
+        is_comparable = self.scale == key if self.scale else key != "weighted_ap"
+        if self.path.exists() and not is_comparable:
+            aside = self.path.with_stem(f"best-step-{self.step}")
+            with replacing(aside) as partial:
+                shutil.copyfile(self.path, partial)
+            log.info("The best so far was picked by another score, and is kept as %s.", aside.name)
+            self.score = -math.inf
+        self.scale = key
+        self.is_announced = True
+
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        checkpoint.update(best_score=self.score, validated_steps=sorted(self.validated))
+        checkpoint.update(best_score=self.score, best_by=self.scale, validated_steps=sorted(self.validated))
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

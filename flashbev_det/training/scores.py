@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Batch, Prediction, as_array
-from flashbev_det.metrics.protocol import protocol_for
+from flashbev_det.metrics.protocol import iou_thresholds, protocol_for
 from flashbev_det.parts import BEVModel, BoxTask
 from flashbev_det.parts.model import merged
 from flashbev_det.settings.scoring import ScoringRules
@@ -25,6 +25,7 @@ class Scores:
             has_boxes = any(isinstance(task, BoxTask) for task in self.tasks.values())
             require(has_boxes, f"scoring.{name} has no effect on a model without boxes")
             protocol_for(dataset.split.classes.names, self.scoring)
+            iou_thresholds(dataset.split.classes.names, self.scoring, dataset.split.imported)
         self.batches: list[tuple[torch.Tensor, dict[str, Any]]] = []
 
     def update(self, batch: Batch, prediction: Prediction) -> None:

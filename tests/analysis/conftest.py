@@ -6,7 +6,8 @@ import pytest
 from flashbev_det.classes import parse_classes
 from flashbev_det.data.root import open_dataset
 from flashbev_det.data.splits import select_split
-from flashbev_det.metrics.matching import ego_distances, scored
+from flashbev_det.metrics.matching import scored
+from flashbev_det.metrics.protocol import ego_distances
 
 
 @pytest.fixture(scope="session")

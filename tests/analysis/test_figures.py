@@ -10,8 +10,7 @@ from flashbev_det.analysis.figures import analyse
 from flashbev_det.analysis.findings import comparison_findings, findings
 from flashbev_det.analysis.precision import ap_of_ranks
 from flashbev_det.analysis.run import match_run
-from flashbev_det.metrics.matching import ego_distances
-from flashbev_det.metrics.protocol import protocol_for
+from flashbev_det.metrics.protocol import ego_distances, protocol_for
 from flashbev_det.metrics.scoring import ERRORS, score_detections
 from flashbev_det.metrics.submission import Submission
 

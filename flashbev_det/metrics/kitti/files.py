@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from flashbev_det.errors import UserError, require
-from flashbev_det.geometry.boxes import Rows
+from flashbev_det.geometry.rows import Rows
 
 DONT_CARE = "dontcare"
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tabulate import tabulate
 
-from flashbev_det.geometry.boxes import Rows
+from flashbev_det.geometry.rows import Rows
 from flashbev_det.metrics.kitti.files import DONT_CARE, Objects
 from flashbev_det.metrics.overlap import box_ious
 
@@ -98,7 +98,9 @@ def _class_table(
             thresholds = _thresholds(pairs[(is_own | is_low)[pairs.result]], results, counts, wanted[level])
             # A DontCare region has no 3D box, so it excuses a result only in the image.
             may_be_false = counts & ~covered if overlap == "image" else counts
-            precision = _precision(pairs[counts[pairs.result]], results, may_be_false, wanted[level], thresholds)
+            precision = _precision(
+                pairs[counts[pairs.result]], results, may_be_false, wanted[level], thresholds
+            )
             table[overlap][level] = float(np.maximum.accumulate(precision[::-1])[:-1].sum() / _RECALLS)
     return table
 
@@ -156,7 +158,8 @@ def _matches(pairs: _Pairs, is_kept: np.ndarray) -> np.ndarray:
 
 def _overlapping(labels: Objects, results: Objects, least: float) -> dict[str, _Pairs]:
     """Find the pairs whose IoU exceeds `least`, for each of `OVERLAPS`."""
-    found = dict.fromkeys(OVERLAPS, _Pairs(*np.zeros((3, 0), int), np.zeros(0)))
+    none = np.zeros(0, int)
+    found = dict.fromkeys(OVERLAPS, _Pairs(none, none, none, none))
     for label, result in _pairs_by_frame(labels, results):
         a = labels.rectangle[label]
         b = results.rectangle[result]

@@ -6,6 +6,7 @@ import numpy as np
 
 from flashbev_det.classes import NUSCENES, Classes
 from flashbev_det.errors import require
+from flashbev_det.geometry.boxes import GroundTruth
 from flashbev_det.metrics.protocol import PROTOCOL, protocol_for
 from flashbev_det.settings.scoring import ScoringRules
 
@@ -39,13 +40,16 @@ def tracked_names(classes: Classes) -> tuple[str, ...]:
     return tuple(name for name in classes.names if name not in left_out)
 
 
-def tracking_protocol(classes: Classes, rules: ScoringRules | None = None) -> TrackingProtocol:
+def tracking_protocol(
+    classes: Classes, rules: ScoringRules | None = None, truth: GroundTruth | None = None
+) -> TrackingProtocol:
+    require(not (rules and rules.iou), "scoring.iou has no effect on tracks, which match by distance")
     distances = rules.match_distances if rules else None
     require(
         distances is None or len(distances) == 1,
         f"scoring.match_distances must be one distance for tracking, as in [2], not {distances}",
     )
-    shared = protocol_for(tracked_names(classes), rules)
+    shared = protocol_for(tracked_names(classes), rules, truth)
     ranges, reach = shared.class_range, shared.dist_th_tp
     return TrackingProtocol(sorted(ranges), ranges, reach, worst_figures(reach))
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from flashbev_det.errors import require
 from flashbev_det.geometry.boxes import GroundTruth, WorldBoxes
-from flashbev_det.metrics.matching import scored
+from flashbev_det.metrics.matching import IGNORED, match_classes, scored
+from flashbev_det.metrics.protocol import Protocol
 from flashbev_det.metrics.submission import Submission
 from flashbev_det.metrics.tracking.figures import class_figures
 from flashbev_det.metrics.tracking.protocol import COUNTS, FIGURES, TrackingProtocol
@@ -34,17 +35,23 @@ def score_tracks(
     step, timestamps = np.arange(len(samples)) - first[scene], timeline.timestamp[samples]
     reach = np.array([protocol.class_range.get(name, 0) for name in names])
 
-    def points(boxes: WorldBoxes, identities: np.ndarray) -> TrackPoints:
-        rows = np.flatnonzero(scored(boxes, truth, samples, reach))
+    def points(boxes: WorldBoxes, identities: np.ndarray, counts: np.ndarray) -> TrackPoints:
+        rows = np.flatnonzero(counts)
         rows = rows[np.argsort(boxes.sample[rows], kind="stable")]
         frame = np.searchsorted(samples, boxes.sample[rows])
         track = numbered(scene[frame], identities[rows])
         return TrackPoints(frame, track, boxes.label[rows], boxes.cuboids.centre[rows, :2], boxes.score[rows])
 
-    wanted = points(truth.boxes, timeline.instance)
+    wanted = points(truth.boxes, timeline.instance, scored(truth.boxes, truth, samples, reach))
     _check_once(wanted, truth.tokens[samples])
     wanted = without_gaps(wanted, timestamps)
-    found = without_gaps(with_mean_scores(points(submission.boxes, submission.identities)), timestamps)
+    if truth.imported:
+        counts = _not_ignored(submission.boxes, truth, samples, protocol)
+    else:
+        counts = scored(submission.boxes, truth, samples, reach)
+    found = without_gaps(
+        with_mean_scores(points(submission.boxes, submission.identities, counts)), timestamps
+    )
     by_class = {}
     for name in protocol.tracking_names:
         own_wanted, own_found = (each[each.label == names.index(name)] for each in (wanted, found))
@@ -57,6 +64,18 @@ def score_tracks(
         **{figure: _overall(figure, list(values.values())) for figure, values in table.items()},
         "boxes": len(submission.boxes),
     }
+
+
+def _not_ignored(
+    boxes: WorldBoxes, truth: GroundTruth, samples: np.ndarray, protocol: TrackingProtocol
+) -> np.ndarray:
+    """Say which boxes count as detections would: at a border, a box goes with the label that it matches."""
+    reach = protocol.dist_th_tp
+    as_detections = Protocol(protocol.class_range, dist_ths=(reach,), dist_th_tp=reach)
+    counts = np.zeros(len(boxes), bool)
+    for own in match_classes(boxes, truth, samples, as_detections):
+        counts[own.ranked_rows] = own.by_distance[reach] != IGNORED
+    return counts
 
 
 def _check_once(wanted: TrackPoints, tokens: np.ndarray) -> None:
