@@ -6,6 +6,7 @@ source: ???
 format: folder
 val_share: null
 lidar_height: null
+labelled: null
 
 data:
   scan_columns: null
@@ -14,14 +15,16 @@ data:
 hydra:
   help:
     header: |
-      Write your own recordings as a dataset in nuScenes' format into output_dir. Files are linked, not copied.
+      Write your own recordings as a dataset in nuScenes' format into output_dir. Images and LiDAR scans
+      are linked, not copied.
 
         flashbev import source=recordings output_dir=yard
         flashbev import source=/data/kitti format=kitti output_dir=kitti
 
       format=folder needs only the boxes and one sensor:
 
-        rig.yaml              cameras as in a frame file, without image; lidar: {name, translation, rotation}
+        rig.yaml              cameras as in a frame file, without image; lidar: {name, translation, rotation};
+                              radars: a list of such; optionally labelled: and scenes:
         <sensor>/<frame>.jpg  or .png; scans as .pcd, .ply, .npy or .bin
         boxes.csv             frame, class, x, y, z, length, width, height, yaw [, vx, vy, track]
         frames.csv            frame [, scene, split, timestamp, x, y, z, qw, qx, qy, qz]

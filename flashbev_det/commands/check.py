@@ -23,7 +23,10 @@ def main(settings: Check, output_dir: Path) -> None:
     check_classes(index)
     chosen = index if data.split is None else select_split(index, data.split)
     frames, notes = chosen.keyframes, split_remarks(index) if data.split is None else []
-    require(index.cameras or len(index.scans), "data.cameras is empty, and there is no LiDAR to check")
+    require(
+        index.cameras or len(index.scans) or len(index.radars.channels),
+        "data.cameras is empty, and there is no LiDAR or radar to check",
+    )
     findings = check_files(index, sorted(set(frames.scene.tolist())), settings.workers)
     faulty = [finding for finding in findings if _lines(finding)]
     report = output_dir / "check.json"

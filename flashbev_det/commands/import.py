@@ -6,14 +6,16 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from flashbev_det.data.labelled import parse_region
 from flashbev_det.data.root import Index
 from flashbev_det.data.scans import ScanLayout
 from flashbev_det.data.splits import select_split
 from flashbev_det.data.staging import new_dataset
 from flashbev_det.errors import require
 from flashbev_det.importing import kitti, summary
-from flashbev_det.importing.dataset import FOLDERS, write_dataset
+from flashbev_det.importing.dataset import dataset_folders, write_dataset
 from flashbev_det.importing.folder import read_folder
+from flashbev_det.importing.radars import prepare_radars
 from flashbev_det.importing.splitting import split_scenes
 from flashbev_det.inference.scenes import sample_scene
 from flashbev_det.outputs import replacing
@@ -37,16 +39,24 @@ def main(settings: Import, output_dir: Path) -> None:
         settings.data.source() == Source() or any(frame.scan for frame in recordings.frames),
         f"{source} has no scans, so a scan's layout has no effect",
     )
+    if settings.labelled is not None:
+        region = parse_region(settings.labelled)
+        kinds = {each.modality for frame in recordings.frames for each in frame.captures.values()}
+        require(
+            "camera" in kinds or not region.cameras, f"labelled is the cameras' view, but {source} has none"
+        )
+        recordings = replace(recordings, labelled=region)
+    prepare_radars(recordings.frames)
     splits = split_scenes(recordings.frames, settings.val_share)
 
-    with new_dataset(output_dir, FOLDERS) as root:
+    with new_dataset(output_dir, dataset_folders(recordings)) as root:
         index = write_dataset(root, recordings, splits, ScanLayout.of(scans))
         drawn = _draw_fullest_frame(index)
         with replacing(picture) as file:
             drawn.save(file)
     print(summary.describe(index, splits), "", *summary.remarks(recordings, index), sep="\n")
     print(f"Dataset: {output_dir}\nSee that the boxes fit the sensors in {picture}. Then:")
-    print(f"  {summary.next_command(output_dir, index, splits)}")
+    print(f"  {summary.next_command(output_dir, splits)}")
 
 
 def _draw_fullest_frame(index: Index) -> Image.Image:

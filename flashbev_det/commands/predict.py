@@ -2,6 +2,7 @@
 
 import io
 import json
+import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -37,15 +38,16 @@ def main(settings: Predict, output_dir: Path) -> None:
         trusted_targets=settings.trusted_targets,
         **vars(settings.model.head),
     )
-    if rig:
-        jobs = frame_jobs(predictor, settings.data, Path(str(settings.frame)).name, *rig)
-    elif recordings:
-        jobs = source_jobs(predictor, settings.data, source, recordings)
-    else:
-        jobs = dataset_jobs(predictor, settings.data)
+    with tempfile.TemporaryDirectory() as scratch:
+        if rig:
+            jobs = frame_jobs(predictor, settings.data, Path(str(settings.frame)).name, *rig)
+        elif recordings:
+            jobs = source_jobs(predictor, settings.data, source, recordings, Path(scratch))
+        else:
+            jobs = dataset_jobs(predictor, settings.data)
 
-    album = Album(output_dir, settings.video, digits=max(3, len(str(jobs.count - 1))), rate=jobs.rate)
-    boxes = _write_detections(output_dir / "detections.json", _entries(predictor, jobs, settings, album))
+        album = Album(output_dir, settings.video, digits=max(3, len(str(jobs.count - 1))), rate=jobs.rate)
+        boxes = _write_detections(output_dir / "detections.json", _entries(predictor, jobs, settings, album))
     album.finish()
     print(f"Frames: {jobs.count}, boxes: {boxes}\nOutputs: {output_dir}")
 

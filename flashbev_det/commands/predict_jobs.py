@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Frame
 from flashbev_det.geometry.frames import transform
 from flashbev_det.importing.dataset import index_in_place
+from flashbev_det.importing.radars import prepare_radars
 from flashbev_det.importing.recordings import Recordings
 from flashbev_det.inference import Camera, Predictor, Result
 from flashbev_det.inference.frame_file import PointSensors, read_points
@@ -79,15 +80,34 @@ def dataset_jobs(predictor: Predictor, given: StoredSamples) -> Jobs:
     return _sample_jobs(predictor, dataset, chosen_samples(given, dataset.split), is_sequence=is_sequence)
 
 
-def source_jobs(predictor: Predictor, given: StoredSamples, source: Path, recordings: Recordings) -> Jobs:
-    """So do these, which gives the boxes that the same recordings would get after `flashbev import`."""
+def source_jobs(
+    predictor: Predictor, given: StoredSamples, source: Path, recordings: Recordings, scratch: Path
+) -> Jobs:
+    """Run recordings through a dataset too, so that they get the boxes that they would after an import.
+
+    The empty folder `scratch` must last until the last frame has run.
+    """
     data, needs = given.over(predictor.settings), predictor.model.needs().inputs_only().streamed()
+    if "radar" in needs.sensors:
+        prepare_radars(recordings.frames)
+    else:  # Then a radar's files are neither converted nor able to stop the run.
+        recordings = _without_radars(recordings)
+        require(recordings.frames, f"{source} has only radars, which this model does not read")
     sensors = {sensor for frame in recordings.frames for sensor in frame.captures}
-    # The cameras that the model was trained with mean nothing on another rig.
-    cameras = data.cameras if given.cameras is not None or set(data.cameras or ()) <= sensors else None
-    index = index_in_place(source, recordings, predictor.classes, ScanLayout.of(data), cameras)
-    # Such a folder has no radar, and a model of several sensors does without those that it lacks.
-    there = {"cameras": len(index.cameras), "lidar": len(index.scans)}
+
+    def chosen(key: str) -> list[str] | None:
+        """The sensors that the model was trained with mean nothing on another rig."""
+        names: list[str] | None = getattr(data, key)
+        return names if getattr(given, key) is not None or set(names or ()) <= sensors else None
+
+    index = index_in_place(
+        source, recordings, predictor.classes, ScanLayout.of(data), chosen("cameras"), scratch
+    )
+    if (radars := chosen("radars")) is not None:
+        index = replace(index, radar_source=replace(index.radar_source, chosen=tuple(radars)))
+    # A model of several sensors does without those that the folder lacks.
+    has_radar = "radar" in needs.sensors and len(index.radars.channels)
+    there = {"cameras": len(index.cameras), "lidar": len(index.scans), "radar": has_radar}
     lacking = [sensor for sensor in needs.sensors if not there.get(sensor)]
     without = lacking if len(lacking) < len(needs.sensors) else []
     require(without or "cameras" not in lacking, f"{source} has no camera, which this model needs")
@@ -99,6 +119,14 @@ def source_jobs(predictor: Predictor, given: StoredSamples, source: Path, record
     sample_of = {name: sample for sample, name in enumerate(dataset.split.keyframes.token.tolist())}
     samples = [sample_of[frame.name] for frame in recordings.frames if frame.name in sample_of]
     return _sample_jobs(predictor, dataset, samples, is_sequence=True)
+
+
+def _without_radars(recordings: Recordings) -> Recordings:
+    frames = [
+        replace(frame, captures={name: each for name, each in frame.captures.items() if not each.radar})
+        for frame in recordings.frames
+    ]
+    return replace(recordings, frames=[frame for frame in frames if frame.captures])
 
 
 def _sample_jobs(

@@ -11,6 +11,7 @@ from flashbev_det.geometry.rows import Rows
 
 CAMERAS = ("CAM_FRONT", "CAM_FRONT_LEFT", "CAM_FRONT_RIGHT", "CAM_BACK_LEFT", "CAM_BACK", "CAM_BACK_RIGHT")
 LIDAR = "LIDAR_TOP"
+RADARS = ("RADAR_FRONT", "RADAR_FRONT_LEFT", "RADAR_FRONT_RIGHT", "RADAR_BACK_LEFT", "RADAR_BACK_RIGHT")
 SYNTHETIC_VEHICLE = "synthetic"  # How a generated world's logs name their vehicle.
 
 
@@ -22,7 +23,7 @@ class Keyframes(Rows):
     scene: np.ndarray  # (S,) str: the scene's name
     timestamp: np.ndarray  # (S,) microseconds
     previous: np.ndarray  # (S,): the preceding keyframe's row, or -1
-    global_from_ego: np.ndarray  # (S, 4, 4), at the LiDAR's time; without a LiDAR, the first camera's
+    global_from_ego: np.ndarray  # (S, 4, 4), at the LiDAR's time; else the first camera's or a radar's
     image_file: np.ndarray  # (S, N) UTF-8, from the root; empty for a dropped frame
     image_size: np.ndarray  # (S, N, 2): the width and height that the intrinsics belong to
     intrinsics: np.ndarray  # (S, N, 3, 3)

@@ -7,7 +7,8 @@ import numpy as np
 from flashbev_det.data import plausible, tables
 from flashbev_det.data.annotations import read_annotations
 from flashbev_det.data.camera_records import read_lenses
-from flashbev_det.data.index import CAMERAS, LIDAR, SYNTHETIC_VEHICLE, Contents, Keyframes, Scans
+from flashbev_det.data.defaults import is_imported
+from flashbev_det.data.index import CAMERAS, LIDAR, RADARS, SYNTHETIC_VEHICLE, Contents, Keyframes, Scans
 from flashbev_det.data.plausible import require_all
 from flashbev_det.data.tables import Table, read_table
 from flashbev_det.errors import require
@@ -23,7 +24,7 @@ def parse_tables(folder: Path) -> Contents:
     require(samples, f"{folder} has no samples")
     records = _Records(folder, samples, notes)
 
-    if len(unposed := np.flatnonzero((records.slots < 0).all(1))):
+    if len(unposed := np.flatnonzero(records.anchors < 0)):
         notes.append(
             f"{len(unposed)} samples have no record of a camera or of the LiDAR, and are left out. "
             f"The first is {samples[unposed[0]].token}."
@@ -32,7 +33,7 @@ def parse_tables(folder: Path) -> Contents:
     order = np.lexsort((samples.numbers("timestamp"), scene))
     order = order[~np.isin(order, unposed)]
     samples = samples.take(order)
-    keyframes, scans = records.arrays(samples, scene[order], records.slots[order])
+    keyframes, scans = records.arrays(samples, scene[order], records.slots[order], records.anchors[order])
     categories, annotations = read_annotations(folder, samples, keyframes, notes)
     vehicles = read_table(folder, "log", tables.Log, needed=False).values("vehicle")
     return Contents(
@@ -50,7 +51,8 @@ class _Records:
     """The records of `sample_data.json` that we use, each with its calibration and its ego pose.
 
     A record's `column` is its camera's place in `cameras`, or one more for the LiDAR. `slots` has the
-    record of each sample and column, or -1.
+    record of each sample and column, or -1. `anchors` has the record that gives each sample its ego pose:
+    the LiDAR's, or else the first camera's, or else a radar's, whose column is -1.
     """
 
     def __init__(self, folder: Path, samples: Table[tables.Sample], notes: list[str]) -> None:
@@ -69,19 +71,29 @@ class _Records:
         sensor = np.append(rigs.rows_in(sensors, "sensor_token", needed=is_keyed), -1)[rig]
         self.cameras, lidar = _choose_channels(sensors.take(np.unique(sensor[is_key])))
         channels = [*self.cameras, lidar] if lidar else self.cameras
-        require(channels, f"{sensors.path} has no camera or lidar that recorded a keyframe")
         places = [channels.index(name) if name in channels else -1 for name in sensors.values("channel")]
         column = np.array([*places, -1])[sensor]
 
+        # In nuScenes' own tables, a sample with only radars is the sign of an excerpt.
+        radars_suffice = not channels or is_imported(folder.parent, folder.name)
+        is_needed = is_key & (column >= 0)
+        is_of_radar = np.array([*map(is_radar, sensors), False])[sensor]
+        is_needed |= radars_suffice & is_key & is_of_radar & ~np.isin(sample, sample[is_needed])
+        require(is_needed.any(), f"{sensors.path} has no camera or lidar or radar that recorded a keyframe")
+
         # Nine in ten records are of radars, or are images between keyframes.
-        used = np.flatnonzero((is_key & (column >= 0)) | (~marked & (column == len(self.cameras))))
+        used = np.flatnonzero(is_needed | (~marked & (column == len(self.cameras))))
         poses = read_table(folder, "ego_pose", tables.Pose)
         pose = captures.take(used).rows_in(poses, "ego_pose_token", needed=is_key[used])
         used = used[pose >= 0]
         self.captures, self.rigs = captures.take(used), rigs.take(rig[used])
         self.poses, self.column, self.notes = poses.take(pose[pose >= 0]), column[used], notes
-        keys, self.slots = np.flatnonzero(is_key[used]), np.full((len(samples), len(channels)), -1)
-        self.slots[sample[used[keys]], self.column[keys]] = keys
+        keys = np.flatnonzero(is_key[used])
+        slots = np.full((len(samples), len(channels) + 1), -1)
+        slots[sample[used[keys]], self.column[keys]] = keys
+        self.slots = slots[:, :-1]
+        preferred = np.column_stack([np.roll(self.slots, int(bool(lidar)), axis=1), slots[:, -1]])
+        self.anchors = preferred[np.arange(len(slots)), (preferred >= 0).argmax(1)]
 
         for place, channel in enumerate(channels):
             own = rigs.take(np.unique(rig[used][self.column == place]))
@@ -92,12 +104,10 @@ class _Records:
                 require_all(has_matrix | (channel == lidar), lambda _: "it needs a camera_intrinsic of 3 x 3")
 
     def arrays(
-        self, samples: Table[tables.Sample], scene: np.ndarray, slots: np.ndarray
+        self, samples: Table[tables.Sample], scene: np.ndarray, slots: np.ndarray, anchors: np.ndarray
     ) -> tuple[Keyframes, Scans]:
-        """`slots` has the rows of these `samples`, each of which has some record."""
+        """`slots` and `anchors` have the rows of these `samples`, each of which has some record."""
         count, present = len(self.cameras), slots >= 0
-        preferred = np.roll(slots, slots.shape[1] - count, axis=1)  # The LiDAR, then the cameras.
-        anchors = preferred[np.arange(len(slots)), (preferred >= 0).argmax(1)]
         global_from_ego, ego_from_sensor = self._ego_poses(slots, anchors), self.rigs.poses()
 
         # A sensor that dropped a frame still has a place on the vehicle, which a grid may follow.
@@ -116,8 +126,9 @@ class _Records:
         scans = self._scans(swept, files[swept], global_from_ego[swept] @ ego_from_sensor[swept])
         scan, dropped = np.searchsorted(swept, anchors), np.flatnonzero(~present[:, count:].all(1))
         scan[dropped] = len(scans) + np.arange(len(dropped))
-        times = samples.numbers("timestamp")[dropped]
-        scans += Scans(slot_files[dropped, -1], scan[dropped], times, global_from_sensor[dropped, -1])
+        if len(dropped):
+            times = samples.numbers("timestamp")[dropped]
+            scans += Scans(slot_files[dropped, -1], scan[dropped], times, global_from_sensor[dropped, -1])
 
         keyframes = Keyframes(
             token=np.array(samples.values("token"), dtype=str),
@@ -175,6 +186,10 @@ def _choose_channels(sensors: Table[tables.Sensor]) -> tuple[list[str], str | No
     lidars = {each.channel for each in sensors if each.modality.lower() == "lidar" or each.channel == LIDAR}
     ordered = [name for name in CAMERAS if name in cameras] + sorted(cameras - set(CAMERAS))
     return ordered, LIDAR if LIDAR in lidars else min(lidars, default=None)
+
+
+def is_radar(sensor: tables.Sensor) -> bool:
+    return sensor.modality.lower() == "radar" or sensor.channel in RADARS
 
 
 def capture_file(capture: tables.Capture) -> bytes:

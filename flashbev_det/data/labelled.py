@@ -26,7 +26,7 @@ _SAME_OBJECT = 3.0  # Metres between two labels of successive samples.
 _THIN = 0.2  # The share of the mean labels for each degree, under which a bearing counts as unlabelled.
 _LEAST_GAP = 90  # Degrees. A road leaves narrower gaps at its sides, though all is labelled.
 _DRIVE = 10.0  # Metres by which labels are moved across the edge of a view.
-_LEAST_IN_VIEW = 0.75  # The share of all labels.
+LEAST_IN_VIEW = 0.75  # The share of all labels.
 
 _Row = tuple[float, float, float, float]
 
@@ -40,7 +40,7 @@ class Frustum(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _Stated(msgspec.Struct, forbid_unknown_fields=True):
-    labelled: Any
+    labelled: Any  # As in a rig file. None leaves it to the labels to show.
     unlabelled: list[Frustum] = []
 
 
@@ -76,9 +76,9 @@ def region_value(region: Region) -> object:
     return {"bearing": bearing} | ({"range": region.range} if region.range else {})
 
 
-def labelled_json(region: Region, unlabelled: list[Frustum]) -> bytes:
+def labelled_json(region: Region | None, unlabelled: list[Frustum]) -> bytes:
     """Give the content of `LABELLED`."""
-    return msgspec.json.encode(_Stated(region_value(region), unlabelled))
+    return msgspec.json.encode(_Stated(region and region_value(region), unlabelled))
 
 
 def read_labelled(
@@ -89,15 +89,12 @@ def read_labelled(
     If the dataset states no region, it is all, or with `infer` the one that its labels show.
     """
     path = tables / LABELLED
-    if not path.is_file():
-        region = infer_region(frames, boxes) if infer else Region()
-        return region, None if region == Region() else coverage_of(region, frames, [])
     try:
-        stated = read_json(path, _Stated)
+        stated = read_json(path, _Stated) if path.is_file() else _Stated(None if infer else "all")
     except msgspec.ValidationError as error:
         raise UserError(f"{path} is malformed: {error}".replace("`", "'")) from error
     try:
-        region = parse_region(stated.labelled)
+        region = infer_region(frames, boxes) if stated.labelled is None else parse_region(stated.labelled)
         is_everywhere = region == Region() and not stated.unlabelled
         return region, None if is_everywhere else coverage_of(region, frames, stated.unlabelled)
     except UserError as error:
@@ -211,7 +208,7 @@ def _ends_with_views(views: Coverage, samples: np.ndarray, centres: np.ndarray, 
     crossings = sum(views.contains(samples, centres + shift) != in_view for shift in shifts)
     outer = np.sum(crossings * ~in_view)
     inner = np.sum(crossings * in_view)
-    return bool(in_view.mean() >= _LEAST_IN_VIEW) and _is_too_few(outer, inner, 0.4, weight)
+    return bool(in_view.mean() >= LEAST_IN_VIEW) and _is_too_few(outer, inner, 0.4, weight)
 
 
 def _is_narrower(sector: tuple[float, float] | None, views: Coverage) -> bool:

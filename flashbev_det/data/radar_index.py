@@ -10,11 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from flashbev_det.data import plausible, tables
-from flashbev_det.data.indexing import capture_file
+from flashbev_det.data.index import RADARS
+from flashbev_det.data.indexing import capture_file, is_radar
 from flashbev_det.data.tables import Table, read_table
 from flashbev_det.geometry.rows import Rows
-
-RADARS = ("RADAR_FRONT", "RADAR_FRONT_LEFT", "RADAR_FRONT_RIGHT", "RADAR_BACK_LEFT", "RADAR_BACK_RIGHT")
 
 
 @dataclass(frozen=True)
@@ -56,8 +55,7 @@ def parse_radars(folder: Path | None) -> Radars:
     """Empty, and quick, without a folder, or if its `sensor.json` is missing or lists no radar."""
     notes: list[str] = []
     sensors = read_table(folder, "sensor", tables.Sensor, needed=False) if folder else Table(Path(), [])
-    is_radar = np.array([each.modality.lower() == "radar" or each.channel in RADARS for each in sensors])
-    sensors = sensors.take(np.flatnonzero(is_radar))
+    sensors = sensors.take(np.flatnonzero(list(map(is_radar, sensors))))
     rigs = _of(sensors, "calibrated_sensor", tables.Calibration, "sensor_token")
     captures = _of(rigs, "sample_data", tables.Capture, "calibrated_sensor_token")
     poses = read_table(rigs.path.parent, "ego_pose", tables.Pose) if captures else Table(Path(), [])

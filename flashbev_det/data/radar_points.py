@@ -1,14 +1,32 @@
 """From a radar's file, or from a caller's array, to points (P, 19) in the columns of `geometry.radar`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from flashbev_det.data.scan_formats import all_fields, format_of
+from flashbev_det.data.scan_formats import INTENSITY, MAX_COLUMNS, Fields, all_fields, format_of
 from flashbev_det.errors import UserError, require
-from flashbev_det.geometry.radar import AGE, COLUMNS, FIELDS, GROUND_VELOCITY, RCS
+from flashbev_det.geometry.radar import AGE, COLUMNS, FIELDS, GROUND_VELOCITY, RCS, RELATIVE_VELOCITY
+
+FORMAT_KEYS = ("columns", "dtype", "radial_velocity")
+_MEANINGS = ("relative", "reversed", "compensated")
+_DTYPES = ("float16", "float32", "float64")
+
+# Fields as drivers and datasets call them, best first. Case and underscores do not matter.
+_STRENGTH = ("rcs", "rcs_dbsm", *INTENSITY, "power", "magnitude", "amplitude", "strength", "snr", "snr_db")
+_RADIAL = (
+    *("radial_velocity", "velocity_radial", "radial_speed", "speed_radial", "v_r", "v_radial", "range_rate"),
+    *("doppler", "doppler_velocity", "v_doppler", "v_doppler_mps", "velocity", "vel", "speed", "v"),
+)
+_COMPENSATED = tuple(
+    name for each in _RADIAL for name in (f"{each}_comp", f"{each}_compensated", f"compensated_{each}")
+)
+_UNNAMED = ("x", "y", "z", "intensity")
+_LINEAR_STRENGTH = 255  # Beyond it a strength can only be a linear power, and grows in decibels.
 
 _NEEDED = ("x", "y", "z", "rcs", "vx_comp", "vy_comp")
 _LAYOUTS = {len(names): names for names in (_NEEDED, (*_NEEDED, "age"), FIELDS, COLUMNS)}
@@ -24,22 +42,137 @@ _LARGEST = (  # Far beyond any radar, so that only damage or a wrong unit is cau
 )
 
 
-def read_sweep(path: Path) -> np.ndarray:
-    """In the radar's frame, unfiltered, and with an age of zero."""
+@dataclass(frozen=True)
+class RadarFormat:
+    """A format states what a radar's files do not say of themselves."""
+
+    columns: tuple[str, ...] | None = None  # Of bare numbers, and of an NPY array without names.
+    dtype: str = "float32"  # Of bare numbers.
+    radial_velocity: str | None = None  # One of `_MEANINGS`. By default it is relative to the radar.
+
+
+SELF_DESCRIBED = RadarFormat()
+
+
+def read_format(entry: Mapping[Any, Any]) -> RadarFormat:
+    """Read the `FORMAT_KEYS` of a radar's entry, which are all optional."""
+    columns = entry.get("columns")
+    require(
+        columns is None
+        or (isinstance(columns, list | tuple) and [columns.count(axis) for axis in "xyz"] == [1, 1, 1]),
+        f"columns must list all of a file's columns, as in [x, y, z, radial_velocity, rcs], not {columns}",
+    )
+    dtype = entry.get("dtype") or SELF_DESCRIBED.dtype
+    require(dtype in _DTYPES, f"dtype must be one of {', '.join(_DTYPES)}, not {dtype}")
+    meaning = entry.get("radial_velocity")
+    require(
+        meaning in (None, *_MEANINGS), f"radial_velocity must be one of {', '.join(_MEANINGS)}, not {meaning}"
+    )
+    return RadarFormat(tuple(map(str, columns)) if columns else None, dtype, meaning)
+
+
+def read_sweep(
+    path: Path, stated: RadarFormat = SELF_DESCRIBED, own_velocity: np.ndarray | None = None
+) -> np.ndarray:
+    """Read a scan of any format, in the radar's frame, unfiltered, and with an age of zero.
+
+    `own_velocity` (3,) is the radar's over the ground, along its own axes. Without it, a radial velocity is
+    taken both as the relative one and as that over the ground.
+    """
     try:
         content = path.read_bytes()
     except OSError as error:
         raise UserError(f"the radar sweep {path} cannot be read: {error.strerror}") from error
     try:
-        require(format_of(content) == "PCD", "it does not begin with the header of a PCD file")
-        fields = all_fields(content, "PCD")
-        missing = [name for name in _NEEDED if name not in fields]
+        fields = _fields(content, stated)
+        needed = _NEEDED if "is_quality_valid" in fields else _NEEDED[:3]  # Only nuScenes has that field.
+        missing = [name for name in needed if name not in fields]
         require(not missing, f"it lacks the fields {', '.join(missing)}, and has {', '.join(fields)}")
-        points = _assembled({name: fields[name] for name in FIELDS if name in fields})
-        # nuScenes marks an empty sweep by a NaN in its first point.
-        return points[:0] if np.isnan(points[:1]).any() else _checked(points)
+        points = _assembled({name: _numbers(fields, name) for name in FIELDS if name in fields})
+        if set(_NEEDED) <= set(fields):  # nuScenes marks an empty sweep by a NaN in its first point.
+            return points[:0] if np.isnan(points[:1]).any() else _checked(points)
+        with np.errstate(all="ignore"):  # Points that are not finite are left out afterwards.
+            _add_strength(points, fields)
+            _add_velocities(points, fields, stated.radial_velocity, own_velocity)
+        return _checked(points)
     except UserError as error:
         raise UserError(f"the radar sweep {path} cannot be used: {error}") from None
+
+
+def unused_fields(path: Path, stated: RadarFormat) -> list[str]:
+    """List a readable sweep's other fields if it gives no strength or no velocity, since one may be that."""
+    fields = _fields(path.read_bytes(), stated)
+    used = [_find(fields, _STRENGTH), _find(fields, (*_RADIAL, *_COMPENSATED, "vx", "vx_comp"))]
+    return [] if all(used) else [name for name in fields if name not in (*FIELDS, *used)]
+
+
+def _fields(content: bytes, stated: RadarFormat) -> Fields:
+    kind = format_of(content)
+    if kind is None:
+        names = stated.columns or ()
+        require(
+            names,
+            "it does not begin with the header of a PCD, PLY or NPY file. If it is bare numbers, give the "
+            "radar `columns:`, as in [x, y, z, radial_velocity, rcs]",
+        )
+        dtype = np.dtype(stated.dtype).newbyteorder("<")
+        require(
+            len(content) % (len(names) * dtype.itemsize) == 0,
+            f"its {len(content)} bytes are no whole number of {stated.dtype} points of {', '.join(names)}",
+        )
+        columns = np.frombuffer(content, dtype).reshape(-1, len(names)).T
+        return dict(zip(map(str.lower, names), columns, strict=True))
+
+    numbered = [f"column {number + 1}" for number in range(MAX_COLUMNS)]
+    fields = all_fields(content, kind, numbered)
+    if numbered[0] not in fields:
+        return fields
+    usual = COLUMNS if len(fields) in (len(FIELDS), len(COLUMNS)) else (*_UNNAMED, *numbered[len(_UNNAMED) :])
+    names = stated.columns or usual[: len(fields)]
+    require(len(names) == len(fields), f"it has {len(fields)} columns, but `columns:` names {len(names)}")
+    return dict(zip(map(str.lower, names), fields.values(), strict=True))
+
+
+def _find(fields: Fields, names: Sequence[str]) -> str | None:
+    """Find the field that is the first of `names`. CloudCompare adds a prefix to each."""
+    present = {name.removeprefix("scalar_").replace("_", ""): name for name in fields}
+    return next(filter(None, (present.get(name.replace("_", "")) for name in names)), None)
+
+
+def _numbers(fields: Fields, name: str) -> np.ndarray:
+    values = fields[name]
+    require(values.ndim == 1 and values.dtype.kind in "fiub", f"its {name} must be one number a point")
+    return values
+
+
+def _add_strength(points: np.ndarray, fields: Fields) -> None:
+    if name := _find(fields, _STRENGTH):
+        strength = _numbers(fields, name).astype(float)
+        excess = np.maximum(strength / _LINEAR_STRENGTH, 1)
+        points[:, RCS] = np.minimum(strength, _LINEAR_STRENGTH) + 10 * np.log10(excess)
+
+
+def _add_velocities(
+    points: np.ndarray, fields: Fields, meaning: str | None, own_velocity: np.ndarray | None
+) -> None:
+    """Fill in both velocities from those that the radar gives. A speed is positive away from the radar."""
+    rays = points[:, :3] / np.linalg.norm(points[:, :3], axis=1, keepdims=True).clip(min=1e-6)
+
+    def speed(names: Sequence[str], vector: slice) -> np.ndarray | None:
+        if name := _find(fields, names):
+            return _numbers(fields, name).astype(float) * (-1 if meaning == "reversed" else 1)
+        return (points[:, vector] * rays[:, :2]).sum(1) if set(COLUMNS[vector]) <= set(fields) else None
+
+    relative = speed(_RADIAL, RELATIVE_VELOCITY)
+    ground = speed(_COMPENSATED, GROUND_VELOCITY)
+    if meaning == "compensated" and ground is None:
+        relative, ground = None, relative
+    own = 0 if own_velocity is None else rays @ own_velocity
+    if ground is None and relative is not None:
+        ground = relative + own
+    if ground is not None:
+        points[:, GROUND_VELOCITY] = ground[:, None] * rays[:, :2]
+        points[:, RELATIVE_VELOCITY] = (ground - own if relative is None else relative)[:, None] * rays[:, :2]
 
 
 def as_points(values: ArrayLike) -> np.ndarray:

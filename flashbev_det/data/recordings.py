@@ -87,6 +87,21 @@ def with_radar(
     return rows
 
 
+def with_any_sensor(
+    index: Index, rows: np.ndarray, images: bool, lidar: bool, radar: bool, notes: list[str]
+) -> np.ndarray:
+    """Keep those keyframes of `rows` in which any of a model's several sensors recorded something."""
+    frames = index.keyframes
+    recorded = images & (frames.image_file[rows] != b"").any(1)
+    if lidar:
+        recorded |= index.scans.file[frames.scan[rows]] != b""
+    if radar:
+        recorded |= (index.radars.history(frames.token[rows], 1)[:, 0] >= 0).any(1)
+    if not recorded.all():
+        notes.append(f"{np.sum(~recorded)} samples have none of the model's sensors, and are left out.")
+    return rows[recorded]
+
+
 def check_radar_times(index: Index, rows: np.ndarray) -> None:
     """A point's age is an input of the model, and is counted from its sample's time."""
     frames, radars = index.keyframes, index.radars

@@ -13,8 +13,8 @@ Fields = dict[str, np.ndarray]  # One (P,) array for each name.
 
 _STARTS = {"PCD": rb"(\s*#[^\n]*\n)*\s*(VERSION|FIELDS)\s|# \.PCD", "PLY": rb"ply\s", "NPY": rb"\x93NUMPY"}
 # As drivers and editors call it, best first. CloudCompare adds the prefix.
-_INTENSITY = ("intensity", "scalar_intensity", "i", "reflectivity", "reflectance", "remission")
-_MAX_COLUMNS = 64
+INTENSITY = ("intensity", "scalar_intensity", "i", "reflectivity", "reflectance", "remission")
+MAX_COLUMNS = 64
 
 
 def format_of(content: bytes) -> str | None:
@@ -42,7 +42,7 @@ def read_fields(content: bytes, kind: str, columns: Sequence[str]) -> Fields:
     fields = all_fields(content, kind, columns)
     require({*"xyz"} <= set(fields), f"it needs the fields x, y and z, but has {', '.join(fields)}")
     chosen = {axis: fields[axis] for axis in "xyz"}
-    if name := next((name for name in _INTENSITY if name in fields), None):
+    if name := next((name for name in INTENSITY if name in fields), None):
         chosen["intensity"] = fields[name]
     for name, values in chosen.items():
         require(values.ndim == 1 and values.dtype.kind in "fiu", f"its {name} must be one number a point")
@@ -80,7 +80,7 @@ def _npy(content: bytes, columns: Sequence[str]) -> Fields:
     if array.dtype.names:
         return _named(array)
     require(
-        array.ndim in (2, 3) and 3 <= array.shape[-1] <= _MAX_COLUMNS,
+        array.ndim in (2, 3) and 3 <= array.shape[-1] <= MAX_COLUMNS,
         f"its shape is {array.shape}, but it must have one row of x, y, z and so on for each point",
     )
     return dict(zip(columns, array.reshape(-1, array.shape[-1]).T, strict=False))

@@ -9,7 +9,7 @@ import numpy as np
 from flashbev_det.classes import NUSCENES
 from flashbev_det.data.labels import Labels
 from flashbev_det.data.official import SPLITS
-from flashbev_det.data.recordings import with_images, with_radar, with_scans
+from flashbev_det.data.recordings import with_any_sensor, with_images, with_radar, with_scans
 from flashbev_det.data.root import Index
 from flashbev_det.errors import UserError, require
 from flashbev_det.geometry.boxes import GroundTruth
@@ -82,6 +82,8 @@ def select_split(
         rows = with_scans(index, rows, sweeps, name, gaps, alone)
     if radar_sweeps:
         rows = with_radar(index, rows, radar_sweeps, name, gaps, alone)
+    if sum(map(bool, (images, sweeps, radar_sweeps))) > 1:
+        rows = with_any_sensor(index, rows, images, bool(sweeps), bool(radar_sweeps), gaps)
     for gap in gaps:
         log.warning(gap)
 

@@ -1,44 +1,56 @@
-"""How many LiDAR points each box holds."""
+"""How many LiDAR and radar points each box holds."""
 
-import logging
 from collections import defaultdict
 
 import numpy as np
 from joblib import Parallel, delayed
 from tqdm import tqdm
 
-from flashbev_det.data.calibration import Mount
-from flashbev_det.data.scans import ScanLayout, intensity_doubt, read_scan
+from flashbev_det.data.scans import ScanLayout, read_scan
 from flashbev_det.geometry.boxes import Cuboids
-from flashbev_det.importing.recordings import Capture, Recordings
-
-log = logging.getLogger(__name__)
+from flashbev_det.importing.radars import read_capture
+from flashbev_det.importing.recordings import Capture, RecordedFrame, Recordings
 
 
 def count_points(recordings: Recordings, layout: ScanLayout) -> np.ndarray:
-    """(M,), with -1 in a frame without a scan. Every scan is read, so a damaged one stops the import."""
-    boxes, rows_of = recordings.boxes, defaultdict(list)
-    for row, frame in enumerate(boxes.frame.tolist()):
-        rows_of[frame].append(row)
-    scans = [(each.scan, np.array(rows_of[each.name], int)) for each in recordings.frames if each.scan]
-    counts = np.full(len(boxes), -1)
-    if scans and (doubt := intensity_doubt(read_scan(scans[0][0].path, layout))):
-        log.warning("The scan %s: %s", scans[0][0].path, doubt)
+    """Count each box's LiDAR and radar points (M, 2). The first is -1 in a frame without a LiDAR's scan.
 
-    jobs = (delayed(_count)(scan, boxes.cuboids[rows], layout) for scan, rows in scans)
+    Every scan is read, so a damaged one stops the import.
+    """
+    boxes = recordings.boxes
+    if first := next((frame.scan for frame in recordings.frames if frame.scan), None):
+        read_scan(first.path, layout)  # A wrong layout is blamed on this file, whichever thread is faster.
+    rows_of = defaultdict(list)
+    for row, name in enumerate(boxes.frame.tolist()):
+        rows_of[name].append(row)
+    frames = [(frame, np.array(rows_of[frame.name], int)) for frame in recordings.frames]
+    jobs = (delayed(_count)(frame, boxes.cuboids[rows], layout) for frame, rows in frames)
     results = Parallel(-1, prefer="threads", return_as="generator")(jobs)
-    progress = tqdm(results, "Counting points", len(scans), unit="scan", disable=None)
-    for inside, (_, rows) in zip(progress, scans, strict=True):
+    progress = tqdm(results, "Counting points", len(frames), unit="frame", disable=None)
+    counts = np.empty((len(boxes), 2), int)
+    for inside, (_, rows) in zip(progress, frames, strict=True):
         counts[rows] = inside
     return counts
 
 
-def _count(scan: Capture, cuboids: Cuboids, layout: ScanLayout) -> list[int]:
-    assert isinstance(scan.calibration, Mount)
-    points = read_scan(scan.path, layout)[:, :3]
-    cuboids = cuboids.moved(np.linalg.inv(scan.calibration.ego_from_sensor))
+def _count(frame: RecordedFrame, cuboids: Cuboids, layout: ScanLayout) -> np.ndarray:
+    counts = np.tile([-1, 0], (len(cuboids), 1))
+    if scan := frame.scan:
+        counts[:, 0] = _inside(cuboids, scan, read_scan(scan.path, layout)[:, :3])
+    for sweep in frame.radars.values():
+        points = read_capture(sweep)[:, :3]
+        counts[:, 1] += _inside(cuboids, sweep, points, is_flat=not points[:, 2].any())
+    return counts
+
+
+def _inside(cuboids: Cuboids, capture: Capture, points: np.ndarray, *, is_flat: bool = False) -> np.ndarray:
+    """Count a sensor's points (P, 3) in each box. If it measures no heights, those above and below count."""
+    cuboids = cuboids.moved(np.linalg.inv(capture.ego_from_sensor))
+    if is_flat:
+        cuboids.centre[:, 2] = 0
     # With the points sorted along x, each box need only test the slice that it can reach.
     points = points[points[:, 0].argsort()]
     reach = np.linalg.norm(cuboids.size, axis=1) / 2
     slices = np.searchsorted(points[:, 0], [cuboids.centre[:, 0] - reach, cuboids.centre[:, 0] + reach]).T
-    return [int(cuboids[n : n + 1].contain(points[low:high]).sum()) for n, (low, high) in enumerate(slices)]
+    counts = [cuboids[n : n + 1].contain(points[low:high]).sum() for n, (low, high) in enumerate(slices)]
+    return np.array(counts, int)

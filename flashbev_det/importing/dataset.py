@@ -2,7 +2,6 @@
 
 import json
 import re
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,17 +10,17 @@ import numpy as np
 
 from flashbev_det.classes import MAX_CLASSES, Classes, parse_classes
 from flashbev_det.data.defaults import DEFAULTS, Defaults
+from flashbev_det.data.labelled import LABELLED, labelled_json
 from flashbev_det.data.root import Index, open_dataset
 from flashbev_det.data.scans import NUSCENES_LAYOUT, ScanLayout
 from flashbev_det.errors import UserError, require
 from flashbev_det.importing.counting import count_points
 from flashbev_det.importing.names import check_spellings
+from flashbev_det.importing.radars import write_sweep
 from flashbev_det.importing.recordings import RecordedFrame, Recordings
 from flashbev_det.importing.records import TableBuilder
 from flashbev_det.outputs import write_file
 from flashbev_det.synthetic.world import VERSION, shared_tables
-
-FOLDERS = ("samples", "maps", VERSION)  # What `write_dataset` makes, with the tables last.
 
 # The rules for a dataset speak of its tables. This is what they mean to someone who wrote none.
 _REWORDED = {
@@ -29,6 +28,11 @@ _REWORDED = {
     "the order must be width, length, height": "length must be the side that points along the yaw",
     r"translation must be in metres, and in the same global .*": "x, y and z must be metres in the ego frame",
 }
+
+
+def dataset_folders(recordings: Recordings) -> list[str]:
+    """List what `write_dataset` makes, with the tables last."""
+    return ["samples", "maps", *{Path(file).parts[0] for file in recordings.files}, VERSION]
 
 
 def write_dataset(
@@ -44,7 +48,13 @@ def write_dataset(
         (root / "samples" / sensor).mkdir(parents=True)
     for frame in recordings.frames:
         for sensor, capture in frame.captures.items():
-            (root / _link_name(frame, sensor)).symlink_to(capture.path.resolve())
+            if capture.radar:
+                write_sweep(capture, root / _link_name(frame, sensor))
+            else:
+                (root / _link_name(frame, sensor)).symlink_to(capture.path.resolve())
+    for file, content in recordings.files.items():
+        (root / file).parent.mkdir(parents=True, exist_ok=True)
+        write_file(root / file, content)
 
     names = sorted(set(recordings.boxes.category.tolist()))
     defaults = Defaults(classes=names if 0 < len(names) <= MAX_CLASSES else None)
@@ -53,27 +63,42 @@ def write_dataset(
     _write_tables(root, builder)
     write_file(root / VERSION / "splits.json", json.dumps(splits, indent=1, ensure_ascii=False))
     write_file(root / VERSION / DEFAULTS, msgspec.json.format(msgspec.json.encode(defaults)))
-    return _open(root, builder, parse_classes(defaults.classes), layout)
+    write_file(root / VERSION / LABELLED, labelled_json(recordings.labelled, recordings.unlabelled))
+    index = _open(root, builder, parse_classes(defaults.classes), layout)
+    # Opening it has inferred the region, if none was given.
+    write_file(root / VERSION / LABELLED, labelled_json(index.labelled, recordings.unlabelled))
+    return index
 
 
 def index_in_place(
-    source: Path, recordings: Recordings, classes: Classes, layout: ScanLayout, cameras: list[str] | None
+    source: Path,
+    recordings: Recordings,
+    classes: Classes,
+    layout: ScanLayout,
+    cameras: list[str] | None,
+    scratch: Path,
 ) -> Index:
-    """Unlabelled recordings as the dataset that they would be imported as, with the files where they are."""
-    builder = TableBuilder(recordings, np.empty(0), _own_name)
-    with tempfile.TemporaryDirectory() as folder:
-        _write_tables(Path(folder), builder)
-        index = _open(Path(folder), builder, classes, layout, cameras)
-    return replace(index, root=source, version="")
+    """Open unlabelled recordings as the dataset that they would be imported as, leaving the files in place.
+
+    The empty folder `scratch` gets the tables and the radars' sweeps, and must last as long as the index.
+    """
+
+    def filename(frame: RecordedFrame, sensor: str) -> str:
+        capture = frame.captures[sensor]
+        return str(scratch / _link_name(frame, sensor)) if capture.radar else f"{sensor}/{capture.path.name}"
+
+    for frame in recordings.frames:
+        for sensor, capture in frame.radars.items():
+            write_sweep(capture, Path(filename(frame, sensor)))
+    builder = TableBuilder(recordings, np.empty((0, 2)), filename)
+    _write_tables(scratch, builder)
+    return replace(_open(scratch, builder, classes, layout, cameras), root=source, version="")
 
 
 def _link_name(frame: RecordedFrame, sensor: str) -> str:
     """By the frame, since KITTI's training and testing files have the same names."""
-    return f"samples/{sensor}/{frame.name}{frame.captures[sensor].path.suffix.lower()}"
-
-
-def _own_name(frame: RecordedFrame, sensor: str) -> str:
-    return f"{sensor}/{frame.captures[sensor].path.name}"
+    capture = frame.captures[sensor]
+    return f"samples/{sensor}/{frame.name}{'.pcd' if capture.radar else capture.path.suffix.lower()}"
 
 
 def _write_tables(root: Path, builder: TableBuilder) -> None:

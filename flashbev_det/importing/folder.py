@@ -18,8 +18,8 @@ log = logging.getLogger(__name__)
 def read_folder(source: Path, *, labels: bool = True) -> Recordings:
     """Without `labels`, any `boxes.csv` is left unread."""
     require(source.is_dir(), f"source: {source} is not a folder")
-    sensors = read_rig(source)
-    recorded = in_natural_order({name for captures in sensors.values() for name in captures})
+    rig = read_rig(source)
+    recorded = in_natural_order({name for sensor in rig.sensors.values() for name in sensor.files})
     names, table = FrameNames(recorded), source / "frames.csv"
     if table.is_file():
         frames = read_frames(table, names)
@@ -31,9 +31,8 @@ def read_folder(source: Path, *, labels: bool = True) -> Recordings:
     place = {name: number for number, name in enumerate(recorded)}
     scenes = {name: number for number, name in enumerate(in_natural_order({each.scene for each in frames}))}
     frames.sort(key=lambda frame: (scenes[frame.scene], frame.microseconds or 0, place[frame.name]))
-    for frame in frames:
-        frame.captures = {sensor: own[frame.name] for sensor, own in sensors.items() if frame.name in own}
-    _check_gaps(source, frames, list(sensors))
+    rig.add_captures(frames)
+    _check_gaps(source, frames, list(rig.sensors))
     if not labels:
         return Recordings(frames)
 
@@ -51,7 +50,7 @@ def read_folder(source: Path, *, labels: bool = True) -> Recordings:
             empty,
             table.name,
         )
-    return Recordings(frames, boxes[listed])
+    return Recordings(frames, boxes[listed], rig.labelled)
 
 
 def _check_gaps(source: Path, frames: list[RecordedFrame], sensors: list[str]) -> None:

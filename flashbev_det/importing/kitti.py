@@ -3,17 +3,21 @@
 The ego frame is the LiDAR's, lowered to the ground, since the models expect the ground at z = 0.
 """
 
+import json
 import logging
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from flashbev_det.data.calibration import read_calibration, read_mount
 from flashbev_det.data.index import CAMERAS, LIDAR
+from flashbev_det.data.labelled import LEAST_IN_VIEW, Frustum, view_bearings
 from flashbev_det.errors import UserError, require
 from flashbev_det.geometry.boxes import Cuboids
 from flashbev_det.geometry.frames import affine
+from flashbev_det.geometry.region import Region
 from flashbev_det.importing.names import FrameNames, in_natural_order
 from flashbev_det.importing.recordings import Capture, LabelledBoxes, RecordedFrame, Recordings
 from flashbev_det.importing.sensor_files import IMAGES, SCANS, files_by_frame, image_size
@@ -28,6 +32,27 @@ _LIDAR_HEIGHT = 1.73  # Metres, on KITTI's car.
 _UPRIGHT_FROM_CAMERA = np.array([[0.0, 0, 1], [-1, 0, 0], [0, -1, 0]])  # To x forward, y left and z up.
 _VISIBILITY = {0: "4", 1: "3", 2: "1"}  # Fully visible, partly occluded and largely occluded.
 _Label = tuple[str, str, str, list[float]]  # The frame, the origin, the class, and the numbers after it.
+
+
+@dataclass(frozen=True)
+class _View:
+    """A view is what KITTI's labels and result files of one frame refer to."""
+
+    ego_from_rectified: np.ndarray  # (4, 4)
+    projection: np.ndarray | None  # (3, 4): P2, which only a frame without an image may lack
+    image_size: tuple[int, int] | None
+
+    @property
+    def rectified_from_ego(self) -> np.ndarray:
+        return np.linalg.inv(self.ego_from_rectified)
+
+    def record(self) -> dict[str, object]:
+        """Give its entry in `kitti/frames.json`."""
+        return {
+            "P2": None if self.projection is None else self.projection.tolist(),
+            "rectified_from_ego": self.rectified_from_ego.tolist(),
+            "image_size": self.image_size,
+        }
 
 
 def read_kitti(source: Path, lidar_height: float | None) -> Recordings:
@@ -53,21 +78,46 @@ def read_kitti(source: Path, lidar_height: float | None) -> Recordings:
     if unrecorded := len(label_files.keys() - recorded.keys()):
         log.warning("%d label files have no image and no scan, and are left out.", unrecorded)
 
-    frames, labels, poses = [], [], []
+    frames: list[RecordedFrame] = []
+    labels: list[_Label] = []
+    unlabelled: list[Frustum] = []
+    views: dict[str, _View] = {}
     for name in wanted:
-        frame, ego_from_rectified = _frame(training, name, recorded[name], ego_from_lidar)
+        frame, views[name] = _frame(training, name, recorded[name], ego_from_lidar)
         frame.split = splits.get(name, "")
         frames.append(frame)
-        own = list(_labels(name, label_files[name]))
-        labels += own
-        poses += [ego_from_rectified] * len(own)
+        labels += _labels(name, label_files[name])
+        unlabelled += _dont_cares(name, label_files[name], views[name])
     require(labels, f"{training / 'label_2'} has no boxes")
+    boxes = _boxes(labels, np.array([views[label[0]].ego_from_rectified for label in labels]))
+    region = _region(views[wanted[0]], boxes)
     for name, files in _recorded(source / "testing").items():  # Its names repeat those of `training`.
-        frame = _frame(source / "testing", name, files, ego_from_lidar)[0]
+        frame, view = _frame(source / "testing", name, files, ego_from_lidar)
         frame.name = frame.scene = f"testing-{name}"
         frame.split = "test"
         frames.append(frame)
-    return Recordings(frames, _boxes(labels, np.array(poses)))
+        views[frame.name] = view
+
+    # KITTI's own scorer needs these.
+    kept = {f"kitti/label_2/{name}.txt": label_files[name].read_bytes() for name in wanted}
+    kept["kitti/frames.json"] = json.dumps({name: view.record() for name, view in views.items()}).encode()
+    return Recordings(frames, boxes, region, unlabelled, kept)
+
+
+def _region(view: _View, boxes: LabelledBoxes) -> Region | None:
+    """Give the camera's view, unless the labels show that this is other data in KITTI's layout."""
+    if view.projection is None:
+        return None
+    intrinsic = view.projection[:, :3]
+    size = np.array(view.image_size or 2 * intrinsic[:2, 2])
+    start, end = view_bearings(intrinsic, view.ego_from_rectified[:3, :3], size)
+    x, y, _ = (boxes.cuboids.centre - view.ego_from_rectified[:3, 3]).T
+    # An object that the image's edge cuts is labelled, though its centre may be outside.
+    margin = np.degrees(np.arctan2(boxes.cuboids.size[:, 0] / 2, np.hypot(x, y)))
+    in_view = (np.degrees(np.arctan2(y, x)) - start + margin) % 360 <= end - start + 2 * margin
+    if in_view.mean() < LEAST_IN_VIEW:
+        return None
+    return Region(cameras=True) if view.image_size else Region(bearing=(round(start), round(end)))
 
 
 def _recorded(folder: Path) -> dict[str, tuple[Path | None, Path | None]]:
@@ -88,8 +138,7 @@ def _listed_splits(folder: Path, names: FrameNames) -> dict[str, str]:
 
 def _frame(
     folder: Path, name: str, files: tuple[Path | None, Path | None], ego_from_lidar: np.ndarray
-) -> tuple[RecordedFrame, np.ndarray]:
-    """Also gives `ego_from_rectified`, for the labels."""
+) -> tuple[RecordedFrame, _View]:
     (image, scan), path, captures = files, folder / "calib" / f"{name}.txt", {}
     require(path.is_file(), f"{path} is missing, and every frame needs its calibration")
     entries = {words[0].rstrip(":"): (origin, words[1:]) for origin, words in _lines(path)}
@@ -115,8 +164,12 @@ def _frame(
         )
     else:
         ego_from_rectified = ego_from_lidar @ affine(_UPRIGHT_FROM_CAMERA, np.zeros(3))
-    if image:
-        projection, size = matrix("P2", 4), image_size(image)
+    projection = matrix("P2", 4) if image or "P2" in entries else None
+    size = None
+    if not image and projection is not None and not np.linalg.det(projection[:, :3]):
+        projection = None  # A rig without a camera fills it with zeros.
+    if image and projection is not None:
+        size = image_size(image)
         try:
             # The last column is the intrinsic times the rectified frame's origin, as this camera sees it.
             offset = np.linalg.lstsq(projection[:, :3], projection[:, 3], rcond=None)[0]
@@ -128,7 +181,7 @@ def _frame(
         captures[CAMERAS[0]] = Capture(image, calibration, size)
     if scan:
         captures[LIDAR] = Capture(scan, read_mount(pose_fields(ego_from_lidar)))
-    return RecordedFrame(name, str(path), captures, scene=name), ego_from_rectified
+    return RecordedFrame(name, str(path), captures, scene=name), _View(ego_from_rectified, projection, size)
 
 
 def _labels(frame: str, path: Path) -> Iterator[_Label]:
@@ -141,6 +194,15 @@ def _labels(frame: str, path: Path) -> Iterator[_Label]:
             numbers = _numbers(origin, words[:14])
             require(min(numbers[7:10]) > 0, f"{origin}: height, width and length must be positive")
             yield frame, origin, category, numbers
+
+
+def _dont_cares(frame: str, path: Path, view: _View) -> Iterator[Frustum]:
+    for origin, (category, *words) in _lines(path):
+        if category.lower() == "dontcare" and view.projection is not None:
+            require(len(words) >= 7, f"{origin}: a DontCare row needs its box in the image, after 3 numbers")
+            left, top, right, bottom = _numbers(origin, words[3:7])
+            image_from_ego = view.projection @ view.rectified_from_ego
+            yield Frustum(frame, image_from_ego.tolist(), (left, top, right, bottom))
 
 
 def _boxes(labels: list[_Label], ego_from_rectified: np.ndarray) -> LabelledBoxes:

@@ -6,8 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from flashbev_det.data.calibration import CameraCalibration, Mount
+from flashbev_det.data.labelled import Frustum
+from flashbev_det.data.radar_points import RadarFormat
 from flashbev_det.geometry.boxes import Cuboids
+from flashbev_det.geometry.region import Region
 from flashbev_det.geometry.rows import Rows
+
+SCAN_GAP = 1_000_000  # The most microseconds between two scans that count as successive.
 
 
 @dataclass(frozen=True)
@@ -15,8 +20,21 @@ class Capture:
     """One sensor's file of one frame."""
 
     path: Path
-    calibration: CameraCalibration | Mount  # The latter is a LiDAR's.
+    calibration: CameraCalibration | Mount  # The latter is a LiDAR's or a radar's.
     size: tuple[int, int] = (0, 0)  # An image's width and height.
+    radar: RadarFormat | None = None  # Only a radar has one.
+    velocity: np.ndarray | None = None  # (3,): a radar's own over the ground, along its axes, if it is known
+
+    @property
+    def modality(self) -> str:
+        if isinstance(self.calibration, CameraCalibration):
+            return "camera"
+        return "radar" if self.radar else "lidar"
+
+    @property
+    def ego_from_sensor(self) -> np.ndarray:
+        mount = self.calibration if isinstance(self.calibration, Mount) else self.calibration.mount
+        return mount.ego_from_sensor
 
 
 @dataclass
@@ -31,7 +49,11 @@ class RecordedFrame:
 
     @property
     def scan(self) -> Capture | None:
-        return next((each for each in self.captures.values() if isinstance(each.calibration, Mount)), None)
+        return next((each for each in self.captures.values() if each.modality == "lidar"), None)
+
+    @property
+    def radars(self) -> dict[str, Capture]:
+        return {name: each for name, each in self.captures.items() if each.modality == "radar"}
 
 
 @dataclass(frozen=True)
@@ -53,3 +75,6 @@ class LabelledBoxes(Rows):
 class Recordings:
     frames: list[RecordedFrame]  # By scene, and within a scene in the order of time.
     boxes: LabelledBoxes = field(default_factory=LabelledBoxes.none)
+    labelled: Region | None = None  # None leaves it to the boxes to show.
+    unlabelled: list[Frustum] = field(default_factory=list)
+    files: dict[str, bytes] = field(default_factory=dict)  # More to keep, by path from the dataset's root.

@@ -6,21 +6,21 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from flashbev_det.data.calibration import Mount
+from flashbev_det.data.defaults import token
 from flashbev_det.errors import require
 from flashbev_det.geometry.frames import quaternions
-from flashbev_det.importing.recordings import RecordedFrame, Recordings
-from flashbev_det.synthetic.recording import Record, Tables, pose_fields, token
+from flashbev_det.importing.recordings import SCAN_GAP, RecordedFrame, Recordings
+from flashbev_det.synthetic.recording import Record, Tables, pose_fields
 
-# In microseconds: between frames without timestamps, and the most between two linked scans, and two boxes.
-_ASSUMED_INTERVAL, _SCAN_GAP, _BOX_GAP = 500_000, 1_000_000, 10_000_000
+_ASSUMED_INTERVAL = 500_000  # Microseconds between frames without timestamps.
+_BOX_GAP = 10_000_000  # The most microseconds between two linked boxes.
 
 
 class TableBuilder:
     """Has in `tables` all but those that are the same for every dataset.
 
     Args:
-        points: (M,) LiDAR points in each box, or -1.
+        points: (M, 2): the LiDAR points in each box, or -1, and the radar points.
         filename: Gives the path from the dataset's root, for a frame and one of its sensors.
     """
 
@@ -57,17 +57,17 @@ class TableBuilder:
             self.origins[pose_token] = frame.origin
             for sensor in frame.captures:
                 chains[sensor].append(self._capture(frame, sensor, pose_token))
-        # A LiDAR model takes the scans before a frame as its sweeps, which takes their times and poses.
+        # A model takes the scans before a frame as its sweeps, which takes their times and poses.
         can_sweep = frames[0].microseconds is not None and frames[0].global_from_ego is not None
         for chain in chains.values():
             is_camera = chain[0]["width"] > 0
-            self._add_chain("sample_data", chain, np.inf if is_camera else _SCAN_GAP * can_sweep)
+            self._add_chain("sample_data", chain, np.inf if is_camera else SCAN_GAP * can_sweep)
 
     def _capture(self, frame: RecordedFrame, sensor: str, pose_token: str) -> Record:
         capture = frame.captures[sensor]
-        is_lidar = isinstance(capture.calibration, Mount)
+        is_image = capture.modality == "camera"
         calibration = {"camera_intrinsic": [], **capture.calibration.record()}
-        owner = self._add_once("sensor", sensor, channel=sensor, modality="lidar" if is_lidar else "camera")
+        owner = self._add_once("sensor", sensor, channel=sensor, modality=capture.modality)
         rig = self._add_once("calibrated_sensor", (sensor, calibration), sensor_token=owner, **calibration)
         return {
             "token": token("sample_data", frame.name, sensor),
@@ -75,7 +75,7 @@ class TableBuilder:
             "ego_pose_token": pose_token,
             "calibrated_sensor_token": rig,
             "timestamp": self._times[frame.name],
-            "fileformat": "pcd" if is_lidar else capture.path.suffix[1:].lower(),
+            "fileformat": capture.path.suffix[1:].lower() if is_image else "pcd",
             "is_key_frame": True,
             "width": capture.size[0],
             "height": capture.size[1],
@@ -110,8 +110,8 @@ class TableBuilder:
                 "translation": cuboids.centre[row].tolist(),
                 "size": sizes[row],
                 "rotation": rotations[row],
-                "num_lidar_pts": int(points[row]),
-                "num_radar_pts": 0,
+                "num_lidar_pts": int(points[row, 0]),
+                "num_radar_pts": int(points[row, 1]),
             }
             if np.isfinite(cuboids.velocity[row]).all():
                 record["global_velocity"] = cuboids.velocity[row, :2].tolist()

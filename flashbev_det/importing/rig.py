@@ -1,29 +1,78 @@
 """The sensors of the folder format: `rig.yaml`, and the files in each sensor's folder."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from flashbev_det.data.calibration import read_calibration, read_mount, warn_of_unused
+from flashbev_det.data.calibration import Mount, read_calibration, read_mount, warn_of_unused
+from flashbev_det.data.labelled import parse_region
 from flashbev_det.data.plausible import check_count
+from flashbev_det.data.radar_points import FORMAT_KEYS, read_format
 from flashbev_det.data.rig_file import parse_rig_file
 from flashbev_det.errors import UserError, require
-from flashbev_det.importing.recordings import Capture
+from flashbev_det.geometry.region import Region
+from flashbev_det.importing.recordings import Capture, RecordedFrame
 from flashbev_det.importing.sensor_files import IMAGES, SCANS, files_by_frame, image_size
 
 log = logging.getLogger(__name__)
 
+_KEYS = ("cameras", "lidar", "radars", "scenes", "labelled")
 _AT_ORIGIN = {"translation": [0, 0, 0], "rotation": [1, 0, 0, 0]}
 _NO_VALUE = (None, "", "null", "~")  # The file's values all stay text.
 
-Captures = dict[str, Capture]  # By frame.
+Entry = dict[str, Any]
 
 
-def read_rig(source: Path) -> dict[str, Captures]:
-    """By sensor. A single LiDAR needs no `rig.yaml`: its frame is then the ego frame."""
-    path, folders = source / "rig.yaml", _sensor_folders(source)
+@dataclass(frozen=True)
+class Sensor:
+    kind: str  # "camera", "lidar" or "radar"
+    entry: Entry
+    files: dict[str, Path]  # By frame.
+
+
+@dataclass(frozen=True)
+class Rig:
+    path: Path
+    sensors: dict[str, Sensor]  # By name.
+    scenes: dict[str, dict[str, Entry]]  # By scene and sensor: the keys that replace the sensor's own.
+    labelled: Region | None
+
+    def add_captures(self, frames: list[RecordedFrame]) -> None:
+        """Give each frame its sensors' files, with the calibration of its scene."""
+        with _blamed(self.path):
+            unknown = sorted(self.scenes.keys() - {frame.scene for frame in frames})
+            require(not unknown, f"scenes names {', '.join(unknown)}, which is no scene of frames.csv")
+            for name, sensor in self.sensors.items():
+                groups: dict[str | None, list[RecordedFrame]] = defaultdict(list)
+                for frame in frames:
+                    if frame.name in sensor.files:
+                        is_own = name in self.scenes.get(frame.scene, {})
+                        groups[frame.scene if is_own else None].append(frame)
+                for scene, group in groups.items():
+                    for frame, capture in zip(group, self._captures(name, scene, group), strict=True):
+                        frame.captures[name] = capture
+
+    def _captures(self, name: str, scene: str | None, frames: list[RecordedFrame]) -> list[Capture]:
+        sensor = self.sensors[name]
+        entry = sensor.entry | (self.scenes[scene][name] if scene else {})
+        files = [sensor.files[frame.name] for frame in frames]
+        owner = "lidar" if sensor.kind == "lidar" else f"{sensor.kind} {name}"
+        with _blamed(f"scene {scene}") if scene else nullcontext(), _blamed(owner):
+            if sensor.kind == "camera":
+                return _images(name, entry, files)
+            radar = read_format(entry) if sensor.kind == "radar" else None
+            mount = _mount(owner, {key: entry[key] for key in entry if not (radar and key in FORMAT_KEYS)})
+            return [Capture(path, mount, radar=radar) for path in files]
+
+
+def read_rig(source: Path) -> Rig:
+    """Read `rig.yaml`. A single LiDAR needs none: its frame is then the ego frame."""
+    path = source / "rig.yaml"
+    folders = _sensor_folders(source)
     scanned = [name for name, endings in folders.items() if endings == SCANS]
     if path.is_file():
         content = parse_rig_file(path)
@@ -37,27 +86,20 @@ def read_rig(source: Path) -> dict[str, Captures]:
         content = {"lidar": {}}
 
     with _blamed(path):
-        require(isinstance(content, dict), "it must have `cameras:`, `lidar:` or both")
-        cameras, lidar = (
-            None if content.get(key) in _NO_VALUE else content[key] for key in ("cameras", "lidar")
+        content = content if isinstance(content, dict) else {}
+        content = {key: value for key, value in content.items() if value not in _NO_VALUE}
+        sensors = _sensors(source, content, scanned)
+        labelled = parse_region(content["labelled"]) if "labelled" in content else None
+        require(
+            not (labelled and labelled.cameras) or content.get("cameras"),
+            "labelled is the cameras' view, but there are no cameras",
         )
-        require(cameras or lidar is not None, "it must have `cameras:`, `lidar:` or both")
-        require(isinstance(cameras or [], list), "cameras must be a list")
-        if cameras:
-            check_count(len(cameras))
-        sensors: dict[str, Captures] = {}
-        for number, entry in enumerate(cameras or [], 1):
-            name = _name(entry, f"camera {number}", sensors)
-            with _blamed(f"camera {name}"):
-                sensors[name] = _images(source / name, entry)
-        if lidar is not None:
-            require(isinstance(lidar, dict), "lidar must be one sensor, with name, translation and rotation")
-            name = _name({"name": scanned[0]} | lidar if len(scanned) == 1 else lidar, "lidar", sensors)
-            with _blamed("lidar"):
-                sensors[name] = _scans(source / name, lidar)
+        rig = Rig(path, sensors, _scenes(content.get("scenes", {}), sensors), labelled)
+    if others := [str(key) for key in content if key not in _KEYS]:
+        log.warning("%s: %s is not used; its keys are %s.", path, ", ".join(others), ", ".join(_KEYS))
     if unused := [name for name in folders if name not in sensors]:
         log.warning("%s names no sensor %s, so those files are left out.", path, ", ".join(unused))
-    return sensors
+    return rig
 
 
 def _sensor_folders(source: Path) -> dict[str, tuple[str, ...]]:
@@ -71,45 +113,77 @@ def _sensor_folders(source: Path) -> dict[str, tuple[str, ...]]:
     return found
 
 
-def _name(entry: Any, sensor: str, taken: dict[str, Captures]) -> str:
-    name = entry.get("name") if isinstance(entry, dict) else None
-    require(
-        isinstance(name, str) and name not in ("", ".", "..") and not {"/", "\\", "\0"} & set(name),
-        f"{sensor} needs a name, which is that of its folder beside this file",
-    )
-    require(name not in taken, f"two sensors are called {name}")
-    return str(name)
+def _sensors(source: Path, content: Entry, scanned: list[str]) -> dict[str, Sensor]:
+    """List the sensors. The LiDAR needs no name if one folder of `scanned` is left over for it."""
+    sensors: dict[str, Sensor] = {}
+
+    def add(kind: str, entry: Any, owner: str) -> None:
+        name = entry.get("name") if isinstance(entry, dict) else None
+        require(
+            isinstance(name, str) and name not in ("", ".", "..") and not {"/", "\\", "\0"} & set(name),
+            f"{owner} needs a name, which is that of its folder beside this file",
+        )
+        assert name is not None
+        require(name not in sensors, f"two sensors are called {name}")
+        endings = IMAGES if kind == "camera" else SCANS
+        with _blamed("lidar" if kind == "lidar" else f"{kind} {name}"):
+            files = files_by_frame(source / name, endings)
+            require(
+                files, f"{source / name} must be a folder with its files, which end in {', '.join(endings)}"
+            )
+        sensors[name] = Sensor(kind, entry, files)
+
+    for kind in ("camera", "radar"):
+        entries = content.get(f"{kind}s", [])
+        require(isinstance(entries, list), f"{kind}s must be a list")
+        if kind == "camera" and entries:
+            check_count(len(entries))
+        for number, entry in enumerate(entries, 1):
+            add(kind, entry, f"{kind} {number}")
+    if (lidar := content.get("lidar")) is not None:
+        require(isinstance(lidar, dict), "lidar must be one sensor, with name, translation and rotation")
+        spare = [name for name in scanned if name not in sensors]
+        add("lidar", {"name": spare[0]} | lidar if len(spare) == 1 else lidar, "lidar")
+    require(sensors, "it must have `cameras:`, `lidar:` or `radars:`")
+    return sensors
 
 
-def _images(folder: Path, entry: dict[str, Any]) -> Captures:
-    calibration, files = read_calibration(entry), _files(folder, IMAGES)
-    warn_of_unused(folder.name, entry)
-    first = next(iter(files.values()))
-    size = image_size(first)
+def _scenes(scenes: Any, sensors: dict[str, Sensor]) -> dict[str, dict[str, Entry]]:
+    form = "as in `scenes: {north: {front: {translation: [1.7, 0, 1.5]}}}`"
+    require(isinstance(scenes, dict), f"scenes must map a scene's name to its sensors, {form}")
+    for scene, own in scenes.items():
+        require(
+            isinstance(own, dict) and all(isinstance(keys, dict) for keys in own.values()),
+            f"scene {scene} must map a sensor's name to the keys that differ, {form}",
+        )
+        unknown = [name for name in own if name not in sensors]
+        require(
+            not unknown, f"scene {scene}: {', '.join(unknown)} is none of the sensors {', '.join(sensors)}"
+        )
+    return dict(scenes)
+
+
+def _images(name: str, entry: Entry, files: list[Path]) -> list[Capture]:
+    calibration = read_calibration(entry)
+    warn_of_unused(name, entry)
+    size = image_size(files[0])
     calibration.check_for(size)  # Any lesser doubt is noted when the tables are read.
-    for path in files.values():
+    for path in files:
         width, height = image_size(path)
         require(
             (width, height) == size,
-            f"{path} is {width} x {height} and {first.name} is {size[0]} x {size[1]}, "
+            f"{path} is {width} x {height} and {files[0].name} is {size[0]} x {size[1]}, "
             "but an intrinsic belongs to one size",
         )
-    return {frame: Capture(path, calibration, size) for frame, path in files.items()}
+    return [Capture(path, calibration, size) for path in files]
 
 
-def _scans(folder: Path, entry: dict[str, Any]) -> Captures:
+def _mount(owner: str, entry: Entry) -> Mount:
     others = [str(key) for key in entry if key not in ("name", *_AT_ORIGIN)]
     if others and set(_AT_ORIGIN) <= set(entry):
-        log.warning("The lidar's %s is not used.", ", ".join(others))
+        log.warning("The %s's %s is not used.", owner, ", ".join(others))
     # Beside a key that we do not know, a missing pose is more likely misspelt than meant as the origin.
-    mount = read_mount(entry if others else _AT_ORIGIN | entry)
-    return {frame: Capture(path, mount) for frame, path in _files(folder, SCANS).items()}
-
-
-def _files(folder: Path, endings: tuple[str, ...]) -> dict[str, Path]:
-    files = files_by_frame(folder, endings)
-    require(files, f"{folder} must be a folder with its files, which end in {', '.join(endings)}")
-    return files
+    return read_mount(entry if others else _AT_ORIGIN | entry)
 
 
 @contextmanager

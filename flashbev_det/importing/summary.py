@@ -6,11 +6,8 @@ from pathlib import Path
 import numpy as np
 from tabulate import tabulate
 
-from flashbev_det.data.labels import covers
 from flashbev_det.data.root import Index
 from flashbev_det.importing.recordings import Recordings
-
-_SWEEP_INTERVAL = 0.15  # Seconds. Scans that are farther apart make a poor cloud together.
 
 
 def describe(index: Index, splits: dict[str, list[str]]) -> str:
@@ -21,6 +18,7 @@ def describe(index: Index, splits: dict[str, list[str]]) -> str:
     counts = [f"{name}: {len(splits[name])} scenes, {own.sum()} frames" for name, own in in_split.items()]
     distance = np.linalg.norm(cuboids.centre[:, :2] - frames.global_from_ego[boxes.sample, :2, 3], axis=1)
 
+    has_radar = len(index.radars.channels) > 0
     rows = []
     for number in index.categories.argsort():
         own = annotations.category == number
@@ -33,22 +31,28 @@ def describe(index: Index, splits: dict[str, list[str]]) -> str:
                 f"{distance[own].max():.0f}",
                 f"{np.median(annotations.lidar_points[counted]):.0f}" if counted.any() else "-",
                 np.count_nonzero(own & (annotations.lidar_points == 0)) if counted.any() else "-",
+                *([f"{np.median(annotations.radar_points[own]):.0f}"] if has_radar else []),
                 np.isfinite(cuboids.velocity[own, 0]).sum(),
             ]
         )
     header = ["class", *splits, "median length,\nwidth, height (m)", "farthest\n(m)", "median\npoints"]
-    table = tabulate(rows, [*header, "without\npoints", "with\nvelocity"], disable_numparse=True)
+    header += ["without\npoints", *["median\nof radar"] * has_radar, "with\nvelocity"]
+    table = tabulate(rows, header, disable_numparse=True)
     return "\n".join([*counts, "", table])
 
 
 def remarks(recordings: Recordings, index: Index) -> list[str]:
     """What a user would not expect of this dataset."""
     first, boxes, notes = recordings.frames[0], recordings.boxes, []
+    notes += _region_remarks(recordings, index)
     derived = ((boxes.track != "") & np.isnan(boxes.cuboids.velocity[:, 0])).any()
     if derived and first.microseconds is None:
         notes.append("Tracks give no velocities without a timestamp in frames.csv.")
     elif derived and first.global_from_ego is None:
         notes.append("Without poses in frames.csv, velocities from tracks are relative to the vehicle.")
+    has_motion = first.microseconds is not None and first.global_from_ego is not None
+    if not has_motion and any(frame.radars for frame in recordings.frames):
+        notes.append("Without timestamps and poses in frames.csv, radial velocities stay as measured.")
     if np.count_nonzero(index.annotations.lidar_points == 0) > len(boxes) / 2:
         notes.append("Most boxes hold no LiDAR point. Do they agree with the LiDAR's pose in the picture?")
     if not set(index.categories.tolist()) <= set(index.classes.names):
@@ -56,19 +60,25 @@ def remarks(recordings: Recordings, index: Index) -> list[str]:
     return notes
 
 
-def next_command(root: Path, index: Index, splits: dict[str, list[str]]) -> str:
+def _region_remarks(recordings: Recordings, index: Index) -> list[str]:
+    notes = [str(index.labelled)]
+    if recordings.labelled is None:
+        notes[0] += " That is inferred from the labels; `labelled:` in rig.yaml overrides it."
+    if recordings.unlabelled:
+        notes.append(f"{len(recordings.unlabelled)} DontCare regions are not labelled.")
+    if index.coverage is not None:
+        boxes = index.annotations.boxes
+        outside = np.count_nonzero(~index.coverage.contains(boxes.sample, boxes.cuboids.centre))
+        notes.append(
+            "Where objects are not labelled, nothing is learned as background or scored as false. "
+            f"{outside} of {len(boxes)} boxes lie there."
+        )
+    return notes
+
+
+def next_command(root: Path, splits: dict[str, list[str]]) -> str:
     """One that runs on this dataset as it is."""
     words = [f"data.root={root}"]
     if "val" not in splits:
         words.append(f"data.split={next((name for name in splits if name != 'train'), 'train')}")
-    if "train" not in splits:
-        return shlex.join(["flashbev", "show", *words])
-
-    if not index.cameras:
-        scans = index.scans
-        gaps = (scans.timestamp - scans.timestamp[scans.previous])[scans.previous != np.arange(len(scans))]
-        words += [] if len(gaps) and np.median(gaps) <= 1e6 * _SWEEP_INTERVAL else ["data.sweeps=1"]
-    elif not any(covers("vehicle", category) for category in index.categories.tolist()):
-        words.append("model.tasks.masks=null")
-    experiment = "flashbev_r50" if index.cameras else "voxelnext"
-    return shlex.join(["flashbev", "train", f"experiment={experiment}", *words])
+    return shlex.join(["flashbev", "train" if "train" in splits else "show", *words])

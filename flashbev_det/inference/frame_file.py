@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 from flashbev_det.data.calibration import CAMERA_KEYS, read_mount, require_keys, warn_of_unused
 from flashbev_det.data.lenses import VIEWS, lens_fields, read_lens
 from flashbev_det.data.plausible import check_count, check_size
+from flashbev_det.data.radar_points import FORMAT_KEYS
 from flashbev_det.data.rig_file import parse_rig_file
 from flashbev_det.data.scans import ScanLayout, intensity_doubt, read_scan
 from flashbev_det.errors import UserError, require
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 _KEYS = ("name", "image", *CAMERA_KEYS)
 _SENSORS = ("cameras", "points", "radars")
 _MOUNTED = ("file", "translation", "rotation")
+_RADAR_OPTIONS = ("age", "ego_velocity", *FORMAT_KEYS)
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ def _scan(folder: Path, entry: Any) -> tuple[Path, np.ndarray | None]:
 
 def _radars(folder: Path, entries: Any) -> list[Radar]:
     require(isinstance(entries, list), "radars must be a list")
-    radars, keys = [], ("name", *_MOUNTED, "age")
+    radars, keys = [], ("name", *_MOUNTED, *_RADAR_OPTIONS)
     for number, entry in enumerate(entries, 1):
         require(isinstance(entry, dict), f"radar {number} must have the keys {', '.join(_MOUNTED)}")
         name = str(entry.get("name", number))
@@ -83,7 +85,8 @@ def _radars(folder: Path, entries: Any) -> list[Radar]:
             file = _beside(folder, entry["file"], "file")
         except UserError as error:
             raise UserError(f"radar {name}: {error}") from None
-        radars.append(Radar(name, file, entry["translation"], entry["rotation"], age=entry.get("age", 0)))
+        options = {key: entry[key] for key in _RADAR_OPTIONS if key in entry}
+        radars.append(Radar(name, file, entry["translation"], entry["rotation"], **options))
     return radars
 
 

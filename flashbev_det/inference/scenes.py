@@ -74,6 +74,7 @@ def sample_scene(
         views=views,
         points=points,
         labelled=labelled,
+        coverage=labels.coverage,
         radar=_radar(split, sample, ego_from_global) if "radar" in needs else None,
     )
 

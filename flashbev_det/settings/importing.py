@@ -1,6 +1,7 @@
 """The settings of `flashbev import`."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from flashbev_det.errors import require
 from flashbev_det.settings.data import Source
@@ -33,6 +34,10 @@ class Import:
     )
     lidar_height: float | None = key(
         "For KITTI's layout, the LiDAR's height above the ground; by default 1.73 m.", None, limits=(0, 100)
+    )
+    labelled: Any = key(
+        "Where objects are labelled: all, cameras or {bearing:[from,to],range:metres}; by default inferred.",
+        None,
     )
     data: BinaryScans
 

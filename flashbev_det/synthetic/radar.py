@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from flashbev_det.data.radar_index import RADARS
+from flashbev_det.data.index import RADARS
 from flashbev_det.geometry.frames import affine, yaw_matrices
 from flashbev_det.geometry.radar import FIELDS
 from flashbev_det.synthetic.scene import Scene
@@ -19,7 +19,7 @@ _HALF_GAP = 8.0  # Metres: at this distance, every other ray that meets a large 
 _BEHIND = 0.3  # What is left of the chance of a point behind each nearer object, as waves pass under cars.
 _CLUTTER = 10  # False points in a sweep, on average.
 _STEP = 0.01  # Seconds, over which velocities are taken.
-_POINT = np.dtype(
+POINT = np.dtype(
     [
         (name, f"<{kind}")
         for name, kind in zip(FIELDS, ["f4"] * 3 + ["i1", "i2"] + ["f4"] * 5 + ["i1"] * 8, strict=True)
@@ -68,9 +68,9 @@ def sweep_all(scene: Scene, time: float, rng: np.random.Generator) -> list[np.nd
 def as_pcd(points: np.ndarray) -> bytes:
     """As in nuScenes: an empty sweep is one point of NaN, and the devkit needs a byte after the last."""
     if not len(points):
-        points = np.zeros(1, _POINT)
+        points = np.zeros(1, POINT)
         points["x"] = points["y"] = np.nan
-    types = [_POINT[name] for name in FIELDS]
+    types = [POINT[name] for name in FIELDS]
     header = (
         "# .PCD v0.7 - Point Cloud Data file format",
         "VERSION 0.7",
@@ -114,7 +114,7 @@ def _meet(
 def _records(measured: np.ndarray, own_velocity: np.ndarray, doubted: np.ndarray) -> np.ndarray:
     """From rows of range, azimuth, radial velocity over the ground and cross-section."""
     distance, azimuth, speed, rcs = measured.T
-    ray, points = np.exp(1j * azimuth), np.zeros(len(measured), _POINT)
+    ray, points = np.exp(1j * azimuth), np.zeros(len(measured), POINT)
     relative = speed - (own_velocity * ray.conj()).real
     for x, y, length in (("x", "y", distance), ("vx", "vy", relative), ("vx_comp", "vy_comp", speed)):
         points[x], points[y] = length * ray.real, length * ray.imag

@@ -11,8 +11,7 @@ from PIL import Image
 
 from flashbev_det.classes import MOVING_SPEED, USUAL_ATTRIBUTES
 from flashbev_det.data.defaults import token
-from flashbev_det.data.index import LIDAR, SYNTHETIC_VEHICLE
-from flashbev_det.data.radar_index import RADARS
+from flashbev_det.data.index import LIDAR, RADARS, SYNTHETIC_VEHICLE
 from flashbev_det.geometry.frames import quaternions
 from flashbev_det.outputs import write_file
 from flashbev_det.synthetic import radar

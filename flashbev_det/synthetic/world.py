@@ -11,9 +11,8 @@ from PIL import Image
 from tqdm import tqdm
 
 from flashbev_det.classes import ATTRIBUTES
-from flashbev_det.data.index import CAMERAS, LIDAR
+from flashbev_det.data.index import CAMERAS, LIDAR, RADARS
 from flashbev_det.data.official import SPLITS
-from flashbev_det.data.radar_index import RADARS
 from flashbev_det.data.staging import new_dataset
 from flashbev_det.outputs import replacing, write_file
 from flashbev_det.settings.verbs import Generate

@@ -22,6 +22,8 @@ from flashbev_det.viz.style import (
 )
 
 _BOTH, _ONLY_PREDICTED, _ONLY_LABELLED = (235, 238, 242), (64, 190, 255), (255, 140, 60)
+_UNLABELLED = (58, 36, 36)
+_UNLABELLED_TEXT = (205, 130, 130)
 _RING_STEP = 10  # Metres.
 _TAIL = 0.5  # Seconds: a radar point's line leads to where its radial velocity takes it in this time.
 
@@ -41,7 +43,7 @@ def draw_above(scene: Scene, side: int) -> list[np.ndarray]:
 
     panels = []
     if scene.has_plan:
-        panel = _with_guides(blank(side, side), scene, scale)
+        panel = _with_guides(_ground(scene, side, scale), scene, scale)
         _draw_boxes(panel, scene, pixel_from_ego)
         panels.append(panel)
     for name, mask in scene.predicted_masks.items():
@@ -63,6 +65,16 @@ def draw_above(scene: Scene, side: int) -> list[np.ndarray]:
         )
         draw_caption(panels[-1], [("Heat map", TEXT)])
     return panels
+
+
+def _ground(scene: Scene, side: int, scale: float) -> np.ndarray:
+    """Give an empty panel, tinted where objects are not labelled."""
+    panel = blank(side, side)
+    if scene.coverage is not None:
+        metres = ((side - 1) / 2 - np.arange(side)) / scale
+        places = np.stack(np.meshgrid(metres, metres, indexing="ij"), -1)
+        panel[~scene.coverage.from_above(places)] = _UNLABELLED
+    return panel
 
 
 def _with_guides(panel: np.ndarray, scene: Scene, scale: float) -> np.ndarray:
@@ -102,4 +114,5 @@ def _draw_boxes(panel: np.ndarray, scene: Scene, pixel_from_ego: np.ndarray) -> 
         order = np.argsort(np.linalg.norm(tagged.cuboids.centre[:, :2], axis=1))
         draw_tags(panel, [(tagged.tags[row], roofs[row]) for row in order])
     key = [] if scene.radar is None else [("radar", RADAR)]
+    key += [] if scene.coverage is None else [("not labelled", _UNLABELLED_TEXT)]
     draw_caption(panel, [("Boxes", TEXT), (f"rings every {_RING_STEP} m", (150, 156, 168)), *key])

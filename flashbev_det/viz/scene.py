@@ -7,6 +7,7 @@ import numpy as np
 
 from flashbev_det.geometry.boxes import Cuboids
 from flashbev_det.geometry.lens import Lens
+from flashbev_det.geometry.region import Coverage
 
 Tag = int | str  # What is written beside a box: its object's identity, or a remark.
 
@@ -47,6 +48,7 @@ class Scene:
     heat: Raster | None = None
     radar: np.ndarray | None = None  # (P, 19), in the columns of `geometry.radar`
     depth: np.ndarray | None = None  # (N, h, w) metres, for the images as the model got them
+    coverage: Coverage | None = None  # Where objects are labelled; None stands for everywhere.
 
     @property
     def has_plan(self) -> bool:

@@ -72,7 +72,7 @@ def test_a_world_comes_back_as_it_was(imported, world, tmp_path):
 
 def test_every_verb_opens_it_without_more_keys(cli, imported, source, capsys):
     imported(source)
-    verb, _, *keys = next_command(capsys)
+    verb, *keys = next_command(capsys)
     cli(verb, *TINY, *keys, *QUICK, "model.head.score_threshold=0.01")
     assert read_checkpoint("run/checkpoints/last.ckpt").data.classes == ["forklift", "vélo cargo"]
     cli("eval", "checkpoint=run/checkpoints/last.ckpt", "output_dir=eval")
