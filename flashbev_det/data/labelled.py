@@ -24,7 +24,7 @@ _VIEW_STEP = 0.05  # Degrees between the rays that find the edges of a view.
 _CHANCE = 1e-4  # A region is cut down only if complete labels would look like this at most so often.
 _SAME_OBJECT = 3.0  # Metres between two labels of successive samples.
 _THIN = 0.2  # The share of the mean labels for each degree, under which a bearing counts as unlabelled.
-_LEAST_GAP = 90  # Degrees. A road leaves narrower gaps at its sides, though all is labelled.
+_LEAST_GAP = 90  # Degrees. The vehicle's own lane or body leaves narrower gaps, though all is labelled.
 _DRIVE = 10.0  # Metres by which labels are moved across the edge of a view.
 LEAST_IN_VIEW = 0.75  # The share of all labels.
 
@@ -193,6 +193,8 @@ def _sector(bearings: np.ndarray, weight: float) -> tuple[float, float] | None:
     gap = 360 - width
     if gap < _LEAST_GAP or not _is_too_few(len(bearings) - kept, kept, _THIN * gap / 360, weight):
         return None
+    if all(0 < (axis - start) % 360 < width for axis in (0, 180)):
+        return None  # With labels both ahead and behind, the gap is only an empty side of the road.
     first = (start + 180) % 360 - 180
     return float(first), float(180 - (180 - first - width) % 360)
 

@@ -1,11 +1,12 @@
 """A sample's annotations as a task gets them, and the rule that says which class a category belongs to."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
 
+from flashbev_det.classes import parse_classes
 from flashbev_det.data.official import DETECTION_CLASSES
 from flashbev_det.geometry.boxes import Cuboids
 from flashbev_det.geometry.region import Coverage
@@ -58,6 +59,33 @@ def names_of(category: str) -> Sequence[str]:
     parts = category.split(".")
     prefixes = [".".join(parts[:length]) for length in range(len(parts) - 1, 0, -1)]
     return category, category.lower(), DETECTION_CLASSES.get(category, category), *prefixes
+
+
+def renamed(category: str, class_map: Mapping[str, str]) -> str:
+    """Give a category's name under `data.class_map`. With {Van: car}, KITTI's Car joins the vans too."""
+    names = [class_map[name] for name in names_of(category) if name in class_map]
+    names += [new for new in class_map.values() if new.lower() == category.lower()]
+    return names[0] if names else category
+
+
+def mapped_classes(classes: object, class_map: Mapping[str, str]) -> list[str | list[str]]:
+    """Give the value of `data.classes` that a dataset's default `classes` become under `data.class_map`."""
+
+    def new_names(name: str) -> list[str]:
+        official = [each for each, own in DETECTION_CLASSES.items() if own == name and classes is None]
+        pairs = [(each, renamed(each, class_map)) for each in official or [name]]
+        return [name if new == old else new for old, new in pairs]
+
+    groups = [[new for name in group for new in new_names(name)] for group in parse_classes(classes).groups]
+    if classes is None:  # The map may name categories that nuScenes' classes leave out.
+        groups += [[new] for new in class_map.values()]
+    entries: list[str | list[str]] = []
+    taken: set[str] = set()
+    for group in groups:
+        if fresh := [name for name in dict.fromkeys(group) if name not in taken]:
+            entries.append(fresh if len(fresh) > 1 else fresh[0])
+        taken.update(group)
+    return entries
 
 
 def covers(name: str, category: str) -> bool:

@@ -1,7 +1,7 @@
 """Opening a dataset: its versions, its cached index, and the cameras and classes that a run uses."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from flashbev_det.data.files import Files
 from flashbev_det.data.index import Annotations, Contents, Keyframes, Scans
 from flashbev_det.data.indexing import parse_tables
 from flashbev_det.data.labelled import read_labelled
-from flashbev_det.data.labels import names_of
+from flashbev_det.data.labels import mapped_classes, names_of, renamed
 from flashbev_det.data.radar_index import Radars, parse_radars
 from flashbev_det.data.scans import NUSCENES_LAYOUT, ScanLayout
 from flashbev_det.errors import require
@@ -98,8 +98,11 @@ class Index:
         return VERSIONS.get(self.version, ("train", "val"))
 
 
-def open_data(source: LabelSource, preferred: str | None = None) -> Index:
-    """The dataset that a verb's `data` settings name."""
+def open_data(source: LabelSource, preferred: str | None = None, *, stored_map: bool = False) -> Index:
+    """Open the dataset that a verb's `data` settings name, and report the labels that belong to no class.
+
+    A `stored_map` is a checkpoint's `data.class_map`, which may name labels that this dataset lacks.
+    """
     filled = with_defaults(source, preferred)
     # A model's classes were fixed when it was made, and None then meant nuScenes' ten.
     classes = parse_classes((source if isinstance(source, DataSettings) else filled).classes)
@@ -108,7 +111,13 @@ def open_data(source: LabelSource, preferred: str | None = None) -> Index:
         sensors = {"cameras": filled.cameras, "scan_layout": ScanLayout.of(filled)}
     if isinstance(filled, SourceWithRadar):
         sensors["radars"] = filled.radars
-    return open_dataset(str(source.root), source.version, preferred, classes=classes, **sensors)
+    index = open_dataset(str(source.root), source.version, preferred, classes=classes, **sensors)
+    if source.class_map:
+        if not stored_map:
+            _check_class_map(index, source.class_map)
+        index = _with_class_map(index, source.class_map)
+    _report_unclassed(index)
+    return index
 
 
 def open_stored(given: StoredData, stored: DataSettings) -> tuple[Index, DataSettings]:
@@ -120,7 +129,7 @@ def open_stored(given: StoredData, stored: DataSettings) -> tuple[Index, DataSet
     if own.scan_columns or own.scan_dtype:
         stored = replace(stored, scan_columns=own.scan_columns, scan_dtype=own.scan_dtype)
     data = given.over(stored)
-    return open_data(data, stored.version), data
+    return open_data(data, stored.version, stored_map=given.class_map is None), data
 
 
 def with_defaults(source: AnySource, preferred: str | None = None) -> AnySource:
@@ -130,6 +139,8 @@ def with_defaults(source: AnySource, preferred: str | None = None) -> AnySource:
     )
     folder = Path(str(source.root)).expanduser()
     stated = vars(read_defaults(folder / choose_version(folder, source.version, preferred)))
+    if source.class_map and source.classes is None:
+        stated["classes"] = mapped_classes(stated["classes"], source.class_map)
     return replace(source, **{key: stated.get(key) for key, value in vars(source).items() if value is None})
 
 
@@ -207,6 +218,40 @@ def _labels(categories: list[str], classes: Classes) -> np.ndarray:
     names = classes.names
     labels = [next((names.index(n) for n in names_of(category) if n in names), -1) for category in categories]
     return np.array(labels, dtype=int)
+
+
+def _check_class_map(index: Index, class_map: Mapping[str, str]) -> None:
+    categories = index.categories.tolist()
+    known = {name for category in categories for name in names_of(category)}
+    unknown = [name for name in class_map if name not in known]
+    require(
+        not unknown or not categories,
+        f"data.class_map: {', '.join(unknown)} is none of the dataset's categories: {', '.join(categories)}",
+    )
+
+
+def _with_class_map(index: Index, class_map: Mapping[str, str]) -> Index:
+    names = np.array([renamed(category, class_map) for category in index.categories.tolist()], str)
+    categories, merged = np.unique(names, return_inverse=True)
+    category = merged[index.annotations.category]
+    boxes = replace(index.annotations.boxes, label=_labels(categories.tolist(), index.classes)[category])
+    annotations = replace(index.annotations, boxes=boxes, category=category)
+    return replace(index, categories=categories, annotations=annotations)
+
+
+def _report_unclassed(index: Index) -> None:
+    """Name the labels that are neither learned nor scored. For nuScenes' own classes, that is as intended."""
+    counts = np.bincount(index.annotations.category[index.annotations.boxes.label < 0])
+    if counts.any():
+        order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+        is_official = set(index.classes.names) == set(NUSCENES.names) and not index.imported
+        log.log(
+            logging.INFO if is_official else logging.WARNING,
+            "%d labels belong to no class, and are neither learned nor scored as boxes: %s.%s",
+            counts.sum(),
+            ", ".join(f"{index.categories[number]} ({counts[number]})" for number in order),
+            "" if is_official else " data.class_map can give them a class's name.",
+        )
 
 
 def check_classes(index: Index) -> None:

@@ -167,8 +167,8 @@ def test_a_lidar_alone_needs_no_rig_and_keeps_its_layout(cli, imported, source, 
     index = imported(source, "data.scan_columns=[x,y,z,intensity]", "data.scan_dtype=float64")
     assert index.cameras == () and index.scan_layout.dtype == "float64"
     verb, *keys = next_command(capsys)
-    assert keys[0] == "experiment=voxelnext" and keys[-1] == "data.sweeps=1"
-    cli(verb, *TINY_VOXELNEXT, *keys[1:], *QUICK)
+    assert verb == "train" and [key.partition("=")[0] for key in keys] == ["data.root"]
+    cli(verb, *TINY_VOXELNEXT, *keys, *QUICK)
     cli("check", "data.root=out")
     cli("predict", "checkpoint=run/checkpoints/last.ckpt", f"source={source}", "pictures=false")
 
