@@ -46,6 +46,7 @@ hydra:
   help:
     header: |
       Evaluate a checkpoint. Writes metrics.json and the submission file results_nusc.json.
+      On a KITTI import it also writes KITTI's result files, and prints its table.
 
         flashbev eval checkpoint=last.ckpt data.root=/data/nuscenes
         flashbev eval checkpoint=last.ckpt data.version=v1.0-test ops=tensorized

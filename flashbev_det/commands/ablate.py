@@ -13,7 +13,8 @@ from flashbev_det.settings.verbs import Ablate
 
 
 def main(settings: Ablate, output_dir: Path) -> None:
-    device, (model, data, rules) = choose_device(settings.device), stored_run(settings)
+    device = choose_device(settings.device)
+    model, _, data, rules = stored_run(settings)
     split = data.val.split
     require(len(split.annotations), f"the split {split.name} has no annotations to score against")
     allow_tf32(False)

@@ -1,15 +1,21 @@
 """`flashbev eval`."""
 
+import json
 from pathlib import Path
 
 from flashbev_det.checkpoints.files import read_checkpoint
 from flashbev_det.commands.score import require_devkit_can_score
+from flashbev_det.commands.score_kitti import is_kitti, kitti_outputs
+from flashbev_det.commands.submissions import read_results
 from flashbev_det.data.module import NuScenesData
-from flashbev_det.data.root import open_stored
+from flashbev_det.data.root import Index, open_stored
+from flashbev_det.data.splits import Split
 from flashbev_det.deploy.frame import check_tuned
 from flashbev_det.errors import require
+from flashbev_det.metrics.kitti.scoring import format_kitti
 from flashbev_det.metrics.official import check_detection
 from flashbev_det.metrics.protocol import protocol_for
+from flashbev_det.metrics.report import write_report
 from flashbev_det.parts import BEVModel
 from flashbev_det.ranks import is_first_process
 from flashbev_det.settings.schema import parse
@@ -24,7 +30,7 @@ def main(settings: Eval, output_dir: Path) -> None:
     fixed = {"logger": False, "enable_checkpointing": False, "default_root_dir": output_dir}
     trainer = build_trainer(settings.trainer, tf32=settings.tf32, callbacks=[], **fixed)
     require(trainer.limit_val_batches, "trainer.limit_val_batches=0 leaves nothing to evaluate")
-    model, data, rules = stored_run(settings)
+    model, index, data, rules = stored_run(settings)
     if settings.tuned:
         check_tuned(model, trainer.strategy.root_device, settings.ops)
     folder = output_dir / "plain" if settings.tuned else output_dir
@@ -41,17 +47,28 @@ def main(settings: Eval, output_dir: Path) -> None:
         module.tune(output_dir, settings.tuned)
         trainer.validate(module, data, verbose=False)
     if is_first_process():
+        if model.box_head is not None and is_kitti(index):
+            _add_kitti(index, split, output_dir)
         if settings.scoring.official:
             results, tables = output_dir / "results_nusc.json", split.root / split.version
             print(check_detection(module.scores, results, tables, split.name, output_dir))
         print(f"Outputs: {output_dir}")
 
 
-def stored_run(settings: Eval | Ablate) -> tuple[BEVModel, NuScenesData, ScoringRules]:
-    """A checkpoint's model, data and scoring, under the keys that are given."""
+def _add_kitti(index: Index, split: Split, output_dir: Path) -> None:
+    """Write the pass's boxes as KITTI's result files, and add their table to its report."""
+    submission, _ = read_results(output_dir / "results_nusc.json", index, split)
+    if table := kitti_outputs(submission, index, split, output_dir):
+        report = json.loads((output_dir / "metrics.json").read_bytes())
+        write_report(output_dir, report | table | {"notes": report["notes"] + table["notes"]})
+        print(format_kitti(table), *(f"Note: {note}" for note in table["notes"]), sep="\n")
+
+
+def stored_run(settings: Eval | Ablate) -> tuple[BEVModel, Index, NuScenesData, ScoringRules]:
+    """A checkpoint's model, dataset, batches and scoring, under the keys that are given."""
     checkpoint = read_checkpoint(settings.checkpoint)
     model = checkpoint.model(settings.trusted_targets, settings.model.head)
     stored = parse(ScoringRules, checkpoint.config.get("scoring", {}), "scoring.")
     index, data = open_stored(settings.data, checkpoint.data)
     batches = NuScenesData(index, data, model.needs(), without=settings.without)
-    return model, batches, settings.scoring.over(stored)
+    return model, index, batches, settings.scoring.over(stored)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from flashbev_det.commands.score_kitti import score_kitti_files
+from flashbev_det.commands.score_kitti import is_kitti, kitti_outputs, score_kitti_files
 from flashbev_det.commands.score_tracking import score_tracking
 from flashbev_det.commands.submissions import read_results, require_official_dataset
 from flashbev_det.data.root import Index, open_data
@@ -35,6 +35,9 @@ def main(settings: Score, output_dir: Path) -> None:
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     scores |= {"meta": submission.meta, "samples": len(submission.samples)}
+    if is_kitti(index):
+        scores |= kitti_outputs(submission, index, split, output_dir)
+        notes += scores.pop("notes", [])
     del submission  # The devkit needs the memory.
     report = build_report(scores, split.name, split.synthetic, len(split.keyframes), [*split.notes, *notes])
     write_report(output_dir, report)

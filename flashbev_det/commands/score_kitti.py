@@ -1,15 +1,24 @@
-"""`flashbev score task=kitti`."""
+"""KITTI's table: `flashbev score task=kitti`, and what `score` and `eval` add on a KITTI import."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from flashbev_det.data.root import Index
+from flashbev_det.data.splits import Split
 from flashbev_det.errors import require
+from flashbev_det.metrics.kitti.export import kitti_names, read_cameras, result_text, write_results
 from flashbev_det.metrics.kitti.files import frame_files, read_frame_list, read_objects
 from flashbev_det.metrics.kitti.scoring import format_kitti, heights, score_kitti
 from flashbev_det.metrics.report import write_report
+from flashbev_det.metrics.submission import Submission
 from flashbev_det.settings.verbs import Score
+
+log = logging.getLogger(__name__)
+
+_CAMERAS = "kitti/frames.json"  # In a dataset's folder.
 
 
 def score_kitti_files(settings: Score, output_dir: Path) -> None:
@@ -18,6 +27,39 @@ def score_kitti_files(settings: Score, output_dir: Path) -> None:
     write_report(output_dir, report)
     notes = [f"Note: {note}" for note in report["notes"]]
     print(f"Frames: {report['samples']}", format_kitti(report), *notes, f"Outputs: {output_dir}", sep="\n")
+
+
+def is_kitti(index: Index) -> bool:
+    """Say whether the dataset has kept the calibration and the labels of KITTI's layout."""
+    return (index.root / _CAMERAS).is_file()
+
+
+def kitti_outputs(submission: Submission, index: Index, split: Split, output_dir: Path) -> dict[str, Any]:
+    """Write a submission on a KITTI import as result files. Return their table and `notes`, if it has labels."""
+    cameras = read_cameras(index.root / _CAMERAS)
+    tokens = split.keyframes.token.tolist()
+    if not all(token in cameras and cameras[token].P2 for token in tokens):
+        log.info("There are no result files for KITTI, since not every frame has a camera's matrix P2.")
+        return {}
+    labels = index.annotations
+    names = kitti_names(index.classes.names, labels.boxes.label, index.categories[labels.category])
+    boxes = submission.boxes[np.argsort(submission.boxes.sample, kind="stable")]
+    starts = np.searchsorted(boxes.sample, np.arange(len(tokens) + 1))
+    texts = {}
+    for sample in submission.samples.tolist():
+        token = tokens[sample]
+        # The test frames' own names repeat those of the labelled ones, so their tokens have a prefix.
+        frame = token.removeprefix("testing-") if split.is_unlabelled else token
+        own = boxes[starts[sample] : starts[sample + 1]]
+        texts[frame] = result_text(own, names, cameras[token], split.keyframes.global_from_ego[sample])
+    results = output_dir / "results_kitti"
+    write_results(results, texts)
+    log.info("KITTI's result files: %s", results)
+    if split.is_unlabelled:
+        return {}
+    labelled = [frame for frame in texts if not frame.startswith("testing-")]
+    report = kitti_report(results, index.root / "kitti/label_2", labelled)
+    return {key: report[key] for key in ("kitti", "kitti_label_counts", "notes")}
 
 
 def kitti_report(results: Path, labels: Path, frames: list[str] | None) -> dict[str, Any]:
