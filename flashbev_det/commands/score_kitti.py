@@ -35,7 +35,7 @@ def is_kitti(index: Index) -> bool:
 
 
 def kitti_outputs(submission: Submission, index: Index, split: Split, output_dir: Path) -> dict[str, Any]:
-    """Write a submission on a KITTI import as result files. Return their table and `notes`, if it has labels."""
+    """Write a submission on a KITTI import as result files. Return any table, with its `notes`."""
     cameras = read_cameras(index.root / _CAMERAS)
     tokens = split.keyframes.token.tolist()
     if not all(token in cameras and cameras[token].P2 for token in tokens):

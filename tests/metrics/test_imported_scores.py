@@ -26,8 +26,8 @@ def car(x, y, frame=0, name="car", score=1.0):
     return frame, name, np.array([x, y, 0.8, 4, 1.8, 1.5, 0.3]), score
 
 
-def dataset(cli, labels, labelled="all", origin=0 * UTM, tracks=False):
-    """Import the labels as val, in a scene for each two frames. A frame for training has a car and a bus."""
+def dataset(cli, labels, labelled="all", origin=0 * UTM, tracks=False, scene_length=2):
+    """Import the labels as val. A frame for training has a car and a bus."""
     frames = 1 + max(label[0] for label in labels)
     Path("source/roof").mkdir(parents=True)
     rig = {
@@ -40,7 +40,7 @@ def dataset(cli, labels, labelled="all", origin=0 * UTM, tracks=False):
         np.save(
             f"source/roof/{frame}.npy", np.random.default_rng(0).uniform(-1, 1, (200, 4)) * [20, 20, 0.1, 0]
         )
-        scene = "last,train" if frame == frames else f"s{frame // 2},val"
+        scene = "last,train" if frame == frames else f"s{frame // scene_length},val"
         rows.append(f"{frame},{scene},{frame / 2},{origin[0]},{origin[1]},0,1,0,0,0")
     Path("source/frames.csv").write_text("\n".join(rows))
     rows = ["frame,class,x,y,z,length,width,height,yaw,track"]
@@ -50,8 +50,6 @@ def dataset(cli, labels, labelled="all", origin=0 * UTM, tracks=False):
         )
     Path("source/boxes.csv").write_text("\n".join(rows))
     cli("import", "source=source", "output_dir=data")
-    stated = Path("data/v1.0-trainval/labelled.json")
-    stated.write_text(json.dumps({"labelled": labelled}))
     return frames
 
 
@@ -231,6 +229,13 @@ def test_tracks_go_with_their_labels_at_a_border(cli):
     submit(found, dataset(cli, labels, SECTOR, tracks=True))
     got = scores(cli, "task=tracking")
     assert [got[key] for key in ("amota", "tp", "fp", "fn")] == [1, 2, 0, 0]
+
+
+def test_a_track_is_not_filled_in_outside_the_region(cli):
+    labels = [car(20, 0, frame) for frame in range(3)]
+    passing = [car(3, 10, 0), car(0, 10, 1), car(-3, 10, 2)]
+    submit(labels + passing, dataset(cli, labels, {"bearing": [100, 80]}, tracks=True, scene_length=3))
+    assert scores(cli, "task=tracking")["fp"] == 2
 
 
 def test_only_scored_labels_are_beyond_the_grid(cli):

@@ -42,16 +42,27 @@ def score_tracks(
         track = numbered(scene[frame], identities[rows])
         return TrackPoints(frame, track, boxes.label[rows], boxes.cuboids.centre[rows, :2], boxes.score[rows])
 
+    def filled(own: TrackPoints) -> TrackPoints:
+        """On imported data, a track that leaves the scored area is not filled in out there."""
+        whole = without_gaps(own, timestamps)
+        if not truth.imported:
+            return whole
+        is_own = np.isin(whole.track * len(samples) + whole.frame, own.track * len(samples) + own.frame)
+        sample = samples[whole.frame]
+        ego = truth.global_from_ego[sample, :3, 3]
+        is_near = np.linalg.norm(whole.centre - ego[:, :2], axis=1) < reach[whole.label]
+        return whole[
+            is_own | (is_near & truth.is_labelled(sample, np.column_stack([whole.centre, ego[:, 2]])))
+        ]
+
     wanted = points(truth.boxes, timeline.instance, scored(truth.boxes, truth, samples, reach))
     _check_once(wanted, truth.tokens[samples])
-    wanted = without_gaps(wanted, timestamps)
+    wanted = filled(wanted)
     if truth.imported:
         counts = _not_ignored(submission.boxes, truth, samples, protocol)
     else:
         counts = scored(submission.boxes, truth, samples, reach)
-    found = without_gaps(
-        with_mean_scores(points(submission.boxes, submission.identities, counts)), timestamps
-    )
+    found = filled(with_mean_scores(points(submission.boxes, submission.identities, counts)))
     by_class = {}
     for name in protocol.tracking_names:
         own_wanted, own_found = (each[each.label == names.index(name)] for each in (wanted, found))
