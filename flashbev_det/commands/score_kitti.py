@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from flashbev_det.data.root import Index
+from flashbev_det.data.root import Index, open_dataset
 from flashbev_det.data.splits import Split
 from flashbev_det.errors import require
 from flashbev_det.metrics.kitti.export import kitti_names, read_cameras, result_text, write_results
@@ -41,8 +41,9 @@ def kitti_outputs(submission: Submission, index: Index, split: Split, output_dir
     if not all(token in cameras and cameras[token].P2 for token in tokens):
         log.info("There are no result files for KITTI, since not every frame has a camera's matrix P2.")
         return {}
-    labels = index.annotations
-    names = kitti_names(index.classes.names, labels.boxes.label, index.categories[labels.category])
+    unmapped = open_dataset(index.root, index.version)  # The same annotations, without `data.class_map`.
+    categories = unmapped.categories[unmapped.annotations.category]
+    names = kitti_names(index.classes.names, index.annotations.boxes.label, categories)
     boxes = submission.boxes[np.argsort(submission.boxes.sample, kind="stable")]
     starts = np.searchsorted(boxes.sample, np.arange(len(tokens) + 1))
     texts = {}
