@@ -30,7 +30,7 @@ def test_a_test_set_need_not_have_every_class(cli, imported, source):
     for folder in ("scores", "again"):
         scores = read_json(Path(folder, "metrics.json"))
         assert scores["label_counts"] == {"forklift": 1, "vélo cargo": 0}
-        assert "Classes without scored boxes count as AP 0, as in the devkit: vélo cargo." in scores["notes"]
+        assert "Classes without scored boxes are left out of the means: vélo cargo." in scores["notes"]
     for verb in (["train", *CAMERA_RUN], ["show", *TINY], ["show"], ["check"]):
         with pytest.raises(SystemExit, match="vélo cargo is none of the dataset's categories"):
             cli(*verb, *results[1:])
@@ -65,8 +65,15 @@ def test_a_file_of_other_classes_is_told_the_setting(cli, imported, source):
     cli("score", *one_box_as("car"), str(refusal.value).split()[-1])
     assert len(read_json(Path("scores/metrics.json"))["label_counts"]) == 10
 
-    for classes, mean_ap in (("null", 0.5), ("[forklift]", 1)):
-        cli("score", *one_box_as("forklift"), f"data.classes={classes}")
+    # Only the first scene has a vélo cargo, so it lowers the score only where that scene is scored.
+    both = "data.split=[yard 9,yard 10]"
+    for overrides, mean_ap in (([], 1), ([both], 0.5), ([both, "data.classes=[forklift]"], 1)):
+        arguments = one_box_as("forklift")
+        content = read_json(Path("results.json"))
+        first = {"translation": [1207.75, -2298.25, 1.1], "rotation": [1, 0, 0, 1]}
+        content["results"]["0008"] = [content["results"]["0010"][0] | first]
+        Path("results.json").write_text(json.dumps(content))
+        cli("score", *arguments, *overrides)
         scores = read_json(Path("scores/metrics.json"))
         assert scores["mean_ap"] == pytest.approx(mean_ap)
         assert ("no box of vélo cargo. If its model has fewer" in str(scores["notes"])) == (mean_ap < 1)
