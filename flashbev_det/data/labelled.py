@@ -22,10 +22,12 @@ LABELLED = "labelled.json"  # In the folder of tables.
 _FORMS = "all, cameras, or {bearing: [from, to], range: metres} in degrees"
 _VIEW_STEP = 0.05  # Degrees between the rays that find the edges of a view.
 _CHANCE = 1e-4  # A region is cut down only if complete labels would look like this at most so often.
+_CHANCE_IN_SECTOR = 0.05  # Once a region is certainly cut, too narrow a one only costs some background.
 _SAME_OBJECT = 3.0  # Metres between two labels of successive samples.
 _THIN = 0.2  # The share of the mean labels for each degree, under which a bearing counts as unlabelled.
 _LEAST_GAP = 90  # Degrees. The vehicle's own lane or body leaves narrower gaps, though all is labelled.
 _DRIVE = 10.0  # Metres by which labels are moved across the edge of a view.
+_THINNED = 0.6  # The most labels just outside a view for each one just inside, if labels end with the view.
 LEAST_IN_VIEW = 0.75  # The share of all labels.
 
 _Row = tuple[float, float, float, float]
@@ -165,7 +167,8 @@ def infer_region(frames: Keyframes, boxes: WorldBoxes) -> Region:
     sector = _sector(np.degrees(np.arctan2(centres[:, 1], centres[:, 0])), weight)
     if frames.image_file.shape[1]:
         views = coverage_of(Region(cameras=True), frames, []).moved(np.linalg.inv(frames.global_from_ego))
-        if _ends_with_views(views, boxes.sample, centres, weight) and not _is_narrower(sector, views):
+        chance = _CHANCE_IN_SECTOR if sector else _CHANCE
+        if _ends_with_views(views, boxes.sample, centres, weight, chance) and not _is_narrower(sector, views):
             return Region(cameras=True, range=distance)
     return Region(bearing=sector, range=distance)
 
@@ -177,9 +180,9 @@ def _independent_share(boxes: WorldBoxes) -> float:
     return float(np.isinf(KDTree(places).query(before, distance_upper_bound=_SAME_OBJECT)[0]).mean())
 
 
-def _is_too_few(some: float, others: float, share: float, weight: float) -> bool:
+def _is_too_few(some: float, others: float, share: float, weight: float, chance: float = _CHANCE) -> bool:
     """Test whether `some` labels beside `others` are fewer than chance explains, if `share` should be."""
-    return bool(others and betainc(weight * others, weight * some + 1, 1 - share) < _CHANCE)
+    return bool(others and betainc(weight * others, weight * some + 1, 1 - share) < chance)
 
 
 def _sector(bearings: np.ndarray, weight: float) -> tuple[float, float] | None:
@@ -199,7 +202,9 @@ def _sector(bearings: np.ndarray, weight: float) -> tuple[float, float] | None:
     return float(first), float(180 - (180 - first - width) % 360)
 
 
-def _ends_with_views(views: Coverage, samples: np.ndarray, centres: np.ndarray, weight: float) -> bool:
+def _ends_with_views(
+    views: Coverage, samples: np.ndarray, centres: np.ndarray, weight: float, chance: float
+) -> bool:
     """Test whether labels thin out at the edges of the cameras' views.
 
     Objects crowd along the road, so a thinner bearing says little. But a vehicle drives past them, so as
@@ -210,7 +215,8 @@ def _ends_with_views(views: Coverage, samples: np.ndarray, centres: np.ndarray, 
     crossings = sum(views.contains(samples, centres + shift) != in_view for shift in shifts)
     outer = np.sum(crossings * ~in_view)
     inner = np.sum(crossings * in_view)
-    return bool(in_view.mean() >= LEAST_IN_VIEW) and _is_too_few(outer, inner, 0.4, weight)
+    is_thinner = outer < _THINNED * inner and _is_too_few(outer, inner, 0.5, weight, chance)
+    return bool(is_thinner and in_view.mean() >= LEAST_IN_VIEW)
 
 
 def _is_narrower(sector: tuple[float, float] | None, views: Coverage) -> bool:

@@ -100,6 +100,15 @@ def test_labels_that_thin_out_beyond_the_camera_give_its_view(infer, beyond):
         assert infer(places, cameras=False).kind == "sector"
 
 
+@pytest.mark.parametrize("blocks", [slice(None), slice(0, None, 2), slice(4), slice(-4, None)])
+def test_real_labels_give_their_cameras_view(infer, shared, blocks):
+    """These were labelled completely within the camera's 29 degrees to either side, and partly beyond."""
+    numbers, x, y = np.loadtxt(shared / "astyx/boxes.csv", delimiter=",", skiprows=1, usecols=(0, 2, 3)).T
+    is_kept = np.isin(numbers // 26, np.unique(numbers // 26)[blocks])
+    widened = y * np.tan(np.radians(HALF_VIEW)) / np.tan(np.radians(29))
+    assert infer(np.column_stack([x + 1.7, widened])[is_kept], numbers[is_kept].astype(int)).kind == "cameras"
+
+
 def test_a_road_that_is_labelled_beyond_the_camera_keeps_that(infer):
     """Most of these labels are in the view too, but only because the road is."""
     for seed in SEEDS:

@@ -30,6 +30,18 @@ def test_the_examples_import(imported, tmp_path):
     assert boxes.points.tolist() == [1, 1]
 
 
+def test_the_optional_keys_import(imported, source):
+    shutil.copytree(source / "roof", source / "nose")
+    (source / "bow").rename(source / "front")
+    for name, old, new in (("rig.yaml", "bow", "front"), ("frames.csv", "yard 10", "north")):
+        (source / name).write_text((source / name).read_text().replace(old, new))
+    with (source / "rig.yaml").open("a") as file:
+        file.write(*blocks("import.md", "yml"))
+    index = imported(source)
+    assert index.radars.channels.tolist() == ["nose"] and index.labelled.range == 80
+    assert index.keyframes.ego_from_camera[:, 0, 0, 3].tolist() == [1.72, 1.7, 1.7]
+
+
 def test_the_listed_fields_are_enough_and_needed(cli, imported, source):
     want, bare = imported(source), Path("out/bare")
     rows = re.findall(r"(?m)^\| `(\w+\.json)` \| (`.*?) \|", (ROOT / "docs/import.md").read_text("utf-8"))
