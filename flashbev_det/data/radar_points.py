@@ -1,5 +1,6 @@
 """From a radar's file, or from a caller's array, to points (P, 19) in the columns of `geometry.radar`."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,8 @@ from numpy.typing import ArrayLike
 from flashbev_det.data.scan_formats import INTENSITY, MAX_COLUMNS, Fields, all_fields, format_of
 from flashbev_det.errors import UserError, require
 from flashbev_det.geometry.radar import AGE, COLUMNS, FIELDS, GROUND_VELOCITY, RCS, RELATIVE_VELOCITY
+
+log = logging.getLogger(__name__)
 
 FORMAT_KEYS = ("columns", "dtype", "radial_velocity")
 _MEANINGS = ("relative", "reversed", "compensated")
@@ -99,11 +102,17 @@ def read_sweep(
         raise UserError(f"the radar sweep {path} cannot be used: {error}") from None
 
 
-def unused_fields(path: Path, stated: RadarFormat) -> list[str]:
-    """List a readable sweep's other fields if it gives no strength or no velocity, since one may be that."""
+def warn_of_unused_fields(path: Path, stated: RadarFormat) -> None:
+    """Name a readable sweep's other fields if it gives no strength or no velocity, since one may be that."""
     fields = _fields(path.read_bytes(), stated)
     used = [_find(fields, _STRENGTH), _find(fields, (*_RADIAL, *_COMPENSATED, "vx", "vx_comp"))]
-    return [] if all(used) else [name for name in fields if name not in (*FIELDS, *used)]
+    if not all(used) and (unused := [name for name in fields if name not in (*FIELDS, *used)]):
+        log.warning(
+            "The radar sweep %s: %s is not used. Call a radial velocity radial_velocity, and a strength rcs; "
+            "the radar's `columns:` names those of a plain array.",
+            path,
+            ", ".join(unused),
+        )
 
 
 def _fields(content: bytes, stated: RadarFormat) -> Fields:

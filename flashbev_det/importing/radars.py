@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.recfunctions import unstructured_to_structured
 
-from flashbev_det.data.radar_points import read_sweep, unused_fields
+from flashbev_det.data.radar_points import read_sweep, warn_of_unused_fields
 from flashbev_det.geometry.frames import transform
 from flashbev_det.geometry.radar import FIELDS, GROUND_VELOCITY, RELATIVE_VELOCITY
 from flashbev_det.importing.recordings import SCAN_GAP, Capture, RecordedFrame
@@ -29,8 +29,10 @@ def prepare_radars(frames: list[RecordedFrame]) -> None:
 
     This comes before a scene is split, which would cost the frames at the cut a neighbour.
     """
-    for name, first in {name: each for frame in frames[::-1] for name, each in frame.radars.items()}.items():
-        _warn_of_unused(name, first)
+    for first in {name: each for frame in frames[::-1] for name, each in frame.radars.items()}.values():
+        assert first.radar is not None
+        read_capture(first)  # This names a damaged file.
+        warn_of_unused_fields(first.path, first.radar)
     if frames[0].microseconds is None or frames[0].global_from_ego is None:
         return
     moving: dict[str, list[RecordedFrame]] = defaultdict(list)
@@ -64,18 +66,6 @@ def read_capture(capture: Capture) -> np.ndarray:
 def write_sweep(capture: Capture, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     write_file(path, as_pcd(unstructured_to_structured(read_capture(capture)[:, : len(FIELDS)], POINT)))
-
-
-def _warn_of_unused(name: str, capture: Capture) -> None:
-    assert capture.radar is not None
-    read_capture(capture)  # This names a damaged file.
-    if unused := unused_fields(capture.path, capture.radar):
-        log.warning(
-            "Radar %s: %s is not used. Call a radial velocity radial_velocity, and a strength rcs; "
-            "`columns:` in rig.yaml names the columns of a plain array.",
-            name,
-            ", ".join(unused),
-        )
 
 
 def _own_velocity(frame: RecordedFrame, around: list[RecordedFrame], capture: Capture) -> np.ndarray | None:

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from flashbev_det.data.calibration import CAMERA_KEYS, read_mount, require_keys, warn_of_unused
 from flashbev_det.data.lenses import VIEWS, lens_fields, read_lens
 from flashbev_det.data.plausible import check_count, check_size
-from flashbev_det.data.radar_points import FORMAT_KEYS
+from flashbev_det.data.radar_points import FORMAT_KEYS, read_format, warn_of_unused_fields
 from flashbev_det.data.rig_file import parse_rig_file
 from flashbev_det.data.scans import ScanLayout, intensity_doubt, read_scan
 from flashbev_det.errors import UserError, require
@@ -87,6 +87,7 @@ def _radars(folder: Path, entries: Any) -> list[Radar]:
             raise UserError(f"radar {name}: {error}") from None
         options = {key: entry[key] for key in _RADAR_OPTIONS if key in entry}
         radars.append(Radar(name, file, entry["translation"], entry["rotation"], **options))
+        warn_of_unused_fields(file, read_format(entry))
     return radars
 
 

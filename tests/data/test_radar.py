@@ -14,7 +14,7 @@ from PIL import Image
 from pyquaternion import Quaternion
 
 from flashbev_det.data.dataset import FrameDataset, Needs
-from flashbev_det.data.radar_index import RADARS
+from flashbev_det.data.index import RADARS
 from flashbev_det.data.radar_points import is_trusted, read_sweep
 from flashbev_det.data.root import open_dataset
 from flashbev_det.data.splits import select_split

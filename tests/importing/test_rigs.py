@@ -151,7 +151,7 @@ def test_without_poses_velocities_stay_as_measured(imported, drive):
 def test_what_a_radar_lacks_is_zero(imported, drive, capsys):
     [sweep] = sweeps_of(imported(drive(names="x y z pace echo")), 1)
     assert len(sweep.points) == 60 and not sweep.points[:, RCS : GROUND_VELOCITY.stop].any()
-    assert "Radar nose: pace, echo is not used" in capsys.readouterr().out
+    assert "0.npy: pace, echo is not used" in capsys.readouterr().out
 
 
 def test_empty_scans_lost_points_and_linear_powers(imported, drive):
