@@ -165,12 +165,12 @@ def test_an_environment_of_another_python_is_refused(install, tmp_path, capfd):
     assert install(PYTHON=sys.executable, TORCH_BUILD="cuda") == USUAL
 
 
-@pytest.mark.parametrize("version", ["3.9.18", "3.15.0"])
+@pytest.mark.parametrize("version", ["3.9.18", "3.14.0"])
 def test_an_unsupported_python_is_refused(install, tmp_path, capfd, version):
     write_program(tmp_path / "other-python", f"echo {version}")
     with pytest.raises(subprocess.CalledProcessError):
         install(PYTHON="other-python", VENV="other")
-    assert f"needs Python 3.10 to 3.14, not {version}" in capfd.readouterr().err
+    assert f"needs Python 3.10 to 3.13, not {version}" in capfd.readouterr().err
 
 
 def requirements(text, python=None):
@@ -191,7 +191,7 @@ def setup():
     return parser
 
 
-@pytest.mark.parametrize("python", ["3.10", "3.11", "3.12", "3.13", "3.14"])
+@pytest.mark.parametrize("python", ["3.10", "3.11", "3.12", "3.13"])
 def test_the_pins_meet_the_requirements(setup, python):
     pinned = requirements((ROOT / "constraints.txt").read_text(), python)
     pins = {each.name: str(each.specifier).removeprefix("==") for each in pinned}
