@@ -21,8 +21,10 @@ def decode_boxes(
     """Decode the regression outputs of K candidates in each of G groups into boxes in the grid's frame.
 
     Args:
-        codes: (B, G, K, 10) float32: x and y from the cell's low corner, in cells; z; the logarithms
-            of length, width and height; cos and sin of the yaw; vx and vy.
+        codes: (B, G, K, 10 or more) float32: x and y from the cell's low corner, in cells; z; the logarithms
+            of length, width and height; cos and sin of the yaw; vx and vy. With 12 or more columns, the next
+            two are cos and sin of twice the yaw. They give the box's axis, and the first pair only chooses
+            between the axis' two directions.
         rows: (B, G, K) int32: each candidate's index into `cells`, or -1 for an unused slot.
         cells: (B, R, 2): the integer x and y coordinates of each cell.
         origin: The low corner of cell (0, 0), in metres.

@@ -19,6 +19,6 @@ def decode_boxes(
     boxes, valid = codes.new_empty((*shape, 9)), rows.new_empty(shape, dtype=torch.bool)
     wrap_triton(decode_kernel, boxes)[(batch, groups, blocks(k, 128))](
         *(codes.contiguous(), rows.contiguous(), cells.contiguous(), boxes, valid),
-        *(cells.shape[1], k, *frame, *reach, MAX_LOG_SIZE, 128),
+        *(cells.shape[1], k, *frame, *reach, MAX_LOG_SIZE, codes.shape[3], 128),
     )
     return boxes, valid

@@ -32,7 +32,7 @@ def _size(code: tl.tensor, limit: tl.constexpr) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["R", "K"])
 def decode_kernel(
-    codes: tl.tensor,  # (B, G, K, 10)
+    codes: tl.tensor,  # (B, G, K, WIDTH)
     rows: tl.tensor,  # (B, G, K)
     cells: tl.tensor,  # (B, R, 2)
     boxes: tl.tensor,  # (B, G, K, 9)
@@ -40,7 +40,7 @@ def decode_kernel(
     R: tl.tensor, K: tl.tensor,
     LOW_X: tl.constexpr, LOW_Y: tl.constexpr, CELL_X: tl.constexpr, CELL_Y: tl.constexpr,
     REACH_X: tl.constexpr, REACH_Y: tl.constexpr, REACH_Z: tl.constexpr,
-    MAX_LOG_SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    MAX_LOG_SIZE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """The launch grid is (sample, group, block of candidates)."""
     sample = tl.program_id(0).to(tl.int64)
@@ -48,9 +48,18 @@ def decode_kernel(
     slot = (sample * tl.num_programs(1) + tl.program_id(1)) * K + rank
     row = tl.load(rows + slot, rank < K, -1)
     used = row >= 0
-    code, cell = codes + slot * 10, cells + (sample * R + row) * 2
+    code, cell = codes + slot * WIDTH, cells + (sample * R + row) * 2
 
     cos, sin = tl.load(code + 6, used, 1.0), tl.load(code + 7, used, 0.0)
+    has_yaw = _finite(cos) & _finite(sin)
+    if WIDTH >= 12:
+        double_cos, double_sin = tl.load(code + 10, used, 1.0), tl.load(code + 11, used, 0.0)
+        has_yaw &= _finite(double_cos) & _finite(double_sin)
+        axis = _atan2(double_sin, double_cos) / 2
+        opposite = tl.where(axis > 0, axis - 3.141592653589793, axis + 3.141592653589793)
+        yaw = tl.where(cos * tl.cos(axis) + sin * tl.sin(axis) < 0, opposite, axis)
+    else:
+        yaw = _atan2(sin, cos)
     box = (
         (tl.load(cell, used, 0) + tl.load(code, used, 0.0)) * CELL_X + LOW_X,
         (tl.load(cell + 1, used, 0) + tl.load(code + 1, used, 0.0)) * CELL_Y + LOW_Y,
@@ -58,12 +67,12 @@ def decode_kernel(
         _size(tl.load(code + 3, used, 0.0), MAX_LOG_SIZE),
         _size(tl.load(code + 4, used, 0.0), MAX_LOG_SIZE),
         _size(tl.load(code + 5, used, 0.0), MAX_LOG_SIZE),
-        _atan2(sin, cos),
+        yaw,
         tl.load(code + 8, used, 0.0),
         tl.load(code + 9, used, 0.0),
     )
     counts = used & (tl.abs(box[0]) <= REACH_X) & (tl.abs(box[1]) <= REACH_Y) & (tl.abs(box[2]) <= REACH_Z)
-    counts &= _finite(cos) & _finite(sin)
+    counts &= has_yaw
     for column in tl.static_range(9):
         counts &= _finite(box[column])
     for column in tl.static_range(9):

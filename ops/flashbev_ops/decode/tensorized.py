@@ -18,10 +18,18 @@ def decode_boxes(
     cell = F.pad(cells, (0, 0, 0, 1))[sample, rows.long()]  # ONNX wants both indices in one type.
     x = (cell[..., :1] + codes[..., :1]) * frame[2] + frame[0]
     y = (cell[..., 1:] + codes[..., 1:2]) * frame[3] + frame[1]
-    yaw = torch.atan2(codes[..., 7:8], codes[..., 6:7])
     size = codes[..., 3:6].clamp(-MAX_LOG_SIZE, MAX_LOG_SIZE).exp()
-    boxes = torch.cat([x, y, codes[..., 2:3], size, yaw, codes[..., 8:]], dim=-1)
-    valid = (rows >= 0) & codes.isfinite().all(-1) & boxes.isfinite().all(-1)
+    boxes = torch.cat([x, y, codes[..., 2:3], size, _yaw(codes), codes[..., 8:10]], dim=-1)
+    valid = (rows >= 0) & codes[..., :12].isfinite().all(-1) & boxes.isfinite().all(-1)
     for axis, bound in enumerate(reach):
         valid &= boxes[..., axis].abs() <= bound
     return boxes.where(valid[..., None], 0.0), valid
+
+
+def _yaw(codes: Tensor) -> Tensor:
+    cos, sin = codes[..., 6:7], codes[..., 7:8]
+    if codes.shape[-1] < 12:
+        return torch.atan2(sin, cos)
+    axis = torch.atan2(codes[..., 11:12], codes[..., 10:11]) / 2
+    opposite = torch.where(axis > 0, axis - math.pi, axis + math.pi)
+    return torch.where(cos * axis.cos() + sin * axis.sin() < 0, opposite, axis)
