@@ -34,7 +34,7 @@ def rewrite_for_tensorrt(model: ir.Model) -> None:
         common.RemoveUnusedNodesPass(),
         common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
         common.NameFixPass(),
-        common.ShapeInferencePass(),
+        common.ShapeInferencePass(strict_mode=False),
     )(model)
 
 
