@@ -11,6 +11,7 @@ defaults:
   - depth: null
   - attributes: null
   - velocity: null
+  - objective: null
 
 _target_: flashbev_det.parts.BEVModel
 frame: ego

@@ -6,7 +6,7 @@ from flashbev_det.models.attention import CrossAttentionView
 from flashbev_det.models.backbone import VoxelBackbone
 from flashbev_det.models.depth import DepthNet
 from flashbev_det.models.encoder import ImageEncoder
-from flashbev_det.models.heads import DenseHead, SparseHead, VoxelHead
+from flashbev_det.models.heads import DenseHead, IoUObjective, SparseHead, VoxelHead
 from flashbev_det.models.view import SamplingView
 from flashbev_det.models.voxels import Voxelizer
 
@@ -15,6 +15,7 @@ __all__ = [
     "DenseHead",
     "DepthNet",
     "ImageEncoder",
+    "IoUObjective",
     "SamplingView",
     "SparseHead",
     "VoxelBackbone",

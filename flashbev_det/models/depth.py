@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -72,8 +73,23 @@ def ray_features(image_from_grid: Tensor, image_size: Sequence[int], map_size: S
 
     A ray is taken at a depth of 1, so minus the height over the slope is the depth of flat ground. All four
     come from the projection alone, and so follow every augmentation of the image. A camera whose matrix
-    is zeros gets zeros. There is no matrix product here, since autocast would round it.
+    is zeros gets zeros.
     """
+    origins, rays, log_focal, works = pixel_rays(image_from_grid, image_size, map_size)
+    planes = [each[..., None, None].expand_as(rays[:, :, 0]) for each in (log_focal, origins[..., 2])]
+    features = torch.stack([*planes, rays[:, :, 2], rays.norm(dim=2)], 2)
+    return features.where(works[..., None, None, None], 0.0)
+
+
+class Rays(NamedTuple):
+    origins: Tensor  # (B, N, 3): the cameras' positions
+    directions: Tensor  # (B, N, 3, h, w): each pixel's ray at a depth of 1
+    log_focal: Tensor  # (B, N), against a usual focal length
+    works: Tensor  # (B, N): false for a camera whose matrix is zeros
+
+
+def pixel_rays(image_from_grid: Tensor, image_size: Sequence[int], map_size: Sequence[int]) -> Rays:
+    """The rays of a map's pixels in the grid's frame. It avoids matrix products, which autocast rounds."""
     across, down, forward = image_from_grid[..., :3].unbind(-2)
     # These are the columns of the inverse, times the determinant.
     columns = torch.stack([_cross(down, forward), _cross(forward, across), _cross(across, down)], -2)
@@ -89,10 +105,8 @@ def ray_features(image_from_grid: Tensor, image_size: Sequence[int], map_size: S
     by_u, by_v, offset = columns[..., None, None].unbind(-4)
     rays = by_u * u + by_v * v[:, None] + offset  # (B, N, 3, h, w)
     focal = 0.5 * (determinant.abs() / scale**3).log() - math.log(_USUAL_FOCAL)
-    height = -(columns[..., 2] * image_from_grid[..., 3]).sum(-1)
-    planes = [each[..., None, None].expand_as(rays[:, :, 0]) for each in (focal, height)]
-    features = torch.stack([*planes, rays[:, :, 2], rays.norm(dim=2)], 2)
-    return features.where(works[..., None, None, None], 0.0)
+    origins = -(columns * image_from_grid[..., 3:]).sum(-2)
+    return Rays(origins, rays, focal, works)
 
 
 def _cross(a: Tensor, b: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _POSITIVE_WEIGHT = 2.13  # SimpleBEV counts a mask's cell this many times more than an empty one.
+_BESIDE = 0.001  # The heat at the edge of an object's Gaussian.
 CODE_WEIGHTS = (1.0,) * 8 + (0.2, 0.2)  # One frame hardly shows speed, so it must not drown the rest.
 
 
@@ -16,13 +17,19 @@ def check_weights(**weights: object) -> None:
             raise ValueError(f"{name} must be a number from 0, not {weight}")
 
 
-def focal_loss(logits: Tensor, heat: Tensor) -> Tensor:
+def focal_loss(logits: Tensor, heat: Tensor, labelled: Tensor | None = None) -> Tensor:
     """CornerNet's loss on a heat map, divided by the number of peaks."""
-    logits, peak = logits.float(), heat == 1
+    return focal_terms(logits, heat, labelled).sum() / (heat == 1).sum().clamp(min=1)
+
+
+def focal_terms(logits: Tensor, heat: Tensor, labelled: Tensor | None) -> Tensor:
+    """Each cell's part of `focal_loss`. A cell that is not `labelled` counts only beside a known object."""
+    logits = logits.float()
     score = logits.sigmoid()
     on_peak = (1 - score) ** 2 * F.logsigmoid(logits)
     elsewhere = (1 - heat) ** 4 * score**2 * F.logsigmoid(-logits)
-    return -torch.where(peak, on_peak, elsewhere).sum() / peak.sum().clamp(min=1)
+    terms = -torch.where(heat == 1, on_peak, elsewhere)
+    return terms if labelled is None else terms.where(labelled | (heat > _BESIDE), 0.0)
 
 
 def box_loss(

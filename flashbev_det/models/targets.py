@@ -22,13 +22,49 @@ class Targets(NamedTuple):
     indices: Tensor  # (B, M): that cell's index among the R
     classes: Tensor  # (B, M); -1 for padding, and for a box that is empty or off the grid
     codes: Tensor  # (B, M, 10): offset in the cell, z, log size, cos, sin and velocity (NaN if unknown)
+    labelled: Tensor | None = None  # (B, R, 1): the cells in which every object has a label; None for all
+    shares: Tensor | None = None  # (B, M): an entry's share of its box, if a box has several entries
 
 
-def build_targets(boxes: Tensor, classes: Tensor, grid: BEVGrid, count: int) -> Targets:
-    """The targets on a dense map, for boxes (B, M, 9) and their `classes` (B, M), of `count` in all."""
+def build_targets(
+    boxes: Tensor, classes: Tensor, grid: BEVGrid, count: int, labelled: Tensor | None = None
+) -> Targets:
+    """The targets on a dense map, for boxes (B, M, 9) and their `classes` (B, M), of `count` in all.
+
+    `labelled` (B, X, Y) marks the cells in which every object has a label.
+    """
     indices, classes, offsets = locate(boxes, classes, grid)
     heat = _heat(indices, classes, _radius(boxes, grid).clamp(max=MAX_RADIUS), grid, count)
-    return Targets(heat, indices, classes, _codes(boxes, offsets))
+    known = None if labelled is None else labelled.flatten(1)[..., None]
+    return Targets(heat, indices, classes, _codes(boxes, offsets), known)
+
+
+def around_centres(targets: Targets, groups: Tensor, grid: BEVGrid) -> Targets:
+    """Teach each box in the 3 x 3 cells around its centre, since a peak is often found one cell off.
+
+    A box's entries share it by their nearness to its centre. A cell beside two boxes of one class group goes
+    to the nearer. `groups` (B, M) are the boxes' groups.
+    """
+    X, Y, _ = grid.shape
+    step = torch.arange(-1, 2, device=groups.device)
+    steps = torch.cartesian_prod(step, step)
+    used, offsets = targets.classes >= 0, targets.codes[..., :2]
+    own_cells = torch.stack([targets.indices // Y, targets.indices % Y], -1)
+    cells = own_cells[:, :, None] + steps  # (B, M, 9, 2)
+    squared = (cells[:, :, :, None] + 0.5 - (own_cells + offsets)[:, None, None]).square().sum(-1)
+    own = squared.diagonal(dim1=1, dim2=3).mT
+    is_rival = (groups[:, :, None] == groups[:, None]) & used[:, None]
+    is_lost = (is_rival[:, :, None] & (squared < own[..., None])).any(-1) & steps.any(-1)
+    x, y = cells.unbind(-1)
+    taught = used[..., None] & ~is_lost & (x >= 0) & (x < X) & (y >= 0) & (y < Y)
+    shares = F.normalize(torch.exp(-own / 2).where(taught, 0.0), p=1, dim=-1)
+    codes = targets.codes[:, :, None] - F.pad(steps, (0, 8))
+    return targets._replace(
+        indices=(x * Y + y).where(taught, 0).flatten(1),
+        classes=targets.classes[..., None].where(taught, -1).flatten(1),
+        codes=codes.flatten(1, 2),
+        shares=shares.flatten(1),
+    )
 
 
 def nearest_cell_targets(

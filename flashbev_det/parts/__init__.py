@@ -9,10 +9,11 @@ from flashbev_det.parts.bearing import BearingStage
 from flashbev_det.parts.boxes import BoxTask
 from flashbev_det.parts.branches import AddMaps, CameraBranch, LidarBranch
 from flashbev_det.parts.decoder import UNetDecoder
-from flashbev_det.parts.depth import DepthTask
+from flashbev_det.parts.depth import DepthTask, ObjectDepthTask
 from flashbev_det.parts.fusion import DenseLidarBranch
 from flashbev_det.parts.masks import MaskTask, SimpleBEVTask
 from flashbev_det.parts.model import BEVModel
+from flashbev_det.parts.pillars import LidarPillars, RadarPillars
 from flashbev_det.parts.radar import RadarBranch
 from flashbev_det.parts.simplebev import SimpleBEVJoin, SimpleBEVPoints
 from flashbev_det.parts.temporal import TemporalStage
@@ -30,8 +31,11 @@ BUILT_IN = (
     DenseLidarBranch,
     DepthTask,
     LidarBranch,
+    LidarPillars,
     MaskTask,
+    ObjectDepthTask,
     RadarBranch,
+    RadarPillars,
     SimpleBEVJoin,
     SimpleBEVPoints,
     SimpleBEVTask,
@@ -44,3 +48,4 @@ __all__ = ["Branch", "Frame", "Labels", "MaskedBatchNorm", "Ops", "Prediction", 
 __all__ += ["AddMaps", "BEVModel", "BoxTask", "CameraBranch", "LidarBranch", "MaskTask", "SimpleBEVTask"]
 __all__ += ["AttributeBoxTask", "BearingStage", "DenseLidarBranch", "DepthTask", "RadarBranch"]
 __all__ += ["SimpleBEVJoin", "SimpleBEVPoints", "TemporalStage", "UNetDecoder", "VelocityTask", "WithExtras"]
+__all__ += ["LidarPillars", "ObjectDepthTask", "RadarPillars"]

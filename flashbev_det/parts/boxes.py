@@ -1,5 +1,6 @@
 """The task of 3D detection."""
 
+import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.data.labels import Labels, is_detectable
+from flashbev_det.data.masks import labelled_cells
 from flashbev_det.data.root import Index
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Detections, Prediction, Tensors
@@ -40,11 +42,15 @@ class BoxTask(Task):
         self.head = head
         self.box_weight, self.lidar_labels = box_weight, lidar_labels
         self.grid: BEVGrid = getattr(head, "voxel_grid", head.grid)
+        self.takes_region = "labelled" in inspect.signature(head.losses).parameters
 
     def targets(self, labels: Labels) -> dict[str, np.ndarray]:
-        """The boxes (M, 9) and their classes (M,). The head builds its heat maps on the device."""
-        used = self._is_target(labels)
-        return {"boxes": labels.cuboids[used].flat(), "classes": labels.classes[used]}
+        """The boxes (M, 9), their classes (M,), and the head's cells (X, Y) in which objects are labelled.
+
+        The head builds its heat maps on the device.
+        """
+        used, labelled = self._is_target(labels), labelled_cells(labels, self.head.grid)
+        return {"boxes": labels.cuboids[used].flat(), "classes": labels.classes[used], "labelled": labelled}
 
     def _is_target(self, labels: Labels) -> np.ndarray:
         used = is_detectable(labels)
@@ -61,7 +67,8 @@ class BoxTask(Task):
     def losses(self, bev: Any, targets: Tensors, ops: Ops) -> Tensors:
         """A head gives a dictionary of terms, or a tuple of ([foreground,] heat, box, any others)."""
         boxes = targets["boxes"].where(targets["classes"][..., None] >= 0, 0.0)
-        terms = self.head.losses(*self._inputs(bev), boxes, targets["classes"], ops)
+        region = {"labelled": targets.get("labelled")} if self.takes_region else {}
+        terms = self.head.losses(*self._inputs(bev), boxes, targets["classes"], ops, **region)
         if not isinstance(terms, Mapping):
             usual = ["foreground", "heat", "box", *(f"term_{n}" for n in range(4, len(terms) + 1))]
             terms = dict(zip(getattr(terms, "_fields", usual[-len(terms) :]), terms, strict=True))

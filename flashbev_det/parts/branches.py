@@ -46,7 +46,7 @@ class CameraBranch(Branch):
         logits = self.depth(levels[0], *geometry)
         weights = [bin_weights(logits, level.shape[-2:]) for level in levels]
         bev = self.view(levels, *geometry, ops, depth=weights, depth_range=self.depth.range)
-        return WithExtras(bev, {"depth": DepthLogits(logits, self.depth.range)})
+        return WithExtras(bev, {"depth": DepthLogits(logits, self.depth.range, geometry[0], geometry[1])})
 
 
 class LidarBranch(Branch):

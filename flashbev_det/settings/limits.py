@@ -23,6 +23,7 @@ _BATCH_SIZE, _BATCH_PIXELS = 1_024, 100_000_000
 _WIDTH, _DEPTH, _VOXELS = (1, 2_048), (1, 32), (1, 2**24)
 _HEAD = {"in_channels": _WIDTH, "channels": (1, 256), "peak_window": (1, 99)}
 _UNET = {"channels": _WIDTH, "widths": _WIDTH, "blocks": _DEPTH}
+_PILLARS = {"channels": _WIDTH, "point_channels": (2, 256), "pillars": (1, 8)}
 _STAGES = 10
 
 # The lowest and the highest value of each whole number that one of our classes takes.
@@ -35,6 +36,8 @@ LIMITS: dict[str, dict[str, tuple[int, int]]] = {
     "BEVDecoder": _UNET,
     "TemporalStage": {"channels": _WIDTH, "frames": (1, 16)},
     "RadarBranch": {"channels": _WIDTH, "point_channels": (1, 256)},
+    "LidarPillars": _PILLARS,
+    "RadarPillars": _PILLARS,
     "DenseLidarBranch": {"channels": _WIDTH},
     "SimpleBEVPoints": {"channels": _WIDTH},
     "SimpleBEVJoin": {"channels": _WIDTH},
@@ -153,7 +156,8 @@ def _check_size(path: str, name: str, given: Config, grid_key: str | None) -> No
             f"give {grid_key}.x, {grid_key}.y or {grid_key}.z fewer cells",
         )
         maps = Z if given.get("height") == "stack" else 1 + given.get("frames", 0)
-        width = max(given["channels"] * maps, given.get("point_channels", 0), _point_volume(given, Z))
+        points = given.get("point_channels", 0) * given.get("pillars", 1) ** 2
+        width = max(given["channels"] * maps, points, _point_volume(given, Z))
         require(
             X * Y * width <= _MAP_VALUES,
             f"{path} has a map of {X} x {Y} x {width} values, and the limit is {_MAP_VALUES:,}: "

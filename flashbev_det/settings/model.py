@@ -87,6 +87,8 @@ def _documented() -> dict[str, dict[str, str]]:
 
     def arguments(node: ast.ClassDef) -> dict[str, str]:
         own = [m.args for m in node.body if isinstance(m, ast.FunctionDef) and m.name == "__init__"]
-        return {each.arg: entries(node.name).get(each.arg, "") for init in own for each in init.args[1:]}
+        names = [each.arg for init in own for each in init.args[1:]]
+        # A dataclass, or a class that inherits its constructor, takes the arguments that are described.
+        return {name: entries(node.name).get(name, "") for name in names} if own else entries(node.name)
 
     return {name: arguments(node) for name, node in classes.items()}

@@ -2,7 +2,8 @@
 
 from flashbev_det.models.heads.center import CenterHead
 from flashbev_det.models.heads.dense import DenseHead
+from flashbev_det.models.heads.objective import IoUObjective
 from flashbev_det.models.heads.sparse import SparseHead
 from flashbev_det.models.heads.voxel import VoxelHead
 
-__all__ = ["CenterHead", "DenseHead", "SparseHead", "VoxelHead"]
+__all__ = ["CenterHead", "DenseHead", "IoUObjective", "SparseHead", "VoxelHead"]

@@ -5,7 +5,6 @@ feature vector for each of R cells. Post-processing selects the best cells, deco
 """
 
 import math
-from collections.abc import Mapping
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -14,12 +13,14 @@ from torch import Tensor, nn
 
 from flashbev_det.classes import Classes
 from flashbev_det.errors import require
-from flashbev_det.geometry.batch import Detections
+from flashbev_det.geometry.batch import Detections, Tensors
 from flashbev_det.models.heads import thinning
 from flashbev_det.models.heads.branches import Branches, infer
+from flashbev_det.models.heads.objective import EXTRA_WIDTHS, IoUObjective
+from flashbev_det.models.heads.thinning import MinDistance
 from flashbev_det.models.losses import CODE_WEIGHTS, box_loss, check_weights, focal_loss
 from flashbev_det.models.ops import Ops
-from flashbev_det.models.targets import Targets
+from flashbev_det.models.targets import Targets, around_centres, build_targets
 from flashbev_det.selective import Plan, primitives
 from flashbev_det.selective.dataflow import Dataflow
 from flashbev_det.selective.rewrite import Bindings
@@ -47,7 +48,8 @@ class CenterHead(nn.Module):
         nms_threshold: The IoU above which a box suppresses a weaker one of its class group.
         classes: What it finds. They come from data.classes.
         peak_window: A candidate must be its class's best within this many cells across, as in max pooling.
-        min_distance: By class, the metres within which a candidate yields to a better one of its class.
+        min_distance: The metres within which a box yields to a better one of its class; one or by class.
+        objective: How boxes are learned and ranked; without one, as in CenterPoint.
     """
 
     overhang = 10.0  # A box is dropped this many metres beyond the grid.
@@ -56,6 +58,7 @@ class CenterHead(nn.Module):
     velocity_beta = 0.0
     _proved: Dataflow | None = None
     distances: Tensor | None
+    group_of: Tensor
 
     def __init__(
         self,
@@ -64,9 +67,12 @@ class CenterHead(nn.Module):
         nms_threshold: float,
         classes: Classes,
         peak_window: int = 1,
-        min_distance: Mapping[str, float] | None = None,
+        min_distance: MinDistance = None,
+        objective: IoUObjective | None = None,
     ) -> None:
         super().__init__()
+        if not isinstance(objective, IoUObjective | None):
+            raise ValueError("objective must be null, or have the _target_ flashbev_det.models.IoUObjective")
         if not (0 <= score_threshold < 1 and 0 <= nms_threshold <= 1):
             raise ValueError("score_threshold and nms_threshold must be from 0 to 1")
         self.grid, self.score_threshold, self.nms_threshold = grid, score_threshold, nms_threshold
@@ -74,7 +80,9 @@ class CenterHead(nn.Module):
         self._frame = grid.low[:2], grid.cell[:2], (x, y, _HEIGHT_LIMIT)  # As `decode_boxes` takes them.
         self.group_sizes, self.class_names = classes.sizes, classes.names
         self.register_buffer("distances", None, persistent=False)
-        self.peak_window, self.min_distance = peak_window, min_distance
+        self.peak_window, self.min_distance, self.objective = peak_window, min_distance, objective
+        groups = [group for group, size in enumerate(classes.sizes) for _ in range(size)]
+        self.register_buffer("group_of", torch.tensor(groups), persistent=False)
 
     @property
     def peak_window(self) -> int:
@@ -87,11 +95,11 @@ class CenterHead(nn.Module):
         self._peak_window = cells
 
     @property
-    def min_distance(self) -> Mapping[str, float] | None:
+    def min_distance(self) -> MinDistance:
         return self._min_distance
 
     @min_distance.setter
-    def min_distance(self, metres: Mapping[str, float] | None) -> None:
+    def min_distance(self, metres: MinDistance) -> None:
         self._min_distance = metres
         self.distances = None if metres is None else thinning.distances_by_label(metres, self.class_names)
 
@@ -102,7 +110,8 @@ class CenterHead(nn.Module):
     def add_branches(self, channels: int, windows: bool) -> None:
         """The branches are pointwise on (B, R, C), or with `windows` are 3 x 3 on a map (B, C, X, Y)."""
         self.heat = Branches(channels, 1, self.group_sizes, PRIOR, windows)
-        self.box = Branches(channels, len(self.group_sizes), BOX_WIDTHS, 0.0, windows)
+        widths = BOX_WIDTHS + (EXTRA_WIDTHS if self.objective else ())
+        self.box = Branches(channels, len(self.group_sizes), widths, 0.0, windows)
         self._example = (2, channels, 3, 5) if windows else (2, 3, channels)
 
     @property
@@ -137,7 +146,11 @@ class CenterHead(nn.Module):
     def detect(self, features: Tensor, cells: Tensor, ops: Ops, counts: Tensor | None = None) -> Detections:
         """From the features of `cells` (B, R, 2) to final boxes. Those past `counts` (B,) are padding."""
         candidates, codes = self.candidates(features, counts, ops)
+        if self.objective:
+            candidates, codes = self.objective.ranked(candidates, codes)
         boxes, valid = self.decode(codes, candidates, cells, ops)
+        if self.objective:
+            valid = valid & (candidates.scores > self.score_threshold)
         if self.peak_window > 1:
             near = thinning.in_one_window(candidates, cells, self.peak_window)
             valid = thinning.unbeaten(candidates, valid, near)
@@ -164,11 +177,27 @@ class CenterHead(nn.Module):
         """(B, R): each cell's highest score, for pictures."""
         return self.heat.infer(features, None, ops.backend("branches"))[:, 0].amax(-1).sigmoid()
 
+    def dense_targets(self, boxes: Tensor, classes: Tensor, labelled: Tensor | None) -> Targets:
+        """The targets on all cells of the grid, as the head's objective takes them."""
+        targets = build_targets(boxes, classes, self.grid, len(self.group_of), labelled)
+        if self.objective is None:
+            return targets
+        return around_centres(targets, self.group_of[classes.clamp(min=0)], self.grid)
+
+    def objective_losses(self, features: Tensor, targets: Targets) -> Tensors:
+        """The branches' loss terms by their names, under the head's objective."""
+        if self.objective is None:
+            return dict(zip(("heat", "box"), self.branch_losses(features, targets), strict=True))
+        logits, velocity = self.heat(features)[:, 0], (self.code_weights[-1], self.velocity_beta)
+        return self.objective.losses(logits, self.box(features), targets, self.group_of, self.grid, velocity)
+
     def branch_losses(self, features: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
-        """The heat-map and box losses, each summed over the class groups."""
+        """CenterPoint's heat-map and box losses, each summed over the class groups."""
         logits = self.heat(features)[:, 0].clamp(-self.logit_limit, self.logit_limit)
-        by_group = [t.split(self.group_sizes, dim=-1) for t in (logits, targets.heat)]
-        heat_loss = torch.stack(list(map(focal_loss, *by_group))).sum()
+        by_group = zip(
+            logits.split(self.group_sizes, -1), targets.heat.split(self.group_sizes, -1), strict=True
+        )
+        heat_loss = torch.stack([focal_loss(own, heat, targets.labelled) for own, heat in by_group]).sum()
         # The box branches run on all cells, so that batch norm has steady statistics with few boxes too.
         indices = targets.indices[:, None].expand(-1, len(self.group_sizes), -1)
         codes = take_selected(self.box(features), indices)

@@ -1,16 +1,15 @@
 """CenterPoint's dense head."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor, nn
 
 from flashbev_det.classes import NUSCENES, Classes
-from flashbev_det.geometry.batch import Detections
+from flashbev_det.geometry.batch import Detections, Tensors
 from flashbev_det.models.heads.center import CenterHead
+from flashbev_det.models.heads.objective import IoUObjective
+from flashbev_det.models.heads.thinning import MinDistance
 from flashbev_det.models.layers import BatchNorm
 from flashbev_det.models.ops import Ops
-from flashbev_det.models.targets import build_targets
 from flashbev_ops import BEVGrid
 
 
@@ -37,11 +36,12 @@ class DenseHead(CenterHead):
         nms_threshold: float,
         classes: Classes = NUSCENES,
         peak_window: int = 1,
-        min_distance: Mapping[str, float] | None = None,
+        min_distance: MinDistance = None,
         velocity_weight: float = 0.2,
         velocity_beta: float = 0.0,
+        objective: IoUObjective | None = None,
     ) -> None:
-        super().__init__(grid, score_threshold, nms_threshold, classes, peak_window, min_distance)
+        super().__init__(grid, score_threshold, nms_threshold, classes, peak_window, min_distance, objective)
         self.set_velocity_loss(velocity_weight, velocity_beta)
         self.shared = nn.Sequential(
             nn.Conv2d(in_channels, channels, 3, padding=1, bias=False),
@@ -59,8 +59,8 @@ class DenseHead(CenterHead):
     def heat_map(self, bev: Tensor, ops: Ops) -> Tensor:
         return self.best_scores(self.shared(bev), ops).unflatten(1, bev.shape[2:])
 
-    def losses(self, bev: Tensor, boxes: Tensor, classes: Tensor, ops: Ops) -> tuple[Tensor, Tensor, Tensor]:
-        heat, box = self.branch_losses(
-            self.shared(bev), build_targets(boxes, classes, self.grid, sum(self.group_sizes))
-        )
-        return torch.zeros_like(heat), heat, box
+    def losses(
+        self, bev: Tensor, boxes: Tensor, classes: Tensor, ops: Ops, labelled: Tensor | None = None
+    ) -> Tensors:
+        terms = self.objective_losses(self.shared(bev), self.dense_targets(boxes, classes, labelled))
+        return {"foreground": torch.zeros_like(terms["heat"]), **terms}

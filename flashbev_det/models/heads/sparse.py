@@ -1,18 +1,18 @@
 """VoxelNeXt's sparse head, on the most promising cells of a dense map."""
 
 import math
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 from flashbev_det.classes import NUSCENES, Classes
-from flashbev_det.geometry.batch import Detections
+from flashbev_det.geometry.batch import Detections, Tensors
 from flashbev_det.models.heads.center import PRIOR, CenterHead
+from flashbev_det.models.heads.objective import IoUObjective
+from flashbev_det.models.heads.thinning import MinDistance
 from flashbev_det.models.losses import focal_loss
 from flashbev_det.models.ops import Ops
 from flashbev_det.models.sparse import SubmanifoldConv
-from flashbev_det.models.targets import Targets, build_targets
 from flashbev_ops import BEVGrid
 
 
@@ -37,11 +37,12 @@ class SparseHead(CenterHead):
         nms_threshold: float,
         classes: Classes = NUSCENES,
         peak_window: int = 1,
-        min_distance: Mapping[str, float] | None = None,
+        min_distance: MinDistance = None,
         velocity_weight: float = 0.2,
         velocity_beta: float = 0.0,
+        objective: IoUObjective | None = None,
     ) -> None:
-        super().__init__(grid, score_threshold, nms_threshold, classes, peak_window, min_distance)
+        super().__init__(grid, score_threshold, nms_threshold, classes, peak_window, min_distance, objective)
         self.set_velocity_loss(velocity_weight, velocity_beta)
         if rows < 2:
             raise ValueError(f"rows must be at least 2, not {rows}")
@@ -69,18 +70,27 @@ class SparseHead(CenterHead):
         rows, _, active = self.active_cells(bev, ops)
         return active.float().masked_scatter(active, self.best_scores(rows, ops))
 
-    def losses(self, bev: Tensor, boxes: Tensor, classes: Tensor, ops: Ops) -> tuple[Tensor, Tensor, Tensor]:
-        """The foreground, heat-map and box losses for flat boxes (B, M, 9) of `classes` (B, M)."""
-        targets = build_targets(boxes, classes, self.grid, sum(self.group_sizes))
+    def losses(
+        self, bev: Tensor, boxes: Tensor, classes: Tensor, ops: Ops, labelled: Tensor | None = None
+    ) -> Tensors:
+        """The loss terms for flat boxes (B, M, 9) of `classes` (B, M).
+
+        `labelled` (B, X, Y) marks the cells in which every object has a label. No other is background.
+        """
+        targets = self.dense_targets(boxes, classes, labelled)
         foreground, any_heat = self.foreground(bev).flatten(1), targets.heat.amax(-1)
         indices = self._activate(foreground.detach().masked_fill(any_heat == 1, math.inf))
         assigned = torch.searchsorted(indices, targets.indices).clamp(max=self.rows - 1)
-        is_active = indices.gather(1, assigned) == targets.indices  # Unless boxes outnumber cells.
-        on_active = Targets(
-            _take(targets.heat, indices), assigned, targets.classes.where(is_active, -1), targets.codes
+        is_active = indices.gather(1, assigned) == targets.indices  # A centre is, unless there are too many.
+        on_active = targets._replace(
+            heat=_take(targets.heat, indices),
+            indices=assigned,
+            classes=targets.classes.where(is_active, -1),
+            labelled=None if targets.labelled is None else _take(targets.labelled, indices),
         )
         features, _ = self._mix(bev, indices, ops)
-        return focal_loss(foreground, any_heat), *self.branch_losses(features, on_active)
+        foreground_loss = focal_loss(foreground[..., None], any_heat[..., None], targets.labelled)
+        return {"foreground": foreground_loss, **self.objective_losses(features, on_active)}
 
     def _activate(self, foreground: Tensor) -> Tensor:
         """The indices of the best cells of (B, X * Y). They are sorted, so near-ties cannot reorder them."""

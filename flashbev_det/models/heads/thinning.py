@@ -9,10 +9,15 @@ from torch import Tensor
 from flashbev_det.errors import require
 from flashbev_ops.selection import Candidates
 
+MinDistance = float | Mapping[str, float] | None
 
-def distances_by_label(metres: Mapping[str, float], names: Sequence[str]) -> Tensor:
-    """A class that `metres` does not name gets 0, which drops nothing."""
-    require(isinstance(metres, Mapping), f"min_distance must be by class, as in {{car:2}}, not {metres}")
+
+def distances_by_label(metres: float | Mapping[str, float], names: Sequence[str]) -> Tensor:
+    """One number serves all classes. A class that a mapping does not name gets 0, which drops nothing."""
+    if not isinstance(metres, Mapping):
+        is_number = type(metres) in (int, float)
+        require(is_number, f"min_distance must be metres, or metres by class as in {{car:2}}, not {metres}")
+        metres = dict.fromkeys(names, metres)
     for name, value in metres.items():
         require(name in names, f"min_distance: the classes are {', '.join(names)}, and not {name}")
         is_valid = type(value) in (int, float) and 0 <= value < math.inf

@@ -1,7 +1,6 @@
 """VoxelNeXt's sparse head as published, on the cells that a sparse backbone leaves active."""
 
 import math
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +9,7 @@ from flashbev_det.classes import NUSCENES, Classes
 from flashbev_det.geometry.batch import Detections
 from flashbev_det.models.backbone import STRIDE
 from flashbev_det.models.heads.center import CenterHead
+from flashbev_det.models.heads.thinning import MinDistance
 from flashbev_det.models.norms import MaskedBatchNorm
 from flashbev_det.models.ops import Ops
 from flashbev_det.models.sparse import Sites, SparseConv
@@ -39,7 +39,7 @@ class VoxelHead(CenterHead):
         nms_threshold: float,
         classes: Classes = NUSCENES,
         peak_window: int = 1,
-        min_distance: Mapping[str, float] | None = None,
+        min_distance: MinDistance = None,
     ) -> None:
         if grid.shape[0] % STRIDE or grid.shape[1] % STRIDE:
             raise ValueError(f"the grid's voxels along x and y must be multiples of {STRIDE}")
@@ -65,13 +65,22 @@ class VoxelHead(CenterHead):
         return self.detect(features, cells, ops, counts)
 
     def losses(
-        self, rows: Tensor, sites: Sites, boxes: Tensor, classes: Tensor, ops: Ops
+        self,
+        rows: Tensor,
+        sites: Sites,
+        boxes: Tensor,
+        classes: Tensor,
+        ops: Ops,
+        labelled: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The heat-map and box losses for flat boxes (B, M, 9) of `classes` (B, M)."""
         # All samples go as one, so that no padding enters the norms' statistics.
         targets = nearest_cell_targets(
             boxes, classes, sites.indices[:, 0], _cells(sites), self.grid, sum(self.group_sizes)
         )
+        if labelled is not None:
+            sample, y, x = sites.indices.long().unbind(1)
+            targets = targets._replace(labelled=labelled[sample, x, y][None, :, None])
         return self.branch_losses(self.mix(rows, sites, ops)[None], targets)
 
     def heat_map(self, rows: Tensor, sites: Sites, ops: Ops) -> Tensor:
