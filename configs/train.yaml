@@ -22,6 +22,7 @@ early_stopping: null
 loss_weights: null
 
 optimizer:
+  method: adamw
   lr: 5.0e-4
   weight_decay: 0.01
   warmup: 0.05

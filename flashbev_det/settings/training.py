@@ -16,8 +16,11 @@ _COUNTS = ("fast_dev_run", "min_epochs", "min_steps", "overfit_batches", "reload
 
 @dataclass(kw_only=True)
 class OptimizerSettings:
-    """AdamW on a one-cycle schedule."""
+    """AdamW or Muon, on a one-cycle schedule."""
 
+    method: str = key(
+        "The optimizer. Muon leaves all but convolutions to AdamW.", "adamw", choices=("adamw", "muon")
+    )
     lr: float = key("The peak learning rate.")
     weight_decay: float = key("AdamW's weight decay.", limits=(0,))
     warmup: float = key("The share of the steps before the peak.")

@@ -1,4 +1,4 @@
-"""AdamW on a one-cycle schedule."""
+"""AdamW or Muon, on a one-cycle schedule."""
 
 import math
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from flashbev_det.settings.training import OptimizerSettings
 from flashbev_det.training.choosing import parts_called
+from flashbev_det.training.muon import Muon
 
 _CURVES: dict[str, Callable[[float], float]] = {
     "linear": lambda share: share,
@@ -22,7 +23,9 @@ def build_optimizer(
 ) -> tuple[AdamW, LRScheduler]:
     """The schedule has `steps`, and is `lead` steps ahead of the optimizer."""
     groups = _groups(model, settings.lr_factors or {})
-    optimizer = AdamW(groups, settings.lr, weight_decay=settings.weight_decay, foreach=True)
+    optimizer = {"adamw": AdamW, "muon": Muon}[settings.method](
+        groups, settings.lr, weight_decay=settings.weight_decay, foreach=True
+    )
     return optimizer, _OneCycle(optimizer, settings, steps, lead)
 
 
