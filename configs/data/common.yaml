@@ -1,5 +1,6 @@
 root: ???
 version: null
+sensors: null
 train_split: null
 split: null
 classes: null
@@ -21,6 +22,7 @@ static_calibration: null
 sweeps: null
 radar_sweeps: null
 radar_filters: null
+radar_span: null
 point_rules: null
 
 augment: true
@@ -29,12 +31,16 @@ augmentation:
   image_shift: 0.0
   image_rotation: 0.0
   image_flip: false
+  image_colour: 0.0
   bev_zoom: 0.0
   bev_shift: 0.0
   bev_rotation: 0.0
   bev_flip: false
+  flip_axes: [x, y]
+  flip_together: false
   any_reference: false
   paste: 0
+  mix: 0
   normal_shift: null
   undo_flips: null
   drop_cameras: 0.0

@@ -15,6 +15,7 @@ from torch.utils.data import Dataset, default_collate
 from flashbev_det.data.augment import mirror, random_world_warp
 from flashbev_det.data.failures import Failure
 from flashbev_det.data.labels import Labels
+from flashbev_det.data.mixing import ObjectPool, Placement
 from flashbev_det.data.pasting import ObjectBank
 from flashbev_det.data.readers import READERS, Cloud
 from flashbev_det.data.scans import read_scan
@@ -57,7 +58,14 @@ class FrameDataset(Dataset[Batch]):
     def __init__(self, split: Split, settings: DataSettings, needs: Needs, *, augment: bool = False) -> None:
         self.split, self.settings, self.needs, self.augment = split, settings, needs, augment
         self.readers = {sensor: READERS[sensor](settings) for sensor in needs.sensors}
-        self.bank = None
+        self.bank = self.pool = None
+        if augment and settings.augmentation.mix:
+            require(
+                not (needs.scan_targets or settings.augmentation.undo_flips),
+                "other frames' objects are not in the scan that teaches depth, and cannot be flipped back: "
+                "set data.augmentation.mix=0, or learn depth from the labels with model/depth=objects",
+            )
+            self.pool = ObjectPool(self._unaugmented, len(self), needs.grid)
         if augment and settings.augmentation.paste:
             require(
                 not needs.past,
@@ -83,7 +91,7 @@ class FrameDataset(Dataset[Batch]):
         grid_from_global = self._random_grid(sample, rng) if self.augment else self.grid_from_global[sample]
         labels, flipped = labels.moved(grid_from_global), None
         if self.augment and ranges.bev_flip and ranges.undo_flips:  # The labels stay: the model flips back.
-            flipped = torch.from_numpy(rng.random(2) < 0.5)
+            flipped = torch.from_numpy((rng.random(2) < 0.5) & np.isin(["x", "y"], ranges.flip_axes))
             grid_from_global = mirror(self.needs.grid, flipped.numpy()) @ grid_from_global
 
         # Each earlier frame gets the same warp of its own grid, and the same random numbers for its images.
@@ -92,7 +100,14 @@ class FrameDataset(Dataset[Batch]):
             self._frame(each, self._read(each), warp @ self.grid_from_global[each], deepcopy(rng))
             for each in self._earlier(sample)
         )
-        frame = failure.applied(self._frame(sample, recordings, grid_from_global, rng))
+        frame = self._frame(sample, recordings, grid_from_global, rng)
+        if self.pool:
+            frame, labels, placed = self.pool.add(
+                frame, labels, self.pool.draw(warp, ranges, rng), ranges, rng
+            )
+            earlier = zip(self._earlier(sample), past, strict=True)
+            past = tuple(self._mixed_past(sample, *each, warp, placed, rng) for each in earlier)
+        frame = failure.applied(frame)
         frame = frame._replace(flipped=flipped, past=tuple(map(failure.applied, past)))
         arrays = {task: dict(build(labels)) for task, build in self.needs.targets.items()}
         if self.needs.scan_targets:
@@ -154,6 +169,28 @@ class FrameDataset(Dataset[Batch]):
         return Frame(
             **sensors, motion=motion_between(previous_from_grid, (times[sample] - times[previous]) / 1e6)
         )
+
+    def _unaugmented(self, sample: int) -> tuple[Frame, Labels]:
+        pose, recordings = self.grid_from_global[sample], self._read(sample)
+        sensors = {sensor: self.readers[sensor].prepare(each, pose) for sensor, each in recordings.items()}
+        return Frame(**sensors), self.split.labels(sample).moved(pose)
+
+    def _mixed_past(
+        self,
+        sample: int,
+        earlier: int,
+        frame: Frame,
+        warp: np.ndarray,
+        placed: Placement,
+        rng: np.random.Generator,
+    ) -> Frame:
+        """The `frame` of an `earlier` sample, with the objects that were `placed` into `sample`."""
+        assert self.pool is not None
+        grid_from_global, times = warp @ self.grid_from_global[earlier], self.split.keyframes.timestamp
+        earlier_from_grid = grid_from_global @ self.global_from_grid[sample] @ np.linalg.inv(warp)
+        before = self.pool.earlier(placed, earlier_from_grid, (times[sample] - times[earlier]) / 1e6)
+        labels = replace(self.split.labels(earlier), coverage=None).moved(grid_from_global)
+        return self.pool.add(frame, labels, before, self.settings.augmentation, rng)[0]
 
     def _previous(self, sample: int) -> int:
         """A scene's first sample is its own predecessor. No time passes then, which empties a memory."""

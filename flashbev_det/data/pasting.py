@@ -63,10 +63,7 @@ class ObjectBank:
         )
         outlines = torch.from_numpy(np.concatenate([self.boxes[drawn], boxes])[:, [0, 1, 3, 4, 6]])
         overlaps = rotated_iou(outlines[: len(drawn)], outlines, "tensorized").numpy() > 0
-        placed = np.arange(len(outlines)) >= len(drawn)
-        for candidate, overlap in enumerate(overlaps):
-            placed[candidate] = not overlap[placed].any()
-        drawn = drawn[placed[: len(drawn)]]
+        drawn = drawn[with_room(np.ones(len(drawn), bool), overlaps)]
 
         covered = np.zeros(len(cloud.points), bool)
         for inside in points_inside(self.boxes[drawn], cloud.points):
@@ -81,6 +78,14 @@ class ObjectBank:
         is_hidden, attributes = np.zeros(len(drawn), bool), np.zeros_like(classes)
         added = Labels(cuboids, self.names[classes], classes, is_hidden, sizes, sizes, attributes)
         return replace(cloud, points=points), labels + added
+
+
+def with_room(allowed: np.ndarray, conflicts: np.ndarray) -> np.ndarray:
+    """Accept in turn each of M `allowed` boxes that has no conflict (M, M + K) with one that is there."""
+    is_there = np.arange(conflicts.shape[1]) >= len(allowed)
+    for row in np.flatnonzero(allowed):
+        is_there[row] = not conflicts[row, is_there].any()
+    return is_there[: len(allowed)]
 
 
 def points_inside(boxes: np.ndarray, points: np.ndarray) -> list[np.ndarray]:

@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
-from flashbev_det.data.augment import random_image_warp, random_window
+from flashbev_det.data.augment import random_colours, random_image_warp, random_window
+from flashbev_det.data.doppler import without_own_motion
 from flashbev_det.data.images import cut_intrinsics, cut_nearest, fit, open_image, planes, warp_image
 from flashbev_det.data.plausible import check_views
 from flashbev_det.data.radar_points import is_trusted, read_sweep
@@ -88,7 +89,12 @@ class CameraReader:
     def prepare(self, shots: Sequence[Shot], grid_from_world: np.ndarray, rng: Rng = None) -> Cameras:
         """A camera with a lens gives one image for each of its pinhole views."""
         check_views([shot.lens for shot in shots])
-        calls = [partial(self._view, shot, n, rng) for shot in shots for n in range(view_count(shot.lens))]
+        in_mirror = bool(rng and np.linalg.det(grid_from_world) < 0)
+        calls = [
+            partial(self._view, shot, number, rng, in_mirror)
+            for shot in shots
+            for number in range(view_count(shot.lens))
+        ]
         views = [call() for call in calls] if rng else results_of(calls)  # Random numbers are drawn in turn.
         images, intrinsics, poses = zip(*views, strict=True)
         camera_from_grid = np.linalg.inv(grid_from_world @ np.stack(poses))
@@ -101,7 +107,9 @@ class CameraReader:
     def nothing(self) -> Cameras:
         return self.prepare([Shot(None, np.eye(3), np.eye(4))], np.eye(4))
 
-    def _view(self, shot: Shot, number: int, rng: Rng) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _view(
+        self, shot: Shot, number: int, rng: Rng, in_mirror: bool
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The encoder's input (H, W, 3), and the intrinsics and the pose that belong to it."""
         assert self.settings.image_size is not None
         (height, width), pose = self.settings.image_size, shot.world_from_camera
@@ -113,15 +121,26 @@ class CameraReader:
                 intrinsics, camera_from_view = shot.lens.pinholes(shot.intrinsics, image.size)[number]
                 undistortion = Undistortion(shot.lens, shot.intrinsics, intrinsics, camera_from_view)
                 pose = pose @ affine(camera_from_view, 0)
-            resize = self._stretched if self.settings.resize == "nearest" else self._cropped
-            return *resize(image, (width, height), intrinsics, undistortion, rng), pose
+            resize = (
+                self._stretched
+                if self.settings.resize == "nearest"
+                else partial(self._cropped, in_mirror=in_mirror)
+            )
+            pixels, intrinsics = resize(image, (width, height), intrinsics, undistortion, rng)
+        return random_colours(self.settings.augmentation, pixels, rng) if rng else pixels, intrinsics, pose
 
     def _cropped(
-        self, image: Image, size: Size, intrinsics: np.ndarray, undistortion: Undistortion | None, rng: Rng
+        self,
+        image: Image,
+        size: Size,
+        intrinsics: np.ndarray,
+        undistortion: Undistortion | None,
+        rng: Rng,
+        in_mirror: bool,
     ) -> tuple[np.ndarray, np.ndarray]:
         warp = fit(image.size, size, self.settings.crop_top or 0)
         if rng:
-            warp = random_image_warp(self.settings.augmentation, size, rng) @ warp
+            warp = random_image_warp(self.settings.augmentation, size, rng, in_mirror) @ warp
         return (undistortion.warp if undistortion else warp_image)(image, size, warp), warp @ intrinsics
 
     def _stretched(
@@ -189,7 +208,10 @@ class RadarReader:
     def prepare(self, echoes: Echoes, grid_from_world: np.ndarray, rng: Rng = None) -> torch.Tensor:
         """(P, 19) float32. In training the points are shuffled, since SimpleBEV keeps one for each cell."""
         settings, rules = self.settings, self.settings.point_rules or "own"
-        points = gathered(echoes.sweeps, grid_from_world, settings.radar_filters is not False, rules)
+        sweeps = echoes.sweeps
+        if settings.radar_span:
+            sweeps = [compensated(sweep, echoes.world_from_ego, settings.radar_span) for sweep in sweeps]
+        points = gathered(sweeps, grid_from_world, settings.radar_filters is not False, rules)
         if rng:
             points = rng.permutation(points)
         if rules == "simplebev" and len(points) < _RADAR_ROOM * (settings.radar_sweeps or 1):
@@ -211,6 +233,14 @@ def recorded_sweeps(
         points[:, radar.AGE] = (now - time) / 1e6
         sweeps.append(Sweep(points, world_from_global @ pose))
     return sweeps
+
+
+def compensated(sweep: Sweep, world_from_ego: np.ndarray, span: float) -> Sweep:
+    """The sweep with the velocities over the ground that its static points give. That needs its own frame."""
+    if sweep.world_from_radar is None:
+        return sweep
+    forward = (world_from_ego[:3, 0] @ sweep.world_from_radar[:3, :3])[:2]
+    return Sweep(without_own_motion(sweep.points, forward, span), sweep.world_from_radar)
 
 
 def gathered(

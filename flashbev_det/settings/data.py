@@ -68,12 +68,16 @@ class Augmentation:
     image_shift: float = key("The largest shift of an image, as a share of its size.", 0.0, limits=(0, 180))
     image_rotation: float = key("The largest rotation of an image, in degrees.", 0.0, limits=(0, 180))
     image_flip: bool = key("Whether images are mirrored.", False)
+    image_colour: float = key("The largest change of brightness, contrast and colour.", 0.0, limits=(0, 0.9))
     bev_zoom: float = key("The largest change of the world's scale.", 0.0, limits=(0, 0.9))
     bev_shift: float = key("The largest shift of the world, in metres.", 0.0, limits=(0, 180))
     bev_rotation: float = key("The largest rotation of the world, in degrees.", 0.0, limits=(0, 180))
-    bev_flip: bool = key("Whether the world is mirrored along x and y.", False)
+    bev_flip: bool = key("Whether the world is mirrored along flip_axes.", False)
+    flip_axes: list[str] = key("The axes along which bev_flip mirrors.", ["x", "y"], choices=("x", "y"))
+    flip_together: bool = key("Whether image_flip mirrors just the images of a mirrored world.", False)
     any_reference: bool = key("Whether a random camera carries the grid, for model.frame=camera.", False)
     paste: int = key("The objects that each class of a LiDAR cloud is topped up to.", 0, limits=(0, 180))
+    mix: int = key("How many objects of other frames are drawn for a sample, on average.", 0, limits=(0, 200))
     normal_shift: bool | None = key("Whether bev_shift is a standard deviation along x, y and z.", None)
     undo_flips: bool | None = key("Whether flips are undone after the encoder and before the tasks.", None)
     drop_cameras: float = key("The chance that a sample loses all its cameras.", 0.0, limits=(0, 0.9))
@@ -88,6 +92,11 @@ class Augmentation:
 
 @dataclass(kw_only=True)
 class DataSettings(SourceWithRadar):
+    sensors: list[str] | None = key(
+        "What experiment=auto plans a model for; by default all that the dataset has.",
+        None,
+        choices=("cameras", "lidar", "radar"),
+    )
     train_split: Any = key("What to train on; by default the version's training split.", None)
     batch_size: int = key("Samples in a batch, on each device.", limits=(1,))
     num_workers: int = key("Processes that load samples, for each device.", limits=(0, 1024))
@@ -106,6 +115,11 @@ class DataSettings(SourceWithRadar):
     radar_sweeps: int | None = key("Each radar's sweeps in a frame, at the most.", None, limits=(1, 40))
     radar_filters: bool | None = key(
         "Whether the devkit's filters drop doubtful points; by default so.", None
+    )
+    radar_span: float | None = key(
+        "The m/s at which radial velocities wrap. With it, static points give the radar's own motion.",
+        None,
+        limits=(0.1, 2000),
     )
     point_rules: str | None = key(
         "Whether radar and LiDAR points are gathered with SimpleBEV's quirks.",
@@ -131,6 +145,10 @@ class DataSettings(SourceWithRadar):
         """Refuses settings that a model with these sensors and this frame lacks, or would ignore."""
         cameras, lidar, ranges = "cameras" in sensors, "lidar" in sensors, self.augmentation
         crops, radar = cameras and self.resize == "crop", "radar" in sensors
+        require(
+            self.sensors is None or set(self.sensors) == set(sensors),
+            f"data.sensors chooses the sensors of experiment=auto. This model reads {' and '.join(sensors)}",
+        )
         wanted = {"image_size": cameras, "crop_top": crops, "sweeps": lidar, "radar_sweeps": radar}
         for name, used in wanted.items():
             require(
@@ -141,12 +159,12 @@ class DataSettings(SourceWithRadar):
         needs = {
             "a camera branch": (
                 cameras,
-                "image_size static_calibration image_zoom image_shift drop_one_camera",
+                "image_size static_calibration image_zoom image_shift image_colour drop_one_camera",
             ),
-            "a camera branch and data.resize=crop": (crops, "crop_top image_rotation"),
+            "a camera branch and data.resize=crop": (crops, "crop_top image_rotation flip_together"),
             "data.resize=crop or undo_flips": (flips, "image_flip"),
             "a LiDAR branch": (lidar, "sweeps paste"),
-            "a radar branch": (radar, "radar_sweeps radar_filters"),
+            "a radar branch": (radar, "radar_sweeps radar_filters radar_span"),
             "model.frame=camera": (frame == "camera", "any_reference"),
             **{
                 f"a branch for the {each} and one for another sensor": (
