@@ -22,6 +22,7 @@ from flashbev_det.cli.folders import Folders
 from flashbev_det.cli.forms import form_of, own_keys
 from flashbev_det.cli.keys import describe_keys, explain_override, variables_of
 from flashbev_det.cli.quoting import escaped, is_valid_interpolation, key_or_text, quote_arguments
+from flashbev_det.cli.recipes import AUTO, planned, with_experiment
 from flashbev_det.errors import UserError, require
 from flashbev_det.memory import memory_errors
 from flashbev_det.ranks import is_first_process
@@ -47,7 +48,13 @@ def run(verb: str) -> None:
         # Hydra has made the folder, with one inside for each job of a sweep.
         folder = Path(str(config.output_dir if is_helper else HydraConfig.get().runtime.output_dir))
         with nullcontext() if is_helper else folders.holding(folder):
-            _command(verb).main(settings, folder)
+            command, recipe = _command(verb), {}
+            if HydraConfig.get().runtime.choices.get("experiment") == AUTO:
+                config, plan = planned(form_of(verb)[0], settings, _overrides("task"))
+                settings, recipe = _typed(verb, config), {"recipe": plan.text()} if verb == "train" else {}
+                if not is_helper:
+                    print(f"experiment=auto has planned this recipe:\n\n{plan.table()}\n", flush=True)
+            command.main(settings, folder, **recipe)
 
     _register_resolvers(verb, None if is_helper else folders)
     arguments = given
@@ -55,15 +62,14 @@ def run(verb: str) -> None:
         arguments = [argument for argument in given if not argument.startswith("hydra.run.dir=")]
         arguments += ["hydra/job_logging=disabled", "hydra.run.dir=."]
     # `+trainer.NAME=` must go on working when NAME joins the listed ones.
-    sys.argv[1:] = [
-        f"+{each}" if each.startswith("+trainer.") else each for each in quote_arguments(arguments)
-    ]
+    arguments = [f"+{each}" if each.startswith("+trainer.") else each for each in quote_arguments(arguments)]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves its own exceptions to us.
     # For --help, Hydra would spend a second on listing config groups that our template never shows.
     Hydra.format_config_groups = lambda *_, **__: ""  # type: ignore[method-assign]
     if isinstance(sys.stdout, TextIOWrapper):  # A name need not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     with _short_errors(verb), folders:
+        sys.argv[1:] = with_experiment(verb, arguments) if verb in ("train", "show") else arguments
         main()
 
 

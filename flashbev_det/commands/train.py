@@ -39,12 +39,15 @@ log = logging.getLogger(__name__)
 
 @trainer_errors()
 @restoring_sigterm()
-def main(settings: Train, output_dir: Path) -> None:
+def main(settings: Train, output_dir: Path, recipe: str | None = None) -> None:
+    """`recipe` is the text of the one that `experiment=auto` has planned."""
     resumed = read_checkpoint(settings.resume) if settings.resume else None
     run = _resumed_settings(resumed, settings) if resumed else settings.stored()
     folder = output_dir / "checkpoints"
     trainer = _trainer(run, folder)
     with claim(folder, resumed.path if resumed else None) if is_first_process() else nullcontext():
+        if recipe and is_first_process():
+            write_file(output_dir / "recipe.yaml", recipe)
         _fit(trainer, run, settings, resumed, output_dir)
 
 

@@ -1,0 +1,116 @@
+"""The experiments that are no file in `configs`: the planned `experiment=auto`, and a user's own file."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from flashbev_det.errors import UserError, require
+from flashbev_det.settings.scoring import ScoringRules
+
+AUTO = "auto"
+
+# These say where one run starts and ends, or what `show` draws, so a recipe does not keep them.
+_OF_ONE_RUN = ("output_dir", "resume", "samples", "video")
+
+
+def with_experiment(verb: str, arguments: Sequence[str]) -> list[str]:
+    """Complete a quoted command line of `train` or `show`, before Hydra reads it.
+
+    An imported dataset gets `experiment=auto`, unless the line chooses a model in another way. A file that
+    is named as the experiment is made known to Hydra.
+    """
+    values = {_key(each): each.partition("=")[2] for each in arguments if "=" in each}
+    experiment = values.get("experiment")
+    if values.get("model/view") == "cross_attention" and "model/depth" not in values:
+        arguments = [*arguments, "model/depth=null"]  # An experiment's depth goes with its sampling view.
+    # Hydra's own way to leave a config group out is an empty list.
+    arguments = [re.sub(r"^(model/\w+)=null$", r"\1=[]", each) for each in arguments]
+    if verb == "train" and not values.keys() & {"experiment", "resume", "model", "data"}:
+        if not _names_imported_data(arguments):
+            return list(arguments)
+        experiment, arguments = AUTO, [f"experiment={AUTO}", *arguments]
+    if experiment == AUTO:  # Which parts the model has is not known yet, so any of their keys must pass.
+        return [f"++{each.lstrip('+')}" if _key(each).startswith("model.") else each for each in arguments]
+    if experiment and experiment.strip("'\"").endswith((".yaml", ".yml")):
+        file = Path(_values(f"experiment={experiment}")[0]).expanduser()
+        if file.exists() or len(file.parts) > 1 or file.stem == "recipe":  # Hydra takes demo.yaml for demo.
+            require(file.is_file(), f"experiment: {file} is not a file")
+            name = _registered(file.read_bytes(), file)
+            return [f"experiment={name}" if _key(each) == "experiment" else each for each in arguments]
+    return list(arguments)
+
+
+def planned(config_name: str, settings: Any, overrides: Sequence[str]) -> tuple[DictConfig, Any]:
+    """Plan a recipe for `settings`, which `experiment=auto` has composed, and compose that in their place.
+
+    Returns:
+        The new config, and the `Recipe`. It holds the command line's `overrides` too, so it repeats the run.
+    """
+    from flashbev_det.planning.recipe import Recipe
+    from flashbev_det.planning.rules import plan  # It loads torch.
+
+    groups, keys, others = {}, {}, []
+    known_groups = HydraConfig.get().runtime.choices
+    for override in OverridesParser.create().parse_overrides(list(overrides)):
+        key, value = override.key_or_group, None if override.is_delete() else override.value()
+        require(
+            key not in ("model", "data"), f"experiment=auto chooses {key}= itself: name another experiment"
+        )
+        if key in _OF_ONE_RUN:
+            others.append(str(override.input_line))
+        elif key in known_groups:
+            groups[key] = value or None
+        else:
+            keys[key] = value
+    del groups["experiment"]
+    recipe = Recipe(keys, groups)
+    accelerator = settings.trainer.accelerator if hasattr(settings, "trainer") else "auto"
+    plan(recipe, settings.data, getattr(settings, "scoring", ScoringRules()), accelerator)
+    name = _registered(recipe.text(), AUTO)
+    return hydra.compose(config_name, [f"experiment={name}", *others]), recipe
+
+
+def _registered(text: str | bytes, origin: object) -> str:
+    """Make an experiment of YAML, and return its name."""
+    try:
+        content = yaml.safe_load(text)
+        require(
+            isinstance(content, dict), f"experiment: {origin} must hold keys, as a run's recipe.yaml does"
+        )
+        ConfigStore.instance().store("recipe", content, group="experiment", package="_global_")
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UserError(f"experiment: {origin} cannot be read: {error}") from error
+    return "recipe"
+
+
+def _names_imported_data(arguments: Sequence[str]) -> bool:
+    from flashbev_det.data.defaults import is_imported
+
+    try:
+        roots = [root for each in arguments if _key(each) == "data.root" for root in _values(each)]
+        resolved = OmegaConf.to_container(OmegaConf.create(roots), resolve=True)
+    except (HydraException, OmegaConfBaseException):  # Hydra reports the mistake when it reads the line.
+        return False
+    return bool(roots) and all(is_imported(str(root)) for root in resolved or ())
+
+
+def _key(argument: str) -> str:
+    return argument.lstrip("+").partition("=")[0]
+
+
+def _values(argument: str) -> list[Any]:
+    """The value of `key=value`, or each one of a sweep."""
+    override = OverridesParser.create().parse_overrides([argument])[0]
+    if override.is_sweep_override():
+        return [getattr(each, "text", each) for each in override.sweep_iterator()]
+    return [override.value()]

@@ -1,0 +1,1 @@
+"""`experiment=auto`: a survey of the dataset, the rules that choose from it, and the recipe that results."""

@@ -1,0 +1,329 @@
+"""The rules by which `experiment=auto` chooses a recipe from a survey of the dataset, as nnU-Net does.
+
+Each rule may read what the earlier ones chose, or what the command line put in its place.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import joblib
+import numpy as np
+import torch
+
+from flashbev_det.data.root import check_classes, open_data, with_defaults
+from flashbev_det.data.splits import select_split
+from flashbev_det.errors import require
+from flashbev_det.geometry.boxes import Cuboids
+from flashbev_det.geometry.frames import yaw_matrices
+from flashbev_det.geometry.radar import RCS
+from flashbev_det.planning.recipe import Recipe
+from flashbev_det.planning.survey import Survey
+from flashbev_det.settings.data import DataSettings
+from flashbev_det.settings.scoring import ScoringRules
+
+_LARGE_DATASET = 5000  # From so many frames on, the network is a wide one.
+_SIZE_RATIO = 1.5  # Classes whose sides differ by less than this factor share their box branches.
+_COMMON = 0.1  # A class with this share of the labels must be resolved by the grid.
+_USUAL_CELLS, _MOST_CELLS = 20_000, 65_000
+_PIXELS_OF_IMAGE, _PIXELS_OF_SAMPLE = 350_000, 1_100_000
+_CLOUD_SECONDS, _LONGEST_SWEEP_GAP, _MOST_POINTS = 0.5, 0.15, 300_000
+_LONGEST_FRAME_GAP = 1.5  # In seconds, as for model/time=aligned.
+_ONE_SIDED = 0.1  # With a smaller share of the labels on one side, the world is not mirrored to that side.
+_KEPT = 0.95  # The share of the labels that a turn of the world must leave on the grid.
+_OBJECTS = 24  # Mixing draws what a frame lacks of so many objects.
+
+
+def plan(recipe: Recipe, data: DataSettings, scoring: ScoringRules, accelerator: str) -> None:
+    """Fill `recipe` for the dataset that `data` names."""
+    data = with_defaults(data)
+    index = open_data(data)
+    check_classes(index)
+    split = select_split(index, data.train_split or index.default_splits[0], key="data.train_split")
+    survey = Survey(split, scoring)
+    require(
+        survey.is_scored.any(),
+        f"experiment=auto plans from the labels, and the split {split.name} has none of "
+        f"{', '.join(split.classes.names)} within scoring.max_distance",
+    )
+    wanted = survey.sensors if data.sensors is None else data.sensors
+    require(
+        wanted and set(wanted) <= set(survey.sensors),
+        f"data.sensors must be some of [{','.join(survey.sensors)}], which the split {split.name} has, "
+        f"not [{','.join(wanted)}]",
+    )
+    rules = _Rules(recipe, survey, [sensor for sensor in survey.sensors if sensor in wanted])
+    rules.network()
+    rules.head()
+    rules.grid()
+    rules.heights()
+    for sensor in rules.sensors:
+        getattr(rules, sensor)()
+    rules.time()
+    rules.augmentation()
+    rules.schedule()
+    rules.machine(accelerator)
+
+
+@dataclass(frozen=True)
+class _Rules:
+    recipe: Recipe
+    survey: Survey
+    sensors: list[str]
+
+    @property
+    def is_large(self) -> bool:
+        return self.survey.frames >= _LARGE_DATASET
+
+    @cached_property
+    def boxes(self) -> Cuboids:
+        """The labels that the grid should hold."""
+        return self.survey.boxes[self.survey.is_scored]
+
+    @cached_property
+    def two_sided(self) -> list[str]:
+        """The axes along which there are labels on both sides of the vehicle."""
+        shares = (self.boxes.centre[:, :2] > 0).mean(0)
+        return [axis for axis, share in zip("xy", shares, strict=True) if min(share, 1 - share) >= _ONE_SIDED]
+
+    def network(self) -> None:
+        recipe = self.recipe
+        reason = f"The dataset's sensors are {', '.join(self.survey.sensors)}, and its labels are boxes."
+        recipe.use("data", "common", reason)
+        recipe.use("model", "camera" if "cameras" in self.sensors else "points", reason)
+        recipe.choose({"data.sensors": self.sensors}, reason)
+        if not recipe.has_typed_below("model.tasks.masks"):
+            recipe.choose({"model.tasks.masks": None}, reason)
+        width = 128 if self.is_large else 64
+        reason = f"The network's width suits {self.survey.frames:,} training frames."
+        recipe.choose({"model.channels": width, "model.head.channels": width}, reason)
+
+    def head(self) -> None:
+        recipe, survey = self.recipe, self.survey
+        groups: list[list[str]] = []
+        for name, size in survey.sizes.items():
+            ratios = [np.exp(np.abs(np.log(size / survey.sizes[group[0]])).max()) for group in groups]
+            if ratios and min(ratios) < _SIZE_RATIO:
+                groups[int(np.argmin(ratios))].append(name)
+            else:
+                groups.append([name])
+        if unseen := [name for name in survey.split.classes.names if name not in survey.sizes]:
+            groups.append(unseen)
+        recipe.choose({"data.classes": groups}, "Classes of about one size share their box branches.")
+
+        most = int(np.bincount(survey.split.annotations.boxes.sample).max())
+        reason = f"The sparse head has room for frames of {most} labels, and ranks boxes by their overlap."
+        if recipe.use("model/head", "voxelnext", reason) == "voxelnext":
+            recipe.choose({"model.head.rows": min(max(40 * most, 1500), 5000)}, reason)
+        recipe.use("model/objective", "iou", reason)
+        narrowest = min(size[:2].min() for size in survey.sizes.values())
+        thresholds = {
+            "model.head.score_threshold": 0.01,
+            "model.head.nms_threshold": 0.1,
+            "model.head.min_distance": _rounded(0.6 * narrowest),
+        }
+        reason = f"Solid objects hardly overlap, and the narrowest class is {narrowest:.2f} m wide."
+        recipe.choose(thresholds, reason)
+
+    def grid(self) -> None:
+        survey = self.survey
+        common = [size for name, size in survey.sizes.items() if survey.shares[name] >= _COMMON]
+        length, width, _ = np.transpose(common or list(survey.sizes.values()))
+        low, high = np.quantile(self.boxes.centre[:, :2], [0.001, 0.999], axis=0)
+        margin = 0.05 * (high - low).max() + length.max() / 2
+        low, high = low - margin, high + margin
+        for number in map("xy".index, self.two_sided):
+            high[number] = max(high[number], -low[number])
+            low[number] = -high[number]
+        area = np.prod(high - low)
+        narrowest = np.minimum(length, width).min()
+        cell = _rounded(np.clip(narrowest / 2, math.sqrt(area / _MOST_CELLS), math.sqrt(area / _USUAL_CELLS)))
+        axes = {}
+        for axis, first, last in zip("xy", low.tolist(), high.tolist(), strict=True):
+            cells = 8 * max(math.ceil((last - first) / cell / 8), 2)  # The decoder halves them three times.
+            start = round((first + last) / 2 / cell - cells / 2) * cell
+            axes[f"model.grid.{axis}"] = [round(start, 4), round(start + cells * cell, 4), cells]
+        reason = (
+            f"{survey.split.labelled} The grid holds those that are scored, with cells of {cell:g} m for "
+            f"common objects that are {narrowest:.1f} m wide."
+        )
+        self.recipe.choose(axes, reason)
+
+    def heights(self) -> None:
+        middles, heights = self.boxes.centre[:, 2], self.boxes.size[:, 2]
+        bottom = math.floor(10 * np.quantile(middles - heights / 2, 0.01)) / 10
+        top = math.ceil(10 * np.quantile(middles + heights / 2, 0.97)) / 10
+        levels = int(np.clip(round(3 * (top - bottom) / np.median(heights)), 4, 8))
+        reason = f"Nearly all labels lie between {bottom:g} and {top:g} m of height."
+        self.recipe.choose({"model.grid.z": [bottom, top, levels]}, reason)
+
+    def cameras(self) -> None:
+        recipe, survey = self.recipe, self.survey
+        width, height = survey.image_size
+        top, bottom = survey.object_rows
+        rows = height * min(bottom - top + 0.2, 1)
+        pixels = min(_PIXELS_OF_IMAGE, _PIXELS_OF_SAMPLE / survey.views)
+        scale = min(math.sqrt(pixels / (width * rows)), 1)
+        size = [max(16 * math.floor(scale * side / 16), 32) for side in (rows, width)]
+        spare = 1 - (size[0] / size[1]) / (height / width)  # The share of the rows that is cut off.
+        above = (top + bottom - 1 + spare) / 2
+        crop_top = round(min(max(above / spare, 0.0), 1.0), 2) if spare > 0 else 0.5
+        reason = (
+            f"Images have {width:.0f} x {height:.0f} pixels, with objects from {top:.0%} to {bottom:.0%} of "
+            f"their height, and a sample has {survey.views}."
+        )
+        recipe.choose({"data.image_size": size, "data.crop_top": crop_top}, reason)
+
+        encoder: dict[str, object] = {
+            "model.encoder.backbone": "resnet50.a1_in1k" if self.is_large else "resnet18.a1_in1k",
+            "model.encoder.neck_channels": 256 if self.is_large else 128,
+        }
+        if not recipe.has_typed_below("model.encoder._target_"):  # A user's own may have no backbone.
+            encoder["optimizer.lr_factors"] = {"encoder.backbone": 0.25}
+        recipe.choose(encoder, "The encoder suits the dataset's size, and keeps what ImageNet taught.")
+        reason = "Heights are stacked, and the labels teach each object's depth, as far as the grid reaches."
+        recipe.use("model/view", "sampling_stack", reason)
+        if recipe.use("model/depth", "objects", reason):
+            far = math.ceil(1.15 * np.abs(self._extent()).max())
+            recipe.choose({"model.depth.depth_range": [_rounded(far / 64), far]}, reason)
+
+    def lidar(self) -> None:
+        scans = self.survey.scans
+        count = max(int(np.median([len(scan) for scan in scans])), 1)
+        sweeps, why = _sweeps(self.survey.scan_interval, min(max(_MOST_POINTS // count, 1), 10))
+        self.recipe.choose({"data.sweeps": sweeps}, f"The LiDAR's scans have {count:,} points. {why}")
+        self._pillars("lidar", np.concatenate(scans)[:, 3])
+
+    def radar(self) -> None:
+        survey = self.survey
+        sweeps, why = _sweeps(survey.sweep_interval, 6)
+        strengths = [sweep.points[:, RCS] for sweep, _ in survey.sweeps]
+        count = int(np.median(list(map(len, strengths))))
+        self.recipe.choose({"data.radar_sweeps": sweeps}, f"A radar's sweeps have {count:,} points. {why}")
+        self._pillars("radar", np.concatenate(strengths))
+        span = round(survey.velocity_span, 2)
+        if span >= 1:
+            before, after = survey.static_share(None), survey.static_share(span)
+            if after > max(before + 0.1, 0.5):
+                reason = (
+                    f"Radial velocities span {span:g} m/s. Once the radar's own motion is estimated, "
+                    f"{after:.0%} of its points stand still, in place of {before:.0%}."
+                )
+                self.recipe.choose({"data.radar_span": span}, reason)
+
+    def _pillars(self, sensor: str, intensities: np.ndarray) -> None:
+        values = intensities if len(intensities) else np.zeros(1)
+        low, usual, high = np.quantile(values, [0.05, 0.5, 0.95]).tolist()
+        reason = (
+            f"The {sensor}'s points form pillars, and most have intensities from {low:.3g} to {high:.3g}."
+        )
+        if self.recipe.use(f"model/{sensor}", "pillars", reason) == "pillars":
+            scale = [_rounded(usual), _rounded((high - low) / 3) or 1.0]
+            self.recipe.choose({f"model.branches.{sensor}.intensity": scale}, reason)
+
+    def time(self) -> None:
+        recipe, interval = self.recipe, self.survey.frame_interval
+        if interval is not None and interval <= _LONGEST_FRAME_GAP:
+            reason = f"Frames have poses and come every {interval:.2g} s, so the model gets the one before."
+            recipe.use("model/time", "aligned", reason)
+        sees_motion = recipe.option("model/time") or "radar" in self.sensors or self._has_sweeps()
+        if sees_motion and np.isfinite(self.boxes.velocity[:, 0]).any():
+            reason = "The labels have velocities, and the model can see motion."
+            recipe.use("model/velocity", "map", reason)
+            recipe.choose({"model.head.velocity_weight": 2.0, "model.head.velocity_beta": 4.0}, reason)
+
+    def augmentation(self) -> None:
+        def choose(reason: str, **values: object) -> None:
+            self.recipe.choose({f"data.augmentation.{key}": value for key, value in values.items()}, reason)
+
+        degrees = next((each for each in (20, 15, 10, 5) if self._kept(each) >= _KEPT * self._kept(0)), 0)
+        reason = f"Turning the world so far leaves {self._kept(degrees):.0%} of the labels on the grid."
+        choose(reason, bev_rotation=degrees)
+        has_cameras = "cameras" in self.sensors
+        if self.two_sided:
+            reason = "The world is mirrored along the axes that have labels on both sides, with any images."
+            choose(reason, bev_flip=True, flip_axes=self.two_sided)
+            if has_cameras:
+                choose(reason, image_flip=True, flip_together=True)
+        if self.sensors != ["cameras"]:  # Cameras alone judge distance by usual sizes, and by the ground.
+            shift = _rounded(np.median(self.boxes.size[:, 2]) / 10)
+            reason = "Points show an object's true size and height, so the world is scaled and shifted."
+            choose(reason, bev_zoom=0.05, bev_shift=shift, normal_shift=True)
+        if has_cameras:
+            reason = "Images vary in light. They are not zoomed, since size tells distance."
+            choose(reason, image_colour=0.3, image_shift=0.02)
+        if len(self.sensors) > 1:
+            chances = {f"drop_{sensor}": 0.15 for sensor in self.sensors}
+            choose("Each sensor fails at times, so that the model relies on none alone.", **chances)
+        usual = len(self.boxes) / self.survey.frames
+        if round(usual) < _OBJECTS and self.recipe.option("model/depth") != "bins":
+            reason = f"A frame has only {usual:.1f} labels, so it gets objects from other frames too."
+            choose(reason, mix=_OBJECTS - round(usual))
+
+    def schedule(self) -> None:
+        recipe, frames = self.recipe, self.survey.frames
+        reason = "Muon learns much in few steps. Weight decay and averaging guard against overfitting."
+        optimizer = {
+            "optimizer.method": "muon",
+            "optimizer.lr": 1e-3 if self.is_large else 2e-3,
+            "optimizer.weight_decay": 0.05,
+            "optimizer.warmup": 0.1,
+            "ema": 0.998,
+        }
+        recipe.choose(optimizer, reason)
+
+        cheapness = 1.0 if len(self.sensors) > 1 else 1.3
+        cheapness *= 1.0 if "cameras" in self.sensors else 1.4
+        steps = 100 * math.ceil(cheapness * math.sqrt(frames))
+        batch_size = min(8, frames)
+        reason = (
+            "The schedule grows with the root of the dataset's size, and is longer for a model with cheap "
+            f"steps. This one makes {steps * batch_size / frames:.0f} passes, and is validated four times."
+        )
+        by_epochs = recipe.typed("trainer.max_epochs") is not None
+        recipe.choose(
+            {"data.batch_size": batch_size, "trainer.max_steps": None if by_epochs else steps}, reason
+        )
+        length = recipe.typed("trainer.max_steps")
+        length = length if isinstance(length, int) and length > 0 else steps
+        if not by_epochs and recipe.typed("trainer.limit_train_batches") is None:
+            recipe.choose({"trainer.val_check_interval": max(length // 4, 100)}, reason)
+
+    def machine(self, accelerator: str) -> None:
+        cores = joblib.cpu_count()
+        if accelerator != "cpu" and torch.cuda.device_count():
+            settings = {"trainer.precision": "bf16-mixed", "data.num_workers": min(cores - 1, 8)}
+            self.recipe.choose(settings, f"The run has a GPU and {cores} cores.")
+        else:
+            settings = {"trainer.precision": "32-true", "data.num_workers": cores // 8}
+            reason = f"On {cores} cores and no GPU the run takes hours. To try it, lower trainer.max_steps."
+            self.recipe.choose(settings, reason)
+
+    def _has_sweeps(self) -> bool:
+        return "lidar" in self.sensors and self.recipe["data.sweeps"] > 1
+
+    def _extent(self) -> np.ndarray:
+        """(2, 2): the grid's lowest x and y, and its highest."""
+        return np.transpose([self.recipe[f"model.grid.{axis}"][:2] for axis in "xy"])
+
+    def _kept(self, degrees: float) -> float:
+        """The share of the labels that stay on the grid when the world is turned by up to `degrees`."""
+        turns = yaw_matrices(np.radians(np.linspace(-degrees, degrees, 9)))
+        places = (self.boxes.centre @ turns)[..., :2]
+        low, high = self._extent()
+        return float(((places >= low) & (places < high)).all(-1).mean())
+
+
+def _sweeps(interval: float | None, most: int) -> tuple[int, str]:
+    """How many scans or sweeps make a cloud, and why."""
+    if interval is None:
+        return 1, "Without times and poses, a frame has only its own."
+    if interval > _LONGEST_SWEEP_GAP:
+        return 1, f"They are {interval:.2g} s apart, too far to make one cloud."
+    count = min(max(round(_CLOUD_SECONDS / interval), 1), most)
+    return count, f"They come every {interval:.2g} s, so {count} make a cloud."
+
+
+def _rounded(value: float) -> float:
+    """Round to two significant digits."""
+    return float(f"{value:.2g}")

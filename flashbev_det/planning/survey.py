@@ -1,0 +1,163 @@
+"""What the planner measures of a dataset. It looks only at the training split, and reads few files."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from flashbev_det.data.doppler import TOLERANCE, radial_velocities
+from flashbev_det.data.readers import Sweep, compensated, recorded_sweeps
+from flashbev_det.data.scans import read_scan
+from flashbev_det.data.splits import Split
+from flashbev_det.geometry.boxes import Cuboids
+from flashbev_det.geometry.lens import view_count
+from flashbev_det.geometry.radar import GROUND_VELOCITY
+from flashbev_det.metrics.protocol import protocol_for
+from flashbev_det.settings.scoring import ScoringRules
+
+_FRAMES_READ = 32
+
+
+@dataclass(frozen=True)
+class Survey:
+    split: Split
+    scoring: ScoringRules
+
+    @property
+    def frames(self) -> int:
+        return len(self.split.keyframes)
+
+    @cached_property
+    def sensors(self) -> list[str]:
+        """The kinds of sensor that recorded any of the frames."""
+        split = self.split
+        has = {
+            "cameras": (split.keyframes.image_file != b"").any(),
+            "lidar": split.has_scan.any(),
+            "radar": len(self._radar_samples),
+        }
+        return [sensor for sensor, is_there in has.items() if is_there]
+
+    @cached_property
+    def boxes(self) -> Cuboids:
+        """All labels, each in the ego frame of its own sample."""
+        boxes = self.split.annotations.boxes
+        return boxes.cuboids.moved(np.linalg.inv(self.split.keyframes.global_from_ego)[boxes.sample])
+
+    @cached_property
+    def is_scored(self) -> np.ndarray:
+        """(M,): the labels that are of a class, and within that class's range."""
+        names = self.split.classes.names
+        ranges = protocol_for(names, self.scoring, self.split.ground_truth()).class_range
+        by_label = np.array([*(ranges.get(name, 0) for name in names), 0])
+        return np.linalg.norm(self.boxes.centre[:, :2], axis=1) < by_label[self.split.annotations.boxes.label]
+
+    @cached_property
+    def shares(self) -> dict[str, float]:
+        """The share of the labels of each class that has any, the most common first."""
+        labels = self.split.annotations.boxes.label
+        counts = Counter(labels[labels >= 0].tolist())
+        return {
+            self.split.classes.names[label]: count / counts.total() for label, count in counts.most_common()
+        }
+
+    @cached_property
+    def sizes(self) -> dict[str, np.ndarray]:
+        """The median length, width and height of those classes."""
+        names, labels = self.split.classes.names, self.split.annotations.boxes.label
+        return {name: np.median(self.boxes.size[labels == names.index(name)], axis=0) for name in self.shares}
+
+    @cached_property
+    def frame_interval(self) -> float | None:
+        """The usual seconds between a scene's frames, if the dataset has their times and their poses."""
+        frames = self.split.keyframes
+        in_one_scene = frames.scene[1:] == frames.scene[:-1]
+        if not np.diff(frames.global_from_ego, axis=0)[in_one_scene].any():
+            return None
+        return float(np.median(np.diff(frames.timestamp)[in_one_scene])) / 1e6
+
+    @property
+    def views(self) -> int:
+        """The images of a sample. A wide lens gives several."""
+        return sum(map(view_count, self.split.keyframes.lenses(0)))
+
+    @cached_property
+    def image_size(self) -> tuple[float, float]:
+        """The usual width and height of an image."""
+        frames = self.split.keyframes
+        width, height = np.median(frames.image_size[frames.image_file != b""], axis=0).tolist()
+        return width, height
+
+    @property
+    def object_rows(self) -> tuple[float, float]:
+        """Where nearly all scored labels lie in the images, from 0 at the top to 1 at the bottom."""
+        frames, boxes = self.split.keyframes, self.split.annotations.boxes[self.is_scored]
+        if (frames.lens != b"").any():  # An undistorted view has other rows than its image.
+            return 0.0, 1.0
+        corners = np.pad(boxes.cuboids.corners(), [(0, 0), (0, 0), (0, 1)], constant_values=1)
+        rows = [np.empty((0, 8))]
+        for camera in range(len(self.split.cameras)):
+            poses = np.linalg.inv(frames.global_from_camera[:, camera])[:, :3]
+            scaled = corners @ (frames.intrinsics[:, camera] @ poses)[boxes.sample].swapaxes(1, 2)
+            ahead = (scaled[..., 2] > 0).all(1)
+            sizes = frames.image_size[boxes.sample[ahead], camera].clip(min=1)
+            places = scaled[ahead, :, :2] / scaled[ahead, :, 2:] / sizes[:, None]
+            rows.append(places[((places > 0) & (places < 1)).all(2).any(1), :, 1])
+        seen = np.concatenate(rows).clip(0, 1)
+        if not len(seen):
+            return 0.0, 1.0
+        return float(np.quantile(seen.min(1), 0.02)), float(np.quantile(seen.max(1), 0.98))
+
+    @cached_property
+    def scans(self) -> list[np.ndarray]:
+        """The LiDAR's points (P, 5) of some frames."""
+        split = self.split
+        files = split.scans.file[split.keyframes.scan[_spread(np.flatnonzero(split.has_scan))]]
+        return [read_scan(split.root / file.decode(), split.scan_layout) for file in files]
+
+    @property
+    def scan_interval(self) -> float | None:
+        """The usual seconds between the LiDAR's scans, if they can serve as each other's sweeps."""
+        scans = self.split.scans
+        return _interval(scans.timestamp, scans.previous, scans.previous != np.arange(len(scans)))
+
+    @cached_property
+    def sweeps(self) -> list[tuple[Sweep, np.ndarray]]:
+        """The radars' newest sweeps of some frames, each with its frame's pose."""
+        frames = self.split.keyframes
+        return [
+            (sweep, frames.global_from_ego[sample])
+            for sample in _spread(self._radar_samples).tolist()
+            for sweep in recorded_sweeps(self.split, sample, 1, frames.timestamp[sample], np.eye(4))
+        ]
+
+    @property
+    def sweep_interval(self) -> float | None:
+        sweeps = self.split.radars.sweeps
+        return _interval(sweeps.timestamp, sweeps.previous, sweeps.previous >= 0)
+
+    @cached_property
+    def velocity_span(self) -> float:
+        """The m/s from the lowest radial velocity that could be seen to the highest, which mirrors it."""
+        radial = np.concatenate([radial_velocities(sweep.points)[1] for sweep, _ in self.sweeps])
+        return 2 * float(np.abs(radial).max(initial=0))
+
+    def static_share(self, span: float | None) -> float:
+        """The share of the radar's points that stand still: as they come, or compensated within `span`."""
+        sweeps = [compensated(sweep, pose, span) if span else sweep for sweep, pose in self.sweeps]
+        velocities = np.concatenate([sweep.points[:, GROUND_VELOCITY] for sweep in sweeps])
+        return np.count_nonzero(np.linalg.norm(velocities, axis=1) < TOLERANCE) / max(len(velocities), 1)
+
+    @cached_property
+    def _radar_samples(self) -> np.ndarray:
+        return np.flatnonzero(self.split.radars.find(self.split.keyframes.token) >= 0)
+
+
+def _spread(samples: np.ndarray) -> np.ndarray:
+    return samples[:: max(-(-len(samples) // _FRAMES_READ), 1)]
+
+
+def _interval(microseconds: np.ndarray, previous: np.ndarray, is_linked: np.ndarray) -> float | None:
+    gaps = (microseconds - microseconds[previous])[is_linked]
+    return float(np.median(gaps)) / 1e6 if len(gaps) else None
