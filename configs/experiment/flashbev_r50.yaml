@@ -1,13 +1,24 @@
 # @package _global_
-# ResNet-50 on 256 x 704 images. The schedule is VoxelNeXt's length: 20 passes over the training set.
+# ResNet-50 on 256 x 704 images, for 20 passes over nuScenes, with the choices that docs/training.md explains.
+defaults:
+  - plain_r50
+  - override /model/view: sampling_stack
+  - override /model/depth: bins
+  - override /model/attributes: learned
+  - override /model/objective: iou
+
+ema: 0.999
+
 data:
-  image_size: [256, 704]
-  batch_size: 8
+  balance: true
+  augmentation:
+    bev_zoom: 0.05
+    bev_rotation: 22.5
+    flip_together: true
 
 model:
-  encoder:
-    backbone: resnet50.tv_in1k
-    neck_channels: 256
-
-trainer:
-  max_steps: 70000
+  grid:
+    z: [-1, 3.5, 6]  # Taller than in the generated world, whose ground is flat.
+  head:
+    score_threshold: 0.01
+    min_distance: 0.4

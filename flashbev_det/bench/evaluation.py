@@ -1,4 +1,4 @@
-"""Evaluating `flashbev_r50` from JPEGs of 1600 x 900: the loop's steady speed, and its wait for data."""
+"""Evaluating `plain_r50` from JPEGs of 1600 x 900: the loop's steady speed, and its wait for data."""
 
 import io
 import tempfile

@@ -1,4 +1,4 @@
-"""A whole frame of `flashbev_r101`, from six images to boxes, at batch 1."""
+"""A whole frame of `plain_r101`, from six images to boxes, at batch 1."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""AOTInductor packages: `flashbev_r101` from images to boxes, and the view transform alone."""
+"""AOTInductor packages: `plain_r101` from images to boxes, and the view transform alone."""
 
 import tempfile
 from collections.abc import Callable

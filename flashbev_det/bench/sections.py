@@ -79,7 +79,7 @@ def _frame_parts(frame: FrameResult) -> list[str]:
 
 def _start_parts(seconds: dict[str, float]) -> list[str]:
     rows = [[name, f"{time:.1f}"] for name, time in seconds.items()]
-    return ["The first frame of flashbev_r101 in a new process.", _table(rows, ("Start", "Seconds"))]
+    return ["The first frame of plain_r101 in a new process.", _table(rows, ("Start", "Seconds"))]
 
 
 def _sensor_parts(runs: dict[str, Latency]) -> list[str]:
@@ -155,7 +155,7 @@ def _training_parts(training: TrainingResult) -> list[str]:
         for name, run in training.runs.items()
     ]
     headers = "Ops", "Samples/s", "Data wait", "Peak GiB", "Largest batch", "Warm-up s"
-    return [f"Training flashbev_r101: {training.setting}.", _table(rows, headers)]
+    return [f"Training plain_r101: {training.setting}.", _table(rows, headers)]
 
 
 def _evaluation_parts(evaluation: EvaluationResult) -> list[str]:
@@ -164,7 +164,7 @@ def _evaluation_parts(evaluation: EvaluationResult) -> list[str]:
         for name, run in evaluation.runs.items()
     ]
     headers = "Precision", "Samples/s", "Data wait"
-    return [f"Evaluating flashbev_r50: {evaluation.setting}.", _table(rows, headers)]
+    return [f"Evaluating plain_r50: {evaluation.setting}.", _table(rows, headers)]
 
 
 def _package_parts(package: PackageResult) -> list[str]:
@@ -174,7 +174,7 @@ def _package_parts(package: PackageResult) -> list[str]:
         for name, *rest in _run_rows(runs, 0)
     ]
     return [
-        "flashbev_r101 as an AOTInductor package, beside the eager model; then the view transform as one.",
+        "plain_r101 as an AOTInductor package, beside the eager model; then the view transform as one.",
         _table(_run_rows(package.frame, weights_mib=0), _RUN_HEADERS),
         _table(views, _RUN_HEADERS),
     ]

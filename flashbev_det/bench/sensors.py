@@ -19,12 +19,12 @@ from flashbev_det.parts import BEVModel
 from flashbev_det.settings.training import RunSettings
 
 MODELS = (
-    "flashbev_r50",
-    "flashbev_r50 model/depth=bins",
-    "flashbev_r50 model/time=aligned",
-    "flashbev_radar",
+    "plain_r50",
+    "plain_r50 model/depth=bins",
+    "plain_r50 model/time=aligned",
+    "plain_r50 model/radar=cells",
     "voxelnext",
-    "flashbev_fusion",
+    "plain_r50 model/lidar=voxelnext",
 )
 _BOUND = 0.25  # Of the relative difference from the eager model. Unrelated results would differ by 1.
 

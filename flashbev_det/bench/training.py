@@ -1,4 +1,4 @@
-"""Training `flashbev_r101` from JPEGs of 1600 x 900: speed, memory, and the largest batch."""
+"""Training `plain_r101` from JPEGs of 1600 x 900: speed, memory, and the largest batch."""
 
 import gc
 import tempfile

@@ -57,20 +57,20 @@ def main(settings: Bench, output_dir: Path) -> None:
     }
     others: dict[str, Callable[[], Any]] = {
         "yardsticks": lambda: run_yardsticks(device, repeats),
-        "frame": lambda: run_frame(experiment_settings("flashbev_r101"), device, repeats),
-        "start": lambda: run_starts(experiment_settings("flashbev_r101")),
+        "frame": lambda: run_frame(experiment_settings("plain_r101"), device, repeats),
+        "start": lambda: run_starts(experiment_settings("plain_r101")),
         "sensors": lambda: run_sensors(
             {name: experiment_settings(*name.split()) for name in MODELS}, repeats
         ),
         "centerpoint": lambda: run_centerpoint(device, repeats),
         "lidar": lambda: run_lidar(experiment_settings("voxelnext"), device, repeats),
         "cross_attention": lambda: run_attention(device, repeats),
-        "training": lambda: run_training(experiment_settings("flashbev_r101"), settings.root, repeats),
+        "training": lambda: run_training(experiment_settings("plain_r101"), settings.root, repeats),
         "evaluation": lambda: run_evaluation(
-            experiment_settings("flashbev_r50"), settings.root, device, repeats
+            experiment_settings("plain_r50"), settings.root, device, repeats
         ),
-        "package": lambda: run_package(experiment_settings("flashbev_r101"), device, repeats),
-        "scale": lambda: run_scale(experiment_settings("flashbev_r101")),
+        "package": lambda: run_package(experiment_settings("plain_r101"), device, repeats),
+        "scale": lambda: run_scale(experiment_settings("plain_r101")),
         "tracking": run_tracking,
         # These two end with the profiler, which slows every launch after it.
         "sparse_conv": lambda: run_sparse(experiment_settings("voxelnext"), settings.root, repeats),

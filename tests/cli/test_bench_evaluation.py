@@ -1,4 +1,4 @@
-"""`flashbev bench experiments=[evaluation]`, with a tiny model in place of `flashbev_r50`."""
+"""`flashbev bench experiments=[evaluation]`, with a tiny model in place of `plain_r50`."""
 
 from itertools import count
 
