@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.errors import require
-from flashbev_det.geometry.batch import Batch, Prediction, as_array
+from flashbev_det.geometry.batch import Batch, Prediction, as_array, map_tensors
 from flashbev_det.metrics.protocol import iou_thresholds, protocol_for
 from flashbev_det.parts import BEVModel, BoxTask
 from flashbev_det.parts.model import merged
@@ -34,7 +34,8 @@ class Scores:
             for name, value in values.items():
                 by_sample = value.shape[:1] == batch.samples.shape
                 require(by_sample, f"the task {task} must measure {name} for each sample, as (B, ...)")
-        self.batches.append((batch.samples, measured))
+        # A tensor from a loader's worker holds a file descriptor for as long as it lives. A copy does not.
+        self.batches.append(map_tensors(torch.Tensor.clone, (batch.samples, measured)))
 
     def compute(self, folder: Path | None = None) -> dict[str, Any]:
         """The scores since the last call, in every process. With a `folder`, tasks write their files."""

@@ -1,4 +1,5 @@
 import json
+import os
 from types import SimpleNamespace
 
 import numpy as np
@@ -88,3 +89,15 @@ def test_speed_sets_the_attribute(name, speed, attribute):
         np.zeros(1, int), box, np.ones(1), np.array([NUSCENES.names.index(name)]), np.eye(4)[None]
     )
     assert ATTRIBUTES[world.attribute[0]] == attribute
+
+
+def test_no_tensor_of_a_loaders_worker_is_kept():
+    """Each would hold a file descriptor until the end of the split."""
+    task = SimpleNamespace(measure=lambda _, targets: targets)
+    scores = Scores(SimpleNamespace(tasks={"own": task}), None)
+    before = len(os.listdir("/dev/fd"))
+    for sample in range(20):
+        targets = {"own": {"count": torch.ones(1).share_memory_()}}
+        scores.update(Batch(Frame(), torch.tensor([sample]).share_memory_(), targets), Prediction())
+    del targets
+    assert len(os.listdir("/dev/fd")) <= before
