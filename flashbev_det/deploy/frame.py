@@ -54,14 +54,30 @@ def frozen_copy(model: BEVModel) -> BEVModel:
 @contextmanager
 def tuning(device: torch.device) -> Iterator[None]:
     """The settings under which a graph is built."""
-    cudnn = torch.backends.cudnn
     with (
         torch.cuda.device(device),
         torch.autocast(device.type, torch.bfloat16, cache_enabled=False),
-        cudnn.flags(enabled=True, benchmark=True, allow_tf32=cudnn.allow_tf32),
+        _fastest_convolutions(),
         keeping_compiled(),
     ):
         yield
+
+
+@contextmanager
+def _fastest_convolutions() -> Iterator[None]:
+    """Let cuDNN time its algorithms, and leave the caller's precision as it is.
+
+    `cudnn.flags` reads `allow_tf32`, which raises once a program has set an `fp32_precision`.
+    """
+    cudnn = torch.backends.cudnn
+    before = cudnn.enabled, cudnn.benchmark, cudnn.deterministic
+    cudnn.enabled = True
+    cudnn.benchmark = True
+    cudnn.deterministic = False
+    try:
+        yield
+    finally:
+        cudnn.enabled, cudnn.benchmark, cudnn.deterministic = before
 
 
 class FrameGraph:

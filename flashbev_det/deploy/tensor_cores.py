@@ -26,7 +26,8 @@ _FEWEST_PRODUCTS = 1e9  # A smaller convolution is over before the host has laun
 @contextmanager
 def on_tensor_cores(model: nn.Module, ops: Ops, device: torch.device) -> Iterator[None]:
     """Within the block, the model's large convolutions run so, unless TF32 or autocast may round them."""
-    is_exact = not (torch.backends.cudnn.allow_tf32 or torch.is_autocast_enabled(device.type))
+    precision = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+    is_exact = not (precision == "tf32" or torch.is_autocast_enabled(device.type))
     is_wanted = is_exact and ops.sparse_conv == "fused" and uses_kernels("fused", device)
     layers: list[Any] = [layer for layer in model.modules() if _is_plain(layer)] if is_wanted else []
     for layer in layers:

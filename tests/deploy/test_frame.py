@@ -11,10 +11,21 @@ from helpers import TINY, train_settings
 
 from flashbev_det.bench.frame import frame_inputs
 from flashbev_det.bench.latency import count_syncs
-from flashbev_det.deploy.frame import FrameGraph, capture, check_tuned
+from flashbev_det.deploy.frame import FrameGraph, capture, check_tuned, tuning
+from flashbev_det.deploy.tensor_cores import on_tensor_cores
 from flashbev_det.errors import UserError
 from flashbev_det.geometry.batch import Cameras, Frame, map_tensors
 from flashbev_det.models.ops import TENSORIZED, Ops
+
+
+def test_tuning_keeps_a_precision_that_the_caller_has_set(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    cudnn = torch.backends.cudnn
+    for precision in ("ieee", "tf32"):
+        monkeypatch.setattr(torch.backends, "fp32_precision", precision)
+        with tuning(torch.device("cpu")), on_tensor_cores(torch.nn.Identity(), Ops(), torch.device("cpu")):
+            assert cudnn.benchmark and cudnn.conv.fp32_precision == precision
+        assert not cudnn.benchmark and cudnn.conv.fp32_precision == precision
 
 
 def test_a_frame_traces_as_one_graph_with_every_kernel_op():
