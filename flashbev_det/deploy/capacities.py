@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flashbev_det.geometry.batch import Frame, Prediction
+from flashbev_det.geometry.batch import Detections, Frame, Prediction, map_tensors
 from flashbev_det.models import Voxelizer
 from flashbev_det.models.backbone import HeightCompression
 from flashbev_det.models.ops import Ops
@@ -39,6 +39,32 @@ def watching(layers: list[Any], watch: Callable[[Any, Tensor, Sites], None]) -> 
 
 
 def run_with_alarms(model: BEVModel, frame: Frame, ops: Ops) -> tuple[Prediction, Tensor]:
+    """Run a model as `run_and_count` does, but give nothing that looks like a result after an overflow.
+
+    Then every slot of the boxes is unused, the masks and other outputs are NaN, and the memory is empty.
+    """
+    found, alarms = run_and_count(model, frame, ops)
+    overflow = alarms[0] > 0
+
+    def emptied(values: Tensor) -> Tensor:
+        return values.masked_fill(overflow, 0)
+
+    def unknown(values: Tensor) -> Tensor:
+        return values.masked_fill(overflow, math.nan) if values.is_floating_point() else emptied(values)
+
+    if found.detections:
+        boxes, scores, classes = found.detections
+        unused = Detections(emptied(boxes), emptied(scores), classes.masked_fill(overflow, -1))
+        found = found._replace(detections=unused)
+    found = found._replace(
+        masks=map_tensors(unknown, found.masks),
+        outputs=map_tensors(unknown, found.outputs),
+        memory=map_tensors(emptied, found.memory),
+    )
+    return found, alarms
+
+
+def run_and_count(model: BEVModel, frame: Frame, ops: Ops) -> tuple[Prediction, Tensor]:
     """Runs a model whose capacities are set, and reads nothing from the device.
 
     Returns:

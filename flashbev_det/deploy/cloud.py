@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from flashbev_det.deploy.capacities import run_with_alarms, sparse_layers, watching, with_room
+from flashbev_det.deploy.capacities import run_and_count, sparse_layers, watching, with_room
 from flashbev_det.deploy.frame import capture, check_tuned, frozen_copy, tuning
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Frame, Prediction, map_tensors
@@ -102,7 +102,7 @@ class CloudGraph:
     def _run(self) -> tuple[Prediction, Tensor]:
         overlaps = len(self.model.branches) > 1 and self.frame.lidar.is_cuda
         with _on_own_stream(self.lidar_branches) if overlaps else nullcontext():
-            return run_with_alarms(self.model, self.frame, self.ops)
+            return run_and_count(self.model, self.frame, self.ops)
 
 
 @contextmanager

@@ -88,7 +88,9 @@ def test_each_capacity_is_watched(exported, lidar, world):
     assert len(sites) == 7 and not call(description, module, frame)["overflow"]
     for name, rows in sites.items():
         module.model.get_submodule(name).capacity = 3
-        assert call(description, module, frame)["overflow"], name
+        got = call(description, module, frame)
+        assert got["overflow"] and (got["classes"] == -1).all(), name
+        assert not (got["boxes"].any() or got["scores"].any()), name
         module.model.get_submodule(name).capacity = rows
 
 
@@ -104,6 +106,11 @@ def test_all_sensors_with_depth_a_memory_and_a_fixed_rig(exported, world, tmp_pa
     frame = frame._replace(memory=model(frame, Ops()).memory)
     assert frame.motion.seconds > 0
     assert assert_as_eager(call(description, graph, frame), model(frame, Ops())) > 100
+
+    cloud = scattered(frame.lidar.new_zeros(description["inputs"]["lidar"]["shape"]))
+    got = call(description, graph, frame._replace(lidar=cloud))
+    assert got["overflow"] and (got["classes"] == -1).all() and got["camera_depth"].isnan().all()
+    assert not any(values.any() for name, values in got.items() if name.startswith("next_memory"))
 
 
 @pytest.mark.parametrize("sensor", ["lidar", "radar"])

@@ -68,6 +68,7 @@ def test_a_lidar_model(exported, tmp_path):
         for points in (frame.lidar[:, :900], frame.lidar[:, :0], scattered(frame.lidar[:, :1000]))
     ]
     too_many, whole, small, empty = run_alone(tmp_path, spread, frame, few, none)
+    assert (too_many["classes"] == -1).all()
     assert too_many["overflow"]  # The calls after it show that it leaves nothing behind.
     assert assert_as_eager(whole, eager(model, frame)) > 100 and not whole["overflow"]
     assert whole["dropped_voxels"] == int(model.branches["lidar"].voxels.dropped) > 0
