@@ -96,9 +96,13 @@ class Predictor:
         """
         return self.run(*self.prepare(cameras, points, radar))
 
-    def stream(self) -> Stream:
-        """For successive frames: boxes get identities, and a temporal model its memory."""
-        return Stream(self)
+    def stream(self, *, stationary: bool = False) -> Stream:
+        """Start a stream of successive frames: boxes get identities, and a temporal model its memory.
+
+        Args:
+            stationary: Whether the rig is fixed in place, so that a temporal model needs no poses.
+        """
+        return Stream(self, stationary)
 
     def prepare(
         self, cameras: Sequence[Camera] | None, points: ArrayLike | None, radar: RadarInput | None = None

@@ -33,8 +33,10 @@ class Stream:
     goes. Even then it never reuses an identity.
     """
 
-    def __init__(self, predictor: "Predictor") -> None:
-        self._predictor, self._tracker = predictor, Tracker()
+    def __init__(self, predictor: "Predictor", stationary: bool) -> None:
+        self._predictor = predictor
+        self._stationary = stationary
+        self._tracker = Tracker()
         self._timestamp: float | None = None
         self._had_pose, self._restarts = False, 0
         self._memory: Memory | None = None
@@ -53,9 +55,20 @@ class Stream:
 
         Args:
             pose: (4, 4) from the ego frame to any frame that is fixed to the ground and has z up, in metres.
-                Without it, the rig is taken to stand still.
-            timestamp: Seconds, on any clock. Without it, frames are taken to be half a second apart.
+                A temporal model needs it, unless the stream is `stationary`.
+            timestamp: Seconds, on any clock. A temporal model needs it. Without it, any other model's
+                boxes are tracked as if frames were half a second apart.
         """
+        if self._predictor.model.temporal:
+            require(
+                pose is not None or self._stationary,
+                "a temporal model moves its memory with the rig, so give each frame its pose=. "
+                "If the rig is fixed in place, say so with stream(stationary=True)",
+            )
+            require(
+                timestamp is not None,
+                "a temporal model needs the time between frames, so give each its timestamp=, in seconds",
+            )
         checked = None if pose is None else _pose(pose), None if timestamp is None else _seconds(timestamp)
         return self.run(*self._predictor.prepare(cameras, points, radar), *checked)
 

@@ -14,7 +14,7 @@ from recordings import write_csv, write_recordings
 from flashbev_det.data.dataset import collate
 from flashbev_det.data.module import build_dataset
 from flashbev_det.data.root import open_dataset
-from flashbev_det.inference import Camera, Predictor
+from flashbev_det.inference import Camera, Predictor, UserError
 
 SCENE = "scene-0003"
 
@@ -116,6 +116,24 @@ def test_a_stream_equals_recomputing_the_past(temporal, world, recomputed):
         np.testing.assert_allclose(got.vehicle, want, atol=5e-3)
     restarted = stream(cameras, pose=pose, timestamp=0)
     assert np.abs(restarted.vehicle - want).max() > 0.02
+
+
+def test_a_stream_needs_timestamps_and_poses_unless_its_rig_is_stationary(temporal):
+    predictor = Predictor(temporal, device="cpu")
+    image = np.random.default_rng(0).integers(256, size=(90, 160, 3), dtype=np.uint8)
+    intrinsic = [[120, 0, 80], [0, 120, 45], [0, 0, 1]]
+    cameras = [Camera("front", image, intrinsic, [1, 0, 1.5], [0.5, -0.5, 0.5, -0.5])]
+    moving = predictor.stream()
+    fixed = predictor.stream(stationary=True)
+    with pytest.raises(UserError, match=r"pose=.*stationary=True"):
+        moving(cameras, timestamp=0)
+    for stream, pose in ((moving, np.eye(4)), (fixed, None)):
+        with pytest.raises(UserError, match="timestamp="):
+            stream(cameras, pose=pose)
+    for seconds in (0, 0.1):
+        got = fixed(cameras, timestamp=seconds).vehicle
+        np.testing.assert_array_equal(got, moving(cameras, pose=np.eye(4), timestamp=seconds).vehicle)
+    assert not np.array_equal(got, predictor(cameras).vehicle)
 
 
 def test_an_exported_model_takes_and_gives_the_memory(cli, temporal, recomputed, monkeypatch):

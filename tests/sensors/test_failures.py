@@ -113,7 +113,7 @@ def test_python_a_frame_file_and_the_dataset_give_the_same(
         )
 
     want = predictor(**inputs).vehicle
-    np.testing.assert_allclose(predictor.stream()(**inputs, timestamp=0.0).vehicle, want)
+    np.testing.assert_allclose(predictor.stream(stationary=True)(**inputs, timestamp=0.0).vehicle, want)
     for columns in (slice(None), [0, 1, 2, 5, 8, 9, 18]):
         np.testing.assert_allclose(
             predictor(**inputs | {"radar": got.radar[:, columns]}).vehicle, want, atol=1e-5
