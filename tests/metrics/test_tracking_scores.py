@@ -13,7 +13,12 @@ from nuscenes.eval.tracking.constants import TRACKING_METRICS
 from nuscenes.eval.tracking.evaluate import TrackingEval
 from tracking_helpers import save, score, shortened, track, true_tracks, without_identities
 
+from flashbev_det.classes import parse_classes
+from flashbev_det.geometry.boxes import Cuboids, GroundTruth, WorldBoxes
+from flashbev_det.metrics.submission import Submission
 from flashbev_det.metrics.tracking.matching import Matcher
+from flashbev_det.metrics.tracking.protocol import tracking_protocol
+from flashbev_det.metrics.tracking.scoring import Timeline, score_tracks
 from flashbev_det.metrics.tracking.tracks import TrackPoints
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:nuscenes")
@@ -83,7 +88,7 @@ def test_matches_are_motmetrics_in_a_crowd_with_tied_distances(seed):
         return TrackPoints(frame, own, 0 * own, centre, scores[own])
 
     wanted, found = crowd(), crowd()
-    got = Matcher(wanted, found, np.arange(2 * frames) % frames, 2).match(thresholds)
+    got = Matcher(wanted, found, np.arange(2 * frames) % frames, 2, as_devkit=True).match(thresholds)
     for level, threshold in enumerate(thresholds):
         accumulator = motmetrics.MOTAccumulator(auto_id=True)
         for frame in range(2 * frames):
@@ -96,6 +101,48 @@ def test_matches_are_motmetrics_in_a_crowd_with_tied_distances(seed):
         columns = wanted.frame, wanted.track, found.track[got.found[level]], got.is_switch[level]
         assert set(zip(*(each[hit] for each in (*columns, got.distance[level])), strict=True)) == want
     assert got.is_switch.any()
+
+
+def test_coordinates_in_utm_are_not_rounded(cli, root, tmp_path):
+    def to_utm(rows):
+        for row in rows:
+            row["translation"] = np.add(row["translation"], [691_234.5, 5_334_567.8, 0]).tolist()
+
+    copy = writable_copy(root, tmp_path / "root")
+    for table in ("ego_pose", "sample_annotation"):
+        edit_table(copy / "v1.0-mini", table, to_utm)
+    results = true_tracks(copy)
+    for box in (box for boxes in results.values() for box in boxes):
+        box["translation"][0] += 0.01
+    assert score(cli, copy, results)["motp"] == pytest.approx(0.01, abs=1e-8)
+
+
+def test_times_and_gaps_follow_the_timestamps_of_other_data():
+    """A car at 50 m/s is found only in the third and sixth of eight frames, which are unevenly apart."""
+    seconds = np.array([0, 0.1, 0.3, 0.4, 0.5, 0.7, 0.8, 1.0])
+    frames = np.arange(len(seconds))
+    flat = np.tile([0.0, 0, 0, 4, 2, 2, 0, 0, 0], (len(frames), 1))
+    flat[:, 0] = 50 * seconds - 25
+    zeros = 0 * frames
+    cars = WorldBoxes(
+        cuboids=Cuboids.from_flat(flat),
+        sample=frames,
+        label=zeros,
+        attribute=zeros,
+        score=zeros + 1.0,
+        points=zeros + 1,
+    )
+    classes = parse_classes(["car"])
+    truth = GroundTruth(frames.astype(str), np.tile(np.eye(4), (len(frames), 1, 1)), cars, zeros > 0, classes)
+    timeline = Timeline(zeros, (1e6 * seconds).round().astype(int), zeros)
+
+    def scores(rows):
+        submission = Submission(frames, cars[rows], {}, identities=zeros[rows])
+        return score_tracks(submission, truth, timeline, tracking_protocol(classes))
+
+    got = scores(np.array([2, 5]))
+    assert [got[key] for key in ("tp", "fp", "motp", "tid", "lgd")] == pytest.approx([4, 0, 0, 0.3, 0.4])
+    assert scores(frames[:0])["lgd"] == pytest.approx(1.2)
 
 
 def test_the_devkit_follows_the_scoring_settings(cli, root, capsys, tmp_path):

@@ -3,23 +3,34 @@
 import numpy as np
 
 from flashbev_det.metrics.tracking.matching import Matcher, Matches
-from flashbev_det.metrics.tracking.protocol import FIGURES, RECALLS, worst_figures
+from flashbev_det.metrics.tracking.protocol import FIGURES, RECALLS, TrackingProtocol
 from flashbev_det.metrics.tracking.tracks import TrackPoints
-
-_FRAME_SECONDS = 0.5  # The protocol counts frames, whatever their timestamps.
 
 
 def class_figures(
-    wanted: TrackPoints, found: TrackPoints, step: np.ndarray, reach: float
+    wanted: TrackPoints,
+    found: TrackPoints,
+    step: np.ndarray,
+    seconds: np.ndarray,
+    protocol: TrackingProtocol,
+    *,
+    as_devkit: bool,
 ) -> dict[str, float]:
-    """AMOTA and AMOTP are means over `RECALLS`. The rest is taken at the threshold with the best MOTA."""
+    """AMOTA and AMOTP are means over `RECALLS`. The rest is taken at the threshold with the best MOTA.
+
+    Args:
+        step: (F,) each frame's position in its scene.
+        seconds: (F,) how long each frame lasts.
+        as_devkit: As for `Matcher`.
+    """
     if not len(wanted):
         return dict.fromkeys(FIGURES, np.nan)
-    matcher = Matcher(wanted, found, step, reach)
+    reach = protocol.dist_th_tp
+    matcher = Matcher(wanted, found, step, reach, as_devkit=as_devkit)
     thresholds, repeats = np.unique(_thresholds(matcher, found, len(wanted)), return_counts=True)
     if not len(thresholds):
         known = {"gt": len(wanted), "fn": len(wanted), "ml": len(np.unique(wanted.track))}
-        return worst_figures(reach) | known | dict.fromkeys(("fp", "ids", "frag"), np.nan)
+        return protocol.metric_worst | known | dict.fromkeys(("fp", "ids", "frag"), np.nan)
 
     matches = matcher.match(thresholds)
     curves = _curves(matches, wanted)
@@ -29,7 +40,7 @@ def class_figures(
         "amotp": (repeats @ curves["motp"] + unreached * reach) / len(RECALLS),
         "gt": len(wanted),
         **{name: curve[best] for name, curve in curves.items()},
-        **_object_figures(wanted.track, matches.found[best] >= 0),
+        **_object_figures(wanted.track, matches.found[best] >= 0, seconds[wanted.frame]),
     }
 
 
@@ -62,7 +73,7 @@ def _curves(matches: Matches, wanted: TrackPoints) -> dict[str, np.ndarray]:
     }
 
 
-def _object_figures(track: np.ndarray, is_matched: np.ndarray) -> dict[str, float]:
+def _object_figures(track: np.ndarray, is_matched: np.ndarray, seconds: np.ndarray) -> dict[str, float]:
     """How well whole objects are covered. Takes (G,) by frame, where no object skips a frame."""
     order = np.argsort(track, kind="stable")
     is_matched, position = is_matched[order], np.arange(len(track))
@@ -70,13 +81,15 @@ def _object_figures(track: np.ndarray, is_matched: np.ndarray) -> dict[str, floa
     share = np.add.reduceat(is_matched, starts, dtype=int) / lengths
     tracked, before_start = share > 0, starts.repeat(lengths) - 1
 
-    missed_for = position - np.maximum.accumulate(np.where(is_matched, position, before_start))
+    clock = np.append(0, seconds[order].cumsum())  # At each row's start.
+    last_match = np.maximum.accumulate(np.where(is_matched, position, before_start))
+    missed_for = clock[position + 1] - clock[last_match + 1]
     first_match = np.minimum.reduceat(np.where(is_matched, position, len(track)), starts)
     is_resumed = is_matched[1:] & ~is_matched[:-1] & (position > first_match.repeat(lengths))[1:]
     return {
         "mt": (share >= 0.8).sum(),
         "ml": (share < 0.2).sum(),
         "frag": is_resumed.sum(),
-        "tid": _FRAME_SECONDS * (first_match - starts)[tracked].mean(),
-        "lgd": _FRAME_SECONDS * np.maximum.reduceat(missed_for, starts)[tracked].mean(),
+        "tid": (clock[first_match] - clock[starts])[tracked].mean(),
+        "lgd": np.maximum.reduceat(missed_for, starts)[tracked].mean(),
     }

@@ -10,6 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
 
 from flashbev_det.geometry.rows import Rows
 from flashbev_det.metrics.tracking.tracks import TrackPoints
@@ -42,12 +43,15 @@ class Matcher:
         found: The predictions.
         step: (F,) each frame's position in its scene.
         reach: The distance that a match must be under.
+        as_devkit: Whether distances get the devkit's rounding errors, which grow with the coordinates.
     """
 
-    def __init__(self, wanted: TrackPoints, found: TrackPoints, step: np.ndarray, reach: float) -> None:
+    def __init__(
+        self, wanted: TrackPoints, found: TrackPoints, step: np.ndarray, reach: float, *, as_devkit: bool
+    ) -> None:
         self._wanted, self._found, self._frames = wanted, found, len(step)
         self._starts = [np.searchsorted(each.frame, np.arange(len(step) + 1)) for each in (wanted, found)]
-        pairs = self._near_pairs(reach)
+        pairs = self._near_pairs(reach, as_devkit)
         steps = step[wanted.frame[pairs.wanted]]
         order = np.argsort(steps, kind="stable")
         self._steps = [pairs[rows] for rows in np.split(order, np.flatnonzero(np.diff(steps[order])) + 1)]
@@ -107,7 +111,8 @@ class Matcher:
         is_chosen[linear_sum_assignment(costs)] = True
         return is_chosen[row, column]
 
-    def _near_pairs(self, reach: float) -> _Pairs:
+    def _near_pairs(self, reach: float, as_devkit: bool) -> _Pairs:
+        squared_distances = _expanded_squares if as_devkit else _exact_squares
         parts = [(np.empty(0, int), np.empty(0, int), np.empty(0), np.empty(0))]
         wanted, found = (
             np.column_stack([each.centre, np.square(each.centre).sum(1)])
@@ -115,17 +120,21 @@ class Matcher:
         )
         for (top, bottom), (left, right) in zip(*(pairwise(s.tolist()) for s in self._starts), strict=True):
             if top < bottom and left < right:
-                squared = _squared_distances(wanted[top:bottom], found[left:right])
+                squared = squared_distances(wanted[top:bottom], found[left:right])
                 row, column = np.nonzero(squared < reach**2)
                 best = left + self._found.score[left:right].argmax()
-                alone = _squared_distances(wanted[top:bottom], found[best : best + 1])
+                alone = squared_distances(wanted[top:bottom], found[best : best + 1])
                 parts.append((top + row, left + column, squared[row, column], alone[row, 0]))
         row, column, *distances = map(np.concatenate, zip(*parts, strict=True))
         return _Pairs(row, column, np.sqrt(np.maximum(np.column_stack(distances), 0)))
 
 
-def _squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """(M, N), between rows of x, y and x^2 + y^2.
+def _exact_squares(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return cdist(a[:, :2], b[:, :2], "sqeuclidean")
+
+
+def _expanded_squares(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Return the squared distances (M, N) between rows of x, y and x^2 + y^2.
 
     The devkit expands the square like this. A kilometre from the origin, rounding then puts two equal points
     up to 3e-5 m apart, and differently if `b` has one row, for which BLAS has another routine. Exact

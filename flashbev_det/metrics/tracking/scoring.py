@@ -1,7 +1,7 @@
 """A tracking submission's scores, over all classes."""
 
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,9 @@ from flashbev_det.metrics.submission import Submission
 from flashbev_det.metrics.tracking.figures import class_figures
 from flashbev_det.metrics.tracking.protocol import COUNTS, FIGURES, TrackingProtocol
 from flashbev_det.metrics.tracking.tracks import TrackPoints, numbered, with_mean_scores, without_gaps
+
+_KEYFRAME_SECONDS = 0.5  # Of nuScenes. The devkit counts each frame as that, whatever its timestamp.
+_MAP_METRES = 10_000  # No coordinate of nuScenes comes near this.
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,13 @@ def score_tracks(
     _, first, scene = np.unique(timeline.scene[samples], return_index=True, return_inverse=True)
     step, timestamps = np.arange(len(samples)) - first[scene], timeline.timestamp[samples]
     reach = np.array([protocol.class_range.get(name, 0) for name in names])
+    as_devkit = _suits_the_devkit(truth, timeline)
+    if as_devkit:
+        seconds = np.full(len(samples), _KEYFRAME_SECONDS)
+    else:
+        seconds = _durations(scene, timestamps)
+        longest = float(np.bincount(scene, seconds).max())
+        protocol = replace(protocol, metric_worst=protocol.metric_worst | {"tid": longest, "lgd": longest})
 
     def points(boxes: WorldBoxes, identities: np.ndarray, counts: np.ndarray) -> TrackPoints:
         rows = np.flatnonzero(counts)
@@ -44,7 +54,7 @@ def score_tracks(
 
     def filled(own: TrackPoints) -> TrackPoints:
         """On imported data, a track that leaves the scored area is not filled in out there."""
-        whole = without_gaps(own, timestamps)
+        whole = without_gaps(own, timestamps, as_devkit=as_devkit)
         if not truth.imported:
             return whole
         is_own = np.isin(whole.track * len(samples) + whole.frame, own.track * len(samples) + own.frame)
@@ -66,7 +76,7 @@ def score_tracks(
     by_class = {}
     for name in protocol.tracking_names:
         own_wanted, own_found = (each[each.label == names.index(name)] for each in (wanted, found))
-        by_class[name] = class_figures(own_wanted, own_found, step, protocol.dist_th_tp)
+        by_class[name] = class_figures(own_wanted, own_found, step, seconds, protocol, as_devkit=as_devkit)
     table = {figure: {name: float(own[figure]) for name, own in by_class.items()} for figure in FIGURES}
     return {
         "label_metrics": table,
@@ -75,6 +85,21 @@ def score_tracks(
         **{figure: _overall(figure, list(values.values())) for figure, values in table.items()},
         "boxes": len(submission.boxes),
     }
+
+
+def _suits_the_devkit(truth: GroundTruth, timeline: Timeline) -> bool:
+    """Say whether the data is as the devkit takes it to be: nuScenes' tables, near their origin, at 2 Hz."""
+    if truth.imported or np.abs(truth.global_from_ego[:, :2, 3]).max() > _MAP_METRES:
+        return False
+    intervals = np.diff(timeline.timestamp)[timeline.scene[1:] == timeline.scene[:-1]] / 1e6
+    # A keyframe of nuScenes may come up to two turns of the LiDAR early or late.
+    return not len(intervals) or bool(abs(np.median(intervals) - _KEYFRAME_SECONDS) < 0.11)
+
+
+def _durations(scene: np.ndarray, timestamps: np.ndarray) -> np.ndarray:
+    """Return the seconds (F,) until each next frame. A scene's last frame lasts as long as the one before."""
+    seconds = np.append(np.where(np.diff(scene) == 0, np.diff(timestamps) / 1e6, np.nan), np.nan)
+    return np.nan_to_num(np.where(np.isnan(seconds), np.roll(seconds, 1), seconds))
 
 
 def _not_ignored(

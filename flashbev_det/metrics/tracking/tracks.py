@@ -35,20 +35,20 @@ def with_mean_scores(points: TrackPoints) -> TrackPoints:
     return replace(points, score=means[points.track])
 
 
-def without_gaps(points: TrackPoints, timestamps: np.ndarray) -> TrackPoints:
+def without_gaps(points: TrackPoints, timestamps: np.ndarray, *, as_devkit: bool) -> TrackPoints:
     """Adds a point for each frame that a track skips, after that frame's own points.
 
     The devkit gives the larger weight to the end of the gap that is further away in time, so an object
     crosses a long gap backwards. It also blends the two equal scores, which may change their last bit.
-    We must do both to get its figures.
+    `as_devkit` does both, to get its figures.
     """
     order = np.argsort(points.track, kind="stable")
     skipped = np.where(np.diff(points.track[order]) == 0, np.diff(points.frame[order]) - 1, 0)
     before, after = points[order[:-1].repeat(skipped)], points[order[1:].repeat(skipped)]
     frame = after.frame + np.arange(len(after)) - np.cumsum(skipped).repeat(skipped)
     span = np.maximum(timestamps[after.frame] - timestamps[before.frame], 1)
-    weight = (timestamps[after.frame] - timestamps[frame]) / span
+    weight = np.abs(timestamps[frame] - timestamps[after.frame if as_devkit else before.frame]) / span
     centre = (1 - weight[:, None]) * before.centre + weight[:, None] * after.centre
-    score = (1 - weight) * before.score + weight * after.score
+    score = (1 - weight) * before.score + weight * after.score if as_devkit else after.score
     joined = points + TrackPoints(frame, after.track, after.label, centre, score)
     return joined[np.argsort(joined.frame, kind="stable")]
