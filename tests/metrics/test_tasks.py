@@ -1,5 +1,5 @@
 import json
-import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -95,9 +95,9 @@ def test_no_tensor_of_a_loaders_worker_is_kept():
     """Each would hold a file descriptor until the end of the split."""
     task = SimpleNamespace(measure=lambda _, targets: targets)
     scores = Scores(SimpleNamespace(tasks={"own": task}), None)
-    before = len(os.listdir("/dev/fd"))
+    before = len(list(Path("/dev/fd").iterdir()))
     for sample in range(20):
         targets = {"own": {"count": torch.ones(1).share_memory_()}}
         scores.update(Batch(Frame(), torch.tensor([sample]).share_memory_(), targets), Prediction())
     del targets
-    assert len(os.listdir("/dev/fd")) <= before
+    assert len(list(Path("/dev/fd").iterdir())) <= before
