@@ -15,8 +15,8 @@ from flashbev_det.analysis.run import Run, is_missed
 from flashbev_det.geometry.boxes import WorldBoxes
 from flashbev_det.metrics.matching import FALSE, IGNORED, Matches, search_points
 
-CAUSES = ("missed", "wrong_class", "position", "duplicate", "background")
-_IGNORED, _HIT, _WRONG_CLASS, _POSITION, _DUPLICATE, _BACKGROUND = range(-1, 5)
+CAUSES = ("missed", "wrong_class", "position", "duplicate", "background", "unscored")
+_IGNORED, _HIT, _WRONG_CLASS, _POSITION, _DUPLICATE, _BACKGROUND, _UNSCORED = range(-1, 6)
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ def causes(run: Run) -> dict[str, Cause]:
     labels, reach = reduce(add, (own.wanted for own in classes)), 2 * max(protocol.dist_ths)
     same = [_nearest(own.ranked, own.wanted, reach, starts[n]) for n, own in enumerate(classes)]
     others = [_nearest(own.ranked, labels, protocol.dist_th_tp, 0) for own in classes]
+    unscored = [_nearest(own.ranked, run.unscored, reach, 0) for own in classes]
 
     gains, counts = np.zeros((len(CAUSES), len(classes))), np.zeros(len(CAUSES), int)
     for distance in protocol.dist_ths:
@@ -57,7 +58,7 @@ def causes(run: Run) -> dict[str, Cause]:
         )
         near = max(distance, protocol.dist_th_tp)
         blames = [
-            _blame(own.by_distance[distance], same[n], others[n], missed, near)
+            _blame(own.by_distance[distance], same[n], others[n], unscored[n], missed, near)
             for n, own in enumerate(classes)
         ]
         renamed = np.full(len(missed), -np.inf)  # The best score of a box of another class on each label.
@@ -92,14 +93,18 @@ def _nearest(boxes: WorldBoxes, labels: WorldBoxes, reach: float, first: int) ->
     return _Nearest(np.where(np.isfinite(distance), first + label, -1), distance)
 
 
-def _blame(match: np.ndarray, same: _Nearest, anyone: _Nearest, missed: np.ndarray, near: float) -> _Blame:
-    """By the nearest label of the box's own class, and the nearest of any class."""
+def _blame(
+    match: np.ndarray, same: _Nearest, anyone: _Nearest, unscored: _Nearest, missed: np.ndarray, near: float
+) -> _Blame:
+    """Blame each box by the nearest label of its own class, of any class, and of the unscored ones."""
     is_false, own_missed, other_missed = match == FALSE, missed[same.label], missed[anyone.label]
     # A box that has drifted from its label onto a neighbour that is found anyway has the right class.
     wrong_class = is_false & (anyone.distance < same.distance) & (other_missed | ~own_missed)
-    cases = [match == IGNORED, match >= 0, wrong_class, own_missed, same.distance < near]
-    cause = np.select(cases, [_IGNORED, _HIT, _WRONG_CLASS, _POSITION, _DUPLICATE], _BACKGROUND)
-    label = np.select([wrong_class & other_missed, cause == _POSITION], [anyone.label, same.label], -1)
+    on_unscored = unscored.distance < np.minimum(anyone.distance, same.distance).clip(max=near)
+    cases = [match == IGNORED, match >= 0, on_unscored, wrong_class, own_missed, same.distance < near]
+    cause = np.select(cases, [_IGNORED, _HIT, _UNSCORED, _WRONG_CLASS, _POSITION, _DUPLICATE], _BACKGROUND)
+    stands_for = [(cause == _WRONG_CLASS) & other_missed, cause == _POSITION]
+    label = np.select(stands_for, [anyone.label, same.label], -1)
     return _Blame(cause, label)
 
 

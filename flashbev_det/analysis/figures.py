@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 import msgspec
@@ -15,13 +16,14 @@ from flashbev_det.analysis.run import Run
 from flashbev_det.analysis.slices import Slice, slices
 from flashbev_det.analysis.thresholds import Thresholds, thresholds
 from flashbev_det.metrics.report import Report
+from flashbev_det.metrics.scoring import ERRORS, defined_mean
 
 
 @dataclass(frozen=True)
 class Analysis:
     """It is small, and keeps none of the run's large arrays alive."""
 
-    file: str
+    file: str  # Without its folders, since people share the report.
     samples: np.ndarray
     report: Report  # As from `score`.
     slices: dict[str, list[Slice]]
@@ -32,6 +34,19 @@ class Analysis:
     offsets: np.ndarray  # (N, 2): some boxes' position errors, to plot
     worst: list[WorstSample]
     resampled: resampling.Resampled | None
+
+    def class_errors(self, name: str) -> dict[str, float]:
+        """Return a class's errors, with NaN for one that its labels lack, which nuScenes counts as 1."""
+        unknown = self.report["unknown_errors"]
+        errors = self.report["label_tp_errors"][name]
+        return {error: np.nan if name in unknown.get(error, ()) else errors[error] for error in ERRORS}
+
+    def mean_error(self, error: str) -> float:
+        """Return the scorer's mean, but if some labels lack the error, that of the classes that have it."""
+        if error not in self.report["unknown_errors"]:
+            return float(self.report["tp_errors"][error])
+        present = [name for name, count in self.report["label_counts"].items() if count]
+        return defined_mean(self.class_errors(name)[error] for name in present)
 
 
 @dataclass(frozen=True)
@@ -45,7 +60,7 @@ def analyse(file: str, run: Run, report: Report, worst: int, *, resample: bool) 
     limits = thresholds(run)
     seen = outcomes(run, limits)
     return Analysis(
-        file,
+        PurePath(file).name,
         run.samples,
         report,
         slices(run, report["mean_dist_aps"]),
@@ -70,6 +85,8 @@ def as_json(
 
 def _entries(run: Analysis) -> dict[str, Any]:
     scores = {key: value for key, value in run.report.items() if key not in ("precision", "eval_time")}
+    # A detector may have put anything here, such as its checkpoint's path. The protocol has only flags.
+    scores["meta"] = {key: value for key, value in scores["meta"].items() if isinstance(value, bool)}
     parts = {name: getattr(run, name) for name in ("causes", "slices", "confusion", "position", "thresholds")}
     worst = [
         {"token": each.token, "scene": each.scene}

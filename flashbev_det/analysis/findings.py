@@ -13,6 +13,7 @@ CAUSE_NAMES = {
     "position": "Poor positions",
     "duplicate": "Duplicates",
     "background": "Boxes on background",
+    "unscored": "Boxes on unscored labels",
 }
 _PLACES = {
     "distance": "at a distance of {}",
@@ -146,4 +147,4 @@ def _threshold(run: Analysis) -> Iterator[Finding]:
     best = run.thresholds.overall.best
     if best.threshold is not None:
         detail = f"It gives a precision of {best.precision:.0%} at a recall of {best.recall:.0%}."
-        yield Finding("thresholds", f"The best single score threshold is {best.threshold:.3f}.", detail)
+        yield Finding("thresholds", f"The best single score threshold is {best.threshold}.", detail)

@@ -20,6 +20,7 @@ class Outcomes:
     found: WorldBoxes
     false: WorldBoxes  # Best first.
     missed: WorldBoxes
+    unscored: WorldBoxes  # The labels that the protocol does not score, but that a false box is near.
 
     def of_sample(self, sample: int) -> "Outcomes":
         return Outcomes(*[boxes[boxes.sample == sample] for boxes in vars(self).values()])
@@ -28,7 +29,7 @@ class Outcomes:
 @dataclass(frozen=True)
 class Confusion:
     classes: list[str]
-    counts: np.ndarray  # Labels in rows, boxes in columns. The last row is no label, the last column no box.
+    counts: np.ndarray  # Labels in rows, boxes in columns. The last of each stands for none that is scored.
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ def outcomes(run: Run, thresholds: Thresholds) -> Outcomes:
         found, missed = own.wanted[matched[matched >= 0]], own.wanted[is_missed(matched, len(own.wanted))]
         by_class.append((boxes[matched >= 0], found, boxes[matched == FALSE], missed))
     right, found, false, missed = [reduce(add, tables) for tables in zip(*by_class, strict=True)]
-    return Outcomes(right, found, false[np.argsort(-false.score, kind="stable")], missed)
+    unscored = run.unscored[np.unique(near_pairs(false, run.unscored, max(run.protocol.dist_ths))[1])]
+    return Outcomes(right, found, false[np.argsort(-false.score, kind="stable")], missed, unscored)
 
 
 def confusion(run: Run, seen: Outcomes) -> Confusion:

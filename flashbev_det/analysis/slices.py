@@ -20,7 +20,7 @@ from flashbev_det.data.tables import Named, read_table
 from flashbev_det.geometry.boxes import WorldBoxes
 from flashbev_det.metrics.matching import FALSE, Matches
 from flashbev_det.metrics.protocol import ego_distances
-from flashbev_det.metrics.scoring import ERRORS, defined_mean, mean_errors
+from flashbev_det.metrics.scoring import ERRORS, defined_mean, lacking_errors, mean_errors
 
 _SIZES, _SPEEDS, _VISIBILITIES = (1, 2.5, 6), (MOVING_SPEED, 2, 8), (40, 60, 80)
 _CONDITIONS = {
@@ -146,6 +146,7 @@ def _class_slices(run: Run, own: Matches, dimension: Dimension) -> dict[str, Cla
                 ranks = _telling_ranks(own_hits, own_false)
                 is_hit, pairs = match[ranks] >= 0, run.errors[own.name][:, is_ours]
                 errors = mean_errors(own, is_hit, own.ranked.score[ranks], pairs, labels)
+                errors |= dict.fromkeys(lacking_errors(own.wanted[of_label == part]), np.nan)
         found[dimension.parts[part]] = ClassSlice(labels, float(np.mean(aps)), errors)
     return found
 

@@ -1,6 +1,7 @@
 """Precision and recall against the score threshold. A threshold keeps the boxes that score at least that."""
 
 from dataclasses import dataclass
+from decimal import ROUND_FLOOR, Context
 
 import numpy as np
 
@@ -44,7 +45,9 @@ def thresholds(run: Run) -> Thresholds:
     hits = [own.ranked.score[run.match(own) >= 0][::-1] for own in run.classes]
     labels = [len(own.wanted) for own in run.classes]
     every, every_hit = np.sort(np.concatenate(rising)), np.sort(np.concatenate(hits))
-    steps = np.linspace(every.min(initial=0), every.max(initial=1), _STEPS)
+    is_spread = len(every) and every[0] < every[-1]
+    ends = (every[0], every[-1]) if is_spread else (every.min(initial=0), every.max(initial=1))
+    steps = np.linspace(ends[0], ends[1], _STEPS)
     classes = {own.name: _curve(rising[n], hits[n], labels[n], steps) for n, own in enumerate(run.classes)}
     return Thresholds(steps, _curve(every, every_hit, sum(labels), steps), classes)
 
@@ -61,5 +64,20 @@ def _curve(scores: np.ndarray, hits: np.ndarray, labels: int, steps: np.ndarray)
     if len(hits):  # F1 rises only at a hit.
         figures = at(hits)
         top = figures[2].argmax()
-        best = Operating(float(hits[top]), *(float(each[top]) for each in figures))
+        threshold = _short_threshold(float(hits[top]), float(scores[scores < hits[top]].max(initial=-np.inf)))
+        best = Operating(threshold, *(float(each[top]) for each in figures))
     return Curve(best, *at(steps)[:2])
+
+
+def _short_threshold(kept: float, dropped: float) -> float:
+    """Return a number of few digits between the lowest score to keep and the highest to drop.
+
+    It is printed in full. It equals neither, so it also serves `score_threshold=`, which a score must exceed.
+    """
+    for digits in range(3, 17):
+        context = Context(digits, ROUND_FLOOR)
+        floor = context.create_decimal(kept)
+        for short in (float(floor), float(context.next_minus(floor))):
+            if dropped < short < kept:
+                return short
+    return kept

@@ -57,7 +57,7 @@ def summarise(
     for own in matches:
         name, count = own.name, len(own.wanted)
         precisions = {distance: _precision(match, count) for distance, match in own.by_distance.items()}
-        counts[name], lacking[name] = count, _lacking(own)
+        counts[name], lacking[name] = count, lacking_errors(own.wanted)
         curves[name] = {distance: precision.tolist() for distance, precision in precisions.items()}
         aps[name] = {
             distance: np.nan if own.is_left_out else float(average_precision(precision))
@@ -105,7 +105,7 @@ def undefined_errors(own: Matches) -> set[str]:
     """Name the errors that a class does not have. On imported data, so are those that its labels lack."""
     if own.is_left_out:
         return set(ERRORS)
-    return set(UNDEFINED.get(own.name, ())) | (_lacking(own) if own.imported else set())
+    return set(UNDEFINED.get(own.name, ())) | (lacking_errors(own.wanted) if own.imported else set())
 
 
 def _overlap_ap(match: np.ndarray, annotations: int) -> float:
@@ -145,10 +145,10 @@ def defined_mean(values: Iterable[float]) -> float:
     return float(np.mean(defined)) if defined else np.nan
 
 
-def _lacking(own: Matches) -> set[str]:
-    """The errors that none of a class's annotations has the data for."""
-    has_velocity = np.isfinite(own.wanted.cuboids.velocity[:, :2]).all(1)
-    has = {"vel_err": has_velocity.any(), "attr_err": own.wanted.attribute.any()}
+def lacking_errors(labels: WorldBoxes) -> set[str]:
+    """Name the errors that none of the labels has the data for."""
+    has_velocity = np.isfinite(labels.cuboids.velocity[:, :2]).all(1)
+    has = {"vel_err": has_velocity.any(), "attr_err": labels.attribute.any()}
     return {error for error, is_there in has.items() if not is_there}
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from flashbev_det.analysis import resampling
+from flashbev_det.analysis.drawing import draw_sample
 from flashbev_det.analysis.figures import analyse
 from flashbev_det.analysis.findings import comparison_findings, findings
 from flashbev_det.analysis.precision import ap_of_ranks
@@ -163,7 +164,43 @@ def test_thresholds_equal_a_count_at_each(split, perfect):
     for step in (0, 37, 90):
         assert (curve.precision[step], curve.recall[step]) == pytest.approx(counted(got.scores[step])[:2])
     best = max(levels, key=lambda level: counted(level)[2])
-    assert list(vars(curve.best).values()) == pytest.approx([best, *counted(best)]) and 0 < best < 0.9
+    assert list(vars(curve.best).values())[1:] == pytest.approx(counted(best)) and 0 < best < 0.9
+    assert levels[levels < best].max() < curve.best.threshold < best
+
+
+@pytest.mark.parametrize(("low", "width"), [(0.5, 1e-4), (0.001, 0.004), (-20, 90)])
+def test_the_printed_threshold_gives_the_printed_recall_at_any_range_of_scores(split, perfect, low, width):
+    boxes = noisy(perfect, 1)
+    boxes = replace(boxes, score=low + width * boxes.score)
+    got = analysed(split, boxes)
+    printed = float(findings(got)[-1].claim.split()[-1].rstrip("."))
+    for kept in (boxes.score >= printed, boxes.score > printed):
+        hits = sum((own.by_distance[2] >= 0).sum() for own in matched(split, boxes[kept]).classes)
+        assert hits / len(perfect) == got.thresholds.overall.best.recall
+    assert got.thresholds.scores[[0, -1]].tolist() == [boxes.score.min(), boxes.score.max()]
+
+
+def test_a_box_on_an_unscored_label_is_not_on_background(split, perfect):
+    hidden = (perfect.sample == 20) & (perfect.label == CAR)
+    labels = replace(split.annotations.boxes, points=np.where(hidden, 0, 5))
+    split = replace(split, annotations=replace(split.annotations, boxes=labels))
+    got = analysed(split, replace(perfect, score=np.where(hidden, 0.95, perfect.score)))
+    assert {name: own.count for name, own in got.causes.items() if own.count} == {"unscored": hidden.sum()}
+    assert got.causes["unscored"].gain == pytest.approx(1 - got.report["mean_ap"])
+    [worst] = got.worst
+    drawn = [mark.kind for mark, _ in draw_sample(split, worst, 50).outlines]
+    assert drawn.count("unscored") == drawn.count("false") == hidden.sum() > 0
+
+
+def test_no_tag_hides_a_missed_object_and_none_is_a_dot(split, perfect):
+    for worst in analysed(split, noisy(perfect, 1, spread=1)).worst:
+        picture = draw_sample(split, worst, 50)
+        tags = np.array([(tag.x, tag.y) for tag in picture.above.tags])
+        missed = [path[2:6] for mark, path in picture.outlines if mark.kind == "missed"]
+        assert len(tags) > 5 and len(missed) > 5
+        for roof in missed:
+            assert np.linalg.norm(np.diff(roof, axis=0), axis=1).min() > 7.99
+            assert not (np.abs(tags - roof.mean(0)) < (14, 10)).all(1).any()
 
 
 def test_the_confusion_and_the_worst_samples_of_seeded_mistakes(split, perfect):

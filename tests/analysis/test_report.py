@@ -142,6 +142,30 @@ def test_files_that_cannot_be_compared_are_refused(cli, shared, results):
         cli(*given, "against=no, [such].json")
 
 
+def test_no_folder_is_named(cli, shared, results, tmp_path):
+    file = tmp_path / "ada_lovelace/found.json"
+    file.parent.mkdir()
+    file.write_text(json.dumps(read_json(results) | {"meta": {"use_lidar": True, "model": str(file.parent)}}))
+    data = f"data.root={shared}/nuscenes/mini_val_tables"
+    cli("analyze", f"results={file}", f"against={results}", data, "worst=1", "output_dir=out")
+    for name in ("analysis.json", "report.html"):
+        text = Path("out", name).read_text("utf-8")
+        assert "found.json" in text and "ada_lovelace" not in text and str(shared) not in text
+    assert strict_json("out/analysis.json")["meta"] == {"use_lidar": True}
+
+
+def test_errors_that_the_labels_lack_are_dashes(cli, results, tables):
+    bare = {"prev": "", "next": "", "attribute_tokens": []}
+    edit_table(tables, "sample_annotation", lambda rows: [row.update(bare) for row in rows])
+    given = f"results={results}", f"against={results}", f"data.root={tables.parent}"
+    cli("analyze", *given, "worst=0", "output_dir=out")
+    page = Path("out/report.html").read_text("utf-8")
+    tiles = re.findall(r"(?:Velocity|Attribute) error[^<]*</span>(.*?)</", page)
+    rows = re.findall(r'class="figures [ab]">(?:<span>[^<]*</span>){4}(.*?)</div>', page)
+    assert tiles == ["<b>\N{EN DASH}"] * 2 and len(rows) > 20
+    assert set(rows) == {"<span>\N{EN DASH}</span>" * 2}
+
+
 def test_names_stay_text(cli, shared, results, tmp_path):
     root = writable_copy(shared / "nuscenes/keyframes", tmp_path / "root")
     name, scene, file = '<script>"{{ 7*7 }}" &amp; Fußgänger', "</svg><img src=x>", "<iframe> &lt;.json"
@@ -196,10 +220,13 @@ def test_a_box_is_drawn_where_opencv_projects_it(shared, tmp_path, distortion):
     ]  # Near the rim.
     none, corners = labels[:0], transform(camera_from_global, box.cuboids.corners()[0])
     picture = draw_sample(
-        split, WorstSample(0, "", "", Outcomes(none, none, replace(box, score=np.array([0.25])), none)), 50
+        split,
+        WorstSample(0, "", "", Outcomes(none, none, replace(box, score=np.array([0.25])), none, none)),
+        50,
     )
 
     [camera] = picture.cameras
+    assert camera.width == picture.above.width
     image = np.array(Image.open(io.BytesIO(base64.b64decode(camera.image.partition(",")[2]))))
     drawn = np.argwhere(image[..., 0] > 100)[:, ::-1]
     want = cv2.projectPoints(
