@@ -6,7 +6,7 @@ import pytest
 import released_cases
 import torch
 from helpers import read_json
-from released_cases import CASES, FOLDER, RESUMABLE, RUN, STEPS, TRUST
+from released_cases import CASES, FOLDER, RESUMABLE, RUN, STEPS, TRUST, assert_holds
 
 OUTPUTS = read_json(FOLDER / "outputs.json")
 
@@ -14,20 +14,6 @@ OUTPUTS = read_json(FOLDER / "outputs.json")
 @pytest.fixture(autouse=True)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def assert_holds(got, want, where="result"):
-    """`got` has everything that `want` has. A later release may add keys."""
-    if isinstance(want, dict):
-        for key, value in want.items():
-            assert key in got, f"{where} lacks {key}"
-            assert_holds(got[key], value, f"{where}.{key}")
-    elif isinstance(want, list):
-        assert len(got) == len(want), where
-        for index, value in enumerate(want):
-            assert_holds(got[index], value, f"{where}[{index}]")
-    else:
-        assert got == (pytest.approx(want, abs=3e-4) if isinstance(want, float) else want), where
 
 
 @pytest.mark.parametrize("name", CASES)
