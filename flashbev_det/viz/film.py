@@ -46,9 +46,12 @@ def _write_gif(path: Path, frames: Iterable[Image.Image], rate: float) -> None:
 
 
 def _write_mp4(path: Path, frames: Iterable[Image.Image], size: tuple[int, int], rate: float) -> None:
-    """OpenCV reports no failed write and cannot take every path, so it encodes into a temporary file."""
+    """OpenCV reports no failed write and cannot take every path, so it encodes into a temporary file.
+
+    The codec is VP9, which is the only one in OpenCV's wheels that browsers play.
+    """
     with tempfile.NamedTemporaryFile(suffix=".mp4") as film:
-        writer = cv2.VideoWriter(film.name, cv2.VideoWriter.fourcc(*"mp4v"), rate, size)
+        writer = cv2.VideoWriter(film.name, cv2.VideoWriter.fourcc(*"vp09"), rate, size)
         if not writer.isOpened():
             raise OSError("OpenCV cannot encode it; video=gif needs no codec")
         for frame in frames:
