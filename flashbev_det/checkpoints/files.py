@@ -1,7 +1,8 @@
 """Checkpoints: tensors and plain data, with the settings that rebuild the model.
 
 A checkpoint is Lightning's dictionary, plus `flashbev`: {"format": FORMAT, "config": the run's settings,
-"plan": which of the head's branches run on every cell, and which only on the selected ones}.
+"plan": which of the head's branches run on every cell, and which only on the selected ones,
+"paths": a digest for each absolute path that is left out of the settings}.
 """
 
 import json
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 
 from flashbev_det import models, parts
 from flashbev_det.building import build_model
+from flashbev_det.checkpoints.paths import restore_paths, without_paths
 from flashbev_det.compat import format_1
 from flashbev_det.errors import UserError, require
 from flashbev_det.outputs import replacing, writing
@@ -103,7 +105,8 @@ def first_not_finite(tensors: Mapping[str, Tensor]) -> str | None:
 
 def stamp(settings: RunSettings, model: BEVModel) -> dict[str, Any]:
     """The entry that makes a Lightning checkpoint one of ours."""
-    return {"flashbev": {"format": FORMAT, "config": as_config(settings), "plan": _plan(model)}}
+    config, paths = without_paths(as_config(settings))
+    return {"flashbev": {"format": FORMAT, "config": config, "plan": _plan(model), "paths": paths}}
 
 
 def write_weights(path: Path, model: BEVModel, settings: RunSettings) -> None:
@@ -137,7 +140,7 @@ def load_plain(path: Path) -> Any:
 
 
 def load_upgraded(path: Path) -> dict[str, Any]:
-    """One of our checkpoints in the present format, whichever earlier one it was written in."""
+    """One of our checkpoints in the present format, whichever it was written in, with its local paths."""
     content = load_plain(path)
     with _expected_layout(path):
         if content["flashbev"]["format"] == 1:
@@ -147,6 +150,8 @@ def load_upgraded(path: Path) -> dict[str, Any]:
         version == FORMAT,
         f"{path} has checkpoint format {version}; this release reads up to {FORMAT}: upgrade flashbev-det",
     )
+    with _expected_layout(path):
+        restore_paths(content, path)
     return content
 
 

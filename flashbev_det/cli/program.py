@@ -25,6 +25,7 @@ from flashbev_det.cli.quoting import escaped, is_valid_interpolation, key_or_tex
 from flashbev_det.cli.recipes import AUTO, planned, with_experiment
 from flashbev_det.errors import UserError, require
 from flashbev_det.memory import memory_errors
+from flashbev_det.outputs import protecting_inputs
 from flashbev_det.ranks import is_first_process
 from flashbev_det.settings.model import check_model
 from flashbev_det.settings.schema import Config, UnknownKey, parse, real_keys
@@ -68,7 +69,7 @@ def run(verb: str) -> None:
     Hydra.format_config_groups = lambda *_, **__: ""  # type: ignore[method-assign]
     if isinstance(sys.stdout, TextIOWrapper):  # A name need not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
-    with _short_errors(verb), folders:
+    with _short_errors(verb), folders, protecting_inputs():
         sys.argv[1:] = with_experiment(verb, arguments) if verb in ("train", "show") else arguments
         main()
 

@@ -6,9 +6,11 @@ import torch
 
 from flashbev_det.bench.ablation import run_ablation, write_ablation
 from flashbev_det.bench.report import describe_system, format_system
+from flashbev_det.commands import written
 from flashbev_det.commands.eval import stored_run
 from flashbev_det.deploy.device import allow_tf32, choose_device
 from flashbev_det.errors import require
+from flashbev_det.outputs import replacing_together
 from flashbev_det.settings.verbs import Ablate
 
 
@@ -22,5 +24,6 @@ def main(settings: Ablate, output_dir: Path) -> None:
         ablation = run_ablation(
             model.to(device).eval(), data, device, settings.samples, settings.repeats, rules
         )
-    print(write_ablation(output_dir, ablation, format_system(describe_system(device))))
-    print(f"Outputs: {output_dir}")
+    with replacing_together(output_dir, written.ABLATE) as folder:
+        table = write_ablation(folder, ablation, format_system(describe_system(device)))
+    print(f"{table}\nOutputs: {output_dir}")

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from flashbev_det.commands.written import write_picture
 from flashbev_det.data.root import Index
 from flashbev_det.data.splits import Split
 from flashbev_det.errors import require
-from flashbev_det.outputs import replacing
 from flashbev_det.settings.data import SampleChoice
 from flashbev_det.viz.film import USUAL_RATE, write_film
 from flashbev_det.viz.picture import draw_scene
@@ -47,9 +47,7 @@ class Album:
 
     def add(self, scene: Scene) -> str:
         self.files.append(self.folder / f"{self.stem(len(self.files))}.png")
-        picture = draw_scene(scene)
-        with replacing(self.files[-1]) as partial:
-            picture.save(partial, compress_level=3)
+        write_picture(self.files[-1], draw_scene(scene))
         return self.files[-1].name
 
     def finish(self) -> None:

@@ -11,6 +11,7 @@ from flashbev_det.analysis.findings import comparison_findings, findings
 from flashbev_det.analysis.page import render_page
 from flashbev_det.analysis.resampling import compare
 from flashbev_det.analysis.run import match_run
+from flashbev_det.commands import written
 from flashbev_det.commands.score import labelled_split
 from flashbev_det.commands.submissions import read_results
 from flashbev_det.data.root import Index, open_data
@@ -19,7 +20,7 @@ from flashbev_det.errors import UserError, require
 from flashbev_det.metrics.protocol import Protocol, iou_thresholds, protocol_for
 from flashbev_det.metrics.report import build_report, format_report
 from flashbev_det.metrics.scoring import summarise
-from flashbev_det.outputs import write_file
+from flashbev_det.outputs import replacing_together, write_file
 from flashbev_det.settings.analysis import Analyze
 
 
@@ -43,8 +44,9 @@ def main(settings: Analyze, output_dir: Path) -> None:
     found = [*(comparison_findings(comparison) if comparison else []), *findings(runs[0])]
     pictures = [draw_sample(split, worst, max(protocol.class_range.values())) for worst in runs[0].worst]
     page = render_page(runs, comparison, found, pictures)
-    write_file(output_dir / "analysis.json", as_json(runs, comparison, found))
-    write_file(output_dir / "report.html", page)
+    with replacing_together(output_dir, written.ANALYZE) as folder:
+        write_file(folder / "analysis.json", as_json(runs, comparison, found))
+        write_file(folder / "report.html", page)
     print(format_report(runs[0].report), "", *(f"- {each.claim} {each.detail}" for each in found), sep="\n")
     print(f"Report: {output_dir / 'report.html'}")
 

@@ -25,8 +25,10 @@ from flashbev_det.bench.tracking import run_tracking
 from flashbev_det.bench.training import run_training
 from flashbev_det.bench.view import run_case, run_yardsticks
 from flashbev_det.cli.program import experiment_settings
+from flashbev_det.commands import written
 from flashbev_det.deploy.device import choose_device
 from flashbev_det.errors import require
+from flashbev_det.outputs import replacing_together
 from flashbev_det.settings.verbs import USUAL_EXPERIMENTS, Bench
 
 _GPU_ONLY = (
@@ -77,8 +79,13 @@ def main(settings: Bench, output_dir: Path) -> None:
         "tail": lambda: run_tail(device, repeats),
     }
     benchmark = Benchmark(describe_system(device), repeats, experiments)
-    write_benchmark(output_dir, benchmark)
+    _save(output_dir, benchmark)
     for name in filter(names.__contains__, others):  # Each is saved at once, since a later one may fail.
         benchmark = replace(benchmark, **{name: others[name]()})
-        write_benchmark(output_dir, benchmark)
+        _save(output_dir, benchmark)
     print(f"{format_benchmark(benchmark)}\nOutputs: {output_dir}")
+
+
+def _save(output_dir: Path, benchmark: Benchmark) -> None:
+    with replacing_together(output_dir, written.BENCH) as folder:
+        write_benchmark(folder, benchmark)

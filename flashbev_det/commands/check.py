@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 from tabulate import tabulate
 
+from flashbev_det.commands import written
 from flashbev_det.data.check import Finding, check_files, lens_remarks
 from flashbev_det.data.recordings import check_lenses, check_radar_times, check_sweep_times
 from flashbev_det.data.root import check_classes, open_data
 from flashbev_det.data.splits import select_split, split_remarks
 from flashbev_det.errors import UserError, require
-from flashbev_det.outputs import write_file
+from flashbev_det.outputs import replacing_together, write_file
 from flashbev_det.settings.verbs import Check
 
 _MOST_PRINTED = 30
@@ -30,7 +31,11 @@ def main(settings: Check, output_dir: Path) -> None:
     findings = check_files(index, sorted(set(frames.scene.tolist())), settings.workers)
     faulty = [finding for finding in findings if _lines(finding)]
     report = output_dir / "check.json"
-    write_file(report, json.dumps([asdict(finding) for finding in faulty], indent=2))
+    listed = json.dumps([asdict(finding) for finding in faulty], indent=2)
+    with replacing_together(output_dir, written.CHECK) as folder:
+        # The readers' messages have whole paths. The report names files from the dataset's root.
+        root = json.dumps(f"{index.root}/")[1:-1] if index.root.is_absolute() else ""
+        write_file(folder / report.name, listed.replace(root, ""))
 
     print(f"{index.root / index.version}: {len(frames)} samples\n{_summary(findings)}")
     lines = [

@@ -1,9 +1,11 @@
 """`flashbev eval`."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 from flashbev_det.checkpoints.files import read_checkpoint
+from flashbev_det.commands import written
 from flashbev_det.commands.score import require_devkit_can_score
 from flashbev_det.commands.score_kitti import is_kitti, kitti_outputs
 from flashbev_det.commands.submissions import read_results
@@ -16,6 +18,7 @@ from flashbev_det.metrics.kitti.scoring import format_kitti
 from flashbev_det.metrics.official import check_detection
 from flashbev_det.metrics.protocol import protocol_for
 from flashbev_det.metrics.report import write_report
+from flashbev_det.outputs import replacing_together
 from flashbev_det.parts import BEVModel
 from flashbev_det.ranks import is_first_process
 from flashbev_det.settings.schema import parse
@@ -33,22 +36,24 @@ def main(settings: Eval, output_dir: Path) -> None:
     model, index, data, rules = stored_run(settings)
     if settings.tuned:
         check_tuned(model, trainer.strategy.root_device, settings.ops)
-    folder = output_dir / "plain" if settings.tuned else output_dir
-    module = BEVModule(model, settings.ops, data.val, folder, scoring=rules)
     split = data.val.split
     if settings.scoring.official:
         has_scores = model.box_head is not None and not split.is_unlabelled
         require(has_scores, "scoring.official needs a model that gives boxes, and a split with annotations")
         require_devkit_can_score(split, protocol_for(split.classes.names, rules))
-    if is_first_process():
-        module.output_dir.mkdir(exist_ok=True)
-    trainer.validate(module, data, verbose=False)
-    if settings.tuned:
-        module.tune(output_dir, settings.tuned)
+    staging = replacing_together(output_dir, written.EVAL, written.score_files(settings.scoring))
+    with staging if is_first_process() else nullcontext(output_dir) as folder:
+        plain = folder / "plain" if settings.tuned else folder
+        module = BEVModule(model, settings.ops, data.val, plain, scoring=rules)
+        if is_first_process():
+            plain.mkdir(exist_ok=True)
         trainer.validate(module, data, verbose=False)
+        if settings.tuned:
+            module.tune(folder, settings.tuned)
+            trainer.validate(module, data, verbose=False)
+        if is_first_process() and model.box_head is not None and is_kitti(index):
+            _add_kitti(index, split, folder)
     if is_first_process():
-        if model.box_head is not None and is_kitti(index):
-            _add_kitti(index, split, output_dir)
         if settings.scoring.official:
             results, tables = output_dir / "results_nusc.json", split.root / split.version
             print(check_detection(module.scores, results, tables, split.name, output_dir))

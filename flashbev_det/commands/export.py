@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from flashbev_det.commands import written
 from flashbev_det.commands.generated_frames import generated_cameras, prepared_cameras
 from flashbev_det.commands.rig import USUAL_CAMERAS, Rig, chosen_rig
 from flashbev_det.commands.room import MeasuredRoom, measured_room
@@ -21,7 +22,7 @@ from flashbev_det.geometry.batch import Cameras, Frame, Motion, map_tensors, mot
 from flashbev_det.geometry.frames import affine, yaw_matrices
 from flashbev_det.inference import Predictor
 from flashbev_det.models.ops import describe_ops
-from flashbev_det.outputs import replacing, write_file
+from flashbev_det.outputs import replacing, replacing_together, write_file
 from flashbev_det.settings.rig import Room
 from flashbev_det.settings.schema import Config
 from flashbev_det.settings.verbs import Export
@@ -58,14 +59,15 @@ def main(settings: Export, output_dir: Path) -> None:
         rows = " and ".join(f"{rows:,} {sensor} points" for sensor, rows in room.points.items())
         print(f"The file has room for {rows} a frame.")
     print("Exporting, which takes a minute or more.", flush=True)
-    with replacing(path) as partial:  # If either file fails, an earlier model keeps its own description.
-        outputs, difference = export_model(
-            model, settings.format, partial, example, second, bool(rig), room.sites if room else None
-        )
+    with replacing_together(output_dir, written.EXPORT, [path.name]) as folder:
+        with replacing(folder / path.name) as partial:
+            outputs, difference = export_model(
+                model, settings.format, partial, example, second, bool(rig), room.sites if room else None
+            )
         description = _description(predictor, settings, example, outputs, rig) | {"check": asdict(difference)}
         if room:
             description["room"] = _described_room(room, settings)
-        write_file(path.with_suffix(".json"), json.dumps(description, indent=2))
+        write_file(folder / "model.json", json.dumps(description, indent=2))
     print(
         f"On a second input it differs from the eager model by at most {difference.largest:.1e}; "
         f"{difference.unmatched} of their {difference.boxes} boxes have no match.\nModel: {path}"

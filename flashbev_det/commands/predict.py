@@ -12,13 +12,14 @@ import torch
 from PIL import Image
 from tqdm import tqdm
 
+from flashbev_det.commands import written
 from flashbev_det.commands.album import Album
 from flashbev_det.commands.predict_jobs import Jobs, dataset_jobs, frame_jobs, source_jobs
 from flashbev_det.deploy.device import allow_tf32
 from flashbev_det.importing.folder import read_folder
 from flashbev_det.inference import Predictor, Result
 from flashbev_det.inference.frame_file import read_frame
-from flashbev_det.outputs import replacing, write_file
+from flashbev_det.outputs import replacing, replacing_together, write_file
 from flashbev_det.settings.schema import Config
 from flashbev_det.settings.verbs import Predict
 
@@ -38,7 +39,11 @@ def main(settings: Predict, output_dir: Path) -> None:
         trusted_targets=settings.trusted_targets,
         **vars(settings.model.head),
     )
-    with tempfile.TemporaryDirectory() as scratch:
+    expected = ["detections.json", *(["000.png"] if settings.pictures else [])]
+    with (
+        replacing_together(output_dir, written.PREDICT, expected) as folder,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
         if rig:
             jobs = frame_jobs(predictor, settings.data, Path(str(settings.frame)).name, *rig)
         elif recordings:
@@ -46,9 +51,9 @@ def main(settings: Predict, output_dir: Path) -> None:
         else:
             jobs = dataset_jobs(predictor, settings.data)
 
-        album = Album(output_dir, settings.video, digits=max(3, len(str(jobs.count - 1))), rate=jobs.rate)
-        boxes = _write_detections(output_dir / "detections.json", _entries(predictor, jobs, settings, album))
-    album.finish()
+        album = Album(folder, settings.video, digits=max(3, len(str(jobs.count - 1))), rate=jobs.rate)
+        boxes = _write_detections(folder / "detections.json", _entries(predictor, jobs, settings, album))
+        album.finish()
     print(f"Frames: {jobs.count}, boxes: {boxes}\nOutputs: {output_dir}")
 
 
@@ -81,8 +86,8 @@ def _write_result(result: Result, folder: Path, stem: str) -> Config:
     pose = {"grid": asdict(result.grid), "ego_from_grid": result.ego_from_grid.round(9).tolist()}
     for name, mask in result.masks.items():
         entry["masks"][name] = {"file": f"{stem}_{name}.png", **pose}
-        with replacing(folder / f"{stem}_{name}.png") as file:
-            Image.fromarray((255 * mask).round().astype(np.uint8)).save(file)
+        picture = Image.fromarray((255 * mask).round().astype(np.uint8))
+        written.write_picture(folder / f"{stem}_{name}.png", picture)
     if result.vehicle is not None:  # This is where release 0.1 put it.
         entry["vehicle"] = entry["masks"]["vehicle"]
     if result.outputs:

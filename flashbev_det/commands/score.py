@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from flashbev_det.commands import written
 from flashbev_det.commands.score_kitti import is_kitti, kitti_outputs, score_kitti_files
 from flashbev_det.commands.score_tracking import score_tracking
 from flashbev_det.commands.submissions import read_results, require_official_dataset
@@ -12,6 +13,7 @@ from flashbev_det.metrics import official
 from flashbev_det.metrics.protocol import Protocol, iou_thresholds, protocol_for
 from flashbev_det.metrics.report import build_report, format_report, write_report
 from flashbev_det.metrics.scoring import score_detections
+from flashbev_det.outputs import replacing_together
 from flashbev_det.settings.verbs import Score
 from flashbev_det.viz.curves import write_curves
 
@@ -35,13 +37,15 @@ def main(settings: Score, output_dir: Path) -> None:
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     scores |= {"meta": submission.meta, "samples": len(submission.samples)}
-    if is_kitti(index):
-        scores |= kitti_outputs(submission, index, split, output_dir)
-        notes += scores.pop("notes", [])
-    del submission  # The devkit needs the memory.
-    report = build_report(scores, split.name, split.synthetic, len(split.keyframes), [*split.notes, *notes])
-    write_report(output_dir, report)
-    write_curves(output_dir, report)
+    with replacing_together(output_dir, written.SCORE, written.score_files(settings.scoring)) as folder:
+        if is_kitti(index):
+            scores |= kitti_outputs(submission, index, split, folder)
+            notes += scores.pop("notes", [])
+        del submission  # The devkit needs the memory.
+        notes = [*split.notes, *notes]
+        report = build_report(scores, split.name, split.synthetic, len(split.keyframes), notes)
+        write_report(folder, report)
+        write_curves(folder, report)
     print(format_report(report))
     if settings.scoring.official:
         print(official.check_detection(report, path, split.root / split.version, split.name, output_dir))

@@ -12,8 +12,9 @@ from flashbev_det.errors import require
 from flashbev_det.metrics.kitti.export import kitti_names, read_cameras, result_text, write_results
 from flashbev_det.metrics.kitti.files import frame_files, read_frame_list, read_objects
 from flashbev_det.metrics.kitti.scoring import format_kitti, heights, score_kitti
-from flashbev_det.metrics.report import write_report
+from flashbev_det.metrics.report import SCORES, write_report
 from flashbev_det.metrics.submission import Submission
+from flashbev_det.outputs import replacing_together
 from flashbev_det.settings.verbs import Score
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,8 @@ _CAMERAS = "kitti/frames.json"  # In a dataset's folder.
 def score_kitti_files(settings: Score, output_dir: Path) -> None:
     frames = read_frame_list(Path(settings.frames)) if settings.frames else None
     report = kitti_report(Path(settings.results), Path(str(settings.labels)), frames)
-    write_report(output_dir, report)
+    with replacing_together(output_dir, SCORES) as folder:
+        write_report(folder, report)
     notes = [f"Note: {note}" for note in report["notes"]]
     print(f"Frames: {report['samples']}", format_kitti(report), *notes, f"Outputs: {output_dir}", sep="\n")
 
@@ -55,7 +57,7 @@ def kitti_outputs(submission: Submission, index: Index, split: Split, output_dir
         texts[frame] = result_text(own, names, cameras[token], split.keyframes.global_from_ego[sample])
     results = output_dir / "results_kitti"
     write_results(results, texts)
-    log.info("KITTI's result files: %s", results)
+    log.info("KITTI's result files go into %s/.", results.name)
     if split.is_unlabelled:
         return {}
     labelled = [frame for frame in texts if not frame.startswith("testing-")]

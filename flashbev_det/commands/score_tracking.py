@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from flashbev_det.commands import written
 from flashbev_det.commands.submissions import read_results, require_official_dataset
 from flashbev_det.data.root import open_data
 from flashbev_det.data.splits import select_split
@@ -12,6 +13,7 @@ from flashbev_det.metrics.tracking import official
 from flashbev_det.metrics.tracking.protocol import departures, tracking_protocol
 from flashbev_det.metrics.tracking.report import class_notes, format_tracking
 from flashbev_det.metrics.tracking.scoring import Timeline, score_tracks
+from flashbev_det.outputs import replacing_together
 from flashbev_det.settings.verbs import Score
 
 
@@ -35,7 +37,9 @@ def score_tracking(settings: Score, output_dir: Path) -> None:
         notes.append("No object is labelled in two samples, so these scores say nothing of identities.")
     notes = [*split.notes, *notes, *departures(protocol, split.classes), *class_notes(scores)]
     report = build_report(scores, split.name, split.synthetic, len(frames), notes)
-    write_report(output_dir, report)
+    expected = written.score_files(settings.scoring)
+    with replacing_together(output_dir, written.SCORE_TRACKING, expected) as folder:
+        write_report(folder, report)
     print(format_tracking(report))
     if settings.scoring.official:
         print(official.check_tracking(report, path, split.root / split.version, split.name, output_dir))

@@ -6,11 +6,13 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from flashbev_det.commands import written
 from flashbev_det.commands.album import Album, chosen_samples, chosen_scenes
 from flashbev_det.data.recordings import check_lenses
 from flashbev_det.data.root import check_classes, open_data
 from flashbev_det.data.splits import select_split
 from flashbev_det.inference.scenes import sample_scene
+from flashbev_det.outputs import replacing_together
 from flashbev_det.settings.data import SampleChoice
 from flashbev_det.settings.show import Show, ShowTraining
 from flashbev_det.viz.scene import Scene
@@ -25,10 +27,11 @@ def main(settings: Show | ShowTraining, output_dir: Path) -> None:
         scenes = training_scenes(settings)
     else:
         scenes = _recorded_scenes(settings.data)
-    album = Album(output_dir, settings.video)
-    for scene in scenes:
-        album.add(scene)
-    album.finish()
+    with replacing_together(output_dir, written.SHOW, ["000.png"]) as folder:
+        album = Album(folder, settings.video)
+        for scene in scenes:
+            album.add(scene)
+        album.finish()
     print(f"Outputs: {output_dir}")
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from flashbev_det.commands import written
 from flashbev_det.commands.submissions import read_results
 from flashbev_det.data.root import open_data
 from flashbev_det.data.splits import select_split
@@ -11,6 +12,7 @@ from flashbev_det.errors import require
 from flashbev_det.metrics.entries import BARE_DETECTIONS
 from flashbev_det.metrics.submission import Submission, write_submission
 from flashbev_det.metrics.tracking.protocol import tracked_names
+from flashbev_det.outputs import replacing_together
 from flashbev_det.settings.tracking import Track
 from flashbev_det.tracking.scenes import track_scenes
 
@@ -35,7 +37,8 @@ def main(settings: Track, output_dir: Path) -> None:
     # nuScenes' scorers skip a box whose num_pts is 0, and the output has no num_pts.
     is_scored = (boxes.points != 0) | split.imported
     tracks = Submission(np.sort(detections.samples), boxes[is_scored], detections.meta, identities[is_scored])
-    write_submission(output_dir / "results_tracking.json", tracks, frames.token, split.classes)
+    with replacing_together(output_dir, written.TRACK) as folder:
+        write_submission(folder / "results_tracking.json", tracks, frames.token, split.classes)
 
     if len(tracks.samples) < len(frames):
         notes.append(f"Only {len(tracks.samples)} of the {len(frames)} samples of {split.name} are covered.")

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import yaml
@@ -10,12 +11,15 @@ from pytorch_lightning.callbacks import LearningRateMonitor, ModelCheckpoint
 from pytorch_lightning.loggers import TensorBoardLogger
 
 from flashbev_det.checkpoints.files import Checkpoint, read_checkpoint
+from flashbev_det.checkpoints.paths import record_in_run, without_paths
 from flashbev_det.cli.program import typed_keys, with_overrides
+from flashbev_det.commands import written
 from flashbev_det.compat.format_1 import in_released_layout
 from flashbev_det.data.module import NuScenesData
 from flashbev_det.data.root import check_classes, open_data, with_defaults
 from flashbev_det.errors import require
-from flashbev_det.outputs import write_file
+from flashbev_det.metrics.report import has_tracking_scores
+from flashbev_det.outputs import replacing_together, stop_recording_inputs, write_file
 from flashbev_det.ranks import is_first_process
 from flashbev_det.settings.model import targets_of
 from flashbev_det.settings.schema import as_config, parse
@@ -46,13 +50,16 @@ def main(settings: Train, output_dir: Path, recipe: str | None = None) -> None:
     folder = output_dir / "checkpoints"
     trainer = _trainer(run, folder)
     with claim(folder, resumed.path if resumed else None) if is_first_process() else nullcontext():
-        if recipe and is_first_process():
-            write_file(output_dir / "recipe.yaml", recipe)
-        _fit(trainer, run, settings, resumed, output_dir)
+        _fit(trainer, run, settings, resumed, output_dir, recipe)
 
 
 def _fit(
-    trainer: Trainer, run: RunSettings, start: Train, resumed: Checkpoint | None, output_dir: Path
+    trainer: Trainer,
+    run: RunSettings,
+    start: Train,
+    resumed: Checkpoint | None,
+    output_dir: Path,
+    recipe: str | None,
 ) -> None:
     seed_everything(run.seed, workers=True, verbose=False)
     if not resumed:
@@ -69,8 +76,9 @@ def _fit(
     run.data.root, run.data.version = str(index.root.resolve()), index.version
     module = BEVModule(model, run.ops, data.val, output_dir, run)
     if is_first_process():
-        stored = yaml.safe_dump(as_config(run), allow_unicode=True, sort_keys=False)
-        write_file(output_dir / "config.yaml", stored)
+        is_continued = resumed is not None and resumed.path.resolve().parent == last.parent.resolve()
+        _write_settings(output_dir, run, recipe, is_continued)
+    stop_recording_inputs()
 
     with deterministic_on_cpu(trainer):
         trainer.fit(module, data, ckpt_path=resumed.path if resumed else None, weights_only=True)
@@ -84,6 +92,23 @@ def _fit(
         trainer.validate(module, data, verbose=False)
     if is_first_process():
         print(f"Checkpoint: {last}")
+
+
+def _write_settings(output_dir: Path, run: RunSettings, recipe: str | None, is_continued: bool) -> None:
+    """Write a run's settings. Unless it continues in its own folder, an earlier run's scores and logs go."""
+    config, digests = without_paths(as_config(run))
+    texts = {"config.yaml": yaml.safe_dump(config, allow_unicode=True, sort_keys=False)}
+    if recipe:
+        texts["recipe.yaml"] = recipe
+    outputs = replace(written.TRAIN, patterns=list(texts)) if is_continued else written.TRAIN
+    require(
+        not has_tracking_scores(output_dir),
+        f"{output_dir} has tracking scores, which would be replaced: choose another output_dir",
+    )
+    with replacing_together(output_dir, outputs) as folder:
+        for name, text in texts.items():
+            write_file(folder / name, text)
+    record_in_run(output_dir, digests)
 
 
 def _resumed_settings(checkpoint: Checkpoint, settings: Train) -> RunSettings:

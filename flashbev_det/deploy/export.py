@@ -3,7 +3,10 @@
 import errno
 import io
 import os
+import re
+import sys
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
@@ -14,6 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import flashbev_det
+import flashbev_ops
 from flashbev_det.deploy.capacities import run_with_alarms
 from flashbev_det.deploy.compare import Difference, compare, errors
 from flashbev_det.deploy.fixed_rig import with_fixed_rig
@@ -172,8 +177,29 @@ def package(module: nn.Module, example: Sequence[Tensor], path: Path) -> Runner:
                     code, f"{os.strerror(code)}, here or in torch's folder of compiled files"
                 ) from error
         raise
-    path.write_bytes(content.getbuffer())
+    _write_without_paths(content, path)
     return torch._inductor.aoti_load_package(str(path))
+
+
+def _write_without_paths(archive: io.BytesIO, path: Path) -> None:
+    """Copy a package, with underscores in the place of this computer's folders, which have the user's name.
+
+    The compilers leave them in comments, assertions and debug sections. Each keeps its length, so that no
+    offset in a binary moves. The loader looks for a GPU's kernels by their file names alone.
+    """
+    from torch._inductor.runtime.cache_dir_utils import cache_dir  # It takes a second to import.
+
+    packages = [Path(str(each.__file__)).parents[1] for each in (torch, flashbev_det, flashbev_ops)]
+    folders = [Path.home(), Path.cwd(), *packages]
+    folders += map(Path, [cache_dir(), sys.prefix, sys.base_prefix, *sys.path])
+    names = {os.fsencode(form) for each in folders for form in (each.absolute(), each.resolve())}
+    # A name as short as /tmp could also be four bytes of the weights.
+    longest_first = sorted((name for name in names if len(name) > 4), key=len, reverse=True)
+    pattern = re.compile(rb"(?:%b)(?=[/\0\s\"'])" % b"|".join(map(re.escape, longest_first)))
+    with zipfile.ZipFile(archive) as source, zipfile.ZipFile(path, "w") as target:
+        for member in source.namelist():
+            content = pattern.sub(lambda found: b"/".ljust(len(found[0]), b"_"), source.read(member))
+            target.writestr(zipfile.ZipInfo(member), content)
 
 
 def _onnx(flat: _Flat, inputs: dict[str, Tensor], path: Path, names: list[str]) -> Runner:

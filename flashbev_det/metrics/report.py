@@ -10,12 +10,24 @@ from tabulate import tabulate
 
 from flashbev_det.metrics.kitti.scoring import format_kitti
 from flashbev_det.metrics.scoring import ERRORS
-from flashbev_det.outputs import write_file
+from flashbev_det.outputs import Outputs, write_file
 
 Report = dict[str, Any]
 
 _LACKED = {"orient_err": "headings", "vel_err": "velocities", "attr_err": "attributes"}
 _COUNTS = ("samples", "boxes", "eval_time", "synthetic", "imported")  # These describe the run.
+
+
+def has_tracking_scores(folder: Path) -> bool:
+    """Say whether the folder's `metrics.json` is of tracks, so that other scores must not replace it."""
+    report = folder / "metrics.json"
+    return report.is_file() and b'\n  "amota":' in report.read_bytes()
+
+
+SCORES = Outputs(
+    ("metrics.json", "metrics_official.json", "pr_curves.png"),
+    lambda file: not has_tracking_scores(file.parent),
+)
 
 
 def headlines(scores: Report) -> dict[str, str]:
@@ -73,7 +85,6 @@ def build_report(
 def write_report(folder: Path, report: Report) -> None:
     summary = {key: value for key, value in report.items() if key != "precision"}  # That is for a plot.
     write_file(folder / "metrics.json", json.dumps(summary, indent=2))
-    (folder / "metrics_official.json").unlink(missing_ok=True)  # That was of an earlier run's boxes.
 
 
 def format_report(report: Report) -> str:

@@ -17,9 +17,10 @@ from flashbev_det.deploy.tensor_cores import forget_tables, on_tensor_cores
 from flashbev_det.deploy.tuned import Tuned
 from flashbev_det.errors import require
 from flashbev_det.geometry.batch import Batch, Frame, Prediction
-from flashbev_det.metrics.report import build_report, format_report, headlines, numbers, write_report
+from flashbev_det.metrics.report import SCORES, build_report, format_report, headlines, numbers, write_report
 from flashbev_det.models.norms import synchronise
 from flashbev_det.models.ops import Ops, describe_ops
+from flashbev_det.outputs import replacing_together
 from flashbev_det.parts import BEVModel
 from flashbev_det.settings.scoring import ScoringRules
 from flashbev_det.settings.training import RunSettings
@@ -150,12 +151,11 @@ class BEVModule(LightningModule):
         if self.trainer.is_global_zero:
             notes = [*split.notes, *notes]
             report = build_report(scores, split.name, split.synthetic, len(split.keyframes), notes)
-            if split.is_unlabelled:  # Any scores in the folder were of the submission that is now replaced.
-                (self.output_dir / "metrics.json").unlink(missing_ok=True)
-            else:
-                write_report(self.output_dir, report)
-            if "precision" in report and self.run is None:
-                write_curves(self.output_dir, report)
+            with replacing_together(self.output_dir, SCORES) as folder:
+                if not split.is_unlabelled:
+                    write_report(folder, report)
+                if "precision" in report and self.run is None:
+                    write_curves(folder, report)
             self.print(f"\n{format_report(report)}")
 
 

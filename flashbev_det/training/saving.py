@@ -13,6 +13,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from flashbev_det.checkpoints.files import load_plain, load_upgraded, save_atomically
+from flashbev_det.checkpoints.paths import state_without_paths
 from flashbev_det.errors import UserError, require
 from flashbev_det.locks import Held, locked
 from flashbev_det.metrics.report import headlines, selection_key
@@ -27,6 +28,8 @@ class AtomicFiles(TorchCheckpointIO):
     """Lightning's own writer copies from the temporary folder, and its reader knows no earlier format."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if "callbacks" in checkpoint:
+            checkpoint = checkpoint | {"callbacks": state_without_paths(checkpoint["callbacks"])}
         save_atomically(Path(path), checkpoint)
 
     def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from flashbev_det import locks
 from flashbev_det.bench.ablation import Ablation, write_ablation
 from flashbev_det.bench.report import Benchmark, write_benchmark
 from flashbev_det.checkpoints.files import read_checkpoint, save_atomically
+from flashbev_det.checkpoints.paths import RECORD
 from flashbev_det.cli.folders import LOCK, Folders
 from flashbev_det.errors import UserError
 from flashbev_det.outputs import replacing
@@ -167,6 +168,9 @@ def test_a_mistake_leaves_no_folder_and_removes_none(cli, tmp_path, command):
 
 
 def test_without_flock_a_killed_run_resumes_on_another_node(cli, checkpoint, tmp_path, monkeypatch):
+    def left_over():
+        return [file for file in tmp_path.glob("run/**/.*") if file.name != RECORD]
+
     def die_while_saving():
         with replacing(Path("run/checkpoints/last.ckpt")) as file, replacing(Path("run/metrics.json")):
             file.write_text("half")
@@ -180,8 +184,8 @@ def test_without_flock_a_killed_run_resumes_on_another_node(cli, checkpoint, tmp
     shutil.copytree(checkpoint.parents[1], tmp_path / "run")
     without_flock(monkeypatch, "ENOLCK")
     run_until_killed(start)
-    assert len(list(tmp_path.glob("run/**/.*"))) == 4  # Two locks and two unfinished files.
+    assert len(left_over()) == 4  # Two locks and two unfinished files.
     monkeypatch.setattr(socket, "gethostname", lambda: "another-node")
     monkeypatch.setattr(locks, "_SILENT_SECONDS", 0.2)
     cli(*resume, "trainer.limit_val_batches=1")
-    assert read_checkpoint("run/checkpoints/last.ckpt").step == 5 and not list(tmp_path.glob("run/**/.*"))
+    assert read_checkpoint("run/checkpoints/last.ckpt").step == 5 and not left_over()

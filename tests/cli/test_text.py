@@ -153,9 +153,10 @@ def test_odd_names_survive_training_resuming_and_the_other_verbs(cli, tiny_run, 
     cli("train", *tiny_run, *run)
     last = f"{ODD}/checkpoints/last.ckpt"
     cli("train", f"resume={last}", "trainer.max_steps=2", f"data.split={split}", f"output_dir={ODD}")
+    assert read_checkpoint(last).data.root == str(root)
     for config in (read_checkpoint(last).config, yaml.safe_load(Path(ODD, "config.yaml").read_bytes())):
-        got = [config["data"][key] for key in ("root", "split", "cameras", "classes")]
-        assert got == [str(root), split, ["caméra ${b}"], ["car", "vélo"]]
+        got = [config["data"][key] for key in ("split", "cameras", "classes")]
+        assert got == [split, ["caméra ${b}"], ["car", "vélo"]]
         assert config["trainer"]["max_steps"] == 2
 
     same = [f"checkpoint={last}", f"data.split={split}", f"output_dir={ODD}"]
