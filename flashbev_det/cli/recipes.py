@@ -39,7 +39,10 @@ def with_experiment(verb: str, arguments: Sequence[str]) -> list[str]:
         if not _names_imported_data(arguments):
             return list(arguments)
         experiment, arguments = AUTO, [f"experiment={AUTO}", *arguments]
-    if experiment == AUTO:  # Which parts the model has is not known yet, so any of their keys must pass.
+    if experiment == AUTO:
+        for group in ("model", "data"):
+            require(group not in values, f"experiment=auto chooses {group}= itself: name another experiment")
+        # Which parts the model has is not known yet, so any of their keys must pass.
         return [f"++{each.lstrip('+')}" if _key(each).startswith("model.") else each for each in arguments]
     if experiment and experiment.strip("'\"").endswith((".yaml", ".yml")):
         file = Path(_values(f"experiment={experiment}")[0]).expanduser()
@@ -63,12 +66,9 @@ def planned(config_name: str, settings: Any, overrides: Sequence[str]) -> tuple[
     known_groups = HydraConfig.get().runtime.choices
     for override in OverridesParser.create().parse_overrides(list(overrides)):
         key, value = override.key_or_group, None if override.is_delete() else override.value()
-        require(
-            key not in ("model", "data"), f"experiment=auto chooses {key}= itself: name another experiment"
-        )
         if key in _OF_ONE_RUN:
             others.append(str(override.input_line))
-        elif key in known_groups:
+        elif key in known_groups or "/" in key:
             groups[key] = value or None
         else:
             keys[key] = value

@@ -77,10 +77,8 @@ def test_the_recipes_post_processing_keeps_real_labels(shared):
     }
     for experiment in heads.values():
         aps = _perfect_aps(shared, experiment)
-        print(experiment, aps)
-        assert len(aps) >= 7 and min(aps.values()) >= 0.96, experiment
+        assert len(aps) >= 7 and min(aps.values()) >= 0.98, experiment
 
 
 def test_a_window_of_three_cells_would_lose_real_pedestrians(shared):
-    print(_perfect_aps(shared, "flashbev_r50", "+model.head.peak_window=3"))
     assert _perfect_aps(shared, "flashbev_r50", "+model.head.peak_window=3")["pedestrian"] < 0.9

@@ -84,9 +84,8 @@ def call_every_op(variants):
         )
     for count in (1, 500):
         boxes, rows = torch.zeros(6, count, 5), torch.zeros(1, 6, count, dtype=torch.int32)
-        decode_boxes(
-            torch.zeros(1, 6, count, 10), rows, torch.zeros(1, count, 2).long(), [0, 0, 1, 1], [1, 1, 1]
-        )
+        codes = torch.zeros(1, 6, count, 10 if count == 1 else 13)
+        decode_boxes(codes, rows, torch.zeros(1, count, 2).long(), [0, 0, 1, 1], [1, 1, 1])
         pairwise_iou(boxes[0], boxes[0])
         suppress(boxes, rows[0] == 0, 0.2, min(count, 83))
         keep_best(torch.zeros(1, 6, count, 9), rows == 0, rows.float(), rows, 0.2, 83)

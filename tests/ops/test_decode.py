@@ -39,3 +39,21 @@ def test_fused_matches_tensorized(kernel_device):
     want = decode_boxes(*inputs, **FRAME, backend="tensorized")
     assert 0.5 < want[1].float().mean() < 0.95
     torch.testing.assert_close(decode_boxes(*inputs, **FRAME, backend="fused"), want, atol=2e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize("backend", ["fused", "tensorized"])
+def test_the_axis_gives_the_yaw_and_a_rough_heading_its_direction(kernel_device, backend):
+    yaw = (2 * torch.rand(1, 2, 150) - 1) * math.pi
+    rough = yaw + (2 * torch.rand_like(yaw) - 1) * 1.5  # Anywhere within a quarter turn.
+    codes = torch.zeros(1, 2, 150, 13)
+    codes[..., 6:8] = 3 * torch.stack([rough.cos(), rough.sin()], -1)
+    codes[..., 8:10] = torch.tensor([7.0, -8.0])
+    codes[..., 10:12] = 0.2 * torch.stack([(2 * yaw).cos(), (2 * yaw).sin()], -1)
+    codes[0, 1, 0, 11] = math.nan
+    rows = torch.zeros(1, 2, 150, dtype=torch.int32, device=kernel_device)
+    cells = torch.zeros(1, 1, 2, dtype=torch.int64, device=kernel_device)
+    boxes, valid = decode_boxes(codes.to(kernel_device), rows, cells, **FRAME, backend=backend)
+    boxes, valid = boxes.cpu(), valid.cpu()
+    assert valid.sum() == 299 and not valid[0, 1, 0]
+    torch.testing.assert_close(boxes[valid][:, 6], yaw[valid], atol=2e-6, rtol=0)
+    assert (boxes[valid][:, 7:] == torch.tensor([7.0, -8.0])).all()

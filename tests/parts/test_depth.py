@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -26,10 +27,11 @@ from flashbev_det.data.root import open_dataset
 from flashbev_det.deploy.fixed_rig import with_fixed_rig
 from flashbev_det.errors import UserError
 from flashbev_det.geometry.batch import Cameras, Frame, Prediction
+from flashbev_det.geometry.boxes import Cuboids
 from flashbev_det.models.depth import DepthNet, bin_weights, mean_depth, ray_features
 from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_det.parts import DepthTask
-from flashbev_det.parts.depth import DepthLogits
+from flashbev_det.parts.depth import DepthLogits, ObjectDepthTask, centre_depths
 
 DEPTH = ["model/depth=bins", "model.depth.bins=12"]
 SMALL = [*TINY, *DEPTH, "model.grid.x=[-48,48,24]", "model.grid.y=[-32,32,16]"]
@@ -110,11 +112,13 @@ def test_the_worlds_augmentation_leaves_the_targets_as_they_are(world):
 
 def test_loss_and_errors_by_hand():
     task, probabilities = DepthTask(weight=2), torch.tensor([0.5, 0.25, 0.25])
-    depth = DepthLogits(probabilities.log().view(1, 1, 3, 1, 1).expand(1, 1, 3, 1, 3), (10, 30))
+    depth = DepthLogits(
+        probabilities.log().view(1, 1, 3, 1, 1).expand(1, 1, 3, 1, 3), (10, 30), None, (8, 24)
+    )
     targets = {"depth": torch.tensor([12.5, torch.inf, 70]).view(1, 1, 1, 3)}
     want = -(0.75 * np.log(0.5) + 0.25 * np.log(0.25) + np.log(0.25))
     assert float(task.losses(depth, targets, Ops())["depth"]) == pytest.approx(want)
-    assert mean_depth(*depth).unique().tolist() == [17.5]
+    assert mean_depth(*depth[:2]).unique().tolist() == [17.5]
     measured = {name: each.numpy() for name, each in task.measure(task(depth, Ops()), targets).items()}
     assert task.score(measured) == pytest.approx({"depth_error": 28.75, "depth_relative_error": 0.575})
 
@@ -123,7 +127,7 @@ def test_without_points_there_is_no_loss_and_no_score():
     task, logits = DepthTask(weight=1), torch.randn(1, 2, 3, 2, 2, requires_grad=True)
     frame = Frame(Cameras(torch.zeros(2, 3, 16, 16), torch.eye(3, 4).expand(2, 3, 4)))
     targets = {"depth": torch.tensor(task.scan_targets(np.zeros((0, 3)), frame)["depth"])[None]}
-    task.losses(DepthLogits(logits, (1, 9)), targets, Ops())["depth"].backward()
+    task.losses(DepthLogits(logits, (1, 9), None, ()), targets, Ops())["depth"].backward()
     assert not logits.grad.any()
     measured = task.measure(Prediction(outputs={"camera_depth": torch.ones(1, 2, 2, 2)}), targets)
     assert task.score({name: each.numpy() for name, each in measured.items()}) == {}
@@ -216,3 +220,38 @@ def test_it_exports_within_tensorrts_limits(cli, trained, tmp_path, monkeypatch,
 def test_bad_settings_are_refused(world, override, message):
     with pytest.raises(UserError, match=message):
         model_and_batch(world, *SMALL, override)
+
+
+def test_an_objects_pixels_are_taught_the_depth_of_its_centre():
+    """The oracle walks along each pixel's ray."""
+    intrinsic = np.array([[60.0, 0, 47.5], [0, 60, 23.5], [0, 0, 1]])
+    camera_from_grid = np.array([[0.0, -1, 0, 0.2], [0, 0, -1, 1.5], [1, 0, 0, -1]])
+    flat = np.array(
+        [
+            [9, 1, 0.8, 4, 2, 1.6, 0.6, 0, 0],
+            [14, -1, 1.5, 7, 2.5, 3, -1.2, 0, 0],
+            [-9, 0, 1, 4, 2, 2, 0, 0, 0],
+        ]
+    )
+    boxes, steps = Cuboids.from_flat(flat), np.arange(0.1, 25, 0.01)
+    want = np.full((6, 12), np.inf, np.float32)
+    for row, column in np.ndindex(want.shape):
+        ray = np.linalg.solve(intrinsic, [8 * column + 3.5, 8 * row + 3.5, 1])
+        inside = boxes.contain((steps[:, None] * ray - camera_from_grid[:, 3]) @ camera_from_grid[:, :3])
+        if inside.any():
+            want[row, column] = flat[inside[:, inside.any(0).argmax()].argmax(), 0] - 1
+
+    working = torch.tensor(intrinsic @ camera_from_grid).float()
+    projections = torch.stack([working, 0 * working])[None]  # The second camera has failed.
+    logits = torch.zeros(1, 2, 20, 6, 12, requires_grad=True)
+    depth, task = DepthLogits(logits, (1, 20), projections, (48, 96)), ObjectDepthTask(2.0)
+    targets = {"boxes": torch.tensor(task.targets(SimpleNamespace(cuboids=boxes))["boxes"]).float()[None]}
+    found = centre_depths(depth, targets["boxes"])[0].numpy()
+    np.testing.assert_allclose(found[0], want, atol=1e-4)
+    assert set(want.ravel()) == {8, 13, np.inf} and np.isinf(found[1]).all()
+
+    loss = task.losses(depth, targets, Ops())["depth"]
+    loss.backward()
+    assert loss.item() == pytest.approx(2 * np.log(20))
+    np.testing.assert_array_equal(logits.grad[0, 0].argmin(0)[np.isfinite(want)] + 1, want[np.isfinite(want)])
+    assert not logits.grad[0, 0][:, np.isinf(want)].any()

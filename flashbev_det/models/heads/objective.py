@@ -72,7 +72,7 @@ class IoUObjective:
         places = (groups * codes.shape[2] + targets.indices)[..., None]
         found = codes.flatten(1, 2).take_along_dim(places, 1).float()
         wanted = targets.codes.where(used[..., None], 0.0)
-        iou = _iou(found, wanted, grid)
+        iou = estimated_iou(found, wanted, grid)
         box = _code_errors(found, wanted, *velocity) + self.iou_weight * (1 - iou)
         rank = F.binary_cross_entropy_with_logits(found[..., -1], iou.detach(), reduction="none")
         weights = shares * by_group[groups]
@@ -101,7 +101,7 @@ def _code_errors(found: Tensor, wanted: Tensor, velocity_weight: float, velocity
     return place + axis + _DIRECTION_WEIGHT * direction + velocity_weight * velocity
 
 
-def _iou(found: Tensor, wanted: Tensor, grid: BEVGrid) -> Tensor:
+def estimated_iou(found: Tensor, wanted: Tensor, grid: BEVGrid) -> Tensor:
     """(B, M): an estimate of the 3D IoU of two boxes' codes, with a gradient, and far cheaper than clipping.
 
     The boxes are overlapped as if they were parallel. The sine of the angle between them then shrinks the

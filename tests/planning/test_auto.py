@@ -1,0 +1,209 @@
+"""`experiment=auto`: what it plans for different datasets, and its recipe as a file."""
+
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from helpers import read_json, run_cli
+from PIL import Image
+from recordings import write_csv, write_recordings
+
+from flashbev_det.commands import train
+from flashbev_det.inference import Predictor
+
+SMALL = ["model.channels=8", "model.head.channels=8", "model.decoder.widths=[8,8]", "model.decoder.blocks=1"]
+SMALL += ["data.batch_size=2", "trainer.max_steps=2", "trainer.limit_val_batches=1", "data.num_workers=0"]
+SMALL_CAMERA = [
+    "model.encoder.backbone=test_resnet",
+    "model.encoder.pretrained=false",
+    "data.image_size=[32,64]",
+]
+SMALL_CAMERA += ["model.encoder.neck_channels=8", "model.grid.x=[0,48,32]", "model.grid.y=[-24,24,32]"]
+
+
+@pytest.fixture
+def planned(cli, monkeypatch):
+    """The settings that a command line would train with."""
+
+    def plan(*overrides):
+        found = []
+        with monkeypatch.context() as patch:
+            patch.setattr(train, "main", lambda settings, *_, **__: found.append(settings))
+            cli("train", *overrides, "output_dir=planned")
+        return found[0]
+
+    return plan
+
+
+@pytest.fixture(scope="module")
+def astyx(shared, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("astyx")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["unpack.py", str(folder / "recordings")])
+        runpy.run_path(str(shared / "astyx/unpack.py"))
+    run_cli("import", f"source={folder}/recordings", f"output_dir={folder}/imported")
+    return folder / "imported"
+
+
+@pytest.fixture(scope="module")
+def yard(world, tmp_path_factory):
+    """Four cameras and a LiDAR, with labels all around, poses and tracks."""
+    folder = tmp_path_factory.mktemp("yard")
+    run_cli(
+        "import", f"source={write_recordings(world, folder / 'recordings')}", f"output_dir={folder}/imported"
+    )
+    return folder / "imported"
+
+
+def _scans(folder, low, high, sizes, seconds=None, points=2000):
+    """Imports 20 scans with random labels of `sizes`, by class, between `low` and `high`."""
+    rng, boxes, frames = np.random.default_rng(0), [], []
+    (folder / "source/lidar").mkdir(parents=True)
+    for frame in range(20):
+        np.save(folder / f"source/lidar/{frame}.npy", rng.uniform((*low, 0), (*high, 1), (points, 4)))
+        boxes += [[frame, name, *rng.uniform(low, high), *size, 0] for name, size in [*sizes.items()] * 5]
+        frames.append([frame, frame // 10, 1.7e9 + frame * (seconds or 0), frame, 0, 0, 1, 0, 0, 0])
+    write_csv(folder / "source/boxes.csv", "frame,class,x,y,z,length,width,height,yaw", boxes)
+    if seconds:
+        write_csv(folder / "source/frames.csv", "frame,scene,timestamp,x,y,z,qw,qx,qy,qz", frames)
+    run_cli("import", f"source={folder}/source", f"output_dir={folder}/imported")
+    return f"data.root={folder}/imported"
+
+
+def test_the_plan_fits_real_frames_that_are_labelled_only_ahead(planned, astyx, capsys):
+    run = planned(f"data.root={astyx}")
+    data, grid, ranges = run.data, run.model["grid"], run.data.augmentation
+    assert data.sensors == ["cameras", "lidar", "radar"] and data.image_size == [224, 768]
+    assert -8 < grid["x"][0] < 2 and 50 < grid["x"][1] < 60 and grid["y"][0] == -grid["y"][1] < -25
+    assert ranges.flip_axes == ["y"] and ranges.flip_together and 5 <= ranges.bev_rotation <= 20
+    assert data.radar_span == pytest.approx(10.4, abs=0.1) and data.sweeps == data.radar_sweeps == 1
+    assert run.model["stages"]["time"] is None and ["truck"] in data.classes
+    assert "labelled in the cameras' view" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "low, high, sizes, flips",
+    [
+        ((-6, -4, 0.1), (6, 4, 0.3), {"robot": (0.4, 0.3, 0.3), "box": (0.35, 0.3, 0.35)}, ["x", "y"]),
+        ((-30, 5, -7), (30, 35, -6), {"car": (4, 1.8, 1.5), "walker": (0.6, 0.6, 1.7)}, ["x"]),
+        ((60, -70, 1), (180, 70, 2), {"boat": (12, 4, 3)}, ["y"]),
+    ],
+    ids=["indoors", "beside and below", "far"],
+)
+def test_the_plan_follows_the_datasets_scale_and_side(planned, tmp_path, low, high, sizes, flips):
+    run = planned(_scans(tmp_path, low, high, sizes))
+    for axis, first, last in zip("xyz", low, high, strict=True):
+        start, end, _ = run.model["grid"][axis]
+        assert start <= first + 0.1 and end >= last - 0.1 and end - start < 1.4 * (last - first) + 3
+    start, end, cells = run.model["grid"]["x"]
+    assert (end - start) / cells <= min(size[1] for size in sizes.values()) / 1.9
+    assert run.data.augmentation.flip_axes == flips
+    assert len(run.data.classes) == (2 if "walker" in sizes else 1)
+    assert run.model["branches"]["lidar"]["intensity"] == pytest.approx([0.5, 0.3], abs=0.02)
+
+
+@pytest.mark.parametrize(
+    "seconds, points, sweeps, has_past",
+    [
+        (None, 2000, 1, False),
+        (0.1, 2000, 5, True),
+        (0.1, 120_000, 2, True),
+        (0.5, 2000, 1, True),
+        (4, 2000, 1, False),
+    ],
+)
+def test_sweeps_and_time_need_poses_and_a_rate(planned, tmp_path, seconds, points, sweeps, has_past):
+    run = planned(_scans(tmp_path, (-30, -30, 0), (30, 30, 1), {"car": (4, 2, 1.5)}, seconds, points))
+    assert run.data.sweeps == sweeps and bool(run.model["stages"]["time"]) == has_past
+
+
+def test_keys_on_the_command_line_win_and_later_choices_follow(planned, yard):
+    typed = ["model.grid.x=[-100,100,64]", "model/head=centerpoint", "model/time=null", "optimizer.lr=0.1"]
+    typed += ["model.tasks.masks.classes=[tug]", "trainer.max_steps=8000", "+model.head.peak_window=3"]
+    run = planned(f"data.root={yard}", *typed, "data.sensors=[cameras]", "ops=tensorized")
+    assert run.model["grid"]["x"] == [-100, 100, 64] and run.model["depth"]["depth_range"][1] > 100
+    assert run.model["head"]["_target_"].endswith("DenseHead") and run.model["head"]["peak_window"] == 3
+    assert run.model["stages"]["time"] is None and run.model["tasks"]["masks"]["classes"] == ["tug"]
+    assert (run.optimizer.lr, run.trainer.val_check_interval, run.ops.nms) == (0.1, 2000, "tensorized")
+    assert list(run.model["branches"]) == ["camera"]
+    assert planned(f"data.root={yard}", "model/view=cross_attention").model["branches"]["camera"].keys() == {
+        *("_target_", "encoder", "view")
+    }
+
+
+def test_only_imported_data_gets_it_by_default(planned, yard, world):
+    assert planned(f"data.root={yard}").optimizer.method == "muon"
+    assert planned(f"data.root={world}").data.sensors is None
+    assert planned(f"data.root={yard}", "experiment=demo").data.sensors is None
+    assert planned(f"data.root={world}", "experiment=auto").data.sensors == ["cameras", "lidar", "radar"]
+
+
+@pytest.mark.parametrize(
+    "overrides, message",
+    [
+        (["data.sensors=[radar]"], r"data.sensors must be some of \[cameras,lidar\]"),
+        (["data.sensors=[]"], "data.sensors must be some of"),
+        (["data.sensors=[lidar]", "experiment=demo"], "data.sensors chooses the sensors of experiment=auto"),
+        (["data.sensors=[lidar]", "model.encoder.backbone=resnet34"], "model.encoder.backbone"),
+        (["model.head.rowz=3"], "the nearest is model.head.rows"),
+        (["model.grid.x=3"], "model.grid.x"),
+        (["experiment=auto", "model=voxelnext"], "name another experiment"),
+        (["scoring.max_distance=0.01"], "scoring.max_distance"),
+        (["experiment=lost/recipe.yaml"], "is not a file"),
+    ],
+)
+def test_mistakes_are_named(cli, yard, overrides, message):
+    with pytest.raises(SystemExit, match=message):
+        cli("train", f"data.root={yard}", *overrides, "trainer.max_steps=0")
+
+
+def test_the_recipe_repeats_its_run_and_can_be_edited(cli, planned, yard):
+    root = Path("the yard, ${x}")
+    shutil.copytree(yard, root, symlinks=True)
+    cli("train", f"data.root={root}", *SMALL, *SMALL_CAMERA, "seed=3", "output_dir=first")
+    cli("train", "experiment=first/recipe.yaml", "output_dir=second")
+    first, second = [torch.load(f"{name}/checkpoints/last.ckpt") for name in ("first", "second")]
+    assert first["flashbev"] == second["flashbev"] and first["flashbev"]["config"]["model"]["stages"]["time"]
+    torch.testing.assert_close(first["state_dict"], second["state_dict"], atol=0, rtol=0)
+
+    text = Path("first/recipe.yaml").read_text()
+    assert "# Classes of about one size" in text and yaml.safe_load(text)["seed"] == 3
+    Path("edited.yaml").write_text(text.replace("method: muon", "method: adamw"))
+    run = planned("experiment=edited.yaml", "seed=4")
+    assert (run.optimizer.method, run.seed) == ("adamw", 4)
+    cli("train", "resume=first/checkpoints/last.ckpt", "trainer.max_steps=3", "output_dir=first")
+    assert Path("first/recipe.yaml").read_text() == text
+
+
+@pytest.mark.parametrize("sensors", ["radar", "cameras,lidar,radar"])
+def test_real_frames_go_from_training_to_a_report(cli, astyx, sensors):
+    few = ["data.train_split=[block00]", f"data.sensors=[{sensors}]", *SMALL_CAMERA * ("cameras" in sensors)]
+    cli("train", f"data.root={astyx}", *SMALL, *few, "output_dir=run")
+    checkpoint, val = "checkpoint=run/checkpoints/best.ckpt", "data.split=[block03]"
+    cli("eval", checkpoint, val, "model.head.score_threshold=0", "output_dir=scores")
+    cli("analyze", "results=scores/results_nusc.json", f"data.root={astyx}", val, "output_dir=report")
+    scores = read_json(Path("scores/metrics.json"))
+    assert scores["boxes"] > 0 and "car" in scores["ap_3d"] and scores["meta"]["use_radar"]
+    assert scores["label_counts"] == read_json(Path("report/analysis.json"))["label_counts"]
+    assert Predictor("run/checkpoints/last.ckpt").model.sensors == tuple(sensors.split(","))
+
+
+def test_a_kitti_frame_is_planned_for_and_learned(cli, shared):
+    for part, ending in (("calib", "txt"), ("label_2", "txt"), ("image_2", "png"), ("velodyne", "bin")):
+        Path("kitti", part).mkdir(parents=True)
+        for frame in range(3):
+            Path("kitti", part, f"{frame:06}.{ending}").symlink_to(
+                shared / f"kitti/training/{part}/000001.{ending}"
+            )
+    cli("import", "source=kitti", "format=kitti", "output_dir=imported")
+    cli("train", "data.root=imported", "data.sensors=[lidar]", *SMALL, "output_dir=run")
+    assert (
+        yaml.safe_load(Path("run/recipe.yaml").read_text())["model"]["branches"]["lidar"]["intensity"][0] < 1
+    )
+    cli("show", "experiment=auto", "data.root=imported", "samples=1", "output_dir=shown")
+    assert Image.open("shown/000.png").width > 500
