@@ -31,9 +31,9 @@ def without_own_motion(points: np.ndarray, forward: np.ndarray, span: float) -> 
         forward: (2,) the vehicle's x axis in that frame.
         span: The m/s from the lowest velocity that the radar reports to the highest. Others wrap around.
     """
-    if len(points) < _FEWEST:
-        return points
     rays, radial = radial_velocities(points)
+    if len(points) < _FEWEST or not radial.any():  # A caller may give velocities only over the ground.
+        return points
 
     def wrapped(velocities: np.ndarray) -> np.ndarray:
         return velocities - span * np.rint(velocities / span)

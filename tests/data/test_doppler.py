@@ -31,3 +31,9 @@ def test_static_points_stand_still_and_others_keep_their_speed(seed, span):
 def test_too_few_points_are_left_as_they_are():
     points = np.random.default_rng(0).normal(size=(3, 19))
     np.testing.assert_array_equal(compensated(Sweep(points, np.eye(4)), np.eye(4), 10).points, points)
+
+
+def test_velocities_that_are_given_only_over_the_ground_are_kept():
+    points = np.random.default_rng(0).normal(size=(50, 19))
+    points[:, RELATIVE_VELOCITY] = 0
+    np.testing.assert_array_equal(compensated(Sweep(points, np.eye(4)), np.eye(4), 10).points, points)
