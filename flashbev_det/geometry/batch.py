@@ -61,7 +61,7 @@ class Batch(NamedTuple):
 
 
 class Detections(NamedTuple):
-    """Each class group has a fixed range of the K slots, and fills it from its best box on."""
+    """A sample's boxes, in K slots of which some are unused. A class group's come best first."""
 
     boxes: Tensor  # (B, K, 9) float32: x, y, z, length, width, height, yaw, vx, vy
     scores: Tensor  # (B, K) float32; 0 in an unused slot

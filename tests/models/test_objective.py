@@ -133,3 +133,11 @@ def test_a_batch_without_boxes_has_a_finite_gradient(count):
     sum(terms.values()).backward()
     assert terms["box"] == 0 and terms["heat"] > 0
     assert all(weight.grad.isfinite().all() for weight in head.parameters())
+
+
+def test_a_crowd_of_one_class_may_take_all_of_a_samples_boxes():
+    grid, classes = BEVGrid((0, 90, 30), (0, 90, 30), (0, 2, 1)), parse_classes([f"c{n}" for n in range(20)])
+    head = SparseHead(grid, 4, 4, 900, 0.1, 0.2, classes, objective=IoUObjective(iou_power=0)).eval()
+    head.heat.bias.data[0, 7] = 3
+    found, _ = head(torch.randn(1, 4, 30, 30), Ops())
+    assert found.classes.tolist() == [[7] * 500]

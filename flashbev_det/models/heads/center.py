@@ -34,7 +34,7 @@ from flashbev_ops.selection import Candidates, select_candidates
 BOX_WIDTHS = (2, 1, 3, 2, 2)  # A group's box branches: centre, z, size, rotation and velocity.
 
 CANDIDATES = 500  # The most boxes of a group before NMS.
-MAX_BOXES = 500  # The most boxes of a sample that nuScenes allows. The groups share them: 83 each for six.
+MAX_BOXES = 500  # The most boxes of a sample that nuScenes allows.
 PRIOR = -math.log(99)  # The logit of an untrained score, which is 0.01.
 _HEIGHT_LIMIT = 10.0  # A box is dropped this many metres above or below the origin.
 
@@ -168,10 +168,16 @@ class CenterHead(nn.Module):
         return decode_boxes(codes, candidates.rows, cells, *self._frame, ops.backend("decode"))
 
     def suppress(self, boxes: Tensor, valid: Tensor, candidates: Candidates, ops: Ops) -> Detections:
-        (_, labels, scores), limit = candidates, MAX_BOXES // len(self.group_sizes)
-        return Detections(
+        """With an objective, a sample keeps its best boxes of any group. Else each group has equal room."""
+        _, labels, scores = candidates
+        limit = min(MAX_BOXES, valid.shape[-1]) if self.objective else MAX_BOXES // len(self.group_sizes)
+        kept = Detections(
             *keep_best(boxes, valid, scores, labels, self.nms_threshold, limit, ops.backend("nms"))
         )
+        if kept.scores.shape[1] <= MAX_BOXES:
+            return kept
+        scores, best = kept.scores.topk(MAX_BOXES)
+        return Detections(kept.boxes.take_along_dim(best[..., None], 1), scores, kept.classes.gather(1, best))
 
     def best_scores(self, features: Tensor, ops: Ops) -> Tensor:
         """(B, R): each cell's highest score, for pictures."""
