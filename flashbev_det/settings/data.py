@@ -1,6 +1,6 @@
 """The `data` group: which samples a verb reads, and how they are prepared."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -219,6 +219,8 @@ class StoredData(SourceWithRadar):
     def over(self, stored: DataSettings) -> DataSettings:
         """The split is never the stored one, and the stored version is only preferred (see `open_data`)."""
         given = {name: value for name, value in self.given().items() if hasattr(stored, name)}
+        if self.classes is not None:
+            _check_renaming(parse_classes(stored.classes).names, parse_classes(self.classes).names)
         return replace(replace(stored, version=None, split=None), **given)
 
 
@@ -231,6 +233,17 @@ class StoredBatches(StoredData):
 @dataclass(kw_only=True)
 class StoredSamples(StoredData, SampleChoice):
     """The same, with a choice of samples."""
+
+
+def _check_renaming(stored: Sequence[str], given: Sequence[str]) -> None:
+    """A model's outputs may get new names, but not each other's."""
+    places = {name.lower(): place for place, name in enumerate(stored)}
+    for place, name in enumerate(given):
+        require(
+            places.get(name.lower(), place) == place,
+            f"data.classes renames the model's classes, which are {', '.join(stored)} in that order, so it "
+            f"cannot move {name}. To rename or merge the dataset's labels, use data.class_map",
+        )
 
 
 def _fill(settings: object, **preset: object) -> None:

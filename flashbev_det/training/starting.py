@@ -1,7 +1,5 @@
 """The model that a new run starts with."""
 
-import logging
-
 from flashbev_det.building import build_model
 from flashbev_det.checkpoints.files import read_checkpoint
 from flashbev_det.checkpoints.partial import joined, load_what_fits
@@ -10,8 +8,6 @@ from flashbev_det.parts import BEVModel
 from flashbev_det.settings.model import parts_of
 from flashbev_det.settings.schema import Config
 from flashbev_det.settings.verbs import Train
-
-log = logging.getLogger(__name__)
 
 
 def starting_model(settings: Train) -> tuple[BEVModel, list[str]]:
@@ -26,13 +22,13 @@ def starting_model(settings: Train) -> tuple[BEVModel, list[str]]:
         model = build_model(config, classes, pretrained=is_new)
         return model, load_what_fits(joined(starts, model), model, parse_classes(classes))
     model = build_model(config, classes, pretrained=False)
-    start.load_into(model, advice=". To load only what fits, add init_partial=true")
-    if model.box_head is not None and parse_classes(classes) != parse_classes(start.data.classes):
-        log.warning(
-            "%s has other classes, whose weights are taken by position; init_partial=true goes by name.",
-            start.path,
-        )
-    return model, []
+    advice = ". To load only what fits, add init_partial=true"
+    if model.box_head is None or parse_classes(classes) == parse_classes(start.data.classes):
+        start.load_into(model, advice)
+        return model, []
+    # Only the head's branches depend on the classes, which are matched by name. All else must fit.
+    start.load_into(build_model(config, start.data.classes, pretrained=False), advice)
+    return model, load_what_fits(start, model, parse_classes(classes))
 
 
 def _backbones(model: Config | list[Config]) -> set[str]:

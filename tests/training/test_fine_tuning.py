@@ -17,6 +17,8 @@ from interruptions import assert_same_ends, logged, train
 
 from flashbev_det.building import build_model
 from flashbev_det.checkpoints.files import load_plain, read_checkpoint, write_weights
+from flashbev_det.errors import UserError
+from flashbev_det.settings.data import StoredData
 from flashbev_det.settings.ops import Ops
 from flashbev_det.training.choosing import freeze
 from flashbev_det.training.module import BEVModule
@@ -63,13 +65,19 @@ def test_a_class_of_the_same_name_keeps_its_scores_and_boxes(tmp_path, caplog, m
     assert (new.box_head.box.running_var.view(3, -1)[1] == 1).all()
 
 
-def test_equal_shapes_do_not_hand_a_class_the_weights_of_another(tmp_path, caplog):
+def test_equal_shapes_do_not_hand_a_class_the_weights_of_another(tmp_path):
     old = stored_model(tmp_path / "old.ckpt", *TINY, "data.classes=[car,truck]")
     new, _ = started_from(tmp_path / "old.ckpt", *TINY, "data.classes=[crane,car]")
     assert new.box_head.heat.bias[0, 1] == old.box_head.heat.bias[0, 0]
     assert new.box_head.heat.bias[0, 0].sigmoid().item() == pytest.approx(0.01)
-    starting_model(train_settings(*TINY, "data.classes=[crane,car]", f"init_from={tmp_path}/old.ckpt"))
-    assert "taken by position; init_partial=true goes by name" in caplog.text
+    whole = [*TINY, "data.classes=[crane,car]", f"init_from={tmp_path}/old.ckpt"]
+    assert torch.equal(starting_model(train_settings(*whole))[0].box_head.heat.bias, new.box_head.heat.bias)
+    with pytest.raises(UserError, match="init_partial=true"):
+        starting_model(train_settings(*whole, "model.encoder.neck_channels=4"))
+    stored = read_checkpoint(tmp_path / "old.ckpt").data
+    assert StoredData(classes=["Car", "lorry"]).over(stored).classes == ["Car", "lorry"]
+    with pytest.raises(UserError, match="data.class_map"):
+        StoredData(classes=["truck", "car"]).over(stored)
 
 
 def test_a_name_in_capitals_is_the_same_name(tmp_path):
