@@ -20,6 +20,8 @@ model:
   grid:
     x: [-51.2, 51.2, 1024]
     y: [-51.2, 51.2, 1024]
+  voxels:
+    voxels: 16777216  # Only the published model drops voxels in evaluation.
   backbone:
     blocks: 1
   head:

@@ -140,6 +140,8 @@ def test_the_synthetic_experiments_share_a_schedule_and_a_backbone():
         assert (other.data.batch_size, other.data.balance) == (camera.data.batch_size, camera.data.balance)
     for pair in (("synthetic_lidar", "synthetic_fusion"), ("voxelnext", "flashbev_fusion")):
         lidar, fusion = (train_settings(f"experiment={name}") for name in pair)
+        assert fusion.model["voxels"]["voxels"] == 2**24  # So evaluation keeps every voxel.
+        lidar.model["voxels"]["voxels"] = 2**24
         assert all(lidar.model[part] == fusion.model[part] for part in ("voxels", "backbone"))
 
 

@@ -13,7 +13,7 @@ model:
       z: [-5, 3, 40]
     points: 10
     training_voxels: 120000
-    voxels: 160000
+    voxels: 16777216  # Only the published model drops voxels in evaluation.
   backbone:
     _target_: flashbev_det.models.VoxelBackbone
     widths: [16, 32, 64, "${model.channels}", "${model.channels}", "${model.channels}"]
