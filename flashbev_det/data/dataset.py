@@ -16,7 +16,7 @@ from flashbev_det.data.augment import mirror, random_world_warp
 from flashbev_det.data.failures import Failure
 from flashbev_det.data.labels import Labels
 from flashbev_det.data.mixing import ObjectPool, Placement
-from flashbev_det.data.pasting import ObjectBank
+from flashbev_det.data.pasting import ObjectBank, scan_stamps
 from flashbev_det.data.readers import READERS, Cloud
 from flashbev_det.data.scans import read_scan
 from flashbev_det.data.splits import Split
@@ -72,7 +72,8 @@ class FrameDataset(Dataset[Batch]):
                 "pasted objects have no past, so a temporal model needs data.augmentation.paste=0",
             )
             sources = settings.sweeps, split.keyframes.scan, split.scans, split.scan_layout, split.annotations
-            self.bank = ObjectBank(self._cloud, len(self), split.classes.names, sources, settings.num_workers)
+            state = *sources, scan_stamps(split, settings.sweeps or 1)
+            self.bank = ObjectBank(self._cloud, len(self), split.classes.names, state, settings.num_workers)
 
     def __len__(self) -> int:
         return len(self.split.keyframes)

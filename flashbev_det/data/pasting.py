@@ -16,6 +16,7 @@ from tqdm import tqdm
 from flashbev_det.data.cache import cached_folder, damaged
 from flashbev_det.data.labels import Labels
 from flashbev_det.data.readers import Cloud
+from flashbev_det.data.splits import Split
 from flashbev_det.geometry.boxes import Cuboids
 from flashbev_ops import rotated_iou
 
@@ -32,14 +33,14 @@ Read = Callable[[int], Sample]
 class ObjectBank:
     """The objects of a split's clouds, cut out once and kept in the cache under a hash of `sources`.
 
+    The cache removes a bank that no run has used for long.
+
     An object's box and points are stored in the frame of the LiDAR that recorded them.
     """
 
     def __init__(self, read: Read, samples: int, names: Sequence[str], sources: object, workers: int) -> None:
-        family = f"objects-{_VERSION}-{joblib.hash(sources)}"  # Not a state: runs may use several at once.
-        self.folder = cached_folder(
-            family, "bank", partial(_write_bank, read, samples, workers), _BUILD_SECONDS
-        )
+        write = partial(_write_bank, read, samples, workers)
+        self.folder = cached_folder(f"objects-{_VERSION}", str(joblib.hash(sources)), write, _BUILD_SECONDS)
         with np.load(self.folder / "objects.npz") as objects:
             self.boxes, self.classes, self.sizes = objects["boxes"], objects["classes"], objects["sizes"]
             self.checksums = objects["checksums"]
@@ -78,6 +79,13 @@ class ObjectBank:
         is_hidden, attributes = np.zeros(len(drawn), bool), np.zeros_like(classes)
         added = Labels(cuboids, self.names[classes], classes, is_hidden, sizes, sizes, attributes)
         return replace(cloud, points=points), labels + added
+
+
+def scan_stamps(split: Split, sweeps: int) -> list[tuple[int, int]]:
+    """The size and the time of change of each file that the split's clouds are made of."""
+    rows = np.unique(split.scans.history(split.keyframes.scan, sweeps))
+    stats = [(split.root / file.decode()).stat() for file in split.scans.file[rows] if file]
+    return [(stat.st_size, stat.st_ctime_ns) for stat in stats]
 
 
 def with_room(allowed: np.ndarray, conflicts: np.ndarray) -> np.ndarray:

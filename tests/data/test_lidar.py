@@ -1,3 +1,5 @@
+import os
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -144,6 +146,18 @@ def test_damage_that_a_start_does_not_see_is_found_when_pasting(world, tmp_path,
 def test_the_object_bank_is_cut_once_for_each_setting(world):
     first, again, other = (dataset(world, f"data.sweeps={n}", augment=True).bank.folder for n in (2, 2, 1))
     assert first == again != other and world not in first.parents
+
+
+def test_the_object_bank_follows_the_scans_and_is_pruned(world, tmp_path, monkeypatch):
+    monkeypatch.setenv("FLASHBEV_CACHE", str(tmp_path / "cache"))
+    root = shutil.copytree(world, tmp_path / "world")
+    before = dataset(root, augment=True).bank.folder
+    for file in root.glob("*/LIDAR_TOP/*"):
+        points = np.fromfile(file, np.float32).reshape(-1, 5)
+        points[:, 3] = 77
+        points.tofile(file)
+    os.utime(before, (0, 0))
+    assert (dataset(root, augment=True).bank.points[:, 3] == 77).all() and not before.exists()
 
 
 def test_balancing_gives_each_class_an_equal_share(world):
