@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 _MOST_REMEMBERED = 1024  # For one kernel. It bounds the memory of a caller whose strides never repeat.
+# The direct launch relies on Triton's internals. Add a release here once `pytest -m gpu` has passed with it.
+_CHECKED_TRITONS = ("3.6.",)
 
 
 def wrap_triton(kernel: Any, out: Tensor) -> Any:
@@ -33,8 +35,10 @@ class _Launcher:
     """Remembers Triton's compiled kernel for each set of dtypes and of the arguments that it specialises."""
 
     def __init__(self, kernel: Any, device: int) -> None:
+        import triton
         from triton.runtime import driver
 
+        self.is_checked = triton.__version__.startswith(_CHECKED_TRITONS)
         self.kernel, self.device, self.stream_of = kernel, device, driver.active.get_current_stream
         self.is_only_gpu = torch.cuda.device_count() == 1
         self.tensors = self.variables = 0  # The numbers of leading arguments, which the first launch counts.
@@ -61,7 +65,7 @@ class _Launcher:
             return
         with torch.cuda.device(self.device):
             kernel = self.kernel[grid](*values, **named)
-        if is_usual:
+        if is_usual and self.is_checked:
             if len(self.compiled) >= _MOST_REMEMBERED:
                 self.compiled.clear()
             rest = (

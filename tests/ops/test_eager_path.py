@@ -1,11 +1,14 @@
 """An eager call goes around the dispatcher and Triton's launcher, and nobody can tell but by the time."""
 
+from contextlib import nullcontext
+from unittest.mock import MagicMock
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from flashbev_ops import BEVGrid, rotated_iou, view_transform
+from flashbev_ops import BEVGrid, launch, rotated_iou, view_transform
 from flashbev_ops.view import fused
 
 GRID = BEVGrid((1, 5, 4), (-2, 2, 4), (-1, 1, 2))
@@ -97,3 +100,17 @@ def test_a_remembered_kernel_runs_on_the_current_stream():
         got = rotated_iou(late.copy_(boxes), late)
     torch.cuda.synchronize()
     assert torch.equal(got, want)
+
+
+@pytest.mark.parametrize("version, public_launches", [("3.6.0", 1), ("3.60.1", 3), ("3.8.0", 3)])
+def test_only_a_checked_triton_is_launched_directly(monkeypatch, version, public_launches):
+    triton = pytest.importorskip("triton")
+    monkeypatch.setattr(triton, "__version__", version)
+    monkeypatch.setattr("triton.runtime.driver", MagicMock())
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    kernel = MagicMock(params=[])
+    launcher = launch._Launcher(kernel, 0)
+    for _ in range(3):
+        launcher[(1,)](torch.zeros(4))
+    assert kernel[(1,)].call_count == public_launches
