@@ -66,6 +66,8 @@ TINY_FUSION = [  # Its backbone is that of TINY_VOXELNEXT.
     *(each.replace("model.", "model.voxels.") for each in TINY_VOXELNEXT[-3:]),
 ]
 ALL_SENSORS = [*TINY_FUSION, *TINY_RADAR[len(TINY) :], "model.grid.x=[-48,48,48]", "model.grid.y=[-32,32,32]"]
+PILLARS = [*TINY, "model/lidar=pillars", "model/radar=pillars", "data.sweeps=1", "data.radar_sweeps=2"]
+PILLARS += ["model/depth=objects", *ALL_SENSORS[-2:]]  # These are the parts that experiment=auto chooses.
 SCORES = ("label_aps", "mean_dist_aps", "mean_ap", "label_tp_errors", "tp_errors", "tp_scores", "nd_score")
 
 

@@ -60,7 +60,8 @@ def kept_folder(family: str, state: str) -> Path:
     """Where the files of `state` belong. This counts as a use, and removes long unused states."""
     folder = Path(os.environ.get("FLASHBEV_CACHE") or "~/.cache/flashbev-det").expanduser() / family / state
     with suppress(OSError):
-        os.utime(folder)
+        if folder.exists():
+            os.utime(folder)
         _prune(folder.parent)
     return folder
 

@@ -9,6 +9,7 @@ import torch
 from exporting import assert_as_eager, inputs_for, scattered, untrained
 from helpers import (
     ALL_SENSORS,
+    PILLARS,
     ROOT,
     TINY_RADAR,
     TINY_SIMPLEBEV,
@@ -111,6 +112,16 @@ def test_all_sensors_with_depth_a_memory_and_a_fixed_rig(exported, world, tmp_pa
     got = call(description, graph, frame._replace(lidar=cloud))
     assert got["overflow"] and (got["classes"] == -1).all() and got["camera_depth"].isnan().all()
     assert not any(values.any() for name, values in got.items() if name.startswith("next_memory"))
+
+
+@torch.no_grad()
+def test_the_parts_of_a_planned_model(exported, world, tmp_path):
+    model, frames = untrained(world, tmp_path / "last.ckpt", *PILLARS, BOXES, "model/objective=iou")
+    description, graph = exported(
+        "last.ckpt", f"data.root={world}", "fixed_rig=false", "cameras=6", traced=True
+    )
+    frame = map_tensors(lambda tensor: tensor[:1], frames)
+    assert assert_as_eager(call(description, graph, frame), model(frame, Ops())) > 50
 
 
 @pytest.mark.parametrize("sensor", ["lidar", "radar"])

@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import (
     ALL_SENSORS,
+    PILLARS,
     TINY,
     TINY_FUSION,
     TINY_RADAR,
@@ -164,7 +165,7 @@ def test_both_op_sets_agree_with_a_past(world, device):
 
 
 @pytest.mark.parametrize("host", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("overrides", [TINY_RADAR, ALL_SENSORS], ids=["radar", "fusion"])
+@pytest.mark.parametrize("overrides", [TINY_RADAR, ALL_SENSORS, PILLARS], ids=["radar", "fusion", "pillars"])
 def test_the_tuned_mode_follows_the_eager_one(world, monkeypatch, host, overrides):
     """On a CPU the model is traced but not compiled, and a stand-in for the CUDA graph reruns the call."""
     captures, capture = [], cloud.capture if host == "cuda" else rerun

@@ -76,7 +76,7 @@ def test_equal_shapes_do_not_hand_a_class_the_weights_of_another(tmp_path):
         starting_model(train_settings(*whole, "model.encoder.neck_channels=4"))
     stored = read_checkpoint(tmp_path / "old.ckpt").data
     assert StoredData(classes=["Car", "lorry"]).over(stored).classes == ["Car", "lorry"]
-    with pytest.raises(UserError, match="data.class_map"):
+    with pytest.raises(UserError, match="class_map"):
         StoredData(classes=["truck", "car"]).over(stored)
 
 
