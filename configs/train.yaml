@@ -39,11 +39,13 @@ hydra:
     header: |
       Train a model. Writes checkpoints/last.ckpt and best.ckpt, metrics.json, config.yaml and TensorBoard logs.
 
+        flashbev train data.root=imported
         flashbev train experiment=flashbev_r50 data.root=/data/nuscenes
         flashbev train resume=outputs/train/RUN/checkpoints/last.ckpt
 
-      experiment=  flashbev_r50 (default), flashbev_r50_temporal (recommended), flashbev_r101,
-                   simplebev, flashbev_paper, voxelnext;
+      experiment=  auto (planned from the data; the default if it was imported), or a run's recipe.yaml;
+                   flashbev_r50 (the default otherwise), flashbev_r50_temporal (recommended), flashbev_r101,
+                   plain_r50, plain_r101, simplebev, flashbev_paper, voxelnext;
                    with several sensors flashbev_radar, flashbev_fusion, simplebev_radar;
                    for the generated world demo (CPU), and on a GPU synthetic, synthetic_temporal,
                    synthetic_radar, synthetic_lidar and synthetic_fusion

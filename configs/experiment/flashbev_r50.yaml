@@ -21,4 +21,5 @@ model:
     z: [-1, 3.5, 6]  # Taller than in the generated world, whose ground is flat.
   head:
     score_threshold: 0.01
+    peak_window: 1  # A window of three cells would lose a sixth of real pedestrians.
     min_distance: 0.4

@@ -35,6 +35,8 @@ def with_experiment(verb: str, arguments: Sequence[str]) -> list[str]:
         arguments = [*arguments, "model/depth=null"]  # An experiment's depth goes with its sampling view.
     # Hydra's own way to leave a config group out is an empty list.
     arguments = [re.sub(r"^(model/\w+)=null$", r"\1=[]", each) for each in arguments]
+    # An optional key of the head may be typed with a plus, whether or not the experiment sets it.
+    arguments = [f"+{each}" if each.startswith("+model.head.") else each for each in arguments]
     if verb == "train" and not values.keys() & {"experiment", "resume", "model", "data"}:
         if not _names_imported_data(arguments):
             return list(arguments)

@@ -49,7 +49,7 @@ class Thresholds:
     score_threshold: float | None = key("What a box's score must exceed.", None, limits=(0, 1))
     nms_threshold: float | None = key("The IoU above which NMS drops the weaker box.", None, limits=(0, 1))
     peak_window: int | None = key("The cells across within which only a class's best one counts.", None)
-    min_distance: dict[str, float] | None = key("By class, the metres that two boxes must be apart.", None)
+    min_distance: Any = key("The metres between two boxes of a class: one number, or by class.", None)
 
 
 @dataclass(kw_only=True)

@@ -9,6 +9,9 @@ from recordings import YARD_CLASSES, write_recordings
 
 SMALL = {"train": [*TINY[1:], "trainer.max_steps=2", "model.head.score_threshold=0.001"], "show": TINY[1:2]}
 
+SMALL_PLAN = ["model.encoder.backbone=test_resnet", "model.encoder.pretrained=false", "data.batch_size=2"]
+SMALL_PLAN += ["model.grid.x=[-56,56,56]", "model.grid.y=[-56,56,56]", "data.num_workers=0"]
+
 
 def test_the_page_runs_from_recordings_to_a_video(cli, world, checkpoint, tmp_path):
     write_recordings(world, tmp_path / "recordings")
@@ -16,20 +19,21 @@ def test_the_page_runs_from_recordings_to_a_video(cli, world, checkpoint, tmp_pa
     shutil.copy(checkpoint, "pretrained.ckpt")
     for line in "".join(blocks("own-data.md", "sh")).replace("\\\n", "").splitlines():
         _, verb, *arguments = shlex.split(line)
-        cli(verb, *arguments, *SMALL.get(verb, []))
+        is_planned = verb in SMALL and "experiment=demo" not in arguments
+        cli(verb, *arguments, *SMALL.get(verb, []), *SMALL_PLAN * is_planned)
 
     before, after = [
         torch.load(file, weights_only=True)["state_dict"][
             "model.branches.camera.encoder.backbone.conv1.0.weight"
         ]
-        for file in ("pretrained.ckpt", "run/checkpoints/best.ckpt")
+        for file in ("pretrained.ckpt", "tuned/checkpoints/best.ckpt")
     ]
     assert 0 < (after - before).abs().max() < 0.01  # It began from the stored weights, and went on.
     scores, analysis = (
         read_json(tmp_path / "scores/metrics.json"),
         read_json(tmp_path / "report/analysis.json"),
     )
-    assert scores["cfg"]["class_range"] == dict.fromkeys(YARD_CLASSES.values(), 30)
+    assert scores["cfg"]["class_range"] == dict.fromkeys(YARD_CLASSES.values(), 50)
     assert scores["label_counts"] == analysis["label_counts"] and scores["label_counts"]["tug"]
     assert "attr_err" in scores["unknown_errors"] and not any("grid" in note for note in scores["notes"])
     frames = read_json(tmp_path / "predictions/detections.json")["frames"]

@@ -81,4 +81,4 @@ def test_the_recipes_post_processing_keeps_real_labels(shared):
 
 
 def test_a_window_of_three_cells_would_lose_real_pedestrians(shared):
-    assert _perfect_aps(shared, "flashbev_r50", "+model.head.peak_window=3")["pedestrian"] < 0.9
+    assert _perfect_aps(shared, "flashbev_r50", "model.head.peak_window=3")["pedestrian"] < 0.9

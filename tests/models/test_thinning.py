@@ -56,7 +56,7 @@ def test_a_box_yields_only_to_a_better_one_of_its_class_within_that_classs_dista
 
 def test_eval_can_change_both(cli, checkpoints, tmp_path):
     counts = []
-    for extra in ([], ["model.head.peak_window=7"], ["model.head.min_distance={car:9,bus:9}"]):
+    for extra in ([], ["model.head.peak_window=7"], ["model.head.min_distance={car:9,bus:9}"], ["model.head.min_distance=9"]):
         cli(
             "eval",
             f"checkpoint={checkpoints['lidar']}",
@@ -74,7 +74,7 @@ def test_eval_can_change_both(cli, checkpoints, tmp_path):
         ({"peak_window": 2}, "odd number"),
         ({"min_distance": {"cat": 1}}, "and not cat"),
         ({"min_distance": {"car": -1}}, "min_distance.car must be"),
-        ({"min_distance": 3}, "min_distance"),
+        ({"min_distance": "far"}, "min_distance"),
     ],
 )
 def test_bad_values_are_refused(checkpoint, options, message):

@@ -243,7 +243,7 @@ def test_a_run_that_stopped_early_says_how_to_go_on(cli, tiny_run, monkeypatch, 
     ("overrides", "message"),
     [
         (["init_partial=true"], "init_partial has no effect without init_from="),
-        (["init_from={start}", "data.classes=[car]"], "do not fit the model.*add init_partial=true"),
+        (["init_from={start}", "model.head.channels=4"], "do not fit the model.*add init_partial=true"),
         (["freeze=[encodr]"], "freeze: .* no part called encodr; it has branches.camera.encoder, "),
         (["freeze=[branches,stages,tasks]"], "freeze leaves no weight to train"),
         (["+optimizer.lr_factors.nek=2"], "optimizer.lr_factors: the model has no part called nek"),
