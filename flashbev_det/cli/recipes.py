@@ -1,7 +1,6 @@
-"""The experiments that are no file in `configs`: the planned `experiment=auto`, and a user's own file."""
+"""Which experiment a command line means: its default, the planned `experiment=auto`, or a user's file."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,35 +23,44 @@ _OF_ONE_RUN = ("output_dir", "resume", "samples", "video")
 
 
 def with_experiment(verb: str, arguments: Sequence[str]) -> list[str]:
-    """Complete a quoted command line of `train` or `show`, before Hydra reads it.
-
-    An imported dataset gets `experiment=auto`, unless the line chooses a model in another way. A file that
-    is named as the experiment is made known to Hydra.
-    """
+    """Complete a quoted command line of `train` or `show`, before Hydra reads it."""
     values = {_key(each): each.partition("=")[2] for each in arguments if "=" in each}
-    experiment = values.get("experiment")
+    implied = []
     if values.get("model/view") == "cross_attention" and "model/depth" not in values:
-        arguments = [*arguments, "model/depth=null"]  # An experiment's depth goes with its sampling view.
-    # Hydra's own way to leave a config group out is an empty list.
-    arguments = [re.sub(r"^(model/\w+)=null$", r"\1=[]", each) for each in arguments]
-    # An optional key of the head may be typed with a plus, whether or not the experiment sets it.
-    arguments = [f"+{each}" if each.startswith("+model.head.") else each for each in arguments]
-    if verb == "train" and not values.keys() & {"experiment", "resume", "model", "data"}:
-        if not _names_imported_data(arguments):
-            return list(arguments)
-        experiment, arguments = AUTO, [f"experiment={AUTO}", *arguments]
-    if experiment == AUTO:
-        for group in ("model", "data"):
-            require(group not in values, f"experiment=auto chooses {group}= itself: name another experiment")
-        # Which parts the model has is not known yet, so any of their keys must pass.
-        return [f"++{each.lstrip('+')}" if _key(each).startswith("model.") else each for each in arguments]
-    if experiment and experiment.strip("'\"").endswith((".yaml", ".yml")):
-        file = Path(_values(f"experiment={experiment}")[0]).expanduser()
+        implied.append("model/depth=null")  # An experiment's depth goes with its sampling view.
+    if verb == "train" and (default := _default_experiment(arguments, values)):
+        values["experiment"] = default
+        implied.append(f"experiment={default}")
+    is_auto = values.get("experiment") == AUTO
+    for group in ("model", "data") if is_auto else ():
+        require(group not in values, f"experiment=auto chooses {group}= itself: name another experiment")
+    # Hydra takes its overrides only in one run, with no option such as -m between them.
+    first = next((place for place, each in enumerate(arguments) if "=" in each and each[0] != "-"), 0)
+    return [_for_hydra(each, is_auto) for each in (*arguments[:first], *implied, *arguments[first:])]
+
+
+def _default_experiment(arguments: Sequence[str], values: Mapping[str, str]) -> str | None:
+    """The experiment of a command line that names none, where that is not the config's own default."""
+    if values.keys() & {"experiment", "resume"}:
+        return None
+    if values.get("model", "camera") != "camera":
+        return "plain_r50"  # The usual default chooses parts that only the camera model has.
+    return AUTO if not values.keys() & {"model", "data"} and _names_imported_data(arguments) else None
+
+
+def _for_hydra(argument: str, is_auto: bool) -> str:
+    key, value = _key(argument), argument.partition("=")[2]
+    if key.startswith("model/") and value == "null":
+        return f"{key}=[]"  # That is how Hydra leaves a config group out.
+    # Which parts a planned model has is not known yet. A head's optional key may be in the experiment or not.
+    if (is_auto and key.startswith("model.")) or argument.startswith("+model.head."):
+        return f"++{key}={value}"
+    if key == "experiment" and value.strip("'\"").endswith((".yaml", ".yml")):
+        file = Path(_values(argument)[0]).expanduser()
         if file.exists() or len(file.parts) > 1 or file.stem == "recipe":  # Hydra takes demo.yaml for demo.
             require(file.is_file(), f"experiment: {file} is not a file")
-            name = _registered(file.read_bytes(), file)
-            return [f"experiment={name}" if _key(each) == "experiment" else each for each in arguments]
-    return list(arguments)
+            return f"experiment={_registered(file.read_bytes(), file)}"
+    return argument
 
 
 def planned(config_name: str, settings: Any, overrides: Sequence[str]) -> tuple[DictConfig, Any]:

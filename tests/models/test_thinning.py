@@ -56,7 +56,12 @@ def test_a_box_yields_only_to_a_better_one_of_its_class_within_that_classs_dista
 
 def test_eval_can_change_both(cli, checkpoints, tmp_path):
     counts = []
-    for extra in ([], ["model.head.peak_window=7"], ["model.head.min_distance={car:9,bus:9}"], ["model.head.min_distance=9"]):
+    for extra in (
+        [],
+        ["model.head.peak_window=7"],
+        ["model.head.min_distance={car:9,bus:9}"],
+        ["model.head.min_distance=9"],
+    ):
         cli(
             "eval",
             f"checkpoint={checkpoints['lidar']}",

@@ -143,6 +143,13 @@ def test_only_imported_data_gets_it_by_default(planned, yard, world):
     assert planned(f"data.root={world}", "experiment=auto").data.sensors == ["cameras", "lidar", "radar"]
 
 
+def test_each_job_of_a_sweep_gets_its_own_plan(cli, yard, monkeypatch):
+    found = []
+    monkeypatch.setattr(train, "main", lambda settings, *_, **__: found.append(settings.data.sweeps))
+    cli("train", "-m", f"data.root={yard}", "data.sensors=[cameras],[lidar]", "output_dir=sweep")
+    assert found == [None, 1]
+
+
 @pytest.mark.parametrize(
     "overrides, message",
     [
