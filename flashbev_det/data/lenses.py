@@ -13,14 +13,23 @@ VIEWS, _MAX_VIEWS = "pinhole_views", 8
 _COUNTS = (4, 5, 8, 12, 14)
 _DISTORTION_KEY = re.compile(r"(?i:distortion|dist_?coef)|^D$")
 _MODEL_KEY = re.compile(r"(?i)(model|type|name)$")
+# These keys name a lens model. The second kind may also name a product, or the kind of sensor.
+_PROJECTION_KEY = re.compile(r"modeltype|(camera|lens)model(type|name)?|projection(model|type)?")
+_KIND_KEY = re.compile(r"model(name)?|(camera|lens)?type|lens")
+_FOREIGN_KEY = re.compile(r"(?i)(^|\.)xi$|poly(?!gon)|^projection_parameters\.k")  # Other models' terms.
 _NUMBER = re.compile(r"(?<![\w.])[+-]?(\d|\.\d|\.?nan\b|\.?inf\b)", re.IGNORECASE)
 
 # Model names in lower case and without separators, as OpenCV, ROS, Kalibr and COLMAP have them.
 _PINHOLE = re.compile(
-    r"|none|null|pinhole|(full)?opencv(pinhole)?|plumbbob|rational(polynomial)?|rad(ial)?tan(gential)?|brown(conrady)?"
+    r"|none|null|(simple)?pinhole|perspective|rectilinear|(full)?opencv(pinhole)?|plumbbob"
+    r"|rational(polynomial)?|rad(ial)?tan(gential)?|brown(conrady)?"
 )
 _FISHEYE = re.compile(r"(opencv)?fisheye|equi(distant)?|kannalabrandt4?|kb4")
-_OTHER_PROJECTION = re.compile(r".*(fisheye|equidistant).*|omni(dir)?|mei|ds|doublesphere|e?ucm")
+_RADIAL = re.compile(r"(simple)?radial\d?")  # These are pinholes as long as their coefficients are zero.
+_OTHER_PROJECTION = re.compile(
+    r".*(fisheye|equi(distant|solid|rect)|kannala|omni|unified|spher|cylind|panoram|ftheta|ocam|scaramuzza"
+    r"|catadioptric|stereographic|orthographic).*|mei|ds|e?ucm|fov"
+)
 
 # MATLAB keeps the coefficients in two lists.
 _PARTS = {"radial": ("k1", "k2", "k3"), "tangential": ("p1", "p2")}
@@ -30,19 +39,37 @@ def is_lens_key(key: object, value: object) -> bool:
     name = str(key)
     return (
         bool(_DISTORTION_KEY.search(name))
-        or name in (VIEWS, "camera_model", *PINHOLE_TERMS)
+        or name in (VIEWS, *PINHOLE_TERMS)
+        or _names_a_model(name, value)
         or (name in ("d", "dist") and isinstance(value, list | dict))
     )
+
+
+def _names_a_model(key: str, value: object) -> bool:
+    if not isinstance(value, str):
+        return False
+    name = _plain(value)
+    is_known = _PINHOLE.fullmatch(name) or _FISHEYE.fullmatch(name) or _OTHER_PROJECTION.fullmatch(name)
+    if _PROJECTION_KEY.fullmatch(_plain(key)):
+        return bool(is_known) or not re.search(r"\d", name)  # A product's name, such as AR0231, has digits.
+    return bool(is_known and _KIND_KEY.fullmatch(_plain(key)))
 
 
 def read_lens(entry: Mapping[Any, Any]) -> Lens | None:
     """Takes all keys of a camera's entry or record. None is an ideal pinhole camera."""
     own = {str(key): value for key, value in entry.items() if is_lens_key(key, value)}
     views = _views(own.pop(VIEWS, None))
+    for key, value in _leaves({str(key): value for key, value in entry.items()}):
+        require(
+            not (_FOREIGN_KEY.search(key) and any(_coefficients(key, value))),
+            f"{key} belongs to a lens model that is not supported; give OpenCV's pinhole or fisheye model",
+        )
     models, lists, named = {}, {}, dict[str, float]()
     for key, value in _leaves(own):
         term = _plain(key.rpartition(".")[2])
-        if _MODEL_KEY.search(key) or (isinstance(value, str) and _FISHEYE.search(_plain(value))):
+        is_model = _MODEL_KEY.search(key) or _names_a_model(key, value)
+        text = _plain(value) if isinstance(value, str) else ""
+        if is_model or _FISHEYE.search(text) or _OTHER_PROJECTION.fullmatch(text):
             models[key] = str(value or "")
         elif not any(values := _coefficients(key, value)):
             continue
@@ -106,9 +133,8 @@ def _coefficients(key: str, value: Any) -> tuple[float, ...]:
 def _is_fisheye(models: dict[str, str], *, distorts: bool) -> bool:
     for key, model in models.items():
         known = _FISHEYE.fullmatch(_plain(model)) or _PINHOLE.fullmatch(_plain(model))
-        harmless = not distorts or key == "camera_model"  # That key may also name the product.
         require(
-            known or (harmless and not _OTHER_PROJECTION.fullmatch(_plain(model))),
+            known or (not distorts and _RADIAL.fullmatch(_plain(model))),
             f"{key} must be pinhole or fisheye, as in OpenCV, not {model}",
         )
     return any(_FISHEYE.fullmatch(_plain(model)) for model in models.values())

@@ -9,6 +9,8 @@ from flashbev_det.geometry.lens import Lens, is_inside, view_count
 
 _SIDES, _MAX_ASPECT = (16, 8192), 10
 MAX_FIELD = 170  # Degrees.
+_NARROW_FIELD = 3  # Degrees.
+_USUAL_STRETCH, _MAX_STRETCH = 1.2, 4  # One focal length over the other.
 _MAX_MOUNT = 100  # Metres from the ego frame's origin.
 _USUAL_RANGE, _MAX_RANGE = (0.001, 200), 2000  # Metres, of most of a scan's points and of nearly all.
 
@@ -97,9 +99,9 @@ def check_camera(
 
 
 def _check_intrinsic(intrinsic: np.ndarray, size: tuple[int, int]) -> None:
-    (fx, _, cx), (below, fy, cy), last = intrinsic
+    (fx, skew, cx), (below, fy, cy), last = intrinsic
     require(
-        fx > 0 and fy > 0 and np.abs(np.subtract([below, *last], [0, 0, 0, 1])).max() <= 1e-5,
+        fx > 10 * abs(skew) and fy > 0 and np.abs(np.subtract([below, *last], [0, 0, 0, 1])).max() <= 1e-5,
         "intrinsic must have the rows [fx, 0, cx], [0, fy, cy] and [0, 0, 1], with positive focal lengths",
     )
     cannot = f"the intrinsic cannot belong to an image of {size[0]} x {size[1]}"
@@ -108,6 +110,10 @@ def _check_intrinsic(intrinsic: np.ndarray, size: tuple[int, int]) -> None:
     require(0 < across < 1 and 0 < down < 1, f"{cannot}: {point} is outside, and {other}")
     field = 2 * np.degrees(np.arctan(max(size[0] / fx, size[1] / fy) / 2))
     require(field < MAX_FIELD, f"{cannot}: it would see {field:.0f} degrees. It must be in pixels")
+    require(
+        max(fx / fy, fy / fx) <= _MAX_STRETCH,
+        f"{cannot}: its focal lengths {fx:g} and {fy:g} must be about equal, and both in pixels",
+    )
 
     # A crop may put the principal point anywhere. Resizing moves it along the diagonal, and turning swaps it.
     resized = min(abs(across - 0.5), abs(down - 0.5)) > 0.2 and 0.85 < across / down < 1 / 0.85
@@ -119,8 +125,15 @@ def _camera_doubt(intrinsic: np.ndarray, size: tuple[int, int], ego_from_camera:
     """What is possible of a camera, but is far more often a mistake."""
     if ego_from_camera[2, 2] > 0.9:
         return "it looks straight up. Is its rotation from a frame with x right, y down and z forward?"
+    if ego_from_camera[2, 2] > -0.9 and ego_from_camera[2, 1] > -0.3:
+        return "it lies on its side or stands on its head. Is its rotation w, x, y, z, from camera to ego?"
     if not _is_central(intrinsic[0, 2] / size[0]):
         return "its principal point is far off centre. Is the intrinsic for this image size?"
+    fx, fy, _ = intrinsic.diagonal()
+    if max(fx / fy, fy / fx) > _USUAL_STRETCH:
+        return "its two focal lengths differ much. Were its images stretched?"
+    if 2 * np.degrees(np.arctan(size[0] / fx / 2)) < _NARROW_FIELD:
+        return f"it sees under {_NARROW_FIELD} degrees. Are its focal lengths in pixels?"
     return None
 
 

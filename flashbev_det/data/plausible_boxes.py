@@ -10,8 +10,9 @@ from flashbev_det.data.index import Annotations, Keyframes
 from flashbev_det.data.labels import covers
 from flashbev_det.data.plausible import require_all
 
-# In metres: any box's longest side, and then what most boxes have.
-_MAX_SIDE, _USUAL_SIDE, _USUAL_DISTANCE = 200, (0.02, 30), (0.1, 500)
+_USUAL_SIDE, _USUAL_DISTANCE = (0.02, 30), (0.1, 500)  # In metres, of most boxes.
+_MAX_SIDE = 200
+_SHIP_SIDE, _SHIP_HEIGHT = 500, 60  # Ships, trains and aircraft are longer than other things, but not tall.
 _MAX_HEIGHT, _USUAL_HEIGHT = 4, 1.7  # Of cars and pedestrians.
 _UNITS = {"kilometres": 1000, "feet": 0.3048, "inches": 0.0254, "centimetres": 0.01, "millimetres": 0.001}
 
@@ -34,7 +35,13 @@ def check_boxes(annotations: Annotations, categories: np.ndarray, keyframes: Key
         return f"{its_size(row)}, but sizes must be in metres. Are they in {unit}?"
 
     require_all(cuboids.size.min(1) > 0, lambda row: f"{its_size(row)}, but each side must be positive")
-    wrong = (longest > _MAX_SIDE) | _most_of_scene(_outside(longest, _USUAL_SIDE), scene)
+    # A size in a smaller unit makes a box tower, or swallow the vehicle.
+    to_vehicle = keyframes.global_from_ego[sample, :3, 3] - cuboids.centre
+    offsets = np.abs(to_vehicle[:, None] @ cuboids.axes)[:, 0]
+    is_ship = (longest > _USUAL_SIDE[1]) & (longest <= _SHIP_SIDE) & (height <= _SHIP_HEIGHT)
+    is_ship &= (offsets > cuboids.size / 2)[:, :2].any(1)
+    wrong = ~is_ship & (longest > _MAX_SIDE)
+    wrong |= _most_of_scene(~is_ship & _outside(longest, _USUAL_SIDE), scene)
     wrong |= _share_of(height > _MAX_HEIGHT, is_car | is_pedestrian, 0.5)
     require_all(~wrong, in_another_unit)
     require_all(
@@ -42,7 +49,7 @@ def check_boxes(annotations: Annotations, categories: np.ndarray, keyframes: Key
         lambda row: f"{its_size(row)}, and most cars are as wide: the order must be width, length, height",
     )
 
-    distance = np.linalg.norm(cuboids.centre[:, :2] - keyframes.global_from_ego[sample, :2, 3], axis=1)
+    distance = np.linalg.norm(to_vehicle[:, :2], axis=1)
     require_all(
         ~_most_of_scene(_outside(distance, _USUAL_DISTANCE), scene),
         lambda row: (

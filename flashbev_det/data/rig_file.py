@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,6 +11,7 @@ import yaml
 from flashbev_det.errors import UserError, require
 
 _MAX_BYTES = 2**18
+_MAX_VALUES = 1_000_000
 _MAPPING = yaml.SafeLoader.DEFAULT_MAPPING_TAG
 
 
@@ -22,6 +24,19 @@ class _TextLoader(yaml.SafeLoader):
         node = super().compose_mapping_node(anchor)
         _unique((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
         return node
+
+    def compose_document(self) -> Any:
+        """Refuse aliases of aliases, by which a few lines can stand for billions of values."""
+
+        @cache
+        def size(node: yaml.Node) -> int:
+            if isinstance(node, yaml.MappingNode):
+                return 1 + sum(size(key) + size(value) for key, value in node.value)
+            return 1 + sum(map(size, node.value)) if isinstance(node, yaml.SequenceNode) else 1
+
+        document = super().compose_document()
+        require(size(document) <= _MAX_VALUES, f"its aliases stand for over {_MAX_VALUES:,} values")
+        return document
 
 
 # This is how coefficients look when they are pasted from a file that OpenCV wrote.

@@ -26,7 +26,7 @@ from flashbev_det.settings.data import DataSettings, LabelSource, Source, Source
 
 log = logging.getLogger(__name__)
 
-_INDEX_VERSION = 7  # Raise it with any change to `Contents` or `Radars`, or to how the tables are read.
+_INDEX_VERSION = 8  # Raise it with any change to `Contents` or `Radars`, or to how the tables are read.
 
 AnySource = TypeVar("AnySource", bound=LabelSource)
 

@@ -15,6 +15,7 @@ _STARTS = {"PCD": rb"(\s*#[^\n]*\n)*\s*(VERSION|FIELDS)\s|# \.PCD", "PLY": rb"pl
 # As drivers and editors call it, best first. CloudCompare adds the prefix.
 INTENSITY = ("intensity", "scalar_intensity", "i", "reflectivity", "reflectance", "remission")
 MAX_COLUMNS = 64
+_MAX_PCD_NUMBERS = 4096  # Of one point. PCL's longest descriptor has 1,980.
 
 
 def format_of(content: bytes) -> str | None:
@@ -52,10 +53,9 @@ def read_fields(content: bytes, kind: str, columns: Sequence[str]) -> Fields:
 def _pcd(content: bytes) -> Fields:
     from pypcd4 import PointCloud  # Like trimesh, it takes too long to import for runs that never need it.
 
-    # The reader is stricter than the format: it needs the line COUNT, and single spaces between numbers.
+    # The reader is stricter than the format: it needs positive counts, and single spaces between numbers.
     header, start, body = re.split(rb"(?m)^(DATA +\w+)[ \r]*\n", content, maxsplit=1)
-    if not re.search(rb"(?m)^COUNT", header):
-        header += b"COUNT" + b" 1" * len(re.findall(rb"(?m)^SIZE(.*)", header)[0].split()) + b"\n"
+    header = _with_positive_counts(header)
     if start.endswith(b"ascii"):
         body = b"\n".join(b" ".join(line.split()) for line in body.splitlines())
         require(body or re.search(rb"(?m)^POINTS +0\s", header), "it ends after its header")
@@ -63,9 +63,26 @@ def _pcd(content: bytes) -> Fields:
     return _counted(_named(cloud.pc_data), cloud.metadata.points)
 
 
+def _with_positive_counts(header: bytes) -> bytes:
+    """Rewrite a PCD header so that it has the line COUNT, and no field that takes no bytes."""
+    rows = [line.split() for line in header.splitlines() if not line.lstrip().startswith(b"#")]
+    lines = {row[0].upper(): row[1:] for row in rows if row}
+    counts = list(map(int, lines.setdefault(b"COUNT", [b"1"] * len(lines[b"SIZE"]))))
+    require(
+        sum(map(abs, counts)) <= _MAX_PCD_NUMBERS,
+        f"its COUNT gives a point over {_MAX_PCD_NUMBERS} numbers, so its header is damaged",
+    )
+    for key in (b"FIELDS", b"SIZE", b"TYPE", b"COUNT"):
+        lines[key] = [word for word, count in zip(lines[key], counts, strict=True) if count]
+    return b"".join(b" ".join([key, *words]) + b"\n" for key, words in lines.items())
+
+
 def _ply(content: bytes) -> Fields:
     from trimesh.exchange.ply import load_ply
 
+    # The reader fails on some empty elements, such as the faces that PCL declares for every cloud.
+    header, end, body = content.partition(b"end_header")
+    content = re.sub(rb"(?m)^element +(?!vertex\s)\w+ +0\s*\n(property.*\n)*", b"", header) + end + body
     # With these options it opens no texture that the file names. Only the raw elements have the intensity.
     loaded = load_ply(io.BytesIO(content), fix_texture=False, skip_materials=True)
     vertices = loaded["metadata"]["_ply_raw"]["vertex"]

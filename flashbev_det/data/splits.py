@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from flashbev_det.classes import NUSCENES
+from flashbev_det.data.defaults import VERSIONS
 from flashbev_det.data.labels import Labels
 from flashbev_det.data.official import SPLITS
 from flashbev_det.data.recordings import with_any_sensor, with_images, with_radar, with_scans
@@ -70,11 +71,9 @@ def select_split(
     name, wanted, official = _scenes(index, index.default_splits[1] if choice is None else choice, key)
     rows = np.flatnonzero(np.isin(index.keyframes.scene, wanted))
     gaps = [] if official else _unknown_scenes(index, name, wanted)
-    advice = f"name another split, list scenes as in {key}=[{index.keyframes.scene[0]}], or add a splits.json"
-    require(
-        len(rows),
-        ". ".join([f"{index.root / index.version} has no scene of the split {name}: {advice}", *gaps]),
-    )
+    if not len(rows):
+        fault = f"{index.root / index.version} has no scene of the split {name}"
+        raise UserError(". ".join([f"{fault}: {_advice(index, name, key)}", *gaps]))
     alone = sum(map(bool, (images, sweeps, radar_sweeps))) == 1
     if images:
         rows = with_images(index, rows, name, gaps, alone)
@@ -116,6 +115,14 @@ def select_split(
 def split_remarks(index: Index) -> list[str]:
     """Which scenes of the dataset's own splits do not exist."""
     return [note for split in _own_splits(index).items() for note in _unknown_scenes(index, *split)]
+
+
+def _advice(index: Index, split: str, key: str) -> str:
+    """Say how to get a split of which these tables have no scene. Another official version may hold it."""
+    home = next((version for version, own in VERSIONS.items() if split in own), index.version)
+    if home != index.version and (index.root / home).is_dir():
+        return f"it is in the tables beside these, so add data.version={home}"
+    return f"name another split, list scenes as in {key}=[{index.keyframes.scene[0]}], or add a splits.json"
 
 
 def _scenes(index: Index, choice: str | list[str], key: str) -> tuple[str, list[str], bool]:

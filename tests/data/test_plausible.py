@@ -52,6 +52,7 @@ def change_front_camera(tables, field, change):
         ("camera_intrinsic", times([[1 / 256], [1 / 144], [1]]), "must be in pixels"),
         ("camera_intrinsic", lambda _: [[200, 0, 72], [0, 200, 128], [0, 0, 1]], "about 144 x 256"),
         ("camera_intrinsic", lambda matrix: np.transpose(matrix).tolist(), "must have the rows"),
+        ("camera_intrinsic", times([[1, 1, 1], [1, 40, 1], [1, 1, 1]]), "must be about equal"),
         ("camera_distortion", lambda _: [-0.31, 0.11], r"\(camera_distortion\) must have 4, 5, .* not 2"),
         ("distCoeffs", lambda _: [[-30, 0, 0, 0]], "turns back 6 degrees from the axis"),
         ("distortion_model", lambda _: "fisheye624", "must be pinhole or fisheye"),
@@ -78,7 +79,10 @@ def test_tables_and_frame_files_refuse_the_same_cameras(tables, field, change, m
         ("camera_distortion", lambda _: [-0.31, 0.11, 0, 0, 0], None),
         ("distortion_model", lambda _: "equidistant", None),
         ("rotation", lambda values: np.round(values, 2).tolist(), None),
-        ("camera_intrinsic", times([[1], [0.3], [1]]), None),  # As after the sky is cut off.
+        ("camera_intrinsic", times([[1, 1, 1], [1, 1, 0.3], [1, 1, 1]]), None),  # The sky is cut off.
+        ("camera_intrinsic", times([[1], [0.5], [1]]), "Were its images stretched"),
+        ("camera_intrinsic", times([[40, 1, 1], [1, 40, 1], [1, 1, 1]]), "sees under 3 degrees"),
+        ("rotation", lambda _: [0.5, 0.5, 0.5, 0.5], "stands on its head"),
         ("camera_intrinsic", times([[1.25], [1.25], [1]]), "far off centre"),
         ("rotation", lambda _: [1, 0, 0, 0], "looks straight up"),
     ],
@@ -138,6 +142,21 @@ def test_a_wrong_unit_or_convention_is_named(tables, table, field, change, messa
     change_all(tables, table, field, change)
     with pytest.raises(UserError, match=message):
         select_split(open_dataset(tables.parent, None), "val", images=True, sweeps=2)
+
+
+def test_ships_are_long_but_no_pallet_in_centimetres_is_one(tables):
+    change_all(tables, "category", "name", lambda _: "thing")
+    change_all(tables, "sample_annotation", "size", lambda _: [1.5, 38, 12])
+    assert set(open_dataset(tables.parent, None).annotations.boxes.cuboids.size[:, 0]) == {38}
+    change_all(tables, "sample_annotation", "size", lambda _: [80, 120, 15])
+    with pytest.raises(UserError, match="sizes must be in metres"):
+        open_dataset(tables.parent, None)
+
+
+def test_a_split_of_the_tables_next_door_names_their_version(tables):
+    (tables.parent / "v1.0-test").mkdir()
+    with pytest.raises(UserError, match=r"no scene of the split test: .* add data\.version=v1\.0-test"):
+        select_split(open_dataset(tables.parent, None), "test")
 
 
 def test_swapped_image_sizes_are_refused(tables):

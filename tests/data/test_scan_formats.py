@@ -59,6 +59,13 @@ def npy(array):
     return content.getvalue()
 
 
+def with_empty_padding(content):
+    for line in (b"FIELDS _", b"SIZE 1", b"TYPE U", b"COUNT 0"):
+        content = content.replace(line.split()[0], line, 1)
+    return content
+
+
+PCL_ELEMENTS = "element face 0\nelement camera 1\nproperty float view_px\nproperty int viewportx\n"
 MIXED = "x:f8 y:f8 z:f8 ring:u2 reflectivity:u1"
 NO_FACES = "element face 0\nproperty list uchar int vertex_indices\n"
 WRITERS = {
@@ -67,10 +74,12 @@ WRITERS = {
     "pcd_binary": lambda points: pcd(points, "binary"),
     "pcd_padded": lambda points: pcd(points, "binary", "x:f4 y:f4 z:f4 _:u1 intensity:f4") + bytes(4000),
     "pcd_no_count": lambda points: pcd(points, "binary", MIXED).replace(b"COUNT 1 1 1 1 1\n", b""),
+    "pcd_empty_padding": lambda points: with_empty_padding(pcd(points, "binary")),
     "pcd_compressed": lambda points: pcd(points, "binary_compressed", MIXED),
     "ply_ascii": lambda points: ply(points, "ascii", "x:f4 y:f4 z:f4 scalar_Intensity:f4"),
     "ply_windows": lambda points: ply(points, "ascii", MIXED, NO_FACES).replace(b"\n", b"\r\n"),
     "ply_little": lambda points: ply(points, "binary_little_endian", MIXED, NO_FACES),
+    "ply_pcl": lambda points: ply(points, "binary_little_endian", more=PCL_ELEMENTS) + bytes(8),
     "ply_big": lambda points: ply(points, "binary_big_endian"),
     "npy": npy,
     "npy_wide": lambda points: npy(np.asfortranarray(np.pad(points, [(0, 0), (0, 3)]), ">f8")),
@@ -128,8 +137,11 @@ def test_the_columns_of_an_array(read):
         (npy(POINTS.astype(str)), "its x must be one number a point"),
         (pcd(POINTS, "binary").replace(b"x y z", b"u v w"), "needs the fields x, y and z, but has u, v, w"),
         (pcd(POINTS, "binary").replace(b"POINTS 300", b"POINTS 3000000000"), "header states 3000000000"),
+        (pcd(POINTS, "binary").replace(b"COUNT 1", b"COUNT 1000000000"), "COUNT gives a point over"),
+        (npy(0 * POINTS), "all its points are zero"),
+        (bytes(2000), "all its points are zero"),
     ],
-    ids=["transposed", "pickle", "text", "no_axes", "huge"],
+    ids=["transposed", "pickle", "text", "no_axes", "huge", "huge_count", "zeros", "bare_zeros"],
 )
 def test_other_content_is_explained(read, content, message):
     with pytest.raises(UserError, match=message):
