@@ -20,6 +20,7 @@ resize: null
 crop_top: null
 static_calibration: null
 sweeps: null
+intensity_scale: null
 radar_sweeps: null
 radar_filters: null
 radar_span: null

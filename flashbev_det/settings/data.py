@@ -112,6 +112,11 @@ class DataSettings(SourceWithRadar):
     crop_top: float | None = key("The share of the spare rows that is cut off the top.", None, limits=(0, 1))
     static_calibration: bool | None = key("Whether to ignore the car's motion between sensors' times.", None)
     sweeps: int | None = key("LiDAR scans in a cloud: the keyframe's and earlier ones.", None, limits=(1, 40))
+    intensity_scale: float | None = key(
+        "The model's highest LiDAR intensity, to which scans are scaled; by default the dataset's.",
+        None,
+        limits=(0, 65535),
+    )
     radar_sweeps: int | None = key("Each radar's sweeps in a frame, at the most.", None, limits=(1, 40))
     radar_filters: bool | None = key(
         "Whether the devkit's filters drop doubtful points; by default so.", None
@@ -163,7 +168,7 @@ class DataSettings(SourceWithRadar):
             ),
             "a camera branch and data.resize=crop": (crops, "crop_top image_rotation flip_together"),
             "data.resize=crop or undo_flips": (flips, "image_flip"),
-            "a LiDAR branch": (lidar, "sweeps paste"),
+            "a LiDAR branch": (lidar, "sweeps intensity_scale paste"),
             "a radar branch": (radar, "radar_sweeps radar_filters radar_span"),
             "model.frame=camera": (frame == "camera", "any_reference"),
             **{
