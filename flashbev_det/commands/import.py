@@ -14,7 +14,7 @@ from flashbev_det.data.staging import new_dataset
 from flashbev_det.errors import require
 from flashbev_det.importing import kitti, summary
 from flashbev_det.importing.dataset import dataset_folders, write_dataset
-from flashbev_det.importing.folder import read_folder
+from flashbev_det.importing.folder import read_folder, without_unlabelled
 from flashbev_det.importing.radars import prepare_radars
 from flashbev_det.importing.splitting import split_scenes
 from flashbev_det.inference.scenes import sample_scene
@@ -47,6 +47,8 @@ def main(settings: Import, output_dir: Path) -> None:
         )
         recordings = replace(recordings, labelled=region)
     prepare_radars(recordings.frames)
+    if settings.format == "folder" and not settings.empty_frames:
+        recordings = without_unlabelled(recordings)
     splits = split_scenes(recordings.frames, settings.val_share)
 
     with new_dataset(output_dir, dataset_folders(recordings)) as root:

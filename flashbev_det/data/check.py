@@ -83,13 +83,14 @@ def _files(index: Index, scene: str) -> Iterator[tuple[Finding, np.ndarray, np.n
         files = frames.image_file[:, column]
         yield finding(camera, files, frames.lens_fault[:, column]), files, frames.image_size[:, column]
     if len(index.scans):
-        reached = frames.scan
+        partners = index.scans.partners[frames.scan].ravel()
+        reached = keyed = np.concatenate([frames.scan, partners[index.scans.file[partners] != b""]])
         while len(earlier := np.setdiff1d(index.scans.previous[reached], reached)):
             reached = np.concatenate([reached, earlier])
-        files = index.scans.file[frames.scan]
+        files = index.scans.file[keyed]
         yield finding(SCANS, files), files, None
-        if len(reached) > len(frames):
-            files = index.scans.file[np.sort(reached[len(frames) :])]
+        if len(reached) > len(keyed):
+            files = index.scans.file[np.sort(reached[len(keyed) :])]
             yield finding(SWEEPS, files), files, None
 
     sweeps, latest = index.radars.sweeps, index.radars.history(frames.token, 1)[:, 0]

@@ -12,6 +12,7 @@ from flashbev_det.settings.data import Source
 from flashbev_det.settings.schema import parse
 
 DEFAULTS = "flashbev.json"  # In the folder of tables.
+MOTION = "timestamps in frames.csv, and either poses there or `fixed: true` in rig.yaml"
 
 # Each official version's training and validation split, in the order that they are looked for.
 VERSIONS = {
@@ -25,6 +26,8 @@ class Defaults(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     classes: Any = None
     scan_columns: list[str] | None = None
     scan_dtype: str | None = None
+    lidars: list[str] | None = None  # The channels whose scans form a cloud; by default all.
+    has_motion: bool = True  # False if the tables' times or poses only fill the place of unknown ones.
 
 
 class _Log(msgspec.Struct):
@@ -65,16 +68,19 @@ def choose_version(folder: Path, version: str | None, preferred: str | None) -> 
     return version or (preferred if preferred in found else found[0])
 
 
-def read_defaults(tables: Path) -> Source:
-    """Every key that the dataset does not state is None."""
+def read_stated(tables: Path) -> Defaults:
     path = tables / DEFAULTS
-    stated = {}
     try:
-        if path.is_file():
-            stated = msgspec.structs.asdict(read_json(path, Defaults))
+        return read_json(path, Defaults) if path.is_file() else Defaults()
     except msgspec.ValidationError as error:
         raise UserError(f"{path} is malformed: {error}".replace("`", "'")) from error
+
+
+def read_defaults(tables: Path) -> Source:
+    """Give the dataset's values for `data`. Every key that it does not state is None."""
+    stated = read_stated(tables)
     try:
-        return parse(Source, stated, "data.")
+        keys = {key: getattr(stated, key) for key in ("classes", "scan_columns", "scan_dtype")}
+        return parse(Source, keys, "data.")
     except UserError as error:
-        raise UserError(f"{path}: {error}") from None
+        raise UserError(f"{tables / DEFAULTS}: {error}") from None

@@ -49,19 +49,23 @@ def lens_text(lens: Lens | None) -> bytes:
 
 @dataclass(frozen=True)
 class Scans(Rows):
-    """The LiDAR's keyframes and the sweeps between them."""
+    """The LiDARs' keyframes and the sweeps between them."""
 
     file: np.ndarray  # (L,) UTF-8, from the root; empty for a dropped scan
     previous: np.ndarray  # (L,): the preceding scan's row, or its own if there is none
     timestamp: np.ndarray  # (L,) microseconds
     global_from_lidar: np.ndarray  # (L, 4, 4)
+    partners: np.ndarray  # (L, K - 1): for a keyframe of the first of K LiDARs, the others' rows
 
     def history(self, rows: np.ndarray, length: int) -> np.ndarray:
-        """(..., length): `rows` and the scans before them. A short history repeats its oldest scan."""
-        chain = [rows]
+        """(..., length * K): `rows` and their partners, then the scans before those, and so on.
+
+        A short history repeats its oldest scan. A partner that recorded nothing has an empty file.
+        """
+        chain = [np.concatenate([np.expand_dims(rows, -1), self.partners[rows]], axis=-1)]
         for _ in range(length - 1):
             chain.append(self.previous[chain[-1]])
-        return np.stack(chain, axis=-1)
+        return np.concatenate(chain, axis=-1)
 
 
 @dataclass(frozen=True)

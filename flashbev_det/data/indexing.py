@@ -1,5 +1,6 @@
 """From the tables to arrays: the samples, and what their sensors recorded."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from flashbev_det.data import plausible, tables
 from flashbev_det.data.annotations import read_annotations
 from flashbev_det.data.camera_records import read_lenses
-from flashbev_det.data.defaults import is_imported
+from flashbev_det.data.defaults import DEFAULTS, is_imported, read_stated
 from flashbev_det.data.index import CAMERAS, LIDAR, RADARS, SYNTHETIC_VEHICLE, Contents, Keyframes, Scans
 from flashbev_det.data.plausible import require_all
 from flashbev_det.data.tables import Table, read_table
@@ -50,9 +51,9 @@ def parse_tables(folder: Path) -> Contents:
 class _Records:
     """The records of `sample_data.json` that we use, each with its calibration and its ego pose.
 
-    A record's `column` is its camera's place in `cameras`, or one more for the LiDAR. `slots` has the
-    record of each sample and column, or -1. `anchors` has the record that gives each sample its ego pose:
-    the LiDAR's, or else the first camera's, or else a radar's, whose column is -1.
+    A record's `column` is its camera's place in `cameras`, and the LiDARs' come after those. `slots` has
+    the record of each sample and column, or -1. `anchors` has the record that gives each sample its ego pose:
+    a LiDAR's, or else the first camera's, or else a radar's, whose column is -1.
     """
 
     def __init__(self, folder: Path, samples: Table[tables.Sample], notes: list[str]) -> None:
@@ -69,8 +70,8 @@ class _Records:
         rig = captures.rows_in(rigs, "calibrated_sensor_token", needed=is_key)
         is_keyed = np.isin(np.arange(len(rigs)), rig[is_key])
         sensor = np.append(rigs.rows_in(sensors, "sensor_token", needed=is_keyed), -1)[rig]
-        self.cameras, lidar = _choose_channels(sensors.take(np.unique(sensor[is_key])))
-        channels = [*self.cameras, lidar] if lidar else self.cameras
+        self.cameras, lidars = _choose_channels(sensors.take(np.unique(sensor[is_key])))
+        channels = [*self.cameras, *lidars]
         places = [channels.index(name) if name in channels else -1 for name in sensors.values("channel")]
         column = np.array([*places, -1])[sensor]
 
@@ -82,7 +83,7 @@ class _Records:
         require(is_needed.any(), f"{sensors.path} has no camera or lidar or radar that recorded a keyframe")
 
         # Nine in ten records are of radars, or are images between keyframes.
-        used = np.flatnonzero(is_needed | (~marked & (column == len(self.cameras))))
+        used = np.flatnonzero(is_needed | (~marked & (column >= len(self.cameras))))
         poses = read_table(folder, "ego_pose", tables.Pose)
         pose = captures.take(used).rows_in(poses, "ego_pose_token", needed=is_key[used])
         used = used[pose >= 0]
@@ -92,7 +93,7 @@ class _Records:
         slots = np.full((len(samples), len(channels) + 1), -1)
         slots[sample[used[keys]], self.column[keys]] = keys
         self.slots = slots[:, :-1]
-        preferred = np.column_stack([np.roll(self.slots, int(bool(lidar)), axis=1), slots[:, -1]])
+        preferred = np.column_stack([np.roll(self.slots, len(lidars), axis=1), slots[:, -1]])
         self.anchors = preferred[np.arange(len(slots)), (preferred >= 0).argmax(1)]
 
         for place, channel in enumerate(channels):
@@ -101,7 +102,9 @@ class _Records:
                 plausible.check_rotations(own.numbers("rotation", 4))
                 plausible.check_mounts(own.numbers("translation", 3))
                 has_matrix = np.array([len(each.camera_intrinsic or ()) == 3 for each in own])
-                require_all(has_matrix | (channel == lidar), lambda _: "it needs a camera_intrinsic of 3 x 3")
+                require_all(
+                    has_matrix | (channel in lidars), lambda _: "it needs a camera_intrinsic of 3 x 3"
+                )
 
     def arrays(
         self, samples: Table[tables.Sample], scene: np.ndarray, slots: np.ndarray, anchors: np.ndarray
@@ -122,13 +125,21 @@ class _Records:
         sizes = np.column_stack([shots.numbers("width"), shots.numbers("height")]).astype(int)
         lenses, faults = read_lenses(rigs, sizes, ego_from_sensor[pictured], self.cameras, self.notes)
 
-        swept = np.flatnonzero(self.column == count)
+        swept = np.flatnonzero(self.column >= count)
         scans = self._scans(swept, files[swept], global_from_ego[swept] @ ego_from_sensor[swept])
-        scan, dropped = np.searchsorted(swept, anchors), np.flatnonzero(~present[:, count:].all(1))
+        scan = np.searchsorted(swept, anchors)
+        dropped = np.flatnonzero(~present[:, count : count + 1].all(1))
         scan[dropped] = len(scans) + np.arange(len(dropped))
         if len(dropped):
             times = samples.numbers("timestamp")[dropped]
-            scans += Scans(slot_files[dropped, -1], scan[dropped], times, global_from_sensor[dropped, -1])
+            scans += _blank_scans(scan[dropped], times, global_from_sensor[dropped, count])
+        if (others := slots[:, count + 1 :]).size:
+            blank = len(scans)
+            scans += _blank_scans(np.array([blank]), np.zeros(1), np.eye(4)[None])
+            partners = np.full((len(scans), others.shape[1]), blank)
+            is_partner = (others >= 0) & present[:, [count]]
+            partners[scan] = np.where(is_partner, np.searchsorted(swept, others), blank)
+            scans = replace(scans, partners=partners)
 
         keyframes = Keyframes(
             token=np.array(samples.values("token"), dtype=str),
@@ -175,17 +186,33 @@ class _Records:
         previous = sweeps.linked("prev", self.notes)
         continues = (previous >= 0) & (files != b"") & (files[previous] != b"")
         previous = np.where(continues, previous, np.arange(len(rows)))
-        return Scans(files, previous, sweeps.numbers("timestamp"), global_from_lidar)
+        return Scans(files, previous, sweeps.numbers("timestamp"), global_from_lidar, _no_partners(rows))
 
 
-def _choose_channels(sensors: Table[tables.Sensor]) -> tuple[list[str], str | None]:
-    """The cameras, and the LiDAR if there is one."""
+def _blank_scans(rows: np.ndarray, times: np.ndarray, global_from_lidar: np.ndarray) -> Scans:
+    """Make the scans without a file that will have these `rows`."""
+    return Scans(np.full(len(rows), b""), rows, times, global_from_lidar, _no_partners(rows))
+
+
+def _no_partners(rows: np.ndarray) -> np.ndarray:
+    return np.empty((len(rows), 0), int)
+
+
+def _choose_channels(sensors: Table[tables.Sensor]) -> tuple[list[str], list[str]]:
+    """List the cameras and the LiDARs. The first LiDAR gives a cloud its frame and its time."""
     cameras = {
         each.channel for each in sensors if each.modality.lower() == "camera" or each.channel in CAMERAS
     }
     lidars = {each.channel for each in sensors if each.modality.lower() == "lidar" or each.channel == LIDAR}
     ordered = [name for name in CAMERAS if name in cameras] + sorted(cameras - set(CAMERAS))
-    return ordered, LIDAR if LIDAR in lidars else min(lidars, default=None)
+    chosen = read_stated(sensors.path.parent).lidars
+    if chosen is None:
+        return ordered, sorted(lidars, key=lambda name: (name != LIDAR, name))
+    require(
+        len(lidars & set(chosen)) == len(chosen),
+        f"{sensors.path.with_name(DEFAULTS)}: lidars must be some of {sorted(lidars)}, each once",
+    )
+    return ordered, chosen
 
 
 def is_radar(sensor: tables.Sensor) -> bool:

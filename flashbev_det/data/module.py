@@ -12,8 +12,11 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler, S
 
 from flashbev_det.data.balance import balanced_samples
 from flashbev_det.data.dataset import FrameDataset, Needs, collate
+from flashbev_det.data.defaults import MOTION
 from flashbev_det.data.failures import leave_out
+from flashbev_det.data.intensity import dataset_intensities, intensity_gain, scale_of
 from flashbev_det.data.order import Positions, ShuffledEpochs
+from flashbev_det.data.reach import check_labels, check_level, check_points
 from flashbev_det.data.root import Index
 from flashbev_det.data.splits import select_split
 from flashbev_det.data.streaming import InBatches, SceneBatches
@@ -33,7 +36,7 @@ def build_dataset(
     key: str = "data.split",
     without: Sequence[str] = (),
 ) -> FrameDataset:
-    """The dataset of the split `choice`, after a check that its files are there.
+    """The dataset of the split `choice`, after a check that its files are there, and that it suits the model.
 
     `without` names sensors, or single cameras and radars, that are to be left out.
     """
@@ -53,13 +56,35 @@ def build_dataset(
         split = replace(split, notes=(*split.notes, f"The model ran without {', '.join(without)}."))
     carriers = {"camera": len(index.cameras), "lidar": len(index.scans)}.get(needs.frame, 1)
     require(carriers, f"{index.root / index.version} lacks the sensor of model.frame={needs.frame}")
-    return FrameDataset(split, settings, needs, augment=augment)
+    scenes = split.keyframes.scene
+    require(
+        needs.past is None or split.has_motion or not (scenes[1:] == scenes[:-1]).any(),
+        f"a temporal model must know how the sensors moved, so {index.root} needs {MOTION}",
+    )
+    if "lidar" in needs.working:
+        gain = intensity_gain(dataset_intensities(index), settings.intensity_scale, index.root)
+        split = replace(split, scan_layout=replace(split.scan_layout, intensity_gain=gain))
+    dataset = FrameDataset(split, settings, needs, augment=augment)
+    if needs.frame == "lidar":
+        check_level(dataset)
+    check_points(dataset)
+    return dataset
 
 
 def training_dataset(index: Index, settings: DataSettings, needs: Needs) -> FrameDataset:
     require(len(index.annotations), f"{index.root / index.version} has no annotations to train on")
+    _settle_intensity(index, settings, needs)
     choice = settings.train_split or index.default_splits[0]
-    return build_dataset(index, settings, needs, choice, augment=settings.augment, key="data.train_split")
+    dataset = build_dataset(index, settings, needs, choice, augment=settings.augment, key="data.train_split")
+    check_level(dataset)
+    check_labels(dataset)
+    return dataset
+
+
+def _settle_intensity(index: Index, settings: DataSettings, needs: Needs) -> None:
+    """Fill in the scale that a new model learns. Its checkpoints keep that with the other `settings`."""
+    if "lidar" in needs.sensors and settings.intensity_scale is None:
+        settings.intensity_scale = scale_of(dataset_intensities(index))
 
 
 def training_epochs(dataset: FrameDataset, seed: int) -> ShuffledEpochs:
@@ -87,6 +112,8 @@ class NuScenesData(LightningDataModule):
         super().__init__()
         self.settings, self.seed = settings, seed
         self.start = 0, 0  # A resumed run's epoch, and the samples of it that each process has had.
+        if seed is not None:
+            _settle_intensity(index, settings, needs)
         self.val = build_dataset(index, settings, needs.streamed(), settings.split, without=without)
         if seed is not None:
             self.train = training_dataset(index, settings, needs)

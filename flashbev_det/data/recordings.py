@@ -9,10 +9,17 @@ from flashbev_det.data.images import open_image
 from flashbev_det.data.plausible import check_count, check_intervals, check_views
 from flashbev_det.data.radar_points import MAX_AGE, read_sweep
 from flashbev_det.data.root import Index
-from flashbev_det.data.scans import intensity_doubt, read_scan
+from flashbev_det.data.scans import read_scan
 from flashbev_det.errors import UserError, require
 
 log = logging.getLogger(__name__)
+
+_FRAMES_TRIED = 8
+
+
+def spread(samples: np.ndarray) -> np.ndarray:
+    """Pick a few of the `samples`, evenly spaced, to judge them all by."""
+    return samples[:: max(-(-len(samples) // _FRAMES_TRIED), 1)]
 
 
 def with_images(index: Index, rows: np.ndarray, split: str, notes: list[str], alone: bool) -> np.ndarray:
@@ -51,14 +58,13 @@ def with_scans(
     require(len(index.scans), f"{index.root / index.version} has no LiDAR, which this model needs")
     frames, scans = index.keyframes, index.scans
     files = scans.file[scans.history(frames.scan[rows], sweeps)]
-    rows = _with_files(index, rows, files, "scan", notes, alone, (1, "data.sweeps=1"))
+    newest = 1 + scans.partners.shape[1], "data.sweeps=1"
+    rows = _with_files(index, rows, files, "scan", notes, alone, newest)
     recorded = rows[scans.file[frames.scan[rows]] != b""]
     require(len(recorded), f"{index.root / 'samples'} has no LiDAR scans of the split {split}")
     if sweeps > 1:
         check_sweep_times(index, frames.scan[rows], "; data.sweeps=1 does without sweeps")
-    first = index.root / scans.file[frames.scan[recorded[0]]].decode()
-    if doubt := intensity_doubt(read_scan(first, index.scan_layout)):
-        log.warning("The scan %s: %s", first, doubt)
+    read_scan(index.root / scans.file[frames.scan[recorded[0]]].decode(), index.scan_layout)
     if fault := _lens_fault(index, rows):
         log.warning("Pictures leave out %s", fault)
     return rows

@@ -12,12 +12,13 @@ import numpy as np
 
 from flashbev_det.classes import NUSCENES, Classes, parse_classes
 from flashbev_det.data.cache import CacheError, cached_folder, load_arrays, save_arrays
-from flashbev_det.data.defaults import VERSIONS, choose_version, is_imported, read_defaults
+from flashbev_det.data.defaults import VERSIONS, choose_version, is_imported, read_defaults, read_stated
 from flashbev_det.data.files import Files
 from flashbev_det.data.index import Annotations, Contents, Keyframes, Scans
 from flashbev_det.data.indexing import parse_tables
 from flashbev_det.data.labelled import read_labelled
 from flashbev_det.data.labels import mapped_classes, names_of, renamed
+from flashbev_det.data.point_counts import Counts, changed_scans, recount
 from flashbev_det.data.radar_index import Radars, parse_radars
 from flashbev_det.data.scans import NUSCENES_LAYOUT, ScanLayout
 from flashbev_det.errors import require
@@ -73,6 +74,7 @@ class Index:
     annotations: Annotations
     radar_source: RadarSource
     imported: bool  # Whether `flashbev import` wrote it. Then a box counts even if no point hit it.
+    has_motion: bool  # False if it was imported without its frames' times or poses.
     labelled: Region
     coverage: Coverage | None  # That region in each keyframe, for global points; None stands for everywhere.
 
@@ -160,6 +162,9 @@ def open_dataset(
     version = choose_version(folder, version, preferred)
     path = folder / version
     contents: Contents = _cached(path, "index", Contents, parse_tables) if cached else parse_tables(path)
+    imported = is_imported(folder, version)
+    if imported and cached:
+        contents = _with_present_counts(path, contents)
     names, keyframes = contents.cameras.tolist(), contents.keyframes
     if cameras is not None:
         require(
@@ -169,7 +174,6 @@ def open_dataset(
         keyframes, names = keyframes.with_cameras([names.index(name) for name in cameras]), cameras
     labels = _labels(contents.categories.tolist(), classes)[contents.annotations.category]
     boxes = replace(contents.annotations.boxes, label=labels)
-    imported = is_imported(folder, version)
     if imported:
         boxes = replace(boxes, points=np.where(boxes.points == 0, -1, boxes.points))
     labelled, coverage = read_labelled(path, contents.keyframes, boxes, infer=imported)
@@ -190,18 +194,36 @@ def open_dataset(
         annotations=replace(contents.annotations, boxes=boxes),
         radar_source=RadarSource(path, cached, None if radars is None else tuple(radars)),
         imported=imported,
+        has_motion=read_stated(path).has_motion,
         labelled=labelled,
         coverage=coverage,
     )
 
 
-def _cached(folder: Path, kind: str, schema: type, parse: Callable[[Path], Any]) -> Any:
-    """Memory-mapped from the cache, under a name that changes whenever a table does."""
+def _with_present_counts(tables: Path, contents: Contents) -> Contents:
+    """An import only links to its scans, so they may have changed since it counted their points."""
+    if not (changed := changed_scans(tables, contents)):
+        return contents
+    layout = ScanLayout.of(read_defaults(tables))
+    count = partial(recount, contents=contents, samples=list(changed), layout=layout)
+    lidar_points = _cached(tables, "counts", Counts, count, changed).lidar_points
+    annotations = contents.annotations
+    points = np.where(lidar_points < 0, -1, lidar_points + annotations.radar_points)
+    boxes = replace(annotations.boxes, points=points)
+    return replace(contents, annotations=replace(annotations, boxes=boxes, lidar_points=lidar_points))
+
+
+def _cached(
+    folder: Path, kind: str, schema: type, parse: Callable[[Path], Any], inputs: object = None
+) -> Any:
+    """Memory-mapped from the cache, under a name that changes whenever a table or other `inputs` do."""
     stats = {table.name: table.stat() for table in folder.glob("*.json") if table.is_file()}
     state = {name: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()}
     family = f"{kind}-{_INDEX_VERSION}-{joblib.hash(str(folder.resolve()))}"
     try:
-        cached = cached_folder(family, str(joblib.hash(state)), partial(_build, folder, kind, parse))
+        cached = cached_folder(
+            family, str(joblib.hash((state, inputs))), partial(_build, folder, kind, parse)
+        )
     except CacheError as error:
         log.warning("The tables are parsed at every start, because %s", error)
         return parse(folder)

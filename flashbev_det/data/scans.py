@@ -20,10 +20,11 @@ _OWN_CAR = 1.0  # Metres from the sensor.
 
 @dataclass(frozen=True)
 class ScanLayout:
-    """Of a scan file that is bare little-endian numbers, where nothing says how they are laid out."""
+    """A layout says what scan files do not: how bare little-endian numbers lie, and the intensity's unit."""
 
     columns: tuple[str, ...] = (*_READ, "ring")
     dtype: str = "float32"
+    intensity_gain: float = 1.0  # The factor from the files' intensities to a model's.
 
     @staticmethod
     def of(source: Source) -> "ScanLayout":
@@ -40,12 +41,15 @@ def read_scan(path: Path, layout: ScanLayout = NUSCENES_LAYOUT) -> np.ndarray:
         content = path.read_bytes()
     except OSError as error:
         raise UserError(f"the scan {path} cannot be read: {error.strerror}") from error
-    if not (kind := format_of(content)):
-        return _bare_points(path, content, layout)
-    try:
-        return _points(read_fields(content, kind, layout.columns))
-    except UserError as error:
-        raise UserError(f"the {kind} scan {path} cannot be used: {error}") from None
+    if kind := format_of(content):
+        try:
+            points = _points(read_fields(content, kind, layout.columns))
+        except UserError as error:
+            raise UserError(f"the {kind} scan {path} cannot be used: {error}") from None
+    else:
+        points = _bare_points(path, content, layout)
+    points[:, 3] *= layout.intensity_gain
+    return points
 
 
 def _bare_points(path: Path, content: bytes, layout: ScanLayout) -> np.ndarray:
@@ -121,6 +125,8 @@ def read_cloud(
     first_from_lidar = np.linalg.inv(scans.global_from_lidar[0]) @ scans.global_from_lidar
     clouds = []
     for sweep, file in enumerate(scans.file):
+        if not file:
+            continue
         points = read_scan(root / file.decode(), layout) if sweep or first is None else first
         if sweep or near:
             points = points.compress(np.abs(points[:, :2]).max(1) >= (near or _OWN_CAR), axis=0)

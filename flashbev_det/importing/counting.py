@@ -6,6 +6,7 @@ import numpy as np
 from joblib import Parallel, delayed
 from tqdm import tqdm
 
+from flashbev_det.data.point_counts import count_inside
 from flashbev_det.data.scans import ScanLayout, read_scan
 from flashbev_det.geometry.boxes import Cuboids
 from flashbev_det.importing.radars import read_capture
@@ -48,9 +49,4 @@ def _inside(cuboids: Cuboids, capture: Capture, points: np.ndarray, *, is_flat: 
     cuboids = cuboids.moved(np.linalg.inv(capture.ego_from_sensor))
     if is_flat:
         cuboids.centre[:, 2] = 0
-    # With the points sorted along x, each box need only test the slice that it can reach.
-    points = points[points[:, 0].argsort()]
-    reach = np.linalg.norm(cuboids.size, axis=1) / 2
-    slices = np.searchsorted(points[:, 0], [cuboids.centre[:, 0] - reach, cuboids.centre[:, 0] + reach]).T
-    counts = [cuboids[n : n + 1].contain(points[low:high]).sum() for n, (low, high) in enumerate(slices)]
-    return np.array(counts, int)
+    return count_inside(cuboids, points)

@@ -11,6 +11,7 @@ import numpy as np
 from flashbev_det.classes import MAX_CLASSES, Classes, parse_classes
 from flashbev_det.data.defaults import DEFAULTS, Defaults
 from flashbev_det.data.labelled import LABELLED, labelled_json
+from flashbev_det.data.point_counts import COUNTED, stamp
 from flashbev_det.data.root import Index, open_dataset
 from flashbev_det.data.scans import NUSCENES_LAYOUT, ScanLayout
 from flashbev_det.errors import UserError, require
@@ -42,11 +43,18 @@ def write_dataset(
     check_spellings("class", recordings.boxes.category, recordings.boxes.origin)
     for name, origin in zip(recordings.boxes.category.tolist(), recordings.boxes.origin, strict=True):
         require("${" not in name, f"{origin}: the class {name} contains ${{, which no run's settings can")
+    stamps = {
+        _link_name(frame, sensor): stamp(capture.path)
+        for frame in recordings.frames
+        for sensor, capture in frame.captures.items()
+        if capture.modality == "lidar"
+    }
     points = count_points(recordings, layout)
     builder = TableBuilder(recordings, points, _link_name)
-    for sensor in {sensor for frame in recordings.frames for sensor in frame.captures}:
+    moments = [each for frame in recordings.frames for each in frame.moments]
+    for sensor in {sensor for frame in moments for sensor in frame.captures}:
         (root / "samples" / sensor).mkdir(parents=True)
-    for frame in recordings.frames:
+    for frame in moments:
         for sensor, capture in frame.captures.items():
             if capture.radar:
                 write_sweep(capture, root / _link_name(frame, sensor))
@@ -57,12 +65,13 @@ def write_dataset(
         write_file(root / file, content)
 
     names = sorted(set(recordings.boxes.category.tolist()))
-    defaults = Defaults(classes=names if 0 < len(names) <= MAX_CLASSES else None)
+    classes = names if 0 < len(names) <= MAX_CLASSES else None
+    defaults = Defaults(classes=classes, has_motion=recordings.has_motion)
     if layout != NUSCENES_LAYOUT and any(frame.scan for frame in recordings.frames):
         defaults.scan_columns, defaults.scan_dtype = list(layout.columns), layout.dtype
-    _write_tables(root, builder)
+    _write_tables(root, builder, defaults)
+    write_file(root / VERSION / COUNTED, msgspec.json.encode(stamps))
     write_file(root / VERSION / "splits.json", json.dumps(splits, indent=1, ensure_ascii=False))
-    write_file(root / VERSION / DEFAULTS, msgspec.json.format(msgspec.json.encode(defaults)))
     write_file(root / VERSION / LABELLED, labelled_json(recordings.labelled, recordings.unlabelled))
     index = _open(root, builder, parse_classes(defaults.classes), layout)
     # Opening it has inferred the region, if none was given.
@@ -91,7 +100,7 @@ def index_in_place(
         for sensor, capture in frame.radars.items():
             write_sweep(capture, Path(filename(frame, sensor)))
     builder = TableBuilder(recordings, np.empty((0, 2)), filename)
-    _write_tables(scratch, builder)
+    _write_tables(scratch, builder, Defaults(has_motion=recordings.has_motion))
     return replace(_open(scratch, builder, classes, layout, cameras), root=source, version="")
 
 
@@ -101,13 +110,14 @@ def _link_name(frame: RecordedFrame, sensor: str) -> str:
     return f"samples/{sensor}/{frame.name}{'.pcd' if capture.radar else capture.path.suffix.lower()}"
 
 
-def _write_tables(root: Path, builder: TableBuilder) -> None:
+def _write_tables(root: Path, builder: TableBuilder, defaults: Defaults) -> None:
     own = builder.tables
     labels = {name: own[name] for name in ("sample_annotation", "instance", "category")}
     tables = shared_tables(root, [log["token"] for log in own["log"]]) | own | labels
     (root / VERSION).mkdir()
     for name, records in tables.items():
         write_file(root / VERSION / f"{name}.json", msgspec.json.encode(records))
+    write_file(root / VERSION / DEFAULTS, msgspec.json.format(msgspec.json.encode(defaults)))
 
 
 def _open(

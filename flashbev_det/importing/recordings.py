@@ -46,6 +46,14 @@ class RecordedFrame:
     split: str = ""
     microseconds: int | None = None  # All frames have a time, or none has. So it is with the pose.
     global_from_ego: np.ndarray | None = None
+    sweeps: list["RecordedFrame"] = field(
+        default_factory=list
+    )  # Unlabelled frames before it, with only scans.
+
+    @property
+    def moments(self) -> list["RecordedFrame"]:
+        """Its sweeps and then itself."""
+        return [*self.sweeps, self]
 
     @property
     def scan(self) -> Capture | None:
@@ -78,3 +86,8 @@ class Recordings:
     labelled: Region | None = None  # None leaves it to the boxes to show.
     unlabelled: list[Frustum] = field(default_factory=list)
     files: dict[str, bytes] = field(default_factory=dict)  # More to keep, by path from the dataset's root.
+
+    @property
+    def has_motion(self) -> bool:
+        """Whether times and poses tell how the sensors moved from frame to frame."""
+        return self.frames[0].microseconds is not None and self.frames[0].global_from_ego is not None

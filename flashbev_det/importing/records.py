@@ -30,11 +30,12 @@ class TableBuilder:
         self.tables: Tables = defaultdict(list)
         self.origins: dict[str, str] = {}  # By token: the file and line that a record comes from.
         self._filename = filename
+        self._has_motion = recordings.has_motion
         self._shared: set[str] = set()
         self._frames = {frame.name: frame for frame in recordings.frames}
         self._times = {
             frame.name: number * _ASSUMED_INTERVAL if frame.microseconds is None else frame.microseconds
-            for number, frame in enumerate(recordings.frames)
+            for number, frame in enumerate(each for own in recordings.frames for each in own.moments)
         }
         for scene, frames in groupby(recordings.frames, lambda frame: frame.scene):
             self._add_scene(scene, list(frames))
@@ -51,19 +52,18 @@ class TableBuilder:
         self._add_once("scene", name, name=name, description="", log_token=log, **_span(samples, "sample"))
 
         chains: dict[str, list[Record]] = defaultdict(list)
-        for frame in frames:
+        for sample, frame in ((own.name, each) for own in frames for each in own.moments):
             pose = pose_fields(_pose(frame))
             pose_token = self._add_once("ego_pose", frame.name, timestamp=self._times[frame.name], **pose)
             self.origins[pose_token] = frame.origin
             for sensor in frame.captures:
-                chains[sensor].append(self._capture(frame, sensor, pose_token))
+                chains[sensor].append(self._capture(frame, sensor, sample, pose_token))
         # A model takes the scans before a frame as its sweeps, which takes their times and poses.
-        can_sweep = frames[0].microseconds is not None and frames[0].global_from_ego is not None
         for chain in chains.values():
             is_camera = chain[0]["width"] > 0
-            self._add_chain("sample_data", chain, np.inf if is_camera else SCAN_GAP * can_sweep)
+            self._add_chain("sample_data", chain, np.inf if is_camera else SCAN_GAP * self._has_motion)
 
-    def _capture(self, frame: RecordedFrame, sensor: str, pose_token: str) -> Record:
+    def _capture(self, frame: RecordedFrame, sensor: str, sample: str, pose_token: str) -> Record:
         capture = frame.captures[sensor]
         is_image = capture.modality == "camera"
         calibration = {"camera_intrinsic": [], **capture.calibration.record()}
@@ -71,12 +71,12 @@ class TableBuilder:
         rig = self._add_once("calibrated_sensor", (sensor, calibration), sensor_token=owner, **calibration)
         return {
             "token": token("sample_data", frame.name, sensor),
-            "sample_token": frame.name,
+            "sample_token": sample,
             "ego_pose_token": pose_token,
             "calibrated_sensor_token": rig,
             "timestamp": self._times[frame.name],
             "fileformat": capture.path.suffix[1:].lower() if is_image else "pcd",
-            "is_key_frame": True,
+            "is_key_frame": frame.name == sample,
             "width": capture.size[0],
             "height": capture.size[1],
             "filename": self._filename(frame, sensor),
@@ -117,10 +117,9 @@ class TableBuilder:
                 record["global_velocity"] = cuboids.velocity[row, :2].tolist()
             chain.append(record)
 
-        # Velocities are derived from linked boxes, so boxes with assumed times must stay unlinked.
-        is_timed = recordings.frames[0].microseconds is not None
+        # Velocities are derived from linked boxes, so boxes without true times and poses stay unlinked.
         for identity, chain in objects.items():
-            self._add_chain("sample_annotation", chain, _BOX_GAP * is_timed)
+            self._add_chain("sample_annotation", chain, _BOX_GAP * self._has_motion)
             category_token = self._add_once("category", identity[0], name=identity[0], description="")
             self._add_once("instance", identity, category_token=category_token, **_span(chain, "annotation"))
 
@@ -136,10 +135,14 @@ class TableBuilder:
         for record in chain:
             record.update(prev="", next="")
         for pair in pairwise(chain):
-            before, after = (self._times[each.get("sample_token") or each["token"]] for each in pair)
+            before, after = (self._time_of(each) for each in pair)
             if after - before <= longest_gap:
                 pair[0]["next"], pair[1]["prev"] = pair[1]["token"], pair[0]["token"]
         self.tables[table] += chain
+
+    def _time_of(self, record: Record) -> int:
+        """A box has the time of its sample."""
+        return int(record["timestamp"]) if "timestamp" in record else self._times[record["sample_token"]]
 
 
 def _pose(frame: RecordedFrame) -> np.ndarray:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,11 @@ from flashbev_det.data.rig_file import parse_rig_file
 from flashbev_det.errors import UserError, require
 from flashbev_det.geometry.region import Region
 from flashbev_det.importing.recordings import Capture, RecordedFrame
-from flashbev_det.importing.sensor_files import IMAGES, SCANS, files_by_frame, image_size
+from flashbev_det.importing.sensor_files import IMAGES, SCANS, entry_of, files_by_frame, image_size
 
 log = logging.getLogger(__name__)
 
-_KEYS = ("cameras", "lidar", "radars", "scenes", "labelled")
+_KEYS = ("cameras", "lidar", "radars", "scenes", "labelled", "fixed")
 _AT_ORIGIN = {"translation": [0, 0, 0], "rotation": [1, 0, 0, 0]}
 _NO_VALUE = (None, "", "null", "~")  # The file's values all stay text.
 
@@ -40,6 +41,7 @@ class Rig:
     sensors: dict[str, Sensor]  # By name.
     scenes: dict[str, dict[str, Entry]]  # By scene and sensor: the keys that replace the sensor's own.
     labelled: Region | None
+    is_fixed: bool  # Whether it stands still, as on a pole.
 
     def add_captures(self, frames: list[RecordedFrame]) -> None:
         """Give each frame its sensors' files, with the calibration of its scene."""
@@ -71,7 +73,7 @@ class Rig:
 
 def read_rig(source: Path) -> Rig:
     """Read `rig.yaml`. A single LiDAR needs none: its frame is then the ego frame."""
-    path = source / "rig.yaml"
+    path = entry_of(source, "rig.yaml", "rig.yml") or source / "rig.yaml"
     folders = _sensor_folders(source)
     scanned = [name for name, endings in folders.items() if endings == SCANS]
     if path.is_file():
@@ -88,14 +90,20 @@ def read_rig(source: Path) -> Rig:
     with _blamed(path):
         content = content if isinstance(content, dict) else {}
         content = {key: value for key, value in content.items() if value not in _NO_VALUE}
+        others = [str(key) for key in content if key not in _KEYS]
+        for key in others:
+            meant = get_close_matches(key.lower(), _KEYS, 1, 0.8)
+            require(not meant, f"it has no key {key}; is that meant to be {''.join(meant)}?")
+        fixed = str(content.get("fixed", "false")).lower()
+        require(fixed in ("true", "false"), f"fixed must be true or false, not {fixed}")
         sensors = _sensors(source, content, scanned)
         labelled = parse_region(content["labelled"]) if "labelled" in content else None
         require(
             not (labelled and labelled.cameras) or content.get("cameras"),
             "labelled is the cameras' view, but there are no cameras",
         )
-        rig = Rig(path, sensors, _scenes(content.get("scenes", {}), sensors), labelled)
-    if others := [str(key) for key in content if key not in _KEYS]:
+        rig = Rig(path, sensors, _scenes(content.get("scenes", {}), sensors), labelled, fixed == "true")
+    if others:
         log.warning("%s: %s is not used; its keys are %s.", path, ", ".join(others), ", ".join(_KEYS))
     if unused := [name for name in folders if name not in sensors]:
         log.warning("%s names no sensor %s, so those files are left out.", path, ", ".join(unused))

@@ -1,4 +1,4 @@
-"""A sensor's folder, in which each file is named after its frame."""
+"""Finds a source's files. In a sensor's folder, each is named after its frame."""
 
 import os
 import re
@@ -10,6 +10,14 @@ from flashbev_det.errors import UserError, require
 
 IMAGES = (".jpg", ".jpeg", ".png")
 SCANS = (".pcd.bin", ".pcd", ".ply", ".npy", ".bin")
+
+
+def entry_of(folder: Path, *names: str) -> Path | None:
+    """Find the entry that has one of these names in any case, since Windows and macOS tell none apart."""
+    wanted = [name.lower() for name in names]
+    found = sorted(path for path in folder.glob("*") if path.name.lower() in wanted)
+    require(len(found) < 2, f"{folder} has {' and '.join(path.name for path in found)}; keep one")
+    return found[0] if found else None
 
 
 def files_by_frame(folder: Path, endings: tuple[str, ...]) -> dict[str, Path]:

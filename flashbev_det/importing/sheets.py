@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _DELIMITERS, _TITLE_ROWS = ",;\t|", 20
 _OUR_UNITS = re.compile(r"\s*[(\[](m|rad|m/s)[)\]]$")
+_TIME_UNIT = re.compile(r"^timestamp[\s_]*[(\[]?([mun]?s)[)\]]?$")
 _NO_VALUE = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-"}
 # A number that would be another one if its only mark parted thousands.
 _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
@@ -154,7 +155,8 @@ def _names(cells: list[str]) -> list[str]:
 
 def _name(cell: str) -> str:
     """NumPy puts a # before a header."""
-    return _OUR_UNITS.sub("", cell.lower().lstrip("#\ufeff "))
+    name = _OUR_UNITS.sub("", cell.lower().lstrip("#\ufeff "))
+    return _TIME_UNIT.sub(r"timestamp_\1", name)
 
 
 def _decimal_mark(cells: list[str]) -> str | None:

@@ -8,10 +8,11 @@ from flashbev_det.importing.recordings import RecordedFrame
 log = logging.getLogger(__name__)
 
 _USUAL_SHARE = 0.2
+_GAP_MICROSECONDS, _GAP_FRAMES = 5_000_000, 10  # Between the parts of one scene; the latter without times.
 
 
 def split_scenes(frames: list[RecordedFrame], val_share: float | None) -> dict[str, list[str]]:
-    """The content of `splits.json`. The frames of a single scene are moved into two scenes.
+    """The content of `splits.json`. The frames of a single scene are moved into scenes of their own.
 
     Successive frames are nearly alike, so a split that mixed them would flatter every score.
     """
@@ -42,20 +43,30 @@ def _last_for_validation(frames: list[RecordedFrame], share: float) -> dict[str,
 
     scenes = _scenes(frames)
     if len(frames) == 1:
-        log.warning("There is only one frame, so it is in both train and val.")
-        return {"train": scenes, "val": scenes}
+        log.warning("There is only one frame to split, so it is for validation, and not for training.")
+        return {"val": scenes}
     if len(scenes) > 1:
         cut = training_count(len(scenes))
         return {"train": scenes[:cut], "val": scenes[cut:]}
     cut = training_count(len(frames))
+    gap = _gap(frames[:cut], frames[cut])
     for number, frame in enumerate(frames):
-        frame.scene += "-train" if number < cut else "-val"
+        frame.scene += "-train" if number < cut - gap else "-gap" if number < cut else "-val"
     log.warning(
-        "There is only one scene, so its last %d frames are for validation. "
-        "Scores are more honest on a scene of another place or day.",
+        "There is only one scene, so its last %d frames are for validation, and the %d before them are in "
+        "no split. Scores are more honest on a scene of another place or day.",
         len(frames) - cut,
+        gap,
     )
     return {"train": [frames[0].scene], "val": [frames[-1].scene]}
+
+
+def _gap(before: list[RecordedFrame], first_of_val: RecordedFrame) -> int:
+    """Count the frames that are too like the first of val to train on. Training keeps most of its own."""
+    alike = _GAP_FRAMES
+    if (start := first_of_val.microseconds) is not None:
+        alike = sum(start - (frame.microseconds or 0) <= _GAP_MICROSECONDS for frame in before)
+    return min(alike, max(len(before) // 4, 1), len(before) - 1)
 
 
 def _scenes(frames: list[RecordedFrame]) -> list[str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from tabulate import tabulate
 
+from flashbev_det.data.defaults import MOTION
 from flashbev_det.data.root import Index
 from flashbev_det.importing.recordings import Recordings
 
@@ -43,15 +44,12 @@ def describe(index: Index, splits: dict[str, list[str]]) -> str:
 
 def remarks(recordings: Recordings, index: Index) -> list[str]:
     """What a user would not expect of this dataset."""
-    first, boxes, notes = recordings.frames[0], recordings.boxes, []
-    notes += _region_remarks(recordings, index)
+    boxes = recordings.boxes
+    notes = _region_remarks(recordings, index)
     derived = ((boxes.track != "") & np.isnan(boxes.cuboids.velocity[:, 0])).any()
-    if derived and first.microseconds is None:
-        notes.append("Tracks give no velocities without a timestamp in frames.csv.")
-    elif derived and first.global_from_ego is None:
-        notes.append("Without poses in frames.csv, velocities from tracks are relative to the vehicle.")
-    has_motion = first.microseconds is not None and first.global_from_ego is not None
-    if not has_motion and any(frame.radars for frame in recordings.frames):
+    if derived and not recordings.has_motion:
+        notes.append(f"Tracks give no velocities without {MOTION}.")
+    if not recordings.has_motion and any(frame.radars for frame in recordings.frames):
         notes.append("Without timestamps and poses in frames.csv, radial velocities stay as measured.")
     if np.count_nonzero(index.annotations.lidar_points == 0) > len(boxes) / 2:
         notes.append("Most boxes hold no LiDAR point. Do they agree with the LiDAR's pose in the picture?")

@@ -33,17 +33,24 @@ class Import:
         limits=(0.01, 0.99),
     )
     lidar_height: float | None = key(
-        "For KITTI's layout, the LiDAR's height above the ground; by default 1.73 m.", None, limits=(0, 100)
+        "For KITTI's layout, the LiDAR's height above the ground; by default as the labels show it.",
+        None,
+        limits=(0, 100),
     )
     labelled: Any = key(
         "Where objects are labelled: all, cameras or {bearing:[from,to],range:metres}; by default inferred.",
         None,
     )
+    empty_frames: bool = key("Whether frames without a box show no object, or else are unlabelled.", False)
     data: BinaryScans
 
     def __post_init__(self) -> None:
         require(
             self.lidar_height is None or self.format == "kitti",
             "lidar_height is for KITTI's layout: here, the LiDAR's translation in rig.yaml gives its height",
+        )
+        require(
+            not self.empty_frames or self.format == "folder",
+            "empty_frames is for the folder format: in KITTI's layout, such a frame has an empty label file",
         )
         self.data.source()  # This checks the columns.

@@ -16,6 +16,8 @@ from recordings import YARD_CAMERAS, YARD_CLASSES, write_recordings
 
 from flashbev_det.checkpoints.files import read_checkpoint
 from flashbev_det.data.root import open_dataset
+from flashbev_det.importing.recordings import RecordedFrame
+from flashbev_det.importing.splitting import split_scenes
 
 TABLES = Path("out/v1.0-trainval")
 QUICK = ["trainer.accelerator=cpu", "trainer.max_steps=1", "data.num_workers=0", "output_dir=run"]
@@ -116,27 +118,82 @@ def test_boxes_velocities_and_points_by_hand(imported, source, capsys):
     assert Image.open("out/import.png").width == 1440
 
 
-@pytest.mark.parametrize(
-    ("columns", "speed", "note"),
-    [(["timestamp"], 2, "relative to the vehicle"), ([], np.nan, "no velocities without a timestamp")],
-)
-def test_tracks_without_poses_or_times(imported, source, capsys, columns, speed, note):
+@pytest.mark.parametrize("columns", [["timestamp"], []])
+def test_tracks_without_poses_or_times(cli, imported, source, capsys, columns):
     keep_columns(source / "frames.csv", "frame", "scene", *columns)
     index = imported(source)
-    np.testing.assert_allclose(index.annotations.boxes.cuboids.velocity[:, 0], [0, speed, 2, speed])
-    assert note in capsys.readouterr().out and len(set(index.annotations.instance)) == 3
+    np.testing.assert_allclose(index.annotations.boxes.cuboids.velocity[:, 0], [0, np.nan, 2, np.nan])
+    assert "no velocities without" in capsys.readouterr().out and len(set(index.annotations.instance)) == 3
     assert index.scans.previous.tolist() == [0, 1, 2]  # They cannot be joined as sweeps.
+    with pytest.raises(SystemExit, match=r"temporal model must know .* `fixed: true`"):
+        cli("train", *TINY, "model/time=aligned", "data.root=out", *QUICK)
+
+
+def test_a_fixed_rig_needs_no_poses(imported, source):
+    replace_in(source / "rig.yaml", "lidar:", "fixed: true\nlidar:")
+    with pytest.raises(SystemExit, match=r"it gives a pose, but rig\.yaml has `fixed: true`"):
+        imported(source)
+    keep_columns(source / "frames.csv", "frame", "scene", "timestamp")
+    index = imported(source)
+    np.testing.assert_allclose(index.annotations.boxes.cuboids.velocity[:, 0], [0, 2, 2, 2])
+    assert index.has_motion and index.scans.previous.tolist() == [0, 0, 2]
+
+
+def test_frames_without_a_box_are_unlabelled_unless_they_are_called_empty(imported, source):
+    replace_in(source / "boxes.csv", "0009,forklift,13.5,-3.25,1.1,3.2,1.25,2.2,0.35,,,7\n", "")
+    assert sorted(imported(source).keyframes.token) == ["0008", "0010"]
+    assert len(imported(source, "empty_frames=true", to="empty").keyframes) == 3
+    (source / "frames.csv").write_text("frame,scene,split\n8,a,train\n9,b,test\n10,c,val")
+    assert len(imported(source, to="test").keyframes) == 3
+
+
+@pytest.mark.parametrize(("step", "gap"), [(None, 10), (1, 5), (0.1, 20), (8, 0)])
+def test_a_lone_scene_is_cut_with_a_gap(step, gap):
+    frames = [RecordedFrame(str(n), "", {}, "a", microseconds=step and n * step * 1e6) for n in range(100)]
+    assert split_scenes(frames, None) == {"train": ["a-train"], "val": ["a-val"]}
+    assert [each.scene for each in frames] == ["a-train"] * (80 - gap) + ["a-gap"] * gap + ["a-val"] * 20
+
+
+def test_files_are_found_in_any_case(imported, source):
+    for old, new in (("frames.csv", "Frames.csv"), ("boxes.csv", "BOXES.CSV"), ("rig.yaml", "Rig.yml")):
+        (source / old).rename(source / new)
+    assert set(imported(source).keyframes.scene) == {"yard 9", "yard 10"}
+    (source / "Frames.csv").rename(source / "frames.xlsx")
+    with pytest.raises(SystemExit, match=r"frames\.xlsx cannot be read: save it as frames\.csv"):
+        imported(source, to="other")
+
+
+def test_the_scans_of_unlabelled_frames_remain_as_sweeps(cli, imported, source):
+    lines = (source / "boxes.csv").read_text("utf-8").splitlines()
+    (source / "boxes.csv").write_text("\n".join(line for line in lines if not line.startswith("0008")))
+    index = imported(source)
+    assert index.keyframes.token.tolist() == ["0010", "0009"]
+    scans = index.scans[index.scans.history(index.keyframes.scan[1], 2)]
+    assert scans.file.tolist() == [b"samples/roof/0009.npy", b"samples/roof/0008.npy"]
+    assert np.diff(scans.timestamp) == -500_000 and np.diff(scans.global_from_lidar[:, 1, 3]) == -1
+    assert len(NuScenes("v1.0-trainval", "out", verbose=False).sample) == 2
+    cli("check", "data.root=out")
+
+
+def test_point_counts_follow_a_linked_scan(imported, source):
+    before = imported(source).annotations.lidar_points
+    for count in (3, 5):
+        np.save(source / "roof/0010.npy", [[-7.0, -2, -1, 9]] * count)  # In that frame's one box.
+        annotations = open_dataset("out", None).annotations
+        assert annotations.lidar_points.tolist() == annotations.boxes.points.tolist() == [count, *before[1:]]
+    (TABLES / "counted.json").unlink()
+    assert open_dataset("out", None).annotations.lidar_points.tolist() == [5, *before[1:]]
 
 
 @pytest.mark.parametrize(
     ("table", "want"),
     [
-        (None, {"train": ["0008", "0009"], "val": ["0010"]}),
-        ("frame,timestamp\n8,3\n9,1\n10,2", {"train": ["0009", "0010"], "val": ["0008"]}),
+        (None, {"train": ["0008"], "val": ["0010"]}),
+        ("frame,timestamp\n8,3\n9,1\n10,2", {"train": ["0009"], "val": ["0008"]}),
         ("frame,split\n8,Validation\n9,train\n10,", {"train": ["0009", "0010"], "val": ["0008"]}),
         ("frame,scene,split\n8,a,test\n9,b,\n10,c,", {"train": ["0009"], "val": ["0010"], "test": ["0008"]}),
         ("frame,scene,split\n8,a,train\n9,a,\n10,c,test", {"train": ["0008", "0009"], "test": ["0010"]}),
-        ("frame\n9", {"train": ["0009"], "val": ["0009"]}),
+        ("frame\n9", {"val": ["0009"]}),
     ],
     ids=["no_table", "one_scene", "no_scenes", "some_named", "no_val", "one_frame"],
 )
@@ -208,6 +265,7 @@ def turned(file):
         ("rig.yaml", Path.unlink, r"has no rig\.yaml"),
         ("rig.yaml", ("name: bow", "name: ../bow"), r"rig\.yaml: camera 1 needs a name"),
         ("rig.yaml", ("name: bow", "name: aft"), r"rig\.yaml: camera aft: .*aft must be a folder"),
+        ("rig.yaml", ("lidar:", "lidars:"), "no key lidars; is that meant to be lidar"),
         ("rig.yaml", ("name: roof", "name: bow"), "two sensors are called bow"),
         ("rig.yaml", ("0, 64]", "0, 640]"), r"rig\.yaml: camera bow: the intrinsic cannot belong"),
         ("rig.yaml", ("translation: [1, ", "position: [1, "), r"rig\.yaml: lidar: it has no translation"),

@@ -8,6 +8,8 @@ import pytest
 from helpers import read_json, writable_copy
 from nuscenes import NuScenes
 from nuscenes.utils.geometry_utils import view_points
+from PIL import Image
+from scipy.spatial.transform import Rotation
 
 from flashbev_det.data.labels import covers
 
@@ -80,6 +82,62 @@ def test_splits_are_kittis_own_or_the_last_frames(imported, kitti):
         (kitti / f"ImageSets/{name}.txt").write_text(text)
     assert len(imported(kitti, "format=kitti", to="own").keyframes) == 3
     assert read_json(Path("own/v1.0-trainval/splits.json")) == want | {"train": ["000003"], "val": ["000001"]}
+    (kitti / "ImageSets/train.txt").unlink()
+    imported(kitti / "training", "format=kitti", to="beside")
+    assert read_json(Path("beside/v1.0-trainval/splits.json")) == {
+        "train": ["000002", "000003"],
+        "val": ["000001"],
+    }
+
+
+def test_the_tracking_sets_keys_and_rows_without_a_3d_box(imported, kitti):
+    want = imported(kitti, "format=kitti")
+    calibration, labels = (kitti / f"training/{name}/000001.txt" for name in ("calib", "label_2"))
+    text = calibration.read_text().replace("R0_rect:", "R_rect").replace("Tr_velo_to_cam:", "Tr_velo_cam")
+    calibration.write_text(text)
+    rests = ["", "0 0 0 0 0 0 0", "-1 -1 -1 -1000 -1000 -1000 -10"]
+    labels.write_text(labels.read_text() + "".join(f"cone 0 0 0 200 40 210 60 {rest}\n" for rest in rests))
+    got = imported(kitti, "format=kitti", to="other")
+    np.testing.assert_array_equal(*(each.annotations.boxes.cuboids.corners() for each in (got, want)))
+    assert len(read_json(Path("other/v1.0-trainval/labelled.json"))["unlabelled"]) == 4 + len(rests)
+
+
+@pytest.mark.parametrize(
+    ("height", "camera_pitch", "lidar_pitch", "has_plane"),
+    [(1.73, 7, 0, False), (2, 0, 20, False), (7, 12, 12, False), (16, 0, None, False), (7, 12, None, True)],
+)
+def test_boxes_stand_upright_on_the_ground_under_any_mount(
+    imported, tmp_path, height, camera_pitch, lidar_pitch, has_plane
+):
+    def write(folder, rows):
+        (tmp_path / folder).mkdir(parents=True)
+        lines = [" ".join(map(str, row)) for row in rows]
+        (tmp_path / folder / "0.txt").write_text("\n".join(lines))
+
+    def pitched(degrees):
+        return Rotation.from_euler("y", degrees, degrees=True).as_matrix()
+
+    cars = np.array([[14, -2, 0.4], [22, 5, 1.3], [29, -6, -2.2], [40, 1, 0], [47, 7, 3]])
+    cars = cars[:1] if has_plane else cars
+    camera_from_ego = (pitched(camera_pitch) @ [[0, 0, 1], [-1, 0, 0], [0, -1, 0]]).T
+    rows = [[*camera_from_ego @ [x, y, -height], -yaw - np.pi / 2] for x, y, yaw in cars]
+    write("own/label_2", [["Car 0 0 0 1 1 9 9 1.5 1.8 4", *row] for row in rows])
+    lines = [["P2: 100 0 64 0 0 100 36 0 0 0 1 0"]]
+    if lidar_pitch is not None:
+        camera_from_lidar = np.pad(camera_from_ego @ pitched(lidar_pitch), [(0, 0), (0, 1)])
+        lines += [["R0_rect:", *np.eye(3).flat], ["Tr_velo_to_cam:", *camera_from_lidar.flat]]
+    write("own/calib", lines)
+    if has_plane:
+        write("own/denorm", [[*camera_from_ego[:, 2], height]])
+    (tmp_path / "own/image_2").mkdir()
+    Image.new("RGB", (128, 72)).save(tmp_path / "own/image_2/0.png")
+
+    index = imported(tmp_path / "own", "format=kitti")
+    boxes = index.annotations.boxes.cuboids
+    want = [[x, y, 0.75, 4, 1.8, 1.5, yaw] for x, y, yaw in cars]
+    np.testing.assert_allclose(boxes.flat()[:, :7], want, atol=0.03)
+    np.testing.assert_allclose(boxes.axes[:, :, 2], [[0, 0, 1]] * len(cars), atol=0.002)
+    assert index.keyframes.ego_from_camera[0, 0, 2, 3] == pytest.approx(height, abs=0.03)
 
 
 @pytest.mark.parametrize(

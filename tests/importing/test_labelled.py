@@ -212,7 +212,7 @@ def test_a_dataset_that_states_no_region_gets_the_inferred_one(imported, source,
     stated.unlink()
     assert open_dataset("out", None).labelled == region
     stated.write_text(json.dumps({"labelled": "all"}))
-    assert select_split(open_dataset("out", None), "train").labels(0).is_all_labelled
+    assert select_split(open_dataset("out", None), "val").labels(0).is_all_labelled
 
 
 def test_only_imported_boxes_count_without_points(imported, source, world, tmp_path):

@@ -25,6 +25,7 @@ PLACE = np.array([3.0, 0.8, 0.5])
 TURN = Rotation.from_euler("z", 40, degrees=True)
 MOUNT = {"translation": PLACE.tolist(), "rotation": np.roll(TURN.as_quat(), 1).tolist()}
 QUICK = ["trainer.accelerator=cpu", "trainer.max_steps=2", "data.num_workers=0", "output_dir=run"]
+ALL_FRAMES = "empty_frames=true"  # Only one frame of the drive has a box.
 RADAR_ALONE = [*TINY_RADAR, "model.branches.camera=null", "data.image_size=null", "data.crop_top=null"]
 
 
@@ -111,7 +112,7 @@ def along_rays(points, speeds):
     ],
 )
 def test_any_radar_gives_both_velocities(imported, drive, keys):
-    index = imported(drive(**keys))
+    index = imported(drive(**keys), ALL_FRAMES)
     for sample, time in enumerate(TIMES):
         [sweep] = sweeps_of(index, sample)
         points, relative, ground = seen(time)
@@ -126,7 +127,7 @@ def test_any_radar_gives_both_velocities(imported, drive, keys):
 
 
 def test_earlier_scans_are_sweeps_and_boxes_count_their_points(imported, drive):
-    index = imported(drive())
+    index = imported(drive(), ALL_FRAMES)
     sweeps = sweeps_of(index, 3, count=3)
     assert [sweep.points[0, AGE] for sweep in sweeps] == pytest.approx([0, 0.12, 0.2], abs=1e-5)
     still = gathered(sweeps, np.eye(4)).reshape(3, 60, -1)[:, 5:, :3]
@@ -141,15 +142,23 @@ def test_earlier_scans_are_sweeps_and_boxes_count_their_points(imported, drive):
     assert (np.abs(pixels - RADAR).max(-1) < 40).sum() > 60
 
 
+def test_an_unlabelled_frames_scan_is_a_sweep_of_the_next(imported, drive):
+    index = imported(drive())
+    assert index.keyframes.token.tolist() == ["1"]
+    assert [sweep.points[0, AGE] for sweep in sweeps_of(index, 0, count=3)] == pytest.approx(
+        [0, 0.1], abs=1e-5
+    )
+
+
 def test_without_poses_velocities_stay_as_measured(imported, drive):
-    [sweep] = sweeps_of(imported(drive(poses=False)), 3, count=3)
+    [sweep] = sweeps_of(imported(drive(poses=False), ALL_FRAMES), 3, count=3)
     points, relative, _ = seen(TIMES[3])
     for columns in (RELATIVE_VELOCITY, GROUND_VELOCITY):
         np.testing.assert_allclose(sweep.points[:, columns], along_rays(points, relative), atol=1e-5)
 
 
 def test_what_a_radar_lacks_is_zero(imported, drive, capsys):
-    [sweep] = sweeps_of(imported(drive(names="x y z pace echo")), 1)
+    [sweep] = sweeps_of(imported(drive(names="x y z pace echo"), ALL_FRAMES), 1)
     assert len(sweep.points) == 60 and not sweep.points[:, RCS : GROUND_VELOCITY.stop].any()
     assert "0.npy: pace, echo is not used" in capsys.readouterr().out
 
@@ -158,7 +167,7 @@ def test_empty_scans_lost_points_and_linear_powers(imported, drive):
     source, names = drive(), ["x", "y", "z", "power"]
     save(source / "nose/0.npy", np.empty((0, 4)), names)
     save(source / "nose/1.npy", np.array([[np.nan, 0, 0, 1], [9, 0, 0, 255], [9, 1, 0, 255e6]]), names)
-    index = imported(source)
+    index = imported(source, ALL_FRAMES)
     assert not len(sweeps_of(index, 0)[0].points)
     assert sweeps_of(index, 1)[0].points[:, RCS] == pytest.approx([255, 315])
 
@@ -177,7 +186,7 @@ def test_a_frame_file_takes_such_a_scan(drive):
 
 def test_radars_alone_go_through_every_verb(cli, imported, drive):
     source = drive()
-    index = imported(source)
+    index = imported(source, ALL_FRAMES)
     assert index.cameras == () and not len(index.scans)
     np.testing.assert_allclose(index.keyframes.global_from_ego[2, :3, 3], vehicle(TIMES[2])[1])
     data = "data.root=out", "data.split=train"
@@ -228,7 +237,7 @@ def test_a_frame_with_only_a_radar_is_kept_for_those_that_read_it(cli, imported,
 )
 def test_a_bad_radar_is_refused_by_name(imported, drive, keys, message):
     with pytest.raises(SystemExit, match=message):
-        imported(drive(**keys))
+        imported(drive(**keys), ALL_FRAMES)
 
 
 SCENES = """\

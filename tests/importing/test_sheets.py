@@ -92,12 +92,25 @@ def test_a_fault_is_named(source, file, old, new, message):
 
 @pytest.mark.parametrize("start", [0, 1500, 1_700_000_000])
 @pytest.mark.parametrize("per_second", [1, 10**3, 10**6, 10**9])
-@pytest.mark.parametrize("interval", [0.01, 0.5, 5])
+@pytest.mark.parametrize("interval", [0.04, 0.5, 5])
 def test_timestamps_in_any_unit(source, start, per_second, interval):
     rows = [f"{8 + n},{(start + n * interval) * per_second}" for n in range(3)]
     (source / "frames.csv").write_text("\n".join(["frame,timestamp", *rows]))
     got = [frame.microseconds for frame in read_folder(source).frames]
     assert got == (start * 10**6 + np.arange(3) * round(interval * 10**6)).tolist()
+
+
+@pytest.mark.parametrize("step", [10, 30, 300])
+def test_timestamps_that_fit_two_units_must_name_theirs(source, step):
+    def interval(column):
+        (source / "frames.csv").write_text(f"frame,{column}\n8,0\n9,{step}")
+        return read_folder(source).frames[1].microseconds
+
+    with pytest.raises(
+        UserError, match="seconds or milliseconds; call the column timestamp_s or timestamp_ms"
+    ):
+        interval("timestamp")
+    assert (interval("timestamp_s"), interval("Timestamp (ms)")) == (step * 10**6, step * 10**3)
 
 
 def test_a_frames_number_is_never_guessed():

@@ -41,9 +41,8 @@ def clouds(name, shared, spec, recipe):
     folder = shared / "nuscenes/keyframes/samples/LIDAR_TOP"
     assert hashlib.sha256((folder / spec["lidar_file"]).read_bytes()).hexdigest() == spec["lidar_sha256"]
     times, poses = np.array([1e6 * spec["sweep_time_lag"], 0]), np.stack([np.eye(4), spec["sweep_transform"]])
-    return [
-        read_cloud(folder, Scans(np.array([spec["lidar_file"].encode()] * 2), np.ones(2, int), times, poses))
-    ]
+    files = np.array([spec["lidar_file"].encode()] * 2)
+    return [read_cloud(folder, Scans(files, np.ones(2, int), times, poses, np.empty((2, 0), int)))]
 
 
 class Run:
