@@ -12,7 +12,7 @@ from flashbev_det.settings.data import Source
 from flashbev_det.settings.schema import parse
 
 DEFAULTS = "flashbev.json"  # In the folder of tables.
-MOTION = "timestamps in frames.csv, and either poses there or `fixed: true` in rig.yaml"
+MOTION = "timestamps in frames.csv, and either poses there or `stationary: true` in rig.yaml"
 
 # Each official version's training and validation split, in the order that they are looked for.
 VERSIONS = {

@@ -36,7 +36,7 @@ def read_folder(source: Path, *, labels: bool = True) -> Recordings:
     place = {name: number for number, name in enumerate(recorded)}
     scenes = {name: number for number, name in enumerate(in_natural_order({each.scene for each in frames}))}
     frames.sort(key=lambda frame: (scenes[frame.scene], frame.microseconds or 0, place[frame.name]))
-    if rig.is_fixed:
+    if rig.is_stationary:
         _stand_still(frames)
     rig.add_captures(frames)
     _check_gaps(source, frames, list(rig.sensors))
@@ -95,7 +95,7 @@ def _stand_still(frames: list[RecordedFrame]) -> None:
     for frame in frames:
         require(
             frame.global_from_ego is None,
-            f"{frame.origin}: it gives a pose, but rig.yaml has `fixed: true`; keep one of the two",
+            f"{frame.origin}: it gives a pose, but rig.yaml has `stationary: true`; keep one of the two",
         )
         frame.global_from_ego = np.eye(4)
 

@@ -21,7 +21,7 @@ from flashbev_det.importing.sensor_files import IMAGES, SCANS, entry_of, files_b
 
 log = logging.getLogger(__name__)
 
-_KEYS = ("cameras", "lidar", "radars", "scenes", "labelled", "fixed")
+_KEYS = ("cameras", "lidar", "radars", "scenes", "labelled", "stationary")
 _AT_ORIGIN = {"translation": [0, 0, 0], "rotation": [1, 0, 0, 0]}
 _NO_VALUE = (None, "", "null", "~")  # The file's values all stay text.
 
@@ -41,7 +41,7 @@ class Rig:
     sensors: dict[str, Sensor]  # By name.
     scenes: dict[str, dict[str, Entry]]  # By scene and sensor: the keys that replace the sensor's own.
     labelled: Region | None
-    is_fixed: bool  # Whether it stands still, as on a pole.
+    is_stationary: bool  # Whether it stands still, as on a pole.
 
     def add_captures(self, frames: list[RecordedFrame]) -> None:
         """Give each frame its sensors' files, with the calibration of its scene."""
@@ -94,15 +94,15 @@ def read_rig(source: Path) -> Rig:
         for key in others:
             meant = get_close_matches(key.lower(), _KEYS, 1, 0.8)
             require(not meant, f"it has no key {key}; is that meant to be {''.join(meant)}?")
-        fixed = str(content.get("fixed", "false")).lower()
-        require(fixed in ("true", "false"), f"fixed must be true or false, not {fixed}")
+        stationary = str(content.get("stationary", "false")).lower()
+        require(stationary in ("true", "false"), f"stationary must be true or false, not {stationary}")
         sensors = _sensors(source, content, scanned)
         labelled = parse_region(content["labelled"]) if "labelled" in content else None
         require(
             not (labelled and labelled.cameras) or content.get("cameras"),
             "labelled is the cameras' view, but there are no cameras",
         )
-        rig = Rig(path, sensors, _scenes(content.get("scenes", {}), sensors), labelled, fixed == "true")
+        rig = Rig(path, sensors, _scenes(content.get("scenes", {}), sensors), labelled, stationary == "true")
     if others:
         log.warning("%s: %s is not used; its keys are %s.", path, ", ".join(others), ", ".join(_KEYS))
     if unused := [name for name in folders if name not in sensors]:

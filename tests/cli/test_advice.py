@@ -27,16 +27,19 @@ PRINTED_BY = {
     "data/balance": "train",
     "data/dataset": "train",
     "data/module": "train",  # With a checkpoint, it only names the setting that the model was trained with.
+    "data/reach": "train",  # Its remedies are those of a new run.
     "data/recordings data.cameras": SENSORS,
     "data/recordings data.sweeps": MODELS,
     "data/recordings data.radar_sweeps": MODELS,
     "data/root": f"{SENSORS} score track",
     "data/scans": f"{SENSORS} import",
+    "data/splits": f"{SENSORS} score track",
     "deploy/cloud": "eval predict",
     "deploy/device trainer.accelerator": "train eval",
     "deploy/device": "predict ablate export bench",
     "deploy/export": "export",
     "deploy/frame": "eval predict",
+    "importing/folder": "import",
     "importing/rig": "import",
     "importing/summary": "train",
     "metrics/entries": "score",  # It prints whole commands.

@@ -62,7 +62,11 @@ def recomputed(temporal, world):
         (dict, 1.5, None),
         (dict, 0.4, "typically 0.5 s apart, and model.time.max_gap is 0.4 s"),
         (lambda row: row | {"scene": row["frame"]}, 1.5, "no two samples share a scene"),
-        (lambda row: {name: row[name] for name in ("frame", "scene", "split")}, 1.5, "pose never changes"),
+        (
+            lambda row: row | dict.fromkeys(("x", "y", "z", "qx", "qy", "qz"), 0) | {"qw": 1},
+            1.5,
+            "pose never changes",
+        ),
     ],
 )
 def test_training_warns_of_a_useless_past(cli, tiny_run, world, tmp_path, capsys, changed, max_gap, warning):

@@ -125,13 +125,13 @@ def test_tracks_without_poses_or_times(cli, imported, source, capsys, columns):
     np.testing.assert_allclose(index.annotations.boxes.cuboids.velocity[:, 0], [0, np.nan, 2, np.nan])
     assert "no velocities without" in capsys.readouterr().out and len(set(index.annotations.instance)) == 3
     assert index.scans.previous.tolist() == [0, 1, 2]  # They cannot be joined as sweeps.
-    with pytest.raises(SystemExit, match=r"temporal model must know .* `fixed: true`"):
+    with pytest.raises(SystemExit, match=r"temporal model must know .* `stationary: true`"):
         cli("train", *TINY, "model/time=aligned", "data.root=out", *QUICK)
 
 
-def test_a_fixed_rig_needs_no_poses(imported, source):
-    replace_in(source / "rig.yaml", "lidar:", "fixed: true\nlidar:")
-    with pytest.raises(SystemExit, match=r"it gives a pose, but rig\.yaml has `fixed: true`"):
+def test_a_stationary_rig_needs_no_poses(imported, source):
+    replace_in(source / "rig.yaml", "lidar:", "stationary: true\nlidar:")
+    with pytest.raises(SystemExit, match=r"it gives a pose, but rig\.yaml has `stationary: true`"):
         imported(source)
     keep_columns(source / "frames.csv", "frame", "scene", "timestamp")
     index = imported(source)
