@@ -67,7 +67,7 @@ def test_two_processes_score_as_one_at_any_batch_size(cli, tiny_run, tmp_path, m
         "data.split=train",
     ]
     log = flashbev("train", tmp_path / "run", *tiny_run, *settings, "model.head.score_threshold=0")
-    assert log.count("Ops on cpu") == log.count("NDS") == 1
+    assert log.count("Ops on cpu") == log.count("   NDS ") == 1
     same = ["checkpoint=run/checkpoints/last.ckpt", "data.split=train", "trainer.accelerator=cpu"]
     cli("eval", *same, "data.batch_size=4", "output_dir=one")
     got, want = (read_json(tmp_path / name / "metrics.json") for name in ("run", "one"))

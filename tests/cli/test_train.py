@@ -73,7 +73,7 @@ def test_epochs_can_end_a_run_that_validates_on_the_way(cli, tiny_run, capsys):
         "output_dir=run",
     )
     assert load("run/checkpoints/last.ckpt")["global_step"] == 5
-    assert capsys.readouterr().out.count("NDS") == 2
+    assert capsys.readouterr().out.count("   NDS ") == 2
 
 
 def test_a_resumed_run_counts_the_steps_of_an_epoch_that_was_cut_short(cli, tiny_run, checkpoint, capsys):
