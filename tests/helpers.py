@@ -110,7 +110,8 @@ def model_and_batch(root, *overrides, samples=(0, 1), augment=False):
 
 def with_boxes(batch, count):
     """The batch with only the first `count` boxes of each sample."""
-    boxes = {name: values[:, :count] for name, values in batch.targets["boxes"].items()}
+    own = batch.targets["boxes"]
+    boxes = {name: values if name == "labelled" else values[:, :count] for name, values in own.items()}
     return batch._replace(targets=batch.targets | {"boxes": boxes})
 
 

@@ -47,6 +47,8 @@ PRINTED_BY = {
     "models/encoder": "train",
     "models/sparse/spconv": "train eval predict",
     "parts/branches": "train",
+    "planning/recipe": "train",
+    "planning/rules": "train",
     "settings/data data.sample": "predict show",
     "settings/data data.scene": "predict show",
     "settings/data": "train",

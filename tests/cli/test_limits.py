@@ -26,10 +26,10 @@ def square(cells):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (square(4000), "model.grid has 4000 x 4000 x 8 cells, .* 5,000,000 in the plane"),
+        (square(4000), "model.grid has 4000 x 4000 x 6 cells, .* 5,000,000 in the plane"),
         (f"experiment=simplebev {square(4000)}", "model.grid has 4000 x 4000"),
         (f"{square(1000)} model.grid.z=[-5,5,100]", "model.grid has 1000 x 1000 x 100"),
-        (f"{square(2000)} model/view=sampling_stack", "model.view has a map of 2000 x 2000 x 1024 values"),
+        (f"{square(2000)} model/view=sampling_stack", "model.view has a map of 2000 x 2000 x 768 values"),
         (f"{LIDAR} {square(80000)}", "model.grid.x: .* from 1 to 16,384"),
         ("model.grid.z=[-5,5,100000]", "model.grid.z: .* from 1 to 1,024"),
         *[
@@ -86,7 +86,7 @@ def test_every_whole_argument_of_a_built_in_class_has_limits():
     "overrides",
     [
         *[f"experiment={file.stem}" for file in sorted(ROOT.glob("configs/experiment/*.yaml"))],
-        square(2058),
+        f"experiment=plain_r50 {square(2058)}",
         f"{LIDAR} {square(10800)} model.grid.z=[-5,3,400]",
         "model.channels=512 model.grid.z=[-5,5,64] model/view=sampling_stack model.head.rows=1000000",
     ],

@@ -85,7 +85,7 @@ def test_a_symmetric_object_teaches_its_axis():
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 150)
     for _ in range(150):
         optimizer.zero_grad()
-        sum(head.losses(bev, boxes, torch.zeros(2, 1).long(), TENSORIZED).values()).backward()
+        sum(head.losses(bev, boxes, torch.zeros(2, 1).long(), TENSORIZED)).backward()
         optimizer.step()
         schedule.step()
     found, _ = head.eval()(bev[:1], TENSORIZED)
@@ -117,7 +117,7 @@ def test_nothing_outside_the_labelled_region_is_background(kind, objective):
 
     def gradient(boxes, region):
         terms = head.losses(bev, boxes, torch.zeros(1, 1).long(), TENSORIZED, region)
-        return torch.autograd.grad(sum(terms.values()), bev)[0].abs().sum((0, 1, 3))
+        return torch.autograd.grad(sum(terms), bev)[0].abs().sum((0, 1, 3))
 
     inside, outside = _boxes((-3, 3, 0)), _boxes((3, 3, 0))
     assert gradient(inside, None)[10:].all()
@@ -130,8 +130,8 @@ def test_a_batch_without_boxes_has_a_finite_gradient(count):
     head = _head(SparseHead, IoUObjective())
     padding = torch.zeros(2, count, 9), torch.full((2, count), -1)
     terms = head.losses(torch.randn(2, 16, 16, 12), *padding, TENSORIZED)
-    sum(terms.values()).backward()
-    assert terms["box"] == 0 and terms["heat"] > 0
+    sum(terms).backward()
+    assert terms[2] == 0 and terms[1] > 0
     assert all(weight.grad.isfinite().all() for weight in head.parameters())
 
 

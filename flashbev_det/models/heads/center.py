@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from flashbev_det.classes import Classes
 from flashbev_det.errors import require
-from flashbev_det.geometry.batch import Detections, Tensors
+from flashbev_det.geometry.batch import Detections
 from flashbev_det.models.heads import thinning
 from flashbev_det.models.heads.branches import Branches, infer
 from flashbev_det.models.heads.objective import EXTRA_WIDTHS, IoUObjective
@@ -190,16 +190,14 @@ class CenterHead(nn.Module):
             return targets
         return around_centres(targets, self.group_of[classes.clamp(min=0)], self.grid)
 
-    def objective_losses(self, features: Tensor, targets: Targets) -> Tensors:
-        """The branches' loss terms by their names, under the head's objective."""
-        if self.objective is None:
-            return dict(zip(("heat", "box"), self.branch_losses(features, targets), strict=True))
-        logits, velocity = self.heat(features)[:, 0], (self.code_weights[-1], self.velocity_beta)
-        return self.objective.losses(logits, self.box(features), targets, self.group_of, self.grid, velocity)
-
     def branch_losses(self, features: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
-        """CenterPoint's heat-map and box losses, each summed over the class groups."""
+        """The heat-map and box losses, each summed over the class groups."""
         logits = self.heat(features)[:, 0].clamp(-self.logit_limit, self.logit_limit)
+        if self.objective:
+            velocity = self.code_weights[-1], self.velocity_beta
+            return self.objective.losses(
+                logits, self.box(features), targets, self.group_of, self.grid, velocity
+            )
         by_group = zip(
             logits.split(self.group_sizes, -1), targets.heat.split(self.group_sizes, -1), strict=True
         )

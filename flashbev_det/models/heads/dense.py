@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from flashbev_det.classes import NUSCENES, Classes
-from flashbev_det.geometry.batch import Detections, Tensors
+from flashbev_det.geometry.batch import Detections
 from flashbev_det.models.heads.center import CenterHead
 from flashbev_det.models.heads.objective import IoUObjective
 from flashbev_det.models.heads.thinning import MinDistance
@@ -61,6 +61,6 @@ class DenseHead(CenterHead):
 
     def losses(
         self, bev: Tensor, boxes: Tensor, classes: Tensor, ops: Ops, labelled: Tensor | None = None
-    ) -> Tensors:
-        terms = self.objective_losses(self.shared(bev), self.dense_targets(boxes, classes, labelled))
-        return {"foreground": torch.zeros_like(terms["heat"]), **terms}
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        heat, box = self.branch_losses(self.shared(bev), self.dense_targets(boxes, classes, labelled))
+        return torch.zeros_like(heat), heat, box

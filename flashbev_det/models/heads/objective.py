@@ -1,6 +1,6 @@
 """How our own heads learn boxes: by their axis and direction, by their overlap, and from several cells.
 
-CenterPoint's objective, which the published models keep, is `CenterHead.branch_losses`.
+CenterPoint's objective, which the published models keep, is in `CenterHead.branch_losses`.
 """
 
 from dataclasses import dataclass
@@ -50,20 +50,19 @@ class IoUObjective:
         group_of: Tensor,
         grid: BEVGrid,
         velocity: tuple[float, float],
-    ) -> dict[str, Tensor]:
-        """The loss terms `heat`, `box` and `iou`.
+    ) -> tuple[Tensor, Tensor]:
+        """Return the heat-map loss and the box loss.
 
         Args:
             logits: (B, R, classes) of the heat maps.
             codes: (B, G, R, 13): what each class group predicts in each cell.
-            targets: With `shares`, from `around_centres`.
+            targets: Those of `around_centres`, or plain ones with one cell for each box.
             group_of: (classes,) each class's group.
             velocity: The weight of the velocity's loss, and the error below which it is quadratic.
         """
-        assert targets.shares is not None
         used = targets.classes >= 0
         groups = group_of[targets.classes.clamp(min=0)]
-        shares = targets.shares.where(used, 0.0)
+        shares = used.float() if targets.shares is None else targets.shares.where(used, 0.0)
         counts = shares.new_zeros(codes.shape[1]).index_add(0, groups.flatten(), shares.flatten())
         # Dividing by a group's own count would give three rare objects the weight of 300 common ones.
         by_group = (counts.clamp(min=1) * counts.sum().clamp(min=1)).rsqrt()
@@ -75,8 +74,7 @@ class IoUObjective:
         iou = estimated_iou(found, wanted, grid)
         box = _code_errors(found, wanted, *velocity) + self.iou_weight * (1 - iou)
         rank = F.binary_cross_entropy_with_logits(found[..., -1], iou.detach(), reduction="none")
-        weights = shares * by_group[groups]
-        return {"heat": heat, "box": (weights * box).sum(), "iou": (weights * rank).sum()}
+        return heat, (shares * by_group[groups] * (box + rank)).sum()
 
 
 def _axis(codes: Tensor) -> Tensor:

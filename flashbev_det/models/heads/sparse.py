@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from flashbev_det.classes import NUSCENES, Classes
-from flashbev_det.geometry.batch import Detections, Tensors
+from flashbev_det.geometry.batch import Detections
 from flashbev_det.models.heads.center import PRIOR, CenterHead
 from flashbev_det.models.heads.objective import IoUObjective
 from flashbev_det.models.heads.thinning import MinDistance
@@ -72,8 +72,8 @@ class SparseHead(CenterHead):
 
     def losses(
         self, bev: Tensor, boxes: Tensor, classes: Tensor, ops: Ops, labelled: Tensor | None = None
-    ) -> Tensors:
-        """The loss terms for flat boxes (B, M, 9) of `classes` (B, M).
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The foreground, heat-map and box losses for flat boxes (B, M, 9) of `classes` (B, M).
 
         `labelled` (B, X, Y) marks the cells in which every object has a label. No other is background.
         """
@@ -90,7 +90,7 @@ class SparseHead(CenterHead):
         )
         features, _ = self._mix(bev, indices, ops)
         foreground_loss = focal_loss(foreground[..., None], any_heat[..., None], targets.labelled)
-        return {"foreground": foreground_loss, **self.objective_losses(features, on_active)}
+        return foreground_loss, *self.branch_losses(features, on_active)
 
     def _activate(self, foreground: Tensor) -> Tensor:
         """The indices of the best cells of (B, X * Y). They are sorted, so near-ties cannot reorder them."""
