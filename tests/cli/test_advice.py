@@ -47,7 +47,6 @@ PRINTED_BY = {
     "models/encoder": "train",
     "models/sparse/spconv": "train eval predict",
     "parts/branches": "train",
-    "planning/recipe": "train",
     "planning/rules": "train",
     "settings/data data.sample": "predict show",
     "settings/data data.scene": "predict show",
@@ -63,9 +62,10 @@ PRINTED_BY = {
 }
 # Hydra's overrides, tables' labels, and descriptions. test_memory.py tries the advice of `memory`.
 NO_MESSAGES = ("cli/", "bench/", "settings/ops", "memory")
+NO_MESSAGES += ("inference/stream", "planning/recipe")  # Arguments in Python, and a file's header.
 
 # These rule out other keys, so each is tried by itself.
-EXCLUSIVE = ("data.sample=", "frame=", "resume=", "source=")
+EXCLUSIVE = ("data.sample=", "experiment=auto", "frame=", "resume=", "source=")
 NEEDED = {
     "import": ["source=a"],
     "score": ["results=a"],
@@ -114,16 +114,16 @@ def collect_advice():
     return advice
 
 
-def test_each_verb_takes_the_keys_that_its_messages_recommend(cli, monkeypatch):
+def test_each_verb_takes_the_keys_that_its_messages_recommend(cli, monkeypatch, world):
     advice, reached = collect_advice(), []
     assert {"data.sweeps=1", "ops.sparse_conv=fused"} <= advice["eval"] and "video=gif" in advice["show"]
     for verb, overrides in advice.items():
-        monkeypatch.setattr(f"flashbev_det.commands.{verb}.main", lambda *given: reached.append(given))
+        monkeypatch.setattr(f"flashbev_det.commands.{verb}.main", lambda *given, **_: reached.append(given))
         needed = [*NEEDED.get(verb, []), *["checkpoint=a"] * (verb in STORED.split())]
         alone = {override for override in overrides if override.startswith(EXCLUSIVE)}
         for group in (overrides - alone, *zip(alone)):
             reached.clear()
-            cli(verb, *needed, *sorted(group))
+            cli(verb, *needed, *sorted(group), *[f"data.root={world}"] * ("experiment=auto" in group))
             assert reached
 
 
