@@ -81,13 +81,22 @@ def planned(config_name: str, settings: Any, overrides: Sequence[str]) -> tuple[
         elif key in known_groups or "/" in key:
             groups[key] = value or None
         else:
-            keys[key] = value
+            keys[key] = _from_home(value) if key in ("data.root", "init_from") else value
     del groups["experiment"]
     recipe = Recipe(keys, groups)
     accelerator = settings.trainer.accelerator if hasattr(settings, "trainer") else "auto"
     plan(recipe, settings.data, getattr(settings, "scoring", ScoringRules()), accelerator)
     name = _registered(recipe.text(), AUTO)
     return hydra.compose(config_name, [f"experiment={name}", *others]), recipe
+
+
+def _from_home(value: Any) -> Any:
+    """People share recipes, so a path in the home folder does not spell out the user's name."""
+    if isinstance(value, list):
+        return list(map(_from_home, value))
+    if isinstance(value, str) and Path(value).is_relative_to(Path.home()):
+        return str("~" / Path(value).relative_to(Path.home()))
+    return value
 
 
 def _registered(text: str | bytes, origin: object) -> str:

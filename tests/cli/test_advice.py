@@ -23,6 +23,7 @@ PRINTED_BY = {
     "commands/convert": "train",
     "commands/rig": "export",
     "commands/room": "export",
+    "commands/score_kitti": "score",
     "commands/generate": f"{SENSORS} score",
     "data/balance": "train",
     "data/dataset": "train",

@@ -169,8 +169,9 @@ def test_mistakes_are_named(cli, yard, overrides, message):
         cli("train", f"data.root={yard}", *overrides, "trainer.max_steps=0")
 
 
-def test_the_recipe_repeats_its_run_and_can_be_edited(cli, planned, yard):
-    root = Path("the yard, ${x}")
+def test_the_recipe_repeats_its_run_and_can_be_edited(cli, planned, yard, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    root = tmp_path / "the yard, ${x}"
     shutil.copytree(yard, root, symlinks=True)
     cli("train", f"data.root={root}", *SMALL, *SMALL_CAMERA, "seed=3", "output_dir=first")
     cli("train", "experiment=first/recipe.yaml", "output_dir=second")
@@ -180,6 +181,7 @@ def test_the_recipe_repeats_its_run_and_can_be_edited(cli, planned, yard):
 
     text = Path("first/recipe.yaml").read_text()
     assert "# Classes of about one size" in text and yaml.safe_load(text)["seed"] == 3
+    assert str(tmp_path) not in text
     Path("edited.yaml").write_text(text.replace("method: muon", "method: adamw"))
     run = planned("experiment=edited.yaml", "seed=4")
     assert (run.optimizer.method, run.seed) == ("adamw", 4)

@@ -38,7 +38,8 @@ def assert_has(config, values):
 @pytest.mark.parametrize("verb", INTERFACE["verbs"])
 def test_a_verb_keeps_its_defaults_and_takes_its_keys(cli, capsys, verb):
     defaults = INTERFACE["verbs"][verb]
-    assert_has(composed(cli, capsys, verb), defaults)
+    # The default experiment now makes better choices, and the released ones have their own name.
+    assert_has(composed(cli, capsys, verb, *["experiment=plain_r50"] * (verb == "train")), defaults)
     typed = [key for key in defaults if not re.search(r"output_dir|\.\w+\.grid\.", key)]  # Not interpolated.
     given = [f"{key}={json.dumps(defaults[key])}" for key in typed]
     assert_has(composed(cli, capsys, verb, *given), defaults)
