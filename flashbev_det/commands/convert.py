@@ -6,6 +6,7 @@ from pathlib import Path
 from flashbev_det.checkpoints.files import write_weights
 from flashbev_det.checkpoints.published import import_published
 from flashbev_det.cli.program import experiment_settings
+from flashbev_det.data.intensity import NUSCENES_SCALE
 from flashbev_det.errors import require
 from flashbev_det.settings.verbs import Convert
 
@@ -15,6 +16,8 @@ def main(settings: Convert, output_dir: Path) -> None:
     require(not target.exists(), f"{target} exists: choose another output_dir")
     model, experiment = import_published(source, settings.model, experiment_settings)
     run = experiment_settings(experiment)
+    if "lidar" in model.sensors:
+        run.data.intensity_scale = NUSCENES_SCALE
     write_weights(target, model, run)
     if len(model.sensors) > 1:
         name = "radar_sweeps" if "radar" in model.sensors else "sweeps"

@@ -18,7 +18,7 @@ from flashbev_det.importing.folder import read_folder, without_unlabelled
 from flashbev_det.importing.radars import prepare_radars
 from flashbev_det.importing.splitting import split_scenes
 from flashbev_det.inference.scenes import sample_scene
-from flashbev_det.outputs import replacing
+from flashbev_det.outputs import Outputs, replacing_together
 from flashbev_det.settings.data import Source
 from flashbev_det.settings.importing import Import
 from flashbev_det.viz.picture import draw_scene
@@ -54,8 +54,8 @@ def main(settings: Import, output_dir: Path) -> None:
     with new_dataset(output_dir, dataset_folders(recordings)) as root:
         index = write_dataset(root, recordings, splits, ScanLayout.of(scans))
         drawn = _draw_fullest_frame(index)
-        with replacing(picture) as file:
-            drawn.save(file)
+        with replacing_together(output_dir, Outputs([picture.name])) as folder:
+            drawn.save(folder / picture.name)
     print(summary.describe(index, splits), "", *summary.remarks(recordings, index), sep="\n")
     print(f"Dataset: {output_dir}\nSee that the boxes fit the sensors in {picture}. Then:")
     print(f"  {summary.next_command(output_dir, splits)}")

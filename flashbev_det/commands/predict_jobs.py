@@ -57,7 +57,7 @@ def frame_jobs(
     scan, radars, model = others.scan, others.radars, predictor.model
     require(scan or not given.given(), f"{name} names no scan, so a scan's layout has no effect")
     layout, mount = ScanLayout.of(given.over(predictor.settings)), others.ego_from_lidar
-    points = shown = read_points(scan, layout) if scan else None
+    points = shown = read_points(scan, layout, predictor.settings.intensity_scale) if scan else None
     if points is not None and mount is not None:
         shown = np.column_stack([transform(mount, points[:, :3]), points[:, 3:]])
     if model.frame == "lidar" and mount is not None:  # The grid follows the LiDAR, so its points stay.

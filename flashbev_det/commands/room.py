@@ -110,7 +110,8 @@ def _of_file_or_generated(predictor: Predictor, settings: Export) -> _Frames:
     )
     if not cameras and ("cameras" in model.sensors or model.frame == "camera"):
         cameras = generated_cameras(1, np.random.default_rng(0))
-    points = read_points(given.scan, ScanLayout.of(choice.over(data))) if given.scan else None
+    layout = ScanLayout.of(choice.over(data))
+    points = read_points(given.scan, layout, data.intensity_scale) if given.scan else None
     if points is not None and given.ego_from_lidar is not None and model.frame != "lidar":
         points = np.column_stack([transform(given.ego_from_lidar, points[:, :3]), points[:, 3:]])
     real = {"lidar": points is not None, "radar": bool(given.radars)}

@@ -12,7 +12,7 @@ from flashbev_det.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_NUSCENES_SCALE = 255
+NUSCENES_SCALE = 255
 
 
 def dataset_intensities(index: Index) -> np.ndarray:
@@ -37,7 +37,7 @@ def scale_of(intensities: np.ndarray) -> float:
 def intensity_gain(intensities: np.ndarray, learned: float | None, owner: object) -> float:
     """Give the factor that takes `owner`'s intensities to a model's `data.intensity_scale`, and report it."""
     own = scale_of(intensities)
-    if not len(intensities) or own == (_NUSCENES_SCALE if learned is None else learned):
+    if not len(intensities) or own == (NUSCENES_SCALE if learned is None else learned):
         return 1.0
     if learned is None:
         log.warning(

@@ -20,6 +20,7 @@ from torch import Tensor
 from flashbev_det.data.augment import random_colours
 from flashbev_det.data.labels import Labels, is_detectable
 from flashbev_det.data.pasting import points_inside, with_room
+from flashbev_det.data.recordings import spread
 from flashbev_det.geometry import radar
 from flashbev_det.geometry.batch import Cameras, Frame
 from flashbev_det.geometry.boxes import Cuboids
@@ -71,7 +72,7 @@ class ObjectPool:
     """
 
     def __init__(self, read: Callable[[int], tuple[Frame, Labels]], samples: int, grid: BEVGrid) -> None:
-        lenders = range(0, samples, -(-samples // _MOST_FRAMES))
+        lenders = spread(np.arange(samples), _MOST_FRAMES).tolist()
         jobs = (delayed(lambda sample: _cut_out(*read(sample), grid))(sample) for sample in lenders)
         labels, cutouts = zip(*Parallel(4, prefer="threads")(jobs), strict=True)
         self.labels: Labels = reduce(add, labels)

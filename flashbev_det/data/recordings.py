@@ -17,9 +17,9 @@ log = logging.getLogger(__name__)
 _FRAMES_TRIED = 8
 
 
-def spread(samples: np.ndarray) -> np.ndarray:
+def spread(samples: np.ndarray, most: int = _FRAMES_TRIED) -> np.ndarray:
     """Pick a few of the `samples`, evenly spaced, to judge them all by."""
-    return samples[:: max(-(-len(samples) // _FRAMES_TRIED), 1)]
+    return samples[:: max(-(-len(samples) // most), 1)]
 
 
 def with_images(index: Index, rows: np.ndarray, split: str, notes: list[str], alone: bool) -> np.ndarray:

@@ -69,14 +69,6 @@ def _bare_points(path: Path, content: bytes, layout: ScanLayout) -> np.ndarray:
     return points
 
 
-def intensity_doubt(points: np.ndarray) -> str | None:
-    """A model trained on this scale does well, but one trained on nuScenes' does not."""
-    highest = points[:, 3].max(initial=0)
-    if len(points) and not 1 < highest <= 255:
-        return f"its highest intensity is {highest:g}, while nuScenes' run to 255. Was the model trained so?"
-    return None
-
-
 def _points(fields: Fields) -> np.ndarray:
     points = np.zeros((len(fields["x"]), 5), np.float32)
     for column, name in enumerate(_READ):

@@ -10,11 +10,12 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from flashbev_det.data.calibration import CAMERA_KEYS, read_mount, require_keys, warn_of_unused
+from flashbev_det.data.intensity import intensity_gain
 from flashbev_det.data.lenses import VIEWS, lens_fields, read_lens
 from flashbev_det.data.plausible import check_count, check_size
 from flashbev_det.data.radar_points import FORMAT_KEYS, read_format, warn_of_unused_fields
 from flashbev_det.data.rig_file import parse_rig_file
-from flashbev_det.data.scans import ScanLayout, intensity_doubt, read_scan
+from flashbev_det.data.scans import ScanLayout, read_scan
 from flashbev_det.errors import UserError, require
 from flashbev_det.inference.camera import Camera, check_total
 from flashbev_det.inference.radar import Radar
@@ -54,10 +55,10 @@ def read_frame(path: Path) -> tuple[list[Camera], PointSensors]:
     return cameras, PointSensors(scan, mount, radars)
 
 
-def read_points(scan: Path, layout: ScanLayout) -> np.ndarray:
+def read_points(scan: Path, layout: ScanLayout, intensity_scale: float | None) -> np.ndarray:
+    """Read a scan, with its intensities on the scale that a model has learned."""
     points = read_scan(scan, layout)
-    if doubt := intensity_doubt(points):
-        log.warning("The scan %s: %s", scan, doubt)
+    points[:, 3] *= intensity_gain(points[:, 3], intensity_scale, scan)
     return points
 
 

@@ -11,6 +11,7 @@ import joblib
 import numpy as np
 import torch
 
+from flashbev_det.data.intensity import dataset_intensities, scale_of
 from flashbev_det.data.root import check_classes, open_data, with_defaults
 from flashbev_det.data.splits import select_split
 from flashbev_det.errors import require
@@ -192,7 +193,10 @@ class _Rules:
         count = max(int(np.median([len(scan) for scan in scans])), 1)
         sweeps, why = _sweeps(self.survey.scan_interval, min(max(_MOST_POINTS // count, 1), 10))
         self.recipe.choose({"data.sweeps": sweeps}, f"The LiDAR's scans have {count:,} points. {why}")
-        self._pillars("lidar", np.concatenate(scans)[:, 3])
+        own = scale_of(dataset_intensities(self.survey.split))
+        self.recipe.choose({"data.intensity_scale": own}, f"Its intensities are on a scale up to {own:g}.")
+        gain = (self.recipe["data.intensity_scale"] or own) / own if own else 1
+        self._pillars("lidar", gain * np.concatenate(scans)[:, 3])
 
     def radar(self) -> None:
         survey = self.survey

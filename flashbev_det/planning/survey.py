@@ -8,6 +8,7 @@ import numpy as np
 
 from flashbev_det.data.doppler import TOLERANCE, radial_velocities
 from flashbev_det.data.readers import Sweep, compensated, recorded_sweeps
+from flashbev_det.data.recordings import spread
 from flashbev_det.data.scans import read_scan
 from flashbev_det.data.splits import Split
 from flashbev_det.geometry.boxes import Cuboids
@@ -73,7 +74,7 @@ class Survey:
         """The usual seconds between a scene's frames, if the dataset has their times and their poses."""
         frames = self.split.keyframes
         in_one_scene = frames.scene[1:] == frames.scene[:-1]
-        if not np.diff(frames.global_from_ego, axis=0)[in_one_scene].any():
+        if not (self.split.has_motion and np.diff(frames.global_from_ego, axis=0)[in_one_scene].any()):
             return None
         return float(np.median(np.diff(frames.timestamp)[in_one_scene])) / 1e6
 
@@ -113,7 +114,7 @@ class Survey:
     def scans(self) -> list[np.ndarray]:
         """The LiDAR's points (P, 5) of some frames."""
         split = self.split
-        files = split.scans.file[split.keyframes.scan[_spread(np.flatnonzero(split.has_scan))]]
+        files = split.scans.file[split.keyframes.scan[spread(np.flatnonzero(split.has_scan), _FRAMES_READ)]]
         return [read_scan(split.root / file.decode(), split.scan_layout) for file in files]
 
     @property
@@ -128,7 +129,7 @@ class Survey:
         frames = self.split.keyframes
         return [
             (sweep, frames.global_from_ego[sample])
-            for sample in _spread(self._radar_samples).tolist()
+            for sample in spread(self._radar_samples, _FRAMES_READ).tolist()
             for sweep in recorded_sweeps(self.split, sample, 1, frames.timestamp[sample], np.eye(4))
         ]
 
@@ -152,10 +153,6 @@ class Survey:
     @cached_property
     def _radar_samples(self) -> np.ndarray:
         return np.flatnonzero(self.split.radars.find(self.split.keyframes.token) >= 0)
-
-
-def _spread(samples: np.ndarray) -> np.ndarray:
-    return samples[:: max(-(-len(samples) // _FRAMES_READ), 1)]
 
 
 def _interval(microseconds: np.ndarray, previous: np.ndarray, is_linked: np.ndarray) -> float | None:

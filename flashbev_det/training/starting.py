@@ -16,6 +16,10 @@ def starting_model(settings: Train) -> tuple[BEVModel, list[str]]:
     if not settings.starts:
         return build_model(config, classes), []
     start, *others = starts = [read_checkpoint(file) for file in settings.starts]
+    if settings.data.sweeps and settings.data.intensity_scale is None:  # The weights have learned one scale.
+        settings.data.intensity_scale = next(
+            filter(None, (each.data.intensity_scale for each in starts)), None
+        )
     if settings.init_partial or others:
         # The download is spared where a checkpoint would replace it anyway.
         is_new = not _backbones(config) <= _backbones([each.config["model"] for each in starts])

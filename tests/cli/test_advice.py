@@ -53,6 +53,9 @@ PRINTED_BY = {
     "settings/data data.scene": "predict show",
     "settings/data": "train",
     "settings/verbs frame": "predict export",
+    "settings/verbs frames": "score",
+    "settings/verbs labels": "score",
+    "settings/verbs task": "score",
     "settings/verbs source": "predict",
     "settings/verbs": "train",
     "training/cluster": "train eval",
@@ -122,7 +125,10 @@ def test_each_verb_takes_the_keys_that_its_messages_recommend(cli, monkeypatch, 
         monkeypatch.setattr(f"flashbev_det.commands.{verb}.main", lambda *given, **_: reached.append(given))
         needed = [*NEEDED.get(verb, []), *["checkpoint=a"] * (verb in STORED.split())]
         alone = {override for override in overrides if override.startswith(EXCLUSIVE)}
-        for group in (overrides - alone, *zip(alone)):
+        kitti = {
+            override for override in overrides if override.startswith(("labels=", "frames=", "task=kitti"))
+        }
+        for group in (overrides - alone - kitti, kitti, *zip(alone)):
             reached.clear()
             cli(verb, *needed, *sorted(group), *[f"data.root={world}"] * ("experiment=auto" in group))
             assert reached

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from nuscenes.utils.data_classes import LidarPointCloud
 
-from flashbev_det.data.scans import NUSCENES_LAYOUT, ScanLayout, intensity_doubt, read_scan
+from flashbev_det.data.scans import NUSCENES_LAYOUT, ScanLayout, read_scan
 from flashbev_det.errors import UserError
+from flashbev_det.inference.frame_file import read_points
 from flashbev_det.settings.data import Source
 
 COLUMNS = ["x,y,z", "x,y,z,intensity", "x,y,z,intensity,ring", "intensity,x,y,z", "x,y,z,time,ring,intensity"]
@@ -70,13 +71,14 @@ def test_rays_without_a_return_are_no_fault(scan, tmp_path):
     np.testing.assert_array_equal(read_scan(file), read_scan(scan))
     np.stack([points * 0, points, points * 0], axis=1).tofile(file)
     np.testing.assert_array_equal(read_scan(file)[1::3], read_scan(scan))
-    assert intensity_doubt(read_scan(scan)) is None
 
 
-def test_a_kitti_scan_is_read_with_a_doubt_about_its_intensity(shared):
+def test_a_kitti_scan_is_brought_to_the_models_intensity(shared):
     file = shared / "kitti/training/velodyne/000001.bin"
     points = read_scan(file, ScanLayout(("x", "y", "z", "intensity")))
-    assert len(points) == 30_204 and "run to 255" in intensity_doubt(points)
+    scaled = read_points(file, ScanLayout(("x", "y", "z", "intensity")), 255)
+    assert len(points) == 30_204 and 0.5 < points[:, 3].max() <= 1
+    np.testing.assert_allclose(scaled, points * (1, 1, 1, 255, 1), rtol=1e-6)
 
 
 @pytest.mark.parametrize("columns", [[], ["x", "y"], ["x", "y", "z", "x"], ["X", "Y", "Z"]])

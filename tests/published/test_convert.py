@@ -98,7 +98,12 @@ def test_an_import_evaluates_and_trains_on(cli, content, shared, tmp_path):
     official = devkit_scores(root, "v1.0-mini", "mini_val", results, tmp_path)
     assert_same_scores(read_json(tmp_path / "scores/metrics.json"), official)
 
-    near = ["model.grid.x=[-6,6,160]", "model.grid.y=[-6,6,160]", "data.batch_size=1", "data.balance=false"]
+    near = [
+        "model.grid.x=[-15,15,160]",
+        "model.grid.y=[-15,15,160]",
+        "data.batch_size=1",
+        "data.balance=false",
+    ]
     cli(
         "train",
         "experiment=voxelnext",

@@ -165,7 +165,7 @@ def test_voxelnext_targets_and_losses(run):
     )
     np.testing.assert_allclose(targets.heat[0].cpu(), golden["target_heatmap"], atol=1e-4, rtol=0)
     places, classes, codes = [
-        field[0].unflatten(0, run.labels["classes"].shape).cpu().numpy() for field in targets[1:]
+        field[0].unflatten(0, run.labels["classes"].shape).cpu().numpy() for field in targets[1:4]
     ]
     groups = np.repeat(np.arange(6), NUSCENES.sizes)
     for group, sample in np.ndindex(golden["target_mask"].shape[:2]):

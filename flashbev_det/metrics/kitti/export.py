@@ -60,12 +60,10 @@ def result_text(boxes: WorldBoxes, names: Sequence[str], camera: Camera, global_
     upright = Cuboids(moved.centre, boxes.cuboids.size, axes, moved.velocity)
     rectangles = _rectangles(upright.corners(), camera)
 
-    x, y, z = upright.centre.T
     length, width, height = upright.size.T
+    x, y, z = (moved.centre - moved.axes[:, :, 2] * height[:, None] / 2).T  # The middle of the box's floor.
     alpha = (turn - np.arctan2(x, z) + np.pi) % (2 * np.pi) - np.pi
-    numbers = np.column_stack(
-        [alpha, rectangles, height, width, length, x, y + height / 2, z, turn, boxes.score]
-    )
+    numbers = np.column_stack([alpha, rectangles, height, width, length, x, y, z, turn, boxes.score])
     is_seen = (rectangles[:, 2:] > rectangles[:, :2]).all(1)
     rows = zip(boxes.label[is_seen].tolist(), numbers[is_seen].tolist(), strict=True)
     return "".join(_LINE % (names[label], *row) for label, row in rows)
