@@ -126,7 +126,9 @@ def test_each_verb_takes_the_keys_that_its_messages_recommend(cli, monkeypatch, 
         needed = [*NEEDED.get(verb, []), *["checkpoint=a"] * (verb in STORED.split())]
         alone = {override for override in overrides if override.startswith(EXCLUSIVE)}
         kitti = {
-            override for override in overrides if override.startswith(("labels=", "frames=", "task=kitti"))
+            override
+            for override in overrides
+            if override.startswith(("labels=", "frames=", "task=kitti", "format=kitti"))
         }
         for group in (overrides - alone - kitti, kitti, *zip(alone)):
             reached.clear()
