@@ -9,6 +9,7 @@ cameras: null
 radars: null
 scan_columns: null
 scan_dtype: null
+sectors: null
 batch_size: 8
 num_workers: 8
 balance: false

@@ -62,6 +62,7 @@ class Checkpoint:
         self.check_trusted([target for target in named if target not in _OWN_TARGETS], trusted_targets)
         model = build_model(self.config["model"], self.data.classes, pretrained=False)
         self.load_into(model)
+        model.search_only(self.data.sectors)
         for name, value in vars(thresholds or Thresholds()).items():
             if value is not None:
                 require(hasattr(model.box_head, name), f"the model in {self.path} has no head with a {name}")

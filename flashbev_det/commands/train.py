@@ -69,6 +69,9 @@ def _fit(
     model, new = (resumed.model(start.trusted_targets), []) if resumed else starting_model(start)
     freeze(model, run.freeze, new)
     data = NuScenesData(index, run.data, model.needs(), run.seed)
+    if run.data.sectors is None and model.box_head is not None:
+        run.data.sectors = data.train.labelled_sectors()
+    model.search_only(run.data.sectors)
     for task in model.tasks.values():
         task.check_dataset(index)
     if model.temporal:

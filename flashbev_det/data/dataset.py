@@ -18,6 +18,7 @@ from flashbev_det.data.labels import Labels
 from flashbev_det.data.mixing import ObjectPool, Placement
 from flashbev_det.data.pasting import ObjectBank, scan_stamps
 from flashbev_det.data.readers import READERS, Cloud
+from flashbev_det.data.recordings import spread
 from flashbev_det.data.scans import read_scan
 from flashbev_det.data.splits import Split
 from flashbev_det.errors import require
@@ -25,6 +26,8 @@ from flashbev_det.geometry.batch import Batch, Frame, motion_between
 from flashbev_det.geometry.frames import CAMERA_FROM_GRID, transform
 from flashbev_det.settings.data import DataSettings
 from flashbev_ops import BEVGrid
+
+_POSES_TRIED = 200  # Scenes may each have their own cameras, and so their own labelled region.
 
 
 @dataclass(frozen=True)
@@ -136,6 +139,26 @@ class FrameDataset(Dataset[Batch]):
 
     def ego_from_grid(self, sample: int) -> np.ndarray:
         return np.linalg.inv(self.split.keyframes.global_from_ego[sample]) @ self.global_from_grid[sample]
+
+    def labelled_sectors(self) -> list[list[float]] | None:
+        """Where any sample is labelled, in the grid's frame and as `data.sectors`; None for everywhere."""
+        if self.split.coverage is None:
+            return None
+        grid, coverage = (
+            self.needs.grid,
+            replace(self.split.coverage, frusta=self.split.coverage.frusta[:, :0]),
+        )
+        corner = math.hypot(*np.abs([grid.x[:2], grid.y[:2]]).max(1))
+        reach = min(float(coverage.range.max()), corner)
+        bearings = np.radians(np.arange(-180, 180) + 0.5)
+        ring = 0.8 * reach * np.column_stack([np.cos(bearings), np.sin(bearings)])
+        is_labelled = np.zeros(len(ring), bool)
+        for sample in spread(np.arange(len(self)), _POSES_TRIED).tolist():
+            is_labelled |= coverage[sample : sample + 1].moved(self.grid_from_global[sample]).from_above(ring)
+        if not is_labelled.any() or (is_labelled.all() and reach == corner):
+            return None
+        edges = np.flatnonzero(np.diff(is_labelled, prepend=False, append=False)) - 180
+        return [[first, last, math.ceil(reach)] for first, last in edges.reshape(-1, 2).tolist()]
 
     def _read(self, sample: int) -> dict[str, Any]:
         return {sensor: self.readers[sensor].read(self.split, sample) for sensor in self.needs.working}

@@ -82,8 +82,11 @@ class BoxTask(Task):
         measured = prediction.detections._asdict()
         if prediction.active is not None:  # Counts the objects whose centre cell was active, and all objects.
             indices, classes, _ = locate(targets["boxes"], targets["classes"], self.grid)
-            active = prediction.active.flatten(1).gather(1, indices) & (classes >= 0)
-            measured["centres"] = torch.stack([active, classes >= 0], 1).sum(2)
+            counts = classes >= 0
+            if "labelled" in targets:  # A subclass's own targets may lack it.
+                counts &= targets["labelled"].flatten(1).gather(1, indices)
+            active = prediction.active.flatten(1).gather(1, indices) & counts
+            measured["centres"] = torch.stack([active, counts], 1).sum(2)
         return measured
 
     def _inputs(self, bev: Any) -> tuple[Any, ...]:

@@ -175,6 +175,12 @@ class BEVModel(nn.Module):
         past = self.temporal.frames if self.temporal else None
         return Needs(self.sensors, self.frame, self.grid, targets, past, scan_targets=from_scans)
 
+    def search_only(self, sectors: Sequence[Sequence[float]] | None) -> None:
+        """Keep the heads to `data.sectors`, if there are any."""
+        for head in self.modules():
+            if isinstance(head, CenterHead) and sectors:
+                head.search_only(sectors)
+
     def prove(self) -> None:
         """Proves the heads' plans now, since that cannot happen while the model is compiled or exported."""
         for head in self.modules():

@@ -98,6 +98,10 @@ class DataSettings(SourceWithRadar):
         choices=("cameras", "lidar", "radar"),
     )
     train_split: Any = key("What to train on; by default the version's training split.", None)
+    sectors: Any = key(
+        "Where the head looks, as [[from degrees,to degrees,metres]]; by default where objects are labelled.",
+        None,
+    )
     batch_size: int = key("Samples in a batch, on each device.", limits=(1,))
     num_workers: int = key("Processes that load samples, for each device.", limits=(0, 1024))
     balance: bool = key("Whether training resamples so that each class brings equally many samples.", False)
@@ -141,6 +145,11 @@ class DataSettings(SourceWithRadar):
             f"data.image_size must be [height, width], in multiples of 16, not {size}",
         )
         check_batch(self.batch_size, size)
+        require(
+            self.sectors is None
+            or (isinstance(self.sectors, list) and self.sectors and all(map(_is_sector, self.sectors))),
+            f"data.sectors must list [from,to,metres], in degrees, as in [[-45,45,60]], not {self.sectors}",
+        )
         simplebev = self.pipeline == "simplebev"
         _fill(self, resize="nearest" if simplebev else "crop", static_calibration=simplebev)
         _fill(self, point_rules="simplebev" if simplebev else "own")
@@ -238,6 +247,14 @@ class StoredBatches(StoredData):
 @dataclass(kw_only=True)
 class StoredSamples(StoredData, SampleChoice):
     """The same, with a choice of samples."""
+
+
+def _is_sector(sector: object) -> bool:
+    if not (
+        isinstance(sector, list) and len(sector) == 3 and all(type(each) in (int, float) for each in sector)
+    ):
+        return False
+    return bool(-360 <= sector[0] < sector[1] <= 720 and sector[2] > 0)
 
 
 def _check_renaming(stored: Sequence[str], given: Sequence[str]) -> None:

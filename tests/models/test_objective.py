@@ -141,3 +141,40 @@ def test_a_crowd_of_one_class_may_take_all_of_a_samples_boxes():
     head.heat.bias.data[0, 7] = 3
     found, _ = head(torch.randn(1, 4, 30, 30), Ops())
     assert found.classes.tolist() == [[7] * 500]
+
+
+@pytest.mark.parametrize("kind", [SparseHead, DenseHead])
+@pytest.mark.parametrize("objective", [None, IoUObjective()])
+def test_scores_outside_the_sectors_crowd_nothing_out(kind, objective, monkeypatch):
+    """Outside its sector the map is wild, as where no loss has ever reached."""
+    monkeypatch.setattr("flashbev_det.models.heads.center.CANDIDATES", 30)
+    grid, rows = BEVGrid((-40, 40, 20), (-40, 40, 20), (0, 2, 1)), {"rows": 40} if kind is SparseHead else {}
+    thresholds = {"score_threshold": 0.001, "nms_threshold": 1.0}
+    head = kind(grid, 16, 16, **rows, **thresholds, classes=CLASSES, objective=objective).eval()
+    head.search_only([[135, 225, 30]])
+    x, y = torch.cartesian_prod(*[torch.arange(-38.0, 40, 4)] * 2).unbind(1)
+    well_inside = (x < -y.abs()) & (x.hypot(y) < 30)
+    near = (x < 3 - y.abs()) & (x.hypot(y) <= 32)
+    assert head.searched[well_inside].all() and not head.searched[~near].any()
+
+    calm = torch.randn(1, 16, 20, 20)
+    wild = calm + 50 * torch.randn_like(calm) * ((x > 20) | (y.abs() > 36)).view(20, 20)
+    with torch.no_grad():
+        found, want = head(wild, Ops())[0], head(calm, Ops())[0]
+    torch.testing.assert_close(found, want)
+    assert (found.classes >= 0).sum() >= 50 and (found.boxes[..., 0] < 8).all()
+
+
+def test_in_training_the_sparse_head_spends_its_rows_on_labelled_cells(monkeypatch):
+    head, labelled = (
+        _head(SparseHead, IoUObjective()),
+        (torch.arange(16) < 10)[None, :, None].expand(1, 16, 12),
+    )
+    chosen, mix = [], head._mix
+    monkeypatch.setattr(
+        head, "_mix", lambda bev, indices, ops: chosen.append(indices) or mix(bev, indices, ops)
+    )
+    head.losses(
+        torch.randn(1, 16, 16, 12), _boxes((-3, 3, 0)), torch.zeros(1, 1).long(), TENSORIZED, labelled
+    )
+    assert labelled.flatten()[chosen[0]].all()

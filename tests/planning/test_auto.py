@@ -199,6 +199,11 @@ def test_real_frames_go_from_training_to_a_report(cli, astyx, sensors):
     scores = read_json(Path("scores/metrics.json"))
     assert scores["boxes"] > 0 and "car" in scores["ap_3d"] and scores["meta"]["use_radar"]
     assert scores["label_counts"] == read_json(Path("report/analysis.json"))["label_counts"]
+    [[first, last, _]] = torch.load("run/checkpoints/last.ckpt")["flashbev"]["config"]["data"]["sectors"]
+    assert (first, last) == (-28, 31)  # The camera's view, by its calibration.
+    results = read_json(Path("scores/results_nusc.json"))["results"].values()
+    x, y, _ = np.transpose([box["translation"] for boxes in results for box in boxes])
+    assert (np.abs(y) < 0.61 * x + 6).all()
     assert Predictor("run/checkpoints/last.ckpt").model.sensors == tuple(sensors.split(","))
 
 

@@ -5,6 +5,7 @@ feature vector for each of R cells. Post-processing selects the best cells, deco
 """
 
 import math
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -36,6 +37,7 @@ BOX_WIDTHS = (2, 1, 3, 2, 2)  # A group's box branches: centre, z, size, rotatio
 CANDIDATES = 500  # The most boxes of a group before NMS.
 MAX_BOXES = 500  # The most boxes of a sample that nuScenes allows.
 PRIOR = -math.log(99)  # The logit of an untrained score, which is 0.01.
+_SECTOR_MARGIN = 2.0  # Metres. An object on the edge of the labelled region is still found.
 _HEIGHT_LIMIT = 10.0  # A box is dropped this many metres above or below the origin.
 
 
@@ -59,6 +61,7 @@ class CenterHead(nn.Module):
     _proved: Dataflow | None = None
     distances: Tensor | None
     group_of: Tensor
+    searched: Tensor | None
 
     def __init__(
         self,
@@ -80,6 +83,7 @@ class CenterHead(nn.Module):
         self._frame = grid.low[:2], grid.cell[:2], (x, y, _HEIGHT_LIMIT)  # As `decode_boxes` takes them.
         self.group_sizes, self.class_names = classes.sizes, classes.names
         self.register_buffer("distances", None, persistent=False)
+        self.register_buffer("searched", None, persistent=False)
         self.peak_window, self.min_distance, self.objective = peak_window, min_distance, objective
         groups = [group for group, size in enumerate(classes.sizes) for _ in range(size)]
         self.register_buffer("group_of", torch.tensor(groups), persistent=False)
@@ -102,6 +106,25 @@ class CenterHead(nn.Module):
     def min_distance(self, metres: MinDistance) -> None:
         self._min_distance = metres
         self.distances = None if metres is None else thinning.distances_by_label(metres, self.class_names)
+
+    def search_only(self, sectors: Sequence[Sequence[float]]) -> None:
+        """Look for boxes only in and beside these sectors of [from degrees, to degrees, metres].
+
+        Where a dataset has no labels, nothing teaches a head to keep quiet. Its scores there mean nothing,
+        and would take the place of real objects among the active cells, the candidates and the boxes.
+        """
+        axes = [
+            self.grid.low[n] + (torch.arange(self.grid.shape[n]) + 0.5) * self.grid.cell[n] for n in (0, 1)
+        ]
+        x, y = torch.cartesian_prod(*axes).unbind(1)
+        distance, bearing = x.hypot(y), y.atan2(x).rad2deg()
+        margin = (_SECTOR_MARGIN / distance).clamp(max=1).asin().rad2deg()
+        searched = distance < _SECTOR_MARGIN
+        for first, last, reach in sectors:
+            is_between = (bearing - first + margin) % 360 <= last - first + 2 * margin
+            searched |= is_between & (distance <= reach + _SECTOR_MARGIN)
+        require(searched.sum() >= 2, f"data.sectors leaves out the whole of model.grid: {sectors}")
+        self.searched = searched.to(self.group_of.device)
 
     def set_velocity_loss(self, weight: float, beta: float) -> None:
         check_weights(velocity_weight=weight, velocity_beta=beta)
@@ -151,6 +174,10 @@ class CenterHead(nn.Module):
         boxes, valid = self.decode(codes, candidates, cells, ops)
         if self.objective:
             valid = valid & (candidates.scores > self.score_threshold)
+        if self.searched is not None and cells.shape[1]:
+            is_searched = self.searched[cells[..., 0] * self.grid.shape[1] + cells[..., 1]]
+            rows = candidates.rows.long().clamp(min=0).flatten(1)
+            valid = valid & is_searched.gather(1, rows).view_as(valid)
         if self.peak_window > 1:
             near = thinning.in_one_window(candidates, cells, self.peak_window)
             valid = thinning.unbeaten(candidates, valid, near)

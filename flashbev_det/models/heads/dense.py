@@ -11,6 +11,7 @@ from flashbev_det.models.heads.thinning import MinDistance
 from flashbev_det.models.layers import BatchNorm
 from flashbev_det.models.ops import Ops
 from flashbev_ops import BEVGrid
+from flashbev_ops.selection import Candidates
 
 
 class DenseHead(CenterHead):
@@ -55,6 +56,11 @@ class DenseHead(CenterHead):
     def forward(self, bev: Tensor, ops: Ops) -> tuple[Detections, Tensor]:
         detections = self.detect(self.shared(bev), self.cells.expand(len(bev), -1, -1), ops)
         return detections, torch.ones_like(bev[:, 0], dtype=torch.bool)
+
+    def select(self, logits: Tensor, counts: Tensor | None, ops: Ops) -> Candidates:
+        if self.searched is not None:
+            logits = logits.where(self.searched[:, None], -torch.inf)
+        return super().select(logits, counts, ops)
 
     def heat_map(self, bev: Tensor, ops: Ops) -> Tensor:
         return self.best_scores(self.shared(bev), ops).unflatten(1, bev.shape[2:])

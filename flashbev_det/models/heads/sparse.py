@@ -61,7 +61,8 @@ class SparseHead(CenterHead):
     def active_cells(self, bev: Tensor, ops: Ops) -> tuple[Tensor, Tensor, Tensor]:
         """The active cells' features (B, R, C), their coordinates (B, R, 2), and their mask (B, X, Y)."""
         foreground = self.foreground(bev)[:, 0]
-        indices = self._activate(foreground.flatten(1))
+        scores = foreground.flatten(1)
+        indices = self._activate(scores if self.searched is None else scores.where(self.searched, -math.inf))
         active = torch.zeros_like(foreground, dtype=torch.bool).flatten(1).scatter(1, indices, True)
         return *self._mix(bev, indices, ops), active.view_as(foreground)
 
@@ -79,7 +80,10 @@ class SparseHead(CenterHead):
         """
         targets = self.dense_targets(boxes, classes, labelled)
         foreground, any_heat = self.foreground(bev).flatten(1), targets.heat.amax(-1)
-        indices = self._activate(foreground.detach().masked_fill(any_heat == 1, math.inf))
+        scores = foreground.detach().masked_fill(any_heat == 1, math.inf)
+        if labelled is not None:  # A cell that no loss reaches would waste a row.
+            scores = scores.where(labelled.flatten(1) | (any_heat > 0), -math.inf)
+        indices = self._activate(scores)
         assigned = torch.searchsorted(indices, targets.indices).clamp(max=self.rows - 1)
         is_active = indices.gather(1, assigned) == targets.indices  # A centre is, unless there are too many.
         on_active = targets._replace(
