@@ -80,6 +80,19 @@ def test_training_warns_of_a_useless_past(cli, tiny_run, world, tmp_path, capsys
     assert [warning in line for line in said] == ([True] if warning else [])
 
 
+def test_a_folder_without_poses_is_refused_unless_its_rig_is_stationary(cli, temporal, world, tmp_path):
+    source = write_recordings(world, tmp_path / "recorded")
+    rows = list(csv.DictReader((source / "frames.csv").read_text().splitlines()))[:2]
+    columns = ["frame", "scene", "timestamp"]
+    write_csv(source / "frames.csv", ",".join(columns), [[row[name] for name in columns] for row in rows])
+    predict = "predict", f"checkpoint={temporal}", "source=recorded", "pictures=false", "output_dir=found"
+    with pytest.raises(SystemExit, match=r"temporal model must know .* `stationary: true`"):
+        cli(*predict)
+    (source / "rig.yaml").write_text("stationary: true\n" + (source / "rig.yaml").read_text())
+    cli(*predict)
+    assert len(read_json(tmp_path / "found/detections.json")["frames"]) == 2
+
+
 def test_scores_do_not_depend_on_the_batch_size_or_the_processes(cli, temporal, tmp_path):
     common = [f"checkpoint={temporal}", "data.split=train", "trainer.accelerator=cpu"]
     cli("eval", *common, "output_dir=one")
