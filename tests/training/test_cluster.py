@@ -27,7 +27,9 @@ def own_rank(monkeypatch):
 
 @pytest.fixture(scope="module")
 def data(world):
-    settings = data_settings("data.batch_size=1", "data.num_workers=0", "data.image_size=[32,64]")
+    """Without the class balance, which repeats some samples and skips others."""
+    small = "data.batch_size=1", "data.num_workers=0", "data.image_size=[32,64]"
+    settings = data_settings(*small, "data.balance=false")
     grid = BEVGrid((-8, 8, 4), (-8, 8, 4), (0, 1, 1))
     return NuScenesData(open_dataset(world, None), settings, needs(grid), seed=0)
 
