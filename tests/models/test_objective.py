@@ -163,18 +163,3 @@ def test_scores_outside_the_sectors_crowd_nothing_out(kind, objective, monkeypat
         found, want = head(wild, Ops())[0], head(calm, Ops())[0]
     torch.testing.assert_close(found, want)
     assert (found.classes >= 0).sum() >= 50 and (found.boxes[..., 0] < 8).all()
-
-
-def test_in_training_the_sparse_head_spends_its_rows_on_labelled_cells(monkeypatch):
-    head, labelled = (
-        _head(SparseHead, IoUObjective()),
-        (torch.arange(16) < 10)[None, :, None].expand(1, 16, 12),
-    )
-    chosen, mix = [], head._mix
-    monkeypatch.setattr(
-        head, "_mix", lambda bev, indices, ops: chosen.append(indices) or mix(bev, indices, ops)
-    )
-    head.losses(
-        torch.randn(1, 16, 16, 12), _boxes((-3, 3, 0)), torch.zeros(1, 1).long(), TENSORIZED, labelled
-    )
-    assert labelled.flatten()[chosen[0]].all()

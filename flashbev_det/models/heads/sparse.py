@@ -80,10 +80,7 @@ class SparseHead(CenterHead):
         """
         targets = self.dense_targets(boxes, classes, labelled)
         foreground, any_heat = self.foreground(bev).flatten(1), targets.heat.amax(-1)
-        scores = foreground.detach().masked_fill(any_heat == 1, math.inf)
-        if labelled is not None:  # A cell that no loss reaches would waste a row.
-            scores = scores.where(labelled.flatten(1) | (any_heat > 0), -math.inf)
-        indices = self._activate(scores)
+        indices = self._activate(foreground.detach().masked_fill(any_heat == 1, math.inf))
         assigned = torch.searchsorted(indices, targets.indices).clamp(max=self.rows - 1)
         is_active = indices.gather(1, assigned) == targets.indices  # A centre is, unless there are too many.
         on_active = targets._replace(
