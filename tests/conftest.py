@@ -8,8 +8,8 @@ import torch
 from hydra._internal.hydra import Hydra
 from interpreter import load_interpreted_kernels
 
+from flashbev_det.data.synthetic.world import generate_world
 from flashbev_det.settings.verbs import Generate
-from flashbev_det.synthetic.world import generate_world
 
 if not torch.cuda.is_available():
     load_interpreted_kernels()

@@ -4,10 +4,9 @@ import torch
 from helpers import give_every_branch_a_say, model_and_batch, train_settings
 
 from flashbev_det.checkpoints.files import write_weights
-from flashbev_det.deploy.compare import compare
-from flashbev_det.deploy.export import named_inputs
-from flashbev_det.deploy.room import padded
-from flashbev_det.geometry.batch import Detections, Memory, Prediction
+from flashbev_det.core.batch import Detections, Memory, Prediction
+from flashbev_det.inference.export.exporter import compare, named_inputs
+from flashbev_det.inference.tuned.capacities import padded
 
 
 def untrained(world, path, *overrides):

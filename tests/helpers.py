@@ -22,15 +22,15 @@ from nuscenes.eval.detection.evaluate import DetectionEval
 from omegaconf import OmegaConf
 from torch.utils._pytree import tree_leaves
 
-from flashbev_det.building import build_model
 from flashbev_det.cli.main import main
+from flashbev_det.core.batch import map_tensors
 from flashbev_det.data.dataset import Needs, collate
-from flashbev_det.data.module import build_dataset
-from flashbev_det.data.root import open_dataset
-from flashbev_det.geometry.batch import map_tensors
+from flashbev_det.data.loader import build_dataset
+from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.models import SparseHead
 from flashbev_det.models.ops import TENSORIZED
 from flashbev_det.parts import BoxTask
+from flashbev_det.parts.build import build_model
 from flashbev_det.settings.schema import parse
 from flashbev_det.settings.verbs import Train
 

@@ -15,8 +15,8 @@ from pytorch_lightning import Callback
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from flashbev_det.parts import Stage
+from flashbev_det.training.callbacks import LogSample
 from flashbev_det.training.module import BEVModule
-from flashbev_det.training.samples import LogSample
 
 TRUST = "trusted_targets=[interruptions.Noisy]"
 
@@ -106,7 +106,7 @@ def as_tasks(tasks_per_node, function, *arguments):
     The tasks import `function` by name, so it cannot be in a test file, which only pytest can import.
     """
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["flashbev_det.commands.train", "nuscenes.eval.detection.evaluate"])
+    context.set_forkserver_preload(["flashbev_det.cli.train", "nuscenes.eval.detection.evaluate"])
     with socket.create_server(("127.0.0.1", 0)) as server:
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.getsockname()[1])}
     tasks = [

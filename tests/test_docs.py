@@ -53,7 +53,7 @@ def test_the_selective_example_prints_the_plan_shown(capsys):
 
 def test_the_prediction_examples_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    shutil.copy(ROOT / "tests/released/format_1/first.ckpt", "last.ckpt")
+    shutil.copy(ROOT / "tests/checkpoints/released/format_1/first.ckpt", "last.ckpt")
     exec(blocks("deployment.md", "python")[0], {})
     assert len(capsys.readouterr().out.splitlines()) == 3
     Image.new("RGB", (1600, 900)).save("front.jpg")

@@ -18,12 +18,12 @@ import torch
 from torch import Tensor, nn
 
 from flashbev_det import models, parts
-from flashbev_det.building import build_model
+from flashbev_det.checkpoints import migrations as format_1
 from flashbev_det.checkpoints.paths import restore_paths, without_paths
-from flashbev_det.compat import format_1
-from flashbev_det.errors import UserError, require
-from flashbev_det.outputs import replacing, writing
+from flashbev_det.core.errors import UserError, require
+from flashbev_det.core.files import replacing, writing
 from flashbev_det.parts import BEVModel
+from flashbev_det.parts.build import build_model
 from flashbev_det.selective import Plan
 from flashbev_det.settings.data import DataSettings
 from flashbev_det.settings.model import targets_of

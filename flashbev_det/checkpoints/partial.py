@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from flashbev_det.checkpoints.files import Checkpoint
-from flashbev_det.classes import Classes, parse_classes
-from flashbev_det.errors import require
+from flashbev_det.core.classes import Classes, parse_classes
+from flashbev_det.core.errors import require
 from flashbev_det.models.heads import CenterHead
 from flashbev_det.parts import BEVModel, BoxTask, MaskTask
 

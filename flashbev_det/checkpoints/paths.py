@@ -13,10 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from flashbev_det.core.errors import UserError
+from flashbev_det.core.files import read_json, write_file
 from flashbev_det.data.cache import kept_folder
-from flashbev_det.errors import UserError
-from flashbev_det.jsonfile import read_json
-from flashbev_det.outputs import write_file
 from flashbev_det.settings.schema import Config
 
 RECORD = ".paths.json"  # In a run's folder.

@@ -5,9 +5,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from flashbev_det.errors import UserError
-from flashbev_det.locks import Held, locked
-from flashbev_det.outputs import remove_if_empty, remove_partial_files, writing
+from flashbev_det.core.errors import UserError
+from flashbev_det.core.files import remove_if_empty, remove_partial_files, writing
+from flashbev_det.core.locks import Held, locked
 
 LOCK = ".flashbev.lock"
 

@@ -1,4 +1,75 @@
-from flashbev_det.cli.program import run
+"""`flashbev import`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from flashbev_det.cli.program import run_verb
+from flashbev_det.core.errors import require
+from flashbev_det.core.files import Outputs, replacing_together
+from flashbev_det.data.importers import kitti, summary
+from flashbev_det.data.importers.dataset import dataset_folders, split_scenes, write_dataset
+from flashbev_det.data.importers.folder import read_folder, without_unlabelled
+from flashbev_det.data.importers.radars import prepare_radars
+from flashbev_det.data.sensors.lidar import ScanLayout
+from flashbev_det.data.tables.labelled import parse_region
+from flashbev_det.data.tables.root import Index
+from flashbev_det.data.tables.splits import select_split
+from flashbev_det.data.tables.writer import new_dataset
+from flashbev_det.settings.data import SensorSource
+from flashbev_det.settings.verbs import Import
+from flashbev_det.viz.frames import sample_scene
+from flashbev_det.viz.picture import draw_scene
+
+
+def main(settings: Import, output_dir: Path) -> None:
+    source, scans, picture = (
+        Path(settings.source).expanduser(),
+        settings.data.source(),
+        output_dir / "import.png",
+    )
+    if settings.format == "kitti":
+        recordings = kitti.read_kitti(source, settings.lidar_height)
+        scans.scan_columns = scans.scan_columns or kitti.SCAN_COLUMNS
+    else:
+        recordings = read_folder(source)
+    require(
+        settings.data.source() == SensorSource() or any(frame.scan for frame in recordings.frames),
+        f"{source} has no scans, so a scan's layout has no effect",
+    )
+    if settings.labelled is not None:
+        region = parse_region(settings.labelled)
+        kinds = {each.modality for frame in recordings.frames for each in frame.captures.values()}
+        require(
+            "camera" in kinds or not region.cameras, f"labelled is the cameras' view, but {source} has none"
+        )
+        recordings = replace(recordings, labelled=region)
+    prepare_radars(recordings.frames)
+    if settings.format == "folder" and not settings.empty_frames:
+        recordings = without_unlabelled(recordings)
+    splits = split_scenes(recordings.frames, settings.val_share)
+
+    with new_dataset(output_dir, dataset_folders(recordings)) as root:
+        index = write_dataset(root, recordings, splits, ScanLayout.of(scans))
+        drawn = _draw_fullest_frame(index)
+        with replacing_together(output_dir, Outputs([picture.name])) as folder:
+            drawn.save(folder / picture.name)
+    print(summary.describe(index, splits), "", *summary.remarks(recordings, index), sep="\n")
+    print(f"Dataset: {output_dir}\nSee that the boxes fit the sensors in {picture}. Then:")
+    print(f"  {summary.next_command(output_dir, splits)}")
+
+
+def _draw_fullest_frame(index: Index) -> Image.Image:
+    frames, boxes = index.keyframes, index.annotations.boxes
+    fullest = np.bincount(boxes.sample).argmax()
+    split = select_split(index, [str(frames.scene[fullest])])
+    scene = sample_scene(split, int((split.keyframes.token == frames.token[fullest]).argmax()))
+    # A yard needs a closer view from above than a road does.
+    offsets = boxes.cuboids.centre[boxes.sample == fullest, :2] - frames.global_from_ego[fullest, :2, 3]
+    return draw_scene(replace(scene, reach=10 * np.ceil(np.linalg.norm(offsets, axis=1).max() / 10 + 0.2)))
+
 
 if __name__ == "__main__":
-    run("import")
+    run_verb("import")

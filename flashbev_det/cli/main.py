@@ -1,10 +1,10 @@
 """`flashbev VERB overrides...`."""
 
 import argparse
-import runpy
 import sys
 from importlib.metadata import version
 
+from flashbev_det.cli.program import run_verb
 from flashbev_det.settings.verbs import VERBS
 
 
@@ -19,6 +19,4 @@ def main() -> None:
     for name, (_, purpose) in VERBS.items():
         verbs.add_parser(name, help=purpose)
     verb = parser.parse_args(sys.argv[1:2]).verb
-    del sys.argv[1]
-    # As `python -m` would, which is how Lightning starts the other processes of a distributed run.
-    runpy.run_module(f"flashbev_det.cli.{verb}", run_name="__main__", alter_sys=True)
+    run_verb(verb, first=2)

@@ -19,31 +19,28 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from flashbev_det.cli.folders import Folders
-from flashbev_det.cli.forms import form_of, own_keys
-from flashbev_det.cli.keys import describe_keys, explain_override, variables_of
+from flashbev_det.cli.help import describe_keys, explain_override, form_of, own_keys, variables_of
 from flashbev_det.cli.quoting import escaped, is_valid_interpolation, key_or_text, quote_arguments
 from flashbev_det.cli.recipes import AUTO, planned, with_experiment
-from flashbev_det.errors import UserError, require
-from flashbev_det.memory import memory_errors
-from flashbev_det.outputs import protecting_inputs
-from flashbev_det.ranks import is_first_process
+from flashbev_det.core.errors import UserError, memory_errors, require
+from flashbev_det.core.files import protecting_inputs
+from flashbev_det.core.ranks import is_first_process
 from flashbev_det.settings.model import check_model
 from flashbev_det.settings.schema import Config, UnknownKey, parse, real_keys
-from flashbev_det.settings.show import ShowTraining
 from flashbev_det.settings.training import RunSettings
-from flashbev_det.settings.verbs import Train
+from flashbev_det.settings.verbs import ShowTraining, Train
 
 
-def run(verb: str) -> None:
-    """Composes the verb's settings from the command line, and calls its `main` in `commands`."""
+def run_verb(verb: str, first: int = 1) -> None:
+    """Compose the verb's settings from `sys.argv[first:]`, and call the `main` of its module."""
     is_helper = verb in ("train", "eval") and not is_first_process()
-    given, folders = sys.argv[1:], Folders()
+    typed, given, folders = sys.argv[1:], sys.argv[first:], Folders()
 
     @hydra.main("pkg://flashbev_det.configs", form_of(verb)[0], version_base="1.3")
     @_short_errors(verb)
     @memory_errors(verb)
     def main(config: DictConfig) -> None:
-        sys.argv[1:] = given  # Lightning starts the other processes of a distributed run with these.
+        sys.argv[1:] = typed  # Lightning starts the other processes of a distributed run with these.
         _escape_runtime_paths()
         settings = _typed(verb, config)
         # Hydra has made the folder, with one inside for each job of a sweep.
@@ -78,7 +75,7 @@ def _command(verb: str) -> Any:
     """The garbage collector finds nothing while torch is imported, and would take a fifth of that time."""
     gc.disable()
     try:
-        return import_module(f"flashbev_det.commands.{verb}")
+        return import_module(f"flashbev_det.cli.{verb}")
     finally:
         gc.enable()
 

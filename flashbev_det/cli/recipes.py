@@ -13,7 +13,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from flashbev_det.errors import UserError, require
+from flashbev_det.core.errors import UserError, require
 from flashbev_det.settings.scoring import ScoringRules
 
 AUTO = "auto"
@@ -113,7 +113,7 @@ def _registered(text: str | bytes, origin: object) -> str:
 
 
 def _names_imported_data(arguments: Sequence[str]) -> bool:
-    from flashbev_det.data.defaults import is_imported
+    from flashbev_det.data.tables.origin import is_imported
 
     try:
         roots = [root for each in arguments if _key(each) == "data.root" for root in _values(each)]

@@ -20,8 +20,8 @@ from typing import Any
 
 import numpy as np
 
-from flashbev_det.errors import UserError
-from flashbev_det.locks import Held, has_heartbeat, locked
+from flashbev_det.core.errors import UserError
+from flashbev_det.core.locks import Held, has_heartbeat, locked
 
 log = logging.getLogger(__name__)
 

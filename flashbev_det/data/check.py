@@ -7,17 +7,17 @@ import numpy as np
 from joblib import Parallel, delayed
 from tqdm import tqdm
 
-from flashbev_det.data.images import open_image
-from flashbev_det.data.radar_points import read_sweep
-from flashbev_det.data.root import Index
-from flashbev_det.data.scans import read_scan
-from flashbev_det.errors import UserError
+from flashbev_det.core.errors import UserError
+from flashbev_det.data.sensors.camera import open_image
+from flashbev_det.data.sensors.lidar import read_scan
+from flashbev_det.data.sensors.radar import read_sweep
+from flashbev_det.data.tables.root import Index
 
 SCANS, SWEEPS, RADAR_SWEEPS = "LiDAR", "LiDAR sweeps", "radar sweeps"
 
 
 @dataclass
-class Finding:
+class FileFault:
     """About one sensor in one scene."""
 
     sensor: str
@@ -34,7 +34,7 @@ class Finding:
         return bool(self.undecodable or self.miscalibrated or (self.missing and not self.absent))
 
 
-def check_files(index: Index, scenes: list[str], workers: int) -> list[Finding]:
+def check_files(index: Index, scenes: list[str], workers: int) -> list[FileFault]:
     """Decodes the keyframes' images, and all scans and radar sweeps of `scenes`. No run reads more."""
     entries = [entry for scene in scenes for entry in _files(index, scene)]
     exists = index.files.exist(np.concatenate([files for _, files, _ in entries]))
@@ -47,7 +47,7 @@ def check_files(index: Index, scenes: list[str], workers: int) -> list[Finding]:
         is_radar = finding.sensor in (*radars, RADAR_SWEEPS)
         jobs.append(delayed(_decode)(index, files[there], None if sizes is None else sizes[there], is_radar))
 
-    def kind(finding: Finding) -> tuple[str, str]:
+    def kind(finding: FileFault) -> tuple[str, str]:
         if finding.sensor in (SCANS, SWEEPS, RADAR_SWEEPS):
             return finding.scene, finding.sensor
         return finding.scene, "radars" if finding.sensor in radars else "cameras"
@@ -71,12 +71,12 @@ def lens_remarks(index: Index) -> list[str]:
     return remarks
 
 
-def _files(index: Index, scene: str) -> Iterator[tuple[Finding, np.ndarray, np.ndarray | None]]:
+def _files(index: Index, scene: str) -> Iterator[tuple[FileFault, np.ndarray, np.ndarray | None]]:
     """For each sensor, what the tables alone show, its files, and for images their sizes."""
 
-    def finding(sensor: str, files: np.ndarray, faults: Iterable[bytes] = ()) -> Finding:
+    def finding(sensor: str, files: np.ndarray, faults: Iterable[bytes] = ()) -> FileFault:
         recorded, messages = int((files != b"").sum()), sorted({fault.decode() for fault in faults if fault})
-        return Finding(sensor, scene, recorded, [], miscalibrated=messages, dropped=len(files) - recorded)
+        return FileFault(sensor, scene, recorded, [], miscalibrated=messages, dropped=len(files) - recorded)
 
     frames = index.keyframes[index.keyframes.scene == scene]
     for column, camera in enumerate(index.cameras):

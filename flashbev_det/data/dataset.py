@@ -12,18 +12,18 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, default_collate
 
-from flashbev_det.data.augment import mirror, random_world_warp
-from flashbev_det.data.failures import Failure
-from flashbev_det.data.labels import Labels
-from flashbev_det.data.mixing import ObjectPool, Placement
-from flashbev_det.data.pasting import ObjectBank, scan_stamps
-from flashbev_det.data.readers import READERS, Cloud
-from flashbev_det.data.recordings import spread
-from flashbev_det.data.scans import read_scan
-from flashbev_det.data.splits import Split
-from flashbev_det.errors import require
-from flashbev_det.geometry.batch import Batch, Frame, motion_between
-from flashbev_det.geometry.frames import CAMERA_FROM_GRID, transform
+from flashbev_det.core.batch import Batch, Frame, motion_between
+from flashbev_det.core.errors import require
+from flashbev_det.core.geometry.frames import CAMERA_FROM_GRID, transform
+from flashbev_det.data.augment.dropout import Failure
+from flashbev_det.data.augment.geometric import mirror, random_world_warp
+from flashbev_det.data.augment.mix import ObjectPool, Placement
+from flashbev_det.data.augment.paste import ObjectBank, scan_stamps
+from flashbev_det.data.sensors.lidar import read_scan
+from flashbev_det.data.sensors.readers import READERS, Cloud
+from flashbev_det.data.tables.labels import Labels
+from flashbev_det.data.tables.splits import Split
+from flashbev_det.data.usable import spread
 from flashbev_det.settings.data import DataSettings
 from flashbev_ops import BEVGrid
 

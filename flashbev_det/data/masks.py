@@ -3,8 +3,8 @@
 import cv2
 import numpy as np
 
-from flashbev_det.data.labels import Labels
-from flashbev_det.geometry.boxes import Cuboids
+from flashbev_det.core.geometry.boxes import Cuboids
+from flashbev_det.data.tables.labels import Labels
 from flashbev_ops import BEVGrid
 
 

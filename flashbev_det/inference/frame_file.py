@@ -9,16 +9,22 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from flashbev_det.data.calibration import CAMERA_KEYS, read_mount, require_keys, warn_of_unused
-from flashbev_det.data.intensity import intensity_gain
-from flashbev_det.data.lenses import VIEWS, lens_fields, read_lens
-from flashbev_det.data.plausible import check_count, check_size
-from flashbev_det.data.radar_points import FORMAT_KEYS, read_format, warn_of_unused_fields
-from flashbev_det.data.rig_file import parse_rig_file
-from flashbev_det.data.scans import ScanLayout, read_scan
-from flashbev_det.errors import UserError, require
-from flashbev_det.inference.camera import Camera, check_total
-from flashbev_det.inference.radar import Radar
+from flashbev_det.core.errors import UserError, require
+from flashbev_det.data.sensors.calibration import (
+    CAMERA_KEYS,
+    VIEWS,
+    lens_fields,
+    parse_rig_file,
+    read_lens,
+    read_mount,
+    require_keys,
+    warn_of_unused,
+)
+from flashbev_det.data.sensors.intensity import intensity_gain
+from flashbev_det.data.sensors.lidar import ScanLayout, read_scan
+from flashbev_det.data.sensors.plausibility import check_count, check_size
+from flashbev_det.data.sensors.radar import FORMAT_KEYS, read_format, warn_of_unused_fields
+from flashbev_det.inference.inputs import Camera, Radar, check_total
 
 log = logging.getLogger(__name__)
 

@@ -12,19 +12,17 @@ import torch
 from numpy.typing import ArrayLike
 
 from flashbev_det.checkpoints.files import read_checkpoint
-from flashbev_det.classes import parse_classes
-from flashbev_det.data.plausible import check_count, check_ranges
-from flashbev_det.data.readers import READERS, Cloud, Echoes, Shot
-from flashbev_det.deploy.device import choose_device
-from flashbev_det.deploy.frame import check_tuned
-from flashbev_det.deploy.tuned import Tuned
-from flashbev_det.errors import require
-from flashbev_det.geometry.batch import Frame, Prediction, map_tensors
-from flashbev_det.geometry.frames import CAMERA_FROM_GRID
-from flashbev_det.inference.camera import Camera, check_total
-from flashbev_det.inference.radar import RadarInput, as_sweeps
+from flashbev_det.core.batch import Frame, Prediction, map_tensors
+from flashbev_det.core.classes import parse_classes
+from flashbev_det.core.device import choose_device
+from flashbev_det.core.errors import require
+from flashbev_det.core.geometry.frames import CAMERA_FROM_GRID
+from flashbev_det.data.sensors.plausibility import check_count, check_ranges
+from flashbev_det.data.sensors.readers import READERS, CameraImage, Cloud, RadarSweeps
+from flashbev_det.inference.inputs import Camera, RadarInput, as_sweeps, check_total
 from flashbev_det.inference.result import Result
 from flashbev_det.inference.stream import Stream
+from flashbev_det.inference.tuned.graphs import Tuned, check_tuned
 from flashbev_det.settings.ops import TENSORIZED, Ops, tuned_mode
 from flashbev_det.settings.schema import parse
 from flashbev_det.settings.verbs import Thresholds
@@ -118,12 +116,13 @@ class Predictor:
             check_count(len(cameras))
             check_total([camera.image.size for camera in cameras])
             recordings["cameras"] = [
-                Shot(partial(nullcontext, c.image), c.intrinsic, c.ego_from_camera, c.lens) for c in cameras
+                CameraImage(partial(nullcontext, c.image), c.intrinsic, c.ego_from_camera, c.lens)
+                for c in cameras
             ]
         if "lidar" in sensors and points is not None:
             recordings["lidar"] = Cloud(_cloud(points), np.eye(4))
         if "radar" in sensors and radar is not None and (sweeps := as_sweeps(radar)):
-            recordings["radar"] = Echoes(sweeps, np.eye(4))
+            recordings["radar"] = RadarSweeps(sweeps, np.eye(4))
         self._check_missing([sensor for sensor in sensors if sensor not in recordings])
 
         if self.model.frame == "camera":

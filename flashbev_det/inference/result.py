@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from flashbev_det.classes import Classes
-from flashbev_det.geometry.batch import Prediction, as_array
-from flashbev_det.geometry.boxes import Cuboids
+from flashbev_det.core.batch import Prediction, as_array
+from flashbev_det.core.classes import Classes
+from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_ops import BEVGrid
 
 

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from flashbev_det.errors import require
-from flashbev_det.geometry.batch import Frame, Memory, map_tensors, motion_between
-from flashbev_det.geometry.boxes import Cuboids
-from flashbev_det.inference.camera import Camera
-from flashbev_det.inference.radar import RadarInput
+from flashbev_det.core.batch import Frame, Memory, map_tensors, motion_between
+from flashbev_det.core.errors import require
+from flashbev_det.core.geometry.boxes import Cuboids
+from flashbev_det.evaluation.tracking.tracker import Tracker
+from flashbev_det.inference.inputs import Camera, RadarInput
 from flashbev_det.inference.result import Box, Result
-from flashbev_det.tracking.tracker import Tracker
 
 if TYPE_CHECKING:
     from flashbev_det.inference.predictor import Predictor

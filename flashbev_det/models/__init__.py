@@ -2,13 +2,12 @@
 
 from importlib import import_module
 
-from flashbev_det.models.attention import CrossAttentionView
-from flashbev_det.models.backbone import VoxelBackbone
-from flashbev_det.models.depth import DepthNet
-from flashbev_det.models.encoder import ImageEncoder
+from flashbev_det.models.camera.attention import CrossAttentionView
+from flashbev_det.models.camera.depth import DepthNet
+from flashbev_det.models.camera.encoder import ImageEncoder
+from flashbev_det.models.camera.view import SamplingView
 from flashbev_det.models.heads import DenseHead, IoUObjective, SparseHead, VoxelHead
-from flashbev_det.models.view import SamplingView
-from flashbev_det.models.voxels import Voxelizer
+from flashbev_det.models.sparse.backbone import VoxelBackbone, Voxelizer
 
 __all__ = [
     "CrossAttentionView",
@@ -29,4 +28,4 @@ def __getattr__(name: str) -> object:
     """The classes of release 0.1 are built from the layers above this one, so they load on first use."""
     if name not in RELEASED:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("flashbev_det.compat.models"), name)
+    return getattr(import_module("flashbev_det.parts.compat"), name)

@@ -1,23 +1,22 @@
 """The model, and the parts that it is made of. The names below are the public interface."""
 
-from flashbev_det.data.labels import Labels
-from flashbev_det.geometry.batch import Frame, Prediction
-from flashbev_det.models.norms import MaskedBatchNorm
-from flashbev_det.parts.attributes import AttributeBoxTask
+from flashbev_det.core.batch import Frame, Prediction
+from flashbev_det.data.tables.labels import Labels
+from flashbev_det.models.layers import MaskedBatchNorm
 from flashbev_det.parts.base import Branch, Stage, Task, WithExtras
-from flashbev_det.parts.bearing import BearingStage
-from flashbev_det.parts.boxes import BoxTask
-from flashbev_det.parts.branches import AddMaps, CameraBranch, LidarBranch
-from flashbev_det.parts.decoder import UNetDecoder
-from flashbev_det.parts.depth import DepthTask, ObjectDepthTask
-from flashbev_det.parts.fusion import DenseLidarBranch
-from flashbev_det.parts.masks import MaskTask, SimpleBEVTask
+from flashbev_det.parts.branches.camera import AddMaps, CameraBranch, LidarBranch
+from flashbev_det.parts.branches.lidar import DenseLidarBranch
+from flashbev_det.parts.branches.pillars import LidarPillars, RadarPillars
+from flashbev_det.parts.branches.radar import RadarBranch
+from flashbev_det.parts.branches.simplebev import SimpleBEVJoin, SimpleBEVPoints
 from flashbev_det.parts.model import BEVModel
-from flashbev_det.parts.pillars import LidarPillars, RadarPillars
-from flashbev_det.parts.radar import RadarBranch
-from flashbev_det.parts.simplebev import SimpleBEVJoin, SimpleBEVPoints
-from flashbev_det.parts.temporal import TemporalStage
-from flashbev_det.parts.velocity import VelocityTask
+from flashbev_det.parts.stages.bearing import BearingStage
+from flashbev_det.parts.stages.decoder import UNetDecoder
+from flashbev_det.parts.stages.temporal import TemporalStage
+from flashbev_det.parts.tasks.boxes import AttributeBoxTask, BoxTask
+from flashbev_det.parts.tasks.depth import DepthTask, ObjectDepthTask
+from flashbev_det.parts.tasks.masks import MaskTask, SimpleBEVTask
+from flashbev_det.parts.tasks.velocity import VelocityTask
 from flashbev_det.settings.ops import Ops
 
 # The classes that a config, and so a checkpoint, may name as its `_target_`.

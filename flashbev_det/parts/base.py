@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from flashbev_det.core.batch import Frame, Prediction, Tensors
 from flashbev_det.data.dataset import FrameDataset
-from flashbev_det.data.labels import Labels
-from flashbev_det.data.root import Index
-from flashbev_det.geometry.batch import Frame, Prediction, Tensors
+from flashbev_det.data.tables.labels import Labels
+from flashbev_det.data.tables.root import Index
 from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.scoring import ScoringRules
 

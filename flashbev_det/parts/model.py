@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from flashbev_det.core.batch import Batch, Frame, Memory, Motion, Prediction, Tensors
+from flashbev_det.core.errors import UserError, require
 from flashbev_det.data.dataset import Needs
-from flashbev_det.data.readers import READERS
-from flashbev_det.errors import UserError, require
-from flashbev_det.geometry.batch import Batch, Frame, Memory, Motion, Prediction, Tensors
+from flashbev_det.data.sensors.readers import READERS
 from flashbev_det.models.heads import CenterHead
 from flashbev_det.models.layers import flip
-from flashbev_det.parts import twins
+from flashbev_det.parts import dropout as twins
 from flashbev_det.parts.base import Branch, Task, WithExtras
-from flashbev_det.parts.boxes import BoxTask
-from flashbev_det.parts.temporal import TemporalStage
+from flashbev_det.parts.stages.temporal import TemporalStage
+from flashbev_det.parts.tasks.boxes import BoxTask
 from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
 

@@ -6,15 +6,15 @@ from functools import cached_property
 
 import numpy as np
 
-from flashbev_det.data.doppler import TOLERANCE, radial_velocities
-from flashbev_det.data.readers import Sweep, compensated, recorded_sweeps
-from flashbev_det.data.recordings import spread
-from flashbev_det.data.scans import read_scan
-from flashbev_det.data.splits import Split
-from flashbev_det.geometry.boxes import Cuboids
-from flashbev_det.geometry.lens import view_count
-from flashbev_det.geometry.radar import GROUND_VELOCITY
-from flashbev_det.metrics.protocol import protocol_for
+from flashbev_det.core.geometry.boxes import Cuboids
+from flashbev_det.core.geometry.lens import view_count
+from flashbev_det.core.geometry.radar import GROUND_VELOCITY
+from flashbev_det.data.sensors.lidar import read_scan
+from flashbev_det.data.sensors.radar import TOLERANCE, radial_velocities
+from flashbev_det.data.sensors.readers import Sweep, compensated, recorded_sweeps
+from flashbev_det.data.tables.splits import Split
+from flashbev_det.data.usable import spread
+from flashbev_det.evaluation.detection.protocol import protocol_for
 from flashbev_det.settings.scoring import ScoringRules
 
 _FRAMES_READ = 32

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from flashbev_det.selective.nodes import arguments, example, operation, shape
+from flashbev_det.selective.graph import arguments, example, operation, shape
 from flashbev_det.selective.proof import Proof
 from flashbev_det.selective.reads import At, Call, needs, substitute
 from flashbev_det.selective.rules import CONVOLUTIONS, is_elementwise

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from flashbev_det.selective.graph import trace
 from flashbev_det.selective.plan import describe
 from flashbev_det.selective.proof import Proof, prove
 from flashbev_det.selective.rewrite import Bindings, rewrite
-from flashbev_det.selective.trace import trace
 
 
 class Dataflow:

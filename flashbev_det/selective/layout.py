@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from flashbev_det.selective import points
 from flashbev_det.selective.gathers import located
-from flashbev_det.selective.nodes import Refusal, Size, example, shape
+from flashbev_det.selective.graph import Refusal, Size, example, shape
 from flashbev_det.selective.reads import At, Axis, Call, Read, Shared, call, shared
 
 PERMUTATIONS = ("permute", "transpose", "swapaxes", "movedim", "t", "mT", "numpy_T")

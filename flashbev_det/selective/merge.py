@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from flashbev_det.selective import packed
 from flashbev_det.selective.chains import PRODUCTS, Chain, find_chains
-from flashbev_det.selective.nodes import arguments, example, is_tensor, operands, operation, shape
+from flashbev_det.selective.graph import arguments, example, is_tensor, operands, operation, shape
 from flashbev_det.selective.proof import Proof
 from flashbev_det.selective.reads import At, Axis, Call, call, shared
 from flashbev_det.selective.siblings import evaluate_together

@@ -8,12 +8,11 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from flashbev_det.selective.graph import Refusal, Trace, trace
 from flashbev_det.selective.merge import merge
-from flashbev_det.selective.nodes import Refusal
 from flashbev_det.selective.plan import Plan, describe
 from flashbev_det.selective.proof import prove
 from flashbev_det.selective.rewrite import rewrite
-from flashbev_det.selective.trace import Trace, trace
 
 MAX_PROOFS = 8  # A module that needs more is being retraced for every size, which costs more than it saves.
 

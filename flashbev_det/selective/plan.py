@@ -7,10 +7,9 @@ from itertools import takewhile
 
 from torch.fx import Node
 
-from flashbev_det.selective.nodes import arguments, operands, operation, shape
+from flashbev_det.selective.graph import Trace, arguments, operands, operation, shape
 from flashbev_det.selective.primitives import BRANCHES
 from flashbev_det.selective.proof import Proof
-from flashbev_det.selective.trace import Trace
 
 
 @dataclass(frozen=True, repr=False)

@@ -12,22 +12,22 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Node
 
-from flashbev_det.selective.effects import Writes, written
-from flashbev_det.selective.gathers import Gather, as_gather, gathered
-from flashbev_det.selective.nodes import (
+from flashbev_det.selective.gathers import Gather, Selections, as_gather, gathered
+from flashbev_det.selective.graph import (
     Refusal,
+    Trace,
+    Writes,
     arguments,
     example,
     is_tensor,
     operands,
     operation,
     reads_shape_only,
+    written,
 )
 from flashbev_det.selective.primitives import BRANCHES, TAKE_SELECTED
 from flashbev_det.selective.reads import At, Call, Read, needs
 from flashbev_det.selective.rules import REDUCTIONS, rule_for
-from flashbev_det.selective.selections import Selections
-from flashbev_det.selective.trace import Trace
 
 _OUTPUT = "it is an output of the module"
 

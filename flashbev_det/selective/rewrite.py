@@ -12,10 +12,18 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from flashbev_det.selective import points
 from flashbev_det.selective.gathers import located
-from flashbev_det.selective.nodes import Refusal, example, operation, reads_shape_only, shape, size
+from flashbev_det.selective.graph import (
+    Refusal,
+    Trace,
+    drop_unused,
+    example,
+    operation,
+    reads_shape_only,
+    shape,
+    size,
+)
 from flashbev_det.selective.proof import Proof
 from flashbev_det.selective.reads import At, Axis, Call, Shared
-from flashbev_det.selective.trace import Trace, drop_unused
 
 Bindings = Mapping[Any, Callable[..., Any]]
 

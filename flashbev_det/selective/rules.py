@@ -15,7 +15,7 @@ from torch._ops import OpOverload
 from torch.fx import Node
 
 from flashbev_det.selective import layout, points
-from flashbev_det.selective.nodes import Refusal, arguments, example, is_tensor, operands, operation, shape
+from flashbev_det.selective.graph import Refusal, arguments, example, is_tensor, operands, operation, shape
 from flashbev_det.selective.reads import At, Call, Read, call, shared
 
 MAX_WINDOW = 9  # Four 3 x 3 layers. A few hundred wider windows would cost more than a typical full map.

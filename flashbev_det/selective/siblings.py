@@ -9,7 +9,7 @@ import torch
 
 from flashbev_det.selective import packed, points
 from flashbev_det.selective.chains import BATCH_NORMS, NARROW, Chain, Layer
-from flashbev_det.selective.nodes import arguments, operation, shape
+from flashbev_det.selective.graph import arguments, operation, shape
 from flashbev_det.selective.proof import Proof
 from flashbev_det.selective.reads import At, Axis, Call, Read, Shared, call, shared, substitute
 from flashbev_det.selective.rules import CONVOLUTIONS, grown, on_map, padded

@@ -11,8 +11,16 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Node
 
-from flashbev_det.selective.effects import Writes, written
-from flashbev_det.selective.nodes import arguments, example, is_tensor, operation, shape, size
+from flashbev_det.selective.graph import (
+    Writes,
+    arguments,
+    example,
+    is_tensor,
+    operation,
+    shape,
+    size,
+    written,
+)
 
 
 def stages(nodes: list[Node], openers: Collection[Node]) -> dict[Node, int]:

@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from flashbev_det.classes import parse_class_map, parse_classes
-from flashbev_det.errors import require
+from flashbev_det.core.classes import parse_class_map, parse_classes
+from flashbev_det.core.errors import require
 from flashbev_det.settings.limits import check_batch
 from flashbev_det.settings.schema import key
 
@@ -25,7 +25,7 @@ class LabelSource:
 
 
 @dataclass(kw_only=True)
-class Source(LabelSource):
+class SensorSource(LabelSource):
     cameras: list[str] | None = key("The cameras to use; by default all.", None)
     scan_columns: list[str] | None = key(
         "A scan file's columns, of which x, y, z and intensity are read; by default those and ring.", None
@@ -46,7 +46,7 @@ class Source(LabelSource):
 
 
 @dataclass(kw_only=True)
-class SourceWithRadar(Source):
+class SourceWithRadar(SensorSource):
     radars: list[str] | None = key("The radars to use; by default all.", None)
 
 

@@ -8,8 +8,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from flashbev_det.classes import MAX_CLASSES
-from flashbev_det.errors import require
+from flashbev_det.core.classes import MAX_CLASSES
+from flashbev_det.core.errors import require
 from flashbev_det.settings.model import arguments_of, parts_of
 from flashbev_det.settings.schema import Config
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from omegaconf import BooleanNode, ValidationError
 
-from flashbev_det.errors import UserError
+from flashbev_det.core.errors import UserError
 from flashbev_det.settings.schema import key
 
 SWITCHES = ("view_transform", "cross_attention", "sparse_conv", "branches", "decode", "nms")

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from flashbev_det.errors import UserError, require
+from flashbev_det.core.errors import UserError, require
 
 Settings = TypeVar("Settings")
 Config = dict[str, Any]

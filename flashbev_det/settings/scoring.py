@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from flashbev_det.errors import require
+from flashbev_det.core.errors import require
 from flashbev_det.settings.schema import key
 
 _FARTHEST, _MOST_DISTANCES = 10_000, 10

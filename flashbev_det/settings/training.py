@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from flashbev_det.errors import require
+from flashbev_det.core.errors import require
 from flashbev_det.settings.data import DataSettings
 from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.schema import Config, flatten, key

@@ -3,18 +3,166 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from flashbev_det.errors import require
-from flashbev_det.settings.analysis import Analyze
-from flashbev_det.settings.data import LabelSource, SourceWithRadar, StoredBatches, StoredSamples
-from flashbev_det.settings.importing import Import
+from flashbev_det.core.errors import require
+from flashbev_det.settings.data import (
+    DataSettings,
+    LabelSource,
+    SampleChoice,
+    SensorSource,
+    SourceWithRadar,
+    StoredBatches,
+    StoredSamples,
+    as_in_training,
+)
 from flashbev_det.settings.limits import check_limits
 from flashbev_det.settings.ops import Ops, tuned_mode
-from flashbev_det.settings.rig import RigSample, Room
-from flashbev_det.settings.schema import key
+from flashbev_det.settings.schema import Config, key
 from flashbev_det.settings.scoring import Scoring, ScoringRules
-from flashbev_det.settings.show import Show, video_key
-from flashbev_det.settings.tracking import Track
 from flashbev_det.settings.training import EvalTrainer, RunSettings
+
+
+@dataclass(kw_only=True)
+class Analyze:
+    results: str = key("A submission file in the official format.")
+    against: str | None = key("Another submission file, such as a baseline's, to compare with.", None)
+    worst: int = key("How many of the worst samples to draw.", 6, limits=(0, 50))
+    data: SensorSource
+    scoring: ScoringRules
+
+
+@dataclass(kw_only=True)
+class BinaryScans:
+    scan_columns: list[str] | None = key(
+        "The columns of a .bin scan; by default x, y, z, intensity and, except for KITTI, ring.", None
+    )
+    scan_dtype: str | None = key(
+        "The type of a .bin scan's numbers; by default float32.",
+        None,
+        choices=("float16", "float32", "float64"),
+    )
+
+    def source(self) -> SensorSource:
+        return SensorSource(scan_columns=self.scan_columns, scan_dtype=self.scan_dtype)
+
+
+@dataclass(kw_only=True)
+class Import:
+    source: str = key("The folder of your recordings.")
+    format: str = key("Its layout.", "folder", choices=("folder", "kitti"))
+    val_share: float | None = key(
+        "The share of scenes for validation, if the source names no splits; by default 0.2.",
+        None,
+        limits=(0.01, 0.99),
+    )
+    lidar_height: float | None = key(
+        "For KITTI's layout, the LiDAR's height above the ground; by default as the labels show it.",
+        None,
+        limits=(0, 100),
+    )
+    labelled: Any = key(
+        "Where objects are labelled: all, cameras or {bearing:[from,to],range:metres}; by default inferred.",
+        None,
+    )
+    empty_frames: bool = key("Whether frames without a box show no object, or else are unlabelled.", False)
+    data: BinaryScans
+
+    def __post_init__(self) -> None:
+        require(
+            self.lidar_height is None or self.format == "kitti",
+            "lidar_height is for KITTI's layout: here, the LiDAR's translation in rig.yaml gives its height",
+        )
+        require(
+            not self.empty_frames or self.format == "folder",
+            "empty_frames is for the folder format: in KITTI's layout, such a frame has an empty label file",
+        )
+        self.data.source()  # This checks the columns.
+
+
+MOST_POINTS = 2**24
+
+
+@dataclass(kw_only=True)
+class RigSample:
+    """Any of these keys names a dataset."""
+
+    root: str | None = key("A dataset of the rig to export for; by default as in training.", None)
+    version: str | None = key("That dataset's folder of tables; by default as in training.", None)
+    sample: str | None = key("The one sample to use; by default the first gives the calibration.", None)
+    scene: str | None = key("The one scene to use, in place of a sample.", None)
+    cameras: list[str] | None = key("The fixed rig's cameras, in order; by default as in training.", None)
+    radars: list[str] | None = as_in_training("radars")
+    scan_columns: list[str] | None = as_in_training("scan_columns")
+    scan_dtype: str | None = as_in_training("scan_dtype")
+    sweeps: int | None = as_in_training("sweeps")
+    radar_sweeps: int | None = as_in_training("radar_sweeps")
+
+    def __post_init__(self) -> None:
+        self.as_samples()  # It checks the keys against each other.
+
+    def as_samples(self) -> StoredSamples:
+        return StoredSamples(**vars(self))
+
+
+@dataclass(kw_only=True)
+class Room:
+    margin: float = key(
+        "The spare room for points, voxels and sites, as a share of the most that were measured.",
+        0.5,
+        limits=(0, 20),
+    )
+    samples: int = key("How many of a dataset's samples are measured, at the most.", 50, limits=(1, 100_000))
+    lidar_points: int | None = key(
+        "The rows of the input lidar; by default as measured.", None, limits=(1, MOST_POINTS)
+    )
+    radar_points: int | None = key(
+        "The rows of the input radar; by default as measured.", None, limits=(1, MOST_POINTS)
+    )
+
+
+def video_key() -> Any:
+    return key("The film of a scene's pictures; null for none.", None, choices=("gif", "mp4"))
+
+
+@dataclass(kw_only=True)
+class Show:
+    data: SampleChoice
+    video: str | None = video_key()
+
+
+@dataclass(kw_only=True)
+class TrainingSamples(DataSettings, SampleChoice):
+    sample: str | None = key("One sample of the training split, in place of the run's first ones.", None)
+    scene: str | None = key("One scene of the training split, in place of the run's first samples.", None)
+
+
+@dataclass(kw_only=True)
+class ShowTraining:
+    """The other form of the verb, which has those keys of `flashbev train` that decide what a model gets."""
+
+    data: TrainingSamples
+    model: Config
+    seed: int = key("Seeds the order and the augmentation, as in training.", limits=(0, 2**31 - 1))
+    samples: int | None = key(
+        "How many pictures to draw; by default one batch, or each chosen sample once.", None, limits=(1, 1000)
+    )
+    video: str | None = video_key()
+
+    def __post_init__(self) -> None:
+        require(self.data.split is None, "data.split has no effect on training samples: set data.train_split")
+        check_limits(self.model)
+
+
+MAX_GAP = 3.25  # Seconds. At 2 Hz, that bridges five missed frames.
+
+
+@dataclass(kw_only=True)
+class Track:
+    results: str = key("A detection submission file in the official format.")
+    max_gap: float = key(
+        "The most seconds between two successive boxes of a track.", MAX_GAP, limits=(0.001, 60)
+    )
+    data: LabelSource
+
 
 VIEW_EXPERIMENTS = ("paper", "variants", "heights", "cameras", "channels", "depth", "yardsticks")
 _LONG_EXPERIMENTS = (

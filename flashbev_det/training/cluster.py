@@ -15,8 +15,8 @@ from pytorch_lightning.plugins.environments import (
     TorchElasticEnvironment,
 )
 
-from flashbev_det.errors import require
-from flashbev_det.ranks import RANK_VARIABLES, is_first_process
+from flashbev_det.core.errors import require
+from flashbev_det.core.ranks import RANK_VARIABLES, is_first_process
 from flashbev_det.settings.training import EvalTrainer
 
 log = logging.getLogger(__name__)

@@ -1,33 +1,108 @@
-"""The Lightning module."""
+"""The Lightning module trains a model, and scores it from what its tasks measure of each sample."""
 
 import logging
+from collections.abc import Iterator
 from math import ceil, inf
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map, tree_map_only
 
 from flashbev_det.checkpoints.files import stamp
+from flashbev_det.core.batch import Batch, Frame, Prediction, as_array, map_tensors
+from flashbev_det.core.errors import require
+from flashbev_det.core.files import replacing_together
 from flashbev_det.data.dataset import FrameDataset
-from flashbev_det.data.streaming import Remembering
-from flashbev_det.deploy.tensor_cores import forget_tables, on_tensor_cores
-from flashbev_det.deploy.tuned import Tuned
-from flashbev_det.errors import require
-from flashbev_det.geometry.batch import Batch, Frame, Prediction
-from flashbev_det.metrics.report import SCORES, build_report, format_report, headlines, numbers, write_report
-from flashbev_det.models.norms import synchronise
+from flashbev_det.data.loader import Remembering
+from flashbev_det.evaluation.detection.protocol import iou_thresholds, protocol_for
+from flashbev_det.evaluation.detection.report import (
+    SCORES,
+    build_report,
+    format_report,
+    headlines,
+    numbers,
+    write_report,
+)
+from flashbev_det.inference.tuned.graphs import Tuned
+from flashbev_det.models import DenseHead, DepthNet, ImageEncoder, SparseHead
+from flashbev_det.models.layers import synchronise
 from flashbev_det.models.ops import Ops, describe_ops
-from flashbev_det.outputs import replacing_together
-from flashbev_det.parts import BEVModel
+from flashbev_det.models.tensor_cores import forget_tables, on_tensor_cores
+from flashbev_det.parts import BEVModel, BoxTask, CameraBranch, MaskTask, UNetDecoder
+from flashbev_det.parts.model import merged
 from flashbev_det.settings.scoring import ScoringRules
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.training.optimizer import build_optimizer
-from flashbev_det.training.regions import regions
-from flashbev_det.training.scores import Scores
 from flashbev_det.viz.curves import write_curves
+
+
+def regions(model: nn.Module) -> Iterator[nn.Module]:
+    """Those whose shapes never change."""
+    for part in model.modules():
+        if isinstance(part, ImageEncoder):
+            yield from (*_blocks(part.backbone), part.neck)
+        elif isinstance(part, CameraBranch) and not isinstance(part.encoder, ImageEncoder):
+            yield part.encoder
+        elif isinstance(part, DepthNet):
+            yield part
+        elif isinstance(part, SparseHead | DenseHead):
+            yield from (part.heat, part.box)
+        elif isinstance(part, UNetDecoder | MaskTask):
+            yield part.head if isinstance(part, MaskTask) else part
+
+
+def _blocks(backbone: nn.Module) -> Iterator[nn.Module]:
+    """Equal blocks of a stage share one compiled graph, which saves minutes."""
+    for layer in backbone.children():
+        if isinstance(layer, nn.Sequential):
+            yield from layer
+        else:
+            yield from [layer] if isinstance(layer, nn.BatchNorm2d) else _blocks(layer)
+
+
+class Scores:
+    """Keeps the measurements by sample, so that a sample which a distributed sampler repeats counts once."""
+
+    def __init__(self, model: BEVModel, dataset: FrameDataset, scoring: ScoringRules | None = None) -> None:
+        self.tasks, self.dataset, self.scoring = dict(model.tasks.items()), dataset, scoring or ScoringRules()
+        for name in self.scoring.given():  # A mistake must show now, and not after the training.
+            has_boxes = any(isinstance(task, BoxTask) for task in self.tasks.values())
+            require(has_boxes, f"scoring.{name} has no effect on a model without boxes")
+            protocol_for(dataset.split.classes.names, self.scoring)
+            iou_thresholds(dataset.split.classes.names, self.scoring, dataset.split.imported)
+        self.batches: list[tuple[torch.Tensor, dict[str, Any]]] = []
+
+    def update(self, batch: Batch, prediction: Prediction) -> None:
+        measured = {name: task.measure(prediction, batch.targets[name]) for name, task in self.tasks.items()}
+        for task, values in measured.items():
+            for name, value in values.items():
+                by_sample = value.shape[:1] == batch.samples.shape
+                require(by_sample, f"the task {task} must measure {name} for each sample, as (B, ...)")
+        # A tensor from a loader's worker holds a file descriptor for as long as it lives. A copy does not.
+        self.batches.append(map_tensors(torch.Tensor.clone, (batch.samples, measured)))
+
+    def compute(self, folder: Path | None = None) -> dict[str, Any]:
+        """The scores since the last call, in every process. With a `folder`, tasks write their files."""
+        batches, self.batches = tree_map_only(torch.Tensor, as_array, self.batches), []
+        if torch.distributed.is_initialized():
+            gathered: list[Any] = [None] * torch.distributed.get_world_size()
+            torch.distributed.all_gather_object(gathered, batches)
+            batches = [batch for of_process in gathered for batch in of_process]
+        samples, measured = tree_map(lambda *arrays: np.concatenate(arrays), *batches)
+        samples, first = np.unique(samples, return_index=True)
+        measured = tree_map(lambda values: values[first], measured)
+        reports = [
+            task.report_split(measured[n], samples, self.dataset, self.scoring, folder)
+            for n, task in self.tasks.items()
+        ]
+        scores = merged([*reports, {"samples": len(samples)}])
+        return tree_map_only(np.generic, np.generic.item, scores)  # JSON has no NumPy numbers.
+
 
 log = logging.getLogger(__name__)
 

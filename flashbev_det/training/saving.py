@@ -14,10 +14,10 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from flashbev_det.checkpoints.files import load_plain, load_upgraded, save_atomically
 from flashbev_det.checkpoints.paths import state_without_paths
-from flashbev_det.errors import UserError, require
-from flashbev_det.locks import Held, locked
-from flashbev_det.metrics.report import headlines, selection_key
-from flashbev_det.outputs import remove_if_empty, remove_partial_files, replacing, writing
+from flashbev_det.core.errors import UserError, require
+from flashbev_det.core.files import remove_if_empty, remove_partial_files, replacing, writing
+from flashbev_det.core.locks import Held, locked
+from flashbev_det.evaluation.detection.report import headlines, selection_key
 
 log = logging.getLogger(__name__)
 

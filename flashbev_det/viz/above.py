@@ -4,9 +4,8 @@ import cv2
 import numpy as np
 from matplotlib import colormaps
 
-from flashbev_det.geometry.frames import affine
-from flashbev_det.geometry.radar import GROUND_VELOCITY
-from flashbev_det.viz.identities import draw_tags
+from flashbev_det.core.geometry.frames import affine
+from flashbev_det.core.geometry.radar import GROUND_VELOCITY
 from flashbev_det.viz.scene import Raster, Scene
 from flashbev_det.viz.style import (
     GUIDE,
@@ -19,6 +18,7 @@ from flashbev_det.viz.style import (
     draw_caption,
     draw_lines,
     draw_rings,
+    draw_tags,
 )
 
 _BOTH, _ONLY_PREDICTED, _ONLY_LABELLED = (235, 238, 242), (64, 190, 255), (255, 140, 60)

@@ -6,9 +6,8 @@ import cv2
 import numpy as np
 from matplotlib import colormaps
 
-from flashbev_det.geometry.frames import resizing, transform
-from flashbev_det.geometry.lens import is_inside
-from flashbev_det.viz.identities import draw_tags
+from flashbev_det.core.geometry.frames import resizing, transform
+from flashbev_det.core.geometry.lens import is_inside
 from flashbev_det.viz.scene import Scene, View
 from flashbev_det.viz.style import (
     BACKGROUND,
@@ -21,6 +20,7 @@ from flashbev_det.viz.style import (
     draw_caption,
     draw_lines,
     draw_rings,
+    draw_tags,
 )
 
 _RING = [(0, 1), (1, 2), (2, 3), (3, 0)]

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from flashbev_det.outputs import replacing
+from flashbev_det.core.files import replacing
 
 _COLUMNS = 5
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from flashbev_det.geometry.boxes import Cuboids
-from flashbev_det.geometry.lens import Lens
-from flashbev_det.geometry.region import Coverage
+from flashbev_det.core.geometry.boxes import Cuboids
+from flashbev_det.core.geometry.lens import Lens
+from flashbev_det.core.geometry.region import Coverage
 
 Tag = int | str  # What is written beside a box: its object's identity, or a remark.
 

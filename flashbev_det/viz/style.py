@@ -1,11 +1,16 @@
-"""Colours, lines and text."""
+"""Pictures share these colours, lines, text and tags."""
 
+import colorsys
+from collections.abc import Iterable
 from functools import cache
 
 import cv2
 import numpy as np
 from matplotlib import font_manager
 from PIL import Image, ImageDraw, ImageFont
+
+from flashbev_det.core.geometry.lens import is_inside
+from flashbev_det.viz.scene import Tag
 
 Colour = tuple[int, int, int]
 
@@ -69,3 +74,38 @@ def draw_caption(
 @cache
 def font(size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(str(font_manager.findfont("DejaVu Sans")), size)
+
+
+_SIZE, _HEIGHT = 10, 12  # Pixels of the letters and of a tag.
+_GOLDEN = (5**0.5 - 1) / 2  # Steps of this share of the hue circle keep successive identities far apart.
+
+
+def tag_colour(tag: Tag) -> Colour:
+    if isinstance(tag, str):
+        return TEXT
+    red, green, blue = colorsys.hsv_to_rgb(tag * _GOLDEN % 1, 0.6, 1)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+def draw_tags(image: np.ndarray, outlines: Iterable[tuple[Tag | None, np.ndarray]]) -> None:
+    """Takes each box's tag and points (K, 2) of its outline, nearest box first.
+
+    A tag goes above the visible part of its box, or else below it. It never covers an earlier
+    tag, so in a crowd the farthest boxes go without.
+    """
+    canvas, size = Image.fromarray(image), np.array(image.shape[1::-1])
+    pen, taken = ImageDraw.Draw(canvas), np.zeros(image.shape[:2], bool)
+    for tag, outline in outlines:
+        visible = outline[is_inside(outline, canvas.size)]
+        if tag is None or not len(visible):
+            continue
+        low, high, width = visible.min(0), visible.max(0), round(font(_SIZE).getlength(str(tag))) + 4
+        left = (low[0] + high[0] - width) / 2
+        places = [(left, low[1] - _HEIGHT - 1), (left, high[1] + 2)]
+        for x, y in np.clip(places, 0, (size - (width, _HEIGHT)).clip(0)).round().astype(int).tolist():
+            if not (area := taken[y : y + _HEIGHT, x : x + width]).any():
+                area[:] = True
+                pen.rectangle((x, y, x + width - 1, y + _HEIGHT - 1), fill=tag_colour(tag))
+                pen.text((x + 2, y + _HEIGHT // 2), str(tag), BACKGROUND, font(_SIZE), anchor="lm")
+                break
+    image[:] = canvas

@@ -13,10 +13,9 @@ from helpers import TINY, train_config
 from joblib import Parallel, delayed
 from torch.utils.data import DataLoader
 
-from flashbev_det.building import build_model
+from flashbev_det.core.errors import UserError, memory_errors
 from flashbev_det.data.dataset import FrameDataset, collate
-from flashbev_det.errors import UserError
-from flashbev_det.memory import memory_errors
+from flashbev_det.parts.build import build_model
 from flashbev_det.settings.schema import flatten, real_keys
 from flashbev_det.settings.verbs import VERBS
 
@@ -109,7 +108,7 @@ def test_the_command_line_says_so(cli, tiny_run, monkeypatch):
 
 
 def test_no_memory_for_the_weights_is_not_blamed_on_a_key(monkeypatch):
-    monkeypatch.setattr("flashbev_det.parts.masks.map_head", lambda *_: ALLOCATIONS[2]())
+    monkeypatch.setattr("flashbev_det.parts.tasks.masks.map_head", lambda *_: ALLOCATIONS[2]())
     with pytest.raises(UserError, match=r"^the machine ran out of memory"), memory_errors("train"):
         build_model(train_config(*TINY)["model"])
 

@@ -9,17 +9,17 @@ import pytest
 from faults import die, file_size_limit, run_until_killed, without_flock
 from PIL import Image
 
-from flashbev_det import locks
-from flashbev_det.bench.ablation import Ablation, write_ablation
-from flashbev_det.bench.report import Benchmark, write_benchmark
 from flashbev_det.checkpoints.files import read_checkpoint, save_atomically
 from flashbev_det.checkpoints.paths import RECORD
+from flashbev_det.cli.bench.ablation import Ablation, write_ablation
+from flashbev_det.cli.bench.report import Benchmark, write_benchmark
 from flashbev_det.cli.folders import LOCK, Folders
-from flashbev_det.errors import UserError
-from flashbev_det.outputs import replacing
+from flashbev_det.core import locks
+from flashbev_det.core.errors import UserError
+from flashbev_det.core.files import replacing
+from flashbev_det.data.synthetic import world as generating
 from flashbev_det.settings.verbs import VERBS
-from flashbev_det.synthetic import world as generating
-from flashbev_det.viz.film import write_film
+from flashbev_det.viz.video import write_film
 
 SMALL_WORLD = ["generate", "train_scenes=1", "val_scenes=1", "frames=1", "image_width=64", "workers=1"]
 
@@ -38,7 +38,7 @@ def generated(cli, monkeypatch):
         folders.append(folder)
         (folder / "seed").write_text(str(settings.seed))
 
-    monkeypatch.setattr("flashbev_det.commands.generate.generate_world", generate)
+    monkeypatch.setattr("flashbev_det.cli.generate.generate_world", generate)
     return folders
 
 
@@ -87,7 +87,9 @@ def test_a_file_that_lacks_only_its_end_is_not_kept(tmp_path, name, lacking):
 
 
 def test_a_model_keeps_its_own_description(cli, checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr("flashbev_det.deploy.export.package", lambda module, _, path: path.touch() or module)
+    monkeypatch.setattr(
+        "flashbev_det.inference.export.exporter.package", lambda module, _, path: path.touch() or module
+    )
     (tmp_path / "out").mkdir()
     before = {"model.pt2": b"earlier", "model.json": b"{}"}
     for name, content in before.items():
@@ -140,7 +142,7 @@ def test_a_run_holds_its_folder_and_a_sweep_its_jobs_too(cli, monkeypatch):
         jobs.append(folder.name)
 
     jobs = []
-    monkeypatch.setattr("flashbev_det.commands.generate.generate_world", generate)
+    monkeypatch.setattr("flashbev_det.cli.generate.generate_world", generate)
     for arguments in (["output_dir=out"], ["hydra.run.dir=out"], ["-m", "seed=1,2", "output_dir=out"]):
         cli("generate", *arguments)
     assert jobs == ["out", "out", "0", "1"] and not list(Path().rglob(LOCK)) and not Path("outputs").exists()
@@ -177,7 +179,7 @@ def test_without_flock_a_killed_run_resumes_on_another_node(cli, checkpoint, tmp
             die()
 
     def start():
-        monkeypatch.setattr("flashbev_det.commands.train._fit", lambda *_: die_while_saving())
+        monkeypatch.setattr("flashbev_det.cli.train._fit", lambda *_: die_while_saving())
         cli(*resume)
 
     resume = ["train", "resume=run/checkpoints/last.ckpt", "trainer.max_steps=5", "output_dir=run"]

@@ -12,10 +12,10 @@ import yaml
 from helpers import edit_table, writable_copy
 from lightning_fabric.strategies.launchers.subprocess_script import _hydra_subprocess_cmd
 
-from flashbev_det.bench.ablation import Ablation, write_ablation
 from flashbev_det.checkpoints.files import read_checkpoint
+from flashbev_det.cli.bench.ablation import Ablation, write_ablation
 from flashbev_det.cli.folders import Folders
-from flashbev_det.errors import UserError
+from flashbev_det.core.errors import UserError
 
 NAMES = [
     "vélo",
@@ -172,9 +172,7 @@ def test_the_command_that_lightning_gives_a_second_process_means_the_same(cli, g
     (tmp_path / ODD).mkdir()
     monkeypatch.chdir(tmp_path / ODD)
     started = []
-    monkeypatch.setattr(
-        "flashbev_det.commands.eval.main", lambda *_: started.extend(_hydra_subprocess_cmd(1))
-    )
+    monkeypatch.setattr("flashbev_det.cli.eval.main", lambda *_: started.extend(_hydra_subprocess_cmd(1)))
     cli("eval", f"checkpoint={ODD}", "data.classes=[vélo]", f"output_dir={ODD}")
     command, folder = started
     monkeypatch.setenv("LOCAL_RANK", "1")

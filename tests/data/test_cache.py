@@ -8,14 +8,14 @@ import pytest
 from faults import file_size_limit, without_flock
 from helpers import TINY_VOXELNEXT, edit_table, train_settings, writable_copy
 
-from flashbev_det import locks
-from flashbev_det.building import build_model
+from flashbev_det.core import locks
+from flashbev_det.core.errors import UserError
 from flashbev_det.data import cache as caching
-from flashbev_det.data import root as opening
 from flashbev_det.data.cache import cached_folder, save_arrays
-from flashbev_det.data.module import build_dataset
-from flashbev_det.data.root import open_dataset
-from flashbev_det.errors import UserError
+from flashbev_det.data.loader import build_dataset
+from flashbev_det.data.tables import root as opening
+from flashbev_det.data.tables.root import open_dataset
+from flashbev_det.parts.build import build_model
 
 
 @pytest.fixture(autouse=True)

@@ -6,14 +6,14 @@ from nuscenes import NuScenes
 from nuscenes.utils.geometry_utils import BoxVisibility
 from PIL import Image
 
-from flashbev_det.data.augment import random_image_warp
+from flashbev_det.core.errors import UserError
+from flashbev_det.core.geometry.boxes import Cuboids
+from flashbev_det.data.augment.geometric import random_image_warp
 from flashbev_det.data.dataset import FrameDataset, Needs, collate
-from flashbev_det.data.images import fit, open_image, warp_image
-from flashbev_det.data.index import CAMERAS
-from flashbev_det.data.root import open_dataset
-from flashbev_det.data.splits import select_split
-from flashbev_det.errors import UserError
-from flashbev_det.geometry.boxes import Cuboids
+from flashbev_det.data.sensors.camera import fit, open_image, warp_image
+from flashbev_det.data.tables.index import CAMERAS
+from flashbev_det.data.tables.root import open_dataset
+from flashbev_det.data.tables.splits import select_split
 from flashbev_det.parts import MaskTask, SimpleBEVTask
 from flashbev_ops import BEVGrid
 

@@ -9,10 +9,10 @@ import torch
 from helpers import data_settings, edit_table, needs, read_json
 from nuscenes import NuScenes
 
+from flashbev_det.core.errors import UserError
 from flashbev_det.data.dataset import FrameDataset
-from flashbev_det.data.root import open_dataset
-from flashbev_det.data.splits import select_split
-from flashbev_det.errors import UserError
+from flashbev_det.data.tables.root import open_dataset
+from flashbev_det.data.tables.splits import select_split
 from flashbev_ops import BEVGrid
 
 GRID = BEVGrid(*[(-50, 50, 8)] * 3)

@@ -9,12 +9,11 @@ import torch
 from helpers import data_settings, needs, writable_copy
 from torch.utils.data import DataLoader
 
+from flashbev_det.core.errors import UserError
 from flashbev_det.data import threads
 from flashbev_det.data.dataset import collate
-from flashbev_det.data.module import build_dataset
-from flashbev_det.data.root import open_dataset
-from flashbev_det.data.workers import start_worker
-from flashbev_det.errors import UserError
+from flashbev_det.data.loader import build_dataset, start_worker
+from flashbev_det.data.tables.root import open_dataset
 from flashbev_ops import BEVGrid
 
 

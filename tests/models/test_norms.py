@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from flashbev_det.errors import UserError
-from flashbev_det.models.norms import MaskedBatchNorm, synchronise
+from flashbev_det.core.errors import UserError
+from flashbev_det.models.layers import MaskedBatchNorm, synchronise
 
 
 @pytest.mark.parametrize("shape", [(9, 4), (9, 4, 2, 3)])

@@ -8,12 +8,12 @@ from helpers import data_settings, needs, train_settings
 from hydra.utils import instantiate
 
 from flashbev_det.data.dataset import FrameDataset, collate
-from flashbev_det.data.root import open_dataset
-from flashbev_det.data.splits import select_split
-from flashbev_det.metrics.scoring import score_detections
-from flashbev_det.metrics.submission import to_world
+from flashbev_det.data.tables.root import open_dataset
+from flashbev_det.data.tables.splits import select_split
+from flashbev_det.evaluation.detection.scoring import score_detections
+from flashbev_det.evaluation.submission import to_world
+from flashbev_det.models.heads.targets import build_targets
 from flashbev_det.models.ops import Ops
-from flashbev_det.models.targets import build_targets
 from flashbev_det.parts import BoxTask
 
 RECIPES = ["flashbev_r50", "flashbev_r50_temporal", "flashbev_r101", "flashbev_radar", "flashbev_fusion"]

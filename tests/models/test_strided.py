@@ -10,10 +10,10 @@ from helpers import TINY, train_config
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from flashbev_det.building import build_model
 from flashbev_det.models import ImageEncoder
 from flashbev_det.models.layers import StridedPointwise
 from flashbev_det.parts import Stage, UNetDecoder
+from flashbev_det.parts.build import build_model
 
 
 class Gradients(TorchDispatchMode):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from view_oracle import random_rig
 
-from flashbev_det.models.attention import CrossAttention
+from flashbev_det.models.camera.attention import CrossAttention
 from flashbev_ops import spatial_cross_attention
 from flashbev_ops.attention.tensorized import project
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from view_oracle import expected, random_rig
 
-from flashbev_det.bench.measure import peak_bytes
+from flashbev_det.cli.bench.measure import peak_bytes
 from flashbev_ops import BEVGrid, view_transform
 
 GRID = BEVGrid(x=(-7, 8, 4), y=(-7, 6, 4), z=(-1, 2, 2))

@@ -11,8 +11,8 @@ from nuscenes import NuScenes
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from flashbev_det.checkpoints.files import read_checkpoint
-from flashbev_det.data.root import open_dataset
-from flashbev_det.data.splits import select_split
+from flashbev_det.data.tables.root import open_dataset
+from flashbev_det.data.tables.splits import select_split
 from flashbev_det.inference import Camera, Predictor
 
 NEAREST = "+model.tasks.nearest={_target_:user_parts.Nearest,channels:8}"

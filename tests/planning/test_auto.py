@@ -13,7 +13,7 @@ from helpers import read_json, run_cli
 from PIL import Image
 from recordings import write_csv, write_recordings
 
-from flashbev_det.commands import train
+from flashbev_det.cli import train
 from flashbev_det.inference import Predictor
 
 SMALL = ["model.channels=8", "model.head.channels=8", "model.decoder.widths=[8,8]", "model.decoder.blocks=1"]

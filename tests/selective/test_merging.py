@@ -9,7 +9,7 @@ import torch
 from selective_helpers import Wired, launches, mlp, noise, work_saved
 from torch import nn
 
-from flashbev_det.bench.centerpoint import PlainHead
+from flashbev_det.cli.bench.centerpoint import PlainHead
 from flashbev_det.models import DenseHead
 from flashbev_det.selective import optimize
 from flashbev_ops import BEVGrid

@@ -10,10 +10,10 @@ from interruptions import slurm, srun
 from pytorch_lightning.accelerators import CUDAAccelerator
 from pytorch_lightning.utilities import rank_zero_only
 
-from flashbev_det.data.module import NuScenesData
-from flashbev_det.data.root import open_dataset
-from flashbev_det.errors import UserError
-from flashbev_det.ranks import is_first_process
+from flashbev_det.core.errors import UserError
+from flashbev_det.core.ranks import is_first_process
+from flashbev_det.data.loader import NuScenesData
+from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.settings.training import EvalTrainer
 from flashbev_det.training.trainer import build_trainer
 from flashbev_ops import BEVGrid
@@ -161,7 +161,7 @@ def test_unused_tasks_are_pointed_out(caplog):
 def test_a_task_that_sees_only_its_own_gpu_is_told_what_to_change(monkeypatch):
     monkeypatch.setattr(CUDAAccelerator, "is_available", staticmethod(lambda: True))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr("flashbev_det.deploy.device.why_unusable", lambda _: None)
+    monkeypatch.setattr("flashbev_det.core.device.why_unusable", lambda _: None)
     with patch.dict(os.environ), pytest.raises(UserError, match="--gpus-per-node in place of"):
         trainer_in(srun(2)[0], accelerator="cuda")
 

@@ -15,14 +15,14 @@ from helpers import (
 )
 from interruptions import assert_same_ends, logged, train
 
-from flashbev_det.building import build_model
 from flashbev_det.checkpoints.files import load_plain, read_checkpoint, write_weights
-from flashbev_det.errors import UserError
+from flashbev_det.core.errors import UserError
+from flashbev_det.parts.build import build_model
 from flashbev_det.settings.data import StoredData
 from flashbev_det.settings.ops import Ops
-from flashbev_det.training.choosing import freeze
 from flashbev_det.training.module import BEVModule
-from flashbev_det.training.starting import starting_model
+from flashbev_det.training.optimizer import freeze
+from flashbev_det.training.resume import starting_model
 
 QUIET = ["trainer.limit_val_batches=1", "trainer.log_every_n_steps=1", "trainer.enable_progress_bar=false"]
 
@@ -115,7 +115,7 @@ def test_masks_go_by_name_and_the_rest_is_listed(tmp_path, caplog):
 
 def test_a_released_checkpoint_starts_a_model_with_new_classes(request, caplog):
     caplog.set_level(logging.INFO)
-    path = request.config.rootpath / "tests/released/format_1/first.ckpt"
+    path = request.config.rootpath / "tests/checkpoints/released/format_1/first.ckpt"
     stored = read_checkpoint(path)
     settings = train_settings("data.classes=[forklift,car]", f"init_from={path}", "init_partial=true")
     settings.model = stored.config["model"]

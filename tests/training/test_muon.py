@@ -5,7 +5,7 @@ import torch
 from interruptions import assert_same_ends, train
 from torch import nn
 
-from flashbev_det.training.muon import Muon
+from flashbev_det.training.optimizer import Muon
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

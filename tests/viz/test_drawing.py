@@ -7,15 +7,15 @@ import pytest
 from lens_oracle import CAMERA_FROM_EGO, INTRINSIC, LENSES, project
 from scipy.spatial import KDTree
 
-from flashbev_det.geometry.boxes import Cuboids
-from flashbev_det.geometry.frames import resizing
-from flashbev_det.geometry.lens import Lens
+from flashbev_det.core.geometry.boxes import Cuboids
+from flashbev_det.core.geometry.frames import resizing
+from flashbev_det.core.geometry.lens import Lens
 from flashbev_det.inference import Box, Result
-from flashbev_det.inference.scenes import with_result
 from flashbev_det.viz.above import draw_above
 from flashbev_det.viz.cameras import draw_cameras
-from flashbev_det.viz.identities import tag_colour
+from flashbev_det.viz.frames import with_result
 from flashbev_det.viz.scene import Objects, Raster, Scene, View
+from flashbev_det.viz.style import tag_colour
 from flashbev_ops import BEVGrid
 
 AHEAD = np.array([[320, -400, 0, 0], [180, 0, -400, 0], [1, 0, 0, 0.0]])  # A focal length of 400.

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from flashbev_det.building import build_model
 from flashbev_det.checkpoints.published import simplebev, voxelnext
-from flashbev_det.checkpoints.published.source import Source
+from flashbev_det.checkpoints.published.source import PublishedTensors
 from flashbev_det.parts import BEVModel
+from flashbev_det.parts.build import build_model
 from flashbev_det.settings.training import RunSettings
 
 _IMPORTERS = {"simplebev": simplebev, "voxelnext": voxelnext}
@@ -17,7 +17,7 @@ def import_published(
 ) -> tuple[BEVModel, str]:
     """The model in a file, and the name of its experiment. `settings_of` gives an experiment's settings."""
     importer = _IMPORTERS[name]
-    source = Source(path, name, importer.ENTRY)
+    source = PublishedTensors(path, name, importer.ENTRY)
     experiment = importer.experiment(source)
     model = build_model(settings_of(experiment).model, pretrained=False)
     weights = importer.translate(source, model)

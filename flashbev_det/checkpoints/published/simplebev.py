@@ -5,7 +5,7 @@ import re
 import torch
 from torch import Tensor
 
-from flashbev_det.checkpoints.published.source import Source
+from flashbev_det.checkpoints.published.source import PublishedTensors
 from flashbev_det.parts import BEVModel
 
 ENTRY = "model_state_dict"
@@ -45,7 +45,7 @@ _PREFIXES = {
 }
 
 
-def experiment(source: Source) -> str:
+def experiment(source: PublishedTensors) -> str:
     """The variants differ in this one tensor. One of an unknown shape is then refused as the camera's."""
     if not any(str(name).startswith("bev_compressor.") for name in source.left):
         return "flashbev_paper"
@@ -53,7 +53,7 @@ def experiment(source: Source) -> str:
     return _VARIANTS.get(shape[1], "simplebev") if len(shape) == 4 else "simplebev"
 
 
-def translate(source: Source, model: BEVModel) -> dict[str, Tensor]:
+def translate(source: PublishedTensors, model: BEVModel) -> dict[str, Tensor]:
     weights = model.state_dict()
     if compressors := [name for name in weights if ".compressor." in name]:  # One for each branch.
         widths = [weights[name].shape[1] for name in compressors]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from flashbev_det.checkpoints.files import load_plain
-from flashbev_det.errors import require
+from flashbev_det.core.errors import require
 
 _MOST_NAMED = 40
 
@@ -25,7 +25,7 @@ class _Ignored:
 _NUMPY_NUMBERS = ("numpy.dtype", "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar")
 
 
-class Source:
+class PublishedTensors:
     """Collects every fault before it stops, since one skipped tensor can cost most of the accuracy."""
 
     def __init__(self, path: Path, model: str, entry: str) -> None:

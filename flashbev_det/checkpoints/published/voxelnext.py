@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from flashbev_det.checkpoints.published.source import Source
+from flashbev_det.checkpoints.published.source import PublishedTensors
 from flashbev_det.models.heads.branches import Branches
 from flashbev_det.parts import BEVModel
 
@@ -19,11 +19,11 @@ _BACKBONE, _HEAD = "branches.lidar.backbone", "tasks.boxes.head"
 _BOX_BRANCHES = ("center", "center_z", "dim", "rot", "vel")
 
 
-def experiment(source: Source) -> str:
+def experiment(source: PublishedTensors) -> str:
     return "voxelnext"
 
 
-def translate(source: Source, model: BEVModel) -> dict[str, Tensor]:
+def translate(source: PublishedTensors, model: BEVModel) -> dict[str, Tensor]:
     source.take("global_step", (1,))  # Nothing reads it.
     own, weights = model.state_dict(), {}
     for ours, conv, norm, biased in _convolutions(model):
@@ -58,7 +58,7 @@ def _convolutions(model: BEVModel) -> Iterator[tuple[str, str, str, bool]]:
     yield _HEAD, "shared_conv.0", "shared_conv.1", True
 
 
-def _norm(source: Source, name: str, channels: int, bias_before: str | None) -> dict[str, Tensor]:
+def _norm(source: PublishedTensors, name: str, channels: int, bias_before: str | None) -> dict[str, Tensor]:
     tensors = {
         field: source.take(f"{name}.{field}", (channels,))
         for field in ("weight", "bias", "running_mean", "running_var")
@@ -68,7 +68,7 @@ def _norm(source: Source, name: str, channels: int, bias_before: str | None) -> 
     return {**tensors, "num_batches_tracked": source.take(f"{name}.num_batches_tracked", ())}
 
 
-def _branches(source: Source, names: Sequence[str], packed: Branches) -> dict[str, Tensor]:
+def _branches(source: PublishedTensors, names: Sequence[str], packed: Branches) -> dict[str, Tensor]:
     channels, branches = packed.hidden.shape[-1], []
     for name, width in zip(names, packed.widths * len(packed.bias), strict=True):
         norm = _norm(source, f"{name}.0.1", channels, f"{name}.0.0.bias")
@@ -89,6 +89,6 @@ def _branches(source: Source, names: Sequence[str], packed: Branches) -> dict[st
     }
 
 
-def _pointwise(source: Source, name: str, inputs: int, outputs: int) -> Tensor:
+def _pointwise(source: PublishedTensors, name: str, inputs: int, outputs: int) -> Tensor:
     """(out, in). spconv declares the shape (out, 1, 1, in), but reads the buffer as an (in, out) matrix."""
     return source.take(name, (outputs, 1, 1, inputs)).reshape(inputs, outputs).T

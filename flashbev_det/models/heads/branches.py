@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from flashbev_det.models.norms import masked_batch_norm
+from flashbev_det.models.layers import masked_batch_norm
 from flashbev_det.selective import primitives
 from flashbev_ops.backend import Backend
 from flashbev_ops.branches import BranchWeights, pointwise_branches, tensorized

@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flashbev_det.classes import Classes
-from flashbev_det.errors import require
-from flashbev_det.geometry.batch import Detections
-from flashbev_det.models.heads import thinning
+from flashbev_det.core.batch import Detections
+from flashbev_det.core.classes import Classes
+from flashbev_det.core.errors import require
+from flashbev_det.models.heads import peaks as thinning
 from flashbev_det.models.heads.branches import Branches, infer
 from flashbev_det.models.heads.objective import EXTRA_WIDTHS, IoUObjective
-from flashbev_det.models.heads.thinning import MinDistance
+from flashbev_det.models.heads.peaks import MinDistance
+from flashbev_det.models.heads.targets import Targets, around_centres, build_targets
 from flashbev_det.models.losses import CODE_WEIGHTS, box_loss, check_weights, focal_loss
 from flashbev_det.models.ops import Ops
-from flashbev_det.models.targets import Targets, around_centres, build_targets
 from flashbev_det.selective import Plan, primitives
 from flashbev_det.selective.dataflow import Dataflow
 from flashbev_det.selective.rewrite import Bindings

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from flashbev_det.classes import NUSCENES, Classes
-from flashbev_det.geometry.batch import Detections
+from flashbev_det.core.batch import Detections
+from flashbev_det.core.classes import NUSCENES, Classes
 from flashbev_det.models.heads.center import CenterHead
 from flashbev_det.models.heads.objective import IoUObjective
-from flashbev_det.models.heads.thinning import MinDistance
+from flashbev_det.models.heads.peaks import MinDistance
 from flashbev_det.models.layers import BatchNorm
 from flashbev_det.models.ops import Ops
 from flashbev_ops import BEVGrid

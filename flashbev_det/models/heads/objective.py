@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flashbev_det.models.heads.targets import Targets
 from flashbev_det.models.losses import check_weights, focal_terms
-from flashbev_det.models.targets import Targets
 from flashbev_ops import BEVGrid
 from flashbev_ops.decode.tensorized import MAX_LOG_SIZE
 from flashbev_ops.selection import Candidates

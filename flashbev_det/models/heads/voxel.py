@@ -5,15 +5,15 @@ import math
 import torch
 from torch import Tensor, nn
 
-from flashbev_det.classes import NUSCENES, Classes
-from flashbev_det.geometry.batch import Detections
-from flashbev_det.models.backbone import STRIDE
+from flashbev_det.core.batch import Detections
+from flashbev_det.core.classes import NUSCENES, Classes
 from flashbev_det.models.heads.center import CenterHead
-from flashbev_det.models.heads.thinning import MinDistance
-from flashbev_det.models.norms import MaskedBatchNorm
+from flashbev_det.models.heads.peaks import MinDistance
+from flashbev_det.models.heads.targets import nearest_cell_targets
+from flashbev_det.models.layers import MaskedBatchNorm
 from flashbev_det.models.ops import Ops
 from flashbev_det.models.sparse import Sites, SparseConv
-from flashbev_det.models.targets import nearest_cell_targets
+from flashbev_det.models.sparse.backbone import STRIDE
 from flashbev_ops import BEVGrid
 
 

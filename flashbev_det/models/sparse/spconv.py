@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from flashbev_det.errors import UserError, require
+from flashbev_det.core.errors import UserError, require
 from flashbev_ops import Sites
 from flashbev_ops.sparse.window import Window
 

@@ -1,1 +1,0 @@
-"""Where a detector fails, from its submission file."""

@@ -1,1 +1,0 @@
-"""Checks and timings of the fused ops against their tensorized forms."""

@@ -1,0 +1,83 @@
+"""Spatial cross-attention at BEVFormer-base's size, for one layer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from flashbev_det.cli.bench.cases import rig
+from flashbev_det.cli.bench.measure import Measurement, measure, peak_bytes
+from flashbev_ops import spatial_cross_attention
+
+SIDE, SHAPES = 200, [(116, 200), (58, 100), (29, 50), (15, 25)]
+_HEADS, _CHANNELS, _POINTS = 8, 32, (8, 16, 32)
+
+
+@dataclass(frozen=True)
+class AttentionResult:
+    name: str
+    fused: Measurement
+    tensorized: Measurement
+    error: float  # The norm of the forms' difference, as a share of the result's.
+
+
+def run_attention(device: torch.device, repeats: int) -> list[AttentionResult]:
+    return [result for points in _POINTS for result in _both_passes(points, device, repeats)]
+
+
+def attention_inputs(points: int, device: torch.device) -> tuple[list[Tensor], partial[Tensor]]:
+    """Value, offsets and logits; and the op with the rest bound. Offsets are the initial ones plus noise."""
+    value = torch.randn(
+        1, 6, sum(height * width for height, width in SHAPES), _HEADS, _CHANNELS, device=device
+    )
+    logits = torch.randn(1, SIDE**2, _HEADS, len(SHAPES), points, device=device)
+    angle = torch.arange(_HEADS, device=device) * 2 * torch.pi / _HEADS
+    heading = torch.stack([angle.cos(), angle.sin()], dim=-1)
+    steps = torch.arange(1, points + 1, device=device)[:, None]
+    offsets = (heading / heading.abs().amax(-1, keepdim=True))[:, None, None] * steps
+    offsets = offsets + torch.randn(*logits.shape, 2, device=device)
+
+    # BEVFormer's heights are from its LiDAR, which is 1.84 m above the ego frame's origin.
+    along = (torch.arange(SIDE, device=device) + 0.5) / SIDE * 102.4 - 51.2
+    anchors = torch.cartesian_prod(along, along, torch.linspace(-4.5, 2.5, 4, device=device) + 1.84)
+    u, v, depth = torch.tensor(rig(6, 900, 1600), device=device).float()[None].unbind(-2)
+    projections = torch.stack([u / 1600, v / 928, depth], dim=-2)
+    attend = partial(spatial_cross_attention, anchors=anchors.view(-1, 4, 3), projections=projections)
+    return [tensor.requires_grad_() for tensor in (value, offsets, logits)], attend
+
+
+def _both_passes(points: int, device: torch.device, repeats: int) -> list[AttentionResult]:
+    inputs, attend = attention_inputs(points, device)
+    forms = [
+        partial(attend, inputs[0], SHAPES, *inputs[1:], backend=name) for name in ("fused", "tensorized")
+    ]
+    cotangent, outputs = (
+        torch.randn(1, SIDE**2, _HEADS * _CHANNELS, device=device),
+        [form() for form in forms],
+    )
+    passes: dict[str, list[Callable[[], Sequence[Tensor]]]] = {
+        "forward": [torch.no_grad()(lambda form=form: [form()]) for form in forms],
+        "backward": [
+            partial(torch.autograd.grad, out, inputs, cotangent, retain_graph=True) for out in outputs
+        ],
+    }
+    results = []
+    for name, calls in passes.items():
+        # A norm, since a sample within rounding of a pixel's edge rightly gets either side's slope.
+        pairs = zip(*[call() for call in calls], strict=True)
+        error = max(((got - want).norm() / want.norm()).item() for got, want in pairs)
+        if not error < (1e-3 if name == "forward" else 2e-2):
+            raise RuntimeError(f"the fused {name} pass is off by {error:.2g}, so it is not timed")
+        fused, tensorized = [measure(call, device, repeats) for call in calls]
+        if name == "backward":  # What the forward pass saves is most of its cost, so the peak is of both.
+            steps = [
+                partial(lambda form: torch.autograd.grad(form(), inputs, cotangent), form) for form in forms
+            ]
+            fused, tensorized = [
+                replace(each, peak_mib=peak_bytes(step, device) / 2**20)
+                for each, step in zip((fused, tensorized), steps, strict=True)
+            ]
+        results.append(AttentionResult(f"{points} points, {name}", fused, tensorized, error))
+    return results

@@ -1,0 +1,75 @@
+"""The tracker and the tracking scorer on generated tables, beside the devkit's scorer."""
+
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+
+from flashbev_det.core.classes import NUSCENES
+from flashbev_det.data.synthetic.scale import write_scale_dataset
+from flashbev_det.data.tables.root import open_dataset
+from flashbev_det.data.tables.splits import select_split
+from flashbev_det.evaluation.submission import TRACKS, read_submission, write_submission
+from flashbev_det.evaluation.tracking.protocol import tracked_names, tracking_protocol
+from flashbev_det.evaluation.tracking.report import (
+    devkit_tracking,
+    require_tracking_devkit,
+    tracking_differences,
+)
+from flashbev_det.evaluation.tracking.scoring import Timeline, score_tracks
+from flashbev_det.evaluation.tracking.tracker import track_scenes
+from flashbev_det.settings.verbs import MAX_GAP
+
+SHARE = 0.05  # Of nuScenes' size. The devkit's time grows faster than the number of scenes.
+
+
+@dataclass(frozen=True)
+class TrackingResult:
+    samples: int
+    boxes: int
+    seconds: dict[str, float]  # Of the CPU.
+    speedup: float  # Of scoring, from the dataset's tables and the submission file to the figures.
+    difference: float  # The largest between our figures and the devkit's.
+
+
+def run_tracking() -> TrackingResult:
+    protocol, seconds = tracking_protocol(NUSCENES), {}
+    require_tracking_devkit("val", protocol)
+
+    @contextmanager
+    def timed(name: str) -> Iterator[None]:
+        start = time.process_time()
+        yield
+        seconds[name] = time.process_time() - start
+
+    with tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, FLASHBEV_CACHE=f"{scratch}/cache"):
+        root, file = Path(scratch, "root"), Path(scratch, "tracks.json")
+        write_scale_dataset(root, SHARE)
+        with timed("index the tables, once"):
+            open_dataset(root, None)
+        with timed("track"):
+            frames = select_split(open_dataset(root, None), "val").keyframes
+            found, _ = read_submission(root / "results.json", frames.token)
+            boxes = found.boxes[np.isin(NUSCENES.names, tracked_names(NUSCENES))[found.boxes.label]]
+            boxes = boxes[np.argsort(boxes.sample, kind="stable")]
+            boxes, identities = track_scenes(boxes, frames.scene, frames.timestamp, MAX_GAP)
+            write_submission(file, replace(found, boxes=boxes, identities=identities), frames.token)
+        with timed("score"):
+            split = select_split(open_dataset(root, None), "val")
+            tracks, _ = read_submission(file, frames.token, form=TRACKS)
+            timeline = Timeline(frames.scene, frames.timestamp, split.annotations.instance)
+            ours = score_tracks(tracks, split.ground_truth(), timeline, protocol)
+        with timed("devkit's load and score"):
+            theirs = devkit_tracking(file, root / split.version, "val", ours["cfg"])
+
+    difference, _ = max(tracking_differences(ours, theirs))
+    if difference > 1e-6:
+        raise RuntimeError("our scores are not the devkit's, so their times are not reported")
+    speedup = seconds["devkit's load and score"] / seconds["score"]
+    return TrackingResult(len(frames), len(boxes), seconds, speedup, difference)

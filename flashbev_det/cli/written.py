@@ -1,0 +1,77 @@
+"""The files that each verb writes into `output_dir`, and how it tells its earlier ones from a user's."""
+
+import re
+from pathlib import Path
+
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
+from flashbev_det.core.files import Outputs, replacing
+from flashbev_det.evaluation.detection.report import SCORES, has_tracking_scores
+from flashbev_det.settings.scoring import Scoring
+
+_SOFTWARE = "flashbev-det"
+
+
+def write_picture(path: Path, picture: Image.Image) -> None:
+    """Write a numbered PNG file with our mark, since a user's image may well have such a name."""
+    mark = PngInfo()
+    mark.add_text("Software", _SOFTWARE)
+    with replacing(path) as partial:
+        picture.save(partial, compress_level=3, pnginfo=mark)
+
+
+def score_files(scoring: Scoring) -> list[str]:
+    """Name the files that a scoring run is sure to write. The devkit's follows once ours are in place."""
+    return ["metrics.json", *(["metrics_official.json"] if scoring.official else [])]
+
+
+def _is_of_an_album(file: Path) -> bool:
+    if file.suffix == ".png":
+        is_numbered = re.fullmatch(r"\d{3,}(_.+)?", file.stem)
+        return bool(is_numbered) and f"tEXtSoftware\0{_SOFTWARE}".encode() in _start(file)
+    if file.stem == "scene":  # A film is made of the pictures beside it.
+        return any(map(_is_of_an_album, file.parent.glob("000*.png")))
+    return file.suffix != ".npz" or file.with_name("detections.json").exists()
+
+
+def _is_of_show(file: Path) -> bool:
+    """The pictures beside `detections.json` are those of `predict`."""
+    return _is_of_an_album(file) and not file.with_name("detections.json").exists()
+
+
+def _is_of_detection(file: Path) -> bool:
+    """Files in a subfolder count only if a run has left its scores or its submission too."""
+    if file.parent.name in ("plain", "results_kitti"):
+        return any((file.parents[1] / name).exists() for name in ("metrics.json", "results_nusc.json"))
+    return file.name == "results_nusc.json" or SCORES.is_ours(file)
+
+
+def _is_of_training(file: Path) -> bool:
+    """A user's own `config.yaml` and `recipe.yaml` are told by the keys that a run always stores."""
+    config = (file.parents[1] if file.name.startswith("events.") else file.parent) / "config.yaml"
+    is_run = config.is_file() and b"\ncheckpoint_every: " in config.read_bytes()
+    return is_run and (file.suffix == ".yaml" or SCORES.is_ours(file))
+
+
+def _start(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(256)
+
+
+_PICTURES = ("[0-9]*.png", "scene.gif", "scene.mp4")
+_PASS = (*SCORES.patterns, "results_nusc.json")
+_KITTI = "results_kitti/*.txt"
+
+PREDICT = Outputs((*_PICTURES, "[0-9]*_outputs.npz", "detections.json"), _is_of_an_album)
+SHOW = Outputs(_PICTURES, _is_of_show)
+SCORE = Outputs((*SCORES.patterns, _KITTI), _is_of_detection)
+SCORE_TRACKING = Outputs(SCORES.patterns, lambda file: has_tracking_scores(file.parent))
+EVAL = Outputs((*_PASS, *(f"plain/{name}" for name in _PASS), _KITTI), _is_of_detection)
+TRAIN = Outputs(("config.yaml", "recipe.yaml", *SCORES.patterns, "tensorboard/events.out.*"), _is_of_training)
+EXPORT = Outputs(("model.pt2", "model.onnx", "model.json"), lambda file: file.with_suffix(".json").exists())
+ANALYZE = Outputs(("analysis.json", "report.html"))
+ABLATE = Outputs(("ablation.md", "ablation.csv", "ablation.png"))
+BENCH = Outputs(("bench.json", "bench.md", "bench.png"))
+TRACK = Outputs(("results_tracking.json",))
+CHECK = Outputs(("check.json",))

@@ -1,1 +1,0 @@
-"""What keeps the configs, programs and checkpoints of earlier releases working."""

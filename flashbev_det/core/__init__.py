@@ -1,0 +1,1 @@
+"""Everything else builds on these errors, files, devices, classes and batches."""

@@ -1,0 +1,208 @@
+"""Outputs are replaced whole and never replace an input. Large JSON files are read as typed records."""
+
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from flashbev_det.core.errors import UserError
+
+_PARTIAL = ".partial-flashbev-"
+
+_opened: set[str | bytes | os.PathLike] | None = None  # What the command has read, while that is recorded.
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """The files that one run writes into its folder.
+
+    Attributes:
+        patterns: Globs for every file that such a run may write.
+        is_ours: Whether a file that matches is from such a run, and not a user's or another verb's.
+    """
+
+    patterns: Sequence[str]
+    is_ours: Callable[[Path], bool] = Path.is_file
+
+    def found_in(self, folder: Path) -> set[Path]:
+        """List the files that an earlier run has left. Those in a linked subfolder are somebody else's."""
+        files = {file for pattern in self.patterns for file in folder.glob(pattern) if file.is_file()}
+        with _recording(None):
+            own = {file for file in files if file.parent == folder or not file.parent.is_symlink()}
+            return set(filter(self.is_ours, own))
+
+
+@contextmanager
+def replacing_together(folder: Path, outputs: Outputs, expected: Sequence[str] = ()) -> Iterator[Path]:
+    """Give an empty folder, whose files then take the place of all the earlier `outputs` in `folder`.
+
+    If anything fails, the earlier ones stay. A file that the command has read is never removed, and the run
+    is refused if it would replace one, or any other file that is not among the earlier outputs.
+
+    Args:
+        expected: Names that the run will write. A file in their way is refused at once, before the work.
+    """
+    earlier = outputs.found_in(folder)
+    _refuse_obstacles([folder / name for name in expected], earlier)
+    with ExitStack() as stack:
+        with writing(folder):
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=folder)))
+            staged = scratch / "new"
+            staged.mkdir()
+        try:
+            yield staged
+        except UserError as error:  # The user knows only the folder that the files were meant for.
+            raise UserError(str(error).replace(str(staged), str(folder))) from error
+        new = {file: folder / file.relative_to(staged) for file in staged.rglob("*") if file.is_file()}
+        earlier -= _inputs_among(earlier)
+        _refuse_obstacles([*new.values(), *(folder / name for name in expected)], earlier)
+        # The earlier files leave first, so that even a killed process cannot mix two runs.
+        with writing(folder):
+            _move_all({file: scratch / str(number) for number, file in enumerate(earlier)} | new)
+        for subfolder in {file.parent for file in earlier} - {folder}:
+            remove_if_empty(subfolder)
+
+
+def _refuse_obstacles(targets: Sequence[Path], earlier: set[Path]) -> None:
+    obstacles = {path for path in targets if os.path.lexists(path)} - earlier
+    if obstacles:
+        inputs = _inputs_among(obstacles)
+        what = "an input of this command" if inputs else "no output of an earlier run of this kind"
+        raise UserError(
+            f"{min(inputs or obstacles)} is {what}, and would be replaced: choose another output_dir"
+        )
+
+
+def _move_all(moves: dict[Path, Path]) -> None:
+    """Rename each file in turn, and undo that if one cannot be."""
+    with ExitStack() as undo:
+        for source, target in moves.items():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            source.replace(target)
+            undo.callback(target.replace, source)
+        undo.pop_all()
+
+
+@contextmanager
+def protecting_inputs() -> Iterator[None]:
+    """Take every file that this process opens for reading as an input, which `replacing_together` spares."""
+    _add_audit_hook()
+    with _recording(set()):
+        yield
+
+
+def stop_recording_inputs() -> None:
+    """End the record of inputs, which would grow with every file that a long run reads."""
+    global _opened
+    _opened = None
+
+
+@contextmanager
+def _recording(record: set[Any] | None) -> Iterator[None]:
+    global _opened
+    outer = _opened
+    _opened = record
+    try:
+        yield
+    finally:
+        _opened = outer
+
+
+@cache
+def _add_audit_hook() -> None:
+    """Python reports each `open` to it, whichever reader calls that. It cannot be removed again."""
+
+    def record(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and _opened is not None:
+            path, _, flags = arguments
+            if not isinstance(path, int) and not flags & os.O_WRONLY:
+                _opened.add(path)
+
+    sys.addaudithook(record)
+
+
+def _inputs_among(files: set[Path]) -> set[Path]:
+    """Pick the files that the command has read, under any name and through any link."""
+    read = set(map(_identity, list(_opened))) - {None} if files and _opened else set()
+    return {file for file in files if _identity(file) in read}
+
+
+def _identity(path: str | bytes | os.PathLike) -> tuple[int, int] | None:
+    try:
+        status = Path(os.fsdecode(path)).stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a path of the same name to write to. That file replaces `path` once it is on the disk, whole.
+
+    `np.save`, `tofile` and Pillow's JPEG writer can cut a file off without an error. Encode such a file
+    in memory, and give it to `write_file`.
+    """
+    with writing(path), tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=path.parent) as folder:
+        yield (partial := Path(folder) / path.name)
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    """Text is written as UTF-8. A file name's bytes that are no UTF-8 become escapes, as in JSON."""
+    with replacing(path) as partial:
+        partial.write_bytes(
+            content.encode(errors="backslashreplace") if isinstance(content, str) else content
+        )
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Names `path` if writing fails, which the system's error for a full disk does not."""
+    try:
+        yield
+    except OSError as error:
+        reason = error.strerror or error
+        raise UserError(f"{path} cannot be written, and is left as it was: {reason}") from error
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Removes what a killed process was writing. Only the holder of the folder's lock may call this."""
+    for partial in folder.glob(f"{_PARTIAL}*"):
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def read_json(path: Path, schema: Any) -> Any:
+    """Raises `msgspec.ValidationError` if the content is not a `schema`. NaN and infinities come as None."""
+    try:
+        content = path.read_bytes()
+        text = content.decode(json.detect_encoding(content))
+        del content
+        try:
+            return msgspec.json.decode(text, type=schema, strict=False)
+        except msgspec.DecodeError:  # Python writes these, though JSON has none. Looking takes seconds.
+            for constant in ("NaN", "-Infinity", "Infinity"):
+                text = re.sub(constant + r"(?=\s*[,\]}])", "null", text)
+            return msgspec.json.decode(text, type=schema, strict=False)
+    except msgspec.ValidationError:
+        raise
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not Unicode text ({error}); save it as UTF-8") from error
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}); was it written to its end?") from error

@@ -1,0 +1,1 @@
+"""Frames, boxes, lenses and regions follow the conventions in `docs/frames.md`."""

@@ -1,0 +1,23 @@
+"""The columns of a radar point: the 18 fields of nuScenes' files, and then the point's age in seconds."""
+
+import numpy as np
+
+from flashbev_det.core.geometry.frames import transform
+
+FIELDS = (
+    *("x", "y", "z", "dyn_prop", "id", "rcs", "vx", "vy", "vx_comp", "vy_comp"),
+    *("is_quality_valid", "ambig_state", "x_rms", "y_rms", "invalid_state", "pdh0", "vx_rms", "vy_rms"),
+)
+COLUMNS = (*FIELDS, "age")
+RCS, AGE = COLUMNS.index("rcs"), COLUMNS.index("age")
+# A radar measures only the part of a velocity that lies along its ray. These are vectors along that ray.
+RELATIVE_VELOCITY, GROUND_VELOCITY = slice(6, 8), slice(8, 10)
+
+
+def moved(points: np.ndarray, a_from_b: np.ndarray, *, velocities: bool = True) -> np.ndarray:
+    """Points (P, 19) in frame a. Like a label's, their `velocities` are turned, mirrored and scaled along."""
+    result = points.copy()
+    result[:, :3] = transform(a_from_b, points[:, :3])
+    for columns in (RELATIVE_VELOCITY, GROUND_VELOCITY) if velocities else ():
+        result[:, columns] = points[:, columns] @ a_from_b[:2, :2].T
+    return result

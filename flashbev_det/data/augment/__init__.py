@@ -1,0 +1,1 @@
+"""Training samples are changed at random here."""

@@ -1,0 +1,68 @@
+"""Random changes of the images and of the world, as matrices that calibration and labels follow."""
+
+import cv2
+import numpy as np
+
+from flashbev_det.core.geometry.frames import affine, yaw_matrices
+from flashbev_det.settings.data import Augmentation
+from flashbev_ops import BEVGrid
+
+_LUMA = np.array([0.299, 0.587, 0.114])
+_MID_GREY = 110
+
+
+def random_image_warp(
+    ranges: Augmentation, size: tuple[int, int], rng: np.random.Generator, mirrored: bool = False
+) -> np.ndarray:
+    """(3, 3): zoom, turn and mirror an image of `size` (width, height) about its middle, then shift it.
+
+    With `flip_together`, the image is mirrored just if its world is `mirrored`. A camera sees a heading
+    against its ray, so an image that is mirrored alone would contradict the labels' headings.
+    """
+    flip = ranges.image_flip and not ranges.undo_flips
+    flips = flip and not ranges.flip_together, False
+    linear = _random_similarity(ranges.image_zoom, ranges.image_rotation, flips, rng)
+    if flip and ranges.flip_together and mirrored:
+        linear[:, 0] *= -1
+    middle = (np.array(size) - 1) / 2
+    shift = rng.uniform(-1, 1, 2) * ranges.image_shift * np.array(size)
+    return affine(linear[:2, :2], middle - linear[:2, :2] @ middle + shift)
+
+
+def random_colours(ranges: Augmentation, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Change the brightness, contrast, saturation and white balance of an image (H, W, 3), in one pass."""
+    if not ranges.image_colour:
+        return image
+    brightness, contrast, saturation = 1 + ranges.image_colour * rng.uniform(-1, 1, 3)
+    gains = brightness * (1 + ranges.image_colour / 4 * rng.uniform(-1, 1, (3, 1)))
+    linear = contrast * (saturation * np.eye(3) + (1 - saturation) * _LUMA)
+    return cv2.transform(image, gains * np.column_stack([linear, np.full(3, (1 - contrast) * _MID_GREY)]))
+
+
+def random_window(ranges: Augmentation, size: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
+    """SimpleBEV's zoom and shift: the size to resize an image to, and the corner of the crop in that."""
+    resized = (size * rng.uniform(1 - ranges.image_zoom, 1 + ranges.image_zoom)).astype(int)
+    reach = int(ranges.image_shift * size.min())
+    return [resized, ((resized - size) / 2).astype(int) + rng.integers(-reach, reach + 1, 2)]
+
+
+def random_world_warp(ranges: Augmentation, rng: np.random.Generator) -> np.ndarray:
+    """(4, 4): scale the world, turn and mirror it about the vertical axis, and shift it."""
+    flip = ranges.bev_flip and not ranges.undo_flips
+    flips = flip and "x" in ranges.flip_axes, flip and "y" in ranges.flip_axes
+    linear = _random_similarity(ranges.bev_zoom, ranges.bev_rotation, flips, rng)
+    shift = rng.normal(size=3) if ranges.normal_shift else rng.uniform(-1, 1, 3) * (1, 1, 0)
+    return affine(linear, ranges.bev_shift * shift)
+
+
+def mirror(grid: BEVGrid, flipped: np.ndarray) -> np.ndarray:
+    """(4, 4): reverses the grid's cells along those of x and y that `flipped` (2,) marks."""
+    sums = np.array([grid.x[0] + grid.x[1], grid.y[0] + grid.y[1]])
+    return affine(np.diag([*(1 - 2 * flipped), 1]), [*(flipped * sums), 0])
+
+
+def _random_similarity(
+    zoom: float, degrees: float, flips: tuple[bool, bool], rng: np.random.Generator
+) -> np.ndarray:
+    signs = [rng.choice([-1, 1]) if flip else 1 for flip in (*flips, False)]
+    return rng.uniform(1 - zoom, 1 + zoom) * yaw_matrices(np.radians(rng.uniform(-degrees, degrees))) * signs

@@ -1,0 +1,144 @@
+"""Object pasting: rare classes are topped up with objects from other frames, each where it was recorded."""
+
+import logging
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+import joblib
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+from flashbev_det.core.geometry.boxes import Cuboids
+from flashbev_det.data.cache import cached_folder, damaged
+from flashbev_det.data.sensors.readers import Cloud
+from flashbev_det.data.tables.labels import Labels
+from flashbev_det.data.tables.splits import Split
+from flashbev_ops import rotated_iou
+
+log = logging.getLogger(__name__)
+
+_VERSION = 2
+_MIN_POINTS = 5
+_BUILD_SECONDS = 4 * 3600  # How long to wait for another process, which reads every training scan.
+
+Sample = tuple[Cloud, Labels]
+Read = Callable[[int], Sample]
+
+
+class ObjectBank:
+    """The objects of a split's clouds, cut out once and kept in the cache under a hash of `sources`.
+
+    The cache removes a bank that no run has used for long.
+
+    An object's box and points are stored in the frame of the LiDAR that recorded them.
+    """
+
+    def __init__(self, read: Read, samples: int, names: Sequence[str], sources: object, workers: int) -> None:
+        write = partial(_write_bank, read, samples, workers)
+        self.folder = cached_folder(f"objects-{_VERSION}", str(joblib.hash(sources)), write, _BUILD_SECONDS)
+        with np.load(self.folder / "objects.npz") as objects:
+            self.boxes, self.classes, self.sizes = objects["boxes"], objects["classes"], objects["sizes"]
+            self.checksums = objects["checksums"]
+        self.names, self.starts = np.array(names), np.cumsum([0, *self.sizes])
+        self.by_class = [np.flatnonzero(self.classes == label) for label in range(len(names))]
+
+    @cached_property
+    def points(self) -> np.ndarray:
+        """Each worker maps the file into memory on its first use."""
+        return np.memmap(self.folder / "points.bin", np.float32, "r").reshape(-1, 5)
+
+    def paste(self, cloud: Cloud, labels: Labels, wanted: int, rng: np.random.Generator) -> Sample:
+        """Draws what each class lacks of `wanted` objects, and adds those that overlap no other box."""
+        boxes, classes = _objects_with_points(cloud, labels)
+        lacking = wanted - np.bincount(classes, minlength=len(self.by_class))
+        drawn = np.concatenate(
+            [
+                rng.choice(objects, np.clip(count, 0, len(objects)), replace=False)
+                for objects, count in zip(self.by_class, lacking, strict=True)
+            ]
+        )
+        outlines = torch.from_numpy(np.concatenate([self.boxes[drawn], boxes])[:, [0, 1, 3, 4, 6]])
+        overlaps = rotated_iou(outlines[: len(drawn)], outlines, "tensorized").numpy() > 0
+        drawn = drawn[with_room(np.ones(len(drawn), bool), overlaps)]
+
+        covered = np.zeros(len(cloud.points), bool)
+        for inside in points_inside(self.boxes[drawn], cloud.points):
+            covered[inside] = True
+        pasted = [self.points[self.starts[each] : self.starts[each + 1]] for each in drawn]
+        # The file has gigabytes, of which a start checks only a part.
+        if [zlib.crc32(each.tobytes()) for each in pasted] != self.checksums[drawn].tolist():
+            raise damaged(self.folder)
+        points = np.concatenate([*pasted, cloud.points.compress(~covered, axis=0)])
+        cuboids = Cuboids.from_flat(self.boxes[drawn]).moved(cloud.world_from_lidar)
+        classes, sizes = self.classes[drawn], self.sizes[drawn]
+        is_hidden, attributes = np.zeros(len(drawn), bool), np.zeros_like(classes)
+        added = Labels(cuboids, self.names[classes], classes, is_hidden, sizes, sizes, attributes)
+        return replace(cloud, points=points), labels + added
+
+
+def scan_stamps(split: Split, sweeps: int) -> list[tuple[int, int]]:
+    """The size and the time of change of each file that the split's clouds are made of."""
+    rows = np.unique(split.scans.history(split.keyframes.scan, sweeps))
+    stats = [(split.root / file.decode()).stat() for file in split.scans.file[rows] if file]
+    return [(stat.st_size, stat.st_ctime_ns) for stat in stats]
+
+
+def with_room(allowed: np.ndarray, conflicts: np.ndarray) -> np.ndarray:
+    """Accept in turn each of M `allowed` boxes that has no conflict (M, M + K) with one that is there."""
+    is_there = np.arange(conflicts.shape[1]) >= len(allowed)
+    for row in np.flatnonzero(allowed):
+        is_there[row] = not conflicts[row, is_there].any()
+    return is_there[: len(allowed)]
+
+
+def points_inside(boxes: np.ndarray, points: np.ndarray) -> list[np.ndarray]:
+    """For each flat box (M, 9), the indices of the points (P, 3+) that lie in it."""
+    cuboids, (x, y) = Cuboids.from_flat(boxes), np.ascontiguousarray(points[:, :2].T)
+    rows = []
+    for number, (centre_x, centre_y, _, length, width, *_) in enumerate(boxes.tolist()):
+        reach = (length + width) / 2  # A coarse test first spares most of the products.
+        near = np.flatnonzero((np.abs(x - centre_x) <= reach) & (np.abs(y - centre_y) <= reach))
+        rows.append(near[cuboids[number : number + 1].contain(points[near, :3])[0]])
+    return rows
+
+
+def _objects_with_points(cloud: Cloud, labels: Labels) -> tuple[np.ndarray, np.ndarray]:
+    """The flat boxes, in the LiDAR's frame, and the classes of the objects that the keyframe's scan hit."""
+    hit = labels[(labels.classes >= 0) & (labels.lidar_points != 0)]
+    return hit.cuboids.moved(np.linalg.inv(cloud.world_from_lidar)).flat(), hit.classes
+
+
+def _write_bank(read: Read, samples: int, workers: int, folder: Path) -> None:
+    log.info("Cutting the objects out of the training scans, once, into %s", folder.parent)
+    # The loader gets its own generator, or a run's random numbers would depend on whether it had the cache.
+    loader = DataLoader(
+        range(samples),  # type: ignore[arg-type, var-annotated]
+        batch_size=None,
+        collate_fn=partial(_cut, read),
+        num_workers=workers,
+        generator=torch.Generator(),
+    )
+    tables = []
+    with (folder / "points.bin").open("wb") as file:
+        for points, *table in tqdm(loader, "Objects", unit="sample", disable=None):
+            file.write(points.tobytes())
+            tables.append(table)
+    boxes, classes, sizes, checksums = map(np.concatenate, zip(*tables, strict=True))
+    np.savez(folder / "objects.npz", boxes=boxes, classes=classes, sizes=sizes, checksums=checksums)
+
+
+def _cut(read: Read, sample: int) -> tuple[np.ndarray, ...]:
+    """The points of a sample's objects, one after another; and their boxes, classes, counts and CRCs."""
+    cloud, labels = read(sample)
+    boxes, classes = _objects_with_points(cloud, labels)
+    inside = points_inside(boxes, cloud.points)
+    sizes = np.array([len(each) for each in inside], dtype=int)
+    kept = sizes >= _MIN_POINTS
+    points = [cloud.points[:0], *(cloud.points[inside[number]] for number in np.flatnonzero(kept))]
+    checksums = np.array([zlib.crc32(each.tobytes()) for each in points[1:]], np.uint32)
+    return np.concatenate(points), boxes[kept], classes[kept], sizes[kept], checksums

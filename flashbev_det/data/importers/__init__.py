@@ -1,0 +1,1 @@
+"""A user's own recordings become a dataset in nuScenes' layout."""

@@ -1,0 +1,316 @@
+"""The folder format has a `rig.yaml`, a folder for each sensor, `frames.csv` and `boxes.csv`."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flashbev_det.core.errors import UserError, require
+from flashbev_det.core.geometry.region import Region
+from flashbev_det.data.importers.recordings import (
+    IMAGES,
+    SCANS,
+    FrameNames,
+    RecordedFrame,
+    Recordings,
+    SensorFile,
+    entry_of,
+    files_by_frame,
+    image_size,
+    in_natural_order,
+)
+from flashbev_det.data.importers.sheets import ONLY_SCENE, read_boxes, read_frames
+from flashbev_det.data.sensors.calibration import (
+    Mount,
+    parse_rig_file,
+    read_calibration,
+    read_mount,
+    warn_of_unused,
+)
+from flashbev_det.data.sensors.plausibility import check_count
+from flashbev_det.data.sensors.radar import FORMAT_KEYS, read_format
+from flashbev_det.data.tables.labelled import parse_region
+
+log = logging.getLogger(__name__)
+
+_KEYS = ("cameras", "lidar", "radars", "scenes", "labelled", "stationary")
+_AT_ORIGIN = {"translation": [0, 0, 0], "rotation": [1, 0, 0, 0]}
+_NO_VALUE = (None, "", "null", "~")  # The file's values all stay text.
+
+Entry = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Sensor:
+    kind: str  # "camera", "lidar" or "radar"
+    entry: Entry
+    files: dict[str, Path]  # By frame.
+
+
+@dataclass(frozen=True)
+class Rig:
+    path: Path
+    sensors: dict[str, Sensor]  # By name.
+    scenes: dict[str, dict[str, Entry]]  # By scene and sensor: the keys that replace the sensor's own.
+    labelled: Region | None
+    is_stationary: bool  # Whether it stands still, as on a pole.
+
+    def add_captures(self, frames: list[RecordedFrame]) -> None:
+        """Give each frame its sensors' files, with the calibration of its scene."""
+        with _blamed(self.path):
+            unknown = sorted(self.scenes.keys() - {frame.scene for frame in frames})
+            require(not unknown, f"scenes names {', '.join(unknown)}, which is no scene of frames.csv")
+            for name, sensor in self.sensors.items():
+                groups: dict[str | None, list[RecordedFrame]] = defaultdict(list)
+                for frame in frames:
+                    if frame.name in sensor.files:
+                        is_own = name in self.scenes.get(frame.scene, {})
+                        groups[frame.scene if is_own else None].append(frame)
+                for scene, group in groups.items():
+                    for frame, capture in zip(group, self._captures(name, scene, group), strict=True):
+                        frame.captures[name] = capture
+
+    def _captures(self, name: str, scene: str | None, frames: list[RecordedFrame]) -> list[SensorFile]:
+        sensor = self.sensors[name]
+        entry = sensor.entry | (self.scenes[scene][name] if scene else {})
+        files = [sensor.files[frame.name] for frame in frames]
+        owner = "lidar" if sensor.kind == "lidar" else f"{sensor.kind} {name}"
+        with _blamed(f"scene {scene}") if scene else nullcontext(), _blamed(owner):
+            if sensor.kind == "camera":
+                return _images(name, entry, files)
+            radar = read_format(entry) if sensor.kind == "radar" else None
+            mount = _mount(owner, {key: entry[key] for key in entry if not (radar and key in FORMAT_KEYS)})
+            return [SensorFile(path, mount, radar=radar) for path in files]
+
+
+def read_rig(source: Path) -> Rig:
+    """Read `rig.yaml`. A single LiDAR needs none: its frame is then the ego frame."""
+    path = entry_of(source, "rig.yaml", "rig.yml") or source / "rig.yaml"
+    folders = _sensor_folders(source)
+    scanned = [name for name, endings in folders.items() if endings == SCANS]
+    if path.is_file():
+        content = parse_rig_file(path)
+    else:
+        is_kitti = any((source / name).is_dir() for name in ("label_2", "training/calib"))
+        hint = "; flashbev import takes KITTI's layout with format=kitti" if is_kitti else ""
+        require(
+            len(folders) == len(scanned) == 1 and not hint,
+            f"{source} has no rig.yaml, which only a single folder of scans can do without{hint}",
+        )
+        content = {"lidar": {}}
+
+    with _blamed(path):
+        content = content if isinstance(content, dict) else {}
+        content = {key: value for key, value in content.items() if value not in _NO_VALUE}
+        others = [str(key) for key in content if key not in _KEYS]
+        for key in others:
+            meant = get_close_matches(key.lower(), _KEYS, 1, 0.8)
+            require(not meant, f"it has no key {key}; is that meant to be {''.join(meant)}?")
+        stationary = str(content.get("stationary", "false")).lower()
+        require(stationary in ("true", "false"), f"stationary must be true or false, not {stationary}")
+        sensors = _sensors(source, content, scanned)
+        labelled = parse_region(content["labelled"]) if "labelled" in content else None
+        require(
+            not (labelled and labelled.cameras) or content.get("cameras"),
+            "labelled is the cameras' view, but there are no cameras",
+        )
+        rig = Rig(path, sensors, _scenes(content.get("scenes", {}), sensors), labelled, stationary == "true")
+    if others:
+        log.warning("%s: %s is not used; its keys are %s.", path, ", ".join(others), ", ".join(_KEYS))
+    if unused := [name for name in folders if name not in sensors]:
+        log.warning("%s names no sensor %s, so those files are left out.", path, ", ".join(unused))
+    return rig
+
+
+def _sensor_folders(source: Path) -> dict[str, tuple[str, ...]]:
+    """The folders that hold images or scans, with the endings of that kind."""
+    found: dict[str, tuple[str, ...]] = {}
+    for folder in sorted(source.iterdir()):
+        if folder.is_dir() and not folder.name.startswith("."):
+            for endings in (IMAGES, SCANS):
+                if any(file.name.lower().endswith(endings) for file in folder.glob("[!.]*")):
+                    found[folder.name] = endings
+    return found
+
+
+def _sensors(source: Path, content: Entry, scanned: list[str]) -> dict[str, Sensor]:
+    """List the sensors. The LiDAR needs no name if one folder of `scanned` is left over for it."""
+    sensors: dict[str, Sensor] = {}
+
+    def add(kind: str, entry: Any, owner: str) -> None:
+        name = entry.get("name") if isinstance(entry, dict) else None
+        require(
+            isinstance(name, str) and name not in ("", ".", "..") and not {"/", "\\", "\0"} & set(name),
+            f"{owner} needs a name, which is that of its folder beside this file",
+        )
+        assert name is not None
+        require(name not in sensors, f"two sensors are called {name}")
+        endings = IMAGES if kind == "camera" else SCANS
+        with _blamed("lidar" if kind == "lidar" else f"{kind} {name}"):
+            files = files_by_frame(source / name, endings)
+            require(
+                files, f"{source / name} must be a folder with its files, which end in {', '.join(endings)}"
+            )
+        sensors[name] = Sensor(kind, entry, files)
+
+    for kind in ("camera", "radar"):
+        entries = content.get(f"{kind}s", [])
+        require(isinstance(entries, list), f"{kind}s must be a list")
+        if kind == "camera" and entries:
+            check_count(len(entries))
+        for number, entry in enumerate(entries, 1):
+            add(kind, entry, f"{kind} {number}")
+    if (lidar := content.get("lidar")) is not None:
+        require(isinstance(lidar, dict), "lidar must be one sensor, with name, translation and rotation")
+        spare = [name for name in scanned if name not in sensors]
+        add("lidar", {"name": spare[0]} | lidar if len(spare) == 1 else lidar, "lidar")
+    require(sensors, "it must have `cameras:`, `lidar:` or `radars:`")
+    return sensors
+
+
+def _scenes(scenes: Any, sensors: dict[str, Sensor]) -> dict[str, dict[str, Entry]]:
+    form = "as in `scenes: {north: {front: {translation: [1.7, 0, 1.5]}}}`"
+    require(isinstance(scenes, dict), f"scenes must map a scene's name to its sensors, {form}")
+    for scene, own in scenes.items():
+        require(
+            isinstance(own, dict) and all(isinstance(keys, dict) for keys in own.values()),
+            f"scene {scene} must map a sensor's name to the keys that differ, {form}",
+        )
+        unknown = [name for name in own if name not in sensors]
+        require(
+            not unknown, f"scene {scene}: {', '.join(unknown)} is none of the sensors {', '.join(sensors)}"
+        )
+    return dict(scenes)
+
+
+def _images(name: str, entry: Entry, files: list[Path]) -> list[SensorFile]:
+    calibration = read_calibration(entry)
+    warn_of_unused(name, entry)
+    size = image_size(files[0])
+    calibration.check_for(size)  # Any lesser doubt is noted when the tables are read.
+    for path in files:
+        width, height = image_size(path)
+        require(
+            (width, height) == size,
+            f"{path} is {width} x {height} and {files[0].name} is {size[0]} x {size[1]}, "
+            "but an intrinsic belongs to one size",
+        )
+    return [SensorFile(path, calibration, size) for path in files]
+
+
+def _mount(owner: str, entry: Entry) -> Mount:
+    others = [str(key) for key in entry if key not in ("name", *_AT_ORIGIN)]
+    if others and set(_AT_ORIGIN) <= set(entry):
+        log.warning("The %s's %s is not used.", owner, ", ".join(others))
+    # Beside a key that we do not know, a missing pose is more likely misspelt than meant as the origin.
+    return read_mount(entry if others else _AT_ORIGIN | entry)
+
+
+@contextmanager
+def _blamed(owner: object) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{owner}: {error}") from None
+
+
+_UNREAD_TABLES = ("xlsx", "xls", "ods", "numbers", "csv.txt", "csv.csv")
+
+
+def read_folder(source: Path, *, labels: bool = True) -> Recordings:
+    """Without `labels`, any `boxes.csv` is left unread."""
+    require(source.is_dir(), f"source: {source} is not a folder")
+    rig = read_rig(source)
+    recorded = in_natural_order({name for sensor in rig.sensors.values() for name in sensor.files})
+    names = FrameNames(recorded)
+    if table := _table(source, "frames"):
+        frames = read_frames(table, names)
+        if left_out := len(recorded) - len(frames):
+            log.warning("%d recorded frames are not in %s, and are left out.", left_out, table.name)
+    else:
+        frames = [RecordedFrame(name, str(source), {}, ONLY_SCENE) for name in recorded]
+
+    place = {name: number for number, name in enumerate(recorded)}
+    scenes = {name: number for number, name in enumerate(in_natural_order({each.scene for each in frames}))}
+    frames.sort(key=lambda frame: (scenes[frame.scene], frame.microseconds or 0, place[frame.name]))
+    if rig.is_stationary:
+        _stand_still(frames)
+    rig.add_captures(frames)
+    _check_gaps(source, frames, list(rig.sensors))
+    if not labels:
+        return Recordings(frames)
+
+    path = _table(source, "boxes")
+    if path is None:
+        raise UserError(f"{source} has no boxes.csv. flashbev predict takes recordings without labels")
+    boxes = read_boxes(path, names)
+    listed = np.isin(boxes.frame, [frame.name for frame in frames])
+    require(listed.any(), f"{path} has no boxes" + (" of the frames in frames.csv" if len(boxes) else ""))
+    if not listed.all():
+        first = boxes.origin[listed.argmin()]
+        log.warning("%d boxes are of frames that are left out. The first is in %s.", (~listed).sum(), first)
+    return Recordings(frames, boxes[listed], rig.labelled)
+
+
+def without_unlabelled(recordings: Recordings) -> Recordings:
+    """Leave out the frames without a box, which would be learned and scored as empty.
+
+    Their scans remain as the next frame's sweeps. A further split without any box, such as test, stays.
+    """
+    labelled = set(recordings.boxes.frame.tolist())
+    splits = {frame.scene: frame.split for frame in recordings.frames if frame.split}
+    used = {"", "train", "val", *(splits.get(f.scene) for f in recordings.frames if f.name in labelled)}
+    kept = []
+    for scene, frames in groupby(recordings.frames, lambda frame: frame.scene):
+        split = splits.get(scene, "")  # The row that names it may be among those left out.
+        sweeps: list[RecordedFrame] = []
+        for frame in frames:
+            if frame.name in labelled or split not in used:
+                kept.append(replace(frame, split=frame.split or split, sweeps=sweeps))
+                sweeps = []
+            elif recordings.has_motion:
+                scans = {name: each for name, each in frame.captures.items() if each.modality != "camera"}
+                sweeps += [replace(frame, captures=scans)] if scans else []
+    if left_out := len(recordings.frames) - len(kept):
+        log.warning(
+            "%d frames have no box, and are left out as unlabelled. "
+            "If they truly show no object, keep them with empty_frames=true.",
+            left_out,
+        )
+    return replace(recordings, frames=kept)
+
+
+def _table(source: Path, name: str) -> Path | None:
+    """Find a table. One in a format that is not read must not pass for none."""
+    path = entry_of(source, f"{name}.csv", f"{name}.tsv")
+    if not path and (other := entry_of(source, *(f"{name}.{ending}" for ending in _UNREAD_TABLES))):
+        raise UserError(f"{other} cannot be read: save it as {name}.csv")
+    return path
+
+
+def _stand_still(frames: list[RecordedFrame]) -> None:
+    for frame in frames:
+        require(
+            frame.global_from_ego is None,
+            f"{frame.origin}: it gives a pose, but rig.yaml has `stationary: true`; keep one of the two",
+        )
+        frame.global_from_ego = np.eye(4)
+
+
+def _check_gaps(source: Path, frames: list[RecordedFrame], sensors: list[str]) -> None:
+    """Sensors that name their files by their own clocks would give frames of one sensor each."""
+    require(
+        len(sensors) == 1 or any(len(frame.captures) > 1 for frame in frames),
+        f"{source}: no two of {', '.join(sensors)} have a frame in common; "
+        "the files of one frame must have the same name in each sensor's folder",
+    )
+    for sensor in sensors:
+        if dropped := [frame.name for frame in frames if sensor not in frame.captures]:
+            log.warning("%s has no file of %d frames, such as %s.", sensor, len(dropped), dropped[0])

@@ -1,0 +1,102 @@
+"""Radars' scans, rewritten as nuScenes' sweeps, which hold velocities over the ground."""
+
+import logging
+from collections import defaultdict
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+from numpy.lib.recfunctions import unstructured_to_structured
+
+from flashbev_det.core.files import write_file
+from flashbev_det.core.geometry.frames import transform
+from flashbev_det.core.geometry.radar import FIELDS, GROUND_VELOCITY, RELATIVE_VELOCITY
+from flashbev_det.data.importers.recordings import SCAN_GAP, RecordedFrame, SensorFile
+from flashbev_det.data.sensors.radar import read_sweep, warn_of_unused_fields
+from flashbev_det.data.synthetic.radar import POINT, as_pcd
+
+log = logging.getLogger(__name__)
+
+_TRIED_SCANS = 20  # Of each radar, to tell what its radial velocity means.
+_LEAST_POINTS = 100
+_LEAST_SPEED = 1.0  # Metres a second along a point's ray.
+_STILL = 0.25  # The share of the radar's own speed, under which a point counts as standing still.
+
+
+def prepare_radars(frames: list[RecordedFrame]) -> None:
+    """Give each radar's capture the radar's own velocity, where times and poses tell it.
+
+    This comes before a scene is split, which would cost the frames at the cut a neighbour.
+    """
+    for first in {name: each for frame in frames[::-1] for name, each in frame.radars.items()}.values():
+        assert first.radar is not None
+        read_capture(first)  # This names a damaged file.
+        warn_of_unused_fields(first.path, first.radar)
+    if frames[0].microseconds is None or frames[0].global_from_ego is None:
+        return
+    moving: dict[str, list[RecordedFrame]] = defaultdict(list)
+    for _, group in groupby(frames, lambda frame: frame.scene):
+        scene = list(group)
+        for number, frame in enumerate(scene):
+            for name, capture in frame.radars.items():
+                velocity = _own_velocity(frame, scene[max(number - 1, 0) : number + 2], capture)
+                if velocity is not None:
+                    frame.captures[name] = replace(capture, velocity=velocity)
+                    moving[name].append(frame)
+
+    for name, own in moving.items():
+        if (meaning := _meaning([frame.captures[name] for frame in own])) != "relative":
+            log.info(
+                "The radial velocity of %s is taken as %s: only then does the world stand still.",
+                name,
+                meaning,
+            )
+            for frame in frames:
+                if (sweep := frame.radars.get(name)) and sweep.radar and not sweep.radar.radial_velocity:
+                    frame.captures[name] = replace(sweep, radar=replace(sweep.radar, radial_velocity=meaning))
+
+
+def read_capture(capture: SensorFile) -> np.ndarray:
+    """Read a radar's points (P, 19), in its own frame."""
+    assert capture.radar is not None
+    return read_sweep(capture.path, capture.radar, capture.velocity)
+
+
+def write_sweep(capture: SensorFile, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_file(path, as_pcd(unstructured_to_structured(read_capture(capture)[:, : len(FIELDS)], POINT)))
+
+
+def _own_velocity(
+    frame: RecordedFrame, around: list[RecordedFrame], capture: SensorFile
+) -> np.ndarray | None:
+    """Differentiate the radar's path, which a turn bends, through the frames `around` this one.
+
+    The result (3,) is along the radar's own axes, or None if no other frame is near in time.
+    """
+    times = np.array([each.microseconds for each in around], float) - frame.microseconds
+    is_near = np.abs(times) <= SCAN_GAP
+    if is_near.sum() < 2:
+        return None
+    poses = np.array([each.global_from_ego for each in around]) @ capture.ego_from_sensor
+    path = transform(np.linalg.inv(poses[times == 0][0]), poses[is_near, :3, 3])
+    return np.gradient(path, times[is_near] / 1e6, axis=0)[times[is_near] == 0][0]
+
+
+def _meaning(captures: list[SensorFile]) -> str:
+    """Tell what a radar's radial velocity is, from the fact that most of what a radar sees stands still."""
+    unstated = [each for each in captures if each.radar and not each.radar.radial_velocity]
+    ratios: list[float] = []
+    speeds = [np.linalg.norm(np.asarray(each.velocity)) for each in unstated]
+    for number in np.argsort(speeds)[-_TRIED_SCANS:]:
+        points = read_capture(unstated[number])
+        measured = points[:, RELATIVE_VELOCITY]
+        own = points[:, GROUND_VELOCITY] - measured
+        square = np.square(own).sum(1)
+        is_telling = square >= _LEAST_SPEED**2
+        ratios += ((measured * own).sum(1)[is_telling] / square[is_telling]).tolist()
+    for meaning, of_still in (("compensated", 0), ("reversed", 1)):
+        if len(ratios) >= _LEAST_POINTS and np.median(np.abs(np.subtract(ratios, of_still))) < _STILL:
+            return meaning
+    return "relative"

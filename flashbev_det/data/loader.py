@@ -1,0 +1,300 @@
+"""The data module decides which samples a run loads, in which order, and how its workers start.
+
+Each depends only on the seed and its position, so a run can start anywhere.
+"""
+
+import os
+import random
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from lightning_fabric.utilities.seed import pl_worker_init_function
+from pytorch_lightning import LightningDataModule
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler, Subset
+
+from flashbev_det.core.batch import Batch, Frame, Memory, Prediction, map_tensors
+from flashbev_det.core.errors import require
+from flashbev_det.core.geometry.boxes import WorldBoxes
+from flashbev_det.data.augment.dropout import leave_out
+from flashbev_det.data.dataset import FrameDataset, Needs, collate
+from flashbev_det.data.grid_check import check_labels, check_level, check_points
+from flashbev_det.data.sensors.intensity import dataset_intensities, intensity_gain, scale_of
+from flashbev_det.data.tables.origin import MOTION
+from flashbev_det.data.tables.root import Index
+from flashbev_det.data.tables.splits import select_split
+from flashbev_det.settings.data import DataSettings
+
+
+def start_worker(number: int) -> None:
+    """Seed it apart from other processes' workers, and let only its own parent end it with SIGTERM.
+
+    A scheduler signals every process of a job. A worker that died of that would stop the run before it saves.
+    """
+    pl_worker_init_function(number)
+    # The workers already fill the cores, and OpenCV would give each one a spinning thread for every core.
+    cv2.setNumThreads(0)
+    if hasattr(signal, "sigwaitinfo"):  # Linux.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_exit_when_told, args=(os.getppid(),), daemon=True).start()
+
+
+def _exit_when_told(parent: int) -> None:
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
+        pass
+    os._exit(0)
+
+
+def balanced_samples(boxes: WorldBoxes, classes: int, rng: np.random.Generator) -> np.ndarray:
+    """An epoch in which each class contributes equally many of the samples that hold it, with replacement."""
+    boxes = boxes[boxes.points != 0]
+    holders = [np.unique(boxes.sample[boxes.label == label]) for label in range(classes)]
+    total = sum(map(len, holders))
+    require(total, "data.balance=true needs boxes of a detection class in the training split")
+    share = max(total // classes, 1)
+    return np.concatenate([rng.choice(samples, share) for samples in holders if len(samples)])
+
+
+def seed_generators(stream: str, *numbers: int) -> int:
+    """Seeds Python's, NumPy's and torch's global generators on the CPU, and returns the seed.
+
+    A user's own parts may draw from any of them. Each `stream` is independent of the others.
+    """
+    random.seed(f"{stream} {numbers}")
+    seed = random.getrandbits(32)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    return seed
+
+
+class ShuffledEpochs(Dataset[Batch]):
+    """Epochs of `samples`, one after another. Its length is one epoch's, but any later position is valid."""
+
+    def __init__(self, dataset: Dataset[Batch], samples: np.ndarray, seed: int) -> None:
+        self.dataset, self.samples, self.seed = dataset, samples, seed
+        self.epoch, self.order = -1, samples
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, position: int) -> Batch:
+        epoch, offset = divmod(position, len(self))
+        if epoch != self.epoch:
+            rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=[epoch]))
+            self.epoch, self.order = epoch, rng.permutation(self.samples)
+        seed_generators("sample", self.seed, position)
+        return self.dataset[int(self.order[offset])]
+
+
+class Positions(DistributedSampler[int]):
+    """One process's share of an epoch of `ShuffledEpochs`. Lightning leaves a sampler of this type alone.
+
+    Where an epoch does not divide among the processes, the next epoch's first samples fill it up.
+    """
+
+    def __init__(self, epochs: ShuffledEpochs, processes: int, rank: int, start: tuple[int, int]) -> None:
+        """`start` is the first epoch, and how many of its samples each process leaves out."""
+        super().__init__(epochs, processes, rank)
+        self.size, self.start, self.epoch = len(epochs), start, start[0]
+
+    def __iter__(self) -> Iterator[int]:
+        first, (resumed, skipped) = self.epoch * self.size, self.start
+        share = range(first + self.rank, first + self.total_size, self.num_replicas)
+        return iter(share[skipped:] if self.epoch == resumed else share)
+
+
+class SceneBatches(DistributedSampler[list[int]]):
+    """One process's batches, in which each row goes through whole scenes. Lightning leaves this type alone.
+
+    The rows that end first come last, so a batch only ever shrinks from its end. Processes must have equally
+    many batches, so one that ends early repeats its first row.
+    """
+
+    def __init__(self, scenes: np.ndarray, batch_size: int, processes: int, rank: int) -> None:
+        """`scenes` (S,) names the scene of each sample, and those of one scene stand together."""
+        super().__init__(scenes, processes, rank)  # type: ignore[arg-type]
+        whole = np.split(np.arange(len(scenes)), np.flatnonzero(scenes[1:] != scenes[:-1]) + 1)
+        rows: list[list[int]] = [[] for _ in range(batch_size * processes)]
+        for scene in whole:
+            min(rows, key=len).extend(scene.tolist())
+        rows.sort(key=len, reverse=True)
+        own = [np.resize(rows[rank] or rows[0], len(rows[0])).tolist(), *rows[rank + processes :: processes]]
+        self.batches = [[row[step] for row in own if step < len(row)] for step in range(len(rows[0]))]
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return iter(self.batches)
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+
+class InBatches(Dataset[list[Batch]]):
+    """Takes what `SceneBatches` gives."""
+
+    def __init__(self, dataset: Dataset[Batch]) -> None:
+        self.dataset = dataset
+
+    def __getitem__(self, samples: list[int]) -> list[Batch]:
+        return [self.dataset[sample] for sample in samples]
+
+
+class Remembering:
+    """Runs a model on the frames of `SceneBatches`, and hands each the memory of the one before."""
+
+    def __init__(self, model: Callable[[Frame], Prediction]) -> None:
+        self.model = model
+        self.memory: Memory | None = None
+
+    def __call__(self, frame: Frame) -> Prediction:
+        rows = 0 if frame.motion is None else len(frame.motion.seconds)
+        prediction = self.model(frame._replace(memory=map_tensors(lambda each: each[:rows], self.memory)))
+        self.memory = prediction.memory
+        return prediction
+
+
+def build_dataset(
+    index: Index,
+    settings: DataSettings,
+    needs: Needs,
+    choice: str | list[str] | None,
+    *,
+    augment: bool = False,
+    key: str = "data.split",
+    without: Sequence[str] = (),
+) -> FrameDataset:
+    """The dataset of the split `choice`, after a check that its files are there, and that it suits the model.
+
+    `without` names sensors, or single cameras and radars, that are to be left out.
+    """
+    settings.check_for(needs.sensors, needs.frame)
+    if without:
+        index, gone = leave_out(index, without, needs.sensors, needs.frame)
+        needs = replace(needs, gone=gone)
+    split = select_split(
+        index,
+        choice,
+        images="cameras" in needs.working,
+        sweeps=settings.sweeps or 0 if "lidar" in needs.working else 0,
+        radar_sweeps=settings.radar_sweeps or 0 if "radar" in needs.working else 0,
+        key=key,
+    )
+    if without:
+        split = replace(split, notes=(*split.notes, f"The model ran without {', '.join(without)}."))
+    carriers = {"camera": len(index.cameras), "lidar": len(index.scans)}.get(needs.frame, 1)
+    require(carriers, f"{index.root / index.version} lacks the sensor of model.frame={needs.frame}")
+    scenes = split.keyframes.scene
+    require(
+        needs.past is None or split.has_motion or not (scenes[1:] == scenes[:-1]).any(),
+        f"a temporal model must know how the sensors moved, so {index.root} needs {MOTION}",
+    )
+    if "lidar" in needs.working:
+        gain = intensity_gain(dataset_intensities(index), settings.intensity_scale, index.root)
+        split = replace(split, scan_layout=replace(split.scan_layout, intensity_gain=gain))
+    dataset = FrameDataset(split, settings, needs, augment=augment)
+    if needs.frame == "lidar":
+        check_level(dataset)
+    check_points(dataset)
+    return dataset
+
+
+def training_dataset(index: Index, settings: DataSettings, needs: Needs) -> FrameDataset:
+    require(len(index.annotations), f"{index.root / index.version} has no annotations to train on")
+    _settle_intensity(index, settings, needs)
+    choice = settings.train_split or index.default_splits[0]
+    dataset = build_dataset(index, settings, needs, choice, augment=settings.augment, key="data.train_split")
+    check_level(dataset)
+    check_labels(dataset)
+    return dataset
+
+
+def _settle_intensity(index: Index, settings: DataSettings, needs: Needs) -> None:
+    """Fill in the scale that a new model learns. Its checkpoints keep that with the other `settings`."""
+    if "lidar" in needs.sensors and settings.intensity_scale is None:
+        settings.intensity_scale = scale_of(dataset_intensities(index))
+
+
+def training_epochs(dataset: FrameDataset, seed: int) -> ShuffledEpochs:
+    samples, split = np.arange(len(dataset)), dataset.split
+    if dataset.settings.balance:
+        rng = np.random.default_rng(seed)
+        samples = balanced_samples(split.annotations.boxes, len(split.classes.names), rng)
+    return ShuffledEpochs(dataset, samples, seed)
+
+
+class NuScenesData(LightningDataModule):
+    """Checks its splits when it is built, so that a missing file stops a run before it starts.
+
+    Only a training run gives a `seed`, from which its samples, their order and augmentation are drawn.
+    """
+
+    def __init__(
+        self,
+        index: Index,
+        settings: DataSettings,
+        needs: Needs,
+        seed: int | None = None,
+        without: Sequence[str] = (),
+    ) -> None:
+        super().__init__()
+        self.settings, self.seed = settings, seed
+        self.start = 0, 0  # A resumed run's epoch, and the samples of it that each process has had.
+        if seed is not None:
+            _settle_intensity(index, settings, needs)
+        self.val = build_dataset(index, settings, needs.streamed(), settings.split, without=without)
+        if seed is not None:
+            self.train = training_dataset(index, settings, needs)
+
+    @cached_property
+    def epochs(self) -> ShuffledEpochs:
+        assert self.seed is not None
+        return training_epochs(self.train, self.seed)
+
+    @property
+    def shard(self) -> tuple[int, int]:
+        """How many processes share the data, and which this one is. Lightning would assume equal nodes."""
+        if self.trainer is None or not self.trainer._accelerator_connector.use_distributed_sampler:
+            return 1, 0
+        return self.trainer.world_size, self.trainer.global_rank
+
+    @property
+    def samples_per_batch(self) -> int:
+        """Over all processes."""
+        return self.settings.batch_size * self.shard[0]
+
+    def train_dataloader(self) -> DataLoader[Batch]:
+        return self.loader(
+            self.epochs, training=True, sampler=Positions(self.epochs, *self.shard, self.start)
+        )
+
+    def val_dataloader(self) -> DataLoader[Batch]:
+        return self.first_of_val(len(self.val))
+
+    def first_of_val(self, count: int) -> DataLoader[Batch]:
+        """A temporal model needs `Remembering` for these batches."""
+        first = Subset(self.val, range(count))
+        if self.val.needs.past is None:
+            return self.loader(first, training=False, sampler=DistributedSampler(first, *self.shard, False))
+        batches = SceneBatches(self.val.split.keyframes.scene[:count], self.settings.batch_size, *self.shard)
+        return self.loader(InBatches(first), training=False, sampler=batches)
+
+    def loader(
+        self, dataset: Dataset[Any], *, training: bool, sampler: Sampler[Any] | None = None
+    ) -> DataLoader[Batch]:
+        settings = self.settings
+        return DataLoader(
+            dataset,
+            batch_size=None if isinstance(dataset, InBatches) else settings.batch_size,
+            shuffle=training and sampler is None,
+            sampler=sampler,
+            num_workers=settings.num_workers,
+            persistent_workers=training and settings.num_workers > 0,
+            collate_fn=collate,
+            worker_init_fn=start_worker,
+            pin_memory=torch.cuda.is_available(),
+        )

@@ -1,0 +1,186 @@
+"""An image is undistorted, resized and cropped for a network. Pixel centres are at integers, and sizes are
+(width, height).
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+from flashbev_det.core.errors import UserError, require
+from flashbev_det.core.geometry.frames import affine, resizing
+from flashbev_det.core.geometry.lens import Lens
+
+# With these instructions torch has the same filter, several times as fast. Without them it is the slower one.
+_TORCH_IS_FASTER = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+def resized(image: Image.Image, size: tuple[int, int], rows: range | None = None) -> np.ndarray:
+    """(H, W, 3) uint8 RGB: `image` at `size` (width, height). With `rows`, only those of the result."""
+    rows = range(size[1]) if rows is None else rows
+    draft = image.draft("RGB", size)  # A JPEG decodes faster at a half, quarter or eighth.
+    image.load()
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    if draft and draft[1][2:] != image.size:  # The picture ends within a pixel, which only Pillow can heed.
+        return np.asarray(image.resize(size, Image.Resampling.BILINEAR, draft[1]))[rows.start : rows.stop]
+
+    # Both images divide into this many bands of whole rows. A run of bands can be resized by itself with the
+    # same weights, if the filter has room on each side: a row of whichever image is coarser.
+    bands = math.gcd(image.height, size[1])
+    before, after = image.height // bands, size[1] // bands
+    room = math.ceil(after / before)
+    first = max((rows.start - room) // after, 0)
+    end = min(math.ceil((rows.stop + room) / after), bands)
+    if end - first < bands:
+        image = image.crop((0, first * before, image.width, end * before))
+    pixels = _filtered(image, size[0], (end - first) * after)
+    return pixels[rows.start - first * after : rows.stop - first * after]
+
+
+def _filtered(image: Image.Image, width: int, height: int) -> np.ndarray:
+    if image.size == (width, height):
+        return np.asarray(image)
+    if not _TORCH_IS_FASTER:
+        return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
+    pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
+    return F.interpolate(pixels, (height, width), mode="bilinear", antialias=True)[0].permute(1, 2, 0).numpy()
+
+
+def fit(source: tuple[int, int], target: tuple[int, int], crop_top: float) -> np.ndarray:
+    """(3, 3) target_from_source: shrink until the image just covers `target`, and cut off the rest.
+
+    The cut is even on the left and right, and takes the share `crop_top` of the spare rows from the top.
+    """
+    covering = np.round(np.multiply(source, np.divide(target, source).max()))
+    cut = np.round((covering - target) * (0.5, crop_top))
+    return affine(np.eye(2), -cut) @ resizing(covering / source)
+
+
+def warp_image(image: Image.Image, target: tuple[int, int], target_from_source: np.ndarray) -> np.ndarray:
+    """(H, W, 3) uint8 RGB, black where the source does not reach."""
+    # Warping alone would alias, so a filtered resize does the scaling first.
+    size = _scaled(image.size, np.linalg.norm(target_from_source[:2, :2], axis=0))
+    rest = target_from_source @ np.linalg.inv(resizing(np.divide(size, image.size)))
+    left, top = corner = np.round(-rest[:2, 2]).astype(int)
+    is_cut = np.abs(rest - affine(np.eye(2), -corner)).max() < 1e-9
+    if is_cut and (corner >= 0).all() and (corner + target <= size).all():  # As always without augmentation.
+        return resized(image, size, range(top, top + target[1]))[:, left : left + target[0]]
+    return cv2.warpAffine(resized(image, size), rest[:2], target, flags=cv2.INTER_LINEAR)
+
+
+def shrunk(image: Image.Image, scale: np.ndarray) -> np.ndarray:
+    """(H, W, 3) uint8 RGB, filtered to `scale` (2,) times its width and height, in whole pixels."""
+    return resized(image, _scaled(image.size, scale))
+
+
+def _scaled(size: tuple[int, int], scale: np.ndarray) -> tuple[int, int]:
+    width, height = np.round(scale * size).astype(int).tolist()
+    return width, height
+
+
+def planes(images: Sequence[np.ndarray]) -> np.ndarray:
+    """From N images (H, W, 3) to (N, 3, H, W). OpenCV does it ten times as fast as NumPy or torch."""
+    stacked = np.empty((len(images), 3, *images[0].shape[:2]), np.uint8)
+    for image, own in zip(images, stacked, strict=True):
+        cv2.split(image, list(own))
+    return stacked
+
+
+def cut_nearest(
+    image: Image.Image, size: np.ndarray, corner: np.ndarray, target: tuple[int, int]
+) -> np.ndarray:
+    """SimpleBEV's way: resize by nearest neighbour, then cut `target` from `corner` on, padded with black."""
+    small = image.convert("RGB").resize(size.tolist(), Image.Resampling.NEAREST)
+    return np.asarray(small.crop((*corner.tolist(), *(corner + target).tolist())))
+
+
+def cut_intrinsics(intrinsics: np.ndarray, scale: np.ndarray, corner: np.ndarray) -> np.ndarray:
+    """Those after `cut_nearest`, which as published get no half-pixel term and lose their skew."""
+    intrinsics = affine(np.diag(scale), -corner) @ intrinsics
+    intrinsics[0, 1] = 0
+    return intrinsics
+
+
+@contextmanager
+def open_image(path: Path, source: tuple[int, int]) -> Iterator[Image.Image]:
+    """Names the file if it is not of the size `source`, or fails to decode within the block."""
+    try:
+        with Image.open(path) as image:
+            require(
+                image.size == source,
+                f"the image {path} is {image.width} x {image.height}, "
+                f"but its calibration is for {source[0]} x {source[1]}",
+            )
+            yield image
+    except (OSError, Image.DecompressionBombError) as error:
+        raise UserError(
+            f"the image {path} cannot be read ({error}); flashbev check lists such files"
+        ) from error
+
+
+_CELLS = 384  # Of a map, along the image's longer side. A lens is smooth enough to interpolate within them.
+_NOWHERE = -1000.0  # A position in the source that gives a black pixel.
+
+
+@dataclass(frozen=True)
+class Undistortion:
+    """From a camera with a lens to one of its pinhole views, whose image has the camera's size."""
+
+    lens: Lens
+    intrinsic: np.ndarray  # (3, 3) of the real camera
+    pinhole: np.ndarray  # (3, 3): the intrinsic of the view
+    camera_from_view: np.ndarray  # (3, 3)
+
+    def warp(
+        self,
+        image: Image.Image,
+        target: tuple[int, int],
+        target_from_view: np.ndarray,
+        *,
+        nearest: bool = False,
+    ) -> np.ndarray:
+        """(H, W, 3) uint8 RGB: the view's image, moved by the affine `target_from_view`.
+
+        The view's image is never made. The cached map is warped in its place, so the pixels are
+        interpolated as often as without a lens.
+        """
+        source, ray_from_view = image.size, self.camera_from_view @ np.linalg.inv(self.pinhole)
+        nodes, view_from_node = _map(self.lens, source, tuple(self.intrinsic.flat), tuple(ray_from_view.flat))
+        positions = cv2.warpAffine(
+            nodes, (target_from_view @ view_from_node)[:2], target, borderValue=[np.nan] * 4
+        )
+        if nearest:
+            pixels = np.asarray(image.convert("RGB"))
+        else:  # The filter is for the middle of the view, where a wide lens needs the strongest.
+            scale = (
+                np.linalg.norm((target_from_view @ self.pinhole)[:2, :2], axis=0)
+                / self.intrinsic.diagonal()[:2]
+            )
+            pixels = shrunk(image, scale.clip(1 / min(source), 1))
+            positions = cv2.transform(positions, resizing(np.divide(pixels.shape[1::-1], source))[:2])
+        cv2.patchNaNs(positions, _NOWHERE)
+        return cv2.remap(pixels, positions, None, cv2.INTER_NEAREST if nearest else cv2.INTER_LINEAR)  # type: ignore[call-overload, unused-ignore]
+
+
+@lru_cache(maxsize=128)  # At most 1.2 MB each.
+def _map(
+    lens: Lens, size: tuple[int, int], intrinsic: tuple[float, ...], ray_from_view: tuple[float, ...]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Where a grid of nodes over the view lies in the source, and the (3, 3) from nodes to the view's pixels.
+
+    The first is (rows, columns, 2) float32, with NaN beyond the lens's reach. The matrices come as flat
+    tuples, which can be a cache's key.
+    """
+    cells = np.ceil(np.multiply(size, _CELLS / max(size))).astype(int)
+    view_from_node = affine(np.diag(size / cells), (-0.5, -0.5))
+    x, y = np.meshgrid(np.arange(cells[0] + 1), np.arange(cells[1] + 1))
+    rays = np.dstack([x, y, np.ones_like(x)]) @ (np.reshape(ray_from_view, (3, 3)) @ view_from_node).T
+    return lens.project(rays, np.reshape(intrinsic, (3, 3))).astype(np.float32), view_from_node

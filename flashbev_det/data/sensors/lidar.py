@@ -1,0 +1,129 @@
+"""From LiDAR files to one cloud."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from flashbev_det.core.errors import UserError, require
+from flashbev_det.core.geometry.frames import transform
+from flashbev_det.data.sensors.plausibility import check_ranges
+from flashbev_det.data.sensors.scan_formats import Fields, format_of, read_fields
+from flashbev_det.data.tables.index import Scans
+from flashbev_det.settings.data import SensorSource
+
+_READ = ("x", "y", "z", "intensity")
+_WIDTHS, _SAMPLE = range(3, 11), 2520  # The row lengths that are compared, and on how many numbers.
+_ADVICE = "If it is laid out otherwise, say so with data.scan_columns= and data.scan_dtype="
+_OWN_CAR = 1.0  # Metres from the sensor.
+
+
+@dataclass(frozen=True)
+class ScanLayout:
+    """A layout says what scan files do not: how bare little-endian numbers lie, and the intensity's unit."""
+
+    columns: tuple[str, ...] = (*_READ, "ring")
+    dtype: str = "float32"
+    intensity_gain: float = 1.0  # The factor from the files' intensities to a model's.
+
+    @staticmethod
+    def of(source: SensorSource) -> "ScanLayout":
+        columns = tuple(source.scan_columns or NUSCENES_LAYOUT.columns)
+        return ScanLayout(columns, source.scan_dtype or NUSCENES_LAYOUT.dtype)
+
+
+NUSCENES_LAYOUT = ScanLayout()
+
+
+def read_scan(path: Path, layout: ScanLayout = NUSCENES_LAYOUT) -> np.ndarray:
+    """(P, 5) float32: x, y, z, intensity and an age of zero. Rays without a return (NaN) are left out."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"the scan {path} cannot be read: {error.strerror}") from error
+    if kind := format_of(content):
+        try:
+            points = _points(read_fields(content, kind, layout.columns))
+        except UserError as error:
+            raise UserError(f"the {kind} scan {path} cannot be used: {error}") from None
+    else:
+        points = _bare_points(path, content, layout)
+    points[:, 3] *= layout.intensity_gain
+    return points
+
+
+def _bare_points(path: Path, content: bytes, layout: ScanLayout) -> np.ndarray:
+    dtype = np.dtype(layout.dtype).newbyteorder("<")
+    point = f"{layout.dtype} points of {', '.join(layout.columns)}"
+    require(
+        len(content) % (len(layout.columns) * dtype.itemsize) == 0,
+        f"the scan {path} has {len(content)} bytes, which is no whole number of {point}. {_ADVICE}",
+    )
+    numbers, width = np.frombuffer(content, dtype), len(layout.columns)
+    try:
+        with np.errstate(all="ignore"):  # Numbers of another type can be anything.
+            points = _points({name: numbers[column::width] for column, name in enumerate(layout.columns)})
+            _check_width(numbers, width)
+    except UserError as error:
+        raise UserError(f"the scan {path} cannot hold {point}: {error}. {_ADVICE}") from None
+    return points
+
+
+def _points(fields: Fields) -> np.ndarray:
+    points = np.zeros((len(fields["x"]), 5), np.float32)
+    for column, name in enumerate(_READ):
+        if name in fields:
+            points[:, column] = fields[name]
+    if not np.isfinite(points).all():
+        points = points[np.isfinite(points).all(1)]
+        require(len(points), "none of its points is finite")
+
+    require(not len(points) or points[:, :3].any(), "all its points are zero, as in a file never filled")
+    check_ranges(points)
+    odd = np.count_nonzero((points[:, 3] < 0) | (points[:, 3] > 65535))
+    require(odd <= 0.01 * len(points), f"{odd} of its {len(points)} intensities are not from 0 to 65535")
+    return points
+
+
+def _check_width(numbers: np.ndarray, width: int) -> None:
+    """A scan's columns differ from each other. Rows of a wrong width mix them, so that their means agree."""
+    if len(numbers) < _SAMPLE:
+        return
+    sample = np.arcsinh(np.nan_to_num(numbers[:_SAMPLE].astype(float)))  # This tames outliers.
+
+    def contrast(width: int) -> float:
+        return sample[: len(sample) // width * width].reshape(-1, width).mean(0).var()
+
+    # A multiple of the right width can do better still, where the beams take turns.
+    other = max((each for each in _WIDTHS if each % width), key=contrast)
+    require(
+        contrast(other) <= contrast(width) + 0.1 * sample.var(), "its numbers form rows of another length"
+    )
+
+
+def read_cloud(
+    root: Path,
+    scans: Scans,
+    layout: ScanLayout = NUSCENES_LAYOUT,
+    near: float | None = None,
+    first: np.ndarray | None = None,
+) -> np.ndarray:
+    """(P, 5) float32 of x, y, z, intensity and time lag, in the frame and from the time of the first scan.
+
+    As VoxelNeXt was trained, the car's own returns are dropped from all scans but the first. With `near`,
+    those within so many metres along x and y are dropped from every scan instead. A caller that has read
+    the first scan already gives it as `first`.
+    """
+    first_from_lidar = np.linalg.inv(scans.global_from_lidar[0]) @ scans.global_from_lidar
+    clouds = []
+    for sweep, file in enumerate(scans.file):
+        if not file:
+            continue
+        points = read_scan(root / file.decode(), layout) if sweep or first is None else first
+        if sweep or near:
+            points = points.compress(np.abs(points[:, :2]).max(1) >= (near or _OWN_CAR), axis=0)
+        if sweep:
+            points[:, :3] = transform(first_from_lidar[sweep], points[:, :3])
+        points[:, 4] = 1e-6 * (scans.timestamp[0] - scans.timestamp[sweep])
+        clouds.append(points)
+    return np.concatenate(clouds)

@@ -1,0 +1,180 @@
+"""Values that cannot be right. A dataset, a frame file and a Python caller all meet these same rules."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from flashbev_det.core.errors import UserError, require
+from flashbev_det.core.geometry.lens import Lens, is_inside, view_count
+
+_SIDES, _MAX_ASPECT = (16, 8192), 10
+MAX_FIELD = 170  # Degrees.
+_NARROW_FIELD = 3  # Degrees.
+_USUAL_STRETCH, _MAX_STRETCH = 1.2, 4  # One focal length over the other.
+_MAX_MOUNT = 100  # Metres from the ego frame's origin.
+_USUAL_RANGE, _MAX_RANGE = (0.001, 200), 2000  # Metres, of most of a scan's points and of nearly all.
+
+
+class Implausible(UserError):
+    """One row of an array breaks a rule. The caller knows which record or camera that row is."""
+
+    def __init__(self, reason: str, row: int = 0) -> None:
+        super().__init__(reason)
+        self.row = row
+
+
+def require_all(holds: np.ndarray, reason: Callable[[int], str]) -> None:
+    if not holds.all():
+        row = int(holds.argmin())
+        raise Implausible(reason(row), row)
+
+
+def numbers(key: str, values: object, *shape: int) -> np.ndarray:
+    """Text counts, since YAML takes 1e3 for text."""
+
+    def parse(value: object, shape: Sequence[int]) -> object:
+        if not shape and not isinstance(value, bool):
+            return float(value)  # type: ignore[arg-type]
+        if not shape or isinstance(value, str | dict) or len(value) != shape[0]:  # type: ignore[arg-type]
+            raise ValueError
+        return [parse(each, shape[1:]) for each in value]  # type: ignore[attr-defined]
+
+    try:
+        parsed = np.array(parse(values, shape))
+    except (TypeError, ValueError, OverflowError):
+        parsed = np.array(np.nan)
+    wanted = f"{' rows of '.join(map(str, shape))} finite numbers" if shape else "a finite number"
+    require(np.isfinite(parsed).all(), f"{key} must be {wanted}")
+    return parsed
+
+
+def check_rotations(quaternions: np.ndarray) -> None:
+    """Takes (M, 4). Rounding is allowed for. Any other length is a sign of angles or of a lost value."""
+    length = np.linalg.norm(quaternions, axis=1)
+    require_all(
+        np.abs(length - 1) < 0.02,
+        lambda row: f"rotation must be a unit quaternion (w, x, y, z), but its length is {length[row]:.3g}",
+    )
+
+
+def check_mounts(translations: np.ndarray) -> None:
+    """Takes sensors' positions (M, 3) in the ego frame."""
+    distance = np.linalg.norm(translations, axis=1)
+    require_all(
+        distance <= _MAX_MOUNT,
+        lambda row: (
+            f"translation must be in metres from the ego frame's origin, and within {_MAX_MOUNT} of it, "
+            f"not {distance[row]:.0f} away"
+        ),
+    )
+
+
+def check_count(cameras: int, kind: str = "cameras") -> None:
+    from flashbev_ops.view import MAX_CAMERAS  # This loads torch, which the other rules do without.
+
+    require(1 <= cameras <= MAX_CAMERAS, f"there must be 1 to {MAX_CAMERAS} {kind}, not {cameras}")
+
+
+def check_views(lenses: Sequence[Lens | None]) -> None:
+    check_count(sum(map(view_count, lenses)), "cameras, counting each of their pinhole_views")
+
+
+def check_size(size: tuple[int, int]) -> None:
+    require(
+        _SIDES[0] <= min(size) and max(size) <= min(_SIDES[1], _MAX_ASPECT * min(size)),
+        f"the image is {size[0]} x {size[1]}; its sides must be from {_SIDES[0]} to {_SIDES[1]}, "
+        f"and within {_MAX_ASPECT} times each other",
+    )
+
+
+def check_camera(
+    intrinsic: np.ndarray, lens: Lens | None, ego_from_camera: np.ndarray, size: tuple[int, int]
+) -> str | None:
+    """Refuses a calibration that cannot belong to images of `size`, and returns any lesser doubt."""
+    check_size(size)
+    _check_intrinsic(intrinsic, size)
+    if lens:
+        _check_lens(lens, intrinsic, size)
+    return _camera_doubt(intrinsic, size, ego_from_camera)
+
+
+def _check_intrinsic(intrinsic: np.ndarray, size: tuple[int, int]) -> None:
+    (fx, skew, cx), (below, fy, cy), last = intrinsic
+    require(
+        fx > 10 * abs(skew) and fy > 0 and np.abs(np.subtract([below, *last], [0, 0, 0, 1])).max() <= 1e-5,
+        "intrinsic must have the rows [fx, 0, cx], [0, fy, cy] and [0, 0, 1], with positive focal lengths",
+    )
+    cannot = f"the intrinsic cannot belong to an image of {size[0]} x {size[1]}"
+    point, across, down = f"its principal point ({cx:g}, {cy:g})", cx / size[0], cy / size[1]
+    other = f"suits one of about {2 * cx:.0f} x {2 * cy:.0f}"
+    require(0 < across < 1 and 0 < down < 1, f"{cannot}: {point} is outside, and {other}")
+    field = 2 * np.degrees(np.arctan(max(size[0] / fx, size[1] / fy) / 2))
+    require(field < MAX_FIELD, f"{cannot}: it would see {field:.0f} degrees. It must be in pixels")
+    require(
+        max(fx / fy, fy / fx) <= _MAX_STRETCH,
+        f"{cannot}: its focal lengths {fx:g} and {fy:g} must be about equal, and both in pixels",
+    )
+
+    # A crop may put the principal point anywhere. Resizing moves it along the diagonal, and turning swaps it.
+    resized = min(abs(across - 0.5), abs(down - 0.5)) > 0.2 and 0.85 < across / down < 1 / 0.85
+    turned = all(map(_is_central, (cx / size[1], cy / size[0]))) and not any(map(_is_central, (across, down)))
+    require(not resized and not turned, f"{cannot}: {point} {other}")
+
+
+def _camera_doubt(intrinsic: np.ndarray, size: tuple[int, int], ego_from_camera: np.ndarray) -> str | None:
+    """What is possible of a camera, but is far more often a mistake."""
+    if ego_from_camera[2, 2] > 0.9:
+        return "it looks straight up. Is its rotation from a frame with x right, y down and z forward?"
+    if ego_from_camera[2, 2] > -0.9 and ego_from_camera[2, 1] > -0.3:
+        return "it lies on its side or stands on its head. Is its rotation w, x, y, z, from camera to ego?"
+    if not _is_central(intrinsic[0, 2] / size[0]):
+        return "its principal point is far off centre. Is the intrinsic for this image size?"
+    fx, fy, _ = intrinsic.diagonal()
+    if max(fx / fy, fy / fx) > _USUAL_STRETCH:
+        return "its two focal lengths differ much. Were its images stretched?"
+    if 2 * np.degrees(np.arctan(size[0] / fx / 2)) < _NARROW_FIELD:
+        return f"it sees under {_NARROW_FIELD} degrees. Are its focal lengths in pixels?"
+    return None
+
+
+def _check_lens(lens: Lens, intrinsic: np.ndarray, size: tuple[int, int]) -> None:
+    """A good fit may turn back in the image's corners, but not near its middle."""
+    needed = np.arctan(min(size[0] / intrinsic[0, 0], size[1] / intrinsic[1, 1]) / 4)
+    require(
+        lens.reach >= needed,
+        f"its lens distortion turns back {np.degrees(lens.reach):.0f} degrees from the axis, well within the "
+        "image; the coefficients must be in OpenCV's order, and of the right distortion_model",
+    )
+    for number, (pinhole, camera_from_view) in enumerate(lens.pinholes(intrinsic, size), 1):
+        spots = np.linspace(0, 1, 9)
+        pixels = np.dstack([*np.meshgrid(spots * size[0], spots * size[1]), np.ones((9, 9))])
+        seen = lens.project(pixels @ (camera_from_view @ np.linalg.inv(pinhole)).T, intrinsic)
+        require(is_inside(seen, size).any(), f"its pinhole view {number} misses the image")
+
+
+def check_ranges(points: np.ndarray) -> None:
+    """Takes (P, 3+) in the sensor's frame. Rays without a return may be most of them, at or near zero."""
+    x, y, z = np.abs(points[:, :3].T)
+    reach = np.maximum(np.maximum(x, y), z)
+    reach = reach[reach > 0]
+    low, high = _USUAL_RANGE
+    near, far, beyond = map(np.count_nonzero, (reach < low, reach > high, reach > _MAX_RANGE))
+    returns = len(reach) - near
+    require(
+        near <= 0.99 * len(reach) and far <= 0.5 * returns and beyond <= 0.01 * returns,
+        f"{near + far} of the {len(reach)} points are under {low} or over {high} from the sensor, "
+        "though they must be in metres",
+    )
+
+
+def check_intervals(microseconds: np.ndarray, between: str) -> None:
+    """Takes the times from one record of a chain to the next. Other units are a thousand times off."""
+    usual = np.median(microseconds) / 1e6 if len(microseconds) else 1
+    require(
+        0.002 < usual < 20,
+        f"timestamps must be in microseconds, but then {between} are {usual:.3g} seconds apart",
+    )
+
+
+def _is_central(share: float) -> bool:
+    return 0.4 < share < 0.6

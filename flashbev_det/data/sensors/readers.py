@@ -1,0 +1,273 @@
+"""One reader for each sensor. It reads a sample's recording, and prepares that as a field of `Frame`.
+
+A recording's poses are in some common "world" frame: the global one for a dataset, and the caller's own for
+`Predictor`. Both prepare their recordings here, so a model gets the same input from either. A reader's
+`nothing` is what a model gets of a sensor that has failed.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image
+
+from flashbev_det.core.batch import Cameras
+from flashbev_det.core.geometry import radar
+from flashbev_det.core.geometry.frames import affine, resizing, transform
+from flashbev_det.core.geometry.lens import Lens, view_count
+from flashbev_det.data.augment.geometric import random_colours, random_image_warp, random_window
+from flashbev_det.data.sensors.camera import (
+    Undistortion,
+    cut_intrinsics,
+    cut_nearest,
+    fit,
+    open_image,
+    planes,
+    warp_image,
+)
+from flashbev_det.data.sensors.lidar import read_cloud, read_scan
+from flashbev_det.data.sensors.plausibility import check_views
+from flashbev_det.data.sensors.radar import is_trusted, read_sweep, without_own_motion
+from flashbev_det.data.tables.splits import Split
+from flashbev_det.data.threads import results_of
+from flashbev_det.settings.data import DataSettings
+
+Rng = np.random.Generator | None  # None stands for no augmentation.
+Size = tuple[int, int]  # Width and height.
+
+_NEAR = {"own": 1.0, "simplebev": 2.2}  # Metres along a sensor's x and y, within which it sees its own car.
+# SimpleBEV pads its lists to so many points a sweep. The padding is zeros, so it lies at the ego origin.
+_RADAR_ROOM, _LIDAR_ROOM = 700, 30_000
+
+
+@dataclass(frozen=True)
+class CameraImage:
+    """One camera's image. It is opened late, because a JPEG decodes faster once its final size is known."""
+
+    open: Callable[..., AbstractContextManager[Any]] | None  # Gives the Pillow image; None if it was dropped.
+    intrinsics: np.ndarray  # (3, 3)
+    world_from_camera: np.ndarray  # (4, 4)
+    lens: Lens | None = None
+
+
+@dataclass(frozen=True)
+class Cloud:
+    points: np.ndarray  # (P, 5) float32: x, y and z in the LiDAR's frame, intensity, and age in seconds
+    world_from_lidar: np.ndarray  # (4, 4)
+    world_from_ego: np.ndarray | None = None  # (4, 4), if that is not the LiDAR's frame
+    scan: np.ndarray | None = None  # (Q, 5): all points of the keyframe's own file, if they are from one
+
+
+@dataclass(frozen=True)
+class Sweep:
+    points: np.ndarray  # (P, 19) in the columns of `geometry.radar`, unfiltered
+    world_from_radar: np.ndarray | None  # (4, 4); None for points that are in the world's frame already
+
+
+@dataclass(frozen=True)
+class RadarSweeps:
+    """All radars' sweeps for one frame."""
+
+    sweeps: Sequence[Sweep]
+    world_from_ego: np.ndarray  # (4, 4)
+
+
+@dataclass(frozen=True)
+class CameraReader:
+    settings: DataSettings
+
+    def read(self, split: Split, sample: int) -> list[CameraImage]:
+        frames = split.keyframes
+        poses = frames.global_from_camera[sample]
+        if self.settings.static_calibration:
+            poses = frames.global_from_ego[sample] @ frames.ego_from_camera[sample]
+        files = zip(frames.image_file[sample], frames.image_size[sample].tolist(), strict=True)
+        openers = [
+            partial(open_image, split.root / file.decode(), tuple(size)) if file else None
+            for file, size in files
+        ]
+        return list(map(CameraImage, openers, frames.intrinsics[sample], poses, frames.lenses(sample)))
+
+    def prepare(self, shots: Sequence[CameraImage], grid_from_world: np.ndarray, rng: Rng = None) -> Cameras:
+        """A camera with a lens gives one image for each of its pinhole views."""
+        check_views([shot.lens for shot in shots])
+        in_mirror = bool(rng and np.linalg.det(grid_from_world) < 0)
+        calls = [
+            partial(self._view, shot, number, rng, in_mirror)
+            for shot in shots
+            for number in range(view_count(shot.lens))
+        ]
+        views = [call() for call in calls] if rng else results_of(calls)  # Random numbers are drawn in turn.
+        images, intrinsics, poses = zip(*views, strict=True)
+        camera_from_grid = np.linalg.inv(grid_from_world @ np.stack(poses))
+        ranges, mirrored = self.settings.augmentation, None
+        if rng and ranges.image_flip and ranges.undo_flips:
+            mirrored = torch.from_numpy(rng.random(len(views)) < 0.5)
+        projections = torch.from_numpy(np.stack(intrinsics) @ camera_from_grid[:, :3]).float()
+        return Cameras(torch.from_numpy(planes(images)), projections, mirrored)
+
+    def nothing(self) -> Cameras:
+        return self.prepare([CameraImage(None, np.eye(3), np.eye(4))], np.eye(4))
+
+    def _view(
+        self, shot: CameraImage, number: int, rng: Rng, in_mirror: bool
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The encoder's input (H, W, 3), and the intrinsics and the pose that belong to it."""
+        assert self.settings.image_size is not None
+        (height, width), pose = self.settings.image_size, shot.world_from_camera
+        if shot.open is None:  # It keeps its place in the batch, but a matrix of zeros sees no voxel.
+            return np.zeros((height, width, 3), np.uint8), np.zeros((3, 3)), pose
+        with shot.open() as image:
+            intrinsics, undistortion = shot.intrinsics, None
+            if shot.lens:
+                intrinsics, camera_from_view = shot.lens.pinholes(shot.intrinsics, image.size)[number]
+                undistortion = Undistortion(shot.lens, shot.intrinsics, intrinsics, camera_from_view)
+                pose = pose @ affine(camera_from_view, 0)
+            resize = (
+                self._stretched
+                if self.settings.resize == "nearest"
+                else partial(self._cropped, in_mirror=in_mirror)
+            )
+            pixels, intrinsics = resize(image, (width, height), intrinsics, undistortion, rng)
+        return random_colours(self.settings.augmentation, pixels, rng) if rng else pixels, intrinsics, pose
+
+    def _cropped(
+        self,
+        image: Image,
+        size: Size,
+        intrinsics: np.ndarray,
+        undistortion: Undistortion | None,
+        rng: Rng,
+        in_mirror: bool,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        warp = fit(image.size, size, self.settings.crop_top or 0)
+        if rng:
+            warp = random_image_warp(self.settings.augmentation, size, rng, in_mirror) @ warp
+        return (undistortion.warp if undistortion else warp_image)(image, size, warp), warp @ intrinsics
+
+    def _stretched(
+        self, image: Image, size: Size, intrinsics: np.ndarray, undistortion: Undistortion | None, rng: Rng
+    ) -> tuple[np.ndarray, np.ndarray]:
+        whole = [np.array(size), np.zeros(2, int)]
+        resized, corner = random_window(self.settings.augmentation, whole[0], rng) if rng else whole
+        scale = resized / image.size
+        if undistortion:
+            pixels = undistortion.warp(
+                image, size, affine(np.eye(2), -corner) @ resizing(scale), nearest=True
+            )
+        else:
+            pixels = cut_nearest(image, resized, corner, size)
+        return pixels, cut_intrinsics(intrinsics, scale, corner)
+
+
+@dataclass(frozen=True)
+class LidarReader:
+    settings: DataSettings
+
+    def read(self, split: Split, sample: int) -> Cloud:
+        scans = split.scans[split.scans.history(split.keyframes.scan[sample], self.settings.sweeps or 1)]
+        points, near = self.nothing().numpy(), _NEAR["simplebev"] if self._as_simplebev else None
+        own = None
+        if scans.file[0]:
+            own = read_scan(split.root / scans.file[0].decode(), split.scan_layout)
+            points = read_cloud(split.root, scans, split.scan_layout, near, own)
+        return Cloud(points, scans.global_from_lidar[0], split.keyframes.global_from_ego[sample], own)
+
+    def prepare(self, cloud: Cloud, grid_from_world: np.ndarray, rng: Rng = None) -> torch.Tensor:
+        """Shuffles the points, because a voxel keeps its first ones and VoxelNeXt expects a random choice."""
+        order = (rng or np.random.default_rng(0)).permutation(len(cloud.points))
+        points, grid_from_lidar = cloud.points.take(order, axis=0), grid_from_world @ cloud.world_from_lidar
+        if not np.allclose(grid_from_lidar, np.eye(4), rtol=0, atol=1e-9):
+            points[:, :3] = transform(grid_from_lidar, points[:, :3])
+        if self._as_simplebev and len(points) < _LIDAR_ROOM * (self.settings.sweeps or 1):
+            world_from_ego = cloud.world_from_lidar if cloud.world_from_ego is None else cloud.world_from_ego
+            points = _with_origin(points, grid_from_world @ world_from_ego)
+        return torch.from_numpy(points)
+
+    def nothing(self) -> torch.Tensor:
+        return torch.zeros(0, 5)
+
+    @property
+    def _as_simplebev(self) -> bool:
+        return self.settings.point_rules == "simplebev"
+
+
+@dataclass(frozen=True)
+class RadarReader:
+    settings: DataSettings
+
+    def read(self, split: Split, sample: int) -> RadarSweeps:
+        frames, radars = split.keyframes, split.radars
+        world_from_ego, now = frames.global_from_ego[sample], frames.timestamp[sample]
+        world_from_global = np.eye(4)
+        if self.settings.static_calibration:  # The first radar's moment is taken for the sample's.
+            row = radars.find(frames.token[sample])
+            world_from_global = world_from_ego @ np.linalg.inv(radars.global_from_ego[row])
+            now = radars.timestamp[row]
+        sweeps = recorded_sweeps(split, sample, self.settings.radar_sweeps or 1, now, world_from_global)
+        return RadarSweeps(sweeps, world_from_ego)
+
+    def prepare(self, echoes: RadarSweeps, grid_from_world: np.ndarray, rng: Rng = None) -> torch.Tensor:
+        """(P, 19) float32. In training the points are shuffled, since SimpleBEV keeps one for each cell."""
+        settings, rules = self.settings, self.settings.point_rules or "own"
+        sweeps = echoes.sweeps
+        if settings.radar_span:
+            sweeps = [compensated(sweep, echoes.world_from_ego, settings.radar_span) for sweep in sweeps]
+        points = gathered(sweeps, grid_from_world, settings.radar_filters is not False, rules)
+        if rng:
+            points = rng.permutation(points)
+        if rules == "simplebev" and len(points) < _RADAR_ROOM * (settings.radar_sweeps or 1):
+            points = _with_origin(points, grid_from_world @ echoes.world_from_ego)
+        return torch.from_numpy(points).float()
+
+    def nothing(self) -> torch.Tensor:
+        return torch.zeros(0, len(radar.COLUMNS))
+
+
+def recorded_sweeps(
+    split: Split, sample: int, count: int, now: float, world_from_global: np.ndarray
+) -> list[Sweep]:
+    """Up to `count` of each radar in turn, newest first. Ages count back from the microsecond `now`."""
+    rows = split.radars.history(split.keyframes.token[sample], count).T.ravel()
+    records, sweeps = split.radars.sweeps[rows[rows >= 0]], []
+    for file, time, pose in zip(records.file, records.timestamp, records.global_from_radar, strict=True):
+        points = read_sweep(split.root / file.decode())
+        points[:, radar.AGE] = (now - time) / 1e6
+        sweeps.append(Sweep(points, world_from_global @ pose))
+    return sweeps
+
+
+def compensated(sweep: Sweep, world_from_ego: np.ndarray, span: float) -> Sweep:
+    """The sweep with the velocities over the ground that its static points give. That needs its own frame."""
+    if sweep.world_from_radar is None:
+        return sweep
+    forward = (world_from_ego[:3, 0] @ sweep.world_from_radar[:3, :3])[:2]
+    return Sweep(without_own_motion(sweep.points, forward, span), sweep.world_from_radar)
+
+
+def gathered(
+    sweeps: Sequence[Sweep], a_from_world: np.ndarray, filters: bool = True, rules: str = "own"
+) -> np.ndarray:
+    """The sweeps' points (P, 19) in frame a. Under SimpleBEV's `rules`, velocities stay as they are."""
+    clouds = [np.zeros((0, len(radar.COLUMNS)))]
+    for sweep in sweeps:
+        points, pose = sweep.points[is_trusted(sweep.points)] if filters else sweep.points, a_from_world
+        if sweep.world_from_radar is not None:
+            points, pose = points[np.abs(points[:, :2]).max(1) >= _NEAR[rules]], pose @ sweep.world_from_radar
+        clouds.append(radar.moved(points, pose, velocities=rules != "simplebev"))
+    return np.concatenate(clouds)
+
+
+def _with_origin(points: np.ndarray, grid_from_ego: np.ndarray) -> np.ndarray:
+    """One point stands for all of SimpleBEV's padding. It comes last, and so wins its cell."""
+    padded = np.pad(points, [(0, 1), (0, 0)])
+    padded[-1, :3] = grid_from_ego[:3, 3]
+    return padded
+
+
+# By the fields of `Frame`.
+READERS: dict[str, type] = {"cameras": CameraReader, "lidar": LidarReader, "radar": RadarReader}

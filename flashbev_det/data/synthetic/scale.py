@@ -1,0 +1,192 @@
+"""Tables and detections as large as nuScenes' and laid out like them, of random boxes, to measure on."""
+
+import json
+import os
+from collections import defaultdict
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from PIL import Image
+
+from flashbev_det.core.classes import NUSCENES, USUAL_ATTRIBUTES
+from flashbev_det.core.files import replacing, write_file
+from flashbev_det.data.synthetic.recording import Record, Tables, as_jpeg, pose_fields, token
+from flashbev_det.data.synthetic.scene import KINDS
+from flashbev_det.data.synthetic.sensors import random_rig
+from flashbev_det.data.synthetic.world import VERSION, shared_tables
+from flashbev_det.data.tables.index import LIDAR, SYNTHETIC_VEHICLE
+from flashbev_det.data.tables.labels import SPLITS
+
+_SAMPLES = {"train": 28_130, "val": 6_019}
+_TRACKS, _DETECTIONS = 35, 500  # In a sample.
+_RADARS = [f"RADAR_{number}" for number in range(5)]
+_SHARES = np.array([42, 7.5, 1.2, 1.4, 2.1, 13, 1.1, 1, 19, 8.4])  # Of the classes, near nuScenes'.
+_IMAGE = (64, 36)
+_LOG_NAME = "n000-2020-09-13-12-26-40+0000"
+
+
+def write_scale_dataset(root: Path, share: float) -> None:
+    """`share` of each split's scenes, with `results.json` for val. Each camera's images are one tiny file."""
+    (root / VERSION).mkdir(parents=True)
+    rng, logs = np.random.default_rng(0), []
+    results: dict[str, msgspec.Raw] = {}
+    with ExitStack() as stack:
+        files: dict[str, Any] = {}
+        for split, samples in _SAMPLES.items():
+            names = SPLITS[split]
+            for number, name in enumerate(names[: max(1, round(share * len(names)))]):
+                tables = _scene(name, (samples + number) // len(names), rng)
+                _link_images(root, tables["sample_data"])
+                logs.append(token(name, "log"))
+                if split == "val":
+                    results |= _detections(tables, rng)
+                for table, records in tables.items():  # With a field to a line, as in the real tables.
+                    first = table not in files
+                    if first:
+                        partial = stack.enter_context(replacing(root / VERSION / f"{table}.json"))
+                        files[table] = stack.enter_context(partial.open("wb"))
+                        stack.callback(files[table].write, b"]")
+                    lines = msgspec.json.format(msgspec.json.encode(records), indent=1)
+                    files[table].write(
+                        (b"[" if first else b",") + lines[1:-1].replace(b"  ", b"").replace(b"\n ", b"\n")
+                    )
+    tables = shared_tables(root, logs)
+    tables["sensor"] += [
+        {"token": token("sensor", name), "channel": name, "modality": "radar"} for name in _RADARS
+    ]
+    for table, records in tables.items():
+        write_file(root / VERSION / f"{table}.json", json.dumps(records))
+    meta = {f"use_{name}": name == "lidar" for name in ("camera", "lidar", "radar", "map", "external")}
+    write_file(root / "results.json", msgspec.json.encode({"meta": meta, "results": results}))
+
+
+def _chain(key: object, records: list[Record]) -> list[Record]:
+    tokens = ["", *(token(key, number) for number in range(len(records))), ""]
+    links = zip(records, tokens, tokens[1:], tokens[2:], strict=False)
+    return [{"token": own, **record, "prev": before, "next": after} for record, before, own, after in links]
+
+
+def _scene(name: str, frames: int, rng: np.random.Generator) -> Tables:
+    start, origin = 1_600_000_000_000_000 + int(name[-4:]) * 10**9, rng.uniform(200, 2000, 3) * (1, 1, 0)
+    tables: Tables = defaultdict(list)
+    tables["log"] = [{"token": token(name, "log"), "vehicle": SYNTHETIC_VEHICLE}]
+    tables["scene"] = [{"token": token(name), "name": name, "log_token": token(name, "log")}]
+    times = [start + 500_000 * frame for frame in range(frames)]
+    samples = tables["sample"] = _chain(
+        name, [{"timestamp": time, "scene_token": token(name)} for time in times]
+    )
+    tables["scene"][0].update(first_sample_token=samples[0]["token"], last_sample_token=samples[-1]["token"])
+
+    lidar, *cameras = random_rig(_IMAGE[0], rng)
+    for channel, sensor in [(s.channel, s) for s in (lidar, *cameras)] + [
+        (radar, lidar) for radar in _RADARS
+    ]:
+        rig = {"sensor_token": token("sensor", channel), "camera_intrinsic": sensor.intrinsics.tolist()}
+        tables["calibrated_sensor"].append(
+            {"token": token(name, channel), **rig, **pose_fields(sensor.ego_from_sensor)}
+        )
+        rate = 10 if channel == LIDAR else 6  # Captures a sample.
+        captures = []
+        for number in range(frames * rate):
+            is_key, time = number % rate == rate - 1, start + 500_000 * (number + 1 - rate) // rate
+            file = f"{'samples' if is_key else 'sweeps'}/{channel}/{_LOG_NAME}__{channel}__{time}"
+            captures.append(
+                {
+                    "sample_token": samples[number // rate]["token"],
+                    "ego_pose_token": token((name, channel), number),
+                    "calibrated_sensor_token": token(name, channel),
+                    "timestamp": time,
+                    "fileformat": "pcd" if sensor is lidar else "jpg",
+                    "is_key_frame": is_key,
+                    "height": sensor.size[1],
+                    "width": sensor.size[0],
+                    "filename": file + (".pcd.bin" if sensor is lidar else ".jpg"),
+                }
+            )
+        tables["sample_data"] += _chain((name, channel), captures)
+    count = len(tables["sample_data"])
+    spots, turns = (origin + rng.normal(size=(count, 3)) * (1, 1, 0)).tolist(), _turns(count, rng)
+    tables["ego_pose"] = [
+        {"token": capture["token"], "timestamp": capture["timestamp"], "rotation": turn, "translation": spot}
+        for capture, spot, turn in zip(tables["sample_data"], spots, turns, strict=True)
+    ]
+
+    for track, kind in enumerate(_kinds(_TRACKS, rng)):
+        tables["instance"].append(
+            {"token": token(name, "track", track), "category_token": token("category", KINDS[kind].category)}
+        )
+        path = (
+            origin
+            + rng.uniform(-40, 40, 3) * (1, 1, 0.02)
+            + np.outer(range(frames), rng.normal(0, 0.2, 3) * (1, 1, 0))
+        )
+        attribute = USUAL_ATTRIBUTES[kind][0]
+        fixed = {
+            "instance_token": token(name, "track", track),
+            "visibility_token": str(rng.integers(1, 5)),
+            "attribute_tokens": [token("attribute", attribute)] if attribute else [],
+            "size": np.sort(rng.uniform(0.5, 5, 3))[[1, 2, 0]]
+            .round(3)
+            .tolist(),  # Long and low, as cars are.
+            "rotation": _turns(1, rng)[0],
+            "num_lidar_pts": int(rng.integers(50)),
+            "num_radar_pts": 0,
+        }
+        boxes = [
+            {"sample_token": sample["token"], "translation": spot, **fixed}
+            for sample, spot in zip(samples, path.round(3).tolist(), strict=True)
+        ]
+        tables["sample_annotation"] += _chain((name, track), boxes)
+    return tables
+
+
+def _detections(tables: Tables, rng: np.random.Generator) -> dict[str, msgspec.Raw]:
+    """Each annotation is found twice, roughly. The rest is clutter with lower scores."""
+    kind_of = {token("category", kind.category): name for name, kind in KINDS.items()}
+    kinds, frames = (
+        [kind_of[track["category_token"]] for track in tables["instance"]] * 2,
+        len(tables["sample"]),
+    )
+    origin, clutter, results = tables["ego_pose"][0]["translation"], _DETECTIONS - 2 * _TRACKS, {}
+    for frame, sample in enumerate(tables["sample"]):
+        near = [box["translation"] for box in tables["sample_annotation"][frame::frames]] * 2
+        spots = np.vstack([rng.normal(near, 0.6), origin + rng.uniform(-40, 40, (clutter, 3)) * (1, 1, 0.02)])
+        names = kinds + _kinds(clutter, rng)
+        columns = {
+            "sample_token": [sample["token"]] * _DETECTIONS,
+            "translation": spots.tolist(),
+            "size": rng.uniform(0.5, 5, (_DETECTIONS, 3)).tolist(),
+            "rotation": _turns(_DETECTIONS, rng),
+            "velocity": rng.normal(size=(_DETECTIONS, 2)).tolist(),
+            "detection_name": names,
+            "detection_score": rng.uniform(0, [1] * len(near) + [0.4] * clutter).tolist(),
+            "attribute_name": [USUAL_ATTRIBUTES[name][n % 2] for n, name in enumerate(names)],
+        }
+        boxes = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        results[sample["token"]] = msgspec.Raw(msgspec.json.encode(boxes))
+    return results
+
+
+def _kinds(count: int, rng: np.random.Generator) -> list[str]:
+    return rng.choice(NUSCENES.names, count, p=_SHARES / _SHARES.sum()).tolist()
+
+
+def _turns(count: int, rng: np.random.Generator) -> list[list[float]]:
+    """Nearly level quaternions, with every digit in use."""
+    half_yaw, tilts = rng.uniform(-np.pi, np.pi, count), rng.normal(0, 0.01, (count, 2))
+    turns = np.column_stack([np.cos(half_yaw), tilts, np.sin(half_yaw)])
+    return (turns / np.linalg.norm(turns, axis=1, keepdims=True)).tolist()
+
+
+def _link_images(root: Path, captures: list[Record]) -> None:
+    for capture in captures:
+        if capture["is_key_frame"] and capture["width"]:
+            path = root / capture["filename"]
+            original = path.with_name("original.jpg")
+            if not original.exists():
+                path.parent.mkdir(parents=True)
+                write_file(original, as_jpeg(Image.effect_noise(_IMAGE, 50).convert("RGB")))
+            os.link(original, path)

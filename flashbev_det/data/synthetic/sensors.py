@@ -1,0 +1,150 @@
+"""A rig like nuScenes', whose cameras and LiDAR see a scene by casting rays."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from flashbev_det.core.geometry.boxes import Cuboids
+from flashbev_det.core.geometry.frames import affine, transform, yaw_matrices
+from flashbev_det.data.synthetic.scene import GeneratedScene
+from flashbev_det.data.tables.index import CAMERAS, LIDAR
+
+# x, y, z, yaw in degrees, focal length at a width of 1600, and seconds before the LiDAR's timestamp.
+_CAMERA_MOUNTS = (
+    (1.70, 0.0, 1.51, 0, 1260, 0.035),
+    (1.55, 0.49, 1.50, 55, 1260, 0.043),
+    (1.55, -0.49, 1.50, -55, 1260, 0.027),
+    (1.03, 0.48, 1.58, 110, 1260, 0.001),
+    (0.03, 0.0, 1.58, 180, 810, 0.010),
+    (1.03, -0.48, 1.58, -110, 1260, 0.020),
+)
+_AHEAD_FROM_OPTICAL = np.array([[0, 0, 1], [-1, 0, 0], [0, -1, 0]])
+_BEAMS, _FIRINGS, _LIDAR_RANGE = 32, 1084, 80.0
+_FAR = 400.0  # Where a ray that meets nothing ends.
+
+Window = tuple[slice, slice | np.ndarray]  # The rows and columns of the rays that may meet an actor.
+
+
+@dataclass(frozen=True)
+class Sensor:
+    channel: str
+    ego_from_sensor: np.ndarray  # (4, 4)
+    lead: float  # Seconds before the keyframe.
+    intrinsics: np.ndarray  # (3, 3); empty for the LiDAR
+    size: tuple[int, int]  # The image's width and height; zero for the LiDAR.
+
+    @cached_property
+    def rays(self) -> np.ndarray:
+        """(3, rows, columns) float32 unit vectors in the sensor's frame."""
+        if self.channel == LIDAR:
+            azimuth, elevation = np.meshgrid(
+                np.arange(_FIRINGS) * 2 * np.pi / _FIRINGS, np.radians(np.linspace(-30.67, 10.67, _BEAMS))
+            )
+            rays = np.stack([np.cos(azimuth), np.sin(azimuth), np.tan(elevation)])
+        else:
+            u, v = np.meshgrid(*map(np.arange, self.size))
+            rays = np.tensordot(np.linalg.inv(self.intrinsics), np.stack([u, v, np.ones_like(u)]), 1)
+        return (rays / np.linalg.norm(rays, axis=0)).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Hits:
+    distance: np.ndarray  # (rows, columns)
+    colour: np.ndarray  # (rows, columns, 3) float32
+    visible: np.ndarray  # (actors,): how many rays end on each
+    unoccluded: np.ndarray  # (actors,): how many would, were it alone
+
+
+def random_rig(width: int, rng: np.random.Generator) -> list[Sensor]:
+    """The LiDAR and six 16:9 cameras, each mounted slightly differently from one scene to the next."""
+    rig = [Sensor(LIDAR, affine(yaw_matrices(-np.pi / 2), (0.94, 0, 1.84)), 0, np.empty(0), (0, 0))]
+    for channel, (*position, yaw, focal, lead) in zip(CAMERAS, _CAMERA_MOUNTS, strict=True):
+        rotation = yaw_matrices(np.radians(yaw + rng.normal(0, 0.5))) @ _AHEAD_FROM_OPTICAL
+        focal_length = focal * rng.normal(1, 0.004)
+        intrinsics = affine(np.eye(2) * focal_length * width / 1600, rng.normal((816, 491), 5) * width / 1600)
+        mount = affine(rotation, rng.normal(position, 0.01))
+        rig.append(Sensor(channel, mount, lead, intrinsics, (width, round(width * 9 / 16))))
+    return rig
+
+
+def photograph(scene: GeneratedScene, camera: Sensor, time: float) -> tuple[np.ndarray, Hits]:
+    """(H, W, 3) uint8 RGB."""
+    hits = _cast(scene, camera, time)
+    clear = np.exp(-np.square(hits.distance / 170))[..., None]  # Haze turns into the sky.
+    sky = scene.sky.astype(np.float32)
+    image = (sky + (hits.colour - sky) * clear) * scene.exposure
+    return image.clip(0, 255).astype(np.uint8), hits
+
+
+def scan(scene: GeneratedScene, lidar: Sensor, time: float) -> tuple[np.ndarray, Hits]:
+    """(P, 5) float32 of x, y, z, intensity and beam, in the LiDAR's frame."""
+    hits = _cast(scene, lidar, time)
+    beam = np.indices(hits.distance.shape)[0]
+    points = np.stack([*lidar.rays * hits.distance, (hits.colour.mean(-1) / 3).round(), beam], axis=-1)
+    return points[hits.distance < _LIDAR_RANGE].astype(np.float32), hits
+
+
+def _cast(scene: GeneratedScene, sensor: Sensor, time: float) -> Hits:
+    global_from_sensor = scene.global_from_ego(time) @ sensor.ego_from_sensor
+    x, y, height = global_from_sensor[:3, 3].tolist()
+    east, north, up = np.einsum("ij,jhw->ihw", global_from_sensor[:3, :3].astype(np.float32), sensor.rays)
+    distance = height / np.maximum(-up, height / _FAR)
+    colour = scene.road.colours(x + east * distance, y + north * distance).astype(np.float32)
+    owner = np.full(distance.shape, -1)
+
+    boxes = scene.boxes(time)
+    local = boxes.moved(np.linalg.inv(global_from_sensor))
+    unoccluded = np.zeros(len(boxes), int)
+    for actor, window in _lidar_windows(local) if sensor.channel == LIDAR else _camera_windows(local, sensor):
+        shape, axes = scene.actors[actor].shape, local.axes[actor]
+        origin = transform(np.linalg.inv(affine(axes, local.centre[actor])), np.zeros(3))
+        rays = np.einsum("ji,jhw->ihw", axes.astype(np.float32), sensor.rays[:, window[0], window[1]])
+        reach, block, face = _meet_blocks(shape.low - origin, shape.high - origin, rays)
+        unoccluded[actor] = np.isfinite(reach).sum()
+        nearer = reach < distance[window]
+        facing = -np.sign(np.take_along_axis(rays, face[None], 0)[0])
+        light = 0.62 + 0.45 * np.maximum(facing * (scene.sun @ boxes.axes[actor])[face], 0)
+        colour[window] = np.where(nearer[..., None], shape.colours[block] * light[..., None], colour[window])
+        distance[window] = np.where(nearer, reach, distance[window])
+        owner[window] = np.where(nearer, actor, owner[window])
+
+    counted = (owner >= 0) & (distance < (_LIDAR_RANGE if sensor.channel == LIDAR else _FAR))
+    return Hits(distance, colour, np.bincount(owner[counted], minlength=len(boxes)), unoccluded)
+
+
+def _meet_blocks(
+    low: np.ndarray, high: np.ndarray, rays: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Where rays (3, h, w) from the origin first meet blocks (P, 3): distance or inf, block, face axis."""
+    slowness = 1 / np.where(rays == 0, np.float32(1e-9), rays)
+    to_low, to_high = (side.astype(np.float32)[..., None, None] * slowness for side in (low, high))
+    entries = np.minimum(to_low, to_high)
+    enter, leave = entries.max(1), np.maximum(to_low, to_high).min(1)
+    enter[(enter > leave) | (enter <= 0)] = np.inf
+    block = enter.argmin(0)
+    return enter.min(0), block, np.take_along_axis(entries, block[None, None], 0)[0].argmax(0)
+
+
+def _camera_windows(boxes: Cuboids, camera: Sensor) -> Iterable[tuple[int, Window]]:
+    corners = boxes.corners() @ camera.intrinsics.T
+    size = np.array(camera.size)
+    scaled, depth = corners[..., :2], corners[..., 2:]
+    # A box is out of sight if all its corners are beyond one side of the frustum.
+    beyond = np.concatenate([scaled < -depth, scaled > size * depth, depth <= 0], axis=-1).all(1).any(-1)
+    # One that reaches behind the camera may cover any pixel.
+    pixels, ahead = scaled / np.maximum(depth, 1e-6), (depth > 0).all(1)
+    low = np.where(ahead, np.floor(pixels.min(1)), 0).clip(0, size).astype(int)
+    high = np.where(ahead, np.ceil(pixels.max(1)) + 1, size).clip(0, size).astype(int)
+    for actor in np.flatnonzero(~beyond & (low < high).all(-1)).tolist():
+        yield actor, (slice(low[actor, 1], high[actor, 1]), slice(low[actor, 0], high[actor, 0]))
+
+
+def _lidar_windows(boxes: Cuboids) -> Iterable[tuple[int, Window]]:
+    corners, centre = (
+        points[..., 0] + 1j * points[..., 1] for points in (boxes.corners(), boxes.centre[:, None])
+    )
+    firing = (np.angle(centre) + np.angle(corners / centre)) * _FIRINGS / (2 * np.pi)
+    for actor, (first, last) in enumerate(zip(firing.min(1), firing.max(1), strict=True)):
+        yield actor, (slice(None), np.arange(int(first) - 1, int(last) + 2) % _FIRINGS)

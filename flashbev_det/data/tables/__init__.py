@@ -1,0 +1,1 @@
+"""A dataset's tables are written, indexed and split here."""

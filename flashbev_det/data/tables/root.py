@@ -1,0 +1,311 @@
+"""Opening a dataset: its versions, its cached index, and the cameras and classes that a run uses."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, TypeVar
+
+import joblib
+import numpy as np
+
+from flashbev_det.core.classes import NUSCENES, Classes, parse_classes
+from flashbev_det.core.errors import require
+from flashbev_det.core.geometry.region import Coverage, Region
+from flashbev_det.data.cache import CacheError, cached_folder, load_arrays, save_arrays
+from flashbev_det.data.sensors.lidar import NUSCENES_LAYOUT, ScanLayout
+from flashbev_det.data.tables.index import Annotations, Contents, Keyframes, Scans
+from flashbev_det.data.tables.indexing import Radars, parse_radars, parse_tables
+from flashbev_det.data.tables.labelled import read_labelled
+from flashbev_det.data.tables.labels import mapped_classes, names_of, renamed
+from flashbev_det.data.tables.origin import VERSIONS, choose_version, is_imported, read_defaults, read_stated
+from flashbev_det.data.tables.point_counts import Counts, changed_scans, recount
+from flashbev_det.settings.data import DataSettings, LabelSource, SensorSource, SourceWithRadar, StoredData
+
+
+class Files:
+    """Lists each folder under `root` once, which a network disk does far faster than asking for each file."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.listings: dict[bytes, frozenset[bytes]] = {}
+
+    def exist(self, files: np.ndarray) -> np.ndarray:
+        """For UTF-8 paths of any shape."""
+        parts = [file.rpartition(b"/") for file in files.ravel().tolist()]
+        for folder in {folder for folder, _, _ in parts} - self.listings.keys():
+            self.listings[folder] = self._list(folder)
+        found = [name in self.listings[folder] for folder, _, name in parts]
+        return np.array(found, dtype=bool).reshape(files.shape)
+
+    def _list(self, folder: bytes) -> frozenset[bytes]:
+        try:
+            with os.scandir(os.fsencode(self.root / folder.decode())) as entries:
+                return frozenset(map(attrgetter("name"), filter(os.DirEntry.is_file, entries)))
+        except OSError:
+            return frozenset()
+
+
+log = logging.getLogger(__name__)
+
+_INDEX_VERSION = 8  # Raise it with any change to `Contents` or `Radars`, or to how the tables are read.
+
+AnySource = TypeVar("AnySource", bound=LabelSource)
+
+
+@dataclass(frozen=True)
+class RadarSource:
+    """Reads a dataset's radar records on their first use. An index shares it with its splits."""
+
+    folder: Path  # Of the tables.
+    cached: bool
+    chosen: tuple[str, ...] | None  # None stands for all.
+
+    @cached_property
+    def radars(self) -> Radars:
+        if self.cached and self.chosen != ():
+            radars: Radars = _cached(self.folder, "radars", Radars, parse_radars)
+        else:
+            radars = parse_radars(None if self.chosen == () else self.folder)
+        for remark in radars.remarks.tolist():
+            log.warning(remark)
+        if not self.chosen:
+            return radars
+        names = radars.channels.tolist()
+        require(
+            len(set(self.chosen) & set(names)) == len(self.chosen),
+            f"data.radars must be some of [{', '.join(names)}], each once, not {list(self.chosen)}",
+        )
+        columns = [names.index(name) for name in self.chosen]
+        return replace(radars, channels=radars.channels[columns], latest=radars.latest[:, columns])
+
+
+@dataclass(frozen=True)
+class Index:
+    root: Path
+    version: str
+    synthetic: bool
+    cameras: tuple[str, ...]
+    classes: Classes
+    scan_layout: ScanLayout
+    remarks: tuple[str, ...]  # What was left out or assumed in reading the tables.
+    categories: np.ndarray  # The dataset's own names, which `Annotations.category` points to.
+    keyframes: Keyframes
+    scans: Scans
+    annotations: Annotations
+    radar_source: RadarSource
+    imported: bool  # Whether `flashbev import` wrote it. Then a box counts even if no point hit it.
+    has_motion: bool  # False if it was imported without its frames' times or poses.
+    labelled: Region
+    coverage: Coverage | None  # That region in each keyframe, for global points; None stands for everywhere.
+
+    @property
+    def radars(self) -> Radars:
+        return self.radar_source.radars
+
+    @cached_property
+    def files(self) -> Files:
+        """Kept, since the training and the validation split share their folders."""
+        return Files(self.root)
+
+    @cached_property
+    def has_scan(self) -> np.ndarray:
+        """(S,): whether each keyframe's LiDAR file is there."""
+        if not len(self.scans):
+            return np.zeros(len(self.keyframes), bool)
+        return self.files.exist(self.scans.file[self.keyframes.scan])
+
+    @property
+    def default_splits(self) -> tuple[str, str]:
+        """For training and for validation."""
+        return VERSIONS.get(self.version, ("train", "val"))
+
+
+def open_data(source: LabelSource, preferred: str | None = None, *, stored_map: bool = False) -> Index:
+    """Open the dataset that a verb's `data` settings name, and report the labels that belong to no class.
+
+    A `stored_map` is a checkpoint's `data.class_map`, which may name labels that this dataset lacks.
+    """
+    filled = with_defaults(source, preferred)
+    # A model's classes were fixed when it was made, and None then meant nuScenes' ten.
+    classes = parse_classes((source if isinstance(source, DataSettings) else filled).classes)
+    sensors: dict[str, Any] = {}
+    if isinstance(filled, SensorSource):
+        sensors = {"cameras": filled.cameras, "scan_layout": ScanLayout.of(filled)}
+    if isinstance(filled, SourceWithRadar):
+        sensors["radars"] = filled.radars
+    index = open_dataset(str(source.root), source.version, preferred, classes=classes, **sensors)
+    if source.class_map:
+        if not stored_map:
+            _check_class_map(index, source.class_map)
+        index = _with_class_map(index, source.class_map)
+    _report_unclassed(index)
+    return index
+
+
+def open_stored(given: StoredData, stored: DataSettings) -> tuple[Index, DataSettings]:
+    """The dataset and the settings of a checkpoint's `stored` data, under the keys that are `given`.
+
+    A scan layout describes files and not a model, so a dataset that states one knows better.
+    """
+    own = with_defaults(SensorSource(root=given.root or stored.root, version=given.version), stored.version)
+    if own.scan_columns or own.scan_dtype:
+        stored = replace(stored, scan_columns=own.scan_columns, scan_dtype=own.scan_dtype)
+    data = given.over(stored)
+    return open_data(data, stored.version, stored_map=given.class_map is None), data
+
+
+def with_defaults(source: AnySource, preferred: str | None = None) -> AnySource:
+    """A copy of `source` with the dataset's own classes and scan layout, where it names none."""
+    require(
+        source.root is not None, "data.root= is needed: the nuScenes folder, or one from flashbev generate"
+    )
+    folder = Path(str(source.root)).expanduser()
+    stated = vars(read_defaults(folder / choose_version(folder, source.version, preferred)))
+    if source.class_map and source.classes is None:
+        stated["classes"] = mapped_classes(stated["classes"], source.class_map)
+    return replace(source, **{key: stated.get(key) for key, value in vars(source).items() if value is None})
+
+
+def open_dataset(
+    root: str | Path,
+    version: str | None,
+    preferred: str | None = None,
+    *,
+    cameras: Sequence[str] | None = None,
+    radars: Sequence[str] | None = None,
+    classes: Classes = NUSCENES,
+    scan_layout: ScanLayout = NUSCENES_LAYOUT,
+    cached: bool = True,
+) -> Index:
+    """Open `version`. Without one, take `preferred` if it is there, else the first that is."""
+    folder = Path(root).expanduser()
+    version = choose_version(folder, version, preferred)
+    path = folder / version
+    contents: Contents = _cached(path, "index", Contents, parse_tables) if cached else parse_tables(path)
+    imported = is_imported(folder, version)
+    if imported and cached:
+        contents = _with_present_counts(path, contents)
+    names, keyframes = contents.cameras.tolist(), contents.keyframes
+    if cameras is not None:
+        require(
+            len(set(cameras) & set(names)) == len(cameras),
+            f"data.cameras must be some of {', '.join(names)}, each once, not {list(cameras)}",
+        )
+        keyframes, names = keyframes.with_cameras([names.index(name) for name in cameras]), cameras
+    labels = _labels(contents.categories.tolist(), classes)[contents.annotations.category]
+    boxes = replace(contents.annotations.boxes, label=labels)
+    if imported:
+        boxes = replace(boxes, points=np.where(boxes.points == 0, -1, boxes.points))
+    labelled, coverage = read_labelled(path, contents.keyframes, boxes, infer=imported)
+    remarks = tuple(contents.remarks.tolist())
+    for remark in remarks:
+        log.warning(remark)
+    return Index(
+        root=folder,
+        version=version,
+        synthetic=bool(contents.synthetic),
+        cameras=tuple(names),
+        classes=classes,
+        scan_layout=scan_layout,
+        remarks=remarks,
+        categories=contents.categories,
+        keyframes=keyframes,
+        scans=contents.scans,
+        annotations=replace(contents.annotations, boxes=boxes),
+        radar_source=RadarSource(path, cached, None if radars is None else tuple(radars)),
+        imported=imported,
+        has_motion=read_stated(path).has_motion,
+        labelled=labelled,
+        coverage=coverage,
+    )
+
+
+def _with_present_counts(tables: Path, contents: Contents) -> Contents:
+    """An import only links to its scans, so they may have changed since it counted their points."""
+    if not (changed := changed_scans(tables, contents)):
+        return contents
+    layout = ScanLayout.of(read_defaults(tables))
+    count = partial(recount, contents=contents, samples=list(changed), layout=layout)
+    lidar_points = _cached(tables, "counts", Counts, count, changed).lidar_points
+    annotations = contents.annotations
+    points = np.where(lidar_points < 0, -1, lidar_points + annotations.radar_points)
+    boxes = replace(annotations.boxes, points=points)
+    return replace(contents, annotations=replace(annotations, boxes=boxes, lidar_points=lidar_points))
+
+
+def _cached(
+    folder: Path, kind: str, schema: type, parse: Callable[[Path], Any], inputs: object = None
+) -> Any:
+    """Memory-mapped from the cache, under a name that changes whenever a table or other `inputs` do."""
+    stats = {table.name: table.stat() for table in folder.glob("*.json") if table.is_file()}
+    state = {name: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()}
+    family = f"{kind}-{_INDEX_VERSION}-{joblib.hash(str(folder.resolve()))}"
+    try:
+        cached = cached_folder(
+            family, str(joblib.hash((state, inputs))), partial(_build, folder, kind, parse)
+        )
+    except CacheError as error:
+        log.warning("The tables are parsed at every start, because %s", error)
+        return parse(folder)
+    return load_arrays(cached, schema)
+
+
+def _build(folder: Path, kind: str, parse: Callable[[Path], Any], target: Path) -> None:
+    log.info("Indexing %s%s, once", "" if kind == "index" else f"the {kind} of ", folder)
+    save_arrays(target, parse(folder))
+
+
+def _labels(categories: list[str], classes: Classes) -> np.ndarray:
+    """Each category's position in `classes`, or -1."""
+    names = classes.names
+    labels = [next((names.index(n) for n in names_of(category) if n in names), -1) for category in categories]
+    return np.array(labels, dtype=int)
+
+
+def _check_class_map(index: Index, class_map: Mapping[str, str]) -> None:
+    categories = index.categories.tolist()
+    known = {name for category in categories for name in names_of(category)}
+    unknown = [name for name in class_map if name not in known]
+    require(
+        not unknown or not categories,
+        f"data.class_map: {', '.join(unknown)} is none of the dataset's categories: {', '.join(categories)}",
+    )
+
+
+def _with_class_map(index: Index, class_map: Mapping[str, str]) -> Index:
+    names = np.array([renamed(category, class_map) for category in index.categories.tolist()], str)
+    categories, merged = np.unique(names, return_inverse=True)
+    category = merged[index.annotations.category]
+    boxes = replace(index.annotations.boxes, label=_labels(categories.tolist(), index.classes)[category])
+    annotations = replace(index.annotations, boxes=boxes, category=category)
+    return replace(index, categories=categories, annotations=annotations)
+
+
+def _report_unclassed(index: Index) -> None:
+    """Name the labels that are neither learned nor scored. For nuScenes' own classes, that is as intended."""
+    counts = np.bincount(index.annotations.category[index.annotations.boxes.label < 0])
+    if counts.any():
+        order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+        is_official = set(index.classes.names) == set(NUSCENES.names) and not index.imported
+        log.log(
+            logging.INFO if is_official else logging.WARNING,
+            "%d labels belong to no class, and are neither learned nor scored as boxes: %s.%s",
+            counts.sum(),
+            ", ".join(f"{index.categories[number]} ({counts[number]})" for number in order),
+            "" if is_official else " data.class_map can give them a class's name.",
+        )
+
+
+def check_classes(index: Index) -> None:
+    """Refuses a misspelt class. Not for a trained model's classes, which a test set need not all have."""
+    categories = index.categories.tolist()
+    labels = _labels(categories, index.classes)
+    for label, name in enumerate(index.classes.names):
+        require(
+            label in labels or name in NUSCENES.names or not categories,
+            f"data.classes: {name} is none of the dataset's categories: {', '.join(categories)}",
+        )

@@ -1,0 +1,151 @@
+"""Splits, as far as a dataset holds them."""
+
+import logging
+from dataclasses import dataclass, replace
+
+import msgspec
+import numpy as np
+
+from flashbev_det.core.classes import NUSCENES
+from flashbev_det.core.errors import UserError, require
+from flashbev_det.core.files import read_json
+from flashbev_det.core.geometry.boxes import GroundTruth
+from flashbev_det.data.tables.labels import SPLITS, Labels
+from flashbev_det.data.tables.origin import VERSIONS
+from flashbev_det.data.tables.root import Index
+from flashbev_det.data.usable import with_any_sensor, with_images, with_radar, with_scans
+
+log = logging.getLogger(__name__)
+
+_MOST_NAMED = 10
+
+
+@dataclass(frozen=True)
+class Split(Index):
+    """An index with only the keyframes and annotations of some scenes. Its scans are the whole dataset's."""
+
+    name: str
+    notes: tuple[str, ...]  # Why its scores do not compare with published ones.
+    is_unlabelled: bool  # True if nobody annotated it, as opposed to its having no objects.
+
+    def labels(self, sample: int) -> Labels:
+        """One sample's annotations, in the global frame."""
+        own = self.annotations[slice(*np.searchsorted(self.annotations.boxes.sample, [sample, sample + 1]))]
+        boxes, categories = own.boxes, self.categories[own.category]
+        counts = boxes.points, own.lidar_points
+        labels = Labels(boxes.cuboids, categories, boxes.label, own.is_hidden, *counts, boxes.attribute)
+        if self.coverage is None or self.coverage.is_everywhere(sample):
+            return labels
+        return replace(labels, coverage=self.coverage[sample : sample + 1])
+
+    def ground_truth(self) -> GroundTruth:
+        frames, annotations = self.keyframes, self.annotations
+        is_rack = (self.categories == "static_object.bicycle_rack")[annotations.category]
+        return GroundTruth(
+            frames.token,
+            frames.global_from_ego,
+            annotations.boxes,
+            is_rack,
+            self.classes,
+            self.imported,
+            self.coverage,
+        )
+
+
+def select_split(
+    index: Index,
+    choice: str | list[str] | None,
+    *,
+    images: bool = False,
+    sweeps: int = 0,
+    radar_sweeps: int = 0,
+    key: str = "data.split",
+) -> Split:
+    """The scenes that are present of a named split (by default the validation split), or of a list.
+
+    A model may need `images`, or a number of `sweeps` or `radar_sweeps` for each sample. A scene that has
+    none of a sensor's files is left out, because nuScenes is downloaded in ten parts of whole scenes.
+    Messages name the setting `key`.
+    """
+    name, wanted, official = _scenes(index, index.default_splits[1] if choice is None else choice, key)
+    rows = np.flatnonzero(np.isin(index.keyframes.scene, wanted))
+    gaps = [] if official else _unknown_scenes(index, name, wanted)
+    if not len(rows):
+        fault = f"{index.root / index.version} has no scene of the split {name}"
+        raise UserError(". ".join([f"{fault}: {_advice(index, name, key)}", *gaps]))
+    alone = sum(map(bool, (images, sweeps, radar_sweeps))) == 1
+    if images:
+        rows = with_images(index, rows, name, gaps, alone)
+    if sweeps:
+        rows = with_scans(index, rows, sweeps, name, gaps, alone)
+    if radar_sweeps:
+        rows = with_radar(index, rows, radar_sweeps, name, gaps, alone)
+    if sum(map(bool, (images, sweeps, radar_sweeps))) > 1:
+        rows = with_any_sensor(index, rows, images, bool(sweeps), bool(radar_sweeps), gaps)
+    for gap in gaps:
+        log.warning(gap)
+
+    new_row = np.full(len(index.keyframes) + 1, -1)  # The extra entry keeps "no predecessor" at -1.
+    new_row[rows] = np.arange(len(rows))
+    keyframes = replace(index.keyframes[rows], previous=new_row[index.keyframes.previous[rows]])
+    annotations = index.annotations[new_row[index.annotations.boxes.sample] >= 0]
+    annotations = replace(
+        annotations, boxes=replace(annotations.boxes, sample=new_row[annotations.boxes.sample])
+    )
+
+    scenes, expected = len(set(keyframes.scene)), len(set(wanted))
+    log.info("%s: %d of %d scenes, %d samples", name, scenes, expected, len(rows))
+    notes = []
+    if index.synthetic:
+        notes.append("The data is synthetic: these are not nuScenes scores.")
+    elif scenes < expected:
+        notes.append(f"Only {scenes} of the {expected} scenes of {name} are present.")
+    if not official:
+        notes.append("The scenes are not those of an official split.")
+    if set(index.classes.names) != set(NUSCENES.names):
+        notes.append("The classes are not the ten official ones.")
+    notes += [*index.remarks, *gaps]
+    is_unlabelled = not len(annotations if name == "test" else index.annotations)
+    coverage = None if index.coverage is None else index.coverage[rows]
+    tables = vars(replace(index, keyframes=keyframes, annotations=annotations, coverage=coverage))
+    return Split(**tables, name=name, notes=tuple(notes), is_unlabelled=is_unlabelled)
+
+
+def split_remarks(index: Index) -> list[str]:
+    """Which scenes of the dataset's own splits do not exist."""
+    return [note for split in _own_splits(index).items() for note in _unknown_scenes(index, *split)]
+
+
+def _advice(index: Index, split: str, key: str) -> str:
+    """Say how to get a split of which these tables have no scene. Another official version may hold it."""
+    home = next((version for version, own in VERSIONS.items() if split in own), index.version)
+    if home != index.version and (index.root / home).is_dir():
+        return f"it is in the tables beside these, so add data.version={home}"
+    return f"name another split, list scenes as in {key}=[{index.keyframes.scene[0]}], or add a splits.json"
+
+
+def _scenes(index: Index, choice: str | list[str], key: str) -> tuple[str, list[str], bool]:
+    """A split's name, its scenes' names, and whether it is official."""
+    if isinstance(choice, list):
+        unknown = sorted(set(choice) - set(index.keyframes.scene.tolist()))
+        require(not unknown, f"{key}: {index.root / index.version} has no scene called {', '.join(unknown)}")
+        return "listed scenes", choice, False
+    splits = {name: list(scenes) for name, scenes in SPLITS.items()} | _own_splits(index)
+    require(choice in splits, f"{key}: there is no split called {choice}; choose from {', '.join(splits)}")
+    return choice, splits[choice], set(splits[choice]) == set(SPLITS.get(choice, ()))
+
+
+def _own_splits(index: Index) -> dict[str, list[str]]:
+    path = index.root / index.version / "splits.json"
+    try:
+        return read_json(path, dict[str, list[str]]) if path.exists() else {}
+    except msgspec.ValidationError as error:
+        raise UserError(f"{path} must map each split's name to a list of scene names") from error
+
+
+def _unknown_scenes(index: Index, name: str, scenes: list[str]) -> list[str]:
+    """A note, if there are any. Quotes show a stray space."""
+    unknown = sorted(set(scenes) - set(index.keyframes.scene.tolist()))
+    more = f" and {len(unknown) - _MOST_NAMED} more" if len(unknown) > _MOST_NAMED else ""
+    listed = ", ".join(map(repr, unknown[:_MOST_NAMED])) + more
+    return [f"The split {name} of splits.json names scenes that do not exist: {listed}."] if unknown else []

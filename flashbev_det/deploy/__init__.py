@@ -1,1 +1,0 @@
-"""Running a trained model fast, or without this project."""

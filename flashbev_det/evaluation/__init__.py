@@ -1,0 +1,1 @@
+"""Detections and tracks are scored and analysed here."""

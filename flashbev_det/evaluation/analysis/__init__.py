@@ -1,0 +1,1 @@
+"""`flashbev analyze` finds out where a detector loses its AP, and writes a report."""

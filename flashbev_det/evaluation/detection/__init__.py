@@ -1,0 +1,1 @@
+"""Detections are scored by nuScenes' and KITTI's rules."""

@@ -1,0 +1,210 @@
+"""The protocol decides which boxes are scored, and which detection matches which annotation.
+
+On nuScenes this is the devkit's rule: boxes beyond their class's range are dropped, and the rest are
+matched. On imported data all boxes are matched first, so that an error of a few centimetres across a
+border costs nothing. Then a matched detection counts if its label does, and any other if it lies inside
+the border.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.spatial import KDTree
+
+from flashbev_det.core.errors import UserError
+from flashbev_det.core.geometry.boxes import GroundTruth, WorldBoxes
+from flashbev_det.evaluation.detection.protocol import Protocol, ego_distances, in_region
+from flashbev_ops.nms.tensorized import pairwise_iou
+
+_FOOTPRINT = [0, 1, 3, 4, 6]
+_BLOCK = 1 << 15  # The pairs that are clipped at once, whose temporary arrays then stay in the cache.
+
+
+def box_ious(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the IoU (P,) from above and the IoU (P,) in 3D of each row of `a` with the same row of `b`.
+
+    The work is in float64, so map coordinates lose nothing. A box without a volume overlaps nothing in 3D.
+
+    Args:
+        a: (P, 7 or more) of x, y, z, length, width, height and yaw, where z is the centre's.
+        b: Likewise.
+    """
+    bev = np.zeros(len(a))
+    for start in range(0, len(a), _BLOCK):
+        rows = slice(start, start + _BLOCK)
+        sets_of_one = [torch.from_numpy(boxes[rows, None, _FOOTPRINT]).double() for boxes in (a, b)]
+        bev[rows] = pairwise_iou(*sets_of_one).flatten().numpy()
+
+    area_a = a[:, 3] * a[:, 4]
+    area_b = b[:, 3] * b[:, 4]
+    stacked = (a[:, 5] + b[:, 5]) / 2 - np.abs(a[:, 2] - b[:, 2])
+    height = np.minimum(stacked, np.minimum(a[:, 5], b[:, 5]))
+    common = bev / (1 + bev) * (area_a + area_b) * height
+    union = area_a * a[:, 5] + area_b * b[:, 5] - common
+    return bev, np.divide(common, union, out=np.zeros(len(a)), where=(bev > 0) & (height > 0))
+
+
+Pairs = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+FALSE, IGNORED = -1, -2  # What a detection has in place of a scored annotation.
+OVERLAPS = ("bev", "3d")
+
+_ROUNDING = 1e-9  # An IoU that equals the threshold must not fall short of it by its last bits.
+
+
+@dataclass(frozen=True)
+class Matches:
+    """One class's D detections and A scored annotations."""
+
+    name: str
+    ranked: WorldBoxes  # The detections, best first. Of two with one score, the later comes first.
+    ranked_rows: np.ndarray  # (D,): their rows among all detections
+    wanted: WorldBoxes  # The annotations.
+    rows: np.ndarray  # (A,): the annotations' rows in the ground truth
+    by_distance: dict[float, np.ndarray]  # (D,): each detection's position in `wanted`, FALSE or IGNORED
+    by_overlap: dict[str, np.ndarray]  # Likewise, but of two detections with one score the earlier is first.
+    imported: bool
+    is_left_out: bool  # Of the means, as a class is that an imported split lacks.
+
+
+def match_classes(
+    detections: WorldBoxes,
+    truth: GroundTruth,
+    samples: np.ndarray,
+    protocol: Protocol,
+    least_iou: Mapping[str, float] | None = None,
+) -> Iterator[Matches]:
+    """Yield each scored class's matches in `samples`: by distance, and by overlap if it has a `least_iou`."""
+    names = truth.classes.names
+    reach = np.array([protocol.class_range.get(name, 0) for name in names])
+    labels, found = [_take_part(boxes, truth, samples, reach) for boxes in (truth.boxes, detections)]
+    is_scored = scored(truth.boxes, truth, samples, reach)
+    for name in protocol.class_range:
+        rows = np.flatnonzero(labels & (truth.boxes.label == names.index(name)))
+        own = np.flatnonzero(found & (detections.label == names.index(name)))
+        own = own[np.argsort(detections.score[own], kind="stable")[::-1]]
+        ranked = detections[own]
+        annotations = truth.boxes[rows]
+        counts = is_scored[rows]
+        is_inside = ego_distances(ranked, truth) < protocol.class_range[name]
+        is_inside &= truth.is_labelled(ranked.sample, ranked.cuboids.centre)
+
+        pairs = near_pairs(ranked, annotations, max(protocol.dist_ths))
+        by_distance = {
+            distance: _judged(match(*pairs, distance, len(ranked)), is_inside, counts)
+            for distance in protocol.dist_ths
+        }
+        _check_matched(name, ranked[by_distance[protocol.dist_th_tp] >= 0], truth.tokens)
+        by_overlap = {}
+        if least_iou:
+            order = np.lexsort((own, -ranked.score))
+            for overlap, matched in _match_overlaps(ranked, order, annotations, least_iou[name]):
+                by_overlap[overlap] = _judged(matched, is_inside[order], counts)
+        yield Matches(
+            name=name,
+            ranked=ranked,
+            ranked_rows=own,
+            wanted=annotations[counts],
+            rows=rows[counts],
+            by_distance=by_distance,
+            by_overlap=by_overlap,
+            imported=truth.imported,
+            is_left_out=bool(truth.imported and is_scored.any() and not counts.any()),
+        )
+
+
+def scored(boxes: WorldBoxes, truth: GroundTruth, samples: np.ndarray, reach: np.ndarray) -> np.ndarray:
+    """Say which boxes count as labels: those that take part, inside their range and the labelled region."""
+    is_near = ego_distances(boxes, truth) < reach[boxes.label]
+    return _take_part(boxes, truth, samples, reach) & is_near & in_region(boxes, truth)
+
+
+def _judged(matched: np.ndarray, is_inside: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Turn matches (D,) among all annotations into matches among those that count."""
+    positions = np.append(np.where(counts, counts.cumsum() - 1, IGNORED), FALSE)
+    return np.where((matched >= 0) | is_inside, positions[matched], IGNORED)
+
+
+def _take_part(boxes: WorldBoxes, truth: GroundTruth, samples: np.ndarray, reach: np.ndarray) -> np.ndarray:
+    """Say which boxes are matched. The devkit drops those out of `reach`, without points, or in a rack."""
+    keep = (boxes.label >= 0) & (reach[boxes.label] > 0) & np.isin(boxes.sample, samples)
+    if truth.imported:
+        return keep
+    centre = boxes.cuboids.centre
+    keep &= (ego_distances(boxes, truth) < reach[boxes.label]) & (boxes.points != 0)
+
+    racks = truth.boxes[truth.is_rack]
+    cycles = np.flatnonzero(keep & np.isin(truth.classes.names, ["bicycle", "motorcycle"])[boxes.label])
+    cycles = cycles[np.argsort(boxes.sample[cycles])]
+    starts = np.searchsorted(boxes.sample[cycles], np.arange(len(truth.tokens) + 1))
+    for rack, sample in enumerate(racks.sample.tolist()):
+        rows = cycles[starts[sample] : starts[sample + 1]]
+        keep[rows] &= ~racks.cuboids[rack : rack + 1].contain(centre[rows])[0]
+    return keep
+
+
+def search_points(boxes: WorldBoxes, reach: float) -> np.ndarray:
+    """(M, 3): x, y, and a coordinate that keeps samples out of `reach`, so that one search serves all."""
+    return np.column_stack([boxes.cuboids.centre[:, :2], boxes.sample * 4 * reach])
+
+
+def near_pairs(ranked: WorldBoxes, wanted: WorldBoxes, reach: float) -> Pairs:
+    """Detections, annotations and distances of the pairs within `reach`, in the order that they are tried."""
+    detection, annotation, distance = _pairs_within(ranked, wanted, reach)
+    order = np.lexsort((annotation, distance, detection))
+    return detection[order], annotation[order], distance[order]
+
+
+def _pairs_within(ranked: WorldBoxes, wanted: WorldBoxes, reach: float) -> Pairs:
+    found, labels = (KDTree(search_points(boxes, reach), balanced_tree=False) for boxes in (ranked, wanted))
+    pairs = found.sparse_distance_matrix(labels, 1.01 * reach, output_type="ndarray")
+    detection, annotation = pairs["i"], pairs["j"]
+    distance = np.linalg.norm(found.data[detection, :2] - labels.data[annotation, :2], axis=1)
+    return detection, annotation, distance
+
+
+def match(
+    detection: np.ndarray, annotation: np.ndarray, distance: np.ndarray, threshold: float, detections: int
+) -> np.ndarray:
+    """In turn, each detection takes the nearest free annotation under `threshold`, or -1."""
+    near = distance < threshold
+    matched, taken = [-1] * detections, set()
+    for found, label in zip(detection[near].tolist(), annotation[near].tolist(), strict=True):
+        if matched[found] < 0 and label not in taken:
+            matched[found] = label
+            taken.add(label)
+    return np.array(matched, dtype=int)
+
+
+def _match_overlaps(
+    boxes: WorldBoxes, order: np.ndarray, labels: WorldBoxes, least: float
+) -> Iterator[tuple[str, np.ndarray]]:
+    """In `order`, each box takes the free label that it overlaps most, by an IoU of `least` or more."""
+    box_radius, label_radius = [np.hypot(*each.cuboids.size.T[:2]) / 2 for each in (boxes, labels)]
+    largest = label_radius.max(initial=1)
+    # A box with a side over 1 / least times a label's diagonal has too little of itself on that label.
+    reach = largest + min(box_radius.max(initial=0), np.sqrt(2) * largest / least)
+    box, label, distance = _pairs_within(boxes, labels, reach)
+    touch = distance < box_radius[box] + label_radius[label]
+    box = box[touch]
+    label = label[touch]
+    rank = np.argsort(order)[box]
+    ious = box_ious(boxes.cuboids[box].flat(), labels.cuboids[label].flat())
+    for overlap, iou in zip(OVERLAPS, ious, strict=True):
+        tried = np.flatnonzero(iou > least * (1 - _ROUNDING))
+        tried = tried[np.lexsort((label[tried], -iou[tried], rank[tried]))]
+        yield overlap, match(rank[tried], label[tried], -iou[tried], 0, len(boxes))
+
+
+def _check_matched(name: str, found: WorldBoxes, tokens: np.ndarray) -> None:
+    """As in the devkit, a box that matches nothing counts as false, whatever its size and rotation."""
+    faults = {
+        "a size that is not positive": (found.cuboids.size <= 0).any(1),
+        "a rotation of zero length": np.isnan(found.cuboids.axes[:, 0, 0]),
+    }
+    for fault, has in faults.items():
+        if has.any():
+            token = tokens[found.sample[has.argmax()]]
+            raise UserError(f"a {name} of sample {token} matches an annotation, but has {fault}")

@@ -1,0 +1,258 @@
+"""The official submission files are read, checked and written here.
+
+A full one has three million boxes, so it is handled a sample at a time.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from flashbev_det.core.classes import ATTRIBUTES, MOVING_SPEED, NUSCENES, USUAL_ATTRIBUTES, Classes
+from flashbev_det.core.errors import UserError, require
+from flashbev_det.core.files import read_json, write_file
+from flashbev_det.core.geometry.boxes import Cuboids, WorldBoxes
+from flashbev_det.core.geometry.frames import quaternions, rotation_matrices
+from flashbev_det.evaluation.detection.protocol import PROTOCOL
+from flashbev_det.evaluation.tracking.protocol import tracked_names
+
+_Pair = tuple[float | None, float | None]
+_NUMBERS = {"translation": 3, "size": 3, "rotation": 4, "velocity": 2}
+
+
+class _Box(msgspec.Struct, gc=False, kw_only=True):
+    sample_token: str | None = None
+    translation: tuple[float | None, float | None, float | None]
+    size: tuple[float | None, float | None, float | None]
+    rotation: tuple[float | None, float | None, float | None, float | None]
+    velocity: _Pair | None = None
+    num_pts: float | None = None
+
+
+class _BareDetection(_Box, kw_only=True):
+    detection_name: str
+    detection_score: float | None
+
+
+class _Detection(_BareDetection, kw_only=True):
+    velocity: _Pair
+    attribute_name: str
+
+
+class _Tracked(_Box, kw_only=True):
+    tracking_name: str
+    tracking_score: float | None
+    tracking_id: str | int | float
+
+
+@dataclass(frozen=True)
+class Format:
+    task: str
+    decoder: msgspec.json.Decoder
+
+
+DETECTIONS = Format("detection", msgspec.json.Decoder(list[_Detection], strict=False))
+BARE_DETECTIONS = Format("detection", msgspec.json.Decoder(list[_BareDetection], strict=False))  # To track.
+TRACKS = Format("tracking", msgspec.json.Decoder(list[_Tracked], strict=False))
+
+_OTHER_TASK = {
+    "detection": (
+        TRACKS,
+        "a tracking submission, not one of detections: it is for flashbev score task=tracking",
+    ),
+    "tracking": (
+        BARE_DETECTIONS,
+        "a detection submission, not one of tracks: give its boxes identities with flashbev track, "
+        "or score it with task=detection",
+    ),
+}
+
+
+class EntryReader:
+    """Reads the samples of the file `path`. It numbers the identities in the order that it meets them."""
+
+    COLUMNS = 17
+
+    def __init__(self, path: Path, classes: Classes, form: Format, limit: float) -> None:
+        self._limit = limit  # Of a sample's boxes.
+        self._path, self._form, self._classes = path, form, classes
+        names = tracked_names(classes) if form is TRACKS else classes.names
+        self._labels = {name: classes.names.index(name) for name in names}
+        self._attributes = {name: index for index, name in enumerate(ATTRIBUTES)}
+        self._identities: dict[str, int] = {}
+
+    def table(self, token: str, text: msgspec.Raw) -> np.ndarray:
+        """(M, 17): the `_NUMBERS`, score, label, attribute, 0 for a box without points or -1, identity."""
+        path, task, boxes = self._path, self._form.task, self._decoded(token, text)
+        limit, a_box = self._limit, f"{path}: a box of sample {token} has"
+        require(len(boxes) <= limit, f"{path}: sample {token} has {len(boxes)} boxes; the limit is {limit}")
+        require(
+            {box.sample_token for box in boxes} <= {token, None}, f"{a_box} another sample's sample_token"
+        )
+
+        def values(field: str) -> Iterator[Any]:
+            return map(attrgetter(field), boxes)
+
+        def positions(field: str, choices: Mapping[str, int]) -> np.ndarray:
+            try:
+                return np.fromiter(map(choices.__getitem__, values(field)), int)
+            except KeyError as error:
+                fault = f"{a_box} the {field} {error}, which is none of {tuple(choices)}"
+                advice = self._class_advice(error.args[0]) if choices is self._labels else ""
+                raise UserError(fault + advice) from None
+
+        lists = {field: values(field) for field in _NUMBERS}
+        lists["velocity"] = (box.velocity or (None, None) for box in boxes)
+        numbers = {
+            field: np.array([*chain.from_iterable(lists[field])], dtype=float).reshape(-1, width)
+            for field, width in _NUMBERS.items()
+        }
+        numbers[f"{task}_score"] = np.array([*values(f"{task}_score")], dtype=float)
+        for field, column in numbers.items():  # A velocity may be unknown.
+            require(field == "velocity" or np.isfinite(column).all(), f"{a_box} a {field} that is not finite")
+        label, none = positions(f"{task}_name", self._labels), np.zeros(len(boxes))
+        attribute = positions("attribute_name", self._attributes) if self._form is DETECTIONS else none
+        identity = self._numbered(token, values("tracking_id")) if self._form is TRACKS else none
+        points = [0 if box.num_pts == 0 else -1 for box in boxes]
+        return np.column_stack([*numbers.values(), label, attribute, points, identity])
+
+    def _class_advice(self, name: str) -> str:
+        if name in self._classes.names:  # It is one that is not tracked.
+            return ""
+        usual = f"; nuScenes' are data.classes=[{','.join(NUSCENES.names)}]" if name in NUSCENES.names else ""
+        return f". Name the classes of the file's model with data.classes{usual}"
+
+    def _decoded(self, token: str, text: msgspec.Raw) -> list[_Box]:
+        try:
+            return self._form.decoder.decode(text)
+        except msgspec.ValidationError as error:
+            other, mistake = _OTHER_TASK[self._form.task]
+            try:
+                other.decoder.decode(text)
+            except msgspec.ValidationError:
+                raise UserError(
+                    f"{self._path}: sample {token} must have a list of boxes in the official format: {error}"
+                ) from error
+            raise UserError(f"{self._path} is {mistake}") from None
+
+    def _numbered(self, token: str, identities: Iterator[str | float]) -> list[int]:
+        """Trackers write an identity as "7", 7 or 7.0."""
+        names = [each if isinstance(each, str) else str(each).removesuffix(".0") for each in identities]
+        if len(set(names)) < len(names):
+            twice = max(names, key=names.count)
+            raise UserError(
+                f"{self._path}: sample {token} has the tracking_id {twice!r} more than once. "
+                "Each object needs its own, whatever its class"
+            )
+        return [self._identities.setdefault(name, len(self._identities)) for name in names]
+
+
+@dataclass(frozen=True)
+class Submission:
+    samples: np.ndarray  # (S,): the split's samples that it covers, with or without boxes
+    boxes: WorldBoxes  # by sample
+    meta: dict[str, Any]
+    identities: np.ndarray | None = None  # (M,) integers, in a tracking submission
+
+
+class _File(msgspec.Struct):
+    results: dict[str, msgspec.Raw]
+    meta: Any = {}
+
+
+def submission_meta(sensors: Collection[str]) -> dict[str, Any]:
+    """What a submission declares of its inputs."""
+    used = [sensor.removesuffix("s") for sensor in sensors]
+    return {f"use_{name}": name in used for name in ("camera", "lidar", "radar", "map", "external")}
+
+
+def to_world(
+    sample: np.ndarray,
+    boxes: np.ndarray,
+    score: np.ndarray,
+    label: np.ndarray,
+    global_from_grid: np.ndarray,
+    classes: Classes = NUSCENES,
+) -> WorldBoxes:
+    """Move flat boxes (M, 9) from their samples' own frames to the global one. Speed sets the attribute."""
+    cuboids = Cuboids.from_flat(boxes.astype(float)).moved(global_from_grid[sample])
+    moving = np.linalg.norm(cuboids.velocity[:, :2], axis=1) > MOVING_SPEED
+    usual = [list(map(ATTRIBUTES.index, USUAL_ATTRIBUTES.get(name, ("", "")))) for name in classes.names]
+    attribute = np.array(usual)[label, moving.astype(int)]
+    return WorldBoxes(sample, cuboids, label, attribute, score.astype(float), np.full(len(sample), -1))
+
+
+def write_submission(
+    path: Path, submission: Submission, tokens: np.ndarray, classes: Classes = NUSCENES
+) -> None:
+    boxes, cuboids = submission.boxes, submission.boxes.cuboids
+    columns = {
+        "sample_token": tokens.astype(object)[boxes.sample],
+        "translation": cuboids.centre,
+        "size": cuboids.size[:, [1, 0, 2]],
+        "rotation": quaternions(cuboids.axes),
+        "velocity": cuboids.velocity[:, :2],
+    }
+    names = np.array(classes.names, dtype=object)[boxes.label]
+    if submission.identities is None:
+        attributes = np.array(ATTRIBUTES, dtype=object)[boxes.attribute]
+        columns |= {"detection_name": names, "detection_score": boxes.score, "attribute_name": attributes}
+    else:
+        identities = np.array([*map(str, submission.identities.tolist())], dtype=object)
+        columns |= {"tracking_id": identities, "tracking_name": names, "tracking_score": boxes.score}
+    starts, results = np.searchsorted(boxes.sample, np.arange(len(tokens) + 1)), {}
+    # A dictionary for each box would take most of the time, and keep the garbage collector busy.
+    entry = msgspec.defstruct("Entry", list(columns), gc=False)
+    for sample in submission.samples.tolist():
+        own = [_values(column[starts[sample] : starts[sample + 1]]) for column in columns.values()]
+        results[str(tokens[sample])] = msgspec.Raw(msgspec.json.encode([*map(entry, *own)]))
+    write_file(path, msgspec.json.encode({"meta": submission.meta, "results": results}))
+
+
+def _values(column: np.ndarray) -> Iterable[Any]:
+    """One for each row. Python makes tuples faster than NumPy makes lists."""
+    return column.tolist() if column.ndim == 1 else zip(*column.T.tolist(), strict=True)
+
+
+def read_submission(
+    path: Path,
+    tokens: np.ndarray,
+    classes: Classes = NUSCENES,
+    form: Format = DETECTIONS,
+    limit: float = PROTOCOL.max_boxes_per_sample,
+) -> tuple[Submission, list[str]]:
+    """Return the part of a file that is about `tokens`, and its other tokens. `limit` is for one sample."""
+    require(path.is_file(), f"results: {path} is not a file")
+    try:
+        content = read_json(path, _File)
+    except msgspec.ValidationError as error:
+        raise UserError(
+            f'{path} is not a nuScenes submission, which maps sample tokens to boxes under "results"'
+        ) from error
+    row_of = {token: row for row, token in enumerate(tokens.tolist())}
+    covered, others = [
+        [token for token in content.results if (token in row_of) == own] for own in (True, False)
+    ]
+    reader = EntryReader(path, classes, form, limit)
+    tables = [reader.table(token, content.results[token]) for token in covered]
+    meta, counts = content.meta, np.array([len(table) for table in tables], dtype=int)
+    del content  # Its text is most of the memory.
+    table = np.concatenate([np.empty((0, reader.COLUMNS)), *tables])
+    del tables
+
+    samples = np.array([row_of[token] for token in covered], dtype=int)
+    centre, size, rotation, velocity, score, whole = np.split(table, [3, 6, 10, 12, 13], axis=1)
+    # A size or a rotation matters only in a box that matches, so it is the scorer that refuses a bad one.
+    unturnable = np.linalg.norm(rotation, axis=1) == 0
+    rotation[unturnable] = 1
+    axes = rotation_matrices(rotation)
+    axes[unturnable] = np.nan
+    cuboids = Cuboids(centre, size[:, [1, 0, 2]], axes, np.pad(velocity, [(0, 0), (0, 1)]))
+    label, attribute, points, identity = whole.astype(int).T
+    boxes = WorldBoxes(samples.repeat(counts), cuboids, label, attribute, score[:, 0], points)
+    return Submission(samples, boxes, meta, identity if form is TRACKS else None), others

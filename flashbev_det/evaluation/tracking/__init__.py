@@ -1,0 +1,1 @@
+"""Detections are linked into tracks, which are scored by nuScenes' rules."""

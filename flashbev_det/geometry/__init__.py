@@ -1,1 +1,0 @@
-"""Frames, boxes and the typed data that stages pass to each other."""

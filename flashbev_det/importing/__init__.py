@@ -1,1 +1,0 @@
-"""Recordings in other layouts, written as a dataset in nuScenes' format."""

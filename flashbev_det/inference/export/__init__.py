@@ -1,0 +1,1 @@
+"""A model is exported as an ONNX file or an AOTInductor package."""

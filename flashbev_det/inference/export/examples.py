@@ -1,0 +1,143 @@
+"""An export takes its calibration and its example frames from a frame file, a dataset or the generated
+world.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.lib.recfunctions import structured_to_unstructured
+
+from flashbev_det.core.batch import Cameras
+from flashbev_det.core.errors import require
+from flashbev_det.core.geometry.frames import quaternions, transform
+from flashbev_det.core.geometry.lens import Lens, view_names
+from flashbev_det.data.dataset import FrameDataset
+from flashbev_det.data.loader import build_dataset
+from flashbev_det.data.synthetic import radar
+from flashbev_det.data.synthetic.scene import random_scene
+from flashbev_det.data.synthetic.sensors import photograph, random_rig, scan
+from flashbev_det.data.tables.root import open_stored
+from flashbev_det.inference import Camera, Predictor, Radar
+from flashbev_det.inference.frame_file import read_frame
+from flashbev_det.settings.data import StoredSamples
+from flashbev_det.settings.verbs import Export
+from flashbev_det.viz.frame_writer import chosen_samples, chosen_scenes
+from flashbev_ops.view.tensorized import project
+
+_SCAN_INTERVAL = 0.05  # Seconds, as in nuScenes.
+
+
+def generated_cameras(count: int, rng: np.random.Generator) -> list[Camera]:
+    """Each call has its own scene and calibration."""
+    scene, cameras = random_scene(0, rng), []
+    sensors = [sensor for _ in range(0, count, 6) for sensor in random_rig(640, rng)[1:]]
+    for sensor in sensors[:count]:
+        image = photograph(scene, sensor, 0)[0]
+        cameras.append(Camera(sensor.channel, image, sensor.intrinsics, *_pose(sensor.ego_from_sensor)))
+    return cameras
+
+
+def generated_cloud(sweeps: int, frame: str, rng: np.random.Generator) -> np.ndarray:
+    """(P, 5) as `Predictor` takes it for a model of this `frame`: in the LiDAR's frame, or the vehicle's."""
+    now = sweeps * _SCAN_INTERVAL
+    scene, lidar, clouds = random_scene(now, rng), random_rig(640, rng)[0], []
+    mount = lidar.ego_from_sensor
+    own_from_global = np.linalg.inv(scene.global_from_ego(now) @ (mount if frame == "lidar" else np.eye(4)))
+    for age in np.arange(sweeps) * _SCAN_INTERVAL:
+        points, _ = scan(scene, lidar, now - age)
+        points[:, :3] = transform(own_from_global @ scene.global_from_ego(now - age) @ mount, points[:, :3])
+        points[:, 4] = age
+        clouds.append(points)
+    return np.concatenate(clouds)
+
+
+def generated_radars(sweeps: int, rng: np.random.Generator) -> list[Radar]:
+    now = sweeps * radar.INTERVAL
+    scene, radars = random_scene(now, rng), []
+    for age in np.arange(sweeps) * radar.INTERVAL:
+        ego_from_earlier = np.linalg.inv(scene.global_from_ego(now)) @ scene.global_from_ego(now - age)
+        found = radar.sweep_all(scene, now - age, rng)
+        for (name, mount), records in zip(radar.EGO_FROM_RADAR.items(), found, strict=True):
+            points = structured_to_unstructured(records, np.float32)
+            radars.append(Radar(name, points, *_pose(ego_from_earlier @ mount), age=age))
+    return radars
+
+
+def prepared_cameras(predictor: Predictor, cameras: list[Camera]) -> Cameras:
+    """Without a batch axis. The other sensors are given as empty, or they would be reported as missing."""
+    prepared = predictor.prepare(cameras, np.zeros((0, 5)), np.zeros((0, 6)))[0].cameras
+    assert prepared is not None
+    return prepared
+
+
+def _pose(ego_from_sensor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return ego_from_sensor[:3, 3], quaternions(ego_from_sensor[:3, :3])
+
+
+log = logging.getLogger(__name__)
+
+_NAMING_A_RIG = {"root", "version", "sample", "scene", "cameras"}
+USUAL_CAMERAS = 6  # The default of the key `cameras`, which a fixed rig overrides.
+
+
+@dataclass(frozen=True)
+class Rig:
+    source: str  # For messages.
+    names: list[str]  # Of the images that the model gets.
+    cameras: Cameras  # One preprocessed frame, without a batch axis.
+
+
+def chosen_rig(predictor: Predictor, settings: Export) -> Rig | None:
+    """The rig that `frame` or `data` names, or None if no calibration is to be fixed."""
+    choice = settings.data.as_samples()
+    is_named = settings.frame or set(choice.given()) & _NAMING_A_RIG
+    if not (settings.fixed_rig and "cameras" in predictor.model.sensors and is_named):
+        return None
+    rig = _of_file(predictor, settings.frame) if settings.frame else _of_dataset(predictor, choice)
+    require(
+        settings.cameras in (USUAL_CAMERAS, len(rig.names)),
+        f"cameras is {settings.cameras}, but {rig.source} has {len(rig.names)}: leave that key out",
+    )
+    height, width = rig.cameras.images.shape[-2:]
+    _, _, seen = project(rig.cameras.image_from_grid, predictor.model.grid, height, width, margin=0.5)
+    require(seen.any(), f"no camera of {rig.source} sees the model's grid: check the calibration")
+    return rig
+
+
+def chosen_dataset(predictor: Predictor, choice: StoredSamples, static: bool = False) -> FrameDataset:
+    """The scene that `choice` names, or else all scenes. `static` sets `data.static_calibration`."""
+    index, data = open_stored(choice, predictor.settings)
+    scenes = chosen_scenes(choice, index) or np.unique(index.keyframes.scene).tolist()
+    needs = predictor.model.needs().inputs_only().streamed()
+    return build_dataset(index, replace(data, static_calibration=True) if static else data, needs, scenes)
+
+
+def _of_file(predictor: Predictor, file: str) -> Rig:
+    cameras, _ = read_frame(Path(file))
+    require(cameras, f"{file} lists no cameras to fix: add them, or give fixed_rig=false")
+    names = _names([each.name for each in cameras], [each.lens for each in cameras])
+    return Rig(file, names, prepared_cameras(predictor, cameras))
+
+
+def _of_dataset(predictor: Predictor, choice: StoredSamples) -> Rig:
+    # A sample's own projections would include the vehicle's motion between its cameras' exposures.
+    dataset = chosen_dataset(predictor, choice, static=True)
+    sample = chosen_samples(choice, dataset.split)[0]
+    prepared = dataset[sample].frame.cameras
+    names = _names(dataset.split.cameras, dataset.split.keyframes.lenses(sample))
+    assert prepared is not None
+    source = f"the sample {dataset.split.keyframes.token[sample]}"
+    for name, projection in zip(names, prepared.image_from_grid, strict=True):
+        require(projection.any(), f"{source} has no image of {name}: name another with data.sample=")
+    return Rig(source, names, prepared)
+
+
+def _names(cameras: Sequence[str], lenses: Sequence[Lens | None]) -> list[str]:
+    if distorted := [name for name, lens in zip(cameras, lenses, strict=True) if lens]:
+        log.warning(
+            "The exported model does not undistort: give it the pinhole views of %s.", ", ".join(distorted)
+        )
+    return view_names(cameras, lenses)

@@ -1,0 +1,1 @@
+"""The tuned mode runs a model as a CUDA graph."""

@@ -1,0 +1,264 @@
+"""The tuned mode runs a whole frame, from images and points to boxes, as one CUDA graph."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from copy import deepcopy
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from flashbev_det.core.batch import Frame, Prediction, map_tensors
+from flashbev_det.core.errors import require
+from flashbev_det.inference.tuned.capacities import run_and_count, sparse_layers, watching, with_room
+from flashbev_det.inference.tuned.compile_cache import keeping_compiled
+from flashbev_det.inference.tuned.folding import fold_blocks
+from flashbev_det.models import Voxelizer
+from flashbev_det.models.ops import Ops
+from flashbev_det.parts import BEVModel
+from flashbev_det.settings.ops import GRAPH_ONLY
+from flashbev_ops import Sites
+
+Result = TypeVar("Result")
+
+
+def check_tuned(model: BEVModel, device: torch.device, ops: Ops) -> None:
+    """Refuses at once what a graph cannot hold, which is any op that waits for the host."""
+    require(
+        ops.sparse_conv == "fused" or (ops.sparse_conv == "tensorized" and "lidar" not in model.sensors),
+        f"the tuned mode needs ops.sparse_conv=fused: {ops.sparse_conv} reads its counts back to the host",
+    )
+    require(device.type == "cuda", "the tuned mode needs a CUDA GPU")
+
+
+def capture(call: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
+    """A graph of `call`, and the tensors that each replay overwrites. It runs on the current GPU."""
+    # Compilation, tuning and first allocations cannot happen inside a capture.
+    for _ in range(2):
+        call()
+    graph = torch.cuda.CUDAGraph()
+    # torch's default stream for captures belongs to the GPU of the process's first capture. The mode lets a
+    # data loader's pinning thread call CUDA meanwhile.
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+        return graph, call()
+
+
+def frozen_copy(model: BEVModel) -> BEVModel:
+    """A copy for inference. Its convolutions are in bfloat16, or autocast would convert them every frame."""
+    model = deepcopy(model).eval()
+    with torch.no_grad():
+        fold_blocks(model)
+    for module in model.requires_grad_(False).modules():
+        if isinstance(module, nn.Conv2d):
+            module.to(torch.bfloat16, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model
+
+
+@contextmanager
+def tuning(device: torch.device) -> Iterator[None]:
+    """The settings under which a graph is built."""
+    with (
+        torch.cuda.device(device),
+        torch.autocast(device.type, torch.bfloat16, cache_enabled=False),
+        _fastest_convolutions(),
+        keeping_compiled(),
+    ):
+        yield
+
+
+@contextmanager
+def _fastest_convolutions() -> Iterator[None]:
+    """Let cuDNN time its algorithms, and leave the caller's precision as it is.
+
+    `cudnn.flags` reads `allow_tf32`, which raises once a program has set an `fp32_precision`.
+    """
+    cudnn = torch.backends.cudnn
+    before = cudnn.enabled, cudnn.benchmark, cudnn.deterministic
+    cudnn.enabled = True
+    cudnn.benchmark = True
+    cudnn.deterministic = False
+    try:
+        yield
+    finally:
+        cudnn.enabled, cudnn.benchmark, cudnn.deterministic = before
+
+
+class FrameGraph:
+    """Runs a copy of a camera model in bfloat16 and channels-last, `compiled` or not, as one CUDA graph.
+
+    The first call builds the graph, and fixes the images' size and the largest batch. Calibration is an input
+    like the images, so it may change every frame.
+    """
+
+    def __init__(self, model: BEVModel, ops: Ops, compiled: bool = True) -> None:
+        self.model, self.ops, self.compiled = frozen_copy(model), ops, compiled
+        self.inputs: list[Tensor] = []
+
+    @torch.inference_mode()
+    def __call__(self, frame: Frame) -> Prediction:
+        """As `BEVModel.forward`. The result is the caller's to keep."""
+        tensors = [leaf for leaf in tree_leaves(frame) if leaf is not None]
+        if not self.inputs:
+            self._build(map_tensors(Tensor.clone, frame), tensors[0].device)
+        batch = len(tensors[0])
+        for static, given in zip(self.inputs, tensors, strict=True):
+            part = static if batch == static.shape[0] else static[:batch]
+            if given.shape != part.shape or given.dtype != static.dtype:
+                raise ValueError(
+                    f"the graph takes {static.dtype} {tuple(static.shape)} or a smaller batch, "
+                    f"not {given.dtype} {tuple(given.shape)}"
+                )
+            part.copy_(given)
+        self.graph.replay()
+        return map_tensors(lambda field: field[:batch].clone(), self.outputs)
+
+    def _build(self, frame: Frame, device: torch.device) -> None:
+        check_tuned(self.model, device, self.ops)
+        self.model.to(device).prove()
+        model = torch.compile(self.model, fullgraph=True, dynamic=False) if self.compiled else self.model
+        with tuning(device):
+            self.graph, self.outputs = capture(lambda: model(frame, self.ops))
+        self.inputs = [leaf for leaf in tree_leaves(frame) if leaf is not None]
+
+
+class CloudGraph:
+    """Runs a copy of a model in bfloat16, with a fixed capacity for the points and for each set of sites.
+
+    The counts stay on the device. After a replay, one read says whether any of them overflowed. The frame
+    is then captured again with more room, and rerun. Capacities never shrink, so that soon stops happening.
+
+    If the model has other sensors too, their branches run beside the LiDAR's, whose many small kernels leave
+    much of the GPU idle. `compiled` then applies to every part without a sparse layer.
+    """
+
+    def __init__(self, model: BEVModel, ops: Ops, compiled: bool = True) -> None:
+        self.model, self.ops = frozen_copy(model), ops
+        self.layers = sparse_layers(self.model)
+        self.voxelizers = [layer for layer in self.layers if isinstance(layer, Voxelizer)]
+        self.capacities: dict[Any, int] = {}
+        self.frame: Any = None  # The graph's inputs.
+        self.lidar_branches = [branch for branch in self.model.branches.values() if "lidar" in branch.sensors]
+        others = [branch for branch in self.model.branches.values() if branch not in self.lidar_branches]
+        if others and compiled:
+            for part in (*others, *self.model.stages.values(), *self.model.tasks.values()):
+                if not sparse_layers(part):
+                    part.compile(dynamic=False)
+
+    @torch.inference_mode()
+    def __call__(self, frame: Frame) -> Prediction:
+        """As `BEVModel.forward`. The result is the caller's to keep."""
+        prediction = self._replay(frame) if self._fits(frame) else None
+        if prediction is None:
+            self._build(frame)
+            prediction = self._replay(frame)
+        require(prediction is not None, "the model's sites change between runs of one frame: use tuned=false")
+        return prediction  # type: ignore[return-value]
+
+    def _fits(self, frame: Any) -> bool:
+        def sizes(of: Any) -> list[Any]:
+            return [len(of.lidar), *((each.shape, each.dtype) for each in _others(of))]
+
+        if self.frame is None:
+            return False
+        return frame.lidar.shape[1] <= self.frame.lidar.shape[1] and sizes(frame) == sizes(self.frame)
+
+    def _replay(self, frame: Any) -> Prediction | None:
+        """None after an overflow."""
+        points = frame.lidar.shape[1]
+        self.frame.lidar[:, :points], self.frame.lidar[:, points:] = frame.lidar, torch.nan
+        for static, given in zip(_others(self.frame), _others(frame), strict=True):
+            static.copy_(given)
+        self.graph.replay()
+        prediction = map_tensors(Tensor.clone, self.outputs)
+        overflow, *dropped = self.alarms.tolist()
+        if overflow:
+            return None
+        for voxelizer, count in zip(self.voxelizers, dropped, strict=True):
+            voxelizer.warn(count)
+        return prediction
+
+    def _build(self, frame: Any) -> None:
+        device, (batch, points, channels) = frame.lidar.device, frame.lidar.shape
+        check_tuned(self.model, device, self.ops)
+        points = max(with_room(points), 0 if self.frame is None else self.frame.lidar.shape[1])
+        self.model.to(device).prove()
+        with tuning(device):
+            self._measure(frame)
+            cloud = frame.lidar.new_full((batch, points, channels), torch.nan)
+            self.frame = map_tensors(Tensor.clone, frame._replace(lidar=None))._replace(lidar=cloud)
+            self.graph, (self.outputs, self.alarms) = capture(self._run)
+
+    def _measure(self, frame: Frame) -> None:
+        """Runs the frame without capacities, and gives each layer room for what it made, and some more."""
+
+        def note(layer: Any, features: Tensor, sites: Sites) -> None:
+            self.capacities[layer] = max(self.capacities.get(layer, 0), with_room(len(sites)))
+            layer.to(features.dtype)  # Else its weights would be converted in every frame.
+
+        for layer in self.layers:
+            layer.capacity = None
+        with watching(self.layers, note):
+            self.model(frame, self.ops)
+        for layer, capacity in self.capacities.items():
+            layer.capacity = capacity
+
+    def _run(self) -> tuple[Prediction, Tensor]:
+        overlaps = len(self.model.branches) > 1 and self.frame.lidar.is_cuda
+        with _on_own_stream(self.lidar_branches) if overlaps else nullcontext():
+            return run_and_count(self.model, self.frame, self.ops)
+
+
+@contextmanager
+def _on_own_stream(branches: Sequence[nn.Module]) -> Iterator[None]:
+    """For one call of a model. In a graph, `branches` then do not wait for those that come before them."""
+    usual, own = torch.cuda.current_stream(), torch.cuda.Stream()
+    own.wait_stream(usual)
+
+    def join(*_: Any) -> None:
+        torch.cuda.set_stream(usual)
+        usual.wait_stream(own)
+
+    with ExitStack() as hooks:
+        for branch in branches:
+            hooks.enter_context(branch.register_forward_pre_hook(lambda *_: torch.cuda.set_stream(own)))
+            hooks.enter_context(branch.register_forward_hook(join, always_call=True))
+        yield
+
+
+def _others(frame: Frame) -> list[Tensor]:
+    """The tensors of the other sensors."""
+    return [leaf for leaf in tree_leaves(frame._replace(lidar=None)) if leaf is not None]
+
+
+_RADAR_ROOM = 4096  # Six sweeps of nuScenes' five radars have at most 3,750 points.
+
+
+class Tuned:
+    """Call it as `BEVModel.forward`, without the ops. It keeps one graph for each number of cameras."""
+
+    def __init__(self, model: BEVModel, ops: Ops, mode: bool | str = True) -> None:
+        """`mode` is the value of `tuned=`."""
+        self.model, self.ops, self.compiled = model, ops, mode != GRAPH_ONLY
+        self.graphs: dict[int, CloudGraph | FrameGraph] = {}
+        self.radar_room = _RADAR_ROOM
+
+    def __call__(self, frame: Frame) -> Prediction:
+        for earlier in frame.past:  # The graph holds one frame, with the memory as its input and output.
+            frame = frame._replace(memory=self(earlier._replace(memory=frame.memory)).memory, past=())
+        frame = self.model.completed(frame)
+        if frame.radar is not None:
+            frame = frame._replace(radar=self._padded(frame.radar))
+        cameras = 0 if frame.cameras is None else frame.cameras.images.shape[1]
+        if cameras not in self.graphs:
+            kind = FrameGraph if frame.lidar is None else CloudGraph
+            self.graphs[cameras] = kind(self.model, self.ops, self.compiled)
+        return self.graphs[cameras](frame)
+
+    def _padded(self, points: Tensor) -> Tensor:
+        """A graph takes a fixed number of radar points. More than that need new graphs, with more room."""
+        if points.shape[1] > self.radar_room:
+            self.radar_room, self.graphs = 2 * points.shape[1], {}
+        return F.pad(points, (0, 0, 0, self.radar_room - points.shape[1]), value=math.nan)

@@ -1,1 +1,0 @@
-"""The nuScenes detection scores, the submission format, and the report of all scores."""

@@ -1,1 +1,0 @@
-"""KITTI's object benchmark: its label and result files, and its scores."""

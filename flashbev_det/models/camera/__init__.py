@@ -1,0 +1,1 @@
+"""These networks encode images and lift their features into the BEV map."""

@@ -1,0 +1,170 @@
+"""VoxelNeXt's sparse network turns points into voxels, and voxels into the active cells of a BEV map."""
+
+import logging
+from collections.abc import Sequence
+from functools import cache
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from flashbev_det.models.layers import MaskedBatchNorm
+from flashbev_det.models.sparse.layers import SparseConv, own_backend
+from flashbev_ops import BEVGrid, Sites
+from flashbev_ops.backend import uses_kernels
+from flashbev_ops.sparse import sites_of
+from flashbev_ops.sparse.sites import positions, site_keys
+from flashbev_ops.voxels import voxelize
+
+log = logging.getLogger(__name__)
+
+
+class Voxelizer(nn.Module):
+    """A voxel's features are the mean of its first points.
+
+    Args:
+        grid: The voxels.
+        points: How many points of a voxel are averaged.
+        training_voxels: The most voxels of a sample in training. Those that earlier points open are kept.
+        voxels: The most voxels of a sample in evaluation. A cloud that has more gets a warning.
+    """
+
+    capacity: int | None = None  # As a `SparseConv`'s.
+    dropped: Tensor | None = None  # How many voxels the last call left out, for the warning.
+    _has_warned = False
+
+    def __init__(self, grid: BEVGrid, points: int, training_voxels: int, voxels: int) -> None:
+        super().__init__()
+        if not all(isinstance(limit, int) and limit >= 1 for limit in (points, training_voxels, voxels)):
+            raise ValueError("points, training_voxels and voxels must be whole numbers from 1")
+        self.grid, self.points, self.training_voxels, self.voxels = grid, points, training_voxels, voxels
+
+    def forward(self, points: Tensor, backend: str = "fused") -> tuple[Tensor, Sites]:
+        """From points (B, P, C), with x, y and z first, to voxels (R, C), sorted by (sample, z, y, x).
+
+        A point that is outside the grid or not finite, such as padding, is left out.
+        """
+        limit = self.training_voxels if self.training else self.voxels
+        # VoxelNeXt's map has a spare layer on top, which its strided convolutions turn into cells.
+        sizes = self.grid.shape[2] + 1, self.points, limit, self.capacity
+        voxels, sites, self.dropped = voxelize(points, self.grid, *sizes, own_backend(backend))
+        if self.dropped is not None and not (self.training or sites.padded or self._has_warned):
+            self.warn(int(self.dropped))
+        return voxels, sites
+
+    def warn(self, dropped: int) -> None:
+        if dropped and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"{dropped:,} voxels were left out, since this model keeps {self.voxels:,} of a cloud "
+                "(its model.voxels.voxels). Later clouds may lose some too."
+            )
+
+
+POINT_FEATURES = 5  # x, y, z, intensity and time lag.
+_OUTPUT_STAGE = 3
+STRIDE = 2**_OUTPUT_STAGE  # Voxels along the side of an output cell.
+
+
+class VoxelBackbone(nn.Module):
+    """Residual stages, each at half the resolution of the one before, then height compression.
+
+    Args:
+        widths: Each stage's width. The fourth stage and all later ones are added, so theirs are equal.
+        blocks: Residual blocks in a stage.
+    """
+
+    def __init__(self, widths: Sequence[int], blocks: int) -> None:
+        super().__init__()
+        if len(set(widths[_OUTPUT_STAGE:])) != 1 or min(widths) < 1:
+            raise ValueError(f"widths must be positive, at least four, and equal from the fourth: {widths}")
+        self.channels = widths[-1]
+        self.stem = ConvNorm(3, POINT_FEATURES, widths[0])
+        entries = [None, *(ConvNorm(3, finer, width, stride=2) for finer, width in pairwise(widths))]
+        self.stages = nn.ModuleList(map(_Stage, entries, widths, [blocks] * len(widths)))
+        self.compression = HeightCompression()
+        self.out = ConvNorm(2, widths[-1], widths[-1], stride=1)  # Not submanifold: it grows the active set.
+
+    def forward(self, voxels: Tensor, sites: Sites, backend: str) -> tuple[Tensor, Sites]:
+        """From voxels (R, 5) at (sample, z, y, x) to BEV cells (R', C), sorted by (sample, y, x)."""
+        with torch.autocast(voxels.device.type, enabled=False):  # In bfloat16, x would step by 25 cm.
+            rows, sites = self.stem(voxels, sites, backend)
+        maps = []
+        for stage in self.stages:
+            rows, sites = stage(rows, sites, backend)
+            maps.append((rows, sites))
+        rows, sites = self.out(*self.compression(maps[_OUTPUT_STAGE:], backend), backend)
+        if backend == own_backend(backend):
+            return rows, sites
+        # spconv's order is that of its hash table, on which ties must not depend.
+        order = site_keys(sites.indices[:, 0], sites.indices[:, 1:], sites.shape).argsort()
+        return rows[order], Sites(sites.indices[order], sites.shape, sites.batch)
+
+
+class HeightCompression(nn.Module):
+    """Adds all voxels that lie in one column of the first map. Each later map is half as fine."""
+
+    capacity: int | None = None  # As a `SparseConv`'s.
+
+    def forward(self, maps: list[tuple[Tensor, Sites]], backend: str) -> tuple[Tensor, Sites]:
+        (_, height, width), batch = maps[0][1].shape, maps[0][1].batch
+        volume, device = batch * height * width, maps[0][0].device
+        steps = _key_steps(height, width, len(maps), device)
+        keys = torch.cat([sites.indices * step for (_, sites), step in zip(maps, steps, strict=True)]).sum(1)
+        # On so coarse a map, a flag for each cell costs less than a sort. The last flag is padding's.
+        is_used = keys.new_zeros(volume + 1, dtype=torch.bool).index_fill_(0, keys, True)
+        columns = positions(is_used[:-1], self.capacity, volume)
+        kept = columns[: self.capacity]
+        rows = torch.cat([rows for rows, _ in maps]).float()
+        # One more row takes the voxels that an overflow leaves without a column.
+        sums = rows.new_zeros(len(kept) + 1, rows.shape[1])
+        column = torch.searchsorted(kept, keys)
+        if self.capacity is not None:  # Padding is all zeros. It is spread out, or its atomics would queue.
+            column = column.where(keys < volume, torch.arange(len(rows), device=device) % len(sums))
+        sums.index_add_(0, column, rows)
+        kernels = uses_kernels(own_backend(backend), device)
+        return sums[:-1], sites_of(columns, (height, width), batch, self.capacity, kernels)
+
+
+@cache
+def _key_steps(height: int, width: int, levels: int, device: torch.device) -> tuple[Tensor, ...]:
+    """For each level, what a site's sample, z, y and x each add to the key of its column."""
+    steps = [[height * width, 0, width * 2**level, 2**level] for level in range(levels)]
+    return torch.tensor(steps, device=device).unbind()
+
+
+class ConvNorm(nn.Module):
+    """A convolution and its batch norm, then any residual, then ReLU."""
+
+    def __init__(self, axes: int, in_channels: int, out_channels: int, stride: int | None = None) -> None:
+        super().__init__()
+        self.conv = SparseConv(axes, in_channels, out_channels, stride)
+        self.norm = MaskedBatchNorm(out_channels, eps=1e-3, momentum=0.01)
+
+    def forward(
+        self, rows: Tensor, sites: Sites, backend: str, residual: Tensor | None = None
+    ) -> tuple[Tensor, Sites]:
+        return self.conv(rows, sites, norm=self.norm, residual=residual, relu=True, backend=backend)
+
+
+class _Stage(nn.Module):
+    def __init__(self, entry: ConvNorm | None, width: int, blocks: int) -> None:
+        super().__init__()
+        self.entry, self.blocks = entry, nn.ModuleList(_Block(width) for _ in range(blocks))
+
+    def forward(self, rows: Tensor, sites: Sites, backend: str) -> tuple[Tensor, Sites]:
+        if self.entry is not None:
+            rows, sites = self.entry(rows, sites, backend)
+        for block in self.blocks:
+            rows = block(rows, sites, backend)
+        return rows, sites
+
+
+class _Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.first, self.second = ConvNorm(3, width, width), ConvNorm(3, width, width)
+
+    def forward(self, rows: Tensor, sites: Sites, backend: str) -> Tensor:
+        hidden, _ = self.first(rows, sites, backend)
+        return self.second(hidden, sites, backend, rows)[0]

@@ -1,0 +1,1 @@
+"""A branch turns what a sensor recorded into a BEV map."""

@@ -1,0 +1,1 @@
+"""A stage changes the BEV map."""

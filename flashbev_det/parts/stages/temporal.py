@@ -1,0 +1,110 @@
+"""The stage that joins the present BEV map with those of earlier frames."""
+
+import logging
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from flashbev_det.core.batch import Memory, Motion
+from flashbev_det.core.errors import UserError
+from flashbev_det.data.tables.root import Index
+from flashbev_det.models.cells import Warp, cells_of
+from flashbev_det.parts.base import Stage
+from flashbev_det.settings.ops import Ops
+from flashbev_ops import BEVGrid
+
+log = logging.getLogger(__name__)
+
+
+class TemporalStage(Stage):
+    """Moves the earlier maps by the ego motion, and adds a convolution of all maps to the present one.
+
+    The convolution starts at zero, so a single-frame checkpoint gives the same results at first.
+
+    Args:
+        grid: The maps' cells.
+        channels: The maps' width.
+        frames: How many earlier frames it sees.
+        max_gap: The longest time between two frames, in seconds, after which the earlier ones still count.
+    """
+
+    def __init__(self, grid: BEVGrid, channels: int, frames: int, max_gap: float) -> None:
+        super().__init__()
+        if not (isinstance(max_gap, int | float) and 0 < max_gap < math.inf):
+            raise ValueError(f"max_gap must be a positive number of seconds, not {max_gap}")
+        self.grid, self.channels, self.frames, self.max_gap = grid, channels, frames, max_gap
+        self.mix = nn.Conv2d(channels + frames * (channels + 1), channels, 3, padding=1, bias=False)
+        nn.init.zeros_(self.mix.weight)
+        self.warp = Warp(grid, margin=0.5)
+
+    def forward(self, bev: Tensor, motion: Motion, memory: Memory, ops: Ops) -> tuple[Tensor, Memory]:
+        """From a map (B, C, X, Y) to one of the same shape, and to the memory for the next frame."""
+        memory = self._advanced(memory, motion)
+        following = self._with_newest(bev, memory)
+        maps, covered = self.aligned(memory, ops)
+        # A map's age says what speed a shift stands for. It is 0 where that map has seen nothing.
+        ages = covered * memory.ages[..., None, None]
+        # cuDNN would copy the maps once more for a multiple of 8 channels. The tuned mode saves that.
+        is_tuned = torch.compiler.is_compiling() and torch.is_autocast_enabled(bev.device.type)
+        spare = -self.mix.in_channels % 8 if is_tuned else 0
+        padding = 0, 0, 0, 0, 0, spare
+        pieces = bev, *maps.unbind(1), F.pad(ages, padding)
+        joined = torch.cat([piece.movedim(1, -1).to(bev.dtype) for piece in pieces], -1).movedim(-1, 1)
+        mixed = F.conv2d(joined, F.pad(self.mix.weight, padding), padding=1) if spare else self.mix(joined)
+        return bev + mixed, following
+
+    def remember(self, bev: Tensor, motion: Motion, memory: Memory) -> Memory:
+        """The memory that `forward` gives, for an earlier frame of which nothing is predicted."""
+        return self._with_newest(bev, self._advanced(memory, motion))
+
+    def empty(self, batch: int, device: torch.device) -> Memory:
+        shapes = (*self.grid.shape[:2], self.channels), (4, 4), ()
+        maps, *others = [torch.zeros(batch, self.frames, *shape, device=device) for shape in shapes]
+        return Memory(maps.movedim(-1, 2), *others)
+
+    def aligned(self, memory: Memory, ops: Ops) -> tuple[Tensor, Tensor]:
+        """The maps (B, K, C, X, Y) on the present grid, and which cells (B, K, X, Y) each one covers."""
+        maps, cells = memory.maps.flatten(0, 1), cells_of(memory.map_from_grid.flatten(0, 1), self.grid)
+        maps, covered = self.warp(maps, cells, ops), self.warp.covered(maps, cells)
+        return maps.unflatten(0, memory.ages.shape), covered.unflatten(0, memory.ages.shape)
+
+    def check_dataset(self, index: Index) -> None:
+        """Internal: warns of a dataset that gives the stage no earlier frames, or no ego motion."""
+        frames = index.keyframes
+        seconds, in_one_scene = np.diff(frames.timestamp) / 1e6, frames.scene[1:] == frames.scene[:-1]
+        continues = in_one_scene & (seconds > 0) & (seconds <= self.max_gap)
+        if not in_one_scene.any():
+            log.warning("The temporal stage will see no earlier frame, since no two samples share a scene.")
+        elif not continues.any():
+            log.warning(
+                "The temporal stage will see no earlier frame, since samples are typically %g s apart, "
+                "and model.time.max_gap is %g s.",
+                np.median(seconds[in_one_scene]),
+                self.max_gap,
+            )
+        elif not np.diff(frames.global_from_ego, axis=0)[continues].any():
+            log.warning(
+                "The vehicle's pose never changes, so the temporal stage will not move the earlier maps. "
+                "If the vehicle did move, the dataset needs its poses."
+            )
+
+    def _advanced(self, memory: Memory, motion: Motion) -> Memory:
+        """As seen from the present frame. The maps stay where they were made, so each is resampled once."""
+        continues = (motion.seconds > 0) & (motion.seconds <= self.max_gap)
+        # This is a matrix product, which autocast and TF32 would round to centimetres or worse.
+        poses = (memory.map_from_grid[..., None] * motion.previous_from_grid[:, None, None]).sum(-2)
+        ages = memory.ages + motion.seconds[:, None]
+        return Memory(memory.maps, poses * continues[:, None, None, None], ages * continues[:, None])
+
+    def _with_newest(self, bev: Tensor, memory: Memory) -> Memory:
+        if not isinstance(bev, Tensor) or bev.shape[1:] != memory.maps.shape[2:]:
+            raise UserError(f"the temporal stage needs a dense map of {tuple(memory.maps.shape[2:])}")
+        here = torch.eye(4, device=bev.device).expand(len(bev), 4, 4)
+        # The maps stay channels-last, as the network makes them and as the warp reads them.
+        newest = bev.detach().float().movedim(1, -1), here, torch.zeros_like(memory.ages[:, 0])
+        pairs = zip(newest, memory._replace(maps=memory.maps.movedim(2, -1)), strict=True)
+        maps, *others = [torch.cat([new[:, None], old[:, :-1]], 1) for new, old in pairs]
+        return Memory(maps.movedim(-1, 2), *others)

@@ -1,0 +1,141 @@
+"""The task of BEV segmentation."""
+
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from flashbev_det.core.batch import Prediction, Tensors
+from flashbev_det.core.classes import NUSCENES
+from flashbev_det.core.errors import require
+from flashbev_det.data.dataset import FrameDataset
+from flashbev_det.data.masks import instance_maps, labelled_cells, object_masks
+from flashbev_det.data.tables.labels import Labels, covers
+from flashbev_det.data.tables.root import Index
+from flashbev_det.models.layers import map_head
+from flashbev_det.models.losses import centre_loss, check_weights, mask_loss, offset_loss
+from flashbev_det.parts.base import Arrays, Task
+from flashbev_det.settings.ops import Ops
+from flashbev_det.settings.scoring import ScoringRules
+from flashbev_ops import BEVGrid
+
+log = logging.getLogger(__name__)
+
+_LABEL_RULE = (
+    "SimpleBEV's: a roof's corners are truncated to cells, and filled with their outline. "
+    "Cells under an object that is under 40% visible count only in the IoU that ends in _all."
+)
+
+
+class MaskTask(Task):
+    """For each class, the cells that its objects cover. Each class has its own loss and its own IoU.
+
+    Args:
+        grid: The masks' cells.
+        channels: The width of the BEV features.
+        classes: The masks' classes: vehicle, or any name that data.classes takes, such as pedestrian.
+        weight: The weight of each class's loss.
+    """
+
+    def __init__(self, grid: BEVGrid, channels: int, classes: Sequence[str], weight: float) -> None:
+        super().__init__()
+        check_weights(weight=weight)
+        names = list(classes) if isinstance(classes, list | tuple) else []
+        usable = [name for name in names if isinstance(name, str) and re.fullmatch(r"[\w. -]+", name)]
+        if not 1 <= len(set(usable)) == len(names):  # A name becomes part of a file's name.
+            raise ValueError(f"classes must list distinct names, as in [vehicle,pedestrian], not {classes}")
+        self.grid, self.classes, self.weight = grid, names, weight
+        self.head: nn.Module = map_head(channels, len(names))
+        nn.init.constant_(self.head.get_parameter("1.bias"), -3.0)  # Few cells hold an object.
+
+    def targets(self, labels: Labels) -> dict[str, np.ndarray]:
+        """Give the masks (K, X, Y), and for each the `valid` cells: `labelled`, under no hidden object."""
+        by_class = [labels.of_class(name) for name in self.classes]
+        masks, valid = np.stack([object_masks(own.cuboids, own.is_hidden, self.grid) for own in by_class], 1)
+        labelled = labelled_cells(labels, self.grid)
+        return {"masks": masks, "valid": valid & labelled, "labelled": labelled}
+
+    def forward(self, bev: Tensor, ops: Ops) -> Prediction:
+        return Prediction(masks=dict(zip(self.classes, self.head(bev).unbind(1), strict=True)))
+
+    def losses(self, bev: Tensor, targets: Tensors, ops: Ops) -> Tensors:
+        return {
+            name: self.weight * mask_loss(logits, targets["masks"][:, n], targets["valid"][:, n])
+            for n, (name, logits) in enumerate(zip(self.classes, self.head(bev).unbind(1), strict=True))
+        }
+
+    def measure(self, prediction: Prediction, targets: Tensors) -> Tensors:
+        """Counts (B, K, 2, 2): the intersection and the union, over the valid and the labelled cells."""
+        found = torch.stack([prediction.masks[name] > 0 for name in self.classes], 1)
+        cells = torch.stack([found & targets["masks"], found | targets["masks"]], 2)
+        if "labelled" in targets:  # A subclass's own targets may lack it.
+            cells &= targets["labelled"][:, None, None]
+        return {"cells": torch.stack([cells & targets["valid"][:, :, None], cells], 2).sum((4, 5))}
+
+    def score(self, measured: Arrays) -> dict[str, float]:
+        """Intersection and union are each summed over the split. An empty union gives NaN."""
+        return {
+            f"{name}_iou{suffix}": both / either if either else np.nan
+            for name, counts in zip(self.classes, measured["cells"].sum(0).tolist(), strict=True)
+            for suffix, (both, either) in zip(("", "_all"), counts, strict=True)
+        }
+
+    def report_split(
+        self,
+        measured: Arrays,
+        samples: np.ndarray,
+        dataset: FrameDataset,
+        rules: ScoringRules,
+        folder: Path | None,
+    ) -> Any:
+        """An IoU compares only with one on the same cells and labels, so those are named beside it."""
+        scores = self.score(measured)
+        grid = {"frame": dataset.needs.frame, "x": list(self.grid.x), "y": list(self.grid.y)}
+        rule = {"grid": grid, "labels": _LABEL_RULE, "threshold": 0.5}
+        return scores | {f"{name}_iou_rule": rule for name in self.classes if f"{name}_iou" in scores}
+
+    def check_dataset(self, index: Index) -> None:
+        categories = index.categories.tolist()
+        for name in self.classes:
+            if any(covers(name, each) for each in categories):
+                continue
+            fault = f"the mask class {name} is none of the dataset's categories: {', '.join(categories)}"
+            require(name in ("vehicle", *NUSCENES.names), fault)  # The usual ones may come from a default.
+            log.warning(
+                "A mask will be empty, since %s. Name other classes as model.tasks.masks.classes.",
+                fault,
+            )
+
+
+class SimpleBEVTask(MaskTask):
+    """The vehicle mask as SimpleBEV trains it: with two auxiliary maps, under learned loss weights."""
+
+    def __init__(self, grid: BEVGrid, channels: int) -> None:
+        super().__init__(grid, channels, ["vehicle"], weight=10)
+        self.centre, self.offset = map_head(channels, 1), map_head(channels, 2)
+        # The published model has this head, and no loss for it. It is kept so that an import is whole.
+        self.embedding = map_head(channels, channels).requires_grad_(False)
+        self.learned = nn.ParameterDict({"log_variances": torch.zeros(3)})  # One for each loss.
+
+    def targets(self, labels: Labels) -> dict[str, np.ndarray]:
+        centre, offset = instance_maps(labels.of_class("vehicle").cuboids, self.grid)
+        masks = super().targets(labels)
+        centre[~masks["labelled"]] = 0.5  # Its loss counts only the cells above and below this.
+        return {**masks, "centre": centre, "offset": offset}
+
+    def losses(self, bev: Tensor, targets: Tensors, ops: Ops) -> Tensors:
+        terms, log_variances = super().losses(bev, targets, ops), self.learned["log_variances"]
+        terms["centre"] = centre_loss(self.centre(bev)[:, 0], targets["centre"]) / 2
+        visible = (targets["masks"] & targets["valid"])[:, 0]
+        terms["offset"] = offset_loss(self.offset(bev), targets["offset"], visible) / 2
+        weighted = torch.stack(list(terms.values())) * (-log_variances).exp()
+        # The last term keeps the learned weights from vanishing.
+        return dict(zip(terms, weighted, strict=True), uncertainty=log_variances.sum() / 2)
+
+    def heat_map(self, bev: Tensor, ops: Ops) -> Tensor:
+        return self.centre(bev)[:, 0].sigmoid()

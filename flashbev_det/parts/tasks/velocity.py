@@ -1,0 +1,54 @@
+"""An auxiliary task that teaches the BEV features how objects move."""
+
+from itertools import product
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from flashbev_det.core.batch import Tensors
+from flashbev_det.core.errors import require
+from flashbev_det.data.tables.labels import Labels, is_detectable
+from flashbev_det.models.cells import read_at
+from flashbev_det.models.layers import map_head
+from flashbev_det.models.losses import check_weights
+from flashbev_det.parts.base import Task
+from flashbev_det.settings.ops import Ops
+from flashbev_ops import BEVGrid
+
+_OFFSETS = np.array([*product(range(-2, 3), repeat=2)])  # Metres from an object's centre.
+_USUAL_SPEED = 4.0  # In m/s. It is the map's unit, and the error below which the loss is quadratic.
+
+
+class VelocityTask(Task):
+    """Trains one map of velocities, for all classes, on the cells around each object. It predicts nothing.
+
+    A box head learns velocity from one cell of each object, and separately for each class group. That signal
+    is too weak for a short run, unless it is weighted so heavily that detection suffers.
+
+    Args:
+        grid: The map's cells.
+        channels: The width of the BEV features.
+        weight: The weight of its loss against the heat maps' loss.
+    """
+
+    def __init__(self, grid: BEVGrid, channels: int, weight: float) -> None:
+        super().__init__()
+        check_weights(weight=weight)
+        self.grid, self.weight, self.head = grid, weight, map_head(channels, 2)
+
+    def targets(self, labels: Labels) -> dict[str, np.ndarray]:
+        """`points` (P, 2), a metre apart and within half an object's length of it, and their `velocity`."""
+        boxes = labels.cuboids[is_detectable(labels)]
+        reach = np.clip(boxes.size[:, :1] / 2, 1, None)
+        is_known = np.isfinite(boxes.velocity[:, :1])
+        box, offset = np.nonzero(is_known & (np.hypot(*_OFFSETS.T) <= reach))
+        return {"points": boxes.centre[box, :2] + _OFFSETS[offset], "velocity": boxes.velocity[box, :2]}
+
+    def losses(self, bev: Tensor, targets: Tensors, ops: Ops) -> Tensors:
+        require(isinstance(bev, Tensor), "the velocity map needs dense BEV features")
+        found, on_grid = read_at(self.head(bev), targets["points"], self.grid)
+        errors = (_USUAL_SPEED * found.float() - targets["velocity"].nan_to_num()) * on_grid[..., None]
+        total = F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="sum", beta=_USUAL_SPEED)
+        return {"velocity": self.weight * total / on_grid.sum().clamp(min=1)}

@@ -1,1 +1,0 @@
-"""A seeded synthetic world in nuScenes format."""

@@ -1,1 +1,0 @@
-"""Identities for boxes over time."""

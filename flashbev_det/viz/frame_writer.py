@@ -1,0 +1,55 @@
+"""What `predict` and `show` share: which samples to take, and their pictures as files."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from flashbev_det.cli.written import write_picture
+from flashbev_det.core.errors import require
+from flashbev_det.data.tables.root import Index
+from flashbev_det.data.tables.splits import Split
+from flashbev_det.settings.data import SampleChoice
+from flashbev_det.viz.picture import draw_scene
+from flashbev_det.viz.scene import Scene
+from flashbev_det.viz.video import USUAL_RATE, write_film
+
+
+def chosen_scenes(choice: SampleChoice, index: Index) -> str | list[str] | None:
+    """The split to open."""
+    tables = index.root / index.version
+    if choice.sample is not None:
+        found = index.keyframes.scene[index.keyframes.token == choice.sample].tolist()
+        require(found, f"data.sample: {tables} has no sample {choice.sample}")
+        return found
+    if choice.scene is not None:
+        require(choice.scene in index.keyframes.scene, f"data.scene: {tables} has no scene {choice.scene}")
+    return choice.split if choice.scene is None else [choice.scene]
+
+
+def chosen_samples(choice: SampleChoice, split: Split) -> list[int]:
+    """Their positions in `split`. Without a choice it is the first sample."""
+    if choice.sample is not None:
+        return np.flatnonzero(split.keyframes.token == choice.sample).tolist()
+    return list(range(1 if choice.scene is None else len(split.keyframes)))
+
+
+@dataclass
+class FrameWriter:
+    folder: Path
+    video: str | None
+    files: list[Path] = field(default_factory=list)
+    digits: int = 3  # Of a picture's number, so that the files sort by it.
+    rate: float = USUAL_RATE  # The film's frames a second.
+
+    def stem(self, number: int) -> str:
+        return f"{number:0{self.digits}d}"
+
+    def add(self, scene: Scene) -> str:
+        self.files.append(self.folder / f"{self.stem(len(self.files))}.png")
+        write_picture(self.files[-1], draw_scene(scene))
+        return self.files[-1].name
+
+    def finish(self) -> None:
+        if self.video and len(self.files) > 1:
+            write_film(self.folder / f"scene.{self.video}", self.files, self.rate)

@@ -1,0 +1,160 @@
+"""Every key is described, has an effect, and is checked before torch is imported."""
+
+import inspect
+import re
+import subprocess
+import sys
+
+import pytest
+import yaml
+from helpers import TINY_SIMPLEBEV, TINY_VOXELNEXT, read_json
+from hydra.utils import get_object
+from pytorch_lightning import Trainer
+
+from flashbev_det import models, parts
+from flashbev_det.inference import Predictor, UserError
+from flashbev_det.settings.model import arguments_of
+from flashbev_det.settings.schema import flatten, keys_of
+from flashbev_det.settings.training import TrainerSettings
+from flashbev_det.settings.verbs import VERBS
+
+CHOICES = [
+    "experiment=simplebev",
+    "experiment=voxelnext",
+    "experiment=simplebev_radar",
+    "experiment=flashbev_fusion model/radar=cells",
+    "experiment=flashbev_r50_temporal",
+    "model/view=cross_attention",
+    "model/head=centerpoint",
+]
+
+
+@pytest.mark.parametrize("command", [*VERBS, *(f"train {choice}" for choice in CHOICES)])
+def test_help_describes_every_key(cli, capsys, command):
+    cli(*command.split(), "--cfg", "job")
+    keys = {name for name, _ in flatten(yaml.safe_load(capsys.readouterr().out))}
+    keys |= {name for name, _ in keys_of(VERBS[command.split()[0]][0])}
+    with pytest.raises(SystemExit):
+        cli(*command.split(), "--help")
+    printed = capsys.readouterr().out
+    described = dict(re.findall(r"^([\w.]+)=\S+  +(\S.{10,})$", printed, re.MULTILINE))
+    assert keys - set(described) == set() and "An argument of" not in printed
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        *(f"flashbev_det.models.{name}" for name in (*models.__all__, *models.RELEASED)),
+        *(f"flashbev_det.parts.{part.__name__}" for part in parts.BUILT_IN),
+        "flashbev_ops.BEVGrid",
+    ],
+)
+def test_the_arguments_read_from_source_are_the_real_ones(target):
+    real = inspect.signature(get_object(target)).parameters
+    assert list(arguments_of(target)) == [name for name in real if name not in ("args", "kwargs")]
+
+
+def test_the_trainers_keys_are_lightnings():
+    ours = {*TrainerSettings.OTHERS.split(), *(name for name, _ in keys_of(TrainerSettings))}
+    assert ours <= set(inspect.signature(Trainer).parameters)
+
+
+@pytest.mark.parametrize(
+    ("command", "key", "nearest"),
+    [
+        ("train +emma=0.9", "emma", "ema"),
+        ("analyze results=a +data.radars=[]", "data.radars", ""),
+        ("train sed=1", "sed", "seed"),
+        ("train lr=1", "lr", "optimizer.lr"),
+        ("train experimnt=demo", "experimnt", "experiment"),
+        ("train model/hed=centerpoint", "model/hed", "model/head"),
+        ("train +batch_size=2", "batch_size", "data.batch_size"),
+        ("train +data.augmentation.bev_flp=true", "data.augmentation.bev_flp", "data.augmentation.bev_flip"),
+        ("train +trainer.max_stps=2", "trainer.max_stps", "trainer.max_steps"),
+        ("train +trainer.others.x=2", "trainer.others.x", ""),
+        ("train model.encoder.bakbone=x", "model.encoder.bakbone", "model.encoder.backbone"),
+        ("train +model.head.treshold=0.2", "model.head.treshold", "model.head.nms_threshold"),
+        ("train +model.chanels=8", "model.chanels", "model.channels"),
+        ("train +model.stages.join.weight=8", "model.stages.join.weight", ""),
+        ("train model.tasks.masks=null model.vehicle_weight=3", "model.vehicle_weight", ""),
+        ("train experiment=simplebev +model.box_weight=3", "model.box_weight", ""),
+        ("score results=a +max_distance=30", "max_distance", ""),
+        ("score results=a +data.class=[a]", "data.class", "data.classes"),
+        ("eval checkpoint=a +model.head.rows=9", "model.head.rows", ""),
+        ("eval checkpoint=a +trainer.max_steps=9", "trainer.max_steps", ""),
+        ("eval checkpoint=a +data.augment=true", "data.augment", ""),
+        ("export checkpoint=a format=onnx +tuned=true", "tuned", ""),
+        ("convert source=a model=voxelnext model.channels=8", "model.channels", "model"),
+        ("generate +scenes=3", "scenes", "val_scenes"),
+    ],
+)
+def test_a_key_without_effect_is_refused_with_the_nearest_real_one(cli, command, key, nearest):
+    with pytest.raises(SystemExit, match=f"there is no key {key}; the nearest is {nearest}"):
+        cli(*command.split())
+
+
+@pytest.mark.parametrize(
+    ("model", "override"),
+    [
+        (None, "data.sweeps=3"),
+        (None, "data.augmentation.paste=2"),
+        (None, "data.augmentation.any_reference=true"),
+        (TINY_SIMPLEBEV, "data.crop_top=0.0"),
+        (TINY_SIMPLEBEV, "data.augmentation.image_rotation=5"),
+        (TINY_VOXELNEXT, "data.image_size=[32,32]"),
+        (TINY_VOXELNEXT, "data.augmentation.image_flip=true"),
+    ],
+)
+def test_a_data_key_that_the_model_would_ignore_is_refused(cli, tiny_run, world, model, override):
+    with pytest.raises(SystemExit, match=f"{override.partition('=')[0]} has no effect without"):
+        cli("train", *(model or tiny_run), f"data.root={world}", override)
+
+
+def test_a_key_of_ones_own_may_feed_others(cli, tiny_run, tmp_path):
+    cli("train", *tiny_run, "+steps=1", "+tag=a", "trainer.max_steps=${steps}", "output_dir=run_${tag}")
+    assert yaml.safe_load((tmp_path / "run_a/config.yaml").read_text())["trainer"]["max_steps"] == 1
+
+
+@pytest.mark.parametrize(
+    "command", ["--help", "train --help", "train data.rot=x", "train +model.head.row=3", "eval +ema=1"]
+)
+def test_help_and_a_mistyped_key_need_no_heavy_import(tmp_path, command):
+    script = "import sys; sys.modules.update(torch=None, numpy=None)\n"
+    script += "from flashbev_det.cli.main import main; main()"
+    result = subprocess.run(
+        [sys.executable, "-c", script, *command.split()], capture_output=True, cwd=tmp_path
+    )
+    assert b"there is no key" in result.stderr if "=" in command else b"train" in result.stdout
+    assert b"Traceback" not in result.stderr
+
+
+def test_thresholds_can_be_set_after_training(cli, checkpoint, checkpoints, tmp_path):
+    def scores(*overrides):
+        cli("eval", f"checkpoint={checkpoint}", *overrides, "output_dir=out")
+        boxes = next(iter(read_json(tmp_path / "out/results_nusc.json")["results"].values()))
+        return sorted(box["detection_score"] for box in boxes)
+
+    stored = scores()
+    cutoff = (stored[-20] + stored[-21]) / 2
+    assert scores(f"+model.head.score_threshold={cutoff}") == stored[-20:]
+    assert scores("model.head.nms_threshold=1") != stored
+    cli("predict", f"checkpoint={checkpoint}", f"model.head.score_threshold={cutoff}", "output_dir=p")
+    assert len(read_json(tmp_path / "p/detections.json")["frames"][0]["boxes"]) == 20
+    assert Predictor(checkpoint, nms_threshold=0.5).model.box_head.nms_threshold == 0.5
+    with pytest.raises(UserError, match="score_threshold must be from 0 to 1, not 30"):
+        Predictor(checkpoint, score_threshold=30)
+    with pytest.raises(UserError, match="has no head with a score_threshold"):
+        Predictor(checkpoints["simplebev"], score_threshold=0.3)
+
+
+def test_an_export_takes_the_thresholds(cli, checkpoint, monkeypatch, tmp_path):
+    monkeypatch.setattr(
+        "flashbev_det.inference.export.exporter.package", lambda module, _, path: path.touch() or module
+    )
+    for folder, threshold in (("stored", "null"), ("high", 0.9)):
+        settings = ["format=aoti", "device=cpu", "cameras=1", f"model.head.score_threshold={threshold}"]
+        cli("export", f"checkpoint={checkpoint}", *settings, f"output_dir={folder}")
+    stored, high = (
+        read_json(tmp_path / name / "model.json")["check"]["boxes"] for name in ("stored", "high")
+    )
+    assert stored > 0 == high
