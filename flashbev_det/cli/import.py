@@ -20,8 +20,8 @@ from flashbev_det.data.tables.splits import select_split
 from flashbev_det.data.tables.writer import new_dataset
 from flashbev_det.settings.data import SensorSource
 from flashbev_det.settings.verbs import Import
-from flashbev_det.viz.frames import sample_scene
 from flashbev_det.viz.picture import draw_scene
+from flashbev_det.viz.recorded import sample_scene
 
 
 def main(settings: Import, output_dir: Path) -> None:

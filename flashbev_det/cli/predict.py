@@ -23,6 +23,7 @@ from flashbev_det.inference.sources import Jobs, dataset_jobs, frame_jobs, sourc
 from flashbev_det.settings.schema import Config
 from flashbev_det.settings.verbs import Predict
 from flashbev_det.viz.frame_writer import FrameWriter
+from flashbev_det.viz.png import write_picture
 
 
 @torch.no_grad()
@@ -88,7 +89,7 @@ def _write_result(result: Result, folder: Path, stem: str) -> Config:
     for name, mask in result.masks.items():
         entry["masks"][name] = {"file": f"{stem}_{name}.png", **pose}
         picture = Image.fromarray((255 * mask).round().astype(np.uint8))
-        written.write_picture(folder / f"{stem}_{name}.png", picture)
+        write_picture(folder / f"{stem}_{name}.png", picture)
     if result.vehicle is not None:  # This is where release 0.1 put it.
         entry["vehicle"] = entry["masks"]["vehicle"]
     if result.outputs:

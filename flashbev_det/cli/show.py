@@ -21,7 +21,8 @@ from flashbev_det.parts.build import build_model
 from flashbev_det.settings.data import SampleChoice
 from flashbev_det.settings.verbs import Show, ShowTraining
 from flashbev_det.viz.frame_writer import FrameWriter, chosen_samples, chosen_scenes
-from flashbev_det.viz.frames import keeping_labels, sample_scene, training_scene
+from flashbev_det.viz.frames import keeping_labels, training_scene
+from flashbev_det.viz.recorded import sample_scene
 from flashbev_det.viz.scene import Scene
 
 

@@ -3,22 +3,10 @@
 import re
 from pathlib import Path
 
-from PIL import Image
-from PIL.PngImagePlugin import PngInfo
-
-from flashbev_det.core.files import Outputs, replacing
+from flashbev_det.core.files import Outputs
 from flashbev_det.evaluation.detection.report import SCORES, has_tracking_scores
 from flashbev_det.settings.scoring import Scoring
-
-_SOFTWARE = "flashbev-det"
-
-
-def write_picture(path: Path, picture: Image.Image) -> None:
-    """Write a numbered PNG file with our mark, since a user's image may well have such a name."""
-    mark = PngInfo()
-    mark.add_text("Software", _SOFTWARE)
-    with replacing(path) as partial:
-        picture.save(partial, compress_level=3, pnginfo=mark)
+from flashbev_det.viz.png import has_our_mark
 
 
 def score_files(scoring: Scoring) -> list[str]:
@@ -29,7 +17,7 @@ def score_files(scoring: Scoring) -> list[str]:
 def _is_of_an_album(file: Path) -> bool:
     if file.suffix == ".png":
         is_numbered = re.fullmatch(r"\d{3,}(_.+)?", file.stem)
-        return bool(is_numbered) and f"tEXtSoftware\0{_SOFTWARE}".encode() in _start(file)
+        return bool(is_numbered) and has_our_mark(file)
     if file.stem == "scene":  # A film is made of the pictures beside it.
         return any(map(_is_of_an_album, file.parent.glob("000*.png")))
     return file.suffix != ".npz" or file.with_name("detections.json").exists()
@@ -52,11 +40,6 @@ def _is_of_training(file: Path) -> bool:
     config = (file.parents[1] if file.name.startswith("events.") else file.parent) / "config.yaml"
     is_run = config.is_file() and b"\ncheckpoint_every: " in config.read_bytes()
     return is_run and (file.suffix == ".yaml" or SCORES.is_ours(file))
-
-
-def _start(file: Path) -> bytes:
-    with file.open("rb") as stream:
-        return stream.read(256)
 
 
 _PICTURES = ("[0-9]*.png", "scene.gif", "scene.mp4")

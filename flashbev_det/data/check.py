@@ -8,7 +8,7 @@ from joblib import Parallel, delayed
 from tqdm import tqdm
 
 from flashbev_det.core.errors import UserError
-from flashbev_det.data.sensors.camera import open_image
+from flashbev_det.data.sensors.image_files import open_image
 from flashbev_det.data.sensors.lidar import read_scan
 from flashbev_det.data.sensors.radar import read_sweep
 from flashbev_det.data.tables.root import Index

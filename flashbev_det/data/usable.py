@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from flashbev_det.core.errors import UserError, require
-from flashbev_det.data.sensors.camera import open_image
+from flashbev_det.data.sensors.image_files import open_image
 from flashbev_det.data.sensors.lidar import read_scan
 from flashbev_det.data.sensors.plausibility import check_count, check_intervals, check_views
 from flashbev_det.data.sensors.radar import MAX_AGE, read_sweep

@@ -14,7 +14,7 @@ from flashbev_det.core.geometry.radar import AGE
 from flashbev_det.data.sensors.calibration import read_calibration, read_mount
 from flashbev_det.data.sensors.plausibility import check_size, numbers
 from flashbev_det.data.sensors.radar import MAX_AGE, as_points, read_format, read_sweep
-from flashbev_det.data.sensors.readers import Sweep
+from flashbev_det.data.sensors.radar_sweeps import Sweep
 
 log = logging.getLogger(__name__)
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from flashbev_det.cli.written import write_picture
 from flashbev_det.core.errors import require
 from flashbev_det.data.tables.root import Index
 from flashbev_det.data.tables.splits import Split
 from flashbev_det.settings.data import SampleChoice
 from flashbev_det.viz.picture import draw_scene
+from flashbev_det.viz.png import write_picture
 from flashbev_det.viz.scene import Scene
 from flashbev_det.viz.video import USUAL_RATE, write_film
 

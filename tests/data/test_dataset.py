@@ -10,7 +10,8 @@ from flashbev_det.core.errors import UserError
 from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.data.augment.geometric import random_image_warp
 from flashbev_det.data.dataset import FrameDataset, Needs, collate
-from flashbev_det.data.sensors.camera import fit, open_image, warp_image
+from flashbev_det.data.sensors.camera import fit, warp_image
+from flashbev_det.data.sensors.image_files import open_image
 from flashbev_det.data.tables.index import CAMERAS
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.data.tables.splits import select_split

@@ -3,11 +3,9 @@
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -15,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from flashbev_det.core.errors import UserError, require
 from flashbev_det.core.geometry.frames import affine, resizing
 from flashbev_det.core.geometry.lens import Lens
 
@@ -107,23 +104,6 @@ def cut_intrinsics(intrinsics: np.ndarray, scale: np.ndarray, corner: np.ndarray
     intrinsics = affine(np.diag(scale), -corner) @ intrinsics
     intrinsics[0, 1] = 0
     return intrinsics
-
-
-@contextmanager
-def open_image(path: Path, source: tuple[int, int]) -> Iterator[Image.Image]:
-    """Names the file if it is not of the size `source`, or fails to decode within the block."""
-    try:
-        with Image.open(path) as image:
-            require(
-                image.size == source,
-                f"the image {path} is {image.width} x {image.height}, "
-                f"but its calibration is for {source[0]} x {source[1]}",
-            )
-            yield image
-    except (OSError, Image.DecompressionBombError) as error:
-        raise UserError(
-            f"the image {path} cannot be read ({error}); flashbev check lists such files"
-        ) from error
 
 
 _CELLS = 384  # Of a map, along the image's longer side. A lens is smooth enough to interpolate within them.

@@ -25,13 +25,13 @@ from flashbev_det.data.sensors.camera import (
     cut_intrinsics,
     cut_nearest,
     fit,
-    open_image,
     planes,
     warp_image,
 )
+from flashbev_det.data.sensors.image_files import open_image
 from flashbev_det.data.sensors.lidar import read_cloud, read_scan
 from flashbev_det.data.sensors.plausibility import check_views
-from flashbev_det.data.sensors.radar import is_trusted, read_sweep, without_own_motion
+from flashbev_det.data.sensors.radar_sweeps import NEAR, Sweep, compensated, gathered, recorded_sweeps
 from flashbev_det.data.tables.splits import Split
 from flashbev_det.data.threads import results_of
 from flashbev_det.settings.data import DataSettings
@@ -39,7 +39,6 @@ from flashbev_det.settings.data import DataSettings
 Rng = np.random.Generator | None  # None stands for no augmentation.
 Size = tuple[int, int]  # Width and height.
 
-_NEAR = {"own": 1.0, "simplebev": 2.2}  # Metres along a sensor's x and y, within which it sees its own car.
 # SimpleBEV pads its lists to so many points a sweep. The padding is zeros, so it lies at the ego origin.
 _RADAR_ROOM, _LIDAR_ROOM = 700, 30_000
 
@@ -60,12 +59,6 @@ class Cloud:
     world_from_lidar: np.ndarray  # (4, 4)
     world_from_ego: np.ndarray | None = None  # (4, 4), if that is not the LiDAR's frame
     scan: np.ndarray | None = None  # (Q, 5): all points of the keyframe's own file, if they are from one
-
-
-@dataclass(frozen=True)
-class Sweep:
-    points: np.ndarray  # (P, 19) in the columns of `geometry.radar`, unfiltered
-    world_from_radar: np.ndarray | None  # (4, 4); None for points that are in the world's frame already
 
 
 @dataclass(frozen=True)
@@ -170,7 +163,7 @@ class LidarReader:
 
     def read(self, split: Split, sample: int) -> Cloud:
         scans = split.scans[split.scans.history(split.keyframes.scan[sample], self.settings.sweeps or 1)]
-        points, near = self.nothing().numpy(), _NEAR["simplebev"] if self._as_simplebev else None
+        points, near = self.nothing().numpy(), NEAR["simplebev"] if self._as_simplebev else None
         own = None
         if scans.file[0]:
             own = read_scan(split.root / scans.file[0].decode(), split.scan_layout)
@@ -226,40 +219,6 @@ class RadarReader:
 
     def nothing(self) -> torch.Tensor:
         return torch.zeros(0, len(radar.COLUMNS))
-
-
-def recorded_sweeps(
-    split: Split, sample: int, count: int, now: float, world_from_global: np.ndarray
-) -> list[Sweep]:
-    """Up to `count` of each radar in turn, newest first. Ages count back from the microsecond `now`."""
-    rows = split.radars.history(split.keyframes.token[sample], count).T.ravel()
-    records, sweeps = split.radars.sweeps[rows[rows >= 0]], []
-    for file, time, pose in zip(records.file, records.timestamp, records.global_from_radar, strict=True):
-        points = read_sweep(split.root / file.decode())
-        points[:, radar.AGE] = (now - time) / 1e6
-        sweeps.append(Sweep(points, world_from_global @ pose))
-    return sweeps
-
-
-def compensated(sweep: Sweep, world_from_ego: np.ndarray, span: float) -> Sweep:
-    """The sweep with the velocities over the ground that its static points give. That needs its own frame."""
-    if sweep.world_from_radar is None:
-        return sweep
-    forward = (world_from_ego[:3, 0] @ sweep.world_from_radar[:3, :3])[:2]
-    return Sweep(without_own_motion(sweep.points, forward, span), sweep.world_from_radar)
-
-
-def gathered(
-    sweeps: Sequence[Sweep], a_from_world: np.ndarray, filters: bool = True, rules: str = "own"
-) -> np.ndarray:
-    """The sweeps' points (P, 19) in frame a. Under SimpleBEV's `rules`, velocities stay as they are."""
-    clouds = [np.zeros((0, len(radar.COLUMNS)))]
-    for sweep in sweeps:
-        points, pose = sweep.points[is_trusted(sweep.points)] if filters else sweep.points, a_from_world
-        if sweep.world_from_radar is not None:
-            points, pose = points[np.abs(points[:, :2]).max(1) >= _NEAR[rules]], pose @ sweep.world_from_radar
-        clouds.append(radar.moved(points, pose, velocities=rules != "simplebev"))
-    return np.concatenate(clouds)
 
 
 def _with_origin(points: np.ndarray, grid_from_ego: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from flashbev_det.core.geometry.frames import resizing, transform
 from flashbev_det.core.geometry.lens import Lens, is_inside
 from flashbev_det.data.tables.splits import Split
 from flashbev_det.evaluation.analysis.thresholds import WorstSample
-from flashbev_det.viz.frames import sample_scene
+from flashbev_det.viz.recorded import sample_scene
 from flashbev_det.viz.scene import View
 from flashbev_det.viz.style import draw_lines
 

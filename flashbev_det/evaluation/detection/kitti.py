@@ -13,7 +13,7 @@ from tabulate import tabulate
 
 from flashbev_det.core.geometry.rows import Rows
 from flashbev_det.evaluation.detection.kitti_files import DONT_CARE, LEAST_IOU, Objects
-from flashbev_det.evaluation.detection.matching import box_ious
+from flashbev_det.evaluation.detection.overlap import box_ious
 
 
 class Difficulty(NamedTuple):

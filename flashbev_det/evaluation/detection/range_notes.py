@@ -4,6 +4,7 @@ import math
 import re
 import shlex
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,14 +12,16 @@ from flashbev_det.core.geometry.boxes import GroundTruth
 from flashbev_det.core.geometry.frames import transform
 from flashbev_det.evaluation.detection.matching import scored
 from flashbev_det.evaluation.detection.protocol import ego_distances, in_region, range_for
-from flashbev_ops import BEVGrid
+
+if TYPE_CHECKING:  # The ops import torch, which scoring a file does not need.
+    from flashbev_ops import BEVGrid
 
 
 def beyond_grid(
     truth: GroundTruth,
     samples: np.ndarray,
     ranges: Mapping[str, float],
-    grid: BEVGrid,
+    grid: "BEVGrid",
     grid_from_global: np.ndarray,
 ) -> list[str]:
     """A note, if any scored label's centre is off the grid. With its advice, perfect boxes have mAP 1.

@@ -14,7 +14,7 @@ from pypcd4 import PointCloud
 from scipy.spatial.transform import Rotation
 
 from flashbev_det.core.geometry.radar import AGE, GROUND_VELOCITY, RCS, RELATIVE_VELOCITY
-from flashbev_det.data.sensors.readers import gathered, recorded_sweeps
+from flashbev_det.data.sensors.radar_sweeps import gathered, recorded_sweeps
 from flashbev_det.data.tables.splits import select_split
 from flashbev_det.inference import Radar
 from flashbev_det.inference.frame_file import read_frame

@@ -5,7 +5,7 @@ import pytest
 
 from flashbev_det.core.geometry.frames import affine, yaw_matrices
 from flashbev_det.core.geometry.radar import GROUND_VELOCITY, RELATIVE_VELOCITY
-from flashbev_det.data.sensors.readers import Sweep, compensated
+from flashbev_det.data.sensors.radar_sweeps import Sweep, compensated
 
 
 @pytest.mark.parametrize("span", [10.0, 200.0], ids=["wrapping", "wide"])

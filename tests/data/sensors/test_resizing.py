@@ -10,7 +10,8 @@ from PIL import Image
 from flashbev_det.core.errors import UserError
 from flashbev_det.core.geometry.frames import affine
 from flashbev_det.data.sensors import camera as resizing
-from flashbev_det.data.sensors.camera import fit, open_image, planes, resized, warp_image
+from flashbev_det.data.sensors.camera import fit, planes, resized, warp_image
+from flashbev_det.data.sensors.image_files import open_image
 
 SIZES = [
     ((200, 100), (88, 44)),

@@ -11,7 +11,7 @@ from overlap_oracle import shapely_iou
 
 from flashbev_det.data.tables.root import open_data
 from flashbev_det.data.tables.splits import select_split
-from flashbev_det.evaluation.detection.matching import box_ious
+from flashbev_det.evaluation.detection.overlap import box_ious
 from flashbev_det.evaluation.detection.range_notes import beyond_grid
 from flashbev_det.settings.data import SensorSource
 from flashbev_det.training.module import BEVModule
