@@ -3,22 +3,24 @@
 import math
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, default_collate
 
 from flashbev_det.core.batch import Batch, Frame, motion_between
 from flashbev_det.core.errors import require
-from flashbev_det.core.geometry.frames import CAMERA_FROM_GRID, transform
+from flashbev_det.core.geometry.frames import CAMERA_FROM_GRID
 from flashbev_det.data.augment.dropout import Failure
 from flashbev_det.data.augment.geometric import mirror, random_world_warp
 from flashbev_det.data.augment.mix import ObjectPool, Placement
 from flashbev_det.data.augment.paste import ObjectBank, scan_stamps
+from flashbev_det.data.sample import Sample, Scan
 from flashbev_det.data.sensors.lidar import read_scan
 from flashbev_det.data.sensors.readers import READERS, Cloud
 from flashbev_det.data.tables.labels import Labels
@@ -37,10 +39,10 @@ class Needs:
     sensors: tuple[str, ...]  # Fields of `Frame`.
     frame: str  # The grid's: "ego", "camera" or "lidar".
     grid: BEVGrid
-    targets: Mapping[str, Callable[[Labels], Mapping[str, Any]]]  # By task.
+    targets: Mapping[str, Callable[[Sample], Mapping[str, ArrayLike]]]  # By task.
     past: int | None = None  # For a temporal model, how many earlier frames come with a sample; else None.
     gone: tuple[str, ...] = ()  # Those of the sensors that are left out, and that the model gets as empty.
-    scan_targets: Mapping[str, Callable[[np.ndarray, Frame], Mapping[str, Any]]] = field(default_factory=dict)
+    annotations: bool = True  # Whether any task learns from the dataset's boxes.
 
     @property
     def working(self) -> tuple[str, ...]:
@@ -52,7 +54,7 @@ class Needs:
 
     def inputs_only(self) -> "Needs":
         """For predictions that are not scored, and so must not depend on a file that only targets need."""
-        return replace(self, targets={}, scan_targets={})
+        return replace(self, targets={})
 
 
 class FrameDataset(Dataset[Batch]):
@@ -64,9 +66,8 @@ class FrameDataset(Dataset[Batch]):
         self.bank = self.pool = None
         if augment and settings.augmentation.mix:
             require(
-                not (needs.scan_targets or settings.augmentation.undo_flips),
-                "other frames' objects are not in the scan that teaches depth, and cannot be flipped back: "
-                "set data.augmentation.mix=0, or learn depth from the labels with model/depth=objects",
+                not settings.augmentation.undo_flips,
+                "other frames' objects cannot be flipped back: set data.augmentation.mix=0",
             )
             self.pool = ObjectPool(self._unaugmented, len(self), needs.grid)
         if augment and settings.augmentation.paste:
@@ -93,18 +94,21 @@ class FrameDataset(Dataset[Batch]):
 
         # The world augmentation is part of this one matrix, so it moves every sensor and the labels alike.
         grid_from_global = self._random_grid(sample, rng) if self.augment else self.grid_from_global[sample]
-        labels, flipped = labels.moved(grid_from_global), None
+        labels = labels.moved(grid_from_global)
+        sensors_from_global = grid_from_global
+        flipped = sensors_from_grid = None
         if self.augment and ranges.bev_flip and ranges.undo_flips:  # The labels stay: the model flips back.
             flipped = torch.from_numpy((rng.random(2) < 0.5) & np.isin(["x", "y"], ranges.flip_axes))
-            grid_from_global = mirror(self.needs.grid, flipped.numpy()) @ grid_from_global
+            sensors_from_grid = mirror(self.needs.grid, flipped.numpy())
+            sensors_from_global = sensors_from_grid @ grid_from_global
 
         # Each earlier frame gets the same warp of its own grid, and the same random numbers for its images.
-        warp = grid_from_global @ self.global_from_grid[sample]
+        warp = sensors_from_global @ self.global_from_grid[sample]
         past = tuple(
             self._frame(each, self._read(each), warp @ self.grid_from_global[each], deepcopy(rng))
             for each in self._earlier(sample)
         )
-        frame = self._frame(sample, recordings, grid_from_global, rng)
+        frame = self._frame(sample, recordings, sensors_from_global, rng)
         if self.pool:
             frame, labels, placed = self.pool.add(
                 frame, labels, self.pool.draw(warp, ranges, rng), ranges, rng
@@ -113,13 +117,23 @@ class FrameDataset(Dataset[Batch]):
             past = tuple(self._mixed_past(sample, *each, warp, placed, rng) for each in earlier)
         frame = failure.applied(frame)
         frame = frame._replace(flipped=flipped, past=tuple(map(failure.applied, past)))
-        arrays = {task: dict(build(labels)) for task, build in self.needs.targets.items()}
-        if self.needs.scan_targets:
-            points = self._scan(sample, grid_from_global, scan)
-            for task, from_scan in self.needs.scan_targets.items():
-                arrays[task].update(from_scan(points, frame))
+
+        keyframes = self.split.keyframes
+        whole = Sample(
+            **vars(labels),
+            root=self.split.root,
+            token=str(keyframes.token[sample]),
+            scene=str(keyframes.scene[sample]),
+            global_from_ego=keyframes.global_from_ego[sample].copy(),
+            grid_from_global=grid_from_global.copy(),
+            augmentation=grid_from_global @ self.global_from_grid[sample],
+            frame=frame,
+            sensors_from_grid=sensors_from_grid,
+            read_scan=cache(partial(self._scan, sample, scan)),
+        )
         targets = {
-            task: {name: _as_tensor(each) for name, each in own.items()} for task, own in arrays.items()
+            task: {name: _as_tensor(each) for name, each in build(whole).items()}
+            for task, build in self.needs.targets.items()
         }
         return Batch(frame, torch.tensor(sample), targets)
 
@@ -163,18 +177,23 @@ class FrameDataset(Dataset[Batch]):
     def _read(self, sample: int) -> dict[str, Any]:
         return {sensor: self.readers[sensor].read(self.split, sample) for sensor in self.needs.working}
 
-    def _scan(self, sample: int, grid_from_global: np.ndarray, points: np.ndarray | None) -> np.ndarray:
-        """The keyframe's own points (P, 3). Earlier sweeps would smear every object that moves.
+    def _scan(self, sample: int, points: np.ndarray | None) -> Scan:
+        """Give the keyframe's own scan, since earlier sweeps would smear every object that moves.
 
         The file is read only if the LiDAR's reader has not given its `points`.
         """
+        require(
+            self.pool is None,
+            "a task learns from the scan, which lacks the objects of other frames: "
+            "set data.augmentation.mix=0, or learn depth from the labels with model/depth=objects",
+        )
         split = self.split
         if "lidar" in self.needs.gone or not split.has_scan[sample]:
-            return np.zeros((0, 3), np.float32)
+            return np.zeros((0, 3), np.float32), np.eye(4)
         row = split.keyframes.scan[sample]
         if points is None:
             points = read_scan(split.root / split.scans.file[row].decode(), split.scan_layout)
-        return transform(grid_from_global @ split.scans.global_from_lidar[row], points[:, :3])
+        return points[:, :3], split.scans.global_from_lidar[row]
 
     def _frame(
         self, sample: int, recordings: dict[str, Any], grid_from_global: np.ndarray, rng: np.random.Generator

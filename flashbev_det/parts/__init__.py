@@ -1,6 +1,7 @@
 """The model, and the parts that it is made of. The names below are the public interface."""
 
 from flashbev_det.core.batch import Frame, Prediction
+from flashbev_det.data.sample import Sample
 from flashbev_det.data.tables.labels import Labels
 from flashbev_det.models.layers import MaskedBatchNorm
 from flashbev_det.parts.base import Branch, Stage, Task, WithExtras
@@ -43,7 +44,7 @@ BUILT_IN = (
     VelocityTask,
 )
 
-__all__ = ["Branch", "Frame", "Labels", "MaskedBatchNorm", "Ops", "Prediction", "Stage", "Task"]
+__all__ = ["Branch", "Frame", "Labels", "MaskedBatchNorm", "Ops", "Prediction", "Sample", "Stage", "Task"]
 __all__ += ["AddMaps", "BEVModel", "BoxTask", "CameraBranch", "LidarBranch", "MaskTask", "SimpleBEVTask"]
 __all__ += ["AttributeBoxTask", "BearingStage", "DenseLidarBranch", "DepthTask", "RadarBranch"]
 __all__ += ["SimpleBEVJoin", "SimpleBEVPoints", "TemporalStage", "UNetDecoder", "VelocityTask", "WithExtras"]

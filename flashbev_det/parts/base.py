@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from flashbev_det.core.batch import Frame, Prediction, Tensors
 from flashbev_det.data.dataset import FrameDataset
-from flashbev_det.data.tables.labels import Labels
+from flashbev_det.data.sample import Sample
 from flashbev_det.data.tables.root import Index
 from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.scoring import ScoringRules
@@ -51,18 +52,14 @@ class Task(nn.Module, ABC):
     """A head with its targets, losses and scores. A task that defines only `losses` is a plain loss term."""
 
     reads: str | None = None  # The name of a branch's extra, which the task then gets in place of `bev`.
+    needs_annotations = True  # False lets a task with labels of its own learn on a dataset without boxes.
+    best_by: str | None = None  # The entry of `score` that picks `best.ckpt`, in place of the usual one.
+    lower_is_better = False  # Whether that entry is an error.
 
-    def targets(self, labels: Labels) -> Mapping[str, Any]:
-        """One sample's targets as arrays. This runs in the data workers, on a copy of the untrained task.
+    def targets(self, sample: Sample) -> Mapping[str, ArrayLike]:
+        """Build one sample's targets. This runs in the data workers, on a copy of the untrained task.
 
         A batch pads the first axis of arrays whose lengths differ: with NaN, -1 or False, by their type.
-        """
-        return {}
-
-    def scan_targets(self, points: np.ndarray, frame: Frame) -> Mapping[str, Any]:
-        """Further targets, from the keyframe's LiDAR `points` (P, 3) and the `frame` without a batch axis.
-
-        The scan is read only if a task defines this. A sample without one has no points.
         """
         return {}
 

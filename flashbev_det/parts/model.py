@@ -60,6 +60,11 @@ class BEVModel(nn.Module):
         for name, task in self.tasks.items():
             if task.reads is not None and extras.count(task.reads) != 1:
                 raise ValueError(f"tasks.{name} needs just one branch that gives {task.reads}")
+            if hasattr(task, "scan_targets"):
+                raise ValueError(
+                    f"tasks.{name} defines scan_targets, which is never called: "
+                    "build those targets in targets(sample), from sample.scan() and sample.frame"
+                )
         self.sensors = tuple(sensor for sensor in READERS if sensor in read)
         self.also_without = _some_sensors(also_without, self.sensors)
         names = [name for name, stage in self.stages.items() if isinstance(stage, TemporalStage)]
@@ -167,13 +172,9 @@ class BEVModel(nn.Module):
         """The data workers get copies of the tasks, which stay on the CPU when the model moves to a GPU."""
         tasks = {name: deepcopy(task).cpu() for name, task in self.tasks.items()}
         targets = {name: task.targets for name, task in tasks.items()}
-        from_scans = {
-            name: task.scan_targets
-            for name, task in tasks.items()
-            if type(task).scan_targets is not Task.scan_targets
-        }
         past = self.temporal.frames if self.temporal else None
-        return Needs(self.sensors, self.frame, self.grid, targets, past, scan_targets=from_scans)
+        annotations = any(task.needs_annotations for task in tasks.values())
+        return Needs(self.sensors, self.frame, self.grid, targets, past, annotations=annotations)
 
     def search_only(self, sectors: Sequence[Sequence[float]] | None) -> None:
         """Keep the heads to `data.sectors`, if there are any."""

@@ -17,7 +17,8 @@ from flashbev_det.core.errors import require
 from flashbev_det.core.geometry.boxes import WorldBoxes
 from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.data.masks import labelled_cells
-from flashbev_det.data.tables.labels import Labels, is_detectable
+from flashbev_det.data.sample import Sample
+from flashbev_det.data.tables.labels import is_detectable
 from flashbev_det.data.tables.root import Index
 from flashbev_det.evaluation.detection.range_notes import beyond_grid
 from flashbev_det.evaluation.detection.scoring import score_detections
@@ -49,20 +50,20 @@ class BoxTask(Task):
         self.grid: BEVGrid = getattr(head, "voxel_grid", head.grid)
         self.takes_region = "labelled" in inspect.signature(head.losses).parameters
 
-    def targets(self, labels: Labels) -> dict[str, np.ndarray]:
+    def targets(self, sample: Sample) -> dict[str, np.ndarray]:
         """The boxes (M, 9), their classes (M,), and the head's cells (X, Y) in which objects are labelled.
 
         The head builds its heat maps on the device.
         """
-        used, labelled = self._is_target(labels), labelled_cells(labels, self.head.grid)
-        return {"boxes": labels.cuboids[used].flat(), "classes": labels.classes[used], "labelled": labelled}
+        used, labelled = self._is_target(sample), labelled_cells(sample, self.head.grid)
+        return {"boxes": sample.cuboids[used].flat(), "classes": sample.classes[used], "labelled": labelled}
 
-    def _is_target(self, labels: Labels) -> np.ndarray:
-        used = is_detectable(labels)
+    def _is_target(self, sample: Sample) -> np.ndarray:
+        used = is_detectable(sample)
         if self.lidar_labels:
             low, high, _ = np.transpose([self.grid.x, self.grid.y, self.grid.z])
-            centre = labels.cuboids.centre
-            used &= (labels.lidar_points != 0) & ((centre >= low) & (centre <= high)).all(1)
+            centre = sample.cuboids.centre
+            used &= (sample.lidar_points != 0) & ((centre >= low) & (centre <= high)).all(1)
         return used
 
     def forward(self, bev: Any, ops: Ops) -> Prediction:
@@ -151,9 +152,9 @@ class AttributeBoxTask(BoxTask):
         check_weights(attribute_weight=attribute_weight)
         self.attributes, self.attribute_weight = map_head(channels, len(_NAMES)), attribute_weight
 
-    def targets(self, labels: Labels) -> dict[str, np.ndarray]:
+    def targets(self, sample: Sample) -> dict[str, np.ndarray]:
         """`attributes` (M,) are positions in the map's channels, and negative where a box has none."""
-        return super().targets(labels) | {"attributes": labels.attributes[self._is_target(labels)] - 1}
+        return super().targets(sample) | {"attributes": sample.attributes[self._is_target(sample)] - 1}
 
     def forward(self, bev: Tensor, ops: Ops) -> Prediction:
         return super().forward(bev, ops)._replace(outputs={"attribute_logits": self._logits(bev)})

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flashbev_det.core.batch import DEPTH_OUTPUT, Frame, Prediction, Tensors
-from flashbev_det.data.tables.labels import Labels
+from flashbev_det.core.batch import DEPTH_OUTPUT, Prediction, Tensors
+from flashbev_det.data.sample import Sample
 from flashbev_det.data.tables.root import Index
 from flashbev_det.models.camera.depth import mean_depth, pixel_rays, resized
 from flashbev_det.models.losses import check_weights
@@ -29,12 +29,8 @@ class DepthLogits(NamedTuple):
     image_size: Sequence[int]
 
 
-class DepthTask(Task):
-    """Trains and scores the camera branch's depth wherever a LiDAR point falls into an image.
-
-    Args:
-        weight: The weight of its loss against the heat maps' loss.
-    """
+class _DepthTerm(Task):
+    """Both ways to teach depth read the camera branch's logits, and give one weighted loss."""
 
     reads = "depth"
 
@@ -43,13 +39,26 @@ class DepthTask(Task):
         check_weights(weight=weight)
         self.weight = weight
 
-    def scan_targets(self, points: np.ndarray, frame: Frame) -> dict[str, np.ndarray]:
-        """(N, H / 8, W / 8): the depth of each cell's nearest point, or infinity.
+
+class DepthTask(_DepthTerm):
+    """Trains and scores the camera branch's depth wherever a LiDAR point falls into an image.
+
+    Args:
+        weight: The weight of its loss against the heat maps' loss.
+    """
+
+    needs_annotations = False
+
+    def targets(self, sample: Sample) -> dict[str, np.ndarray]:
+        """Give the depth (N, H / 8, W / 8) of each cell's nearest point, or infinity.
 
         The LiDAR sits above the cameras and sees behind what they see, so only the nearest point counts.
         """
-        assert frame.cameras is not None
-        projections, (height, width) = frame.cameras.image_from_grid.numpy(), frame.cameras.images.shape[-2:]
+        cameras = sample.frame.cameras
+        assert cameras is not None
+        points = sample.as_sensed().scan()
+        projections = cameras.image_from_grid.numpy()
+        height, width = cameras.images.shape[-2:]
         nearest = np.full((len(projections), height // _STRIDE, width // _STRIDE), np.inf, np.float32)
         for cells, projection in zip(nearest, projections, strict=True):
             scaled = projection[:, :3] @ points.T + projection[:, 3:]
@@ -92,7 +101,7 @@ class DepthTask(Task):
             )
 
 
-class ObjectDepthTask(Task):
+class ObjectDepthTask(_DepthTerm):
     """Trains the camera branch's depth from the labels: an object's pixels get the depth of its centre.
 
     The view transform then puts an object's features where the head looks for it. This needs no LiDAR.
@@ -101,16 +110,10 @@ class ObjectDepthTask(Task):
         weight: The weight of its loss against the heat maps' loss.
     """
 
-    reads = "depth"
-
-    def __init__(self, weight: float) -> None:
-        super().__init__()
-        check_weights(weight=weight)
-        self.weight = weight
-
-    def targets(self, labels: Labels) -> dict[str, np.ndarray]:
-        """The boxes (M, 7) of all objects, and one more of NaN, so that there is always one."""
-        return {"boxes": np.concatenate([labels.cuboids.flat()[:, :7], np.full((1, 7), np.nan)])}
+    def targets(self, sample: Sample) -> dict[str, np.ndarray]:
+        """Give the boxes (M, 7) of all objects, and one more of NaN, so that there is always one."""
+        boxes = sample.as_sensed().cuboids.flat()[:, :7]
+        return {"boxes": np.concatenate([boxes, np.full((1, 7), np.nan)])}
 
     def losses(self, depth: DepthLogits, targets: Tensors, ops: Ops) -> Tensors:
         truth = centre_depths(depth, targets["boxes"])

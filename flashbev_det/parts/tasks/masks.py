@@ -15,7 +15,8 @@ from flashbev_det.core.classes import NUSCENES
 from flashbev_det.core.errors import require
 from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.data.masks import instance_maps, labelled_cells, object_masks
-from flashbev_det.data.tables.labels import Labels, covers
+from flashbev_det.data.sample import Sample
+from flashbev_det.data.tables.labels import covers
 from flashbev_det.data.tables.root import Index
 from flashbev_det.models.layers import map_head
 from flashbev_det.models.losses import centre_loss, check_weights, mask_loss, offset_loss
@@ -53,11 +54,11 @@ class MaskTask(Task):
         self.head: nn.Module = map_head(channels, len(names))
         nn.init.constant_(self.head.get_parameter("1.bias"), -3.0)  # Few cells hold an object.
 
-    def targets(self, labels: Labels) -> dict[str, np.ndarray]:
+    def targets(self, sample: Sample) -> dict[str, np.ndarray]:
         """Give the masks (K, X, Y), and for each the `valid` cells: `labelled`, under no hidden object."""
-        by_class = [labels.of_class(name) for name in self.classes]
+        by_class = [sample.of_class(name) for name in self.classes]
         masks, valid = np.stack([object_masks(own.cuboids, own.is_hidden, self.grid) for own in by_class], 1)
-        labelled = labelled_cells(labels, self.grid)
+        labelled = labelled_cells(sample, self.grid)
         return {"masks": masks, "valid": valid & labelled, "labelled": labelled}
 
     def forward(self, bev: Tensor, ops: Ops) -> Prediction:
@@ -122,9 +123,9 @@ class SimpleBEVTask(MaskTask):
         self.embedding = map_head(channels, channels).requires_grad_(False)
         self.learned = nn.ParameterDict({"log_variances": torch.zeros(3)})  # One for each loss.
 
-    def targets(self, labels: Labels) -> dict[str, np.ndarray]:
-        centre, offset = instance_maps(labels.of_class("vehicle").cuboids, self.grid)
-        masks = super().targets(labels)
+    def targets(self, sample: Sample) -> dict[str, np.ndarray]:
+        centre, offset = instance_maps(sample.of_class("vehicle").cuboids, self.grid)
+        masks = super().targets(sample)
         centre[~masks["labelled"]] = 0.5  # Its loss counts only the cells above and below this.
         return {**masks, "centre": centre, "offset": offset}
 

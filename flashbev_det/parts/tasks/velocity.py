@@ -9,7 +9,8 @@ from torch import Tensor
 
 from flashbev_det.core.batch import Tensors
 from flashbev_det.core.errors import require
-from flashbev_det.data.tables.labels import Labels, is_detectable
+from flashbev_det.data.sample import Sample
+from flashbev_det.data.tables.labels import is_detectable
 from flashbev_det.models.cells import read_at
 from flashbev_det.models.layers import map_head
 from flashbev_det.models.losses import check_weights
@@ -38,9 +39,9 @@ class VelocityTask(Task):
         check_weights(weight=weight)
         self.grid, self.weight, self.head = grid, weight, map_head(channels, 2)
 
-    def targets(self, labels: Labels) -> dict[str, np.ndarray]:
+    def targets(self, sample: Sample) -> dict[str, np.ndarray]:
         """`points` (P, 2), a metre apart and within half an object's length of it, and their `velocity`."""
-        boxes = labels.cuboids[is_detectable(labels)]
+        boxes = sample.cuboids[is_detectable(sample)]
         reach = np.clip(boxes.size[:, :1] / 2, 1, None)
         is_known = np.isfinite(boxes.velocity[:, :1])
         box, offset = np.nonzero(is_known & (np.hypot(*_OFFSETS.T) <= reach))

@@ -5,11 +5,10 @@ from itertools import combinations
 import numpy as np
 import pytest
 import torch
-from helpers import ALL_SENSORS, TINY, TINY_RADAR, data_settings
+from helpers import ALL_SENSORS, TINY, data_settings
 from shapely import MultiPoint
 
 from flashbev_det.core.batch import Cameras, Frame
-from flashbev_det.core.errors import UserError
 from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.core.geometry.frames import affine, transform, yaw_matrices
 from flashbev_det.core.geometry.radar import GROUND_VELOCITY
@@ -104,11 +103,11 @@ def test_an_object_that_no_sensor_shows_is_not_lent():
     assert not len(pool.draw(np.eye(4), RANGES, np.random.default_rng(0)))
 
 
-def _dataset(world, sensors, *overrides, past=None, scan_targets=None):
+def _dataset(world, sensors, *overrides, past=None):
     def targets(labels):
         return {"boxes": labels.cuboids.flat()}
 
-    needs = Needs(sensors, "ego", GRID, {"boxes": targets}, past, scan_targets=scan_targets or {})
+    needs = Needs(sensors, "ego", GRID, {"boxes": targets}, past)
     return build_dataset(open_dataset(world, None), data_settings(*overrides), needs, "train", augment=True)
 
 
@@ -129,13 +128,6 @@ def test_an_added_object_was_in_the_earlier_frame_where_its_velocity_says(world)
         assert before.contain(marked).any(0).all()
         checked += len(marked)
     assert checked > 100
-
-
-def test_mixing_is_refused_where_a_scan_teaches_depth(world):
-    with pytest.raises(UserError, match="model/depth=objects"):
-        _dataset(
-            world, ("cameras", "radar"), *TINY_RADAR, "data.augmentation.mix=3", scan_targets={"depth": print}
-        )
 
 
 @pytest.mark.parametrize("together", [True, False])

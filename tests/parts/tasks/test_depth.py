@@ -110,6 +110,30 @@ def test_the_worlds_augmentation_leaves_the_targets_as_they_are(world):
     assert same.float().mean() > 0.99  # Rounding may move a point over a cell's edge.
 
 
+@pytest.mark.parametrize("teacher", ["bins", "objects"])
+def test_flips_that_the_model_undoes_leave_the_taught_depths_as_they_are(world, teacher):
+    flips = ["data.augmentation.undo_flips=true", "data.augmentation.bev_flip=true", f"model/depth={teacher}"]
+    flips += [f"data.augmentation.{each}=0" for each in ("image_zoom", "image_rotation", "image_shift")]
+    flips += [f"data.augmentation.{each}=0" for each in ("bev_zoom", "bev_rotation", "bev_shift")]
+    depths = []
+    for augment in (False, True):
+        _, batch = model_and_batch(world, *TINY, *flips, samples=[1] * 6, augment=augment)
+        targets, cameras = batch.targets["depth"], batch.frame.cameras
+        logits = DepthLogits(torch.zeros(6, 6, 1, 16, 32), (1, 60), cameras.image_from_grid, (32, 64))
+        depths.append(targets["depth"] if teacher == "bins" else centre_depths(logits, targets["boxes"]))
+    assert batch.frame.flipped.any() and depths[0].isfinite().any()
+    assert torch.isclose(*depths, atol=1e-3).float().mean() > 0.999
+
+
+def test_mixing_is_refused_where_a_scan_teaches_depth(world):
+    with pytest.raises(UserError, match="model/depth=objects"):
+        model_and_batch(world, *SMALL, "data.augmentation.mix=3", augment=True)
+
+
+def as_sample(**given):
+    return SimpleNamespace(as_sensed=lambda: SimpleNamespace(**given), **given)
+
+
 def test_loss_and_errors_by_hand():
     task, probabilities = DepthTask(weight=2), torch.tensor([0.5, 0.25, 0.25])
     depth = DepthLogits(
@@ -126,7 +150,11 @@ def test_loss_and_errors_by_hand():
 def test_without_points_there_is_no_loss_and_no_score():
     task, logits = DepthTask(weight=1), torch.randn(1, 2, 3, 2, 2, requires_grad=True)
     frame = Frame(Cameras(torch.zeros(2, 3, 16, 16), torch.eye(3, 4).expand(2, 3, 4)))
-    targets = {"depth": torch.tensor(task.scan_targets(np.zeros((0, 3)), frame)["depth"])[None]}
+    targets = {
+        "depth": torch.tensor(task.targets(as_sample(frame=frame, scan=lambda: np.zeros((0, 3))))["depth"])[
+            None
+        ]
+    }
     task.losses(DepthLogits(logits, (1, 9), None, ()), targets, Ops())["depth"].backward()
     assert not logits.grad.any()
     measured = task.measure(Prediction(outputs={"camera_depth": torch.ones(1, 2, 2, 2)}), targets)
@@ -245,7 +273,7 @@ def test_an_objects_pixels_are_taught_the_depth_of_its_centre():
     projections = torch.stack([working, 0 * working])[None]  # The second camera has failed.
     logits = torch.zeros(1, 2, 20, 6, 12, requires_grad=True)
     depth, task = DepthLogits(logits, (1, 20), projections, (48, 96)), ObjectDepthTask(2.0)
-    targets = {"boxes": torch.tensor(task.targets(SimpleNamespace(cuboids=boxes))["boxes"]).float()[None]}
+    targets = {"boxes": torch.tensor(task.targets(as_sample(cuboids=boxes))["boxes"]).float()[None]}
     found = centre_depths(depth, targets["boxes"])[0].numpy()
     np.testing.assert_allclose(found[0], want, atol=1e-4)
     assert set(want.ravel()) == {8, 13, np.inf} and np.isinf(found[1]).all()
