@@ -7,7 +7,6 @@ import numpy as np
 
 from flashbev_det.core.errors import UserError, require
 from flashbev_det.data.sensors.image_files import open_image
-from flashbev_det.data.sensors.lidar import read_scan
 from flashbev_det.data.sensors.plausibility import check_count, check_intervals, check_views
 from flashbev_det.data.sensors.radar import MAX_AGE, read_sweep
 from flashbev_det.data.tables.root import Index
@@ -58,13 +57,13 @@ def with_scans(
     require(len(index.scans), f"{index.root / index.version} has no LiDAR, which this model needs")
     frames, scans = index.keyframes, index.scans
     files = scans.file[scans.history(frames.scan[rows], sweeps)]
-    newest = 1 + scans.partners.shape[1], "data.sweeps=1"
+    newest = scans.lidar_count, "data.sweeps=1"
     rows = _with_files(index, rows, files, "scan", notes, alone, newest)
-    recorded = rows[scans.file[frames.scan[rows]] != b""]
+    recorded = rows[scans.is_recorded(frames.scan[rows])]
     require(len(recorded), f"{index.root / 'samples'} has no LiDAR scans of the split {split}")
     if sweeps > 1:
         check_sweep_times(index, frames.scan[rows], "; data.sweeps=1 does without sweeps")
-    read_scan(index.root / scans.file[frames.scan[recorded[0]]].decode(), index.scan_layout)
+    index.read_scan(recorded[0])
     if fault := _lens_fault(index, rows):
         log.warning("Pictures leave out %s", fault)
     return rows
@@ -100,7 +99,7 @@ def with_any_sensor(
     frames = index.keyframes
     recorded = images & (frames.image_file[rows] != b"").any(1)
     if lidar:
-        recorded |= index.scans.file[frames.scan[rows]] != b""
+        recorded |= index.scans.is_recorded(frames.scan[rows])
     if radar:
         recorded |= (index.radars.history(frames.token[rows], 1)[:, 0] >= 0).any(1)
     if not recorded.all():

@@ -9,7 +9,6 @@ import numpy as np
 from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.core.geometry.lens import view_count
 from flashbev_det.core.geometry.radar import GROUND_VELOCITY
-from flashbev_det.data.sensors.lidar import read_scan
 from flashbev_det.data.sensors.radar import TOLERANCE, radial_velocities
 from flashbev_det.data.sensors.radar_sweeps import Sweep, compensated, recorded_sweeps
 from flashbev_det.data.tables.splits import Split
@@ -114,8 +113,7 @@ class Survey:
     def scans(self) -> list[np.ndarray]:
         """The LiDAR's points (P, 5) of some frames."""
         split = self.split
-        files = split.scans.file[split.keyframes.scan[spread(np.flatnonzero(split.has_scan), _FRAMES_READ)]]
-        return [read_scan(split.root / file.decode(), split.scan_layout) for file in files]
+        return list(map(split.read_scan, spread(np.flatnonzero(split.has_scan), _FRAMES_READ)))
 
     @property
     def scan_interval(self) -> float | None:

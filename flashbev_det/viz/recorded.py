@@ -11,7 +11,6 @@ from flashbev_det.core.errors import UserError
 from flashbev_det.core.geometry.frames import transform
 from flashbev_det.core.geometry.lens import Lens
 from flashbev_det.data.sensors.image_files import open_image
-from flashbev_det.data.sensors.lidar import read_scan
 from flashbev_det.data.sensors.radar_sweeps import gathered, recorded_sweeps
 from flashbev_det.data.tables.splits import Split
 from flashbev_det.viz.scene import Objects, Scene, View
@@ -39,10 +38,10 @@ def sample_scene(
             size = frames.image_size[sample, camera].tolist()
             with _left_out_unless("cameras" in needs), open_image(path, tuple(size)) as image:
                 views.append(camera_view(name, image, frames.intrinsics[sample, camera], lens, pose))
-    if len(split.scans) and (path := split.root / split.scans.file[frames.scan[sample]].decode()).is_file():
+    if split.has_scan[sample]:
         ego_from_lidar = ego_from_global @ split.scans.global_from_lidar[frames.scan[sample]]
         with _left_out_unless("lidar" in needs):
-            points = transform(ego_from_lidar, read_scan(path, split.scan_layout)[:, :3])
+            points = transform(ego_from_lidar, split.read_scan(sample)[:, :3])
 
     labels = split.labels(sample).moved(ego_from_global)
     shown = labels.classes >= 0

@@ -80,6 +80,17 @@ def test_training_warns_of_a_useless_past(cli, tiny_run, world, tmp_path, capsys
     assert [warning in line for line in said] == ([True] if warning else [])
 
 
+def test_a_stationary_rig_is_not_doubted(cli, tiny_run, world, tmp_path, capsys):
+    source = write_recordings(world, tmp_path / "recorded")
+    rows = csv.DictReader((source / "frames.csv").read_text().splitlines())
+    columns = ["frame", "scene", "split", "timestamp"]
+    write_csv(source / "frames.csv", ",".join(columns), [[row[name] for name in columns] for row in rows])
+    (source / "rig.yaml").write_text("stationary: true\n" + (source / "rig.yaml").read_text())
+    cli("import", "source=recorded", "output_dir=yard")
+    cli("train", *tiny_run, "model/time=aligned", "data.root=yard", "trainer.max_steps=0")
+    assert "temporal stage" not in "".join(capsys.readouterr())
+
+
 def test_a_folder_without_poses_is_refused_unless_its_rig_is_stationary(cli, temporal, world, tmp_path):
     source = write_recordings(world, tmp_path / "recorded")
     rows = list(csv.DictReader((source / "frames.csv").read_text().splitlines()))[:2]

@@ -178,7 +178,9 @@ def write_dataset(
 
     names = sorted(set(recordings.boxes.category.tolist()))
     classes = names if 0 < len(names) <= MAX_CLASSES else None
-    defaults = Defaults(classes=classes, has_motion=recordings.has_motion)
+    defaults = Defaults(
+        classes=classes, has_motion=recordings.has_motion, stationary=recordings.is_stationary
+    )
     if layout != NUSCENES_LAYOUT and any(frame.scan for frame in recordings.frames):
         defaults.scan_columns, defaults.scan_dtype = list(layout.columns), layout.dtype
     _write_tables(root, builder, defaults)

@@ -245,7 +245,7 @@ def read_folder(source: Path, *, labels: bool = True) -> Recordings:
     rig.add_captures(frames)
     _check_gaps(source, frames, list(rig.sensors))
     if not labels:
-        return Recordings(frames)
+        return Recordings(frames, is_stationary=rig.is_stationary)
 
     path = _table(source, "boxes")
     if path is None:
@@ -256,7 +256,7 @@ def read_folder(source: Path, *, labels: bool = True) -> Recordings:
     if not listed.all():
         first = boxes.origin[listed.argmin()]
         log.warning("%d boxes are of frames that are left out. The first is in %s.", (~listed).sum(), first)
-    return Recordings(frames, boxes[listed], rig.labelled)
+    return Recordings(frames, boxes[listed], rig.labelled, is_stationary=rig.is_stationary)
 
 
 def without_unlabelled(recordings: Recordings) -> Recordings:

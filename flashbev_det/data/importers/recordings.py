@@ -200,6 +200,7 @@ class Recordings:
     labelled: Region | None = None  # None leaves it to the boxes to show.
     unlabelled: list[Frustum] = field(default_factory=list)
     files: dict[str, bytes] = field(default_factory=dict)  # More to keep, by path from the dataset's root.
+    is_stationary: bool = False  # Whether the rig is declared to stand still.
 
     @property
     def has_motion(self) -> bool:

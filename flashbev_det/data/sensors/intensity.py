@@ -6,7 +6,6 @@ from contextlib import suppress
 import numpy as np
 
 from flashbev_det.core.errors import UserError
-from flashbev_det.data.sensors.lidar import read_scan
 from flashbev_det.data.tables.root import Index
 from flashbev_det.data.usable import spread
 
@@ -18,9 +17,9 @@ NUSCENES_SCALE = 255
 def dataset_intensities(index: Index) -> np.ndarray:
     """Read the intensities of a few scans from all over a dataset, so that its splits get one scale."""
     found = [np.empty(0, np.float32)]
-    for file in index.scans.file[index.keyframes.scan[spread(np.flatnonzero(index.has_scan))]]:
+    for sample in spread(np.flatnonzero(index.has_scan)):
         with suppress(UserError):  # A damaged scan is named by the run that needs it.
-            found.append(read_scan(index.root / file.decode(), index.scan_layout)[:, 3])
+            found.append(index.read_scan(sample)[:, 3])
     return np.concatenate(found)
 
 

@@ -6,16 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from flashbev_det.core.errors import UserError, require
-from flashbev_det.core.geometry.frames import transform
 from flashbev_det.data.sensors.plausibility import check_ranges
 from flashbev_det.data.sensors.scan_formats import Fields, format_of, read_fields
-from flashbev_det.data.tables.index import Scans
 from flashbev_det.settings.data import SensorSource
 
 _READ = ("x", "y", "z", "intensity")
 _WIDTHS, _SAMPLE = range(3, 11), 2520  # The row lengths that are compared, and on how many numbers.
 _ADVICE = "If it is laid out otherwise, say so with data.scan_columns= and data.scan_dtype="
-_OWN_CAR = 1.0  # Metres from the sensor.
 
 
 @dataclass(frozen=True)
@@ -99,31 +96,3 @@ def _check_width(numbers: np.ndarray, width: int) -> None:
     require(
         contrast(other) <= contrast(width) + 0.1 * sample.var(), "its numbers form rows of another length"
     )
-
-
-def read_cloud(
-    root: Path,
-    scans: Scans,
-    layout: ScanLayout = NUSCENES_LAYOUT,
-    near: float | None = None,
-    first: np.ndarray | None = None,
-) -> np.ndarray:
-    """(P, 5) float32 of x, y, z, intensity and time lag, in the frame and from the time of the first scan.
-
-    As VoxelNeXt was trained, the car's own returns are dropped from all scans but the first. With `near`,
-    those within so many metres along x and y are dropped from every scan instead. A caller that has read
-    the first scan already gives it as `first`.
-    """
-    first_from_lidar = np.linalg.inv(scans.global_from_lidar[0]) @ scans.global_from_lidar
-    clouds = []
-    for sweep, file in enumerate(scans.file):
-        if not file:
-            continue
-        points = read_scan(root / file.decode(), layout) if sweep or first is None else first
-        if sweep or near:
-            points = points.compress(np.abs(points[:, :2]).max(1) >= (near or _OWN_CAR), axis=0)
-        if sweep:
-            points[:, :3] = transform(first_from_lidar[sweep], points[:, :3])
-        points[:, 4] = 1e-6 * (scans.timestamp[0] - scans.timestamp[sweep])
-        clouds.append(points)
-    return np.concatenate(clouds)

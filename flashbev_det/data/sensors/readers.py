@@ -29,9 +29,9 @@ from flashbev_det.data.sensors.camera import (
     warp_image,
 )
 from flashbev_det.data.sensors.image_files import open_image
-from flashbev_det.data.sensors.lidar import read_cloud, read_scan
 from flashbev_det.data.sensors.plausibility import check_views
 from flashbev_det.data.sensors.radar_sweeps import NEAR, Sweep, compensated, gathered, recorded_sweeps
+from flashbev_det.data.tables.clouds import merge_scans, read_scans
 from flashbev_det.data.tables.splits import Split
 from flashbev_det.data.threads import results_of
 from flashbev_det.settings.data import DataSettings
@@ -58,7 +58,7 @@ class Cloud:
     points: np.ndarray  # (P, 5) float32: x, y and z in the LiDAR's frame, intensity, and age in seconds
     world_from_lidar: np.ndarray  # (4, 4)
     world_from_ego: np.ndarray | None = None  # (4, 4), if that is not the LiDAR's frame
-    scan: np.ndarray | None = None  # (Q, 5): all points of the keyframe's own file, if they are from one
+    scan: np.ndarray | None = None  # (Q, 5): all points of a dataset's keyframe, without its sweeps
 
 
 @dataclass(frozen=True)
@@ -163,12 +163,10 @@ class LidarReader:
 
     def read(self, split: Split, sample: int) -> Cloud:
         scans = split.scans[split.scans.history(split.keyframes.scan[sample], self.settings.sweeps or 1)]
-        points, near = self.nothing().numpy(), NEAR["simplebev"] if self._as_simplebev else None
-        own = None
-        if scans.file[0]:
-            own = read_scan(split.root / scans.file[0].decode(), split.scan_layout)
-            points = read_cloud(split.root, scans, split.scan_layout, near, own)
-        return Cloud(points, scans.global_from_lidar[0], split.keyframes.global_from_ego[sample], own)
+        recorded = read_scans(split.root, scans, split.scan_layout)
+        points = merge_scans(scans, recorded, NEAR["simplebev"] if self._as_simplebev else None)
+        keyframe = merge_scans(scans[: scans.lidar_count], recorded[: scans.lidar_count])
+        return Cloud(points, scans.global_from_lidar[0], split.keyframes.global_from_ego[sample], keyframe)
 
     def prepare(self, cloud: Cloud, grid_from_world: np.ndarray, rng: Rng = None) -> torch.Tensor:
         """Shuffles the points, because a voxel keeps its first ones and VoxelNeXt expects a random choice."""

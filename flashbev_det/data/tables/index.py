@@ -57,6 +57,14 @@ class Scans(Rows):
     global_from_lidar: np.ndarray  # (L, 4, 4)
     partners: np.ndarray  # (L, K - 1): for a keyframe of the first of K LiDARs, the others' rows
 
+    @property
+    def lidar_count(self) -> int:
+        return 1 + self.partners.shape[1]
+
+    def is_recorded(self, rows: np.ndarray) -> np.ndarray:
+        """Tell whether any of the LiDARs recorded each of the keyframes that have these `rows`."""
+        return (self.file[self.history(rows, 1)] != b"").any(-1)
+
     def history(self, rows: np.ndarray, length: int) -> np.ndarray:
         """(..., length * K): `rows` and their partners, then the scans before those, and so on.
 

@@ -147,7 +147,7 @@ class _Records:
             blank = len(scans)
             scans += _blank_scans(np.array([blank]), np.zeros(1), np.eye(4)[None])
             partners = np.full((len(scans), others.shape[1]), blank)
-            is_partner = (others >= 0) & present[:, [count]]
+            is_partner = others >= 0
             partners[scan] = np.where(is_partner, np.searchsorted(swept, others), blank)
             scans = replace(scans, partners=partners)
 

@@ -28,6 +28,7 @@ class Defaults(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     scan_dtype: str | None = None
     lidars: list[str] | None = None  # The channels whose scans form a cloud; by default all.
     has_motion: bool = True  # False if the tables' times or poses only fill the place of unknown ones.
+    stationary: bool = False  # Whether the rig is known to stand still, so that equal poses are no mistake.
 
 
 class _Log(msgspec.Struct):

@@ -17,6 +17,7 @@ from flashbev_det.core.errors import require
 from flashbev_det.core.geometry.region import Coverage, Region
 from flashbev_det.data.cache import CacheError, cached_folder, load_arrays, save_arrays
 from flashbev_det.data.sensors.lidar import NUSCENES_LAYOUT, ScanLayout
+from flashbev_det.data.tables.clouds import read_cloud
 from flashbev_det.data.tables.index import Annotations, Contents, Keyframes, Scans
 from flashbev_det.data.tables.indexing import Radars, parse_radars, parse_tables
 from flashbev_det.data.tables.labelled import read_labelled
@@ -51,7 +52,7 @@ class Files:
 
 log = logging.getLogger(__name__)
 
-_INDEX_VERSION = 8  # Raise it with any change to `Contents` or `Radars`, or to how the tables are read.
+_INDEX_VERSION = 9  # Raise it with any change to `Contents` or `Radars`, or to how the tables are read.
 
 AnySource = TypeVar("AnySource", bound=LabelSource)
 
@@ -99,6 +100,7 @@ class Index:
     radar_source: RadarSource
     imported: bool  # Whether `flashbev import` wrote it. Then a box counts even if no point hit it.
     has_motion: bool  # False if it was imported without its frames' times or poses.
+    is_stationary: bool  # Whether its rig was declared to stand still.
     labelled: Region
     coverage: Coverage | None  # That region in each keyframe, for global points; None stands for everywhere.
 
@@ -113,10 +115,17 @@ class Index:
 
     @cached_property
     def has_scan(self) -> np.ndarray:
-        """(S,): whether each keyframe's LiDAR file is there."""
+        """Tell whether each keyframe (S,) has a scan, and no file of its LiDARs is missing."""
         if not len(self.scans):
             return np.zeros(len(self.keyframes), bool)
-        return self.files.exist(self.scans.file[self.keyframes.scan])
+        files = self.scans.file[self.scans.history(self.keyframes.scan, 1)]
+        exists = self.files.exist(files)
+        return exists.any(1) & (exists | (files == b"")).all(1)
+
+    def read_scan(self, sample: int) -> np.ndarray:
+        """Read a keyframe's points (P, 5) of all LiDARs, without sweeps, in the first LiDAR's frame."""
+        rows = self.scans.history(self.keyframes.scan[sample], 1)
+        return read_cloud(self.root, self.scans[rows], self.scan_layout)
 
     @property
     def default_splits(self) -> tuple[str, str]:
@@ -204,6 +213,7 @@ def open_dataset(
     remarks = tuple(contents.remarks.tolist())
     for remark in remarks:
         log.warning(remark)
+    stated = read_stated(path)
     return Index(
         root=folder,
         version=version,
@@ -218,7 +228,8 @@ def open_dataset(
         annotations=replace(contents.annotations, boxes=boxes),
         radar_source=RadarSource(path, cached, None if radars is None else tuple(radars)),
         imported=imported,
-        has_motion=read_stated(path).has_motion,
+        has_motion=stated.has_motion,
+        is_stationary=stated.stationary,
         labelled=labelled,
         coverage=coverage,
     )

@@ -85,7 +85,7 @@ class TemporalStage(Stage):
                 np.median(seconds[in_one_scene]),
                 self.max_gap,
             )
-        elif not np.diff(frames.global_from_ego, axis=0)[continues].any():
+        elif not index.is_stationary and not np.diff(frames.global_from_ego, axis=0)[continues].any():
             log.warning(
                 "The vehicle's pose never changes, so the temporal stage will not move the earlier maps. "
                 "If the vehicle did move, the dataset needs its poses."

@@ -12,7 +12,7 @@ from flashbev_det.checkpoints.files import read_checkpoint
 from flashbev_det.core.batch import Batch, Frame
 from flashbev_det.core.classes import ATTRIBUTES, NUSCENES
 from flashbev_det.core.geometry.frames import affine, rotation_matrices
-from flashbev_det.data.sensors.lidar import read_cloud
+from flashbev_det.data.tables.clouds import read_cloud
 from flashbev_det.data.tables.index import Scans
 from flashbev_det.evaluation.submission import Submission, to_world, write_submission
 from flashbev_det.models.heads.targets import nearest_cell_targets

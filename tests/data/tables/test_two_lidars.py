@@ -4,7 +4,7 @@ import numpy as np
 from helpers import edit_table, read_json
 
 from flashbev_det.data.check import SCANS, check_files
-from flashbev_det.data.sensors.lidar import read_cloud
+from flashbev_det.data.tables.clouds import read_cloud
 from flashbev_det.data.tables.root import open_dataset
 
 
