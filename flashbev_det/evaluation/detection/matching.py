@@ -15,7 +15,7 @@ from scipy.spatial import KDTree
 from flashbev_det.core.errors import UserError
 from flashbev_det.core.geometry.boxes import GroundTruth, WorldBoxes
 from flashbev_det.evaluation.detection.overlap import box_ious
-from flashbev_det.evaluation.detection.protocol import Protocol, ego_distances, in_region
+from flashbev_det.evaluation.detection.protocol import Protocol, ego_distances, in_region, may_be_false
 
 Pairs = tuple[np.ndarray, np.ndarray, np.ndarray]
 
@@ -60,7 +60,7 @@ def match_classes(
         annotations = truth.boxes[rows]
         counts = is_scored[rows]
         is_inside = ego_distances(ranked, truth) < protocol.class_range[name]
-        is_inside &= truth.is_labelled(ranked.sample, ranked.cuboids.centre)
+        is_inside &= may_be_false(ranked, truth)
 
         pairs = near_pairs(ranked, annotations, max(protocol.dist_ths))
         by_distance = {

@@ -36,6 +36,13 @@ PROTOCOL = Protocol(
 )
 
 
+@dataclass(frozen=True)
+class MarkedBoxes(WorldBoxes):
+    """Boxes from a caller who has no dataset to tell the labelled region, and so marks each box."""
+
+    in_region: np.ndarray  # (M,) bool
+
+
 def protocol_for(
     names: Sequence[str], rules: ScoringRules | None = None, truth: GroundTruth | None = None
 ) -> Protocol:
@@ -74,11 +81,18 @@ def ego_distances(boxes: WorldBoxes, truth: GroundTruth) -> np.ndarray:
     return np.linalg.norm(boxes.cuboids.centre[:, :2] - truth.global_from_ego[boxes.sample, :2, 3], axis=1)
 
 
+def may_be_false(detections: WorldBoxes, truth: GroundTruth) -> np.ndarray:
+    """Say which detections lie where objects are labelled, so that they are false without a match."""
+    if isinstance(detections, MarkedBoxes):
+        return detections.in_region
+    return truth.is_labelled(detections.sample, detections.cuboids.centre)
+
+
 def in_region(labels: WorldBoxes, truth: GroundTruth) -> np.ndarray:
     """Say which labels lie in the labelled region. One before a DontCare region does, as it has a label."""
     if truth.coverage is not None:
         truth = replace(truth, coverage=replace(truth.coverage, frusta=truth.coverage.frusta[:, :0]))
-    return truth.is_labelled(labels.sample, labels.cuboids.centre)
+    return may_be_false(labels, truth)
 
 
 def range_for(distances: np.ndarray) -> int:
