@@ -20,8 +20,9 @@ from flashbev_det.evaluation.detection.kitti import format_kitti
 from flashbev_det.evaluation.detection.official import check_detection
 from flashbev_det.evaluation.detection.protocol import protocol_for
 from flashbev_det.evaluation.detection.report import write_report
-from flashbev_det.inference.tuned.graphs import check_tuned
+from flashbev_det.inference.tuned.graphs import TunedRunner, check_tuned
 from flashbev_det.parts import BEVModel
+from flashbev_det.parts.runner import Runner
 from flashbev_det.settings.schema import parse
 from flashbev_det.settings.scoring import ScoringRules
 from flashbev_det.settings.verbs import Ablate, Eval
@@ -50,7 +51,8 @@ def main(settings: Eval, output_dir: Path) -> None:
             plain.mkdir(exist_ok=True)
         trainer.validate(module, data, verbose=False)
         if settings.tuned:
-            module.tune(folder, settings.tuned)
+            tuned = TunedRunner(Runner(model, settings.ops), settings.tuned)
+            module.switch_runner(tuned, "The tuned mode", folder)
             trainer.validate(module, data, verbose=False)
         if is_first_process() and model.box_head is not None and is_kitti(index):
             _add_kitti(index, split, folder)

@@ -90,8 +90,6 @@ def _write_result(result: Result, folder: Path, stem: str) -> Config:
         entry["masks"][name] = {"file": f"{stem}_{name}.png", **pose}
         picture = Image.fromarray((255 * mask).round().astype(np.uint8))
         write_picture(folder / f"{stem}_{name}.png", picture)
-    if result.vehicle is not None:  # This is where release 0.1 put it.
-        entry["vehicle"] = entry["masks"]["vehicle"]
     if result.outputs:
         entry["outputs"] = f"{stem}_outputs.npz"
         arrays: Config = result.outputs

@@ -17,12 +17,13 @@ from flashbev_det.core.classes import parse_classes
 from flashbev_det.core.device import choose_device
 from flashbev_det.core.errors import require
 from flashbev_det.core.geometry.frames import CAMERA_FROM_GRID
+from flashbev_det.core.result import Result
 from flashbev_det.data.sensors.plausibility import check_count, check_ranges
 from flashbev_det.data.sensors.readers import READERS, CameraImage, Cloud, RadarSweeps
 from flashbev_det.inference.inputs import Camera, RadarInput, as_sweeps, check_total
-from flashbev_det.inference.result import Result
 from flashbev_det.inference.stream import Stream
-from flashbev_det.inference.tuned.graphs import Tuned, check_tuned
+from flashbev_det.inference.tuned.graphs import TunedRunner, check_tuned
+from flashbev_det.parts.runner import Predict, Runner
 from flashbev_det.settings.ops import TENSORIZED, Ops, tuned_mode
 from flashbev_det.settings.schema import parse
 from flashbev_det.settings.verbs import Thresholds
@@ -73,9 +74,10 @@ class Predictor:
         self.settings, self.classes = stored.data, parse_classes(stored.data.classes)
         self.model = stored.model(trusted_targets, thresholds).to(self.device).eval()
         self.settings.check_for(self.model.sensors, self.model.frame)
+        runner = Runner(self.model, self.ops)
         if tuned := tuned_mode(tuned):
             check_tuned(self.model, self.device, self.ops)
-        self._tuned = Tuned(self.model, self.ops, tuned) if tuned else None
+        self._runner: Predict = TunedRunner(runner, tuned) if tuned else runner
         self._missed: set[str] = set()
 
     def __call__(
@@ -159,8 +161,7 @@ class Predictor:
     @torch.inference_mode()
     def predict(self, frame: Frame) -> Prediction:
         """Internal: the model's output for a batch of this one frame."""
-        frame = self.batched(frame)
-        return self._tuned(frame) if self._tuned else self.model(frame, self.ops)
+        return self._runner(self.batched(frame))
 
 
 def _cloud(points: ArrayLike | None) -> np.ndarray:

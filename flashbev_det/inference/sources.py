@@ -24,6 +24,7 @@ from flashbev_det.inference.inputs import as_sweeps
 from flashbev_det.settings.data import StoredSamples
 from flashbev_det.viz.frame_writer import chosen_samples, chosen_scenes
 from flashbev_det.viz.frames import predicted_scene, rig_scene, with_result
+from flashbev_det.viz.recorded import camera_view
 from flashbev_det.viz.scene import Scene
 from flashbev_det.viz.video import USUAL_RATE
 
@@ -65,7 +66,8 @@ def frame_jobs(
         frame, ego_from_grid = predictor.prepare(None, points)[0], mount
     else:
         frame, ego_from_grid = predictor.prepare(cameras, shown, radars)
-    scene = rig_scene(name, cameras, shown, None if radars is None else as_sweeps(radars), predictor.classes)
+    views = [camera_view(c.name, c.image, c.intrinsic, c.lens, c.ego_from_camera) for c in cameras]
+    scene = rig_scene(name, views, shown, None if radars is None else as_sweeps(radars), predictor.classes)
     job = Job({"name": name}, frame, predictor.run(frame, ego_from_grid), partial(with_result, scene))
     return Jobs(iter([job]), 1)
 

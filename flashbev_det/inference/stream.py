@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 from flashbev_det.core.batch import Frame, Memory, map_tensors, motion_between
 from flashbev_det.core.errors import require
 from flashbev_det.core.geometry.boxes import Cuboids
+from flashbev_det.core.result import Box, Result
 from flashbev_det.evaluation.tracking.tracker import Tracker
 from flashbev_det.inference.inputs import Camera, RadarInput
-from flashbev_det.inference.result import Box, Result
 
 if TYPE_CHECKING:
     from flashbev_det.inference.predictor import Predictor

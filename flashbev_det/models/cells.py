@@ -10,7 +10,7 @@ from torch import Tensor
 
 from flashbev_det.models.ops import Ops
 from flashbev_ops import BEVGrid, view_transform
-from flashbev_ops.view.tensorized import project
+from flashbev_ops.lowlevel import visible_voxels
 
 
 def cell_places(points: Tensor, grid: BEVGrid) -> Tensor:
@@ -61,7 +61,7 @@ class Warp:
     def covered(self, maps: Tensor, cell_from_grid: Tensor) -> Tensor:
         """(B, X, Y): the cells that each map reaches. A matrix of zeros reaches none."""
         height, width = maps.shape[2:]
-        return project(cell_from_grid, self.ground, height, width, self.margin)[2][:, 0]
+        return visible_voxels(cell_from_grid, self.ground, height, width, self.margin)[:, 0]
 
 
 def cells_of(map_from_grid: Tensor, grid: BEVGrid) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 
 from flashbev_det.models.sparse.spconv import check_spconv
 from flashbev_det.settings.ops import SWITCHES, TENSORIZED, Ops
-from flashbev_ops.backend import uses_kernels
+from flashbev_ops.lowlevel import uses_kernels
 
 __all__ = ["TENSORIZED", "Ops", "describe_ops"]
 

@@ -15,10 +15,7 @@ from torch import Tensor, nn
 
 from flashbev_det.models.ops import Ops
 from flashbev_ops import Sites, sparse_conv
-from flashbev_ops.backend import uses_kernels
-from flashbev_ops.operators import is_traced
-from flashbev_ops.sparse import sites_of
-from flashbev_ops.sparse.window import MAX_KERNEL
+from flashbev_ops.lowlevel import MAX_KERNEL, is_traced, sites_from_keys, uses_kernels
 
 _FEWEST_PRODUCTS = 1e9  # A smaller convolution is over before the host has launched ours.
 
@@ -36,7 +33,7 @@ def on_tensor_cores(model: nn.Module, ops: Ops, device: torch.device) -> Iterato
         yield
     finally:
         for layer in layers:
-            del layer._conv_forward
+            vars(layer).pop("_conv_forward", None)  # A call on another thread may have removed it.
 
 
 def _is_plain(layer: Any) -> bool:
@@ -80,4 +77,5 @@ def forget_tables() -> None:
 
 @lru_cache(32)  # The sites keep their neighbour tables.
 def _every_cell(batch: int, height: int, width: int, device: torch.device) -> Sites:
-    return sites_of(torch.arange(batch * height * width, device=device), (height, width), batch, None, True)
+    keys = torch.arange(batch * height * width, device=device)
+    return sites_from_keys(keys, (height, width), batch, None, "fused")

@@ -15,7 +15,7 @@ from pytorch_lightning.loggers import TensorBoardLogger
 from flashbev_det.checkpoints.files import first_not_finite
 from flashbev_det.core.batch import map_tensors
 from flashbev_det.core.errors import UserError
-from flashbev_det.inference.result import Result
+from flashbev_det.core.result import Result
 from flashbev_det.viz.frames import predicted_scene
 from flashbev_det.viz.picture import draw_scene
 

@@ -28,13 +28,13 @@ from flashbev_det.evaluation.detection.report import (
     numbers,
     write_report,
 )
-from flashbev_det.inference.tuned.graphs import Tuned
 from flashbev_det.models import DenseHead, DepthNet, ImageEncoder, SparseHead
 from flashbev_det.models.layers import synchronise
 from flashbev_det.models.ops import Ops, describe_ops
-from flashbev_det.models.tensor_cores import forget_tables, on_tensor_cores
+from flashbev_det.models.tensor_cores import forget_tables
 from flashbev_det.parts import BEVModel, BoxTask, CameraBranch, MaskTask, UNetDecoder
 from flashbev_det.parts.model import merged
+from flashbev_det.parts.runner import Predict, Runner
 from flashbev_det.settings.scoring import ScoringRules
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.training.optimizer import build_optimizer
@@ -132,18 +132,18 @@ class BEVModule(LightningModule):
         self.metrics = Scores(model, dataset, run.scoring if run else scoring)
         self.scores: dict[str, Any] = {}  # Those of the last pass.
         self.validated_step: int | None = None
-        self.graph: Tuned | None = None
+        self.runner: Predict = Runner(model, ops)
+        self.variant: str | None = None  # The name of the runner, if it is not the plain one.
         self.compiled_batch: int | None = None
 
-    def tune(self, output_dir: Path, mode: bool | str) -> None:
-        """The next pass runs in the tuned mode, and reports how the scores moved from the last pass's."""
-        self.graph, self.output_dir = Tuned(self.model, self.ops, mode), output_dir
+    def switch_runner(self, runner: Predict, name: str, output_dir: Path) -> None:
+        """Let the next pass use `runner`, and report by its `name` how it moves the last pass's scores."""
+        self.runner = runner
+        self.variant = name
+        self.output_dir = output_dir
 
     def forward(self, frame: Frame) -> Prediction:
-        if self.graph:
-            return self.graph(frame)
-        with on_tensor_cores(self.model, self.ops, self.device):
-            return self.model(frame, self.ops)
+        return self.runner(frame)
 
     def setup(self, stage: str) -> None:
         if self.trainer.is_global_zero and not self.global_step:
@@ -200,7 +200,7 @@ class BEVModule(LightningModule):
                 torch.distributed.broadcast(buffer, src=0)
 
     def validation_step(self, batch: Batch) -> None:
-        with torch.compiler.set_stance("default" if self.graph else "force_eager"):
+        with torch.compiler.set_stance("default" if self.variant else "force_eager"):
             self.metrics.update(batch, self.remembering(batch.frame))
 
     def on_validation_epoch_end(self) -> None:
@@ -216,10 +216,10 @@ class BEVModule(LightningModule):
         split, notes = self.dataset.split, []
         if split.is_unlabelled:
             scores, notes = {"samples": scores["samples"]}, ["The split has no annotations to score against."]
-        elif self.graph:
+        elif self.variant:
             plain = self.scores
             changes = [f"{name} {scores[key] - plain[key]:+.4f}" for key, name in headlines(scores).items()]
-            notes = [f"The tuned mode changes the plain scores by: {', '.join(changes)}."]
+            notes = [f"{self.variant} changes the plain scores by: {', '.join(changes)}."]
         self.scores = scores
         for name, value in numbers(scores).items():
             self.log(f"val/{name}", value, rank_zero_only=True)

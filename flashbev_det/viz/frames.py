@@ -12,26 +12,24 @@ from flashbev_det.core.geometry import radar
 from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.core.geometry.frames import affine, transform
 from flashbev_det.core.geometry.lens import view_names
+from flashbev_det.core.result import Result
 from flashbev_det.data.augment.geometric import mirror
 from flashbev_det.data.dataset import FrameDataset, Needs
 from flashbev_det.data.masks import object_masks
 from flashbev_det.data.sensors.radar_sweeps import Sweep, gathered
 from flashbev_det.data.tables.labels import Labels
-from flashbev_det.inference.inputs import Camera
-from flashbev_det.inference.result import Result
-from flashbev_det.viz.recorded import camera_view, sample_scene, sample_title
+from flashbev_det.viz.recorded import sample_scene, sample_title
 from flashbev_det.viz.scene import Objects, Raster, Scene, View
 from flashbev_ops import BEVGrid
 
 
 def rig_scene(
     title: str,
-    cameras: Sequence[Camera],
+    views: list[View],
     points: np.ndarray | None,
     radar: Sequence[Sweep] | None,
     classes: Classes,
 ) -> Scene:
-    views = [camera_view(c.name, c.image, c.intrinsic, c.lens, c.ego_from_camera) for c in cameras]
     echoes = None if radar is None else gathered(radar, np.eye(4))
     return Scene(title, classes.names, views=views, points=points, radar=echoes)
 

@@ -102,8 +102,11 @@ def test_a_mask_model_gives_its_mask_and_a_video(cli, checkpoints, tmp_path):
         "output_dir=out",
     )
     frame = read_json(tmp_path / "out/detections.json")["frames"][0]
-    assert frame["boxes"] == [] and Image.open(tmp_path / "out" / frame["vehicle"]["file"]).size == (32, 24)
-    np.testing.assert_allclose(np.diag(frame["vehicle"]["ego_from_grid"]), [1, -1, -1, 1], atol=0.01)
+    assert frame["boxes"] == [] and Image.open(tmp_path / "out" / frame["masks"]["vehicle"]["file"]).size == (
+        32,
+        24,
+    )
+    np.testing.assert_allclose(np.diag(frame["masks"]["vehicle"]["ego_from_grid"]), [1, -1, -1, 1], atol=0.01)
     assert cv2.VideoCapture(str(tmp_path / "out/scene.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 3
 
 

@@ -24,6 +24,7 @@ from flashbev_det.evaluation.detection.report import headlines
 from flashbev_det.inference.export.exporter import Deviation, compare
 from flashbev_det.models.ops import Ops, describe_ops
 from flashbev_det.parts import BEVModel
+from flashbev_det.parts.runner import Runner
 from flashbev_det.settings.scoring import ScoringRules
 from flashbev_det.training.module import Scores
 
@@ -61,11 +62,15 @@ def run_ablation(
         if isinstance(part, kind)
         for op in ops
     ]
-    switches, split = each_switch(*used), data.val.split
+    if device.type == "cuda":  # There the sparse convolution runs the large dense ones too.
+        used.append("sparse_conv")
+    switches = each_switch(*used)
+    runners = {name: Runner(model, ops) for name, ops in switches.items()}
+    split = data.val.split
     scores = {name: Scores(model, data.val, rules) for name in switches}
     differences = dict.fromkeys(switches, Deviation())
     count = min(samples or len(data.val), len(data.val))
-    variants = {name: Remembering(partial(model, ops=ops)) for name, ops in switches.items()}
+    variants = {name: Remembering(runner) for name, runner in runners.items()}
     for batch in tqdm(data.first_of_val(count), "Evaluating", unit="batch", disable=None):
         batch = map_tensors(lambda tensor: tensor.to(device), batch)
         predictions = {name: run(batch.frame) for name, run in variants.items()}
@@ -74,7 +79,7 @@ def run_ablation(
             differences[name] |= compare(prediction, predictions["tensorized"])
 
     frame = map_tensors(lambda tensor: tensor[None].to(device), data.val[0].frame)
-    times = latencies({name: partial(model, frame, ops) for name, ops in switches.items()}, repeats, device)
+    times = latencies({name: partial(runner, frame) for name, runner in runners.items()}, repeats, device)
     computed = {name: scores[name].compute() for name in tqdm(switches, "Scoring", disable=None)}
     rows = [_row(name, computed[name], times[name], differences[name]) for name in switches]
     caption = [

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from flashbev_det.core.geometry.frames import affine, resizing, yaw_matrices
 from flashbev_det.data.synthetic.sensors import random_rig
-from flashbev_ops import BEVGrid
-from flashbev_ops.view import Height
+from flashbev_ops import BEVGrid, Height
 
 _MAP = (56, 100)
 DEPTH_RANGE = (1.0, 64.0)

@@ -17,8 +17,7 @@ from flashbev_det.core.batch import Cameras, Frame
 from flashbev_det.inference.export.exporter import export_model, package
 from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_det.settings.training import RunSettings
-from flashbev_ops import view_transform
-from flashbev_ops.backend import Backend
+from flashbev_ops import Backend, view_transform
 
 HEIGHTS = (8, 16, 32)
 

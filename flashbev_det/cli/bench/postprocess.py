@@ -23,7 +23,7 @@ from flashbev_det.inference.tuned.graphs import capture
 from flashbev_det.models import SparseHead
 from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_ops import BEVGrid
-from flashbev_ops.branches.tensorized import take_selected
+from flashbev_ops.lowlevel import take_selected
 
 _ROWS, _CHANNELS = 15_000, 128
 

@@ -12,10 +12,11 @@ from flashbev_det.cli.bench.latency import Latency, latencies
 from flashbev_det.cli.bench.lidar import busy_model, first_sample, generate_scene
 from flashbev_det.cli.bench.workload import fit_norms, make_busy
 from flashbev_det.core.batch import Frame, Prediction, map_tensors
-from flashbev_det.inference.tuned.graphs import Tuned
+from flashbev_det.inference.tuned.graphs import TunedRunner
 from flashbev_det.models.ops import Ops
 from flashbev_det.parts import BEVModel
 from flashbev_det.parts.build import build_model
+from flashbev_det.parts.runner import Runner
 from flashbev_det.settings.training import RunSettings
 
 MODELS = (
@@ -41,7 +42,7 @@ def _tuned_frame(name: str, run: RunSettings, root: str) -> Callable[[], Predict
     frame = map_tensors(Tensor.cuda, first_sample(run, root, skipped=1).frame)._replace(past=())
     model = busy_model(run, frame) if frame.cameras is None else _busy_camera_model(run, frame)
     frame = frame._replace(memory=model(frame, Ops()).memory)
-    call = partial(Tuned(model, Ops()), frame)
+    call = partial(TunedRunner(Runner(model, Ops())), frame)
     got, want = _telling_result(call()), _telling_result(model(frame, Ops()))
     if not (error := (got - want).norm() / want.norm()) < _BOUND:
         raise RuntimeError(f"the tuned frame of {name} is off by {error:.2g}, so it is not timed")

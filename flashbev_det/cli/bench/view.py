@@ -11,10 +11,8 @@ from torch import Tensor
 
 from flashbev_det.cli.bench.cases import DEPTH_RANGE, Case, with_layout
 from flashbev_det.cli.bench.measure import Measurement, measure, peak_bytes
-from flashbev_ops import BEVGrid, view_transform
-from flashbev_ops.backend import Backend
-from flashbev_ops.view import gather
-from flashbev_ops.view.tensorized import project
+from flashbev_ops import Backend, BEVGrid, view_transform
+from flashbev_ops.lowlevel import visible_voxels
 
 _EDGE = 1e-3  # Pixels. Nearer to a view's edge, rounding may decide whether a camera sees a voxel.
 _TOLERANCE = {"float32": 1e-4, "bfloat16": 8e-3}  # Of the largest error, as a share of the largest value.
@@ -114,7 +112,9 @@ def run_yardsticks(device: torch.device, repeats: int) -> Yardsticks:
     compiled = torch.compile(lambda: tensorized(), fullgraph=True)
     _check_against(compiled(), features, projections, case.grid, case)
     axes = [*case.grid.x, *case.grid.y, *case.grid.z]
-    gathered = partial(gather.view_transform, with_layout(features, True), projections, axes, False, 0.5)
+    gathered = partial(
+        torch.ops.flashbev.view_transform_gather, with_layout(features, True), projections, axes, False, 0.5
+    )
     _check_against(gathered().movedim(-1, 1), features, projections, case.grid, case)
 
     side = math.isqrt(budget // (case.channels * out.element_size()))
@@ -152,7 +152,9 @@ def _clear_of_edges(features: list[Tensor], projections: list[Tensor], grid: BEV
     edges = []
     for level, matrices in zip(features, projections, strict=True):
         height, width = level.shape[-2:]
-        inner, outer = (project(matrices.double(), grid, height, width, 0.5 + d)[2] for d in (-_EDGE, _EDGE))
+        inner, outer = (
+            visible_voxels(matrices.double(), grid, height, width, 0.5 + d) for d in (-_EDGE, _EDGE)
+        )
         edges.append(inner != outer)
     clear = ~torch.cat(edges, dim=1).any(1, keepdim=True)
     return clear if stack else clear.all(2)

@@ -70,7 +70,7 @@ def check_mounts(translations: np.ndarray) -> None:
 
 
 def check_count(cameras: int, kind: str = "cameras") -> None:
-    from flashbev_ops.view import MAX_CAMERAS  # This loads torch, which the other rules do without.
+    from flashbev_ops.lowlevel import MAX_CAMERAS  # This loads torch, which the other rules do without.
 
     require(1 <= cameras <= MAX_CAMERAS, f"there must be 1 to {MAX_CAMERAS} {kind}, not {cameras}")
 

@@ -25,7 +25,7 @@ from flashbev_det.inference.frame_file import read_frame
 from flashbev_det.settings.data import StoredSamples
 from flashbev_det.settings.verbs import Export
 from flashbev_det.viz.frame_writer import chosen_samples, chosen_scenes
-from flashbev_ops.view.tensorized import project
+from flashbev_ops.lowlevel import visible_voxels
 
 _SCAN_INTERVAL = 0.05  # Seconds, as in nuScenes.
 
@@ -102,7 +102,7 @@ def chosen_rig(predictor: Predictor, settings: Export) -> Rig | None:
         f"cameras is {settings.cameras}, but {rig.source} has {len(rig.names)}: leave that key out",
     )
     height, width = rig.cameras.images.shape[-2:]
-    _, _, seen = project(rig.cameras.image_from_grid, predictor.model.grid, height, width, margin=0.5)
+    seen = visible_voxels(rig.cameras.image_from_grid, predictor.model.grid, height, width, margin=0.5)
     require(seen.any(), f"no camera of {rig.source} sees the model's grid: check the calibration")
     return rig
 

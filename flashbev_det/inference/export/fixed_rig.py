@@ -17,10 +17,8 @@ from flashbev_det.models.camera.attention import CrossAttention
 from flashbev_det.models.camera.view import SamplingView
 from flashbev_det.models.ops import Ops
 from flashbev_det.parts import BEVModel
-from flashbev_ops import BEVGrid, spatial_cross_attention
-from flashbev_ops.attention.tensorized import project
-from flashbev_ops.view import Height
-from flashbev_ops.view.gather import depth_taps, taps
+from flashbev_ops import BEVGrid, Height, spatial_cross_attention
+from flashbev_ops.lowlevel import view_depth_taps, view_taps, visible_queries
 
 _BLOCK = 1 << 16  # The most rows that one gather reads: 32 MiB for a frame with 128 channels.
 
@@ -69,7 +67,7 @@ class FixedSampling(nn.Module):
         entries, start = [], 0
         for level, matrices in zip(levels, projections, strict=True):
             _, cameras, _, rows, columns = level.shape
-            cells, pixels, weights = taps(matrices[0], grid, rows, columns, height == "stack", margin)
+            cells, pixels, weights = view_taps(matrices[0], grid, rows, columns, height == "stack", margin)
             entries.append((cells.repeat_interleave(4), start + pixels, weights))
             start += cameras * rows * columns
         cells, pixels, weights = map(torch.cat, zip(*entries, strict=True))
@@ -103,7 +101,7 @@ class FixedDepthSampling(nn.Module):
         self.shape = _cells(grid, height)
         self.levels: Any = nn.ModuleList()
         for matrices, weights in zip(projections, depth, strict=True):
-            hits, entries, shares = depth_taps(
+            hits, entries, shares = view_depth_taps(
                 matrices[0], grid, height == "stack", margin, weights.shape[2:], *depth_range
             )
             pairs, count = torch.arange(len(hits.cells)), len(hits.cells)
@@ -144,7 +142,7 @@ class FixedAttention(nn.Module):
     def __init__(self, *arguments: Any) -> None:
         super().__init__()
         anchors, projections = arguments[4:6]
-        _, (seen, *_) = project(anchors, projections[:1])
+        seen = visible_queries(anchors, projections[:1])[0]
         camera, query = seen.nonzero().unbind(1)
         self.seen: Any = nn.ModuleDict(
             {str(n): _Constants(query=query[camera == n]) for n in camera.unique().tolist()}

@@ -19,6 +19,7 @@ from flashbev_det.inference.tuned.folding import fold_blocks
 from flashbev_det.models import Voxelizer
 from flashbev_det.models.ops import Ops
 from flashbev_det.parts import BEVModel
+from flashbev_det.parts.runner import Runner
 from flashbev_det.settings.ops import GRAPH_ONLY
 from flashbev_ops import Sites
 
@@ -236,12 +237,13 @@ def _others(frame: Frame) -> list[Tensor]:
 _RADAR_ROOM = 4096  # Six sweeps of nuScenes' five radars have at most 3,750 points.
 
 
-class Tuned:
-    """Call it as `BEVModel.forward`, without the ops. It keeps one graph for each number of cameras."""
+class TunedRunner:
+    """Does what `runner` does, as one CUDA graph for each number of cameras. `mode` is that of `tuned=`."""
 
-    def __init__(self, model: BEVModel, ops: Ops, mode: bool | str = True) -> None:
-        """`mode` is the value of `tuned=`."""
-        self.model, self.ops, self.compiled = model, ops, mode != GRAPH_ONLY
+    def __init__(self, runner: Runner, mode: bool | str = True) -> None:
+        self.model = runner.model
+        self.ops = runner.ops
+        self.compiled = mode != GRAPH_ONLY
         self.graphs: dict[int, CloudGraph | FrameGraph] = {}
         self.radar_room = _RADAR_ROOM
 

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from flashbev_det.models.ops import Ops
-from flashbev_ops import BEVGrid, spatial_cross_attention
-from flashbev_ops.attention import MAX_CHANNELS, MAX_POINTS
-from flashbev_ops.backend import Backend
+from flashbev_ops import Backend, BEVGrid, spatial_cross_attention
+from flashbev_ops.lowlevel import MAX_HEAD_CHANNELS, MAX_SAMPLING_POINTS
 
 
 class CrossAttentionView(nn.Module):
@@ -33,12 +32,13 @@ class CrossAttentionView(nn.Module):
         self, grid: BEVGrid, channels: int, pyramid: bool, layers: int, heads: int, points: int
     ) -> None:
         super().__init__()
-        if min(layers, heads) < 1 or channels % heads or not 1 <= points <= MAX_POINTS:
+        if min(layers, heads) < 1 or channels % heads or not 1 <= points <= MAX_SAMPLING_POINTS:
             raise ValueError(
-                f"there must be a layer, heads that divide the channels, and 1 to {MAX_POINTS} points"
+                "there must be a layer, heads that divide the channels, "
+                f"and 1 to {MAX_SAMPLING_POINTS} points"
             )
-        if channels > heads * MAX_CHANNELS:
-            raise ValueError(f"a head has at most {MAX_CHANNELS} channels: {channels} need more heads")
+        if channels > heads * MAX_HEAD_CHANNELS:
+            raise ValueError(f"a head has at most {MAX_HEAD_CHANNELS} channels: {channels} need more heads")
         self.grid, (X, Y, Z), levels = grid, grid.shape, 2 if pyramid else 1
         self.register_buffer(
             "anchors", torch.cartesian_prod(*grid.centres()).view(X * Y, Z, 3), persistent=False

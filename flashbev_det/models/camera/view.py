@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from flashbev_det.models.layers import InstanceNorm
 from flashbev_det.models.ops import Ops
-from flashbev_ops import BEVGrid, view_transform
-from flashbev_ops.view import Height
+from flashbev_ops import BEVGrid, Height, view_transform
 
 Pixels = Literal["centred", "simplebev"]
 

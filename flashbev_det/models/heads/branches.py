@@ -7,10 +7,8 @@ from torch import Tensor, nn
 
 from flashbev_det.models.layers import masked_batch_norm
 from flashbev_det.selective import primitives
-from flashbev_ops.backend import Backend
-from flashbev_ops.branches import BranchWeights, pointwise_branches, tensorized
-from flashbev_ops.branches.weights import EPS
-from flashbev_ops.branches.windows import window_branches
+from flashbev_ops import Backend
+from flashbev_ops.lowlevel import BRANCH_NORM_EPS, BranchWeights, infer_branches, train_branches
 
 MAX_CHANNELS = 256  # A cell's hidden values must fit the kernel's registers.
 
@@ -51,11 +49,10 @@ class Branches(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """(B, G, R, outputs), with a gradient. For a map, R is X * Y."""
-        form = window_branches if features.ndim == 4 else tensorized.pointwise_branches
-        return form(features, self._weights(), self.widths, None, self._norm if self.training else None)
+        return train_branches(features, self._weights(), self.widths, self._norm if self.training else None)
 
     def infer(self, features: Tensor, selected: Tensor | None, backend: Backend) -> Tensor:
-        return infer(features, self._weights(), self.widths, selected, backend)
+        return infer_branches(features, self._weights(), self.widths, selected, backend)
 
     def traced(self, features: Tensor) -> Tensor:
         """`infer` on all cells, as one step of a traced dataflow."""
@@ -63,19 +60,9 @@ class Branches(nn.Module):
 
     def _norm(self, hidden: Tensor) -> Tensor:
         state = self.running_mean, self.running_var, self.scale, self.shift
-        return masked_batch_norm(hidden, None, *state, 0.1, EPS, self.synchronised)
+        return masked_batch_norm(hidden, None, *state, 0.1, BRANCH_NORM_EPS, self.synchronised)
 
     def _weights(self) -> BranchWeights:
         return BranchWeights(
             self.hidden, self.scale, self.shift, self.running_mean, self.running_var, self.output, self.bias
         )
-
-
-def infer(
-    features: Tensor, weights: BranchWeights, widths: Sequence[int], selected: Tensor | None, backend: Backend
-) -> Tensor:
-    """See `pointwise_branches`. Convolutions are cuDNN's with either backend."""
-    if features.ndim == 3:
-        return pointwise_branches(features, weights, widths, selected, backend)
-    with torch.no_grad():
-        return window_branches(features, weights, widths, selected).float()

@@ -16,7 +16,7 @@ from flashbev_det.core.batch import Detections
 from flashbev_det.core.classes import Classes
 from flashbev_det.core.errors import require
 from flashbev_det.models.heads import peaks as thinning
-from flashbev_det.models.heads.branches import Branches, infer
+from flashbev_det.models.heads.branches import Branches
 from flashbev_det.models.heads.objective import EXTRA_WIDTHS, IoUObjective
 from flashbev_det.models.heads.peaks import MinDistance
 from flashbev_det.models.heads.targets import Targets, around_centres, build_targets
@@ -26,11 +26,15 @@ from flashbev_det.selective import Plan, primitives
 from flashbev_det.selective.dataflow import Dataflow
 from flashbev_det.selective.rewrite import Bindings
 from flashbev_ops import BEVGrid
-from flashbev_ops.branches import BranchWeights
-from flashbev_ops.branches.tensorized import take_selected
-from flashbev_ops.decode import decode_boxes
-from flashbev_ops.nms import keep_best
-from flashbev_ops.selection import Candidates, select_candidates
+from flashbev_ops.lowlevel import (
+    BranchWeights,
+    Candidates,
+    decode_boxes,
+    infer_branches,
+    keep_best,
+    select_candidates,
+    take_selected,
+)
 
 BOX_WIDTHS = (2, 1, 3, 2, 2)  # A group's box branches: centre, z, size, rotation and velocity.
 
@@ -248,7 +252,7 @@ class CenterHead(nn.Module):
 def _branches(
     head: CenterHead, ops: Ops, features: Tensor, weights: list[Tensor], widths: list[int], selected: Any
 ) -> Tensor:
-    return infer(features, BranchWeights(*weights), widths, selected, ops.backend("branches"))
+    return infer_branches(features, BranchWeights(*weights), widths, selected, ops.backend("branches"))
 
 
 def _select(head: CenterHead, ops: Ops, logits: Tensor, counts: Tensor | None, size: list[int]) -> Candidates:

@@ -11,7 +11,7 @@ from flashbev_det.models.heads.peaks import MinDistance
 from flashbev_det.models.layers import BatchNorm
 from flashbev_det.models.ops import Ops
 from flashbev_ops import BEVGrid
-from flashbev_ops.selection import Candidates
+from flashbev_ops.lowlevel import Candidates
 
 
 class DenseHead(CenterHead):

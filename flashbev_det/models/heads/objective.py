@@ -12,8 +12,7 @@ from torch import Tensor
 from flashbev_det.models.heads.targets import Targets
 from flashbev_det.models.losses import check_weights, focal_terms
 from flashbev_ops import BEVGrid
-from flashbev_ops.decode.tensorized import MAX_LOG_SIZE
-from flashbev_ops.selection import Candidates
+from flashbev_ops.lowlevel import MAX_LOG_SIZE, Candidates
 
 EXTRA_WIDTHS = (2, 1)  # The branches that follow a box's usual five: its axis, and the logit of its IoU.
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from flashbev_det.core.errors import require
-from flashbev_ops.selection import Candidates
+from flashbev_ops.lowlevel import Candidates
 
 MinDistance = float | Mapping[str, float] | None
 

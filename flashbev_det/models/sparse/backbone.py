@@ -11,10 +11,7 @@ from torch import Tensor, nn
 from flashbev_det.models.layers import MaskedBatchNorm
 from flashbev_det.models.sparse.layers import SparseConv, own_backend
 from flashbev_ops import BEVGrid, Sites
-from flashbev_ops.backend import uses_kernels
-from flashbev_ops.sparse import sites_of
-from flashbev_ops.sparse.sites import positions, site_keys
-from flashbev_ops.voxels import voxelize
+from flashbev_ops.lowlevel import marked_indices, site_keys, sites_from_keys, voxelize
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +110,7 @@ class HeightCompression(nn.Module):
         keys = torch.cat([sites.indices * step for (_, sites), step in zip(maps, steps, strict=True)]).sum(1)
         # On so coarse a map, a flag for each cell costs less than a sort. The last flag is padding's.
         is_used = keys.new_zeros(volume + 1, dtype=torch.bool).index_fill_(0, keys, True)
-        columns = positions(is_used[:-1], self.capacity, volume)
+        columns = marked_indices(is_used[:-1], self.capacity, volume)
         kept = columns[: self.capacity]
         rows = torch.cat([rows for rows, _ in maps]).float()
         # One more row takes the voxels that an overflow leaves without a column.
@@ -122,8 +119,9 @@ class HeightCompression(nn.Module):
         if self.capacity is not None:  # Padding is all zeros. It is spread out, or its atomics would queue.
             column = column.where(keys < volume, torch.arange(len(rows), device=device) % len(sums))
         sums.index_add_(0, column, rows)
-        kernels = uses_kernels(own_backend(backend), device)
-        return sums[:-1], sites_of(columns, (height, width), batch, self.capacity, kernels)
+        return sums[:-1], sites_from_keys(
+            columns, (height, width), batch, self.capacity, own_backend(backend)
+        )
 
 
 @cache

@@ -7,9 +7,8 @@ from torch import Tensor, nn
 
 import flashbev_ops
 from flashbev_det.models.sparse import spconv
-from flashbev_ops import Sites
-from flashbev_ops.backend import Backend, uses_kernels
-from flashbev_ops.sparse import finish, sites_of, tensorized
+from flashbev_ops import Backend, Sites
+from flashbev_ops.lowlevel import conv_epilogue, convolve_by_table, sites_from_keys, uses_kernels
 
 
 def own_backend(backend: str) -> Backend:
@@ -33,7 +32,7 @@ class SparseConv(flashbev_ops.SparseConv):
     ) -> tuple[Tensor, Sites]:
         if backend in spconv.LIBRARIES and len(features):  # spconv fails on a map without sites.
             features, sites = spconv.convolve(features, sites, self.weight, self.window, backend)
-            return finish(features, norm, residual, relu), sites
+            return conv_epilogue(features, norm, residual, relu), sites
         backend = own_backend(backend)
         return super().forward(features, sites, norm=norm, residual=residual, relu=relu, backend=backend)
 
@@ -50,18 +49,18 @@ class SubmanifoldConv(SparseConv):
         """From (B, R, C) at the ascending linear indices `cells` (B, R) to (B, R, C'), with norm and ReLU."""
         batch, count = cells.shape
         sample, features = torch.arange(batch, device=cells.device)[:, None], features.flatten(0, 1)
-        kernels = uses_kernels(own_backend(backend), cells.device)
-        if kernels or backend == "spconv":
-            sites = sites_of((sample * shape[0] * shape[1] + cells).flatten(), shape, batch, None, kernels)
+        if uses_kernels(own_backend(backend), cells.device) or backend == "spconv":
+            keys = (sample * shape[0] * shape[1] + cells).flatten()
+            sites = sites_from_keys(keys, shape, batch, None, own_backend(backend))
             result, _ = self(features, sites, norm=norm, relu=True, backend=backend)
         else:
             table = _neighbours_on_small_map(sample, cells, shape)
-            result = norm(tensorized.product(features, self.weight, table)).relu()
+            result = norm(convolve_by_table(features, self.weight, table)).relu()
         return result.unflatten(0, (batch, count))
 
 
 def _neighbours_on_small_map(sample: Tensor, cells: Tensor, shape: tuple[int, int]) -> Tensor:
-    """As `tensorized.neighbours`, but by a dense table, because ONNX has no operator for a binary search."""
+    """Find the row under each tap by a dense table, because ONNX has no operator for a binary search."""
     # The maps get a border, and an inactive cell leads to the extra row of zeros.
     height, width, total = shape[0] + 2, shape[1] + 2, cells.numel()
     position = ((sample * height + cells // shape[1] + 1) * width + cells % shape[1] + 1).flatten()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from flashbev_det.core.errors import UserError, require
 from flashbev_ops import Sites
-from flashbev_ops.sparse.window import Window
+from flashbev_ops.lowlevel import Window
 
 LIBRARIES = ("spconv", "spconv_triton")  # The second has the same interface. Only the benchmark runs it.
 _REMEDY = "or use ops.sparse_conv=fused"

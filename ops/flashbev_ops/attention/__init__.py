@@ -13,7 +13,8 @@ if HAS_TRITON:
     from flashbev_ops.attention import fused
 
 MAX_LEVELS, MAX_SIDE = 5, 4095  # The kernels pack all heights, or all widths, into one 64-bit integer.
-MAX_CHANNELS, MAX_POINTS = 256, 128  # Channels per head, and sampling points per head and level.
+MAX_HEAD_CHANNELS = 256
+MAX_SAMPLING_POINTS = 128  # For each head and level.
 
 
 def spatial_cross_attention(
@@ -92,18 +93,20 @@ def _check_tensors(
     if value.ndim != 5 or value.shape[2] != pixels or 0 in value.shape[1:]:
         raise ValueError(f"value must be (B, N, {pixels}, M, D) for these shapes, not {tuple(value.shape)}")
     batch, cameras, _, heads, channels = value.shape
-    if cameras > MAX_CAMERAS or channels > MAX_CHANNELS or pixels * max(heads * channels, 16) >= 2**30:
+    if cameras > MAX_CAMERAS or channels > MAX_HEAD_CHANNELS or pixels * max(heads * channels, 16) >= 2**30:
         raise ValueError(
-            f"value is {tuple(value.shape)}; the limits are {MAX_CAMERAS} cameras, {MAX_CHANNELS} channels "
-            "a head, and under 2**30 elements a camera"
+            f"value is {tuple(value.shape)}; the limits are {MAX_CAMERAS} cameras, "
+            f"{MAX_HEAD_CHANNELS} channels a head, and under 2**30 elements a camera"
         )
     if anchors.ndim != 3 or anchors.shape[1] == 0 or anchors.shape[2] != 3:
         raise ValueError(
             f"anchors must be (Q, A, 3) with at least one for each query, not {tuple(anchors.shape)}"
         )
     lead = batch, anchors.shape[0], heads, len(heights)
-    if logits.ndim != 5 or logits.shape[:4] != lead or not 1 <= logits.shape[4] <= MAX_POINTS:
-        raise ValueError(f"logits must be {lead} by 1 to {MAX_POINTS} points, not {tuple(logits.shape)}")
+    if logits.ndim != 5 or logits.shape[:4] != lead or not 1 <= logits.shape[4] <= MAX_SAMPLING_POINTS:
+        raise ValueError(
+            f"logits must be {lead} by 1 to {MAX_SAMPLING_POINTS} points, not {tuple(logits.shape)}"
+        )
     if offsets.shape != (*logits.shape, 2):
         raise ValueError(f"offsets must be {(*logits.shape, 2)}, not {tuple(offsets.shape)}")
     if projections.shape != (batch, cameras, 3, 4):

@@ -57,6 +57,11 @@ def cross_attention(
     return out.scatter_add(1, index, per_camera.flatten(1, 2)).to(value.dtype)
 
 
+def visible_queries(anchors: Tensor, projections: Tensor) -> Tensor:
+    """Return whether each camera sees each query (B, N, Q), by `spatial_cross_attention`'s rule."""
+    return project(anchors, projections)[1]
+
+
 def project(anchors: Tensor, projections: Tensor) -> tuple[Tensor, Tensor]:
     """Return each anchor's (u, v) in each camera (B, N, Q, A, 2), and which cameras see a query (B, N, Q).
 

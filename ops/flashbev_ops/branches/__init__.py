@@ -1,4 +1,4 @@
-"""Evaluates many two-layer pointwise branches of a head at once, on all cells or only on selected ones."""
+"""Evaluates many two-layer branches of a head at once, on all cells or only on selected ones."""
 
 from collections.abc import Sequence
 
@@ -7,12 +7,37 @@ from torch import Tensor
 
 from flashbev_ops.backend import HAS_TRITON, Backend, uses_kernels
 from flashbev_ops.branches import tensorized
+from flashbev_ops.branches.tensorized import Norm
 from flashbev_ops.branches.weights import BranchWeights
+from flashbev_ops.branches.windows import window_branches
 
 if HAS_TRITON:
     from flashbev_ops.branches import fused
 
-__all__ = ["BranchWeights", "pointwise_branches"]
+
+def train_branches(
+    features: Tensor, weights: BranchWeights, widths: Sequence[int], norm: Norm | None
+) -> Tensor:
+    """Evaluate the branches on all cells in plain PyTorch, with a gradient, and return (B, G, R, O).
+
+    The arguments are those of `infer_branches`. A `norm` replaces the running statistics.
+    """
+    form = window_branches if features.ndim == 4 else tensorized.pointwise_branches
+    return form(features, weights, widths, None, norm)
+
+
+def infer_branches(
+    features: Tensor, weights: BranchWeights, widths: Sequence[int], selected: Tensor | None, backend: Backend
+) -> Tensor:
+    """Evaluate the branches without a gradient, on all cells or on the `selected` ones.
+
+    On rows (B, R, C) the layers are pointwise; see `pointwise_branches`. On a map (B, C, X, Y) they are 3 x 3
+    convolutions, which are cuDNN's with either backend; see `window_branches`.
+    """
+    if features.ndim == 3:
+        return pointwise_branches(features, weights, widths, selected, backend)
+    with torch.no_grad():
+        return window_branches(features, weights, widths, selected).float()
 
 
 def pointwise_branches(

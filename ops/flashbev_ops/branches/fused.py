@@ -8,7 +8,7 @@ from torch import Tensor
 from flashbev_ops import launch
 from flashbev_ops.backend import blocks, power_of_two
 from flashbev_ops.branches.kernels import branch_kernel
-from flashbev_ops.branches.weights import EPS
+from flashbev_ops.branches.weights import BRANCH_NORM_EPS
 from flashbev_ops.columns import pack_runs
 from flashbev_ops.launch import wrap_triton
 from flashbev_ops.operators import operator
@@ -43,4 +43,12 @@ def _constants(
         architecture == 90 and size <= 128 and not is_selected
     ):  # Taller tiles split fewer copies of the weights.
         rows = 128
-    return rows, (EPS, len(widths), pack_runs(*widths), sum(widths), rows, 16, max(16, power_of_two(size)))
+    return rows, (
+        BRANCH_NORM_EPS,
+        len(widths),
+        pack_runs(*widths),
+        sum(widths),
+        rows,
+        16,
+        max(16, power_of_two(size)),
+    )

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flashbev_ops.branches.weights import EPS, BranchWeights
+from flashbev_ops.branches.weights import BRANCH_NORM_EPS, BranchWeights
 
 Norm = Callable[[Tensor], Tensor]
 
@@ -26,7 +26,11 @@ def pointwise_branches(
             "bgkc,ghc->bkgh", take_selected(rows[:, None], selected), weights.hidden
         ).flatten(2)
     statistics = weights.mean, weights.variance, weights.scale, weights.shift
-    normed = norm(hidden.flatten(0, 1)) if norm else F.batch_norm(hidden.flatten(0, 1), *statistics, eps=EPS)
+    normed = (
+        norm(hidden.flatten(0, 1))
+        if norm
+        else F.batch_norm(hidden.flatten(0, 1), *statistics, eps=BRANCH_NORM_EPS)
+    )
     groups, _, size = weights.output.shape
     branches = normed.relu_().view(*hidden.shape[:2], groups, len(widths), size).unbind(3)
     outputs = [

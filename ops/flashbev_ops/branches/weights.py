@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-EPS = 1e-5  # Batch norm's epsilon.
+BRANCH_NORM_EPS = 1e-5  # Batch norm's epsilon.
 
 
 class BranchWeights(NamedTuple):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flashbev_ops.branches.tensorized import Norm
-from flashbev_ops.branches.weights import EPS, BranchWeights
+from flashbev_ops.branches.weights import BRANCH_NORM_EPS, BranchWeights
 
 
 def window_branches(
@@ -51,7 +51,9 @@ def _activate(hidden: Tensor, weights: BranchWeights, norm: Norm | None) -> Tens
         return norm(hidden).relu_()
     statistics = weights.mean, weights.variance
     # cuDNN's channels-last float32 kernel is several times slower than PyTorch's own.
-    normed, *_ = torch.native_batch_norm(hidden, weights.scale, weights.shift, *statistics, False, 0.0, EPS)
+    normed, *_ = torch.native_batch_norm(
+        hidden, weights.scale, weights.shift, *statistics, False, 0.0, BRANCH_NORM_EPS
+    )
     return normed.relu_()
 
 

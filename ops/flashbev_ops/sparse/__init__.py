@@ -152,7 +152,7 @@ def convolve(
 
     if outputs.padded and norm is not None and norm.training:
         raise ValueError("a norm cannot train on padded sites, since the padding would enter its statistics")
-    result = finish(result if bias is None else result + bias.to(result.dtype), norm, residual, relu)
+    result = conv_epilogue(result if bias is None else result + bias.to(result.dtype), norm, residual, relu)
     if outputs.padded:
         result = result.where(is_site(outputs)[:, None], 0.0)
     if outputs.overflow is not None and not window.submanifold:
@@ -160,18 +160,26 @@ def convolve(
     return result, outputs
 
 
-def finish(result: Tensor, norm: nn.Module | None, residual: Tensor | None, relu: bool) -> Tensor:
-    """The steps after a convolution, in plain PyTorch."""
+def conv_epilogue(result: Tensor, norm: nn.Module | None, residual: Tensor | None, relu: bool) -> Tensor:
+    """Compute `relu(norm(result) + residual)` in plain PyTorch, as `sparse_conv` does after its product."""
     dtype = result.dtype
     result = result if norm is None else norm(result)
     result = result if residual is None else result + residual
     return (result.relu() if relu else result).to(dtype)
 
 
-def sites_of(keys: Tensor, shape: Sequence[int], batch: int, capacity: int | None, kernels: bool) -> Sites:
-    """The sites of ascending, distinct `keys`, which are sized as by `sites.positions`."""
+def sites_from_keys(
+    keys: Tensor, shape: Sequence[int], batch: int, capacity: int | None, backend: Backend
+) -> Sites:
+    """Build sites from keys that are already ascending and distinct, which spares a sort and its checks.
+
+    Args:
+        keys: As from `site_keys`. With a `capacity` there is one more, as from `marked_indices`.
+        shape: The size of each of the `batch` maps.
+    """
     kept = keys if capacity is None else keys[:capacity]
-    indices = (tables if kernels else tensorized).indices_of(kept, list(shape))
+    form = tables if uses_kernels(backend, keys.device) else tensorized
+    indices = form.indices_of(kept, list(shape))
     sites = Sites(indices, shape, batch, padded=capacity is not None)
     sites._sorted = kept, None
     if capacity is not None:
@@ -191,9 +199,8 @@ def _neighbours(
     if window.submanifold:
         return None, form.neighbours(sites, sites, window)
     shape = window.output_shape(sites.shape)
-    outputs = sites_of(
-        form.reached_keys(sites, window, shape, capacity), shape, sites.batch, capacity, kernels
-    )
+    keys = form.reached_keys(sites, window, shape, capacity)
+    outputs = sites_from_keys(keys, shape, sites.batch, capacity, "fused" if kernels else "tensorized")
     return outputs, form.neighbours(sites, outputs, window)
 
 

@@ -88,7 +88,7 @@ def inside(cells: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def site_keys(sample: Tensor, cells: Tensor, shape: Sequence[int]) -> Tensor:
-    """The keys of cells (..., D) in samples (...)."""
+    """Return the row-major index into a batch of maps of each cell (..., D) of a sample (...)."""
     keys = sample.long()
     for cell, size in zip(cells.unbind(-1), shape, strict=True):
         keys = torch.add(cell, keys, alpha=size)
@@ -100,8 +100,8 @@ def key_dtype(volume: int) -> torch.dtype:
     return torch.int32 if volume < 2**31 else torch.int64
 
 
-def positions(marks: Tensor, capacity: int | None, fill: int = -1) -> Tensor:
-    """Where `marks` (N,) is true. Their count is read from the device, unless there is a `capacity`.
+def marked_indices(marks: Tensor, capacity: int | None, fill: int = -1) -> Tensor:
+    """Find where `marks` (N,) is true. The count is read from the device, unless there is a `capacity`.
 
     With one, the result is cut or filled up to `capacity + 1` entries: a real last entry means an overflow.
     """
@@ -111,6 +111,6 @@ def positions(marks: Tensor, capacity: int | None, fill: int = -1) -> Tensor:
 
 
 def distinct(keys: Tensor, capacity: int | None) -> Tensor:
-    """The distinct keys in ascending order, sized as by `positions`. `keys` must include some padding."""
+    """Return the distinct keys in order, sized as by `marked_indices`. `keys` must include some padding."""
     keys = keys.sort().values
-    return keys[positions(keys[:-1] != keys[1:], capacity)].long()
+    return keys[marked_indices(keys[:-1] != keys[1:], capacity)].long()

@@ -10,7 +10,7 @@ from flashbev_ops.backend import blocks
 from flashbev_ops.launch import wrap_triton
 from flashbev_ops.operators import operator
 from flashbev_ops.sparse.kernels.tables import indices_kernel, reach_kernel, table_kernel
-from flashbev_ops.sparse.sites import Sites, distinct, key_dtype, positions, sorted_keys
+from flashbev_ops.sparse.sites import Sites, distinct, key_dtype, marked_indices, sorted_keys
 from flashbev_ops.sparse.window import Window
 
 _BLOCK = 256
@@ -30,11 +30,11 @@ def indices_of(keys: Tensor, shape: list[int]) -> Tensor:
 
 
 def reached_keys(sites: Sites, window: Window, shape: tuple[int, ...], capacity: int | None) -> Tensor:
-    """The keys of the output cells whose window holds a site, sized as by `sites.positions`."""
+    """The keys of the output cells whose window holds a site, sized as by `sites.marked_indices`."""
     volume = sites.batch * math.prod(shape)
     mark = volume <= _CELLS_PER_SITE * sites.indices.shape[0]
     found = reach(sites.indices, sites.batch, list(sites.shape), list(shape), geometry_of(window), mark)
-    return positions(found, capacity, volume) if mark else distinct(found, capacity)
+    return marked_indices(found, capacity, volume) if mark else distinct(found, capacity)
 
 
 @operator("reach")

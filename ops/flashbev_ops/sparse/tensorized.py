@@ -21,7 +21,7 @@ def indices_of(keys: Tensor, shape: list[int]) -> Tensor:
 
 
 def reached_keys(sites: Sites, window: Window, shape: tuple[int, ...], capacity: int | None) -> Tensor:
-    """The keys of the output cells whose window holds a site, sized as by `sites.positions`."""
+    """The keys of the output cells whose window holds a site, sized as by `sites.marked_indices`."""
     stride, scaled = (
         sites.indices.new_tensor(window.stride),
         sites.indices[:, None, 1:] - _taps(window, sites),
@@ -53,13 +53,18 @@ def neighbours(inputs: Sites, outputs: Sites, window: Window) -> Tensor:
 
 def convolve(features: Tensor, weight: Tensor, table: Tensor) -> Tensor:
     if not torch.is_grad_enabled():
-        return product(features, weight, table)
+        return convolve_by_table(features, weight, table)
     # The gathered windows are 27 times the features, so the backward pass gathers them again.
-    return checkpoint(product, features, weight, table, use_reentrant=False, preserve_rng_state=False)
+    return checkpoint(
+        convolve_by_table, features, weight, table, use_reentrant=False, preserve_rng_state=False
+    )
 
 
-def product(features: Tensor, weight: Tensor, table: Tensor) -> Tensor:
-    """An absent neighbour is an extra row of zeros, whose gradient is skipped."""
+def convolve_by_table(features: Tensor, weight: Tensor, table: Tensor) -> Tensor:
+    """Convolve the rows (R, C), given the row under each tap of each output (R', taps), or R for none.
+
+    An absent neighbour is an extra row of zeros, whose gradient is skipped.
+    """
     gathered = F.embedding(table, F.pad(features, (0, 0, 0, 1)), padding_idx=len(features))
     return F.linear(gathered.flatten(1), weight.flatten(1))
 

@@ -51,7 +51,7 @@ def level_gradient(
 ) -> Tensor:
     result = grad.new_empty(*projections.shape[:2], height, width, grad.shape[-1])
     for sample, out in enumerate(result.flatten(1, -2)):
-        cells, pixels, weights = taps(projections[sample], as_grid(axes), height, width, stack, margin)
+        cells, pixels, weights = view_taps(projections[sample], as_grid(axes), height, width, stack, margin)
         out.copy_(
             _pixel_sums(grad[sample].flatten(0, -2).to(weights.dtype), cells, pixels, weights, len(out))
         )
@@ -74,7 +74,9 @@ def depth_level_gradients(
 ) -> tuple[Tensor, Tensor]:
     by_features, by_depth = _empty_gradients(features, depth, for_features, for_depth)
     for sample, matrices in enumerate(projections):
-        hits, entries, shares = depth_taps(matrices, as_grid(axes), stack, margin, depth.shape[2:], near, far)
+        hits, entries, shares = view_depth_taps(
+            matrices, as_grid(axes), stack, margin, depth.shape[2:], near, far
+        )
         table = grad[sample].flatten(0, -2).to(shares.dtype)
         if for_features:
             out, weights = by_features[sample].flatten(0, 2), _weigh(hits, depth[sample], entries, shares)
@@ -125,10 +127,10 @@ def _volume(
         for index, (level, matrices) in enumerate(zip(features, projections, strict=True)):
             if depth is None:
                 height, width = level.shape[-2:]
-                cells, pixels, weights = taps(matrices[sample], grid, height, width, stack, margin)
+                cells, pixels, weights = view_taps(matrices[sample], grid, height, width, stack, margin)
             else:
                 own = depth[index][sample]
-                hits, entries, shares = depth_taps(
+                hits, entries, shares = view_depth_taps(
                     matrices[sample], grid, stack, margin, own.shape[1:], near, far
                 )
                 cells, pixels, weights = hits.cells, hits.pixels, _weigh(hits, own, entries, shares)
@@ -179,7 +181,7 @@ def _weighted_rows(table: Tensor, rows: Tensor, weights: Tensor, counts: Tensor)
     )
 
 
-def taps(
+def view_taps(
     projections: Tensor, grid: BEVGrid, height: int, width: int, stack: bool, margin: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Find one sample's T hits (pairs of a voxel and a camera that sees it), sorted by output cell.
@@ -190,7 +192,7 @@ def taps(
     return _find_hits(*project(projections, grid, height, width, margin), height, width, stack)[:3]
 
 
-def depth_taps(
+def view_depth_taps(
     projections: Tensor, grid: BEVGrid, stack: bool, margin: float, size: torch.Size, near: float, far: float
 ) -> tuple[_Hits, Tensor, Tensor]:
     """Find one sample's hits, and the eight depth weights that each one reads, of `size` (D, H, W) a camera.

@@ -15,6 +15,11 @@ def project(
     return u, v, seen
 
 
+def visible_voxels(projections: Tensor, grid: BEVGrid, height: int, width: int, margin: float) -> Tensor:
+    """Return whether each camera (..., 3, 4) sees each voxel (..., Z, X, Y), by `view_transform`'s rule."""
+    return locate(projections, grid, height, width, margin)[3]
+
+
 def locate(
     projections: Tensor, grid: BEVGrid, height: int, width: int, margin: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from flashbev_ops.backend import HAS_TRITON, Backend, uses_kernels
 from flashbev_ops.grid import BEVGrid
-from flashbev_ops.sparse import Sites, sites_of
+from flashbev_ops.sparse import Sites, sites_from_keys
 from flashbev_ops.voxels import tensorized
 
 if HAS_TRITON:
@@ -34,7 +34,7 @@ def voxelize(
         The means (R, C); their sites (sample, z, y, x), sorted; and how many voxels the limit dropped,
         as a tensor on the device, or None if that is known to be none.
     """
-    kernels, shape = uses_kernels(backend, points.device), (depth, grid.shape[1], grid.shape[0])
-    form = fused if kernels else tensorized
+    shape = depth, grid.shape[1], grid.shape[0]
+    form = fused if uses_kernels(backend, points.device) else tensorized
     means, keys, dropped = form.voxelize(points.detach().float(), grid, shape, members, limit, capacity)
-    return means, sites_of(keys, shape, len(points), capacity, kernels), dropped
+    return means, sites_from_keys(keys, shape, len(points), capacity, backend), dropped

@@ -9,7 +9,7 @@ from flashbev_ops.backend import blocks, power_of_two
 from flashbev_ops.grid import BEVGrid
 from flashbev_ops.launch import wrap_triton
 from flashbev_ops.operators import operator
-from flashbev_ops.sparse.sites import key_dtype, positions
+from flashbev_ops.sparse.sites import key_dtype, marked_indices
 from flashbev_ops.voxels.kernels import point_keys_kernel, voxel_means_kernel, voxel_starts_kernel
 
 _BLOCK = 256
@@ -24,7 +24,7 @@ def voxelize(
     opened = None
     if length > limit:
         opened = voxel_starts(keys, numbers, None, length, volume, limit, True).cumsum(0, dtype=torch.int32)
-    starts = positions(voxel_starts(keys, numbers, opened, length, volume, limit, False), capacity)
+    starts = marked_indices(voxel_starts(keys, numbers, opened, length, volume, limit, False), capacity)
     means, keys = voxel_means(points, keys, numbers, starts, volume, members)
     if opened is None or len(starts) < limit:
         return means[:capacity], keys, None

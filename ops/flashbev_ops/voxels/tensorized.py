@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flashbev_ops.grid import BEVGrid
-from flashbev_ops.sparse.sites import positions, site_keys
+from flashbev_ops.sparse.sites import marked_indices, site_keys
 
 
 def voxelize(
@@ -33,7 +33,7 @@ def voxelize(
         by_point = torch.zeros_like(opens).scatter(0, numbers, opens)[:-1].view(batch, length)
         kept = F.pad(by_point.cumsum(1).flatten(), (0, 1))[numbers] <= limit
         opens, dropped = opens & kept, (opens & ~kept).sum()
-    starts = positions(opens, capacity, last)
+    starts = marked_indices(opens, capacity, last)
 
     places = starts[:capacity, None] + torch.arange(members, device=points.device)
     found = keys[places.clamp(max=last)]

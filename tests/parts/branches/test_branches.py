@@ -35,6 +35,7 @@ from flashbev_det.models import VoxelBackbone, Voxelizer
 from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_det.parts import DenseLidarBranch, RadarBranch
 from flashbev_det.parts.build import build_model
+from flashbev_det.parts.runner import Runner
 from flashbev_det.training.resume import starting_model
 from flashbev_ops import BEVGrid, Sites
 
@@ -182,7 +183,7 @@ def test_the_tuned_mode_follows_the_eager_one(world, monkeypatch, host, override
     model, batch = model_and_batch(world, *overrides, TIME, "model.tasks.boxes=null", samples=(1,))
     give_every_branch_a_say(model, batch.frame)
     model, frame = model.eval().to(host), to_device(batch.frame._replace(past=()), host)
-    graph = tuned.Tuned(model, Ops())
+    graph = tuned.TunedRunner(Runner(model, Ops()))
 
     def difference(frame):
         with torch.inference_mode():

@@ -1,4 +1,4 @@
-"""What a prediction gives."""
+"""A result is one frame's prediction as plain Python and NumPy values, in the caller's frame."""
 
 from dataclasses import dataclass, field
 
@@ -23,7 +23,7 @@ class Box:
 
 @dataclass(frozen=True)
 class Result:
-    """In the frame that the cameras' poses, or the points, were given in."""
+    """It lies in the frame that the cameras' poses, or the points, were given in."""
 
     boxes: list[Box]  # Best first.
     vehicle: np.ndarray | None  # The same as `masks["vehicle"]`, if the model has that mask.
@@ -34,7 +34,7 @@ class Result:
 
     @staticmethod
     def of(prediction: Prediction, classes: Classes, grid: BEVGrid, ego_from_grid: np.ndarray) -> "Result":
-        """From the first sample of a model's output."""
+        """Convert the first sample of a model's output."""
         boxes = []
         if prediction.detections is not None:
             flat, scores, labels = [each[0].cpu().numpy() for each in prediction.detections]

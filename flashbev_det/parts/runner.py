@@ -1,0 +1,29 @@
+"""The runner is how `eval`, `Predictor`, `ablate` and the validation during training run a model."""
+
+from collections.abc import Callable
+
+from torch.utils._pytree import tree_leaves
+
+from flashbev_det.core.batch import Frame, Prediction
+from flashbev_det.models.tensor_cores import on_tensor_cores
+from flashbev_det.parts.model import BEVModel
+from flashbev_det.settings.ops import Ops
+
+Predict = Callable[[Frame], Prediction]  # A `Runner`, or a wrapper of one, such as the tuned mode.
+
+
+class Runner:
+    """Runs a model eagerly, on the device that it and the frames share.
+
+    The caller chooses the gradient mode, autocast and TF32. Where neither of the last two may round, the
+    large dense convolutions run on tensor cores at float32's accuracy.
+    """
+
+    def __init__(self, model: BEVModel, ops: Ops) -> None:
+        self.model = model
+        self.ops = ops
+
+    def __call__(self, frame: Frame) -> Prediction:
+        device = next(leaf for leaf in tree_leaves(frame) if leaf is not None).device
+        with on_tensor_cores(self.model, self.ops, device):
+            return self.model(frame, self.ops)
