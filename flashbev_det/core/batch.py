@@ -1,4 +1,4 @@
-"""What a model takes and gives. All of it is in the grid's frame, which `model.frame` chooses.
+"""These types are what a model takes and gives, all in the grid's frame, which `model.frame` chooses.
 
 These are named tuples, because data loaders, Lightning and torch's compilers all handle those as they are.
 Later releases may add fields, so read them by name.
@@ -19,20 +19,22 @@ DEPTH_OUTPUT = "camera_depth"  # In `Prediction.outputs`: (B, N, h, w) metres al
 
 
 class Cameras(NamedTuple):
+    """The N cameras of a frame come as their images and their projections."""
+
     images: Tensor  # (B, N, 3, H, W) uint8, RGB
     image_from_grid: Tensor  # (B, N, 3, 4) float32: metres to homogeneous pixels, with centres at integers
     mirrored: Tensor | None = None  # (B, N) bool: in training, the images that the encoder is to see mirrored
 
 
 class Motion(NamedTuple):
-    """A frame against the one before it."""
+    """The motion places a frame against the one before it."""
 
     previous_from_grid: Tensor  # (B, 4, 4) float32: from this frame's grid to that one's
     seconds: Tensor  # (B,) float32: the time between them; 0 if there is no frame before
 
 
 class Memory(NamedTuple):
-    """The BEV maps of the last K frames, newest first. Zeros throughout are a memory of nothing."""
+    """A memory holds the BEV maps of the last K frames, newest first. An empty one is all zeros."""
 
     maps: Tensor  # (B, K, C, X, Y) float32, each on its own frame's grid
     map_from_grid: Tensor  # (B, K, 4, 4): from the newest frame's grid to each map's; zeros in an unused slot
@@ -40,7 +42,7 @@ class Memory(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """All that a model may see of one moment. A sensor that no branch reads is None. There are no labels.
+    """A frame is all that a model may see of one moment. A sensor that no branch reads is None.
 
     A sensor that has failed is there, but empty: it has no points, or cameras whose matrices are zeros.
     """
@@ -53,15 +55,23 @@ class Frame(NamedTuple):
     past: tuple["Frame", ...] = ()  # Earlier frames, oldest first, which take the place of a memory.
     radar: Tensor | None = None  # (B, P, 19) float32, in the columns of `geometry.radar`; NaN is padding
 
+    def to(self, device: torch.device | str) -> "Frame":
+        return map_tensors(lambda tensor: tensor.to(device), self)
+
 
 class Batch(NamedTuple):
+    """A batch is the input of a training or validation step, with its targets."""
+
     frame: Frame
     samples: Tensor  # (B,) int64: each sample's position in its split
     targets: dict[str, Tensors]  # What each task's `targets` gave, by the task's name.
 
+    def to(self, device: torch.device | str) -> "Batch":
+        return map_tensors(lambda tensor: tensor.to(device), self)
+
 
 class Detections(NamedTuple):
-    """A sample's boxes, in K slots of which some are unused. A class group's come best first."""
+    """A sample's boxes lie in K slots, of which some are unused. A class group's come best first."""
 
     boxes: Tensor  # (B, K, 9) float32: x, y, z, length, width, height, yaw, vx, vy
     scores: Tensor  # (B, K) float32; 0 in an unused slot
@@ -79,15 +89,15 @@ class Prediction(NamedTuple):
 
 
 def motion_between(previous_from_grid: np.ndarray, seconds: float) -> Motion:
-    """Of one frame, without the batch axis."""
+    """Make the motion of one frame, without the batch axis."""
     return Motion(torch.tensor(previous_from_grid).float(), torch.tensor(float(seconds)))
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], tree: Tree) -> Tree:
-    """A copy of any of the types above, with `change` applied to each tensor."""
+    """Copy any of the types above, with `change` applied to each tensor."""
     return tree_map_only(Tensor, change, tree)
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
-    """Half precision becomes float32: NumPy has no bfloat16, and a sum in float16 would overflow."""
+    """Copy to NumPy, with half precision as float32: NumPy has no bfloat16, and float16 sums overflow."""
     return (tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor).cpu().numpy()

@@ -1,4 +1,4 @@
-"""A split's samples as a model's inputs and its tasks' targets."""
+"""The dataset turns a split's samples into a model's inputs and its tasks' targets."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -34,7 +34,7 @@ _POSES_TRIED = 200  # Scenes may each have their own cameras, and so their own l
 
 @dataclass(frozen=True)
 class Needs:
-    """What a model needs of a dataset."""
+    """A model states here what it needs of a dataset."""
 
     sensors: tuple[str, ...]  # Fields of `Frame`.
     frame: str  # The grid's: "ego", "camera" or "lidar".
@@ -49,11 +49,11 @@ class Needs:
         return tuple(sensor for sensor in self.sensors if sensor not in self.gone)
 
     def streamed(self) -> "Needs":
-        """For frames that come in order, and so get a memory in place of their past."""
+        """Give the needs of frames that come in order, and so get a memory in place of their past."""
         return replace(self, past=None if self.past is None else 0)
 
     def inputs_only(self) -> "Needs":
-        """For predictions that are not scored, and so must not depend on a file that only targets need."""
+        """Give the needs of unscored predictions, which must not depend on a file that only targets read."""
         return replace(self, targets={})
 
 
@@ -61,9 +61,13 @@ class FrameDataset(Dataset[Batch]):
     """An item is a `Batch` without the batch axis."""
 
     def __init__(self, split: Split, settings: DataSettings, needs: Needs, *, augment: bool = False) -> None:
-        self.split, self.settings, self.needs, self.augment = split, settings, needs, augment
+        self.split = split
+        self.settings = settings
+        self.needs = needs
+        self.augment = augment
         self.readers = {sensor: READERS[sensor](settings) for sensor in needs.sensors}
-        self.bank = self.pool = None
+        self.bank: ObjectBank | None = None  # It has the objects that are pasted into scans.
+        self.pool: ObjectPool | None = None  # It has those that are mixed into every sensor.
         if augment and settings.augmentation.mix:
             require(
                 not settings.augmentation.undo_flips,
@@ -84,7 +88,8 @@ class FrameDataset(Dataset[Batch]):
 
     def __getitem__(self, sample: int) -> Batch:
         rng = np.random.default_rng(int(torch.randint(2**62, ())))  # A run seeds torch for each sample.
-        ranges, labels = self.settings.augmentation, self.split.labels(sample)
+        ranges = self.settings.augmentation
+        labels = self.split.labels(sample)
         recordings = self._read(sample)
         scan = recordings["lidar"].scan if "lidar" in recordings else None
         failure = Failure.drawn(ranges, self.needs.sensors, rng) if self.augment else Failure()
@@ -110,9 +115,8 @@ class FrameDataset(Dataset[Batch]):
         )
         frame = self._frame(sample, recordings, sensors_from_global, rng)
         if self.pool:
-            frame, labels, placed = self.pool.add(
-                frame, labels, self.pool.draw(warp, ranges, rng), ranges, rng
-            )
+            drawn = self.pool.draw(warp, ranges, rng)
+            frame, labels, placed = self.pool.add(frame, labels, drawn, ranges, rng)
             earlier = zip(self._earlier(sample), past, strict=True)
             past = tuple(self._mixed_past(sample, *each, warp, placed, rng) for each in earlier)
         frame = failure.applied(frame)
@@ -139,7 +143,7 @@ class FrameDataset(Dataset[Batch]):
 
     @cached_property
     def global_from_grid(self) -> np.ndarray:
-        """(S, 4, 4): the pose of each sample's grid, without augmentation."""
+        """This is the pose (S, 4, 4) of each sample's grid, without augmentation."""
         frames = self.split.keyframes
         if self.needs.frame == "lidar":
             return self.split.scans.global_from_lidar[frames.scan]
@@ -155,26 +159,25 @@ class FrameDataset(Dataset[Batch]):
         return np.linalg.inv(self.split.keyframes.global_from_ego[sample]) @ self.global_from_grid[sample]
 
     def labelled_sectors(self) -> list[list[float]] | None:
-        """Where any sample is labelled, in the grid's frame and as `data.sectors`; None for everywhere."""
+        """Find where any sample is labelled, as `data.sectors` in the grid's frame. None is everywhere."""
         if self.split.coverage is None:
             return None
-        grid, coverage = (
-            self.needs.grid,
-            replace(self.split.coverage, frusta=self.split.coverage.frusta[:, :0]),
-        )
+        grid = self.needs.grid
+        coverage = replace(self.split.coverage, frusta=self.split.coverage.frusta[:, :0])
         corner = math.hypot(*np.abs([grid.x[:2], grid.y[:2]]).max(1))
-        reach = min(float(coverage.range.max()), corner)
+        radius = min(float(coverage.range.max()), corner)
         bearings = np.radians(np.arange(-180, 180) + 0.5)
-        ring = 0.8 * reach * np.column_stack([np.cos(bearings), np.sin(bearings)])
+        ring = 0.8 * radius * np.column_stack([np.cos(bearings), np.sin(bearings)])
         is_labelled = np.zeros(len(ring), bool)
         for sample in spread(np.arange(len(self)), _POSES_TRIED).tolist():
             is_labelled |= coverage[sample : sample + 1].moved(self.grid_from_global[sample]).from_above(ring)
-        if not is_labelled.any() or (is_labelled.all() and reach == corner):
+        if not is_labelled.any() or (is_labelled.all() and radius == corner):
             return None
         edges = np.flatnonzero(np.diff(is_labelled, prepend=False, append=False)) - 180
-        return [[first, last, math.ceil(reach)] for first, last in edges.reshape(-1, 2).tolist()]
+        return [[first, last, math.ceil(radius)] for first, last in edges.reshape(-1, 2).tolist()]
 
     def _read(self, sample: int) -> dict[str, Any]:
+        """Read each working sensor's recording, whose type is its reader's own."""
         return {sensor: self.readers[sensor].read(self.split, sample) for sensor in self.needs.working}
 
     def _scan(self, sample: int, points: np.ndarray | None) -> Scan:
@@ -206,15 +209,18 @@ class FrameDataset(Dataset[Batch]):
         }
         if self.needs.past is None:
             return Frame(**sensors)
-        previous, times = self._previous(sample), self.split.keyframes.timestamp
+        previous = self._previous(sample)
         warp = grid_from_global @ self.global_from_grid[sample]
         previous_from_grid = warp @ self.grid_from_global[previous] @ np.linalg.inv(grid_from_global)
-        return Frame(
-            **sensors, motion=motion_between(previous_from_grid, (times[sample] - times[previous]) / 1e6)
-        )
+        return Frame(**sensors, motion=motion_between(previous_from_grid, self._seconds(previous, sample)))
+
+    def _seconds(self, earlier: int, later: int) -> float:
+        times = self.split.keyframes.timestamp
+        return (times[later] - times[earlier]) / 1e6
 
     def _unaugmented(self, sample: int) -> tuple[Frame, Labels]:
-        pose, recordings = self.grid_from_global[sample], self._read(sample)
+        pose = self.grid_from_global[sample]
+        recordings = self._read(sample)
         sensors = {sensor: self.readers[sensor].prepare(each, pose) for sensor, each in recordings.items()}
         return Frame(**sensors), self.split.labels(sample).moved(pose)
 
@@ -227,11 +233,11 @@ class FrameDataset(Dataset[Batch]):
         placed: Placement,
         rng: np.random.Generator,
     ) -> Frame:
-        """The `frame` of an `earlier` sample, with the objects that were `placed` into `sample`."""
+        """Add the objects that were `placed` into `sample` to the `frame` of an `earlier` one."""
         assert self.pool is not None
-        grid_from_global, times = warp @ self.grid_from_global[earlier], self.split.keyframes.timestamp
+        grid_from_global = warp @ self.grid_from_global[earlier]
         earlier_from_grid = grid_from_global @ self.global_from_grid[sample] @ np.linalg.inv(warp)
-        before = self.pool.earlier(placed, earlier_from_grid, (times[sample] - times[earlier]) / 1e6)
+        before = self.pool.earlier(placed, earlier_from_grid, self._seconds(earlier, sample))
         labels = replace(self.split.labels(earlier), coverage=None).moved(grid_from_global)
         return self.pool.add(frame, labels, before, self.settings.augmentation, rng)[0]
 
@@ -241,15 +247,16 @@ class FrameDataset(Dataset[Batch]):
         return sample - 1 if sample and scenes[sample - 1] == scenes[sample] else sample
 
     def _earlier(self, sample: int) -> list[int]:
-        """Oldest first."""
+        """List the samples of the past, oldest first."""
         chain = [sample]
         for _ in range(self.needs.past or 0):
             chain.append(self._previous(chain[-1]))
         return chain[:0:-1]
 
     def _random_grid(self, sample: int, rng: np.random.Generator) -> np.ndarray:
-        """An augmented `grid_from_global`."""
-        ranges, frames = self.settings.augmentation, self.split.keyframes
+        """Draw an augmented `grid_from_global`."""
+        ranges = self.settings.augmentation
+        frames = self.split.keyframes
         grid_from_global = self.grid_from_global[sample]
         if ranges.any_reference:  # SimpleBEV's published training never draws the front left camera.
             choices = [n for n, camera in enumerate(self.split.cameras) if camera != "CAM_FRONT_LEFT"] or [0]
@@ -262,22 +269,24 @@ class FrameDataset(Dataset[Batch]):
 
 
 def collate(items: list[Any]) -> Any:
-    """Stacks items into a batch. Tensors of unequal length are padded with NaN, -1 or False, by type."""
+    """Stack items into a batch. Tensors of unequal length are padded with NaN, -1 or False, by type."""
     first = items[0]
     if isinstance(first, tuple):
         fields = [collate(list(column)) for column in zip(*items, strict=True)]
         return getattr(first, "_make", tuple)(fields)
     if isinstance(first, dict):
         return {name: collate([item[name] for item in items]) for name in first}
-    if first is None or all(item.shape == first.shape for item in items):
-        return None if first is None else default_collate(items)
+    if first is None:
+        return None
+    if all(item.shape == first.shape for item in items):
+        return default_collate(items)
     padding = math.nan if first.is_floating_point() else -1 if first.is_signed() else 0
     padded = pad_sequence(items, batch_first=True, padding_value=padding)
     # Left to the queue's thread, a lack of shared memory would drop the batch, and the run would hang.
     return padded.share_memory_() if torch.utils.data.get_worker_info() else padded
 
 
-def _as_tensor(value: Any) -> torch.Tensor:
+def _as_tensor(value: ArrayLike) -> torch.Tensor:
     """NumPy's float64 becomes float32, the type of the losses."""
     tensor = torch.as_tensor(value)
     return tensor.float() if tensor.dtype == torch.float64 else tensor

@@ -1,4 +1,4 @@
-"""Refuses a run whose grid is tilted, or misses its dataset's labels or points, and so would find nothing."""
+"""These checks refuse a grid that is tilted, or that misses its dataset's labels or points."""
 
 import numpy as np
 
@@ -11,8 +11,9 @@ _MAX_TILT = 5  # Degrees. nuScenes' LiDAR and front camera are within 2 of level
 
 
 def check_level(dataset: FrameDataset) -> None:
-    """A model's boxes are upright in its grid, so they would lean with a sensor that carries the grid."""
-    frame, ups = dataset.needs.frame, dataset.split.keyframes.global_from_ego[:, :3, 2]
+    """Refuse a grid that follows a tilted sensor, since a model's boxes are upright in its grid."""
+    frame = dataset.needs.frame
+    ups = dataset.split.keyframes.global_from_ego[:, :3, 2]
     cosines = (dataset.global_from_grid[:, :3, 2] * ups).sum(1) * (-1 if frame == "camera" else 1)
     tilt = np.degrees(np.arccos(cosines.clip(-1, 1))).max(initial=0)
     require(
@@ -27,7 +28,8 @@ def check_points(dataset: FrameDataset) -> None:
     for sensor, axes in (("lidar", 3), ("radar", 2)):  # Many radars measure no heights.
         if sensor not in dataset.needs.working:
             continue
-        reader, missed = dataset.readers[sensor], [np.empty((0, 3))]
+        reader = dataset.readers[sensor]
+        missed = [np.empty((0, 3))]
         for sample in spread(np.arange(len(dataset))).tolist():
             recording = reader.read(dataset.split, sample)
             points = reader.prepare(recording, dataset.grid_from_global[sample]).numpy()[:, :3]
@@ -40,7 +42,8 @@ def check_points(dataset: FrameDataset) -> None:
 
 def check_labels(dataset: FrameDataset) -> None:
     """Refuse a training split whose labels lie beside the grid, or mostly above or below it."""
-    split, grid = dataset.split, dataset.needs.grid
+    split = dataset.split
+    grid = dataset.needs.grid
     boxes = split.annotations.boxes
     require(len(boxes), f"the split {split.name} has no labels to train on; data.train_split= names another")
     if (boxes.label >= 0).any():  # Else only masks, or a task of the user's, can learn from them.
@@ -50,8 +53,9 @@ def check_labels(dataset: FrameDataset) -> None:
     if not is_over_grid.any():
         _refuse_any(dataset, "no label reaches", cuboids.centre)
     cuboids = cuboids[is_over_grid]
-    heights, reach = cuboids.centre[:, 2], cuboids.size[:, 2] / 2
-    floats = (heights - reach > grid.z[1]) | (heights + reach < grid.z[0])
+    bottoms = cuboids.centre[:, 2] - cuboids.size[:, 2] / 2
+    tops = cuboids.centre[:, 2] + cuboids.size[:, 2] / 2
+    floats = (bottoms > grid.z[1]) | (tops < grid.z[0])
     if floats.mean() > 0.5:
         _refuse_any(dataset, "most labels lie above or below", cuboids.centre[floats])
 
@@ -66,7 +70,8 @@ def _refuse_any(dataset: FrameDataset, fault: str, places: np.ndarray) -> None:
     """Say where these `places` (P, 3) are and where the grid is, unless there are none."""
     if not len(places):
         return
-    grid, frame = dataset.needs.grid, dataset.needs.frame
+    grid = dataset.needs.grid
+    frame = dataset.needs.frame
     spans = ", ".join(
         f"{axis} from {getattr(grid, axis)[0]:g} to {getattr(grid, axis)[1]:g}" for axis in "xyz"
     )

@@ -1,6 +1,6 @@
 """The data module decides which samples a run loads, in which order, and how its workers start.
 
-Each depends only on the seed and its position, so a run can start anywhere.
+Each sample depends only on the seed and its position, so a run can start anywhere.
 """
 
 import os
@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from lightning_fabric.utilities.seed import pl_worker_init_function
 from pytorch_lightning import LightningDataModule
+from pytorch_lightning.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler, Subset
 
 from flashbev_det.core.batch import Batch, Frame, Memory, Prediction, map_tensors
@@ -33,7 +34,7 @@ from flashbev_det.settings.data import DataSettings
 
 
 def start_worker(number: int) -> None:
-    """Seed it apart from other processes' workers, and let only its own parent end it with SIGTERM.
+    """Seed a worker apart from other processes' workers, and let only its own parent end it with SIGTERM.
 
     A scheduler signals every process of a job. A worker that died of that would stop the run before it saves.
     """
@@ -52,7 +53,7 @@ def _exit_when_told(parent: int) -> None:
 
 
 def balanced_samples(boxes: WorldBoxes, classes: int, rng: np.random.Generator) -> np.ndarray:
-    """An epoch in which each class contributes equally many of the samples that hold it, with replacement."""
+    """Draw an epoch in which each class contributes equally many of its samples, with replacement."""
     boxes = boxes[boxes.points != 0]
     holders = [np.unique(boxes.sample[boxes.label == label]) for label in range(classes)]
     total = sum(map(len, holders))
@@ -62,7 +63,7 @@ def balanced_samples(boxes: WorldBoxes, classes: int, rng: np.random.Generator) 
 
 
 def seed_generators(stream: str, *numbers: int) -> int:
-    """Seeds Python's, NumPy's and torch's global generators on the CPU, and returns the seed.
+    """Seed Python's, NumPy's and torch's global generators on the CPU, and return the seed.
 
     A user's own parts may draw from any of them. Each `stream` is independent of the others.
     """
@@ -74,11 +75,14 @@ def seed_generators(stream: str, *numbers: int) -> int:
 
 
 class ShuffledEpochs(Dataset[Batch]):
-    """Epochs of `samples`, one after another. Its length is one epoch's, but any later position is valid."""
+    """Epochs of `samples` follow one another. The length is one epoch's, but any later position is valid."""
 
     def __init__(self, dataset: Dataset[Batch], samples: np.ndarray, seed: int) -> None:
-        self.dataset, self.samples, self.seed = dataset, samples, seed
-        self.epoch, self.order = -1, samples
+        self.dataset = dataset
+        self.samples = samples
+        self.seed = seed
+        self.epoch = -1
+        self.order = samples
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -87,33 +91,45 @@ class ShuffledEpochs(Dataset[Batch]):
         epoch, offset = divmod(position, len(self))
         if epoch != self.epoch:
             rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=[epoch]))
-            self.epoch, self.order = epoch, rng.permutation(self.samples)
-        seed_generators("sample", self.seed, position)
-        return self.dataset[int(self.order[offset])]
+            self.order = rng.permutation(self.samples)
+            self.epoch = epoch
+        with isolate_rng(include_cuda=False):  # Without workers, the generators are the caller's own.
+            seed_generators("sample", self.seed, position)
+            return self.dataset[int(self.order[offset])]
 
 
 class Positions(DistributedSampler[int]):
-    """One process's share of an epoch of `ShuffledEpochs`. Lightning leaves a sampler of this type alone.
+    """This sampler gives one process's share of an epoch of `ShuffledEpochs`.
 
-    Where an epoch does not divide among the processes, the next epoch's first samples fill it up.
+    Lightning leaves a sampler of this type alone. Where an epoch does not divide among the processes, the
+    next epoch's first samples fill it up. Each pass is a new epoch, also in a loop that never sets one.
     """
 
     def __init__(self, epochs: ShuffledEpochs, processes: int, rank: int, start: tuple[int, int]) -> None:
         """`start` is the first epoch, and how many of its samples each process leaves out."""
         super().__init__(epochs, processes, rank)
-        self.size, self.start, self.epoch = len(epochs), start, start[0]
+        self.size = len(epochs)
+        self.start = start
+        self.epoch = start[0]
 
     def __iter__(self) -> Iterator[int]:
-        first, (resumed, skipped) = self.epoch * self.size, self.start
-        share = range(first + self.rank, first + self.total_size, self.num_replicas)
-        return iter(share[skipped:] if self.epoch == resumed else share)
+        first_epoch, skipped = self.start
+        epoch = self.epoch
+        share = range(epoch * self.size + self.rank, epoch * self.size + self.total_size, self.num_replicas)
+        return self._then_next_epoch(share[skipped:] if epoch == first_epoch else share, epoch)
+
+    def _then_next_epoch(self, share: range, epoch: int) -> Iterator[int]:
+        """A loader may make an iterator that it never reads, so only one that has ended counts."""
+        yield from share
+        if self.epoch == epoch:
+            self.epoch += 1
 
 
 class SceneBatches(DistributedSampler[list[int]]):
-    """One process's batches, in which each row goes through whole scenes. Lightning leaves this type alone.
+    """This sampler gives one process's batches, in which each row goes through whole scenes.
 
     The rows that end first come last, so a batch only ever shrinks from its end. Processes must have equally
-    many batches, so one that ends early repeats its first row.
+    many batches, so one that ends early repeats its first row. Lightning leaves this type alone.
     """
 
     def __init__(self, scenes: np.ndarray, batch_size: int, processes: int, rank: int) -> None:
@@ -135,7 +151,7 @@ class SceneBatches(DistributedSampler[list[int]]):
 
 
 class InBatches(Dataset[list[Batch]]):
-    """Takes what `SceneBatches` gives."""
+    """This dataset is indexed by the lists of samples that `SceneBatches` gives."""
 
     def __init__(self, dataset: Dataset[Batch]) -> None:
         self.dataset = dataset
@@ -145,7 +161,7 @@ class InBatches(Dataset[list[Batch]]):
 
 
 class Remembering:
-    """Runs a model on the frames of `SceneBatches`, and hands each the memory of the one before."""
+    """This runs a model on the frames of `SceneBatches`, and hands each the memory of the one before."""
 
     def __init__(self, model: Callable[[Frame], Prediction]) -> None:
         self.model = model
@@ -168,7 +184,7 @@ def build_dataset(
     key: str = "data.split",
     without: Sequence[str] = (),
 ) -> FrameDataset:
-    """The dataset of the split `choice`, after a check that its files are there, and that it suits the model.
+    """Build the dataset of the split `choice`, and check that its files are there and suit the model.
 
     `without` names sensors, or single cameras and radars, that are to be left out.
     """
@@ -204,12 +220,15 @@ def build_dataset(
 
 
 def training_dataset(index: Index, settings: DataSettings, needs: Needs) -> FrameDataset:
-    require(len(index.annotations), f"{index.root / index.version} has no annotations to train on")
+    """Build the augmented dataset of the training split, and check that the grid suits it."""
+    has_labels = len(index.annotations) or not needs.annotations
+    require(has_labels, f"{index.root / index.version} has no annotations to train on")
     _settle_intensity(index, settings, needs)
     choice = settings.train_split or index.default_splits[0]
     dataset = build_dataset(index, settings, needs, choice, augment=settings.augment, key="data.train_split")
     check_level(dataset)
-    check_labels(dataset)
+    if needs.annotations:
+        check_labels(dataset)
     return dataset
 
 
@@ -220,7 +239,8 @@ def _settle_intensity(index: Index, settings: DataSettings, needs: Needs) -> Non
 
 
 def training_epochs(dataset: FrameDataset, seed: int) -> ShuffledEpochs:
-    samples, split = np.arange(len(dataset)), dataset.split
+    split = dataset.split
+    samples = np.arange(len(dataset))
     if dataset.settings.balance:
         rng = np.random.default_rng(seed)
         samples = balanced_samples(split.annotations.boxes, len(split.classes.names), rng)
@@ -228,7 +248,7 @@ def training_epochs(dataset: FrameDataset, seed: int) -> ShuffledEpochs:
 
 
 class NuScenesData(LightningDataModule):
-    """Checks its splits when it is built, so that a missing file stops a run before it starts.
+    """The data module checks its splits when it is built, so a missing file stops a run before it starts.
 
     Only a training run gives a `seed`, from which its samples, their order and augmentation are drawn.
     """
@@ -242,7 +262,8 @@ class NuScenesData(LightningDataModule):
         without: Sequence[str] = (),
     ) -> None:
         super().__init__()
-        self.settings, self.seed = settings, seed
+        self.settings = settings
+        self.seed = seed
         self.start = 0, 0  # A resumed run's epoch, and the samples of it that each process has had.
         if seed is not None:
             _settle_intensity(index, settings, needs)
@@ -257,26 +278,25 @@ class NuScenesData(LightningDataModule):
 
     @property
     def shard(self) -> tuple[int, int]:
-        """How many processes share the data, and which this one is. Lightning would assume equal nodes."""
+        """This is the number of processes and this one's rank. Lightning would assume equal nodes."""
         if self.trainer is None or not self.trainer._accelerator_connector.use_distributed_sampler:
             return 1, 0
         return self.trainer.world_size, self.trainer.global_rank
 
     @property
     def samples_per_batch(self) -> int:
-        """Over all processes."""
+        """This counts the samples of all processes."""
         return self.settings.batch_size * self.shard[0]
 
     def train_dataloader(self) -> DataLoader[Batch]:
-        return self.loader(
-            self.epochs, training=True, sampler=Positions(self.epochs, *self.shard, self.start)
-        )
+        positions = Positions(self.epochs, *self.shard, self.start)
+        return self.loader(self.epochs, training=True, sampler=positions)
 
     def val_dataloader(self) -> DataLoader[Batch]:
         return self.first_of_val(len(self.val))
 
     def first_of_val(self, count: int) -> DataLoader[Batch]:
-        """A temporal model needs `Remembering` for these batches."""
+        """Load the first `count` validation samples. A temporal model needs `Remembering` for these."""
         first = Subset(self.val, range(count))
         if self.val.needs.past is None:
             return self.loader(first, training=False, sampler=DistributedSampler(first, *self.shard, False))

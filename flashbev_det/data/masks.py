@@ -1,4 +1,4 @@
-"""Maps of objects as seen from above, by SimpleBEV's published rules."""
+"""Objects become maps as seen from above, by SimpleBEV's published rules."""
 
 import cv2
 import numpy as np
@@ -17,12 +17,12 @@ def labelled_cells(labels: Labels, grid: BEVGrid) -> np.ndarray:
 
 
 def object_masks(objects: Cuboids, is_hidden: np.ndarray, grid: BEVGrid) -> tuple[np.ndarray, np.ndarray]:
-    """The cells under an object, and the cells not under a hidden one: each (X, Y) bool."""
+    """Mark the cells (X, Y) under an object, and the cells that are under no hidden one."""
     return _owners(objects, grid) >= 0, _owners(objects[is_hidden], grid) < 0
 
 
 def instance_maps(objects: Cuboids, grid: BEVGrid) -> tuple[np.ndarray, np.ndarray]:
-    """A Gaussian (X, Y) about each object's centre, and each covered cell's offset (2, X, Y) from that.
+    """Draw a Gaussian (X, Y) about each object's centre, and each covered cell's offset (2, X, Y) from it.
 
     As published, an offset is twice the distance in cells, first along y and then along x.
     """
@@ -31,14 +31,15 @@ def instance_maps(objects: Cuboids, grid: BEVGrid) -> tuple[np.ndarray, np.ndarr
     heat = np.exp(-(dx[:, :, None] ** 2 + dy[:, None] ** 2).min(0, initial=np.inf) / 18)
     heat[heat < 0.001] = 0
 
-    owners, offset = _owners(objects, grid), np.zeros((2, *grid.shape[:2]), np.float32)
+    owners = _owners(objects, grid)
+    offset = np.zeros((2, *grid.shape[:2]), np.float32)
     x, y = np.nonzero(owners >= 0)
     offset[:, x, y] = 2 * dy[owners[x, y], y], 2 * dx[owners[x, y], x]
     return heat, offset
 
 
 def _owners(objects: Cuboids, grid: BEVGrid) -> np.ndarray:
-    """(X, Y): the last object whose roof covers each cell, or -1.
+    """Find the last object whose roof covers each cell (X, Y), or -1.
 
     Corners are truncated towards index 0 and the outline is drawn too, so a mask is larger than its
     box and about half a cell off. Published IoU is measured against exactly these masks.
@@ -51,5 +52,5 @@ def _owners(objects: Cuboids, grid: BEVGrid) -> np.ndarray:
 
 
 def _in_cells(points: np.ndarray, grid: BEVGrid) -> np.ndarray:
-    """(..., 3) to (..., 2), with the cells' centres at integers."""
+    """Turn metres (..., 3) into cells (..., 2), whose centres lie at integers."""
     return (points[..., :2] - grid.low[:2]) / grid.cell[:2] - 0.5

@@ -1,4 +1,4 @@
-"""Lets a data worker use a second core. Unlike more workers, that takes no more shared memory."""
+"""Threads let a data worker use a second core. Unlike more workers, they take no more shared memory."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +14,7 @@ _THREADS = 2  # More would crowd a node whose cores are shared by the workers of
 
 
 def results_of(calls: Sequence[Callable[[], Result]]) -> list[Result]:
-    """In order, as is the first error. The calls must not depend on each other, since they may overlap."""
+    """Make the calls, which may overlap. Their results come in order, and so does the first error."""
     worker = get_worker_info()
     pool = _pool(worker.num_workers) if worker else None
     return list((pool.map if pool else map)(lambda call: call(), calls))
@@ -22,5 +22,5 @@ def results_of(calls: Sequence[Callable[[], Result]]) -> list[Result]:
 
 @cache
 def _pool(workers: int) -> ThreadPoolExecutor | None:
-    """Only workers have one, so none is ever forked. joblib's count heeds a container's quota."""
+    """Only workers have a pool, so none is ever forked. joblib's count heeds a container's quota."""
     return ThreadPoolExecutor(_THREADS) if cpu_count() >= _THREADS * workers else None

@@ -1,7 +1,6 @@
-"""Which of a split's samples a model can use, found before its first step."""
+"""These checks find, before a model's first step, which of a split's samples it can use."""
 
 import logging
-from typing import Any
 
 import numpy as np
 
@@ -22,7 +21,7 @@ def spread(samples: np.ndarray, most: int = _FRAMES_TRIED) -> np.ndarray:
 
 
 def with_images(index: Index, rows: np.ndarray, split: str, notes: list[str], alone: bool) -> np.ndarray:
-    """Those keyframes of `rows` that have an image, after a look at their calibration and first files.
+    """Keep the keyframes of `rows` that have an image, after a look at their calibration and first files.
 
     Here and below, a sample in which the sensor recorded nothing stays, unless a model reads that `alone`.
     """
@@ -53,9 +52,10 @@ def with_images(index: Index, rows: np.ndarray, split: str, notes: list[str], al
 def with_scans(
     index: Index, rows: np.ndarray, sweeps: int, split: str, notes: list[str], alone: bool
 ) -> np.ndarray:
-    """Those keyframes of `rows` that have a scan, after a look at their times and at the first file."""
+    """Keep the keyframes of `rows` that have a scan, after a look at their times and at the first file."""
     require(len(index.scans), f"{index.root / index.version} has no LiDAR, which this model needs")
-    frames, scans = index.keyframes, index.scans
+    frames = index.keyframes
+    scans = index.scans
     files = scans.file[scans.history(frames.scan[rows], sweeps)]
     newest = scans.lidar_count, "data.sweeps=1"
     rows = _with_files(index, rows, files, "scan", notes, alone, newest)
@@ -72,8 +72,9 @@ def with_scans(
 def with_radar(
     index: Index, rows: np.ndarray, sweeps: int, split: str, notes: list[str], alone: bool
 ) -> np.ndarray:
-    """Those keyframes of `rows` that have a radar's sweep, after a look at the times and the first file."""
-    radars, frames = index.radars, index.keyframes
+    """Keep the keyframes of `rows` that have a radar sweep, after a look at the times and the first file."""
+    radars = index.radars
+    frames = index.keyframes
     require(len(radars.channels), f"{index.root / index.version} has no radar, which this model needs")
     files = radars.sweeps.file[radars.history(frames.token[rows], sweeps)].reshape(len(rows), -1)
     newest = len(radars.channels), "data.radar_sweeps=1"
@@ -108,8 +109,9 @@ def with_any_sensor(
 
 
 def check_radar_times(index: Index, rows: np.ndarray) -> None:
-    """A point's age is an input of the model, and is counted from its sample's time."""
-    frames, radars = index.keyframes, index.radars
+    """Refuse a radar sweep that is far from its sample's time, since a point's age is a model's input."""
+    frames = index.keyframes
+    radars = index.radars
     latest = radars.history(frames.token[rows], 1)[:, 0]
     ages = np.abs(frames.timestamp[rows, None] - radars.sweeps.timestamp[latest]) / 1e6 * (latest >= 0)
     if len(late := np.argwhere(ages > MAX_AGE)):
@@ -121,22 +123,23 @@ def check_radar_times(index: Index, rows: np.ndarray) -> None:
         )
 
 
-def check_lenses(index: Index, rows: Any) -> None:
-    """The index only records these faults, since a LiDAR model and the scorer do without cameras."""
+def check_lenses(index: Index, rows: np.ndarray | list[int] | slice) -> None:
+    """Refuse a faulty lens. The index only records it, since LiDAR models and the scorer need no camera."""
     if fault := _lens_fault(index, rows):
         raise UserError(fault + _without(index, (index.keyframes.lens_fault[rows] != b"").any(0)))
 
 
 def check_sweep_times(index: Index, scans: np.ndarray, remedy: str = "") -> None:
-    """A point's age is an input of the model."""
-    times, previous = index.scans.timestamp, index.scans.previous[scans]
+    """Refuse implausible times between scans, since a point's age is a model's input."""
+    times = index.scans.timestamp
+    previous = index.scans.previous[scans]
     try:
         check_intervals((times[scans] - times[previous])[previous != scans], "successive scans")
     except UserError as error:
         raise UserError(f"{index.root / index.version / 'sample_data.json'}: {error}{remedy}") from None
 
 
-def _lens_fault(index: Index, rows: Any) -> str | None:
+def _lens_fault(index: Index, rows: np.ndarray | list[int] | slice) -> str | None:
     faults = index.keyframes.lens_fault[rows]
     if not len(found := np.argwhere(faults != b"")):
         return None
@@ -145,7 +148,7 @@ def _lens_fault(index: Index, rows: Any) -> str | None:
 
 
 def _without(index: Index, unusable: np.ndarray) -> str:
-    """The advice to leave out some cameras, if any others remain."""
+    """Give the advice to leave out some cameras, if any others remain."""
     others = [name for name, bad in zip(index.cameras, unusable, strict=True) if not bad]
     return f"; data.cameras=[{','.join(others)}] does without it" if others else ""
 
@@ -159,11 +162,13 @@ def _with_files(
     alone: bool,
     newest: tuple[int, str] | None = None,
 ) -> np.ndarray:
-    """Those `rows` that recorded any of their `files` (S, K). A scene must have all of those, or none.
+    """Keep the `rows` that recorded any of their `files` (S, K). A scene must have all of those, or none.
 
     If later columns are earlier sweeps, `newest` says how many are not, and what setting needs only those.
     """
-    scene, exists, recorded = index.keyframes.scene[rows], index.files.exist(files), files != b""
+    scene = index.keyframes.scene[rows]
+    exists = index.files.exist(files)
+    recorded = files != b""
     present = np.isin(scene, np.unique(scene[exists.any(1)]))
     missing = present[:, None] & recorded & ~exists
     if missing.any():

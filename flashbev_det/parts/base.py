@@ -1,7 +1,4 @@
-"""The three kinds of part: branches read sensors, stages change BEV features, and tasks predict from them.
-
-BEV features are a dense map (B, C, X, Y) on the model's grid. Only those of `LidarBranch` are sparse.
-"""
+"""A model has three kinds of part: branches read sensors, stages change BEV features, and tasks predict."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -20,36 +17,40 @@ from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.scoring import ScoringRules
 
 Arrays = Mapping[str, np.ndarray]
+# BEV features are a dense map (B, C, X, Y) on the model's grid, but those of `LidarBranch` are sparse, and
+# an extra may be anything. Each part narrows this to the type that it takes.
+Features = Any
+Report = dict[str, Any]  # Entries of `metrics.json`, which may be nested.
 
 
 class WithExtras(NamedTuple):
-    """What a branch gives if a task is to read more of it than its BEV features."""
+    """A branch gives this if a task is to read more of it than its BEV features."""
 
-    bev: Any
-    extras: Mapping[str, Any]
+    bev: Features
+    extras: Mapping[str, Features]
 
 
 class Branch(nn.Module, ABC):
-    """One sensor's network."""
+    """A branch is the network of one sensor."""
 
     sensors: tuple[str, ...] = ()  # The fields of `Frame` that it reads: "cameras", "lidar" or "radar".
     extras: tuple[str, ...] = ()  # The names in its `WithExtras`, if it gives that.
 
     @abstractmethod
-    def forward(self, frame: Frame, ops: Ops) -> Any:
-        """The BEV features of a batch of frames."""
+    def forward(self, frame: Frame, ops: Ops) -> Features:
+        """Compute the BEV features of a batch of frames."""
 
 
 class Stage(nn.Module, ABC):
-    """A step between the branches and the tasks."""
+    """A stage is a step between the branches and the tasks."""
 
     @abstractmethod
-    def forward(self, *maps: Any) -> Any:
-        """New BEV features. The first stage gets those of every branch, and a later one those before it."""
+    def forward(self, *maps: Features) -> Features:
+        """Compute new BEV features from those of the stage before, or at first those of every branch."""
 
 
 class Task(nn.Module, ABC):
-    """A head with its targets, losses and scores. A task that defines only `losses` is a plain loss term."""
+    """A task is a head with its targets, losses and scores. With only `losses`, it is a plain loss term."""
 
     reads: str | None = None  # The name of a branch's extra, which the task then gets in place of `bev`.
     needs_annotations = True  # False lets a task with labels of its own learn on a dataset without boxes.
@@ -63,28 +64,28 @@ class Task(nn.Module, ABC):
         """
         return {}
 
-    def forward(self, bev: Any, ops: Ops) -> Prediction:
-        """What the task predicts. It never sees the targets."""
+    def forward(self, bev: Features, ops: Ops) -> Prediction:
+        """Predict from the features alone, without the targets."""
         return Prediction()
 
     @abstractmethod
-    def losses(self, bev: Any, targets: Tensors, ops: Ops) -> Tensors:
-        """Weighted scalars. All tasks' terms are added up for training, and each is logged by its name."""
+    def losses(self, bev: Features, targets: Tensors, ops: Ops) -> Tensors:
+        """Compute weighted scalars. Training adds up all tasks' terms, and logs each by its name."""
 
     def measure(self, prediction: Prediction, targets: Tensors) -> Tensors:
-        """What `score` needs of a validation batch. Each tensor has one entry for each sample: (B, ...)."""
+        """Take what `score` needs of a validation batch, as tensors (B, ...) with a row for each sample."""
         return {}
 
-    def score(self, measured: Arrays) -> dict[str, Any]:
-        """Entries of `metrics.json`, from what `measure` gave for all samples (S, ...); by default means."""
+    def score(self, measured: Arrays) -> Report:
+        """Compute scores from what `measure` gave for all samples (S, ...). By default they are means."""
         return {name: float(values.mean()) for name, values in measured.items()}
 
-    def heat_map(self, bev: Any, ops: Ops) -> Tensor | None:
-        """A map (B, X, Y) from 0 to 1 for the pictures, if the task has one."""
+    def heat_map(self, bev: Features, ops: Ops) -> Tensor | None:
+        """Give a map (B, X, Y) from 0 to 1 for the pictures, if the task has one."""
         return None
 
     def check_dataset(self, index: Index) -> None:
-        """Internal: refuses a dataset that the task cannot learn from."""
+        """Refuse a dataset that the task cannot learn from. This hook is internal."""
 
     def report_split(
         self,
@@ -93,6 +94,6 @@ class Task(nn.Module, ABC):
         dataset: FrameDataset,
         rules: ScoringRules,
         folder: Path | None,
-    ) -> Any:
-        """Internal: `score`, for a task that needs the dataset too, or that writes files into `folder`."""
+    ) -> Report:
+        """Score a split with its dataset at hand, and write any files into `folder`. This is internal."""
         return self.score(measured)

@@ -1,52 +1,51 @@
-"""Each training sample a second time, without some of its sensors.
+"""A dropout copy is a training sample that is learned a second time, without some of its sensors.
 
 Dropout splits the samples between a model with a sensor and the same model without it, so both learn less.
-A twin lets both learn from every sample, and costs no second pass of the branches whose sensors it keeps.
+A copy lets both learn from every sample, and costs no second pass of the branches whose sensors it keeps.
 """
 
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
-from flashbev_det.core.batch import Batch, Frame
+from flashbev_det.core.batch import Batch, Frame, Tree
 from flashbev_det.data.sensors.readers import READERS
 
 
-def with_twins(batch: Batch, lost: Collection[str]) -> Batch:
-    """The B samples, and then their B twins, which have the same targets and lack the sensors `lost`."""
-    twins = batch._replace(frame=_without(batch.frame, lost))
-    return tree_map(lambda own, twin: None if own is None else torch.cat([own, twin]), batch, twins)
+def with_dropout_copies(batch: Batch, lost: Collection[str]) -> Batch:
+    """Append a copy of each sample, which has the same targets and lacks the sensors `lost`."""
+    copies = batch._replace(frame=_without(batch.frame, lost))
+    return tree_map(lambda own, copy: None if own is None else torch.cat([own, copy]), batch, copies)
 
 
 def originals(frame: Frame) -> Frame:
-    """The first half of a frame with twins."""
+    """Take the first half of a frame with dropout copies."""
     return tree_map_only(Tensor, lambda both: both[: len(both) // 2], frame)
 
 
-def repeated(found: Any) -> Any:
-    """What a branch found for the `originals`, for their twins too."""
+def repeated(found: Tree) -> Tree:
+    """Repeat what a branch found for the `originals`, so that it stands for their copies too."""
     return tree_map_only(Tensor, lambda own: torch.cat([own, own]), found)
 
 
 def _without(frame: Frame, lost: Collection[str]) -> Frame:
-    """As in dropout, a sample that would lose every sensor keeps them all."""
+    """Remove the sensors `lost`. As in dropout, a sample that would lose every sensor keeps them all."""
     kept = [sensor for sensor in READERS if sensor not in lost and getattr(frame, sensor) is not None]
     loses = torch.stack([_works(frame, sensor) for sensor in kept]).any(0)
     return _failed(frame, lost, loses)._replace(past=tuple(_failed(each, lost, loses) for each in frame.past))
 
 
 def _works(frame: Frame, sensor: str) -> Tensor:
-    """(B,): whether a sample has any camera, or any point, of this sensor."""
+    """Tell whether each sample (B,) has any camera, or any point, of this sensor."""
     value = getattr(frame, sensor)
     return (value.image_from_grid != 0 if sensor == "cameras" else ~value.isnan()).flatten(1).any(1)
 
 
 def _failed(frame: Frame, lost: Collection[str], loses: Tensor) -> Frame:
     """The samples that `loses` (B,) marks get only padding for points, and cameras that see no voxel."""
-    failed: dict[str, Any] = {}
+    failed = {}
     for sensor in lost:
         value = getattr(frame, sensor)
         if sensor == "cameras":

@@ -1,9 +1,10 @@
-"""The one model."""
+"""Every model is a `BEVModel`, which runs the branches, the stages and the tasks that its config names."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,16 +16,27 @@ from flashbev_det.data.dataset import Needs
 from flashbev_det.data.sensors.readers import READERS
 from flashbev_det.models.heads import CenterHead
 from flashbev_det.models.layers import flip
-from flashbev_det.parts import dropout as twins
-from flashbev_det.parts.base import Branch, Task, WithExtras
+from flashbev_det.parts.base import Branch, Features, Task, WithExtras
+from flashbev_det.parts.dropout import originals, repeated, with_dropout_copies
 from flashbev_det.parts.stages.temporal import TemporalStage
 from flashbev_det.parts.tasks.boxes import BoxTask
+from flashbev_det.settings.data import DataSettings
 from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
 
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The origin of a model is the `model` group that built it, and the data that its weights expect."""
+
+    config: Mapping[str, object]
+    data: DataSettings
+
 
 class BEVModel(nn.Module):
-    """Runs its branches, then its stages in order, then its tasks. A part that is None is left out.
+    """The model runs its branches, its stages in order, and then its tasks. A part that is None is left out.
 
     Args:
         frame: The grid's frame: the vehicle's (ego), the first camera's (camera), or the LiDAR's (lidar).
@@ -47,7 +59,8 @@ class BEVModel(nn.Module):
         super().__init__()
         if frame not in ("ego", "camera", "lidar"):
             raise ValueError(f"frame must be ego, camera or lidar, not {frame}")
-        self.frame, self.grid = frame, grid
+        self.frame = frame
+        self.grid = grid
         self.branches = _parts("branches", branches, Branch, grid)
         self.stages = _parts("stages", stages, nn.Module, grid)
         self.tasks = _parts("tasks", tasks, Task, grid)
@@ -73,103 +86,77 @@ class BEVModel(nn.Module):
                 "there can be one temporal stage, and it must come after the branches are joined"
             )
         self._temporal = names[0] if names else None
+        self.ops = Ops()  # These run where a call names no others.
+        self.frozen: list[str] = []  # The paths of the parts that stay in evaluation mode.
+        self.origin: Origin | None = None  # `fb.build_model` and `fb.load_model` record it.
+
+    def train(self, mode: bool = True) -> "BEVModel":
+        """Set the mode of all parts but the frozen ones, whose norm statistics must not change."""
+        super().train(mode)
+        for path in self.frozen:
+            self.get_submodule(path).eval()
+        return self
 
     @property
     def temporal(self) -> TemporalStage | None:
         return self.stages[self._temporal] if self._temporal else None
 
-    def features(self, frame: Frame, ops: Ops) -> Any:
-        """The BEV features that the tasks get."""
-        return self._inputs_and_memory(frame, ops)[0][None]
+    def forward(self, frame: Frame, ops: Ops | None = None) -> Prediction:
+        """Predict for a batch of frames, and merge what the tasks give."""
+        ops = ops or self.ops
+        inputs, memory = self._inputs_and_memory(frame, ops)
+        found = [task(inputs[task.reads], ops) for task in self.tasks.values()]
+        with_boxes = [each for each in found if each.detections is not None]
+        require(len(with_boxes) <= 1, "only one task of a model may give boxes")
+        boxes = with_boxes[0] if with_boxes else Prediction()
+        masks = merged(each.masks for each in found)
+        outputs = merged(each.outputs for each in found)
+        return Prediction(boxes.detections, masks, boxes.active, outputs, memory)
+
+    def losses(self, batch: Batch, ops: Ops | None = None) -> Tensors:
+        """Compute every task's weighted loss terms, by name. Training minimises their sum."""
+        ops = ops or self.ops
+        has_copies = self.training and bool(self.also_without)
+        if has_copies:
+            batch = with_dropout_copies(batch, self.also_without)
+        inputs, _ = self._inputs_and_memory(batch.frame, ops, has_copies)
+        return merged(
+            task.losses(inputs[task.reads], batch.targets[name], ops) for name, task in self.tasks.items()
+        )
+
+    def features(self, frame: Frame, ops: Ops | None = None) -> Features:
+        """Compute the BEV features that the tasks get."""
+        return self._inputs_and_memory(frame, ops or self.ops)[0][None]
+
+    def heat_map(self, frame: Frame, ops: Ops | None = None) -> Tensor | None:
+        """Compute the heat map of the first task that has one."""
+        ops = ops or self.ops
+        inputs, _ = self._inputs_and_memory(frame, ops)
+        maps = (task.heat_map(inputs[task.reads], ops) for task in self.tasks.values())
+        return next((heat for heat in maps if heat is not None), None)
 
     def completed(self, frame: Frame) -> Frame:
-        """For a temporal model, a frame without a motion or a memory becomes the first of its scene."""
+        """Give a temporal model's frame a motion and a memory, if it lacks them, as the first of a scene."""
         if self.temporal is None:
             return frame
         first = next(leaf for leaf in tree_leaves(frame) if leaf is not None)
-        batch, device = len(first), first.device
+        batch = len(first)
+        device = first.device
         motion = frame.motion or Motion(
             torch.zeros(batch, 4, 4, device=device), torch.zeros(batch, device=device)
         )
         return frame._replace(motion=motion, memory=frame.memory or self.temporal.empty(batch, device))
 
-    def _inputs_and_memory(
-        self, frame: Frame, ops: Ops, twinned: bool = False
-    ) -> tuple[dict[str | None, Any], Memory | None]:
-        """The tasks' inputs are listed by `Task.reads`. A `twinned` frame is from `twins.with_twins`."""
-        frame = self.completed(frame)
-        memory = self._recomputed(frame, ops, twinned) if frame.past else frame.memory
-        maps, extras = self._sensed(frame, ops, twinned)
-        for stage in self.stages.values():
-            if isinstance(stage, TemporalStage):
-                *maps, memory = stage(*maps, frame.motion, memory, ops)
-            else:
-                maps = [stage(*maps)]
-        bev = maps[0]
-        if frame.flipped is not None:
-            require(isinstance(bev, Tensor), "data.augmentation.undo_flips needs dense BEV features")
-            bev = flip(flip(bev, frame.flipped[:, 0], -2), frame.flipped[:, 1], -1)
-        return {None: bev, **extras}, memory
-
-    def _sensed(self, frame: Frame, ops: Ops, twinned: bool) -> tuple[list[Any], dict[Any, Any]]:
-        """Each branch's BEV features, and all their extras."""
-        maps: list[Any] = []
-        extras: dict[str, Any] = {}
-        for branch in self.branches.values():
-            if twinned and set(branch.sensors).isdisjoint(self.also_without):
-                found = twins.repeated(branch(twins.originals(frame), ops))
-            else:
-                found = branch(frame, ops)
-            if isinstance(found, WithExtras):
-                extras.update(found.extras)
-                found = found.bev
-            maps.append(found)
-        return maps, extras
-
-    @torch.no_grad()
-    def _recomputed(self, frame: Any, ops: Ops, twinned: bool) -> Memory:
-        """The memory of `frame.past`. As in BEVDet4D, those frames get no gradient."""
-        temporal, memory = self.temporal, frame.memory
-        assert temporal is not None
-        for earlier in frame.past:
-            maps, _ = self._sensed(earlier, ops, twinned)
-            for stage in takewhile(lambda each: each is not temporal, self.stages.values()):
-                maps = [stage(*maps)]
-            memory = temporal.remember(maps[0], earlier.motion, memory)
-        torch.clear_autocast_cache()  # It now holds copies of the weights through which no gradient flows.
-        return memory
-
-    def forward(self, frame: Frame, ops: Ops) -> Prediction:
-        inputs, memory = self._inputs_and_memory(frame, ops)
-        found = [task(inputs[task.reads], ops) for task in self.tasks.values()]
-        boxes = [each for each in found if each.detections is not None]
-        require(len(boxes) <= 1, "only one task of a model may give boxes")
-        masks, outputs = merged(each.masks for each in found), merged(each.outputs for each in found)
-        detections, active = (boxes[0].detections, boxes[0].active) if boxes else (None, None)
-        return Prediction(detections, masks, active, outputs, memory)
-
-    def losses(self, batch: Batch, ops: Ops) -> Tensors:
-        twinned = self.training and bool(self.also_without)
-        if twinned:
-            batch = twins.with_twins(batch, self.also_without)
-        inputs, _ = self._inputs_and_memory(batch.frame, ops, twinned)
-        return merged(
-            task.losses(inputs[task.reads], batch.targets[name], ops) for name, task in self.tasks.items()
-        )
-
-    def heat_map(self, frame: Frame, ops: Ops) -> Tensor | None:
-        """That of the first task which has one."""
-        inputs, _ = self._inputs_and_memory(frame, ops)
-        maps = (task.heat_map(inputs[task.reads], ops) for task in self.tasks.values())
-        return next((heat for heat in maps if heat is not None), None)
-
     @property
     def box_head(self) -> Any:
-        """The head of the task that gives boxes, or None."""
+        """This is the head of the task that gives boxes, or None. A user's head may be of any class."""
         return next((task.head for task in self.tasks.values() if isinstance(task, BoxTask)), None)
 
     def needs(self) -> Needs:
-        """The data workers get copies of the tasks, which stay on the CPU when the model moves to a GPU."""
+        """Say what the model needs of a dataset.
+
+        The data workers get copies of the tasks, which stay on the CPU when the model moves to a GPU.
+        """
         tasks = {name: deepcopy(task).cpu() for name, task in self.tasks.items()}
         targets = {name: task.targets for name, task in tasks.items()}
         past = self.temporal.frames if self.temporal else None
@@ -183,15 +170,68 @@ class BEVModel(nn.Module):
                 head.search_only(sectors)
 
     def prove(self) -> None:
-        """Proves the heads' plans now, since that cannot happen while the model is compiled or exported."""
+        """Prove the heads' plans now, since that cannot happen while the model is compiled or exported."""
         for head in self.modules():
             if isinstance(head, CenterHead):
                 head.prove()
 
+    def _inputs_and_memory(
+        self, frame: Frame, ops: Ops, has_copies: bool = False
+    ) -> tuple[dict[str | None, Features], Memory | None]:
+        """Run the branches and the stages. The tasks' inputs are listed by `Task.reads`."""
+        frame = self.completed(frame)
+        memory = self._memory_of_past(frame, ops, has_copies) if frame.past else frame.memory
+        maps, extras = self._run_branches(frame, ops, has_copies)
+        for stage in self.stages.values():
+            if isinstance(stage, TemporalStage):
+                *maps, memory = stage(*maps, frame.motion, memory, ops)
+            else:
+                maps = [stage(*maps)]
+        bev = maps[0]
+        if frame.flipped is not None:
+            require(isinstance(bev, Tensor), "data.augmentation.undo_flips needs dense BEV features")
+            bev = flip(flip(bev, frame.flipped[:, 0], -2), frame.flipped[:, 1], -1)
+        return {None: bev, **extras}, memory
 
-def merged(entries: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """All tasks' entries in one dictionary, where none may hide another."""
-    union: dict[str, Any] = {}
+    def _run_branches(
+        self, frame: Frame, ops: Ops, has_copies: bool
+    ) -> tuple[list[Features], dict[Any, Features]]:
+        """Give each branch's BEV features, and all their extras.
+
+        If the frame `has_copies` for dropout, a branch whose sensors those keep runs on the originals alone.
+        """
+        maps: list[Features] = []
+        extras: dict[str, Features] = {}
+        for branch in self.branches.values():
+            if has_copies and set(branch.sensors).isdisjoint(self.also_without):
+                found = repeated(branch(originals(frame), ops))
+            else:
+                found = branch(frame, ops)
+            if isinstance(found, WithExtras):
+                extras.update(found.extras)
+                found = found.bev
+            maps.append(found)
+        return maps, extras
+
+    @torch.no_grad()
+    def _memory_of_past(self, frame: Frame, ops: Ops, has_copies: bool) -> Memory:
+        """Compute the memory of `frame.past`. As in BEVDet4D, those frames get no gradient."""
+        temporal = self.temporal
+        memory = frame.memory
+        assert temporal is not None and memory is not None
+        for earlier in frame.past:
+            assert earlier.motion is not None
+            maps, _ = self._run_branches(earlier, ops, has_copies)
+            for stage in takewhile(lambda each: each is not temporal, self.stages.values()):
+                maps = [stage(*maps)]
+            memory = temporal.remember(maps[0], earlier.motion, memory)
+        torch.clear_autocast_cache()  # It now holds copies of the weights through which no gradient flows.
+        return memory
+
+
+def merged(entries: Iterable[Mapping[str, Value]]) -> dict[str, Value]:
+    """Put all tasks' entries into one dictionary, where none may hide another."""
+    union: dict[str, Value] = {}
     for own in entries:
         for name, value in own.items():
             if name in union:
@@ -206,7 +246,8 @@ def _some_sensors(names: Sequence[str], sensors: tuple[str, ...]) -> tuple[str, 
     return tuple(sensor for sensor in sensors if sensor in names)
 
 
-def _parts(group: str, parts: Mapping[str, Any], base: type, grid: BEVGrid) -> Any:
+def _parts(group: str, parts: Mapping[str, nn.Module | None], base: type, grid: BEVGrid) -> Any:
+    """Check one group of parts. The result is a `ModuleDict`, whose type cannot say what it holds."""
     present = {name: part for name, part in parts.items() if part is not None}
     for name, part in present.items():
         if not isinstance(part, base):

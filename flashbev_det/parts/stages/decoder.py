@@ -1,4 +1,4 @@
-"""The dense network on the bird's-eye view."""
+"""The decoder is the dense network on the bird's-eye view."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -12,7 +12,7 @@ from flashbev_det.parts.base import Stage
 
 
 class UNetDecoder(Stage):
-    """SimpleBEV's U-Net of ResNet-18 stages.
+    """This stage is SimpleBEV's U-Net of ResNet-18 stages.
 
     Args:
         channels: The width of the input, and of the features that come out.
@@ -37,7 +37,7 @@ class UNetDecoder(Stage):
         self.channels = channels
 
     def forward(self, bev: Tensor) -> Tensor:
-        """From a map (B, C, X, Y) to one of the same shape."""
+        """Turn a map (B, C, X, Y) into one of the same shape."""
         stride = 2 ** len(self.down)
         if bev.shape[2] <= stride and bev.shape[3] <= stride:  # A norm needs more than one cell.
             raise UserError(f"model.grid needs more than {stride} cells along x or y for this decoder")

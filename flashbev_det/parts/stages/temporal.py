@@ -1,4 +1,4 @@
-"""The stage that joins the present BEV map with those of earlier frames."""
+"""This stage joins the present BEV map with those of earlier frames."""
 
 import logging
 import math
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class TemporalStage(Stage):
-    """Moves the earlier maps by the ego motion, and adds a convolution of all maps to the present one.
+    """This stage moves earlier maps by the ego motion, and adds a convolution of all to the present one.
 
     The convolution starts at zero, so a single-frame checkpoint gives the same results at first.
 
@@ -35,13 +35,16 @@ class TemporalStage(Stage):
         super().__init__()
         if not (isinstance(max_gap, int | float) and 0 < max_gap < math.inf):
             raise ValueError(f"max_gap must be a positive number of seconds, not {max_gap}")
-        self.grid, self.channels, self.frames, self.max_gap = grid, channels, frames, max_gap
+        self.grid = grid
+        self.channels = channels
+        self.frames = frames
+        self.max_gap = max_gap
         self.mix = nn.Conv2d(channels + frames * (channels + 1), channels, 3, padding=1, bias=False)
         nn.init.zeros_(self.mix.weight)
         self.warp = Warp(grid, margin=0.5)
 
     def forward(self, bev: Tensor, motion: Motion, memory: Memory, ops: Ops) -> tuple[Tensor, Memory]:
-        """From a map (B, C, X, Y) to one of the same shape, and to the memory for the next frame."""
+        """Turn a map (B, C, X, Y) into one of the same shape, and give the memory for the next frame."""
         memory = self._advanced(memory, motion)
         following = self._with_newest(bev, memory)
         maps, covered = self.aligned(memory, ops)
@@ -57,7 +60,7 @@ class TemporalStage(Stage):
         return bev + mixed, following
 
     def remember(self, bev: Tensor, motion: Motion, memory: Memory) -> Memory:
-        """The memory that `forward` gives, for an earlier frame of which nothing is predicted."""
+        """Give the memory that `forward` gives, for an earlier frame of which nothing is predicted."""
         return self._with_newest(bev, self._advanced(memory, motion))
 
     def empty(self, batch: int, device: torch.device) -> Memory:
@@ -66,15 +69,18 @@ class TemporalStage(Stage):
         return Memory(maps.movedim(-1, 2), *others)
 
     def aligned(self, memory: Memory, ops: Ops) -> tuple[Tensor, Tensor]:
-        """The maps (B, K, C, X, Y) on the present grid, and which cells (B, K, X, Y) each one covers."""
-        maps, cells = memory.maps.flatten(0, 1), cells_of(memory.map_from_grid.flatten(0, 1), self.grid)
-        maps, covered = self.warp(maps, cells, ops), self.warp.covered(maps, cells)
+        """Warp the maps (B, K, C, X, Y) to the present grid, and mark the cells (B, K, X, Y) they cover."""
+        maps = memory.maps.flatten(0, 1)
+        cells = cells_of(memory.map_from_grid.flatten(0, 1), self.grid)
+        covered = self.warp.covered(maps, cells)
+        maps = self.warp(maps, cells, ops)
         return maps.unflatten(0, memory.ages.shape), covered.unflatten(0, memory.ages.shape)
 
     def check_dataset(self, index: Index) -> None:
-        """Internal: warns of a dataset that gives the stage no earlier frames, or no ego motion."""
+        """Warn of a dataset that gives the stage no earlier frames, or no ego motion."""
         frames = index.keyframes
-        seconds, in_one_scene = np.diff(frames.timestamp) / 1e6, frames.scene[1:] == frames.scene[:-1]
+        seconds = np.diff(frames.timestamp) / 1e6
+        in_one_scene = frames.scene[1:] == frames.scene[:-1]
         continues = in_one_scene & (seconds > 0) & (seconds <= self.max_gap)
         if not in_one_scene.any():
             log.warning("The temporal stage will see no earlier frame, since no two samples share a scene.")
@@ -92,7 +98,7 @@ class TemporalStage(Stage):
             )
 
     def _advanced(self, memory: Memory, motion: Motion) -> Memory:
-        """As seen from the present frame. The maps stay where they were made, so each is resampled once."""
+        """Refer a memory to the present frame. Its maps stay as they are, so each is resampled once."""
         continues = (motion.seconds > 0) & (motion.seconds <= self.max_gap)
         # This is a matrix product, which autocast and TF32 would round to centimetres or worse.
         poses = (memory.map_from_grid[..., None] * motion.previous_from_grid[:, None, None]).sum(-2)

@@ -1,4 +1,4 @@
-"""The task of 3D detection, with attributes by rule or learned."""
+"""These tasks detect 3D boxes, whose attributes follow a rule or are learned."""
 
 import inspect
 from collections.abc import Mapping
@@ -27,14 +27,16 @@ from flashbev_det.models.cells import read_at
 from flashbev_det.models.heads.targets import locate
 from flashbev_det.models.layers import map_head
 from flashbev_det.models.losses import check_weights
-from flashbev_det.parts.base import Arrays, Task
+from flashbev_det.parts.base import Arrays, Features, Report, Task
 from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.scoring import ScoringRules
 from flashbev_ops import BEVGrid
 
+_ATTRIBUTES = ATTRIBUTES[1:]  # The first stands for none.
+
 
 class BoxTask(Task):
-    """Trains a detection head on the boxes of `data.classes`, and scores it by the nuScenes protocol.
+    """This task trains a detection head on the boxes of `data.classes`, and scores it as nuScenes does.
 
     Args:
         head: The network that finds boxes in the BEV features, with its losses.
@@ -46,16 +48,18 @@ class BoxTask(Task):
         super().__init__()
         check_weights(box_weight=box_weight)
         self.head = head
-        self.box_weight, self.lidar_labels = box_weight, lidar_labels
+        self.box_weight = box_weight
+        self.lidar_labels = lidar_labels
         self.grid: BEVGrid = getattr(head, "voxel_grid", head.grid)
         self.takes_region = "labelled" in inspect.signature(head.losses).parameters
 
     def targets(self, sample: Sample) -> dict[str, np.ndarray]:
-        """The boxes (M, 9), their classes (M,), and the head's cells (X, Y) in which objects are labelled.
+        """Give the boxes (M, 9), their classes (M,), and the head's cells (X, Y) that are labelled.
 
         The head builds its heat maps on the device.
         """
-        used, labelled = self._is_target(sample), labelled_cells(sample, self.head.grid)
+        used = self._is_target(sample)
+        labelled = labelled_cells(sample, self.head.grid)
         return {"boxes": sample.cuboids[used].flat(), "classes": sample.classes[used], "labelled": labelled}
 
     def _is_target(self, sample: Sample) -> np.ndarray:
@@ -66,11 +70,11 @@ class BoxTask(Task):
             used &= (sample.lidar_points != 0) & ((centre >= low) & (centre <= high)).all(1)
         return used
 
-    def forward(self, bev: Any, ops: Ops) -> Prediction:
+    def forward(self, bev: Features, ops: Ops) -> Prediction:
         found = self.head(*self._inputs(bev), ops)
         return Prediction(found) if isinstance(found, Detections) else Prediction(found[0], active=found[1])
 
-    def losses(self, bev: Any, targets: Tensors, ops: Ops) -> Tensors:
+    def losses(self, bev: Features, targets: Tensors, ops: Ops) -> Tensors:
         """A head gives a dictionary of terms, or a tuple of ([foreground,] heat, box, any others)."""
         boxes = targets["boxes"].where(targets["classes"][..., None] >= 0, 0.0)
         region = {"labelled": targets.get("labelled")} if self.takes_region else {}
@@ -80,7 +84,7 @@ class BoxTask(Task):
             terms = dict(zip(getattr(terms, "_fields", usual[-len(terms) :]), terms, strict=True))
         return {name: self.box_weight * term if name == "box" else term for name, term in terms.items()}
 
-    def heat_map(self, bev: Any, ops: Ops) -> Tensor | None:
+    def heat_map(self, bev: Features, ops: Ops) -> Tensor | None:
         return self.head.heat_map(*self._inputs(bev), ops) if hasattr(self.head, "heat_map") else None
 
     def measure(self, prediction: Prediction, targets: Tensors) -> Tensors:
@@ -95,7 +99,7 @@ class BoxTask(Task):
             measured["centres"] = torch.stack([active, counts], 1).sum(2)
         return measured
 
-    def _inputs(self, bev: Any) -> tuple[Any, ...]:
+    def _inputs(self, bev: Features) -> tuple[Features, ...]:
         """A sparse head takes the features and their sites as two arguments."""
         return bev if isinstance(bev, tuple) else (bev,)
 
@@ -119,8 +123,9 @@ class BoxTask(Task):
         dataset: FrameDataset,
         rules: ScoringRules,
         folder: Path | None,
-    ) -> Any:
-        split, boxes = dataset.split, self._world_boxes(measured, samples, dataset)
+    ) -> Report:
+        split = dataset.split
+        boxes = self._world_boxes(measured, samples, dataset)
         submission = Submission(samples, boxes, submission_meta(dataset.needs.working))
         if folder:
             write_submission(folder / "results_nusc.json", submission, split.keyframes.token, split.classes)
@@ -136,11 +141,8 @@ class BoxTask(Task):
         return scores
 
 
-_NAMES = ATTRIBUTES[1:]  # The first stands for none.
-
-
 class AttributeBoxTask(BoxTask):
-    """Also predicts a map of nuScenes' eight attributes, which is read at each box's centre.
+    """This task also predicts a map of nuScenes' eight attributes, which is read at each box's centre.
 
     Args:
         channels: The BEV map's width.
@@ -150,10 +152,11 @@ class AttributeBoxTask(BoxTask):
     def __init__(self, head: Any, box_weight: float, channels: int, attribute_weight: float) -> None:
         super().__init__(head, box_weight)
         check_weights(attribute_weight=attribute_weight)
-        self.attributes, self.attribute_weight = map_head(channels, len(_NAMES)), attribute_weight
+        self.attributes = map_head(channels, len(_ATTRIBUTES))
+        self.attribute_weight = attribute_weight
 
     def targets(self, sample: Sample) -> dict[str, np.ndarray]:
-        """`attributes` (M,) are positions in the map's channels, and negative where a box has none."""
+        """Add the `attributes` (M,), as channels of the map. They are negative where a box has none."""
         return super().targets(sample) | {"attributes": sample.attributes[self._is_target(sample)] - 1}
 
     def forward(self, bev: Tensor, ops: Ops) -> Prediction:
@@ -185,6 +188,6 @@ class AttributeBoxTask(BoxTask):
 
 
 def _possible(name: str) -> list[bool]:
-    """Which of the map's attributes a box of this class can have."""
+    """Tell which of the map's attributes a box of this class can have."""
     kind = USUAL_ATTRIBUTES.get(name, ("",))[0].partition(".")[0]
-    return [attribute.partition(".")[0] == kind for attribute in _NAMES]
+    return [attribute.partition(".")[0] == kind for attribute in _ATTRIBUTES]

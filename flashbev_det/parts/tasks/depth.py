@@ -1,8 +1,8 @@
-"""The tasks that teach the cameras' depth, from LiDAR points or from the labels."""
+"""These tasks teach the cameras' depth, from LiDAR points or from the labels."""
 
 import logging
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,8 @@ _NEAREST = 1.0  # Metres. Nearer points are of the vehicle itself.
 
 
 class DepthLogits(NamedTuple):
+    """The camera branch gives this as its extra "depth"."""
+
     logits: Tensor  # (B, N, D, h, w)
     range: tuple[float, float]  # The depths of the first and the last bin.
     image_from_grid: Tensor  # (B, N, 3, 4)
@@ -41,7 +43,7 @@ class _DepthTerm(Task):
 
 
 class DepthTask(_DepthTerm):
-    """Trains and scores the camera branch's depth wherever a LiDAR point falls into an image.
+    """This task trains and scores the camera branch's depth wherever a LiDAR point falls into an image.
 
     Args:
         weight: The weight of its loss against the heat maps' loss.
@@ -85,7 +87,7 @@ class DepthTask(_DepthTerm):
         sums = {"cells": known, "depth_error": error, "depth_relative_error": error / truth.where(known, 1.0)}
         return {name: values.flatten(1).sum(1) for name, values in sums.items()}
 
-    def score(self, measured: Arrays) -> dict[str, Any]:
+    def score(self, measured: Arrays) -> dict[str, float]:
         sums = {name: float(values.sum(dtype=float)) for name, values in measured.items()}
         cells = sums.pop("cells")
         return {name: total / cells for name, total in sums.items() if cells}
@@ -102,7 +104,7 @@ class DepthTask(_DepthTerm):
 
 
 class ObjectDepthTask(_DepthTerm):
-    """Trains the camera branch's depth from the labels: an object's pixels get the depth of its centre.
+    """This task teaches the camera branch that an object's pixels have the depth of its centre.
 
     The view transform then puts an object's features where the head looks for it. This needs no LiDAR.
 
@@ -123,19 +125,24 @@ class ObjectDepthTask(_DepthTerm):
 
 
 def centre_depths(depth: DepthLogits, boxes: Tensor) -> Tensor:
-    """(B, N, h, w): the centre's depth of the first of `boxes` (B, M, 7) on each pixel's ray, or infinity."""
+    """Find the first of `boxes` (B, M, 7) on each pixel's ray, and give its centre's depth (B, N, h, w).
+
+    The depth is infinite where a ray hits no box.
+    """
     rays = pixel_rays(depth.image_from_grid, depth.image_size, depth.logits.shape[-2:])
     cos, sin = [each[:, None, :, None] for each in (boxes[..., 6].cos(), boxes[..., 6].sin())]
 
     def in_boxes(vectors: Tensor) -> Tensor:
-        """From (B, N, 1 or M, P, 3) to the same along each box's own axes."""
+        """Express vectors (B, N, 1 or M, P, 3) along each box's own axes."""
         x, y, z = vectors.unbind(-1)
         return torch.stack(torch.broadcast_tensors(cos * x + sin * y, cos * y - sin * x, z), -1)
 
     origins = in_boxes(rays.origins[:, :, None, None] - boxes[:, None, :, None, :3])
     per_metre = in_boxes(rays.directions.flatten(3).mT[:, :, None]).reciprocal()
-    middle, half = -origins * per_metre, boxes[:, None, :, None, 3:6] / 2 * per_metre.abs()
-    enters, leaves = (middle - half).amax(-1), (middle + half).amin(-1)
+    middle = -origins * per_metre
+    half = boxes[:, None, :, None, 3:6] / 2 * per_metre.abs()
+    enters = (middle - half).amax(-1)
+    leaves = (middle + half).amin(-1)
     first, box = enters.where((enters > 0) & (enters <= leaves), torch.inf).min(2)
     forward = depth.image_from_grid[:, :, None, 2]
     centres = (forward[..., :3] * boxes[:, None, :, :3]).sum(-1) + forward[..., 3]
@@ -144,11 +151,12 @@ def centre_depths(depth: DepthLogits, boxes: Tensor) -> Tensor:
 
 
 def _depth_loss(depth: DepthLogits, truth: Tensor, weights: Tensor | None = None) -> Tensor:
-    """Cross-entropy against the two bins around each finite `truth`, which share it as the op reads them.
+    """Compute the cross-entropy against the two bins around each finite `truth`, as the op blends them.
 
     A depth beyond the range is taught as its end, so that distant things do not land on the grid.
     """
-    (near, far), bins = depth.range, depth.logits.shape[2]
+    near, far = depth.range
+    bins = depth.logits.shape[2]
     known = truth.isfinite()
     weights = known if weights is None else weights
     place = ((truth.where(known, near) - near) * ((bins - 1) / (far - near))).clamp(0, bins - 1)

@@ -1,10 +1,9 @@
-"""The task of BEV segmentation."""
+"""These tasks segment objects in the bird's-eye view."""
 
 import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +19,7 @@ from flashbev_det.data.tables.labels import covers
 from flashbev_det.data.tables.root import Index
 from flashbev_det.models.layers import map_head
 from flashbev_det.models.losses import centre_loss, check_weights, mask_loss, offset_loss
-from flashbev_det.parts.base import Arrays, Task
+from flashbev_det.parts.base import Arrays, Report, Task
 from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.scoring import ScoringRules
 from flashbev_ops import BEVGrid
@@ -34,7 +33,7 @@ _LABEL_RULE = (
 
 
 class MaskTask(Task):
-    """For each class, the cells that its objects cover. Each class has its own loss and its own IoU.
+    """This task predicts the cells that each class's objects cover, with a loss and an IoU for each class.
 
     Args:
         grid: The masks' cells.
@@ -50,7 +49,9 @@ class MaskTask(Task):
         usable = [name for name in names if isinstance(name, str) and re.fullmatch(r"[\w. -]+", name)]
         if not 1 <= len(set(usable)) == len(names):  # A name becomes part of a file's name.
             raise ValueError(f"classes must list distinct names, as in [vehicle,pedestrian], not {classes}")
-        self.grid, self.classes, self.weight = grid, names, weight
+        self.grid = grid
+        self.classes = names
+        self.weight = weight
         self.head: nn.Module = map_head(channels, len(names))
         nn.init.constant_(self.head.get_parameter("1.bias"), -3.0)  # Few cells hold an object.
 
@@ -71,7 +72,7 @@ class MaskTask(Task):
         }
 
     def measure(self, prediction: Prediction, targets: Tensors) -> Tensors:
-        """Counts (B, K, 2, 2): the intersection and the union, over the valid and the labelled cells."""
+        """Count (B, K, 2, 2) the intersection and the union, over the valid and the labelled cells."""
         found = torch.stack([prediction.masks[name] > 0 for name in self.classes], 1)
         cells = torch.stack([found & targets["masks"], found | targets["masks"]], 2)
         if "labelled" in targets:  # A subclass's own targets may lack it.
@@ -93,7 +94,7 @@ class MaskTask(Task):
         dataset: FrameDataset,
         rules: ScoringRules,
         folder: Path | None,
-    ) -> Any:
+    ) -> Report:
         """An IoU compares only with one on the same cells and labels, so those are named beside it."""
         scores = self.score(measured)
         grid = {"frame": dataset.needs.frame, "x": list(self.grid.x), "y": list(self.grid.y)}
@@ -114,11 +115,12 @@ class MaskTask(Task):
 
 
 class SimpleBEVTask(MaskTask):
-    """The vehicle mask as SimpleBEV trains it: with two auxiliary maps, under learned loss weights."""
+    """This task trains the vehicle mask as SimpleBEV does, with two more maps and learned loss weights."""
 
     def __init__(self, grid: BEVGrid, channels: int) -> None:
         super().__init__(grid, channels, ["vehicle"], weight=10)
-        self.centre, self.offset = map_head(channels, 1), map_head(channels, 2)
+        self.centre = map_head(channels, 1)
+        self.offset = map_head(channels, 2)
         # The published model has this head, and no loss for it. It is kept so that an import is whole.
         self.embedding = map_head(channels, channels).requires_grad_(False)
         self.learned = nn.ParameterDict({"log_variances": torch.zeros(3)})  # One for each loss.
@@ -130,7 +132,8 @@ class SimpleBEVTask(MaskTask):
         return {**masks, "centre": centre, "offset": offset}
 
     def losses(self, bev: Tensor, targets: Tensors, ops: Ops) -> Tensors:
-        terms, log_variances = super().losses(bev, targets, ops), self.learned["log_variances"]
+        terms = super().losses(bev, targets, ops)
+        log_variances = self.learned["log_variances"]
         terms["centre"] = centre_loss(self.centre(bev)[:, 0], targets["centre"]) / 2
         visible = (targets["masks"] & targets["valid"])[:, 0]
         terms["offset"] = offset_loss(self.offset(bev), targets["offset"], visible) / 2

@@ -1,4 +1,4 @@
-"""An auxiliary task that teaches the BEV features how objects move."""
+"""This auxiliary task teaches the BEV features how objects move."""
 
 from itertools import product
 
@@ -23,7 +23,7 @@ _USUAL_SPEED = 4.0  # In m/s. It is the map's unit, and the error below which th
 
 
 class VelocityTask(Task):
-    """Trains one map of velocities, for all classes, on the cells around each object. It predicts nothing.
+    """This task trains one map of all classes' velocities on the cells around objects, and predicts nothing.
 
     A box head learns velocity from one cell of each object, and separately for each class group. That signal
     is too weak for a short run, unless it is weighted so heavily that detection suffers.
@@ -37,14 +37,16 @@ class VelocityTask(Task):
     def __init__(self, grid: BEVGrid, channels: int, weight: float) -> None:
         super().__init__()
         check_weights(weight=weight)
-        self.grid, self.weight, self.head = grid, weight, map_head(channels, 2)
+        self.grid = grid
+        self.weight = weight
+        self.head = map_head(channels, 2)
 
     def targets(self, sample: Sample) -> dict[str, np.ndarray]:
-        """`points` (P, 2), a metre apart and within half an object's length of it, and their `velocity`."""
+        """Give `points` (P, 2), a metre apart and within half a length of an object, and its `velocity`."""
         boxes = sample.cuboids[is_detectable(sample)]
-        reach = np.clip(boxes.size[:, :1] / 2, 1, None)
+        radius = np.clip(boxes.size[:, :1] / 2, 1, None)
         is_known = np.isfinite(boxes.velocity[:, :1])
-        box, offset = np.nonzero(is_known & (np.hypot(*_OFFSETS.T) <= reach))
+        box, offset = np.nonzero(is_known & (np.hypot(*_OFFSETS.T) <= radius))
         return {"points": boxes.centre[box, :2] + _OFFSETS[offset], "velocity": boxes.velocity[box, :2]}
 
     def losses(self, bev: Tensor, targets: Tensors, ops: Ops) -> Tensors:
