@@ -1,7 +1,5 @@
 """What disks and clusters do to a program."""
 
-import errno
-import fcntl
 import multiprocessing
 import os
 import resource
@@ -18,17 +16,6 @@ def file_size_limit(size):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
-
-
-def without_flock(monkeypatch, error):
-    """`flock` fails with the errno of that name. With "local" it succeeds, as if on another node."""
-
-    def flock(*_):
-        if error != "local":
-            raise OSError(getattr(errno, error), error)
-
-    if error:
-        monkeypatch.setattr(fcntl, "flock", flock)
 
 
 def die(*_, **__):

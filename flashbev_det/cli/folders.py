@@ -1,19 +1,22 @@
-"""The output folders of one command, which no other command may use while it runs."""
+"""A command makes its output folders, and no other command may use them while it runs."""
 
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
+from filelock import LeaseCompromise, Timeout
+
 from flashbev_det.core.errors import UserError
-from flashbev_det.core.files import remove_if_empty, remove_partial_files, writing
-from flashbev_det.core.locks import Held, locked
+from flashbev_det.core.files import lease, remove_if_empty, remove_partial_files, writing
 
 LOCK = ".flashbev.lock"
 
 
 class Folders(ExitStack):
-    """On exit it releases the folders, and removes those that it made and that are still empty."""
+    """This holds a command's folders. On exit it removes those that it made and that are still empty."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -21,7 +24,7 @@ class Folders(ExitStack):
         self._held: set[Path] = set()
 
     def unused(self, name: str) -> str:
-        """Makes the folder `name`, or `name_2` and so on if that exists. Only one process can make each."""
+        """Make the folder `name`, or `name_2` and so on if that exists. Only one process can make each."""
         if name not in self._unused:
             with writing(Path(name)):
                 self._make(Path(name).absolute().parent)
@@ -35,23 +38,17 @@ class Folders(ExitStack):
         return self._unused[name]
 
     def hold(self, name: str) -> None:
-        """Makes the folder, and holds it until the command ends."""
+        """Make the folder, and hold it until the command ends."""
         self._make(Path(name).resolve())
         self.enter_context(self.holding(Path(name)))
 
     @contextmanager
     def holding(self, path: Path) -> Iterator[None]:
-        """Holds a folder that exists, unless this command has it already."""
+        """Hold a folder that exists, unless this command has it already."""
         folder = path.resolve()
         with ExitStack() as stack:
             if folder not in self._held:
-                with writing(path):
-                    try:
-                        stack.enter_context(locked(folder / LOCK))
-                    except Held:
-                        raise UserError(
-                            f"another run is writing to {path}: choose another output_dir"
-                        ) from None
+                stack.enter_context(_locked(path))
                 self._held.add(folder)
                 stack.callback(self._held.remove, folder)
                 remove_partial_files(folder)
@@ -63,3 +60,31 @@ class Folders(ExitStack):
                 if not each.exists():
                     self.callback(remove_if_empty, each)
             folder.mkdir(parents=True, exist_ok=True)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Wait for a dead command's lease to run out, but give up at a live one's first heartbeat."""
+    file = folder.resolve() / LOCK
+    beats = set()
+
+    def is_beating() -> bool:
+        with suppress(FileNotFoundError):
+            beats.add(file.stat().st_mtime_ns)
+        return len(beats) > 1
+
+    lock = lease(file, _stop_superseded)
+    with writing(folder):
+        try:
+            held = lock.acquire(timeout=2 * lock.lease_duration, cancel_check=is_beating)
+        except Timeout:
+            raise UserError(f"another run is writing to {folder}: choose another output_dir") from None
+    with held:
+        yield
+
+
+def _stop_superseded(loss: LeaseCompromise) -> None:
+    """End a command whose lock was taken while it was suspended, before it writes over the other's files."""
+    if loss.reason != "refresh-failed":  # A file server's hiccup must not end a long run.
+        print(f"flashbev: stopped, since it no longer holds {loss.lock_file}", file=sys.stderr, flush=True)
+        os._exit(1)

@@ -1,6 +1,5 @@
 """Outputs are replaced whole and never replace an input. Large JSON files are read as typed records."""
 
-import json
 import os
 import re
 import shutil
@@ -14,10 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from filelock import LeaseCompromise, SoftFileLease
 
 from flashbev_det.core.errors import UserError
 
 _PARTIAL = ".partial-flashbev-"
+_HEARTBEAT_SECONDS = 1.0
+_LEASE_SECONDS = 15.0  # Parsing a large table keeps Python from running the heartbeat for several seconds.
 
 _opened: set[str | bytes | os.PathLike] | None = None  # What the command has read, while that is recorded.
 
@@ -177,6 +179,13 @@ def writing(path: Path) -> Iterator[None]:
         raise UserError(f"{path} cannot be written, and is left as it was: {reason}") from error
 
 
+def lease(path: Path, on_loss: Callable[[LeaseCompromise], None] | None = None) -> SoftFileLease:
+    """Make a lock that ends with its process. It needs no `flock`, which a cluster may lack."""
+    return SoftFileLease(
+        path, lease_duration=_LEASE_SECONDS, heartbeat_interval=_HEARTBEAT_SECONDS, on_compromise=on_loss
+    )
+
+
 def remove_partial_files(folder: Path) -> None:
     """Removes what a killed process was writing. Only the holder of the folder's lock may call this."""
     for partial in folder.glob(f"{_PARTIAL}*"):
@@ -191,9 +200,7 @@ def remove_if_empty(folder: Path) -> None:
 def read_json(path: Path, schema: Any) -> Any:
     """Raises `msgspec.ValidationError` if the content is not a `schema`. NaN and infinities come as None."""
     try:
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))
-        del content
+        text = path.read_bytes().decode("utf-8-sig")
         try:
             return msgspec.json.decode(text, type=schema, strict=False)
         except msgspec.DecodeError:  # Python writes these, though JSON has none. Looking takes seconds.
@@ -203,6 +210,6 @@ def read_json(path: Path, schema: Any) -> Any:
     except msgspec.ValidationError:
         raise
     except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not Unicode text ({error}); save it as UTF-8") from error
+        raise UserError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from error
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON ({error}); was it written to its end?") from error

@@ -12,8 +12,8 @@ import shutil
 import tempfile
 import time
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from flashbev_det.core.errors import UserError
-from flashbev_det.core.locks import Held, has_heartbeat, locked
+from flashbev_det.core.files import lease
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,10 @@ def cached_folder(family: str, state: str, build: Callable[[Path], None], wait: 
         return folder
     try:
         parent.mkdir(parents=True, exist_ok=True)
-        with _turn(parent / f"{state}.lock", wait or _WAIT_SECONDS):
+        with ExitStack() as stack:
+            # The holder may take too long, and the lock's file may be another user's.
+            with suppress(TimeoutError, PermissionError):
+                stack.enter_context(lease(parent / f"{state}.lock").acquire(wait or _WAIT_SECONDS))
             if not _is_intact(folder):
                 _rebuild(folder, build)
     except OSError as error:
@@ -72,22 +75,6 @@ def _prune(parent: Path) -> None:
         kept = _ABANDONED_SECONDS if folder.name.startswith(_PARTIAL) else _UNUSED_SECONDS
         if time.time() - folder.stat().st_mtime > kept:
             shutil.rmtree(folder, ignore_errors=True)
-
-
-@contextmanager
-def _turn(lock: Path, wait: float) -> Iterator[None]:
-    """Waits for the lock, and goes on without it if its holder has stopped or takes too long."""
-    deadline, silences = time.monotonic() + wait, 0
-    with ExitStack() as stack:
-        # After one silence the holder may be dead, and its lock free.
-        while silences < 2 and time.monotonic() < deadline:
-            try:
-                with suppress(PermissionError):  # The lock's file may be another user's.
-                    stack.enter_context(locked(lock))
-                break
-            except Held:
-                silences = 0 if has_heartbeat(lock) else silences + 1
-        yield
 
 
 def _rebuild(folder: Path, build: Callable[[Path], None]) -> None:

@@ -14,9 +14,8 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from flashbev_det.checkpoints.files import load_plain, load_upgraded, save_atomically
 from flashbev_det.checkpoints.paths import state_without_paths
-from flashbev_det.core.errors import UserError, require
+from flashbev_det.core.errors import require
 from flashbev_det.core.files import remove_if_empty, remove_partial_files, replacing, writing
-from flashbev_det.core.locks import Held, locked
 from flashbev_det.evaluation.detection.report import headlines, selection_key
 
 log = logging.getLogger(__name__)
@@ -38,15 +37,11 @@ class AtomicFiles(TorchCheckpointIO):
 
 @contextmanager
 def claim(folder: Path, resumed: Path | None) -> Iterator[None]:
-    """Holds a run's `folder` of checkpoints. It must have none, unless its newest is the one `resumed`."""
+    """Make a run's `folder` of checkpoints. It must have none, unless its newest is the one `resumed`."""
     with ExitStack() as stack:
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             stack.callback(remove_if_empty, folder)
-            try:  # The command holds all of `output_dir`, but a run of release 0.1 locks only this file.
-                stack.enter_context(locked(folder / ".lock", listen=False))
-            except Held:
-                raise UserError(f"another run is writing to {folder}: choose another output_dir") from None
         newest = next((folder / name for name in (LAST, BEST) if (folder / name).exists()), None)
         require(
             newest is None or (resumed and resumed.samefile(newest)),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import cv2
 import pytest
-from faults import die, file_size_limit, run_until_killed, without_flock
+from faults import die, file_size_limit, run_until_killed
 from PIL import Image
 
 from flashbev_det.checkpoints.files import read_checkpoint, save_atomically
@@ -14,7 +14,7 @@ from flashbev_det.checkpoints.paths import RECORD
 from flashbev_det.cli.bench.ablation import Ablation, write_ablation
 from flashbev_det.cli.bench.report import Benchmark, write_benchmark
 from flashbev_det.cli.folders import LOCK, Folders
-from flashbev_det.core import locks
+from flashbev_det.core import files
 from flashbev_det.core.errors import UserError
 from flashbev_det.core.files import replacing
 from flashbev_det.data.synthetic import world as generating
@@ -27,6 +27,11 @@ SMALL_WORLD = ["generate", "train_scenes=1", "val_scenes=1", "frames=1", "image_
 def files_of(folder):
     folder = Path(folder)
     return {str(file.relative_to(folder)): file.is_file() and file.read_bytes() for file in folder.rglob("*")}
+
+
+@pytest.fixture(autouse=True)
+def quick_refusals(monkeypatch):
+    monkeypatch.setattr(files, "_HEARTBEAT_SECONDS", 0.02)
 
 
 @pytest.fixture
@@ -169,7 +174,7 @@ def test_a_mistake_leaves_no_folder_and_removes_none(cli, tmp_path, command):
         assert list(files_of(tmp_path)) == ["mine"]
 
 
-def test_without_flock_a_killed_run_resumes_on_another_node(cli, checkpoint, tmp_path, monkeypatch):
+def test_a_killed_run_resumes_on_another_node(cli, checkpoint, tmp_path, monkeypatch):
     def left_over():
         return [file for file in tmp_path.glob("run/**/.*") if file.name != RECORD]
 
@@ -184,10 +189,9 @@ def test_without_flock_a_killed_run_resumes_on_another_node(cli, checkpoint, tmp
 
     resume = ["train", "resume=run/checkpoints/last.ckpt", "trainer.max_steps=5", "output_dir=run"]
     shutil.copytree(checkpoint.parents[1], tmp_path / "run")
-    without_flock(monkeypatch, "ENOLCK")
+    monkeypatch.setattr(files, "_LEASE_SECONDS", 0.5)
     run_until_killed(start)
-    assert len(left_over()) == 4  # Two locks and two unfinished files.
+    assert len(left_over()) == 3  # The lock and two unfinished files.
     monkeypatch.setattr(socket, "gethostname", lambda: "another-node")
-    monkeypatch.setattr(locks, "_SILENT_SECONDS", 0.2)
     cli(*resume, "trainer.limit_val_batches=1")
     assert read_checkpoint("run/checkpoints/last.ckpt").step == 5 and not left_over()

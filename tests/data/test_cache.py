@@ -5,10 +5,9 @@ from dataclasses import make_dataclass
 
 import numpy as np
 import pytest
-from faults import file_size_limit, without_flock
+from faults import file_size_limit
 from helpers import TINY_VOXELNEXT, edit_table, train_settings, writable_copy
 
-from flashbev_det.core import locks
 from flashbev_det.core.errors import UserError
 from flashbev_det.data import cache as caching
 from flashbev_det.data.cache import cached_folder, save_arrays
@@ -43,10 +42,7 @@ def test_a_cache_that_cannot_be_written_costs_only_time(world, cache, caplog):
     assert len(open_dataset(world, None).keyframes) == 15 and "set FLASHBEV_CACHE" in caplog.text
 
 
-@pytest.mark.parametrize("error", [None, "ENOLCK"])
-def test_processes_that_start_together_build_once(tmp_path, monkeypatch, error):
-    without_flock(monkeypatch, error)
-
+def test_processes_that_start_together_build_once(tmp_path):
     def build(folder):
         with (tmp_path / "builds").open("a") as builds:
             builds.write("one")
@@ -67,7 +63,7 @@ def write_whole(folder):
     (folder / "file").write_text("whole")
 
 
-@pytest.mark.parametrize("holder", ["alive", "stopped", "another user"])
+@pytest.mark.parametrize("holder", ["slow", "another user"])
 def test_a_process_that_gets_no_lock_builds_beside_the_holder(monkeypatch, holder):
     def refuse(path):
         raise PermissionError(path)
@@ -75,14 +71,12 @@ def test_a_process_that_gets_no_lock_builds_beside_the_holder(monkeypatch, holde
     def build(folder):
         write_whole(folder)
         if holder == "another user":
-            monkeypatch.setattr(caching, "locked", refuse)
+            monkeypatch.setattr(caching, "lease", refuse)
         first.append((cached_folder("family", "state", write_whole) / "file").stat().st_ino)
         assert (folder / "file").exists()
 
     first = []
-    monkeypatch.setattr(locks, "_SILENT_SECONDS", 0.1 if holder == "stopped" else 60)
-    monkeypatch.setattr(locks, "_BEAT_SECONDS", 2 if holder == "stopped" else 0.02)
-    monkeypatch.setattr(caching, "_WAIT_SECONDS", 0.2 if holder == "alive" else 3600)
+    monkeypatch.setattr(caching, "_WAIT_SECONDS", 0.2 if holder == "slow" else 3600)
     file = cached_folder("family", "state", build) / "file"
     assert file.read_text() == "whole" and [file.stat().st_ino] == first  # It may be in use, so it stays.
 

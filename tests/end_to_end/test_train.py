@@ -11,7 +11,6 @@ from helpers import read_json
 from omegaconf import OmegaConf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from flashbev_det.core.locks import locked
 from flashbev_det.training.module import BEVModule
 
 
@@ -131,15 +130,6 @@ def test_sigterm_saves_first_and_is_no_success(cli, tiny_run, monkeypatch):
 def test_another_runs_checkpoint_is_never_overwritten(cli, tiny_run, checkpoint):
     with pytest.raises(SystemExit, match="exists: continue that run with resume="):
         cli("train", *tiny_run, f"output_dir={checkpoint.parents[1]}")
-
-
-def test_a_folder_that_a_live_run_holds_is_refused(cli, tiny_run, tmp_path):
-    (tmp_path / "run/checkpoints").mkdir(parents=True)
-    with (
-        locked(tmp_path / "run/checkpoints/.lock"),
-        pytest.raises(SystemExit, match="another run is writing to"),
-    ):
-        cli("train", *tiny_run, "output_dir=run")
 
 
 def test_the_best_checkpoint_outlives_worse_ones_and_a_resume(cli, tiny_run, monkeypatch):

@@ -194,8 +194,9 @@ def test_the_benchmarks_tables_raise_no_doubt(tmp_path):
     assert split.remarks == () and len(split.keyframes) == 80
 
 
-def test_a_table_in_a_windows_code_page_is_named(tables):
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_table_in_another_encoding_is_named(tables, encoding):
     file = tables / "scene.json"
-    file.write_text(file.read_text().replace("Synthetic", "Été"), "cp1252")
-    with pytest.raises(UserError, match=r"scene\.json is not Unicode text .* save it as UTF-8"):
+    file.write_text(file.read_text().replace("Synthetic", "Été"), encoding)
+    with pytest.raises(UserError, match=r"scene\.json is not UTF-8 text .* save it as UTF-8"):
         open_dataset(tables.parent, None)
