@@ -31,6 +31,7 @@ from flashbev_det.models import SparseHead
 from flashbev_det.models.ops import TENSORIZED
 from flashbev_det.parts import BoxTask
 from flashbev_det.parts.build import build_model
+from flashbev_det.settings.model import model_settings
 from flashbev_det.settings.schema import parse
 from flashbev_det.settings.verbs import Train
 
@@ -81,6 +82,7 @@ def _composed(*overrides):
         config = compose("train", ["output_dir=unused", "data.root=unused", *overrides])
     values = OmegaConf.to_container(config, resolve=True)
     del values["output_dir"]
+    values["model"] = model_settings(OmegaConf.to_container(config.model), values["model"])
     return values
 
 

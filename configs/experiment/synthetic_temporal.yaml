@@ -6,7 +6,6 @@ defaults:
   - synthetic
   - override /model/depth: bins
   - override /model/time: aligned
-  - override /model/position: bearing
   - override /model/attributes: learned
   - override /model/velocity: map
 

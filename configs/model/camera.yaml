@@ -1,11 +1,11 @@
 defaults:
   - encoder: resnet
   - view: sampling
-  - time: null
-  - position: null
   - decoder: simplebev
   - head: voxelnext
   - _self_
+  - time: null
+  - position: null
   - radar: null
   - lidar: null
   - depth: null
@@ -23,6 +23,8 @@ grid:
 channels: 128
 vehicle_weight: 10.0
 box_weight: 0.25
+time: null
+position: null
 
 branches:
   camera:
@@ -32,8 +34,8 @@ branches:
 stages:
   join:
     _target_: flashbev_det.parts.AddMaps
-  time: ${oc.select:model.time,null}
-  position: ${oc.select:model.position,null}
+  time: ${model.time}
+  position: ${model.position}
   decoder: ${model.decoder}
 tasks:
   masks:

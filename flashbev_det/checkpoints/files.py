@@ -17,30 +17,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flashbev_det import models, parts
-from flashbev_det.checkpoints import migrations as format_1
+from flashbev_det.checkpoints.migrations import FORMAT, Content, upgrade
 from flashbev_det.checkpoints.paths import restore_paths, without_paths
 from flashbev_det.core.errors import UserError, require
 from flashbev_det.core.files import replacing, writing
 from flashbev_det.parts import BEVModel
-from flashbev_det.parts.build import build_model
+from flashbev_det.parts.build import TARGETS, build_model
 from flashbev_det.selective import Plan
 from flashbev_det.settings.data import DataSettings
-from flashbev_det.settings.model import targets_of
+from flashbev_det.settings.model import resolved, targets_of
 from flashbev_det.settings.schema import Config, as_config, parse
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.settings.verbs import Thresholds
 
 log = logging.getLogger(__name__)
 
-FORMAT = 2
-
 _TEXT = ("root", "version", "split", "train_split")  # Keys of `data`.
-_OWN_TARGETS = (
-    "flashbev_ops.BEVGrid",
-    *(f"flashbev_det.models.{name}" for name in (*models.__all__, *models.RELEASED)),
-    *(f"flashbev_det.parts.{part.__name__}" for part in parts.BUILT_IN),
-)
 
 
 @dataclass(frozen=True)
@@ -58,8 +50,8 @@ class Checkpoint:
 
     def model(self, trusted_targets: Sequence[str] = (), thresholds: Thresholds | None = None) -> BEVModel:
         """The stored model. A file can make us build only our own classes and `trusted_targets`."""
-        named = targets_of(self.config["model"])
-        self.check_trusted([target for target in named if target not in _OWN_TARGETS], trusted_targets)
+        named = targets_of(resolved(self.config["model"]))
+        self.check_trusted([target for target in named if target not in TARGETS.values()], trusted_targets)
         model = build_model(self.config["model"], self.data.classes, pretrained=False)
         self.load_into(model)
         model.search_only(self.data.sectors)
@@ -140,19 +132,17 @@ def load_plain(path: Path) -> Any:
         raise UserError(f"{path} is damaged or is not a checkpoint: {error}") from error
 
 
-def load_upgraded(path: Path) -> dict[str, Any]:
-    """One of our checkpoints in the present format, whichever it was written in, with its local paths."""
+def load_upgraded(path: Path) -> Content:
+    """Load one of our checkpoints, converted to the present format, with its local paths put back."""
     content = load_plain(path)
     with _expected_layout(path):
-        if content["flashbev"]["format"] == 1:
-            format_1.upgrade(content)
         version = content["flashbev"]["format"]
-    require(
-        version == FORMAT,
-        f"{path} has checkpoint format {version}; this release reads up to {FORMAT}: upgrade flashbev-det",
-    )
-    with _expected_layout(path):
-        restore_paths(content, path)
+        require(
+            version in range(1, FORMAT + 1),
+            f"{path} has checkpoint format {version}; we read up to {FORMAT}: upgrade flashbev-det",
+        )
+        restore_paths(content, path)  # Their digests go by the keys as they were stored.
+        upgrade(content)
     return content
 
 
@@ -177,7 +167,7 @@ def _has_interpolation(config: Config) -> bool:
     for sensors in ("cameras", "radars"):
         if isinstance(data.get(sensors), list):
             del data[sensors]
-    return "${" in json.dumps({**config, "data": data})
+    return "${" in json.dumps({**config, "data": data, "model": resolved(config["model"])})
 
 
 @contextmanager

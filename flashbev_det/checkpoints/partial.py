@@ -12,6 +12,7 @@ from flashbev_det.core.classes import Classes, parse_classes
 from flashbev_det.core.errors import require
 from flashbev_det.models.heads import CenterHead
 from flashbev_det.parts import BEVModel, BoxTask, MaskTask
+from flashbev_det.settings.model import resolved
 
 log = logging.getLogger(__name__)
 
@@ -98,8 +99,8 @@ def _by_class(
     for name, task in model.tasks.items():
         head = f"tasks.{name}.head"
         if isinstance(task, MaskTask):
-            # The models of release 0.1 have no `tasks`, and they and SimpleBEV have the one mask.
-            old = (checkpoint.config["model"].get("tasks", {}).get(name) or {}).get("classes", ["vehicle"])
+            stored_task = resolved(checkpoint.config["model"]).get("tasks", {}).get(name) or {}
+            old = stored_task.get("classes", ["vehicle"])  # SimpleBEV's task has the one mask.
             names = [_stored_name(each, old) for each in task.classes]
             masks = _Blocks(len(old), [old.index(each) if each in old else None for each in names])
             yield _kept(name, task.classes, masks), {f"{head}.1.weight": masks, f"{head}.1.bias": masks}

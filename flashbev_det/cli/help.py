@@ -13,7 +13,7 @@ import yaml
 from hydra.errors import OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 
-from flashbev_det.settings.model import SHARED, arguments_of, parts_of
+from flashbev_det.settings.model import describe_model
 from flashbev_det.settings.schema import Config, UnknownKey, flatten, keys_of, real_keys
 from flashbev_det.settings.verbs import VERBS, ShowTraining, Train
 
@@ -48,12 +48,7 @@ def describe_keys(verb: str, config: DictConfig) -> str:
     if verb == "convert":  # Its `model=` picks a config file, so the config has no such value to list.
         written["model"] = "???"
     described = {"output_dir": "The folder for everything that the command writes."}
-    described |= {f"model.{name}": description for name, description in SHARED.items()}
-    for path, node in parts_of(written.get("model")):
-        own = dict.fromkeys(node, f"An argument of {node['_target_']}.")
-        own |= arguments_of(node["_target_"]) or {}
-        described = {f"{path}.{name}": text for name, text in own.items()} | described
-        described[f"{path}._target_"] = "The class of this part."
+    described |= describe_model(written.get("model", {}))
     for name, field in keys_of(schema):
         choices = field.metadata["choices"]
         described[name] = field.metadata["description"] + (f" ({', '.join(choices)})" if choices else "")
@@ -62,8 +57,7 @@ def describe_keys(verb: str, config: DictConfig) -> str:
     for name, value in flatten(written):
         listed = yaml.safe_dump([value], default_flow_style=True, width=999, allow_unicode=True)
         text = listed[1:-2].replace("'", "")
-        part = "A part of the model." if name.startswith("model.") else ""
-        lines.append(f"{name}={text.replace(', ', ',')}".ljust(43) + f"  {described.get(name, part)}")
+        lines.append(f"{name}={text.replace(', ', ',')}".ljust(43) + f"  {described.get(name, '')}")
     return "\n".join(lines).replace("$", "$$")  # Hydra fills the help in as a template.
 
 
@@ -79,7 +73,6 @@ def explain_override(verb: str, error: Exception) -> str | None:
     if name.startswith("model.") and isinstance(node, DictConfig):
         config = cast(Config, OmegaConf.to_container(node._get_root()))
         real += [key for key, _ in flatten(config.get("model"), "model.") if not key.endswith("._target_")]
-        return f"{UnknownKey(name, real)}. A new part, or a part's optional argument, needs +{name}="
     return str(UnknownKey(name, real))
 
 

@@ -25,7 +25,8 @@ from flashbev_det.cli.recipes import AUTO, planned, with_experiment
 from flashbev_det.core.errors import UserError, memory_errors, require
 from flashbev_det.core.files import protecting_inputs
 from flashbev_det.core.ranks import is_first_process
-from flashbev_det.settings.model import check_model
+from flashbev_det.settings.model import model_settings
+from flashbev_det.settings.omissions import leave_out_dependents
 from flashbev_det.settings.schema import Config, UnknownKey, parse, real_keys
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.settings.verbs import ShowTraining, Train
@@ -134,20 +135,24 @@ def _typed(verb: str, config: DictConfig) -> Any:
     variables = variables_of(written, _overrides("hydra"))
     del values["output_dir"]
     if schema in (Train, ShowTraining):
-        check_model(written["model"], variables, typed_keys())
+        values["model"] = model_settings(written["model"], values["model"], variables, typed_keys())
     elif verb == "convert":  # Its `model=` picks a config file, of which only the name is used.
         values["model"] = hydras.runtime.choices.get("model")
         for name in typed_keys():
             if name.startswith("model."):
                 raise UnknownKey(name, real_keys(schema))
-    return parse(schema, own_keys(schema, values, typed_keys()), variables=variables)
+    settings: Any = parse(schema, own_keys(schema, values, typed_keys()), variables=variables)
+    if schema in (Train, ShowTraining):
+        settings.model = leave_out_dependents(settings.model, settings.data, typed_keys())
+    return settings
 
 
 def experiment_settings(experiment: str, *overrides: str) -> RunSettings:
     """The settings that a run of `experiment` would store, without a dataset."""
     config = hydra.compose("train", [f"experiment={experiment}", *overrides, "output_dir=null"])
-    values = cast(Config, OmegaConf.to_container(config, resolve=True))
+    written, values = [cast(Config, OmegaConf.to_container(config, resolve=each)) for each in (False, True)]
     del values["output_dir"]
+    values["model"] = model_settings(written["model"], values["model"])
     return parse(Train, values).stored()
 
 

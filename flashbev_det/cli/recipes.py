@@ -1,5 +1,6 @@
 """Which experiment a command line means: its default, the planned `experiment=auto`, or a user's file."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from flashbev_det.core.errors import UserError, require
+from flashbev_det.settings.omissions import KEY_OF_GROUP
 from flashbev_det.settings.scoring import ScoringRules
 
 AUTO = "auto"
@@ -27,7 +29,9 @@ def with_experiment(verb: str, arguments: Sequence[str]) -> list[str]:
     values = {_key(each): each.partition("=")[2] for each in arguments if "=" in each}
     implied = []
     if values.get("model/view") == "cross_attention" and "model/depth" not in values:
-        implied.append("model/depth=null")  # An experiment's depth goes with its sampling view.
+        values["model/depth"] = "null"  # An experiment's depth goes with its sampling view.
+        implied.append("model/depth=null")
+    implied += [f"++{key}=null" for group, key in KEY_OF_GROUP.items() if values.get(group) == "null"]
     if verb == "train" and (default := _default_experiment(arguments, values)):
         values["experiment"] = default
         implied.append(f"experiment={default}")
@@ -52,8 +56,10 @@ def _for_hydra(argument: str, is_auto: bool) -> str:
     key, value = _key(argument), argument.partition("=")[2]
     if key.startswith("model/") and value == "null":
         return f"{key}=[]"  # That is how Hydra leaves a config group out.
-    # Which parts a planned model has is not known yet. A head's optional key may be in the experiment or not.
-    if (is_auto and key.startswith("model.")) or argument.startswith("+model.head."):
+    # A model's keys need no +, since we check them against its classes. Only Hydra can tell that a part
+    # which is to be left out is misspelt, but which parts a planned model has is not known yet.
+    is_left_out = re.fullmatch(r"model\.(branches|stages|tasks)\.\w+=null", argument) and not is_auto
+    if key.startswith("model.") and "=" in argument and not is_left_out:
         return f"++{key}={value}"
     if key == "experiment" and value.strip("'\"").endswith((".yaml", ".yml")):
         file = Path(_values(argument)[0]).expanduser()

@@ -11,7 +11,6 @@ from pytorch_lightning.callbacks import LearningRateMonitor, ModelCheckpoint
 from pytorch_lightning.loggers import TensorBoardLogger
 
 from flashbev_det.checkpoints.files import Checkpoint, read_checkpoint
-from flashbev_det.checkpoints.migrations import in_released_layout
 from flashbev_det.checkpoints.paths import record_in_run, without_paths
 from flashbev_det.cli import written
 from flashbev_det.cli.program import run_verb, typed_keys, with_overrides
@@ -21,7 +20,7 @@ from flashbev_det.core.ranks import is_first_process
 from flashbev_det.data.loader import NuScenesData
 from flashbev_det.data.tables.root import check_classes, open_data, with_defaults
 from flashbev_det.evaluation.detection.report import has_tracking_scores
-from flashbev_det.settings.model import targets_of
+from flashbev_det.settings.model import differing_keys, targets_of
 from flashbev_det.settings.schema import as_config, parse
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.settings.verbs import Train
@@ -123,13 +122,15 @@ def _resumed_settings(checkpoint: Checkpoint, settings: Train) -> RunSettings:
     stored = parse(RunSettings, checkpoint.config)
     run = parse(RunSettings, with_overrides(as_config(stored), as_config(given)))
     if {"experiment", "model"} & set(typed_keys()):  # These choose a whole model.
-        run.model = given.model if "tasks" in stored.model else in_released_layout(given.model, stored.model)
+        run.model = given.model
     require(run.data.classes == stored.data.classes, f"resume= keeps the classes of {path}")
-    for section in ("model", "optimizer"):
-        require(
-            getattr(run, section) == getattr(stored, section),
-            f"resume= keeps the {section} settings of {path}; to change them, use init_from=",
-        )
+    changed = ", ".join(differing_keys(run.model, stored.model)[:3])
+    require(not changed, f"resume= keeps the model settings of {path}; to change {changed}, use init_from=")
+    require(
+        run.optimizer == stored.optimizer,
+        f"resume= keeps the optimizer settings of {path}; to change them, use init_from=",
+    )
+    run.model = stored.model
     typed = targets_of([given.trainer.logger, given.trainer.callbacks])
     named = targets_of([run.trainer.logger, run.trainer.callbacks])
     foreign = [target for target in named if target not in typed and not is_lightnings(target)]

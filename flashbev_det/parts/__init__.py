@@ -11,6 +11,7 @@ from flashbev_det.parts.branches.pillars import LidarPillars, RadarPillars
 from flashbev_det.parts.branches.radar import RadarBranch
 from flashbev_det.parts.branches.simplebev import SimpleBEVJoin, SimpleBEVPoints
 from flashbev_det.parts.model import BEVModel
+from flashbev_det.parts.own_decoder import OwnDecoderModel
 from flashbev_det.parts.stages.bearing import BearingStage
 from flashbev_det.parts.stages.decoder import UNetDecoder
 from flashbev_det.parts.stages.temporal import TemporalStage
@@ -34,6 +35,7 @@ BUILT_IN = (
     LidarPillars,
     MaskTask,
     ObjectDepthTask,
+    OwnDecoderModel,
     RadarBranch,
     RadarPillars,
     SimpleBEVJoin,

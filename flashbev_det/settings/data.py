@@ -1,11 +1,11 @@
 """The `data` group: which samples a verb reads, and how they are prepared."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from flashbev_det.core.classes import parse_class_map, parse_classes
-from flashbev_det.core.errors import require
+from flashbev_det.core.errors import UserError, require
 from flashbev_det.settings.limits import check_batch
 from flashbev_det.settings.schema import key
 
@@ -169,6 +169,20 @@ class DataSettings(SourceWithRadar):
                 not used or getattr(self, name) is not None,
                 f"the model reads {' and '.join(sensors)}, so it needs data.{name}: an experiment= sets both",
             )
+        for path, _, need in self.idle_keys(sensors, frame):
+            raise UserError(f"{path} has no effect without {need}")
+        for other in sensors if ranges.paste else ():
+            require(
+                other == "lidar" or ranges.dropout(other),
+                f"data.augmentation.paste has no effect without data.augmentation.drop_{other}: objects are "
+                "pasted only into samples that have lost every sensor but the LiDAR",
+            )
+
+    def idle_keys(self, sensors: Collection[str], frame: str) -> Iterator[tuple[str, Any, str]]:
+        """Yield each key that is set although such a model ignores it, with its group and what it needs."""
+        cameras, lidar, radar = [each in sensors for each in ("cameras", "lidar", "radar")]
+        crops = cameras and self.resize == "crop"
+        ranges = self.augmentation
         flips = crops or (cameras and ranges.undo_flips)
         needs = {
             "a camera branch": (
@@ -193,13 +207,8 @@ class DataSettings(SourceWithRadar):
                 path, group = ("data", self) if hasattr(self, name) else ("data.augmentation", ranges)
                 value = getattr(group, name)
                 is_set = value is not None if name in ("crop_top", "radar_filters") else value
-                require(met or not is_set, f"{path}.{name} has no effect without {need}")
-        for other in sensors if ranges.paste else ():
-            require(
-                other == "lidar" or ranges.dropout(other),
-                f"data.augmentation.paste has no effect without data.augmentation.drop_{other}: objects are "
-                "pasted only into samples that have lost every sensor but the LiDAR",
-            )
+                if is_set and not met:
+                    yield f"{path}.{name}", group, need
 
 
 def as_in_training(name: str) -> Any:

@@ -1,86 +1,44 @@
 """How large a model and a batch may be. Settings past a limit are refused before anything is allocated.
 
 The limits lie far above what a GPU can train. They catch a slip, or a damaged checkpoint, that would
-otherwise fill the machine's memory.
+otherwise fill the machine's memory. A single argument's limits are in its declaration in `arguments`.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from flashbev_det.core.classes import MAX_CLASSES
 from flashbev_det.core.errors import require
-from flashbev_det.settings.model import arguments_of, parts_of
+from flashbev_det.settings.arguments import DENSE_CELLS, arguments_of
+from flashbev_det.settings.model import is_built_in, parts_of, resolved, short_key
 from flashbev_det.settings.schema import Config
 
 _AXIS_CELLS = {"x": 16_384, "y": 16_384, "z": 1_024}
-_REACH, _FINEST_CELL = 10_000, 0.001  # In metres. At that reach, float32 has steps of a millimetre.
-_DENSE_CELLS, _DENSE_VOXELS = 5_000_000, 50_000_000
+_RANGE = 10_000  # In metres. That far out, float32 has steps of a millimetre.
+_FINEST_CELL = 0.001
+_DENSE_VOXELS = 50_000_000
 _MAP_VALUES = 2**31 - 1  # In one sample's dense map.
 _WEIGHTS = 500_000_000  # In one part.
-_BATCH_SIZE, _BATCH_PIXELS = 1_024, 100_000_000
-
-_WIDTH, _DEPTH, _VOXELS = (1, 2_048), (1, 32), (1, 2**24)
-_HEAD = {"in_channels": _WIDTH, "channels": (1, 256), "peak_window": (1, 99)}
-_UNET = {"channels": _WIDTH, "widths": _WIDTH, "blocks": _DEPTH}
-_PILLARS = {"channels": _WIDTH, "point_channels": (2, 256), "pillars": (1, 8)}
 _STAGES = 10
-
-# The lowest and the highest value of each whole number that one of our classes takes.
-LIMITS: dict[str, dict[str, tuple[int, int]]] = {
-    "ImageEncoder": {"neck_channels": _WIDTH, "channels": _WIDTH},
-    "SamplingView": {"channels": _WIDTH},
-    "CrossAttentionView": {"channels": _WIDTH, "layers": _DEPTH, "heads": (1, 64), "points": (1, 128)},
-    "DepthNet": {"channels": _WIDTH, "hidden": _WIDTH, "bins": (2, 1_024)},
-    "UNetDecoder": _UNET,
-    "BEVDecoder": _UNET,
-    "TemporalStage": {"channels": _WIDTH, "frames": (1, 16)},
-    "RadarBranch": {"channels": _WIDTH, "point_channels": (1, 256)},
-    "LidarPillars": _PILLARS,
-    "RadarPillars": _PILLARS,
-    "DenseLidarBranch": {"channels": _WIDTH},
-    "SimpleBEVPoints": {"channels": _WIDTH},
-    "SimpleBEVJoin": {"channels": _WIDTH},
-    "AttributeBoxTask": {"channels": _WIDTH},
-    "MaskTask": {"channels": _WIDTH},
-    "SimpleBEVTask": {"channels": _WIDTH},
-    "VelocityTask": {"channels": _WIDTH},
-    "BearingStage": {"channels": _WIDTH},
-    "DenseHead": _HEAD,
-    "SparseHead": {**_HEAD, "rows": (2, _DENSE_CELLS)},
-    "Voxelizer": {"points": (1, 256), "training_voxels": _VOXELS, "voxels": _VOXELS},
-    "VoxelBackbone": {"widths": _WIDTH, "blocks": _DEPTH},
-    "VoxelHead": _HEAD,
-}
-_SPARSE = ("Voxelizer", "VoxelHead")  # Their memory grows with the points, and not with the grid.
+_BATCH_SIZE = 1_024
+_BATCH_PIXELS = 100_000_000
 
 
-def check_limits(model: Config, *, stored: bool = False) -> None:
-    """Refuses a resolved `model` group whose built-in parts are too large, or have a count that is none.
-
-    Args:
-        stored: Whether it may come from a checkpoint. Release 0.1 trained parts with `blocks=0`.
-    """
-    # An interpolated value is a copy. Its original lies higher up, and is the key that the user has typed.
-    if model.get("channels") is not None:
-        _check_count("model.channels", model["channels"], *_WIDTH)
-    parts = []
-    for path, node in sorted(parts_of(model), key=lambda part: part[0].count(".")):
-        if (name := _own_class(node)) == "BEVGrid":
-            _check_grid(path, _arguments(node))
-        elif name in LIMITS:
-            parts.append((path, name, _arguments(node)))
-    for path, name, given in parts:
-        for argument, (low, high) in LIMITS[name].items():
-            if argument in given:  # Else the constructor names it.
-                check = _check_widths if argument == "widths" else _check_count
-                check(
-                    f"{path}.{argument}", given[argument], 0 if stored and argument == "blocks" else low, high
-                )
-        if isinstance(classes := given.get("classes"), list | tuple):
+def check_limits(model: Config) -> None:
+    """Refuse a `model` group whose built-in parts are too large, or have a count that is no whole number."""
+    parts = {path: part for path, part in parts_of(resolved(model)) if is_built_in(part)}
+    for path, part in parts.items():
+        require("_args_" not in part, f"{short_key(model, path)} takes its arguments by name, not as _args_")
+        for name, argument in arguments_of(part["_target_"]).items():
+            if name in part and argument.limits:
+                check = _check_widths if name == "widths" else _check_count
+                check(short_key(model, f"{path}.{name}"), part[name], *argument.limits)
+        if isinstance(classes := part.get("classes"), list):
             require(len(classes) <= MAX_CLASSES, f"{path}.classes may list at most {MAX_CLASSES} names")
-        if given.keys() >= LIMITS[name].keys() - {"peak_window"}:  # That one has a default.
-            _check_size(path, name, given, "model.grid" if given.get("grid") == model.get("grid") else None)
+        if _is_grid(part):
+            _check_grid(short_key(model, path), part)
+    for path, part in parts.items():
+        _check_products(short_key(model, path), part, short_key(model, f"{path}.grid"))
 
 
 def check_batch(batch_size: int, image_size: Sequence[int] | None) -> None:
@@ -93,78 +51,70 @@ def check_batch(batch_size: int, image_size: Sequence[int] | None) -> None:
     )
 
 
-def _own_class(node: Any) -> str | None:
-    target = str(node.get("_target_")) if isinstance(node, dict) else ""
-    return target.rpartition(".")[2] if target.startswith(("flashbev_det.", "flashbev_ops.")) else None
-
-
-def _arguments(node: Config) -> Config:
-    """With those that Hydra would pass by position."""
-    if not isinstance(node.get("_args_"), list | tuple):
-        return node
-    return {**dict(zip(arguments_of(node["_target_"]) or (), node["_args_"], strict=False)), **node}
-
-
-def _check_count(key: str, value: Any, low: int, high: int) -> None:
+def _check_count(key: str, value: object, low: int, high: int) -> None:
     is_valid = type(value) is int and low <= value <= high
     require(is_valid, f"{key} must be a whole number from {low} to {high:,}, not {value!r}")
 
 
-def _check_widths(key: str, widths: Any, low: int, high: int) -> None:
-    is_list = isinstance(widths, list | tuple)
-    require(is_list and 1 <= len(widths) <= _STAGES, f"{key} must list the widths of 1 to {_STAGES} stages")
+def _check_widths(key: str, value: object, low: int, high: int) -> None:
+    widths = value if isinstance(value, list) else []
+    require(1 <= len(widths) <= _STAGES, f"{key} must list the widths of 1 to {_STAGES} stages")
     for width in widths:
         _check_count(f"each of {key}", width, low, high)
 
 
-def _check_grid(path: str, grid: Config) -> None:
+def _is_grid(node: object) -> bool:
+    return isinstance(node, dict) and str(node.get("_target_")).endswith(".BEVGrid") and is_built_in(node)
+
+
+def _check_grid(key: str, grid: Config) -> None:
     for name, most in _AXIS_CELLS.items():
         axis = grid.get(name)
-        numbers = isinstance(axis, list | tuple) and all(type(each) in (int, float) for each in axis)
+        numbers = isinstance(axis, list) and all(type(each) in (int, float) for each in axis)
         low, high, cells = axis if numbers and axis and len(axis) == 3 else (0, 0, 0)
         require(
-            -_REACH <= low < high <= _REACH and 1 <= cells <= most and cells == int(cells),
-            f"{path}.{name}: the grid axis {name} must be [low, high, cells], with low < high within "
-            f"{_REACH:,} m of the origin and a whole number of cells from 1 to {most:,}, not {axis}",
+            -_RANGE <= low < high <= _RANGE and 1 <= cells <= most and cells == int(cells),
+            f"{key}.{name}: the grid axis {name} must be [low, high, cells], with low < high within "
+            f"{_RANGE:,} m of the origin and a whole number of cells from 1 to {most:,}, not {axis}",
         )
         require(
-            high - low >= cells * _FINEST_CELL, f"{path}.{name} has cells of under {_FINEST_CELL} m: {axis}"
+            high - low >= cells * _FINEST_CELL, f"{key}.{name} has cells of under {_FINEST_CELL} m: {axis}"
         )
 
 
-def _point_volume(given: Config, heights: int) -> int:
-    """The channels of the volume that `SimpleBEVPoints` fills."""
-    return 16 * heights if given.get("kind") == "radar" else 0
+def _check_products(key: str, part: Config, grid_key: str) -> None:
+    """Refuse a part whose arguments, though each is within its limits, give too many weights or values."""
 
+    def check_weights(count: int, remedy: str) -> None:
+        limit = f"{key} would have over {_WEIGHTS:,} weights, which is the limit"
+        require(count <= _WEIGHTS, f"{limit}: lower {remedy}")
 
-def _check_size(path: str, name: str, given: Config, grid_key: str | None) -> None:
-    """The limits on products of a part's arguments."""
-    weights, keys = 0, ""
-    if "widths" in LIMITS[name]:  # A block has two convolutions of 3 x 3, or of 3 x 3 x 3.
-        taps = 27 if name == "VoxelBackbone" else 9
-        weights = 2 * taps * given["blocks"] * sum(width**2 for width in given["widths"])
-        keys = f"{path}.widths or {path}.blocks"
-    elif name == "CrossAttentionView":
-        weights, keys = 6 * given["layers"] * given["channels"] ** 2, f"{path}.layers or model.channels"
-    if name not in _SPARSE and _own_class(given.get("grid")) == "BEVGrid":
-        grid_key = grid_key or f"{path}.grid"
-        X, Y, Z = [int(_arguments(given["grid"])[axis][2]) for axis in "xyz"]
-        require(
-            X * Y <= _DENSE_CELLS and X * Y * Z <= _DENSE_VOXELS,
-            f"{grid_key} has {X} x {Y} x {Z} cells, and a dense model's limits are {_DENSE_CELLS:,} in the "
-            f"plane and {_DENSE_VOXELS:,} in all: "
-            f"give {grid_key}.x, {grid_key}.y or {grid_key}.z fewer cells",
-        )
-        maps = Z if given.get("height") == "stack" else 1 + given.get("frames", 0)
-        points = given.get("point_channels", 0) * given.get("pillars", 1) ** 2
-        width = max(given["channels"] * maps, points, _point_volume(given, Z))
-        require(
-            X * Y * width <= _MAP_VALUES,
-            f"{path} has a map of {X} x {Y} x {width} values, and the limit is {_MAP_VALUES:,}: "
-            f"give {grid_key} fewer cells, or lower model.channels",
-        )
-        if given.get("height") == "stack":
-            weights, keys = 9 * width * given["channels"], f"model.channels or the cells of {grid_key}.z"
+    channels = part.get("channels", 0)
+    taps = 27 if part["_target_"].endswith(".VoxelBackbone") else 9  # A block has two such convolutions.
+    squares = sum(width**2 for width in part.get("widths", ()))
+    check_weights(2 * taps * part.get("blocks", 0) * squares, f"{key}.widths or {key}.blocks")
+    check_weights(6 * part.get("layers", 0) * channels**2, f"{key}.layers or model.channels")
+
+    # The memory of a sparse part grows with the points, and not with the grid.
+    is_sparse = part["_target_"].endswith((".BEVModel", ".Voxelizer", ".VoxelHead"))
+    if is_sparse or not _is_grid(part.get("grid")):
+        return
+    X, Y, Z = [int(part["grid"][axis][2]) for axis in "xyz"]
     require(
-        weights <= _WEIGHTS, f"{path} would have over {_WEIGHTS:,} weights, which is the limit: lower {keys}"
+        X * Y <= DENSE_CELLS and X * Y * Z <= _DENSE_VOXELS,
+        f"{grid_key} has {X} x {Y} x {Z} cells, and a dense model's limits are {DENSE_CELLS:,} in the "
+        f"plane and {_DENSE_VOXELS:,} in all: give {grid_key}.x, {grid_key}.y or {grid_key}.z fewer cells",
     )
+    is_stacked = part.get("height") == "stack"
+    width = max(
+        channels * (Z if is_stacked else 1 + part.get("frames", 0)),
+        part.get("point_channels", 0) * part.get("pillars", 1) ** 2,
+        16 * Z if part.get("kind") == "radar" else 0,  # The volume that `SimpleBEVPoints` fills.
+    )
+    require(
+        X * Y * width <= _MAP_VALUES,
+        f"{key} has a map of {X} x {Y} x {width} values, and the limit is {_MAP_VALUES:,}: "
+        f"give {grid_key} fewer cells, or lower model.channels",
+    )
+    if is_stacked:
+        check_weights(9 * width * channels, f"model.channels or the cells of {grid_key}.z")

@@ -1,33 +1,29 @@
 """The `model` group, whose keys are the arguments of the classes that it names as `_target_`.
 
-Importing our classes would import torch, so their arguments and descriptions are read from their source.
+Each value stands in it once, also in a checkpoint. A part that is often changed has a short key, such as
+`model.encoder`, and the place where it is used holds a reference to that: `${model.encoder}`.
 """
 
-import ast
 import re
 from collections.abc import Collection, Iterator
-from functools import cache
-from pathlib import Path
 from typing import Any
 
-from flashbev_det.settings.schema import Config, refuse_unknown
+from flashbev_det.core.errors import UserError, require
+from flashbev_det.settings.arguments import arguments_of
+from flashbev_det.settings.schema import Config, UnknownKey, flatten
 
-# The model's class does not take these. Its parts interpolate them, and users have typed them since 0.1.
-SHARED = {
-    "channels": "The width of the BEV features, which the parts share.",
-    "vehicle_weight": "The weight of the mask loss against the heat maps' loss.",
-    "box_weight": "The weight of the box loss against the heat maps' loss.",
-    **dict.fromkeys(
-        ("encoder", "view", "depth", "time", "position", "decoder", "head", "voxels", "backbone"),
-        "A part of the model.",
-    ),
-}
-_GRID = {axis: f"The grid along {axis}: lowest and highest metres, and cells." for axis in "xyz"}
-_HYDRA_KEYS = ("_target_", "_args_", "_convert_", "_partial_", "_recursive_")
+MODEL = "flashbev_det.parts.BEVModel"
+PART_GROUPS = ("branches", "stages", "tasks")
+SHORT_PARTS = ("encoder", "view", "depth", "time", "position", "decoder", "head", "voxels", "backbone")
+SHORT_KEYS = (*SHORT_PARTS, "channels", "vehicle_weight", "box_weight")  # The model's class takes none.
+
+_PARTS = ("grid", "objective", *SHORT_PARTS)  # The arguments that are parts in their turn.
+_HYDRA_KEYS = ("_target_", "_convert_", "_partial_", "_recursive_")
+_REFERENCE = re.compile(r"\$\{(model(?:\.\w+)+)\}")
 
 
-def parts_of(node: Any, path: str = "model") -> Iterator[tuple[str, Config]]:
-    """Each node that names a class, with its dotted key."""
+def parts_of(node: object, path: str = "model") -> Iterator[tuple[str, Config]]:
+    """Yield each node that names a class, with its dotted key. References are not followed."""
     if isinstance(node, dict) and "_target_" in node:
         yield path, node
     if isinstance(node, dict | list | tuple):
@@ -35,60 +31,167 @@ def parts_of(node: Any, path: str = "model") -> Iterator[tuple[str, Config]]:
             yield from parts_of(child, f"{path}.{name}")
 
 
-def targets_of(node: Any) -> list[str]:
-    """The classes that a group of settings names, each once."""
+def targets_of(node: object) -> list[str]:
+    """List the classes that a group of settings names, each once."""
     return list(dict.fromkeys(str(part["_target_"]) for _, part in parts_of(node)))
 
 
-def arguments_of(target: object) -> dict[str, str] | None:
-    """Each argument of one of our classes with its description, or None for a user's class."""
-    if target == "flashbev_ops.BEVGrid":
-        return _GRID
-    package, _, name = str(target).rpartition(".")
-    return _documented().get(name) if package in ("flashbev_det.models", "flashbev_det.parts") else None
+def is_built_in(part: Config) -> bool:
+    return str(part["_target_"]).startswith(("flashbev_det.", "flashbev_ops."))
 
 
-def check_model(written: Config, variables: Collection[str], typed: Collection[str]) -> None:
-    """Refuses a key that nothing reads.
+def referred_key(value: object) -> str | None:
+    """Return the key that `value` refers to, or None if it is no reference."""
+    match = _REFERENCE.fullmatch(value) if isinstance(value, str) else None
+    return match[1] if match else None
+
+
+def resolved(model: Config) -> Config:
+    """Return a copy of `model` in which each reference is replaced by a copy of its value."""
+
+    def copy(node: Any) -> Any:
+        if key := referred_key(node):
+            return copy(_locate(model, key)[1])
+        if isinstance(node, dict):
+            return {name: copy(child) for name, child in node.items()}
+        return [copy(child) for child in node] if isinstance(node, list | tuple) else node
+
+    try:
+        return copy(model)
+    except RecursionError:
+        raise UserError("the model's settings refer to each other in a circle") from None
+
+
+def short_key(model: Config, key: str) -> str:
+    """Return the key under which the value of `key` stands, and is typed."""
+    return _locate(model, key)[0]
+
+
+def _locate(model: Config, key: str) -> tuple[str, Any]:
+    """Follow the references on the way to `key`, and return where they end and the value there, or None."""
+    path = "model"
+    node: Any = model
+    for name in key.split(".")[1:]:
+        if isinstance(node, list):
+            node = {str(index): child for index, child in enumerate(node)}
+        path += f".{name}"
+        node = node.get(name) if isinstance(node, dict) else None
+        if other := referred_key(node):
+            path, node = _locate(model, other)
+    return path, node
+
+
+def model_settings(
+    written: Config, values: Config, variables: Collection[str] = (), typed: Collection[str] = ()
+) -> Config:
+    """Return a composed `model` group as a run stores it, and refuse a key that nothing reads.
 
     Args:
-        written: The `model` group before its interpolations are resolved.
-        variables: The keys that are interpolated anywhere.
-        typed: The keys on the command line. A shared key that is out of use is refused only among these.
+        written: The group before its interpolations are resolved. Those within the model stay references.
+        values: The same, resolved.
+        variables: The keys that are interpolated anywhere in the config.
+        typed: The keys on the command line. An experiment's short keys may go unused, but not these.
     """
-    for path, node in parts_of(written):
-        if (arguments := arguments_of(node["_target_"])) is not None:
-            known = [*arguments, *_HYDRA_KEYS]
-            paths = {name: f"{path}.{name}" for name in {**arguments, **node}}
-            real = [each for name, each in paths.items() if name in known or each in variables]
-            if node is written:
-                on_command_line = {name.split(".")[1] for name in typed if name.startswith("model.")}
-                known += [*(SHARED.keys() - on_command_line), "frame", "grid", "branches", "stages", "tasks"]
-            refuse_unknown(node, known, f"{path}.", variables, real)
+    model = _with_references(written, values)
+    _check_keys(model, variables, typed)
+    return without_unused_parts(model)
 
 
-@cache
-def _documented() -> dict[str, dict[str, str]]:
-    """By class name. An argument's description is its entry under `Args:`, in the class or in a base."""
-    root = Path(__file__).parents[1]
-    classes: dict[str, ast.ClassDef] = {}
-    for folder in ("models", "parts", "compat"):
-        for file in root.glob(f"{folder}/**/*.py"):
-            classes |= {n.name: n for n in ast.parse(file.read_bytes()).body if isinstance(n, ast.ClassDef)}
+def _with_references(written: Any, values: Any) -> Any:
+    if referred_key(written):
+        return written
+    if isinstance(written, dict):
+        return {name: _with_references(child, values[name]) for name, child in written.items()}
+    return list(map(_with_references, written, values)) if isinstance(written, list) else values
 
-    def entries(name: str) -> dict[str, str]:
-        found: dict[str, str] = {}
-        if name in classes:
-            for base in classes[name].bases:
-                found |= entries(ast.unparse(base))
-            section = (ast.get_docstring(classes[name]) or "").partition("Args:")[2]
-            found |= re.findall(r"^    (\w+): (.*)", section, re.MULTILINE)
-        return found
 
-    def arguments(node: ast.ClassDef) -> dict[str, str]:
-        own = [m.args for m in node.body if isinstance(m, ast.FunctionDef) and m.name == "__init__"]
-        names = [each.arg for init in own for each in init.args[1:]]
-        # A dataclass, or a class that inherits its constructor, takes the arguments that are described.
-        return {name: entries(node.name).get(name, "") for name in names} if own else entries(node.name)
+def without_unused_parts(model: Config) -> Config:
+    """Drop the short keys' parts that nothing refers to, as when their branch is left out."""
+    unused = _unused(model).intersection(SHORT_PARTS)
+    return {name: value for name, value in model.items() if name not in unused}
 
-    return {name: arguments(node) for name, node in classes.items()}
+
+def _unused(model: Config) -> set[str]:
+    """Name the model's keys that neither its class nor any of its parts takes."""
+    if model.get("_target_") != MODEL:  # A user's class may take any of them.
+        return set()
+    used = ["frame", "grid", "also_without", *PART_GROUPS, *_HYDRA_KEYS]
+    for name in used:  # The list grows as references are found.
+        referred = {key.split(".")[1] for key in _REFERENCE.findall(str(model.get(name)))}
+        used += referred.difference(used)
+    return model.keys() - set(used)
+
+
+def differing_keys(first: Config, second: Config) -> list[str]:
+    """List the keys in which two models differ. A part that is null counts as one that is absent."""
+    ours, theirs = [dict(flatten(resolved(model), "model.")) for model in (first, second)]
+    keys = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+    return list(dict.fromkeys(short_key(first, key) for key in keys))
+
+
+def _check_keys(model: Config, variables: Collection[str], typed: Collection[str]) -> None:
+    """Refuse a key that nothing reads. What only a constructor can tell is left to `build_model`."""
+    real = [key for key, _ in flatten(model, "model.") if not key.endswith("._target_")]
+    used = without_unused_parts(model)
+    for path, node in _places_of_parts(used):
+        if isinstance(node, dict) and "_target_" not in node:
+            raise _no_part(model, path, node, real)
+
+    for name in _unused(model):
+        key = next((key for key in typed if f"{key}.".startswith(f"model.{name}.")), None)
+        if name in SHORT_KEYS:
+            is_group = key == f"model.{name}" and name in SHORT_PARTS
+            require(is_group or not key, f"{key} has no effect, since no part of this model uses it")
+        elif not any(f"{variable}.".startswith(f"model.{name}.") for variable in variables):
+            raise _unknown(model, f"model.{name}", real)
+
+    for path, part in parts_of(used):
+        if is_built_in(part) and part is not used:
+            known = {*arguments_of(part["_target_"]), *_PARTS, *_HYDRA_KEYS, "classes"}
+            for name in part.keys() - known:
+                raise _unknown(model, f"{path}.{name}", real)
+
+
+def _places_of_parts(model: Config) -> Iterator[tuple[str, object]]:
+    """Yield each key that must hold a part or null, with its value."""
+    for group in PART_GROUPS:
+        parts = model.get(group) or {}
+        require(isinstance(parts, dict), f"model.{group} must hold parts by their names, not {parts}")
+        yield from ((f"model.{group}.{name}", part) for name, part in parts.items())
+    for path, part in parts_of(model):
+        names = _PARTS if is_built_in(part) else ("grid",)
+        yield from ((f"{path}.{name}", part[name]) for name in names if name in part)
+
+
+def _no_part(model: Config, path: str, node: Config, real: list[str]) -> UserError:
+    """Explain keys that stand where no class is named."""
+    key = next(flatten(node, f"{path}."))[0]
+    parent, _, name = path.rpartition(".")
+    if parent == "model":
+        return UserError(f"{key} has no effect without model.{name}._target_, which model/{name}= sets")
+    if name in _PARTS and name in model and parent not in ("model.branches", "model.tasks"):
+        # Hydra has put these keys in the place of a reference.
+        short = short_key(model, f"model.{name}{key.removeprefix(path)}")
+        return UserError(f"{key} is set by its short key: write {short} in its place")
+    return UserError(f"{_unknown(model, path, real)}. A new part needs {path}._target_")
+
+
+def _unknown(model: Config, path: str, real: list[str]) -> UnknownKey:
+    key = next(flatten(_locate(model, path)[1], f"{path}."))[0]
+    return UnknownKey(key, [other for other in real if not f"{other}.".startswith(f"{path}.")])
+
+
+def describe_model(model: object) -> dict[str, str]:
+    """Give each key of a model group its line for `--help`."""
+    described = {key: "A part of the model." for key, _ in flatten(model, "model.")}
+    for path, part in parts_of(model):
+        declared = arguments_of(part["_target_"]) if is_built_in(part) else {}
+        for name, value in part.items():
+            key = f"{path}.{name}"
+            if name in declared:
+                described[key] = declared[name].description
+            elif not (is_built_in(part) or referred_key(value)):
+                described[key] = f"An argument of {part['_target_']}."
+        described[f"{path}._target_"] = "The class of this part."
+    described["model.vehicle_weight"] = "The weight of the mask loss against the heat maps' loss."
+    return described

@@ -126,7 +126,7 @@ class _Touch:
     [
         (lambda content: content.update(extra=_Touch()), "not a checkpoint of tensors and plain data"),
         (lambda content: content.pop("flashbev"), "is not a flashbev-det checkpoint"),
-        (lambda content: content["flashbev"].update(format=3), "has checkpoint format 3"),
+        (lambda content: content["flashbev"].update(format=4), "has checkpoint format 4"),
         (
             lambda content: content["state_dict"].pop("model.tasks.boxes.head.conv.weight"),
             "head.conv.weight is missing",

@@ -15,6 +15,7 @@ from flashbev_det.evaluation.submission import to_world
 from flashbev_det.models.heads.targets import build_targets
 from flashbev_det.models.ops import Ops
 from flashbev_det.parts import BoxTask
+from flashbev_det.settings.model import resolved
 
 RECIPES = ["flashbev_r50", "flashbev_r50_temporal", "flashbev_r101", "flashbev_radar", "flashbev_fusion"]
 
@@ -54,7 +55,7 @@ def _perfect_detections(head, boxes, classes):
 
 
 def _perfect_aps(shared, experiment, *overrides):
-    model = train_settings(f"experiment={experiment}", *overrides).model
+    model = resolved(train_settings(f"experiment={experiment}", *overrides).model)
     head = instantiate(model["head"], _convert_="all")
     split = select_split(open_dataset(shared / "nuscenes/mini_val_tables", None), None)
     wanted = needs(head.grid, model["frame"], sensors=(), boxes=BoxTask(head, 1))
@@ -73,7 +74,8 @@ def _perfect_aps(shared, experiment, *overrides):
 
 def test_the_recipes_post_processing_keeps_real_labels(shared):
     heads = {
-        str(train_settings(f"experiment={name}").model["head"]): name for name in [*RECIPES, "voxelnext"]
+        str(resolved(train_settings(f"experiment={name}").model)["head"]): name
+        for name in [*RECIPES, "voxelnext"]
     }
     for experiment in heads.values():
         aps = _perfect_aps(shared, experiment)

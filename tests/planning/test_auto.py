@@ -82,7 +82,7 @@ def test_the_plan_fits_real_frames_that_are_labelled_only_ahead(planned, astyx, 
     assert -8 < grid["x"][0] < 2 and 50 < grid["x"][1] < 60 and grid["y"][0] == -grid["y"][1] < -25
     assert ranges.flip_axes == ["y"] and ranges.flip_together and 5 <= ranges.bev_rotation <= 20
     assert data.radar_span == pytest.approx(10.4, abs=0.1) and data.sweeps == data.radar_sweeps == 1
-    assert run.model["stages"]["time"] is None and ["truck"] in data.classes
+    assert run.model["time"] is None and ["truck"] in data.classes
     assert "labelled in the cameras' view" in capsys.readouterr().out
 
 
@@ -119,7 +119,7 @@ def test_the_plan_follows_the_datasets_scale_and_side(planned, tmp_path, low, hi
 )
 def test_sweeps_and_time_need_poses_and_a_rate(planned, tmp_path, seconds, points, sweeps, has_past):
     run = planned(_scans(tmp_path, (-30, -30, 0), (30, 30, 1), {"car": (4, 2, 1.5)}, seconds, points))
-    assert run.data.sweeps == sweeps and bool(run.model["stages"]["time"]) == has_past
+    assert run.data.sweeps == sweeps and bool(run.model["time"]) == has_past
 
 
 def test_keys_on_the_command_line_win_and_later_choices_follow(planned, yard):
@@ -128,7 +128,7 @@ def test_keys_on_the_command_line_win_and_later_choices_follow(planned, yard):
     run = planned(f"data.root={yard}", *typed, "data.sensors=[cameras]", "ops=tensorized")
     assert run.model["grid"]["x"] == [-100, 100, 64] and run.model["depth"]["depth_range"][1] > 100
     assert run.model["head"]["_target_"].endswith("DenseHead") and run.model["head"]["peak_window"] == 3
-    assert run.model["stages"]["time"] is None and run.model["tasks"]["masks"]["classes"] == ["tug"]
+    assert run.model["time"] is None and run.model["tasks"]["masks"]["classes"] == ["tug"]
     assert (run.optimizer.lr, run.trainer.val_check_interval, run.ops.nms) == (0.1, 2000, "tensorized")
     assert list(run.model["branches"]) == ["camera"]
     assert planned(f"data.root={yard}", "model/view=cross_attention").model["branches"]["camera"].keys() == {
@@ -176,7 +176,7 @@ def test_the_recipe_repeats_its_run_and_can_be_edited(cli, planned, yard, tmp_pa
     cli("train", f"data.root={root}", *SMALL, *SMALL_CAMERA, "seed=3", "output_dir=first")
     cli("train", "experiment=first/recipe.yaml", "output_dir=second")
     first, second = [torch.load(f"{name}/checkpoints/last.ckpt") for name in ("first", "second")]
-    assert first["flashbev"] == second["flashbev"] and first["flashbev"]["config"]["model"]["stages"]["time"]
+    assert first["flashbev"] == second["flashbev"] and first["flashbev"]["config"]["model"]["time"]
     torch.testing.assert_close(first["state_dict"], second["state_dict"], atol=0, rtol=0)
 
     text = Path("first/recipe.yaml").read_text()

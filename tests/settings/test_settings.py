@@ -8,12 +8,9 @@ import sys
 import pytest
 import yaml
 from helpers import TINY_SIMPLEBEV, TINY_VOXELNEXT, read_json
-from hydra.utils import get_object
 from pytorch_lightning import Trainer
 
-from flashbev_det import models, parts
 from flashbev_det.inference import Predictor, UserError
-from flashbev_det.settings.model import arguments_of
 from flashbev_det.settings.schema import flatten, keys_of
 from flashbev_det.settings.training import TrainerSettings
 from flashbev_det.settings.verbs import VERBS
@@ -41,19 +38,6 @@ def test_help_describes_every_key(cli, capsys, command):
     assert keys - set(described) == set() and "An argument of" not in printed
 
 
-@pytest.mark.parametrize(
-    "target",
-    [
-        *(f"flashbev_det.models.{name}" for name in (*models.__all__, *models.RELEASED)),
-        *(f"flashbev_det.parts.{part.__name__}" for part in parts.BUILT_IN),
-        "flashbev_ops.BEVGrid",
-    ],
-)
-def test_the_arguments_read_from_source_are_the_real_ones(target):
-    real = inspect.signature(get_object(target)).parameters
-    assert list(arguments_of(target)) == [name for name in real if name not in ("args", "kwargs")]
-
-
 def test_the_trainers_keys_are_lightnings():
     ours = {*TrainerSettings.OTHERS.split(), *(name for name, _ in keys_of(TrainerSettings))}
     assert ours <= set(inspect.signature(Trainer).parameters)
@@ -75,9 +59,7 @@ def test_the_trainers_keys_are_lightnings():
         ("train model.encoder.bakbone=x", "model.encoder.bakbone", "model.encoder.backbone"),
         ("train +model.head.treshold=0.2", "model.head.treshold", "model.head.nms_threshold"),
         ("train +model.chanels=8", "model.chanels", "model.channels"),
-        ("train +model.stages.join.weight=8", "model.stages.join.weight", ""),
-        ("train model.tasks.masks=null model.vehicle_weight=3", "model.vehicle_weight", ""),
-        ("train experiment=simplebev +model.box_weight=3", "model.box_weight", ""),
+        ("train model.stages.join.wait=8", "model.stages.join.wait", ""),
         ("score results=a +max_distance=30", "max_distance", ""),
         ("score results=a +data.class=[a]", "data.class", "data.classes"),
         ("eval checkpoint=a +model.head.rows=9", "model.head.rows", ""),

@@ -16,6 +16,7 @@ from flashbev_det.data.loader import build_dataset
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.models.ops import Ops
 from flashbev_det.parts import SimpleBEVPoints
+from flashbev_det.settings.model import resolved
 from flashbev_ops import BEVGrid
 
 pytestmark = pytest.mark.reference
@@ -35,7 +36,7 @@ def published(shared):
 
 def branch_and_points(root, experiment, *overrides, frame="camera"):
     settings = train_settings(f"experiment={experiment}", *overrides)
-    branch = instantiate(settings.model["branches"]["points"], _convert_="all")
+    branch = instantiate(resolved(settings.model)["branches"]["points"], _convert_="all")
     needs = Needs(("cameras", *branch.sensors), frame, branch.grid, {})
     dataset = build_dataset(open_dataset(root, None), settings.data, needs, "mini_val")
     assert dataset.split.keyframes.token.tolist() == [SAMPLE]

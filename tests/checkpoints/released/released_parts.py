@@ -6,6 +6,8 @@ from torch import nn
 from flashbev_det.core.classes import NUSCENES
 from flashbev_det.models.heads.center import CenterHead
 from flashbev_det.models.heads.targets import build_targets
+from flashbev_det.models.layers import map_head
+from flashbev_det.parts import UNetDecoder
 
 
 class PatchEncoder(nn.Module):
@@ -42,4 +44,18 @@ class PlainDecoder(nn.Module):
 
     def forward(self, bev):
         features = self.mix(bev).relu()
+        return features, self.vehicle(features)[:, 0]
+
+
+class SplitDecoder(UNetDecoder):
+    """A decoder for a model without boxes, which called `features` and `vehicle` apart."""
+
+    features = UNetDecoder.forward
+
+    def __init__(self, channels, widths, blocks):
+        super().__init__(channels, widths, blocks)
+        self.vehicle = map_head(channels, 1)
+
+    def forward(self, bev):
+        features = self.features(bev)
         return features, self.vehicle(features)[:, 0]

@@ -36,6 +36,7 @@ from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_det.parts import DenseLidarBranch, RadarBranch
 from flashbev_det.parts.build import build_model
 from flashbev_det.parts.runner import Runner
+from flashbev_det.settings.model import resolved
 from flashbev_det.training.resume import starting_model
 from flashbev_ops import BEVGrid, Sites
 
@@ -145,7 +146,9 @@ def test_the_synthetic_experiments_share_a_schedule_and_a_backbone():
         lidar, fusion = (train_settings(f"experiment={name}") for name in pair)
         assert fusion.model["voxels"]["voxels"] == 2**24  # So evaluation keeps every voxel.
         lidar.model["voxels"]["voxels"] = 2**24
-        assert all(lidar.model[part] == fusion.model[part] for part in ("voxels", "backbone"))
+        assert all(
+            resolved(lidar.model)[part] == resolved(fusion.model)[part] for part in ("voxels", "backbone")
+        )
 
 
 def test_both_op_sets_agree_with_a_past(world, device):
