@@ -1,26 +1,21 @@
-"""`flashbev analyze`."""
+"""`flashbev analyze` breaks down a submission file's errors, or compares two files."""
 
-import os
 from pathlib import Path
 
 import numpy as np
 
 from flashbev_det.cli import written
 from flashbev_det.cli.program import run_verb
-from flashbev_det.cli.score import labelled_split
-from flashbev_det.cli.submissions import read_results
-from flashbev_det.core.errors import UserError, require
+from flashbev_det.core.errors import require
 from flashbev_det.core.files import replacing_together, write_file
-from flashbev_det.data.tables.root import Index, open_data
-from flashbev_det.data.tables.splits import Split
+from flashbev_det.data.tables.root import open_data
 from flashbev_det.evaluation.analysis.drawing import draw_sample
-from flashbev_det.evaluation.analysis.figures import Analysis, analyse, as_json
+from flashbev_det.evaluation.analysis.figures import analyse_file, as_json
 from flashbev_det.evaluation.analysis.page import comparison_findings, findings, render_page
 from flashbev_det.evaluation.analysis.resampling import compare
-from flashbev_det.evaluation.analysis.run import match_run
-from flashbev_det.evaluation.detection.protocol import Protocol, iou_thresholds, protocol_for
-from flashbev_det.evaluation.detection.report import build_report, format_report
-from flashbev_det.evaluation.detection.scoring import summarise
+from flashbev_det.evaluation.detection.protocol import protocol_for
+from flashbev_det.evaluation.detection.report import format_report
+from flashbev_det.evaluation.submission import labelled_split
 from flashbev_det.settings.verbs import Analyze
 
 
@@ -34,7 +29,7 @@ def main(settings: Analyze, output_dir: Path) -> None:
     protocol = protocol_for(split.classes.names, settings.scoring, split.ground_truth())
 
     # One file at a time, since each may take gigabytes.
-    runs = [_analyse_file(path, index, split, protocol, settings) for path in paths.values()]
+    runs = [analyse_file(path, index, split, protocol, settings) for path in paths.values()]
     require(
         np.array_equal(runs[0].samples, runs[-1].samples),
         f"{settings.results} and {settings.against} do not cover the same samples of {split.name} "
@@ -47,23 +42,13 @@ def main(settings: Analyze, output_dir: Path) -> None:
     with replacing_together(output_dir, written.ANALYZE) as folder:
         write_file(folder / "analysis.json", as_json(runs, comparison, found))
         write_file(folder / "report.html", page)
-    print(format_report(runs[0].report), "", *(f"- {each.claim} {each.detail}" for each in found), sep="\n")
+    print(
+        format_report(dict(runs[0].report)),
+        "",
+        *(f"- {each.claim} {each.detail}" for each in found),
+        sep="\n",
+    )
     print(f"Report: {output_dir / 'report.html'}")
-
-
-def _analyse_file(path: Path, index: Index, split: Split, protocol: Protocol, settings: Analyze) -> Analysis:
-    least_iou = iou_thresholds(split.classes.names, settings.scoring, split.imported)
-    submission, notes = read_results(path, index, split)
-    try:
-        run = match_run(submission, split, protocol, least_iou)
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None
-    scores = summarise(run.classes, run.truth, run.samples, protocol, least_iou)
-    scores |= {"boxes": len(submission.boxes), "meta": submission.meta, "samples": len(run.samples)}
-    del submission
-    report = build_report(scores, split.name, split.synthetic, len(split.keyframes), [*split.notes, *notes])
-    name = os.fsencode(path).decode(errors="backslashreplace")
-    return analyse(name, run, report, settings.worst, resample=settings.against is not None)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ A full one has three million boxes, so it is handled a sample at a time.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from operator import attrgetter
 from pathlib import Path
@@ -18,11 +18,28 @@ from flashbev_det.core.errors import UserError, require
 from flashbev_det.core.files import read_json, write_file
 from flashbev_det.core.geometry.boxes import Cuboids, WorldBoxes
 from flashbev_det.core.geometry.frames import quaternions, rotation_matrices
+from flashbev_det.data.tables.root import Index
+from flashbev_det.data.tables.splits import Split, select_split
 from flashbev_det.evaluation.detection.protocol import PROTOCOL
 from flashbev_det.evaluation.tracking.protocol import tracked_names
 
 _Pair = tuple[float | None, float | None]
 _NUMBERS = {"translation": 3, "size": 3, "rotation": 4, "velocity": 2}
+
+
+@dataclass(frozen=True)
+class Submission:
+    """A submission holds one detector's or tracker's boxes on a split."""
+
+    samples: np.ndarray  # (S,): the split's samples that it covers, with or without boxes
+    boxes: WorldBoxes  # by sample
+    meta: dict[str, bool]  # Which inputs the detector used.
+    identities: np.ndarray | None = None  # (M,) integers, in a tracking submission
+
+
+class _File(msgspec.Struct):
+    results: dict[str, msgspec.Raw]
+    meta: object = None
 
 
 class _Box(msgspec.Struct, gc=False, kw_only=True):
@@ -52,6 +69,8 @@ class _Tracked(_Box, kw_only=True):
 
 @dataclass(frozen=True)
 class Format:
+    """A format is what a file of one task must give for each box."""
+
     task: str
     decoder: msgspec.json.Decoder
 
@@ -73,7 +92,145 @@ _OTHER_TASK = {
 }
 
 
-class EntryReader:
+def submission_meta(sensors: Collection[str]) -> dict[str, bool]:
+    """Return what a submission declares of its inputs."""
+    used = [sensor.removesuffix("s") for sensor in sensors]
+    return {f"use_{name}": name in used for name in ("camera", "lidar", "radar", "map", "external")}
+
+
+def to_world(
+    sample: np.ndarray,
+    boxes: np.ndarray,
+    score: np.ndarray,
+    label: np.ndarray,
+    global_from_grid: np.ndarray,
+    classes: Classes = NUSCENES,
+) -> WorldBoxes:
+    """Move flat boxes (M, 9) from their samples' own frames to the global one. Speed sets the attribute."""
+    cuboids = Cuboids.from_flat(boxes.astype(float)).moved(global_from_grid[sample])
+    moving = np.linalg.norm(cuboids.velocity[:, :2], axis=1) > MOVING_SPEED
+    usual = [list(map(ATTRIBUTES.index, USUAL_ATTRIBUTES.get(name, ("", "")))) for name in classes.names]
+    attribute = np.array(usual)[label, moving.astype(int)]
+    return WorldBoxes(sample, cuboids, label, attribute, score.astype(float), np.full(len(sample), -1))
+
+
+def labelled_split(index: Index, choice: str | list[str] | None) -> Split:
+    """Select the split to score against, and refuse one without annotations."""
+    split = select_split(index, choice)
+    require(len(split.annotations), f"the split {split.name} has no annotations to score against")
+    return split
+
+
+def read_results(
+    path: Path, index: Index, split: Split, form: Format = DETECTIONS
+) -> tuple[Submission, list[str]]:
+    """Return a file's part that is about `split`, and notes. A file without samples covers them all."""
+    tokens = split.keyframes.token
+    limit = np.inf if split.imported else PROTOCOL.max_boxes_per_sample
+    submission, others = read_submission(path, tokens, split.classes, form, limit)
+    require(len(submission.samples) or not others, f"{path} has no sample of {split.name}: check data.split")
+    # Tables that are an excerpt, as v1.0-mini is, lack most samples of a file for the whole dataset.
+    unknown = sorted(set(others) - set(index.keyframes.token.tolist()))
+    require(
+        not unknown or len(tokens) == len(submission.samples) <= len(unknown),
+        f"{path} has sample tokens that {index.root / index.version} does not know ({len(unknown)}, such as "
+        f"{' '.join(unknown[:1])}): remove them, or check data.root and data.version",
+    )
+    if not len(submission.samples):
+        submission = replace(submission, samples=np.arange(len(tokens)))
+    ignored = f"{len(others)} samples of the file are not in {split.name}, and are left out."
+    notes = [ignored] if others else []
+    return submission, notes if form is BARE_DETECTIONS else [*notes, *_unfound(submission, split)]
+
+
+def read_submission(
+    path: Path,
+    tokens: np.ndarray,
+    classes: Classes = NUSCENES,
+    form: Format = DETECTIONS,
+    limit: float = PROTOCOL.max_boxes_per_sample,
+) -> tuple[Submission, list[str]]:
+    """Return the part of a file that is about `tokens`, and its other tokens. `limit` is for one sample."""
+    require(path.is_file(), f"results: {path} is not a file")
+    try:
+        content = read_json(path, _File)
+    except msgspec.ValidationError as error:
+        raise UserError(
+            f'{path} is not a nuScenes submission, which maps sample tokens to boxes under "results"'
+        ) from error
+    row_of = {token: row for row, token in enumerate(tokens.tolist())}
+    covered, others = [
+        [token for token in content.results if (token in row_of) == own] for own in (True, False)
+    ]
+    reader = _SampleReader(path, classes, form, limit)
+    tables = [reader.table(token, content.results[token]) for token in covered]
+    counts = np.array([len(table) for table in tables], dtype=int)
+    # The format has only flags here. Anything else, such as a checkpoint's path, is not passed on.
+    declared = content.meta if isinstance(content.meta, dict) else {}
+    meta = {key: value for key, value in declared.items() if isinstance(value, bool)}
+    del content  # Its text is most of the memory.
+    table = np.concatenate([np.empty((0, reader.COLUMNS)), *tables])
+    del tables
+
+    samples = np.array([row_of[token] for token in covered], dtype=int)
+    centre, size, rotation, velocity, score, whole = np.split(table, [3, 6, 10, 12, 13], axis=1)
+    # A size or a rotation matters only in a box that matches, so it is the scorer that refuses a bad one.
+    unturnable = np.linalg.norm(rotation, axis=1) == 0
+    rotation[unturnable] = 1
+    axes = rotation_matrices(rotation)
+    axes[unturnable] = np.nan
+    cuboids = Cuboids(centre, size[:, [1, 0, 2]], axes, np.pad(velocity, [(0, 0), (0, 1)]))
+    label, attribute, points, identity = whole.astype(int).T
+    boxes = WorldBoxes(samples.repeat(counts), cuboids, label, attribute, score[:, 0], points)
+    return Submission(samples, boxes, meta, identity if form is TRACKS else None), others
+
+
+def _unfound(submission: Submission, split: Split) -> list[str]:
+    """Note the classes without a box, which lower the scores here but not in their model's `eval`."""
+    classes = split.classes
+    found = set(np.unique(submission.boxes.label).tolist())
+    # A class that an imported split lacks lowers no score.
+    wanted = set(split.annotations.boxes.label.tolist()) if split.imported else set(range(len(classes.names)))
+    unfound = ", ".join(name for label, name in enumerate(classes.names) if label in wanted - found)
+    if not found or not unfound or set(classes.names) == set(NUSCENES.names):
+        return []
+    return [f"The file has no box of {unfound}. If its model has fewer classes, name them with data.classes."]
+
+
+def write_submission(
+    path: Path, submission: Submission, tokens: np.ndarray, classes: Classes = NUSCENES
+) -> None:
+    """Write the official file: of tracks if the boxes have identities, and else of detections."""
+    boxes, cuboids = submission.boxes, submission.boxes.cuboids
+    columns = {
+        "sample_token": tokens.astype(object)[boxes.sample],
+        "translation": cuboids.centre,
+        "size": cuboids.size[:, [1, 0, 2]],
+        "rotation": quaternions(cuboids.axes),
+        "velocity": cuboids.velocity[:, :2],
+    }
+    names = np.array(classes.names, dtype=object)[boxes.label]
+    if submission.identities is None:
+        attributes = np.array(ATTRIBUTES, dtype=object)[boxes.attribute]
+        columns |= {"detection_name": names, "detection_score": boxes.score, "attribute_name": attributes}
+    else:
+        identities = np.array([*map(str, submission.identities.tolist())], dtype=object)
+        columns |= {"tracking_id": identities, "tracking_name": names, "tracking_score": boxes.score}
+    starts, results = np.searchsorted(boxes.sample, np.arange(len(tokens) + 1)), {}
+    # A dictionary for each box would take most of the time, and keep the garbage collector busy.
+    entry = msgspec.defstruct("Entry", list(columns), gc=False)
+    for sample in submission.samples.tolist():
+        own = [_values(column[starts[sample] : starts[sample + 1]]) for column in columns.values()]
+        results[str(tokens[sample])] = msgspec.Raw(msgspec.json.encode([*map(entry, *own)]))
+    write_file(path, msgspec.json.encode({"meta": submission.meta, "results": results}))
+
+
+def _values(column: np.ndarray) -> Iterable[object]:
+    """Give a value for each row. Python makes tuples faster than NumPy makes lists."""
+    return column.tolist() if column.ndim == 1 else zip(*column.T.tolist(), strict=True)
+
+
+class _SampleReader:
     """Reads the samples of the file `path`. It numbers the identities in the order that it meets them."""
 
     COLUMNS = 17
@@ -87,9 +244,12 @@ class EntryReader:
         self._identities: dict[str, int] = {}
 
     def table(self, token: str, text: msgspec.Raw) -> np.ndarray:
-        """(M, 17): the `_NUMBERS`, score, label, attribute, 0 for a box without points or -1, identity."""
-        path, task, boxes = self._path, self._form.task, self._decoded(token, text)
-        limit, a_box = self._limit, f"{path}: a box of sample {token} has"
+        """Return (M, 17): the `_NUMBERS`, score, label, attribute, points (0 or -1) and identity."""
+        path = self._path
+        task = self._form.task
+        limit = self._limit
+        boxes = self._decoded(token, text)
+        a_box = f"{path}: a box of sample {token} has"
         require(len(boxes) <= limit, f"{path}: sample {token} has {len(boxes)} boxes; the limit is {limit}")
         require(
             {box.sample_token for box in boxes} <= {token, None}, f"{a_box} another sample's sample_token"
@@ -141,7 +301,7 @@ class EntryReader:
             raise UserError(f"{self._path} is {mistake}") from None
 
     def _numbered(self, token: str, identities: Iterator[str | float]) -> list[int]:
-        """Trackers write an identity as "7", 7 or 7.0."""
+        """Give each identity its number. Trackers write one as "7", 7 or 7.0."""
         names = [each if isinstance(each, str) else str(each).removesuffix(".0") for each in identities]
         if len(set(names)) < len(names):
             twice = max(names, key=names.count)
@@ -150,109 +310,3 @@ class EntryReader:
                 "Each object needs its own, whatever its class"
             )
         return [self._identities.setdefault(name, len(self._identities)) for name in names]
-
-
-@dataclass(frozen=True)
-class Submission:
-    samples: np.ndarray  # (S,): the split's samples that it covers, with or without boxes
-    boxes: WorldBoxes  # by sample
-    meta: dict[str, Any]
-    identities: np.ndarray | None = None  # (M,) integers, in a tracking submission
-
-
-class _File(msgspec.Struct):
-    results: dict[str, msgspec.Raw]
-    meta: Any = {}
-
-
-def submission_meta(sensors: Collection[str]) -> dict[str, Any]:
-    """What a submission declares of its inputs."""
-    used = [sensor.removesuffix("s") for sensor in sensors]
-    return {f"use_{name}": name in used for name in ("camera", "lidar", "radar", "map", "external")}
-
-
-def to_world(
-    sample: np.ndarray,
-    boxes: np.ndarray,
-    score: np.ndarray,
-    label: np.ndarray,
-    global_from_grid: np.ndarray,
-    classes: Classes = NUSCENES,
-) -> WorldBoxes:
-    """Move flat boxes (M, 9) from their samples' own frames to the global one. Speed sets the attribute."""
-    cuboids = Cuboids.from_flat(boxes.astype(float)).moved(global_from_grid[sample])
-    moving = np.linalg.norm(cuboids.velocity[:, :2], axis=1) > MOVING_SPEED
-    usual = [list(map(ATTRIBUTES.index, USUAL_ATTRIBUTES.get(name, ("", "")))) for name in classes.names]
-    attribute = np.array(usual)[label, moving.astype(int)]
-    return WorldBoxes(sample, cuboids, label, attribute, score.astype(float), np.full(len(sample), -1))
-
-
-def write_submission(
-    path: Path, submission: Submission, tokens: np.ndarray, classes: Classes = NUSCENES
-) -> None:
-    boxes, cuboids = submission.boxes, submission.boxes.cuboids
-    columns = {
-        "sample_token": tokens.astype(object)[boxes.sample],
-        "translation": cuboids.centre,
-        "size": cuboids.size[:, [1, 0, 2]],
-        "rotation": quaternions(cuboids.axes),
-        "velocity": cuboids.velocity[:, :2],
-    }
-    names = np.array(classes.names, dtype=object)[boxes.label]
-    if submission.identities is None:
-        attributes = np.array(ATTRIBUTES, dtype=object)[boxes.attribute]
-        columns |= {"detection_name": names, "detection_score": boxes.score, "attribute_name": attributes}
-    else:
-        identities = np.array([*map(str, submission.identities.tolist())], dtype=object)
-        columns |= {"tracking_id": identities, "tracking_name": names, "tracking_score": boxes.score}
-    starts, results = np.searchsorted(boxes.sample, np.arange(len(tokens) + 1)), {}
-    # A dictionary for each box would take most of the time, and keep the garbage collector busy.
-    entry = msgspec.defstruct("Entry", list(columns), gc=False)
-    for sample in submission.samples.tolist():
-        own = [_values(column[starts[sample] : starts[sample + 1]]) for column in columns.values()]
-        results[str(tokens[sample])] = msgspec.Raw(msgspec.json.encode([*map(entry, *own)]))
-    write_file(path, msgspec.json.encode({"meta": submission.meta, "results": results}))
-
-
-def _values(column: np.ndarray) -> Iterable[Any]:
-    """One for each row. Python makes tuples faster than NumPy makes lists."""
-    return column.tolist() if column.ndim == 1 else zip(*column.T.tolist(), strict=True)
-
-
-def read_submission(
-    path: Path,
-    tokens: np.ndarray,
-    classes: Classes = NUSCENES,
-    form: Format = DETECTIONS,
-    limit: float = PROTOCOL.max_boxes_per_sample,
-) -> tuple[Submission, list[str]]:
-    """Return the part of a file that is about `tokens`, and its other tokens. `limit` is for one sample."""
-    require(path.is_file(), f"results: {path} is not a file")
-    try:
-        content = read_json(path, _File)
-    except msgspec.ValidationError as error:
-        raise UserError(
-            f'{path} is not a nuScenes submission, which maps sample tokens to boxes under "results"'
-        ) from error
-    row_of = {token: row for row, token in enumerate(tokens.tolist())}
-    covered, others = [
-        [token for token in content.results if (token in row_of) == own] for own in (True, False)
-    ]
-    reader = EntryReader(path, classes, form, limit)
-    tables = [reader.table(token, content.results[token]) for token in covered]
-    meta, counts = content.meta, np.array([len(table) for table in tables], dtype=int)
-    del content  # Its text is most of the memory.
-    table = np.concatenate([np.empty((0, reader.COLUMNS)), *tables])
-    del tables
-
-    samples = np.array([row_of[token] for token in covered], dtype=int)
-    centre, size, rotation, velocity, score, whole = np.split(table, [3, 6, 10, 12, 13], axis=1)
-    # A size or a rotation matters only in a box that matches, so it is the scorer that refuses a bad one.
-    unturnable = np.linalg.norm(rotation, axis=1) == 0
-    rotation[unturnable] = 1
-    axes = rotation_matrices(rotation)
-    axes[unturnable] = np.nan
-    cuboids = Cuboids(centre, size[:, [1, 0, 2]], axes, np.pad(velocity, [(0, 0), (0, 1)]))
-    label, attribute, points, identity = whole.astype(int).T
-    boxes = WorldBoxes(samples.repeat(counts), cuboids, label, attribute, score[:, 0], points)
-    return Submission(samples, boxes, meta, identity if form is TRACKS else None), others

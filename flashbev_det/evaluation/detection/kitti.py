@@ -1,4 +1,4 @@
-"""KITTI's AP at 40 recalls, by the rules of its C++ scorer.
+"""KITTI's AP at 40 recalls is computed by the rules of its C++ scorer.
 
 That scorer matches every frame anew for each class, overlap, difficulty and score threshold. Here overlaps
 are computed once, and the few pairs that overlap enough are matched for all frames and thresholds together.
@@ -6,20 +6,20 @@ are computed once, and the few pairs that overlap enough are matched for all fra
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 from tabulate import tabulate
 
 from flashbev_det.core.geometry.rows import Rows
-from flashbev_det.evaluation.detection.kitti_files import DONT_CARE, LEAST_IOU, Objects
+from flashbev_det.evaluation.detection.kitti_files import DONT_CARE, LEAST_IOU, KittiObjects
 from flashbev_det.evaluation.detection.overlap import box_ious
 
 
 class Difficulty(NamedTuple):
     height: float  # The pixels that a label must exceed, and that a result must have.
-    occlusion: int  # The most that a label may have, and so is the next.
-    truncation: float
+    occlusion: int  # The most that a label may have.
+    truncation: float  # The most that a label may have.
 
 
 NEIGHBOURS = {"Car": "van", "Pedestrian": "person_sitting"}  # A result on such a label is not false.
@@ -34,16 +34,28 @@ _RECALLS = 40
 _BLOCK = 1 << 18  # The pairs of boxes to hold at once.
 
 
+KittiTable = dict[str, dict[str, dict[str, float]]]  # AP by class, overlap and difficulty.
+
+
+class KittiScores(TypedDict):
+    """These are the keys that KITTI's rules add to `metrics.json`."""
+
+    kitti: KittiTable
+    kitti_label_counts: dict[str, dict[str, int]]  # The labels that count, by class and difficulty.
+    boxes: int
+    notes: list[str]
+
+
 @dataclass(frozen=True)
-class _Pairs(Rows):
+class _OverlappingPairs(Rows):
     frame: np.ndarray  # (P,)
     label: np.ndarray  # (P,)
     result: np.ndarray  # (P,)
     iou: np.ndarray  # (P,)
 
 
-def score_kitti(results: Objects, labels: Objects) -> dict[str, Any]:
-    """Return the table as `kitti`, the labels that count as `kitti_label_counts`, and `detection_notes`."""
+def score_kitti(results: KittiObjects, labels: KittiObjects) -> KittiScores:
+    """Score results against the labels of the same frames."""
     results = results[results.name != DONT_CARE]
     results = replace(results, score=np.nan_to_num(results.score, nan=1))  # Labels have no scores.
     regions = labels[labels.name == DONT_CARE]
@@ -57,32 +69,36 @@ def score_kitti(results: Objects, labels: Objects) -> dict[str, Any]:
         "kitti": table,
         "kitti_label_counts": counts,
         "boxes": len(results),
-        "detection_notes": list(_notes(results, counts)),
+        "notes": list(_notes(results, counts)),
     }
 
 
-def format_kitti(scores: dict[str, Any]) -> str:
+def format_kitti(table: KittiTable) -> str:
     """Lay out the table in percent, as KITTI publishes it."""
     rows = [
         [name, f"{OVERLAPS[overlap]} IoU {LEAST_IOU[name]}", *(100 * ap for ap in aps.values())]
-        for name, own in scores["kitti"].items()
+        for name, own in table.items()
         for overlap, aps in own.items()
     ]
     return tabulate(rows, ["KITTI", "AP at 40 recalls, %", *DIFFICULTIES], floatfmt=".2f")
 
 
-def heights(objects: Objects) -> np.ndarray:
+def heights(objects: KittiObjects) -> np.ndarray:
     """Return each object's height (M,) in the image."""
     return np.abs(objects.rectangle[:, 3] - objects.rectangle[:, 1])
 
 
-def _is_wanted(labels: Objects, name: str, limits: Difficulty) -> np.ndarray:
+def _is_wanted(labels: KittiObjects, name: str, limits: Difficulty) -> np.ndarray:
     is_clear = (labels.occlusion <= limits.occlusion) & (labels.truncation <= limits.truncation)
     return (labels.name == name.lower()) & is_clear & (heights(labels) > limits.height)
 
 
 def _class_table(
-    name: str, results: Objects, labels: Objects, wanted: dict[str, np.ndarray], regions: Objects
+    name: str,
+    results: KittiObjects,
+    labels: KittiObjects,
+    wanted: dict[str, np.ndarray],
+    regions: KittiObjects,
 ) -> dict[str, dict[str, float]]:
     # In KITTI's scorer, a result that is too low can take a label whatever its class.
     results = results[(results.name == name.lower()) | (heights(results) < DIFFICULTIES["easy"].height)]
@@ -104,7 +120,9 @@ def _class_table(
     return table
 
 
-def _thresholds(pairs: _Pairs, results: Objects, counts: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+def _thresholds(
+    pairs: _OverlappingPairs, results: KittiObjects, counts: np.ndarray, wanted: np.ndarray
+) -> np.ndarray:
     """Choose up to 41 falling scores at evenly spaced recalls, where a label takes its best-scored result."""
     pairs = pairs[np.lexsort((pairs.result, -results.score[pairs.result], pairs.label))]
     hits = pairs[_matches(pairs, np.ones((len(results), 1), bool))[:, 0]]
@@ -119,7 +137,11 @@ def _thresholds(pairs: _Pairs, results: Objects, counts: np.ndarray, wanted: np.
 
 
 def _precision(
-    pairs: _Pairs, results: Objects, may_be_false: np.ndarray, wanted: np.ndarray, thresholds: np.ndarray
+    pairs: _OverlappingPairs,
+    results: KittiObjects,
+    may_be_false: np.ndarray,
+    wanted: np.ndarray,
+    thresholds: np.ndarray,
 ) -> np.ndarray:
     """Return the precision at each threshold, where a label takes the result that overlaps it most."""
     pairs = pairs[np.lexsort((pairs.result, -pairs.iou, pairs.label))]
@@ -130,7 +152,7 @@ def _precision(
     return hits / np.maximum(hits + false, 1)
 
 
-def _matches(pairs: _Pairs, is_kept: np.ndarray) -> np.ndarray:
+def _matches(pairs: _OverlappingPairs, is_kept: np.ndarray) -> np.ndarray:
     """Say which pairs match (P, T), if each label in turn takes its first free result.
 
     Args:
@@ -155,10 +177,10 @@ def _matches(pairs: _Pairs, is_kept: np.ndarray) -> np.ndarray:
     return matches
 
 
-def _overlapping(labels: Objects, results: Objects, least: float) -> dict[str, _Pairs]:
+def _overlapping(labels: KittiObjects, results: KittiObjects, least: float) -> dict[str, _OverlappingPairs]:
     """Find the pairs whose IoU exceeds `least`, for each of `OVERLAPS`."""
     none = np.zeros(0, int)
-    found = dict.fromkeys(OVERLAPS, _Pairs(none, none, none, none))
+    found = dict.fromkeys(OVERLAPS, _OverlappingPairs(none, none, none, none))
     for label, result in _pairs_by_frame(labels, results):
         a = labels.rectangle[label]
         b = results.rectangle[result]
@@ -166,11 +188,11 @@ def _overlapping(labels: Objects, results: Objects, least: float) -> dict[str, _
         image = np.divide(common, _area(a) + _area(b) - common, out=np.zeros(len(a)), where=common > 0)
         ious = image, *box_ious(labels.box[label], results.box[result])
         for overlap, iou in zip(OVERLAPS, ious, strict=True):
-            found[overlap] += _Pairs(labels.frame[label], label, result, iou)[iou > least]
+            found[overlap] += _OverlappingPairs(labels.frame[label], label, result, iou)[iou > least]
     return found
 
 
-def _is_covered(results: Objects, regions: Objects, least: float) -> np.ndarray:
+def _is_covered(results: KittiObjects, regions: KittiObjects, least: float) -> np.ndarray:
     """Say which results have more than the share `least` of their rectangle in one region."""
     covered = np.zeros(len(results), bool)
     for region, result in _pairs_by_frame(regions, results):
@@ -180,7 +202,7 @@ def _is_covered(results: Objects, regions: Objects, least: float) -> np.ndarray:
     return covered
 
 
-def _pairs_by_frame(first: Objects, second: Objects) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _pairs_by_frame(first: KittiObjects, second: KittiObjects) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield the rows of every two objects that share a frame, a block at a time."""
     starts = np.searchsorted(second.frame, first.frame)
     counts = np.searchsorted(second.frame, first.frame, "right") - starts
@@ -200,7 +222,7 @@ def _common_area(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return sides[:, 0] * sides[:, 1]
 
 
-def _notes(results: Objects, counts: dict[str, dict[str, int]]) -> Iterator[str]:
+def _notes(results: KittiObjects, counts: dict[str, dict[str, int]]) -> Iterator[str]:
     """Explain each figure that says nothing of a detector's quality."""
     found = set(results.name.tolist())
     if unfound := [name for name in LEAST_IOU if name.lower() not in found]:

@@ -19,11 +19,14 @@ LEAST_IOU = {"Car": 0.7, "Pedestrian": 0.5, "Cyclist": 0.5}  # A match must exce
 DONT_CARE = "dontcare"
 
 _NUMBERS = 14  # On a label's line. A result's line has a score besides.
+_USUAL_IMAGE = (1242, 375)  # Of a frame that was imported without its image.
+_NEAR = 0.1  # Metres. What is nearer to the camera's plane, or behind it, is cut off a box.
+_LINE = "%s -1 -1 %.4f" + " %.2f" * 4 + " %.4f" * 7 + " %.8g\n"  # Truncation and occlusion are unknown.
 
 
 @dataclass(frozen=True)
-class Objects(Rows):
-    """The lines of many frames' files, in order."""
+class KittiObjects(Rows):
+    """This table has a row for each line of many frames' files, in order."""
 
     frame: np.ndarray  # (M,) positions in the list of files
     name: np.ndarray  # (M,) the class in lower case, since KITTI's scorer ignores the case
@@ -57,7 +60,7 @@ def read_frame_list(path: Path) -> list[str]:
     return frames
 
 
-def read_objects(files: Sequence[Path | None]) -> Objects:
+def read_objects(files: Sequence[Path | None]) -> KittiObjects:
     """Read a file for each frame, where None stands for an empty one. All lines have a score, or none has."""
     origins, names, rows = [], [], []
     for frame, path in enumerate(files):
@@ -94,7 +97,7 @@ def read_objects(files: Sequence[Path | None]) -> Objects:
     height, width, length, x, y, z, turn, score = numbers[:, 7:].T
     box = np.column_stack([z, -x, height / 2 - y, length, width, height, -turn - np.pi / 2])
     frames = np.array([frame for frame, _ in origins], int)
-    return Objects(frames, name, numbers[:, 0], numbers[:, 1], numbers[:, 3:7], box, score)
+    return KittiObjects(frames, name, numbers[:, 0], numbers[:, 1], numbers[:, 3:7], box, score)
 
 
 def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
@@ -108,13 +111,8 @@ def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
             yield number, words
 
 
-_USUAL_IMAGE = (1242, 375)  # Of a frame that was imported without its image.
-_NEAR = 0.1  # Metres. What is nearer to the camera's plane, or behind it, is cut off a box.
-_LINE = "%s -1 -1 %.4f" + " %.2f" * 4 + " %.4f" * 7 + " %.8g\n"  # Truncation and occlusion are unknown.
-
-
 class FrameCalibration(msgspec.Struct):
-    """What an import keeps of one frame's calibration."""
+    """An import keeps this much of one frame's calibration."""
 
     P2: list[list[float]] | None  # None on a rig without a camera.
     rectified_from_ego: list[list[float]]
@@ -166,11 +164,9 @@ def result_text(
 
 
 def write_results(folder: Path, texts: Mapping[str, str]) -> None:
-    """Write a file for each frame, and remove those of an earlier run, which would be scored too."""
+    """Make the folder, and write a file for each frame."""
     with writing(folder):
-        folder.mkdir(exist_ok=True)
-        for earlier in folder.glob("*.txt"):
-            earlier.unlink()
+        folder.mkdir()
         for frame, text in texts.items():
             (folder / f"{frame}.txt").write_text(text, "utf-8")
 

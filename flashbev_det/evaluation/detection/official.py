@@ -1,4 +1,4 @@
-"""`scoring.official=true`: the nuScenes devkit's own scores beside ours. The devkit is imported only here."""
+"""With `scoring.official=true`, the nuScenes devkit scores a file too, and is compared with our scorer."""
 
 import json
 import math
@@ -10,16 +10,31 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from flashbev_det.core.errors import UserError, require
 from flashbev_det.core.files import write_file
+from flashbev_det.data.tables.labels import DETECTION_CLASSES, SPLITS
+from flashbev_det.data.tables.splits import Split
 from flashbev_det.evaluation.detection.protocol import PROTOCOL, Protocol
+from flashbev_det.evaluation.detection.report import Report
 
 _SCORES = ("mean_ap", "nd_score", "mean_dist_aps", "label_aps", "tp_errors", "tp_scores", "label_tp_errors")
 CANNOT = "scoring.official: the devkit cannot score"
 
 
+def require_devkit_can_score(split: Split, protocol: Protocol) -> None:
+    """Refuse, before any work is done, to score detections in a way that the devkit could not follow."""
+    require_devkit(split.name)
+    require(
+        set(protocol.class_range) == set(PROTOCOL.class_range),
+        f"{CANNOT} other classes than its ten, and here they are {', '.join(protocol.class_range)}",
+    )
+    require_official_dataset(split)
+
+
 def require_devkit(split: str) -> None:
-    """Refuses, before any work is done, a task's run that the devkit could not follow."""
+    """Refuse to go on without the devkit, or with a split that it cannot be told by name."""
     require(
         find_spec("nuscenes"),
         "scoring.official needs the nuScenes devkit, which is not installed: "
@@ -28,16 +43,20 @@ def require_devkit(split: str) -> None:
     require(split != "listed scenes", f"{CANNOT} a list of scenes: name them as a split in splits.json")
 
 
-def require_official_classes(protocol: Protocol) -> None:
+def require_official_dataset(split: Split) -> None:
+    """Refuse categories that the devkit would drop, and a split that it has another list of scenes for."""
+    used = split.categories[np.unique(split.annotations.category[split.annotations.boxes.label >= 0])]
+    foreign = ", ".join(name for name in used.tolist() if name not in DETECTION_CLASSES)
+    require(not foreign, f"{CANNOT} the categories {foreign}: it knows only nuScenes', such as vehicle.car")
     require(
-        set(protocol.class_range) == set(PROTOCOL.class_range),
-        f"{CANNOT} other classes than its ten, and here they are {', '.join(protocol.class_range)}",
+        split.name not in SPLITS or set(split.keyframes.scene.tolist()) <= set(SPLITS[split.name]),
+        f"{CANNOT} a split {split.name} of other scenes than the official one: rename it in splits.json",
     )
 
 
 @contextmanager
 def devkit_errors(results: Path) -> Iterator[None]:
-    """The devkit refuses a dataset or a file by an assertion, or by whichever error comes first."""
+    """Turn the devkit's refusal of a dataset or a file, which may be any error, into a `UserError`."""
     try:
         yield
     except Exception as error:
@@ -47,8 +66,8 @@ def devkit_errors(results: Path) -> Iterator[None]:
         ) from error
 
 
-def devkit_detection(results: Path, tables: Path, split: str, cfg: Mapping[str, Any]) -> dict[str, Any]:
-    """The devkit's summary of a submission file, by the protocol `cfg`."""
+def devkit_detection(results: Path, tables: Path, split: str, cfg: Mapping[str, object]) -> Report:
+    """Return the devkit's summary of a submission file, by the protocol `cfg`."""
     with devkit_errors(results), tempfile.TemporaryDirectory() as scratch:
         from nuscenes import NuScenes
         from nuscenes.eval.detection.data_classes import DetectionConfig
@@ -61,7 +80,7 @@ def devkit_detection(results: Path, tables: Path, split: str, cfg: Mapping[str, 
 
 
 def differences(ours: Any, theirs: Any, path: str = "") -> Iterator[tuple[float, str]]:
-    """The distance and the dotted name of each number in `theirs`. NaN equals only NaN."""
+    """Yield the distance and the dotted name of each number in `theirs`. NaN equals only NaN."""
     if isinstance(theirs, Mapping):
         for key, value in theirs.items():
             yield from differences(ours[key], value, f"{path}{key}.")
@@ -71,8 +90,8 @@ def differences(ours: Any, theirs: Any, path: str = "") -> Iterator[tuple[float,
         yield float(abs(ours - theirs)), path[:-1]
 
 
-def check_detection(report: Mapping[str, Any], results: Path, tables: Path, split: str, folder: Path) -> str:
-    """Writes the devkit's summary into `folder`, and says how far the scores of `report` are from it."""
+def check_detection(report: Report, results: Path, tables: Path, split: str, folder: Path) -> str:
+    """Write the devkit's summary into `folder`, and say how far the scores of `report` are from it."""
     theirs = devkit_detection(results, tables, split, report["cfg"])
     write_file(folder / "metrics_official.json", json.dumps(theirs, indent=2))
     found = list(differences(report, {key: theirs[key] for key in _SCORES}))

@@ -1,37 +1,58 @@
-"""Scores as `metrics.json`, and as a table for people."""
+"""Scores are written as `metrics.json`, and printed as a table for people."""
 
 import json
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, cast
 
 from tabulate import tabulate
 
 from flashbev_det.core.files import Outputs, write_file
 from flashbev_det.evaluation.detection.kitti import format_kitti
-from flashbev_det.evaluation.detection.scoring import ERRORS
-
-Report = dict[str, Any]
+from flashbev_det.evaluation.detection.scoring import DetectionScores, class_errors, overall_errors
 
 _LACKED = {"orient_err": "headings", "vel_err": "velocities", "attr_err": "attributes"}
 _COUNTS = ("samples", "boxes", "eval_time", "synthetic", "imported")  # These describe the run.
 
 
-def has_tracking_scores(folder: Path) -> bool:
-    """Say whether the folder's `metrics.json` is of tracks, so that other scores must not replace it."""
-    report = folder / "metrics.json"
-    return report.is_file() and b'\n  "amota":' in report.read_bytes()
+Report = dict[str, Any]  # Each of a model's tasks adds scores of its own, so the keys are open.
+
+
+class DetectionReport(DetectionScores):
+    """A report on boxes has what `build_report` adds to their scores."""
+
+    samples: int
+    split: str
+    synthetic: bool
+    notes: list[str]
+
+
+def scored_task(folder: Path) -> Literal["model", "tracking", "kitti"] | None:
+    """Say what the folder's `metrics.json` is of, or None if there is none that `write_report` wrote."""
+    file = folder / "metrics.json"
+    keys = set(re.findall(rb'^  "(\w+)":', file.read_bytes(), re.MULTILINE)) if file.is_file() else set()
+    if not {b"samples", b"notes"} <= keys:
+        return None
+    if b"amota" in keys:
+        return "tracking"
+    return "model" if b"split" in keys else "kitti"
+
+
+def has_other_scores(folder: Path) -> bool:
+    """Say whether the folder's `metrics.json` is of tracks or is a user's own, and so must be kept."""
+    return (folder / "metrics.json").exists() and scored_task(folder) in (None, "tracking")
 
 
 SCORES = Outputs(
     ("metrics.json", "metrics_official.json", "pr_curves.png"),
-    lambda file: not has_tracking_scores(file.parent),
+    lambda file: scored_task(file.parent) in ("model", "kitti"),
 )
 
 
 def headlines(scores: Report) -> dict[str, str]:
-    """The keys of the main scores that a model has, with their names for people."""
+    """Return the keys of the main scores that a model has, with their names for people."""
     masks = [key for key in scores if key.endswith("_iou") and f"{key}_all" in scores]
     names = {"mean_ap": "mAP", "nd_score": "NDS"}
     if scores.get("unknown_errors") and not scores.get("imported"):  # Otherwise it equals NDS.
@@ -48,49 +69,51 @@ def selection_key(scores: Report) -> str | None:
 
 
 def numbers(scores: Report) -> dict[str, float]:
-    """The scores that are single numbers."""
+    """Pick the scores that are single numbers."""
     single = {key: float(value) for key, value in scores.items() if isinstance(value, int | float)}
     return {key: value for key, value in single.items() if key not in _COUNTS}
 
 
 def build_report(
-    scores: Report, split: str, synthetic: bool, split_samples: int, notes: Sequence[str]
+    scores: Mapping[str, object], split: str, synthetic: bool, split_samples: int, notes: Sequence[str]
 ) -> Report:
-    """Adds what a reader needs to judge `scores`."""
-    scores = dict(scores)
-    notes = [*notes, *scores.pop("detection_notes", ())]
-    if scores["samples"] < split_samples:
-        notes.append(f"Only {scores['samples']} of the {split_samples} samples of {split} are covered.")
-    if scores.get("boxes") == 0:
+    """Add the split, and the notes that a reader needs to judge `scores`."""
+    report: Report = dict(scores)
+    notes = [*notes, *report.pop("detection_notes", ())]
+    if report["samples"] < split_samples:
+        notes.append(f"Only {report['samples']} of the {split_samples} samples of {split} are covered.")
+    if report.get("boxes") == 0:
         notes.append("There are no predicted boxes.")
-    if absent := [name for name, count in scores.get("label_counts", {}).items() if not count]:
-        is_left_out = math.isnan(scores["mean_dist_aps"][absent[0]])
+    if absent := [name for name, count in report.get("label_counts", {}).items() if not count]:
+        is_left_out = math.isnan(report["mean_dist_aps"][absent[0]])
         fate = "are left out of the means" if is_left_out else "count as AP 0, as in the devkit"
         notes.append(f"Classes without scored boxes {fate}: {', '.join(absent)}.")
-    if unknown := scores.get("unknown_errors"):
+    if unknown := report.get("unknown_errors"):
         lacked = [
             f"{_LACKED[error]} (of {', '.join(names)})" if names else _LACKED[error]
             for error, names in unknown.items()
         ]
         effect = (
             "NDS is over the errors that exist."
-            if scores.get("imported")
+            if report.get("imported")
             else "NDS counts such an error as 1, so perfect boxes score less than 1. "
             "NDS-known (nd_score_known) is over the errors that exist."
         )
         notes.append(f"The labels have no {' and no '.join(lacked)}. {effect}")
-    return {**scores, "split": split, "synthetic": synthetic, "notes": notes}
+    return {**report, "split": split, "synthetic": synthetic, "notes": notes}
 
 
-def write_report(folder: Path, report: Report) -> None:
+def write_report(folder: Path, report: Mapping[str, object]) -> None:
+    """Write `metrics.json` into `folder`."""
     summary = {key: value for key, value in report.items() if key != "precision"}  # That is for a plot.
     write_file(folder / "metrics.json", json.dumps(summary, indent=2))
 
 
 def format_report(report: Report) -> str:
+    """Lay out a report for the terminal."""
     lines = [f"{'Synthetic ' if report['synthetic'] else ''}{report['split']}, samples: {report['samples']}"]
     if "mean_ap" in report:
-        lines.append(_class_table(report))
+        lines.append(_class_table(cast(DetectionScores, report)))
     rest, figures = numbers(report), []
     for key, name in headlines(report).items():
         hidden = f" ({rest.pop(f'{key}_all'):.4f} with hidden ones)" if f"{key}_all" in rest else ""
@@ -99,25 +122,32 @@ def format_report(report: Report) -> str:
     figures += [f"{key} {value:.4f}" for key, value in rest.items() if key not in apart]
     lines.append("   ".join(figures))
     if "kitti" in report:
-        lines.append(format_kitti(report))
+        lines.append(format_kitti(report["kitti"]))
     lines += [f"Note: {note}" for note in report["notes"]]
     if not math.isnan(report.get("active_centres", math.nan)):
         lines.append(f"Objects whose centre cell was active: {100 * report['active_centres']:.1f}%")
     return "\n".join(lines)
 
 
-def _class_table(report: Report) -> str:
-    rows = [
-        [name, count, report["mean_dist_aps"][name], *(report["label_tp_errors"][name][e] for e in ERRORS)]
-        for name, count in report["label_counts"].items()
+def _class_table(scores: DetectionScores) -> str:
+    """Lay out a row for each class and one for all, with a dash for each figure that is undefined."""
+    counts = scores["label_counts"]
+    rows: list[list[str | float]] = [
+        [name, count, scores["mean_dist_aps"][name], *class_errors(scores, name).values()]
+        for name, count in counts.items()
     ]
-    total = sum(report["label_counts"].values())
-    rows.append(["all", total, report["mean_ap"], *(report["tp_errors"][error] for error in ERRORS)])
+    total: list[str | float] = [
+        "all",
+        sum(counts.values()),
+        scores["mean_ap"],
+        *overall_errors(scores).values(),
+    ]
     headers = ["class", "boxes", "AP", "ATE", "ASE", "AOE", "AVE", "AAE"]
-    if "iou_thresholds" in report:
+    if "iou_thresholds" in scores:
         headers += ["at IoU", "BEV AP", "3D AP"]
-        for row in rows[:-1]:
-            row += [report[key][row[0]] for key in ("iou_thresholds", "ap_bev", "ap_3d")]
-        rows[-1] += [None, report["mean_ap_bev"], report["mean_ap_3d"]]
-    rows = [[None if value != value else value for value in row] for row in rows]
-    return tabulate(rows, headers, floatfmt=".3f", missingval="-")
+        for row, name in zip(rows, counts, strict=True):
+            row += [scores["iou_thresholds"][name], scores["ap_bev"][name], scores["ap_3d"][name]]
+        total += [math.nan, scores["mean_ap_bev"], scores["mean_ap_3d"]]
+    cells = [[None if value != value else value for value in row] for row in (*rows, total)]
+    # A class may be called 7 or 1e3, and stays text.
+    return tabulate(cells, headers, floatfmt=".3f", missingval="-", disable_numparse=[0])

@@ -1,4 +1,4 @@
-"""The nuScenes detection scores and AP by overlap, on flat arrays.
+"""The nuScenes detection scores and AP by overlap are computed here, on flat arrays.
 
 On nuScenes the former equal the devkit's in every figure, ties included.
 """
@@ -6,9 +6,10 @@ On nuScenes the former equal the devkit's in every figure, ties included.
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import TypedDict, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flashbev_det.core.geometry.boxes import GroundTruth, WorldBoxes
 from flashbev_det.core.geometry.frames import headings
@@ -31,14 +32,62 @@ FIRST_RECALL = round(100 * PROTOCOL.min_recall) + 1
 _OVERLAP_RECALLS = np.arange(1, 41) / 40
 
 
+class ProtocolSummary(TypedDict):
+    """These are the fields of a `Protocol`, as `metrics.json` has them."""
+
+    class_range: dict[str, float]
+    dist_fcn: str
+    dist_ths: list[float]
+    dist_th_tp: float
+    min_recall: float
+    min_precision: float
+    max_boxes_per_sample: int
+    mean_ap_weight: int
+
+
+class _OptionalScores(TypedDict, total=False):
+    # With AP by overlap: three by class, and two means.
+    iou_thresholds: dict[str, float]
+    ap_bev: dict[str, float]
+    ap_3d: dict[str, float]
+    mean_ap_bev: float
+    mean_ap_3d: float
+    # On imported data.
+    imported: bool
+    weighted_ap: float
+    # From `score_detections`.
+    boxes: int
+
+
+class DetectionScores(_OptionalScores):
+    """The keys up to `cfg` are those of the devkit's summary. docs/evaluation.md describes them all."""
+
+    label_aps: dict[str, dict[float, float]]  # By class and matching distance.
+    mean_dist_aps: dict[str, float]
+    mean_ap: float
+    label_tp_errors: dict[str, dict[str, float]]  # By class and error.
+    tp_errors: dict[str, float]
+    tp_scores: dict[str, float]
+    nd_score: float
+    eval_time: float
+    cfg: ProtocolSummary
+    nd_score_known: float  # NDS without the `unknown_errors`.
+    unknown_errors: dict[str, list[str]]  # Each error that labels lack, with the classes that count it as 1.
+    label_counts: dict[str, int]  # Each class's scored annotations.
+    precision: dict[str, dict[float, list[float]]]  # At `RECALLS`, by class and matching distance.
+    detection_notes: list[str]  # For `build_report`.
+
+
 def score_detections(
     detections: WorldBoxes, truth: GroundTruth, samples: np.ndarray, rules: ScoringRules | None = None
-) -> dict[str, Any]:
-    """The scores over `samples`: those of `summarise`, and the number of predicted `boxes`."""
+) -> DetectionScores:
+    """Match the detections in `samples` to their labels, and score them."""
     protocol = protocol_for(truth.classes.names, rules, truth)
     least_iou = iou_thresholds(truth.classes.names, rules, truth.imported)
     matches = match_classes(detections, truth, samples, protocol, least_iou)
-    return {**summarise(matches, truth, samples, protocol, least_iou), "boxes": len(detections)}
+    scores = summarise(matches, truth, samples, protocol, least_iou)
+    scores["boxes"] = len(detections)
+    return scores
 
 
 def summarise(
@@ -47,16 +96,8 @@ def summarise(
     samples: np.ndarray,
     protocol: Protocol,
     least_iou: Mapping[str, float],
-) -> dict[str, Any]:
-    """Return the devkit's summary, and beside it:
-
-    - `label_counts`, each class's scored annotations;
-    - `precision`, at 101 recalls for each class and matching distance;
-    - `nd_score_known`, which is NDS without the `unknown_errors` that a class's labels cannot give;
-    - with a `least_iou`, each class's `ap_bev` and `ap_3d`, their means, and those `iou_thresholds`;
-    - on `imported` data, `weighted_ap`;
-    - `detection_notes`, for `build_report`.
-    """
+) -> DetectionScores:
+    """Compute the scores from each class's matches."""
     start = time.perf_counter()
     counts, curves, aps, errors, lacking = {}, {}, {}, {}, {}
     overlap_aps: dict[str, dict[str, float]] = {}
@@ -71,7 +112,7 @@ def summarise(
         }
         for overlap, match in own.by_overlap.items():
             ap = np.nan if own.is_left_out else _overlap_ap(match, count)
-            overlap_aps.setdefault(f"ap_{overlap}", {})[name] = ap
+            overlap_aps.setdefault(overlap, {})[name] = ap
         match = own.by_distance[protocol.dist_th_tp]
         counted = match != IGNORED
         pairs = pair_errors(own, protocol.dist_th_tp)
@@ -81,7 +122,7 @@ def summarise(
     mean_ap = defined_mean(class_aps.values())
     overall = {error: defined_mean(own[error] for own in errors.values()) for error in ERRORS}
     known, unknown = _known_errors(errors, lacking, counts)
-    scores: dict[str, Any] = {
+    scores: DetectionScores = {
         "label_aps": aps,
         "mean_dist_aps": class_aps,
         "mean_ap": mean_ap,
@@ -90,21 +131,40 @@ def summarise(
         "tp_scores": {error: float(error_score(value)) for error, value in overall.items()},
         "nd_score": float(detection_score(mean_ap, known if truth.imported else list(overall.values()))),
         "eval_time": time.perf_counter() - start,
-        "cfg": asdict(protocol) | {"dist_ths": list(protocol.dist_ths)},
+        "cfg": cast(ProtocolSummary, asdict(protocol) | {"dist_ths": list(protocol.dist_ths)}),
         "nd_score_known": float(detection_score(mean_ap, known)),
         "unknown_errors": unknown,
         "label_counts": counts,
         "precision": curves,
         "detection_notes": departures(protocol, truth.classes.names),
     }
-    for key, by_class in overlap_aps.items():
-        scores |= {key: by_class, f"mean_{key}": defined_mean(by_class.values())}
     if least_iou:
+        scores["ap_bev"] = overlap_aps["bev"]
+        scores["mean_ap_bev"] = defined_mean(overlap_aps["bev"].values())
+        scores["ap_3d"] = overlap_aps["3d"]
+        scores["mean_ap_3d"] = defined_mean(overlap_aps["3d"].values())
         scores["iou_thresholds"] = {name: least_iou[name] for name in counts}
     if truth.imported:
-        scores |= {"imported": True, "weighted_ap": _weighted([class_aps, *overlap_aps.values()], counts)}
+        scores["imported"] = True
+        scores["weighted_ap"] = _weighted([class_aps, *overlap_aps.values()], counts)
         scores["detection_notes"] += unscored_labels(truth, samples, protocol.class_range)
     return scores
+
+
+def class_errors(scores: DetectionScores, name: str) -> dict[str, float]:
+    """Return a class's errors to show, with NaN for one that the labels lack, which nuScenes counts as 1."""
+    errors = dict(scores["label_tp_errors"][name])
+    for error, lacking in scores["unknown_errors"].items():
+        if name in lacking or not scores["label_counts"][name]:
+            errors[error] = np.nan
+    return errors
+
+
+def overall_errors(scores: DetectionScores) -> dict[str, float]:
+    """Return the mean errors to show. One that some labels lack is over the classes that have it."""
+    by_class = [class_errors(scores, name) for name in scores["label_counts"]]
+    known = {error: defined_mean(own[error] for own in by_class) for error in scores["unknown_errors"]}
+    return scores["tp_errors"] | known
 
 
 def undefined_errors(own: Matches) -> set[str]:
@@ -129,24 +189,24 @@ def _weighted(kinds: list[dict[str, float]], counts: Mapping[str, int]) -> float
 
 
 def average_precision(precision: np.ndarray) -> np.ndarray:
-    """From the precision (..., 101) at `RECALLS`."""
+    """Return AP (...) from the precision (..., 101) at `RECALLS`."""
     above = np.maximum(precision[..., FIRST_RECALL:] - PROTOCOL.min_precision, 0)
     return above.mean(-1) / (1 - PROTOCOL.min_precision)
 
 
-def error_score(error: Any) -> np.ndarray:
-    """From 0 to 1. An error that no class defines scores 0."""
+def error_score(error: ArrayLike) -> np.ndarray:
+    """Turn an error into a score from 0 to 1. An error that no class defines scores 0."""
     return np.fmax(0, 1 - np.asarray(error))
 
 
-def detection_score(mean_ap: Any, errors: Any) -> np.ndarray:
-    """NDS, from mAP (...) and the mean errors (E, ...)."""
+def detection_score(mean_ap: float | np.ndarray, errors: list[float] | np.ndarray) -> np.ndarray:
+    """Return NDS from mAP (...) and the mean errors (E, ...)."""
     weight = PROTOCOL.mean_ap_weight
     return (weight * mean_ap + error_score(errors).sum(0)) / (weight + len(errors))
 
 
 def defined_mean(values: Iterable[float]) -> float:
-    """Of those that are not NaN."""
+    """Average the values that are not NaN."""
     defined = [value for value in values if not np.isnan(value)]
     return float(np.mean(defined)) if defined else np.nan
 
@@ -161,7 +221,7 @@ def lacking_errors(labels: WorldBoxes) -> set[str]:
 def _known_errors(
     errors: Mapping[str, Mapping[str, float]], lacking: Mapping[str, set[str]], counts: Mapping[str, int]
 ) -> tuple[list[float], dict[str, list[str]]]:
-    """The mean of each error that exists, over the classes that have it; and the classes that lack one.
+    """Return each error's mean over the classes that have it, and the classes that lack each.
 
     A class without any annotation keeps its error of 1, as it keeps its AP of 0.
     """
@@ -178,6 +238,7 @@ def _known_errors(
 
 
 def _precision(match: np.ndarray, annotations: int) -> np.ndarray:
+    """Interpolate the precision at `RECALLS`, as the devkit does."""
     if not (match >= 0).any():
         return np.zeros(len(RECALLS))
     hits = np.cumsum(match[match != IGNORED] >= 0)
@@ -187,7 +248,7 @@ def _precision(match: np.ndarray, annotations: int) -> np.ndarray:
 def mean_errors(
     own: Matches, hit: np.ndarray, score: np.ndarray, errors: np.ndarray, annotations: int
 ) -> dict[str, float]:
-    """Each error's running mean, averaged over the recalls from 11% to the highest reached.
+    """Average each error's running mean over the recalls from 11% to the highest reached.
 
     Args:
         hit: (D,): which of a class's ranked detections match. `score` is (D,) too.
@@ -204,7 +265,7 @@ def mean_errors(
 
 
 def pair_errors(own: Matches, distance: float) -> np.ndarray:
-    """(5, K): the `ERRORS` of the pairs that match within `distance`, with NaN for an unknown one."""
+    """Return the `ERRORS` (5, K) of the pairs that match within `distance`, with NaN for an unknown one."""
     match = own.by_distance[distance]
     found, labels = own.ranked[match >= 0], own.wanted[match[match >= 0]]
     a, b = labels.cuboids, found.cuboids
@@ -221,6 +282,6 @@ def pair_errors(own: Matches, distance: float) -> np.ndarray:
 
 
 def _running_mean(values: np.ndarray) -> np.ndarray:
-    """Skips NaN: 0 before the first known value, and 1 throughout if there is none."""
+    """Average the known values so far. That gives 0 before the first, and 1 throughout if none is known."""
     known = np.cumsum(~np.isnan(values))
     return np.nancumsum(values) / np.maximum(known, 1) if known[-1] else np.ones(len(values))

@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from flashbev_det.core.errors import require
 from flashbev_det.core.geometry.boxes import GroundTruth, WorldBoxes
 from flashbev_det.evaluation.detection.matching import IGNORED, match_classes, scored
 from flashbev_det.evaluation.detection.protocol import Protocol
+from flashbev_det.evaluation.detection.report import Report
 from flashbev_det.evaluation.submission import Submission
 from flashbev_det.evaluation.tracking.matching import (
     Matcher,
@@ -20,6 +20,77 @@ from flashbev_det.evaluation.tracking.matching import (
     without_gaps,
 )
 from flashbev_det.evaluation.tracking.protocol import COUNTS, FIGURES, RECALLS, TrackingProtocol
+
+_KEYFRAME_SECONDS = 0.5  # Of nuScenes. The devkit counts each frame as that, whatever its timestamp.
+_MAP_METRES = 10_000  # No coordinate of nuScenes comes near this.
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """What tracks need beside a `GroundTruth`, whose samples are in order of scene and time."""
+
+    scene: np.ndarray  # (S,) names
+    timestamp: np.ndarray  # (S,) microseconds
+    instance: np.ndarray  # (M,): each annotation's object
+
+
+def score_tracks(
+    submission: Submission, truth: GroundTruth, timeline: Timeline, protocol: TrackingProtocol
+) -> Report:
+    """The devkit's summary over the submission's samples, and the number of predicted `boxes`."""
+    assert submission.identities is not None
+    start, samples, names = time.perf_counter(), np.sort(submission.samples), truth.classes.names
+    _, first, scene = np.unique(timeline.scene[samples], return_index=True, return_inverse=True)
+    step, timestamps = np.arange(len(samples)) - first[scene], timeline.timestamp[samples]
+    reach = np.array([protocol.class_range.get(name, 0) for name in names])
+    as_devkit = _suits_the_devkit(truth, timeline)
+    if as_devkit:
+        seconds = np.full(len(samples), _KEYFRAME_SECONDS)
+    else:
+        seconds = _durations(scene, timestamps)
+        longest = float(np.bincount(scene, seconds).max())
+        protocol = replace(protocol, metric_worst=protocol.metric_worst | {"tid": longest, "lgd": longest})
+
+    def points(boxes: WorldBoxes, identities: np.ndarray, counts: np.ndarray) -> TrackPoints:
+        rows = np.flatnonzero(counts)
+        rows = rows[np.argsort(boxes.sample[rows], kind="stable")]
+        frame = np.searchsorted(samples, boxes.sample[rows])
+        track = numbered(scene[frame], identities[rows])
+        return TrackPoints(frame, track, boxes.label[rows], boxes.cuboids.centre[rows, :2], boxes.score[rows])
+
+    def filled(own: TrackPoints) -> TrackPoints:
+        """On imported data, a track that leaves the scored area is not filled in out there."""
+        whole = without_gaps(own, timestamps, as_devkit=as_devkit)
+        if not truth.imported:
+            return whole
+        is_own = np.isin(whole.track * len(samples) + whole.frame, own.track * len(samples) + own.frame)
+        sample = samples[whole.frame]
+        ego = truth.global_from_ego[sample, :3, 3]
+        is_near = np.linalg.norm(whole.centre - ego[:, :2], axis=1) < reach[whole.label]
+        return whole[
+            is_own | (is_near & truth.is_labelled(sample, np.column_stack([whole.centre, ego[:, 2]])))
+        ]
+
+    wanted = points(truth.boxes, timeline.instance, scored(truth.boxes, truth, samples, reach))
+    _check_once(wanted, truth.tokens[samples])
+    wanted = filled(wanted)
+    if truth.imported:
+        counts = _not_ignored(submission.boxes, truth, samples, protocol)
+    else:
+        counts = scored(submission.boxes, truth, samples, reach)
+    found = filled(with_mean_scores(points(submission.boxes, submission.identities, counts)))
+    by_class = {}
+    for name in protocol.tracking_names:
+        own_wanted, own_found = (each[each.label == names.index(name)] for each in (wanted, found))
+        by_class[name] = class_figures(own_wanted, own_found, step, seconds, protocol, as_devkit=as_devkit)
+    table = {figure: {name: float(own[figure]) for name, own in by_class.items()} for figure in FIGURES}
+    return {
+        "label_metrics": table,
+        "eval_time": time.perf_counter() - start,
+        "cfg": asdict(protocol),
+        **{figure: _overall(figure, list(values.values())) for figure, values in table.items()},
+        "boxes": len(submission.boxes),
+    }
 
 
 def class_figures(
@@ -107,78 +178,6 @@ def _object_figures(track: np.ndarray, is_matched: np.ndarray, seconds: np.ndarr
         "frag": is_resumed.sum(),
         "tid": (clock[first_match] - clock[starts])[tracked].mean(),
         "lgd": np.maximum.reduceat(missed_for, starts)[tracked].mean(),
-    }
-
-
-_KEYFRAME_SECONDS = 0.5  # Of nuScenes. The devkit counts each frame as that, whatever its timestamp.
-_MAP_METRES = 10_000  # No coordinate of nuScenes comes near this.
-
-
-@dataclass(frozen=True)
-class Timeline:
-    """What tracks need beside a `GroundTruth`, whose samples are in order of scene and time."""
-
-    scene: np.ndarray  # (S,) names
-    timestamp: np.ndarray  # (S,) microseconds
-    instance: np.ndarray  # (M,): each annotation's object
-
-
-def score_tracks(
-    submission: Submission, truth: GroundTruth, timeline: Timeline, protocol: TrackingProtocol
-) -> dict[str, Any]:
-    """The devkit's summary over the submission's samples, and the number of predicted `boxes`."""
-    assert submission.identities is not None
-    start, samples, names = time.perf_counter(), np.sort(submission.samples), truth.classes.names
-    _, first, scene = np.unique(timeline.scene[samples], return_index=True, return_inverse=True)
-    step, timestamps = np.arange(len(samples)) - first[scene], timeline.timestamp[samples]
-    reach = np.array([protocol.class_range.get(name, 0) for name in names])
-    as_devkit = _suits_the_devkit(truth, timeline)
-    if as_devkit:
-        seconds = np.full(len(samples), _KEYFRAME_SECONDS)
-    else:
-        seconds = _durations(scene, timestamps)
-        longest = float(np.bincount(scene, seconds).max())
-        protocol = replace(protocol, metric_worst=protocol.metric_worst | {"tid": longest, "lgd": longest})
-
-    def points(boxes: WorldBoxes, identities: np.ndarray, counts: np.ndarray) -> TrackPoints:
-        rows = np.flatnonzero(counts)
-        rows = rows[np.argsort(boxes.sample[rows], kind="stable")]
-        frame = np.searchsorted(samples, boxes.sample[rows])
-        track = numbered(scene[frame], identities[rows])
-        return TrackPoints(frame, track, boxes.label[rows], boxes.cuboids.centre[rows, :2], boxes.score[rows])
-
-    def filled(own: TrackPoints) -> TrackPoints:
-        """On imported data, a track that leaves the scored area is not filled in out there."""
-        whole = without_gaps(own, timestamps, as_devkit=as_devkit)
-        if not truth.imported:
-            return whole
-        is_own = np.isin(whole.track * len(samples) + whole.frame, own.track * len(samples) + own.frame)
-        sample = samples[whole.frame]
-        ego = truth.global_from_ego[sample, :3, 3]
-        is_near = np.linalg.norm(whole.centre - ego[:, :2], axis=1) < reach[whole.label]
-        return whole[
-            is_own | (is_near & truth.is_labelled(sample, np.column_stack([whole.centre, ego[:, 2]])))
-        ]
-
-    wanted = points(truth.boxes, timeline.instance, scored(truth.boxes, truth, samples, reach))
-    _check_once(wanted, truth.tokens[samples])
-    wanted = filled(wanted)
-    if truth.imported:
-        counts = _not_ignored(submission.boxes, truth, samples, protocol)
-    else:
-        counts = scored(submission.boxes, truth, samples, reach)
-    found = filled(with_mean_scores(points(submission.boxes, submission.identities, counts)))
-    by_class = {}
-    for name in protocol.tracking_names:
-        own_wanted, own_found = (each[each.label == names.index(name)] for each in (wanted, found))
-        by_class[name] = class_figures(own_wanted, own_found, step, seconds, protocol, as_devkit=as_devkit)
-    table = {figure: {name: float(own[figure]) for name, own in by_class.items()} for figure in FIGURES}
-    return {
-        "label_metrics": table,
-        "eval_time": time.perf_counter() - start,
-        "cfg": asdict(protocol),
-        **{figure: _overall(figure, list(values.values())) for figure, values in table.items()},
-        "boxes": len(submission.boxes),
     }
 
 

@@ -1,41 +1,32 @@
-"""KITTI's table: `flashbev score task=kitti`, and what `score` and `eval` add on a KITTI import."""
+"""Folders of KITTI's result files are scored here, and so are submissions on a KITTI import."""
 
 import logging
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from flashbev_det.core.errors import require
-from flashbev_det.core.files import replacing_together
 from flashbev_det.data.tables.root import Index, open_dataset
 from flashbev_det.data.tables.splits import Split
-from flashbev_det.evaluation.detection.kitti import format_kitti, heights, score_kitti
+from flashbev_det.evaluation.detection.kitti import KittiScores, heights, score_kitti
 from flashbev_det.evaluation.detection.kitti_files import (
     frame_files,
     kitti_names,
     read_cameras,
-    read_frame_list,
     read_objects,
     result_text,
     write_results,
 )
-from flashbev_det.evaluation.detection.report import SCORES, write_report
+from flashbev_det.evaluation.detection.report import Report
 from flashbev_det.evaluation.submission import Submission
-from flashbev_det.settings.verbs import Score
 
 log = logging.getLogger(__name__)
 
 _CAMERAS = "kitti/frames.json"  # In a dataset's folder.
 
 
-def score_kitti_files(settings: Score, output_dir: Path) -> None:
-    frames = read_frame_list(Path(settings.frames)) if settings.frames else None
-    report = kitti_report(Path(settings.results), Path(str(settings.labels)), frames)
-    with replacing_together(output_dir, SCORES) as folder:
-        write_report(folder, report)
-    notes = [f"Note: {note}" for note in report["notes"]]
-    print(f"Frames: {report['samples']}", format_kitti(report), *notes, f"Outputs: {output_dir}", sep="\n")
+class KittiReport(KittiScores):
+    samples: int
 
 
 def is_kitti(index: Index) -> bool:
@@ -43,7 +34,7 @@ def is_kitti(index: Index) -> bool:
     return (index.root / _CAMERAS).is_file()
 
 
-def kitti_outputs(submission: Submission, index: Index, split: Split, output_dir: Path) -> dict[str, Any]:
+def kitti_outputs(submission: Submission, index: Index, split: Split, output_dir: Path) -> Report:
     """Write a submission on a KITTI import as result files. Return any table, with its `notes`."""
     cameras = read_cameras(index.root / _CAMERAS)
     tokens = split.keyframes.token.tolist()
@@ -69,10 +60,10 @@ def kitti_outputs(submission: Submission, index: Index, split: Split, output_dir
         return {}
     labelled = [frame for frame in texts if not frame.startswith("testing-")]
     report = kitti_report(results, index.root / "kitti/label_2", labelled)
-    return {key: report[key] for key in ("kitti", "kitti_label_counts", "notes")}
+    return {key: value for key, value in report.items() if key not in ("boxes", "samples")}
 
 
-def kitti_report(results: Path, labels: Path, frames: list[str] | None) -> dict[str, Any]:
+def kitti_report(results: Path, labels: Path, frames: list[str] | None) -> KittiReport:
     """Score the listed `frames`, or else those that have a result file, as KITTI's scorer does."""
     result_files = frame_files(results, "results")
     label_files = frame_files(labels, "labels")
@@ -96,7 +87,7 @@ def kitti_report(results: Path, labels: Path, frames: list[str] | None) -> dict[
     )
 
     scores = score_kitti(found, wanted)
-    notes = scores.pop("detection_notes")
+    notes = scores["notes"]
     if missing := len(set(scored) - set(result_files)):
         notes.append(f"{missing} of the listed frames have no result file, so their labels are missed.")
     if frames is None and len(scored) < len(label_files):
@@ -104,4 +95,4 @@ def kitti_report(results: Path, labels: Path, frames: list[str] | None) -> dict[
             f"Only the {len(scored)} of {len(label_files)} labelled frames with a result file are scored. "
             "If the detector writes no file where it finds nothing, list the split's frames with frames=FILE."
         )
-    return {**scores, "samples": len(scored), "notes": notes}
+    return {**scores, "samples": len(scored)}
