@@ -7,9 +7,6 @@ from pathlib import Path
 from flashbev_det.checkpoints.files import read_checkpoint
 from flashbev_det.cli import written
 from flashbev_det.cli.program import run_verb
-from flashbev_det.cli.score import require_devkit_can_score
-from flashbev_det.cli.score_kitti import is_kitti, kitti_outputs
-from flashbev_det.cli.submissions import read_results
 from flashbev_det.core.errors import require
 from flashbev_det.core.files import replacing_together
 from flashbev_det.core.ranks import is_first_process
@@ -17,9 +14,11 @@ from flashbev_det.data.loader import NuScenesData
 from flashbev_det.data.tables.root import Index, open_stored
 from flashbev_det.data.tables.splits import Split
 from flashbev_det.evaluation.detection.kitti import format_kitti
-from flashbev_det.evaluation.detection.official import check_detection
+from flashbev_det.evaluation.detection.kitti_report import is_kitti, kitti_outputs
+from flashbev_det.evaluation.detection.official import check_detection, require_devkit_can_score
 from flashbev_det.evaluation.detection.protocol import protocol_for
 from flashbev_det.evaluation.detection.report import write_report
+from flashbev_det.evaluation.submission import read_results
 from flashbev_det.inference.tuned.graphs import TunedRunner, check_tuned
 from flashbev_det.parts import BEVModel
 from flashbev_det.parts.runner import Runner
@@ -69,7 +68,7 @@ def _add_kitti(index: Index, split: Split, output_dir: Path) -> None:
     if table := kitti_outputs(submission, index, split, output_dir):
         report = json.loads((output_dir / "metrics.json").read_bytes())
         write_report(output_dir, report | table | {"notes": report["notes"] + table["notes"]})
-        print(format_kitti(table), *(f"Note: {note}" for note in table["notes"]), sep="\n")
+        print(format_kitti(table["kitti"]), *(f"Note: {note}" for note in table["notes"]), sep="\n")
 
 
 def stored_run(settings: Eval | Ablate) -> tuple[BEVModel, Index, NuScenesData, ScoringRules]:

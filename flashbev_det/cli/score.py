@@ -10,7 +10,11 @@ from flashbev_det.data.tables.root import open_data
 from flashbev_det.evaluation.detection.kitti import format_kitti
 from flashbev_det.evaluation.detection.kitti_files import read_frame_list
 from flashbev_det.evaluation.detection.kitti_report import is_kitti, kitti_outputs, kitti_report
-from flashbev_det.evaluation.detection.official import check_detection, require_devkit_can_score
+from flashbev_det.evaluation.detection.official import (
+    check_detection,
+    require_devkit_can_score,
+    require_official_dataset,
+)
 from flashbev_det.evaluation.detection.protocol import iou_thresholds, protocol_for
 from flashbev_det.evaluation.detection.report import SCORES, Report, build_report, format_report, write_report
 from flashbev_det.evaluation.detection.scoring import score_detections
@@ -65,7 +69,8 @@ def _score_tracks(settings: Score, output_dir: Path) -> None:
     split = labelled_split(index, settings.data.split)
     protocol = tracking_protocol(split.classes, settings.scoring, split.ground_truth())
     if settings.scoring.official:
-        require_tracking_devkit(split, protocol)
+        require_tracking_devkit(split.name, protocol)
+        require_official_dataset(split)
     report = tracking_report(*read_results(path, index, split, TRACKS), split, protocol)
     expected = written.score_files(settings.scoring)
     with replacing_together(output_dir, written.SCORE_TRACKING, expected) as folder:

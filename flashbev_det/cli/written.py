@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from flashbev_det.core.files import Outputs
-from flashbev_det.evaluation.detection.report import SCORES, has_tracking_scores
+from flashbev_det.evaluation.detection.report import SCORES, scored_task
 from flashbev_det.settings.scoring import Scoring
 from flashbev_det.viz.png import has_our_mark
 
@@ -31,7 +31,7 @@ def _is_of_show(file: Path) -> bool:
 def _is_of_detection(file: Path) -> bool:
     """Files in a subfolder count only if a run has left its scores or its submission too."""
     if file.parent.name in ("plain", "results_kitti"):
-        return any((file.parents[1] / name).exists() for name in ("metrics.json", "results_nusc.json"))
+        return scored_task(file.parents[1]) == "model" or (file.parents[1] / "results_nusc.json").exists()
     return file.name == "results_nusc.json" or SCORES.is_ours(file)
 
 
@@ -42,6 +42,13 @@ def _is_of_training(file: Path) -> bool:
     return is_run and (file.suffix == ".yaml" or SCORES.is_ours(file))
 
 
+def _is_of_analysis(file: Path) -> bool:
+    """Other tools write a `report.html` or an `analysis.json` too."""
+    with file.open("rb") as stream:
+        start = stream.read(512)
+    return b"<title>Detection report: " in start or start.startswith(b'{\n "findings": [')
+
+
 _PICTURES = ("[0-9]*.png", "scene.gif", "scene.mp4")
 _PASS = (*SCORES.patterns, "results_nusc.json")
 _KITTI = "results_kitti/*.txt"
@@ -49,11 +56,11 @@ _KITTI = "results_kitti/*.txt"
 PREDICT = Outputs((*_PICTURES, "[0-9]*_outputs.npz", "detections.json"), _is_of_an_album)
 SHOW = Outputs(_PICTURES, _is_of_show)
 SCORE = Outputs((*SCORES.patterns, _KITTI), _is_of_detection)
-SCORE_TRACKING = Outputs(SCORES.patterns, lambda file: has_tracking_scores(file.parent))
+SCORE_TRACKING = Outputs(SCORES.patterns, lambda file: scored_task(file.parent) == "tracking")
 EVAL = Outputs((*_PASS, *(f"plain/{name}" for name in _PASS), _KITTI), _is_of_detection)
 TRAIN = Outputs(("config.yaml", "recipe.yaml", *SCORES.patterns, "tensorboard/events.out.*"), _is_of_training)
 EXPORT = Outputs(("model.pt2", "model.onnx", "model.json"), lambda file: file.with_suffix(".json").exists())
-ANALYZE = Outputs(("analysis.json", "report.html"))
+ANALYZE = Outputs(("analysis.json", "report.html"), _is_of_analysis)
 ABLATE = Outputs(("ablation.md", "ablation.csv", "ablation.png"))
 BENCH = Outputs(("bench.json", "bench.md", "bench.png"))
 TRACK = Outputs(("results_tracking.json",))

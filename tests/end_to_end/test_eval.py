@@ -74,7 +74,7 @@ def test_the_test_split_gives_a_submission_and_no_score(cli, checkpoint, world, 
     assert len(read_json(tmp_path / "out/results_nusc.json")["results"]) == 3
     assert not (tmp_path / "out/metrics.json").exists()
 
-    (tmp_path / "out/metrics.json").write_text("{}")
+    (tmp_path / "out/metrics.json").write_bytes((checkpoint.parents[1] / "metrics.json").read_bytes())
     cli(
         "eval",
         f"checkpoint={checkpoint}",

@@ -89,6 +89,28 @@ def test_a_submission_is_not_replaced(cli, world, results, out, command, name):
     assert files_of("out") == before
 
 
+@pytest.mark.parametrize(
+    ("verb", "name"), [("score", "metrics.json"), ("analyze", "analysis.json"), ("analyze", "report.html")]
+)
+def test_another_tools_file_of_an_outputs_name_is_not_replaced(cli, world, results, out, verb, name):
+    command = [verb, results, f"data.root={world}", "output_dir=out"]
+    for _ in range(2):
+        cli(*command)
+    Path("out", name).write_text('{\n  "accuracy": 0.9\n}')
+    before = files_of("out")
+    with pytest.raises(SystemExit, match=rf"{name} is no output .* output_dir"):
+        cli(*command)
+    assert files_of("out") == before
+
+
+def test_result_files_that_were_scored_in_their_parent_folder_are_not_removed(cli, world, results, out):
+    Path("out/results_kitti").mkdir()
+    Path("out/results_kitti/000001.txt").write_text("Car 0 0 0 10 10 90 90 1.5 1.6 4 0 1.6 20 0")
+    cli("score", "task=kitti", "results=out/results_kitti", "labels=out/results_kitti", "output_dir=out")
+    cli("score", results, f"data.root={world}", "output_dir=out")
+    assert Path("out/results_kitti/000001.txt").exists()
+
+
 def test_a_users_picture_is_not_replaced_though_it_is_no_input(cli, world, out):
     shutil.copyfile("out/007.png", "out/001.png")
     with pytest.raises(SystemExit, match=r"001\.png is no output .* output_dir"):

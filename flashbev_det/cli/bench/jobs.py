@@ -40,7 +40,7 @@ def _score(root: Path) -> Callable[[], Any]:
     def score() -> dict[str, Any]:
         split = select_split(open_dataset(root, None), "val")
         submission, _ = read_submission(root / "results.json", split.keyframes.token)
-        return score_detections(submission.boxes, split.ground_truth(), submission.samples)
+        return dict(score_detections(submission.boxes, split.ground_truth(), submission.samples))
 
     return score
 

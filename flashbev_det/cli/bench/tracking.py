@@ -16,6 +16,7 @@ from flashbev_det.data.synthetic.scale import write_scale_dataset
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.data.tables.splits import select_split
 from flashbev_det.evaluation.submission import TRACKS, read_submission, write_submission
+from flashbev_det.evaluation.tracking.offline import track_scenes
 from flashbev_det.evaluation.tracking.protocol import tracked_names, tracking_protocol
 from flashbev_det.evaluation.tracking.report import (
     devkit_tracking,
@@ -23,7 +24,6 @@ from flashbev_det.evaluation.tracking.report import (
     tracking_differences,
 )
 from flashbev_det.evaluation.tracking.scoring import Timeline, score_tracks
-from flashbev_det.evaluation.tracking.tracker import track_scenes
 from flashbev_det.settings.verbs import MAX_GAP
 
 SHARE = 0.05  # Of nuScenes' size. The devkit's time grows faster than the number of scenes.

@@ -19,7 +19,6 @@ from flashbev_det.evaluation.detection.official import (
     devkit_errors,
     differences,
     require_devkit,
-    require_official_dataset,
 )
 from flashbev_det.evaluation.detection.report import Report, build_report
 from flashbev_det.evaluation.submission import Submission
@@ -88,9 +87,9 @@ def _cell(figure: str, value: float) -> str:
     return "-" if math.isnan(value) else f"{value:.0f}" if figure in (*COUNTS, "gt") else f"{value:.3f}"
 
 
-def require_tracking_devkit(split: Split, protocol: TrackingProtocol) -> None:
+def require_tracking_devkit(split: str, protocol: TrackingProtocol) -> None:
     """Refuse, before any work is done, to score tracks in a way that the devkit could not follow."""
-    require_devkit(split.name)
+    require_devkit(split)
     require(
         find_spec("motmetrics") and version("motmetrics").startswith("1.4."),
         "the devkit's tracking scorer needs motmetrics 1.4, whose figures ours follow: "
@@ -101,7 +100,6 @@ def require_tracking_devkit(split: Split, protocol: TrackingProtocol) -> None:
         "scoring.official: the devkit cannot score other tracking classes than its seven, and here they are "
         + ", ".join(protocol.tracking_names),
     )
-    require_official_dataset(split)
 
 
 def devkit_tracking(results: Path, tables: Path, split: str, cfg: Mapping[str, object]) -> Report:

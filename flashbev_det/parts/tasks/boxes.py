@@ -132,7 +132,7 @@ class BoxTask(Task):
         if split.is_unlabelled:
             return {}
         truth = split.ground_truth()
-        scores = {**score_detections(boxes, truth, samples, rules), "meta": submission.meta}
+        scores: dict[str, Any] = {**score_detections(boxes, truth, samples, rules), "meta": submission.meta}
         ranges = scores["cfg"]["class_range"]
         scores["detection_notes"] += beyond_grid(truth, samples, ranges, self.grid, dataset.grid_from_global)
         if "centres" in measured:

@@ -10,7 +10,7 @@ from helpers import read_json
 from overlap_oracle import shapely_iou
 from shapely.geometry import box as rectangle
 
-from flashbev_det.cli.score_kitti import kitti_report
+from flashbev_det.evaluation.detection.kitti_report import kitti_report
 from flashbev_det.settings.schema import flatten
 
 NAMES = ["Car", "Car", "Car", "Van", "Pedestrian", "Pedestrian", "Person_sitting", "Cyclist", "Tram"]
