@@ -1,4 +1,4 @@
-"""`flashbev import`."""
+"""`flashbev import` turns a folder of recordings into a dataset, and draws one frame of it."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -10,9 +10,11 @@ from flashbev_det.cli.program import run_verb
 from flashbev_det.core.errors import require
 from flashbev_det.core.files import Outputs, replacing_together
 from flashbev_det.data.importers import kitti, summary
-from flashbev_det.data.importers.dataset import dataset_folders, split_scenes, write_dataset
+from flashbev_det.data.importers.dataset import dataset_folders, write_dataset
 from flashbev_det.data.importers.folder import read_folder, without_unlabelled
 from flashbev_det.data.importers.radars import prepare_radars
+from flashbev_det.data.importers.recordings import Recordings
+from flashbev_det.data.importers.splits import split_scenes
 from flashbev_det.data.sensors.lidar import ScanLayout
 from flashbev_det.data.tables.labelled import parse_region
 from flashbev_det.data.tables.root import Index
@@ -25,44 +27,46 @@ from flashbev_det.viz.recorded import sample_scene
 
 
 def main(settings: Import, output_dir: Path) -> None:
-    source, scans, picture = (
-        Path(settings.source).expanduser(),
-        settings.data.source(),
-        output_dir / "import.png",
-    )
+    scans = settings.data.source()
     if settings.format == "kitti":
-        recordings = kitti.read_kitti(source, settings.lidar_height)
         scans.scan_columns = scans.scan_columns or kitti.SCAN_COLUMNS
-    else:
-        recordings = read_folder(source)
-    require(
-        settings.data.source() == SensorSource() or any(frame.scan for frame in recordings.frames),
-        f"{source} has no scans, so a scan's layout has no effect",
-    )
-    if settings.labelled is not None:
-        region = parse_region(settings.labelled)
-        kinds = {each.modality for frame in recordings.frames for each in frame.captures.values()}
-        require(
-            "camera" in kinds or not region.cameras, f"labelled is the cameras' view, but {source} has none"
-        )
-        recordings = replace(recordings, labelled=region)
-    prepare_radars(recordings.frames)
-    if settings.format == "folder" and not settings.empty_frames:
-        recordings = without_unlabelled(recordings)
-    splits = split_scenes(recordings.frames, settings.val_share)
+    recordings = _read(settings)
+    splits = split_scenes(recordings, settings.val_share)
 
+    picture = output_dir / "import.png"
     with new_dataset(output_dir, dataset_folders(recordings)) as root:
         index = write_dataset(root, recordings, splits, ScanLayout.of(scans))
         drawn = _draw_fullest_frame(index)
         with replacing_together(output_dir, Outputs([picture.name])) as folder:
             drawn.save(folder / picture.name)
-    print(summary.describe(index, splits), "", *summary.remarks(recordings, index), sep="\n")
+    print(summary.describe(index, splits), "", *summary.remarks(recordings, index, splits), sep="\n")
     print(f"Dataset: {output_dir}\nSee that the boxes fit the sensors in {picture}. Then:")
     print(f"  {summary.next_command(output_dir, splits)}")
 
 
+def _read(settings: Import) -> Recordings:
+    source = Path(settings.source).expanduser()
+    is_kitti = settings.format == "kitti"
+    recordings = kitti.read_kitti(source, settings.lidar_height) if is_kitti else read_folder(source)
+    kinds = {each.modality for frame in recordings.frames for each in frame.captures.values()}
+    require(
+        "lidar" in kinds or settings.data.source() == SensorSource(),
+        f"{source} has no scans, so a scan's layout has no effect",
+    )
+    if settings.labelled is not None:
+        region = parse_region(settings.labelled)
+        require(
+            "camera" in kinds or not region.cameras, f"labelled is the cameras' view, but {source} has none"
+        )
+        recordings = replace(recordings, labelled=region)
+    prepare_radars(recordings.frames)
+    # In KITTI's layout, an empty label file tells a frame without objects from an unlabelled one.
+    return recordings if is_kitti or settings.empty_frames else without_unlabelled(recordings)
+
+
 def _draw_fullest_frame(index: Index) -> Image.Image:
-    frames, boxes = index.keyframes, index.annotations.boxes
+    frames = index.keyframes
+    boxes = index.annotations.boxes
     fullest = np.bincount(boxes.sample).argmax()
     split = select_split(index, [str(frames.scene[fullest])])
     scene = sample_scene(split, int((split.keyframes.token == frames.token[fullest]).argmax()))

@@ -21,7 +21,6 @@ from flashbev_det.data.augment.geometric import mirror, random_world_warp
 from flashbev_det.data.augment.mix import ObjectPool, Placement
 from flashbev_det.data.augment.paste import ObjectBank, scan_stamps
 from flashbev_det.data.sample import Sample, Scan
-from flashbev_det.data.sensors.lidar import read_scan
 from flashbev_det.data.sensors.readers import READERS, Cloud
 from flashbev_det.data.tables.labels import Labels
 from flashbev_det.data.tables.splits import Split
@@ -195,7 +194,7 @@ class FrameDataset(Dataset[Batch]):
             return np.zeros((0, 3), np.float32), np.eye(4)
         row = split.keyframes.scan[sample]
         if points is None:
-            points = read_scan(split.root / split.scans.file[row].decode(), split.scan_layout)
+            points = split.read_scan(sample)
         return points[:, :3], split.scans.global_from_lidar[row]
 
     def _frame(

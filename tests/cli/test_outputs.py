@@ -17,7 +17,7 @@ from flashbev_det.cli.folders import LOCK, Folders
 from flashbev_det.core import files
 from flashbev_det.core.errors import UserError
 from flashbev_det.core.files import replacing
-from flashbev_det.data.synthetic import world as generating
+from flashbev_det.data.tables import writer
 from flashbev_det.settings.verbs import VERBS
 from flashbev_det.viz.video import write_film
 
@@ -113,7 +113,7 @@ def test_a_killed_generate_can_be_run_again(cli, monkeypatch, moment):
                 Path, "rename", lambda path, to: (die if to.name == "maps" else rename)(path, to)
             )
         else:
-            monkeypatch.setattr(generating, "write_file", die)
+            monkeypatch.setattr(writer, "write_file", die)
         cli(*SMALL_WORLD, "seed=1", "output_dir=killed")
 
     run_until_killed(generate_and_die)

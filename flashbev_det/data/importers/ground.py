@@ -1,4 +1,4 @@
-"""Finds the ground under sensors whose mount is not stated, so that the ego frame can stand level on it."""
+"""Where no mount is stated, the ground under the sensors is found, so that the ego frame can stand on it."""
 
 from dataclasses import dataclass
 
@@ -21,18 +21,14 @@ class Ground:
     up: np.ndarray  # (3,): its unit normal
     height: float  # The sensor's, above it.
 
-    @staticmethod
-    def level(height: float) -> "Ground":
-        return Ground(_UP, height)
-
     @property
     def tilt(self) -> float:
-        """The degrees between the sensor's z and the vertical."""
+        """The tilt is the angle between the sensor's z and the vertical, in degrees."""
         return float(np.degrees(np.arccos(self.up[2].clip(-1, 1))))
 
     @property
     def ego_from_sensor(self) -> np.ndarray:
-        """(4, 4): the ego frame stands on the ground below the sensor, and heads where that does."""
+        """By this (4, 4), the ego frame stands on the ground below the sensor, and heads where that does."""
         left = np.cross(self.up, [1, 0, 0])
         left /= np.linalg.norm(left)
         return affine(np.array([np.cross(left, self.up), left, self.up]), [0, 0, self.height])

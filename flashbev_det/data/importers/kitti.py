@@ -1,4 +1,4 @@
-"""KITTI's object layout: `calib`, `label_2`, and `image_2`, `velodyne` or both.
+"""KITTI's object layout has `calib`, `label_2`, and `image_2`, `velodyne` or both.
 
 The ego frame is the LiDAR's, levelled and lowered to the ground, since the models expect that at z = 0.
 """
@@ -6,9 +6,11 @@ The ego frame is the LiDAR's, levelled and lowered to the ground, since the mode
 import json
 import logging
 import os
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -18,24 +20,22 @@ from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.core.geometry.frames import affine, headings, transform, yaw_matrices
 from flashbev_det.core.geometry.region import Region
 from flashbev_det.data.importers.ground import Ground, ground_under
-from flashbev_det.data.importers.recordings import (
+from flashbev_det.data.importers.names import (
     IMAGES,
     SCANS,
     FrameNames,
-    LabelledBoxes,
-    RecordedFrame,
-    Recordings,
-    SensorFile,
     entry_of,
     files_by_frame,
-    image_size,
     in_natural_order,
+    plain,
 )
-from flashbev_det.data.importers.sheets import read_text
+from flashbev_det.data.importers.recordings import LabelledBoxes, RecordedFrame, Recordings, SensorFile
 from flashbev_det.data.sensors.calibration import read_calibration, read_mount
-from flashbev_det.data.synthetic.recording import pose_fields
+from flashbev_det.data.sensors.image_files import image_size
 from flashbev_det.data.tables.index import CAMERAS, LIDAR
 from flashbev_det.data.tables.labelled import LEAST_IN_VIEW, Frustum, view_bearings
+from flashbev_det.data.tables.writer import pose_fields
+from flashbev_det.data.text import read_text
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +47,24 @@ _RIG_LABELS = 30  # A rig with fewer labels gets the ground of all the labels.
 # As the tracking set calls them.
 _OTHER_KEYS = {"R_rect": "R0_rect", "Tr_velo_cam": "Tr_velo_to_cam"}
 _UPRIGHT_FROM_CAMERA = np.array([[0.0, 0, 1], [-1, 0, 0], [0, -1, 0]])  # To x forward, y left and z up.
-_VISIBILITY = {0: "4", 1: "3", 2: "1"}  # Fully visible, partly occluded and largely occluded.
-_Label = tuple[str, str, str, list[float]]  # The frame, the origin, the class, and the numbers after it.
+_VISIBILITY: dict[float, str] = {
+    0: "4",
+    1: "3",
+    2: "1",
+}  # Fully visible, partly occluded and largely occluded.
+
+
+@dataclass(frozen=True)
+class _Label:
+    """A label is a row with a 3D box, which stands in the rectified camera frame, where y is down."""
+
+    frame: str
+    origin: str  # Its file and line.
+    category: str
+    occlusion: float
+    size: tuple[float, float, float]  # Length, width and height.
+    floor: list[float]  # The middle of its floor.
+    rotation_y: float
 
 
 @dataclass(frozen=True)
@@ -95,7 +111,7 @@ class _Calibration:
         return np.reshape(_numbers(origin, words), (3, columns))
 
     def lidar_from_rectified(self, *, has_scan: bool) -> np.ndarray:
-        """Without a LiDAR, the camera's own position with x forward and z up stands in for its frame."""
+        """Give the transform (4, 4). Without a LiDAR, the camera stands in, with x forward and z up."""
         if not (has_scan or "Tr_velo_to_cam" in self.entries):
             return affine(_UPRIGHT_FROM_CAMERA, np.zeros(3))
         pose = np.linalg.inv(self._rigid("R0_rect", 3) @ self._rigid("Tr_velo_to_cam", 4))
@@ -124,13 +140,10 @@ class _Files:
     ground: Ground | None  # In the LiDAR's frame, if `denorm` states it.
 
     @staticmethod
-    def read(folder: Path, name: str, image: Path | None, scan: Path | None) -> "_Files":
-        calibration = _Calibration.read(folder / "calib" / f"{name}.txt")
-        pose = calibration.lidar_from_rectified(has_scan=scan is not None)
-        plane = folder / "denorm" / f"{name}.txt"
-        return _Files(
-            image, scan, calibration, pose, _stated_ground(plane, pose) if plane.is_file() else None
-        )
+    def read(calibration: Path, plane: Path, image: Path | None, scan: Path | None) -> "_Files":
+        lines = _Calibration.read(calibration)
+        pose = lines.lidar_from_rectified(has_scan=scan is not None)
+        return _Files(image, scan, lines, pose, _stated_ground(plane, pose) if plane.is_file() else None)
 
     @property
     def rig(self) -> tuple[str, ...]:
@@ -138,39 +151,48 @@ class _Files:
         return tuple(word for _, words in self.calibration.entries.values() for word in words)
 
 
+class _Part:
+    """A part is `training` or `testing`, with the frames that have an image or a scan."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.images = files_by_frame(_folder(path, "image_2"), IMAGES)
+        self.scans = files_by_frame(_folder(path, "velodyne"), SCANS)
+        self.names = in_natural_order(self.images | self.scans)
+        self._calibrations = _folder(path, "calib")
+        self._planes = _folder(path, "denorm")
+
+    def files(self, name: str) -> _Files:
+        texts = self._calibrations / f"{name}.txt", self._planes / f"{name}.txt"
+        return _Files.read(*texts, self.images.get(name), self.scans.get(name))
+
+
 def read_kitti(source: Path, lidar_height: float | None) -> Recordings:
-    """`source` holds `training` and perhaps `testing` and `ImageSets`, or is such a `training` itself.
+    """Read a `source` that holds `training` and perhaps `testing`, or is such a `training` itself.
 
     Every frame is a scene of its own, since the layout has no times and no poses.
     """
     require(source.is_dir(), f"source: {source} is not a folder")
-    training = source / "training" if (source / "training").is_dir() else source
+    training = _Part(entry_of(source, "training") or source)
+    testing = _Part(_folder(source, "testing"))
     for name in ("calib", "label_2"):
-        require((training / name).is_dir(), f"{training} has no folder {name}, which KITTI's layout needs")
-
-    recorded, label_files = _recorded(training), files_by_frame(training / "label_2", (".txt",))
-    require(recorded, f"{training} has no images in image_2, and no scans in velodyne")
-    splits = _listed_splits(training, FrameNames(recorded))
-    if not splits and len(recorded) > 1:
-        log.warning(
-            "There is no ImageSets, so frames are split by name, and one drive may be in both splits."
+        require(
+            _folder(training.path, name).is_dir(),
+            f"{training.path} has no folder {name}, which KITTI's layout needs",
         )
-    lists_training = "train" in splits.values()
-    wanted = [name for name in recorded if name in label_files and (name in splits or not lists_training)]
-    require(wanted, f"{training / 'label_2'} has no file of a frame in image_2 or velodyne")
-    if left_out := len(recorded) - len(wanted):
-        log.warning(
-            "%d frames have no label file or are in no list of ImageSets, and are left out.", left_out
-        )
-    if unrecorded := len(label_files.keys() - recorded.keys()):
-        log.warning("%d label files have no image and no scan, and are left out.", unrecorded)
+    require(training.names, f"{training.path} has no images in image_2, and no scans in velodyne")
+    splits = _listed_splits(training, has_testing=bool(testing.names))
+    label_files = _label_files(training, splits)
+    labels = [label for name, path in label_files.items() for label in _labels(name, path)]
+    require(labels, f"{training.path / 'label_2'} has no boxes")
 
-    files = {name: _Files.read(training, name, *recorded[name]) for name in wanted}
-    for name, captured in _recorded(source / "testing").items():  # Its names repeat those of `training`.
-        files[f"testing-{name}"] = _Files.read(source / "testing", name, *captured)
+    files = {name: training.files(name) for name in label_files}
+    # A drive has one calibration, so one that comes back after another shows that the drives are shuffled.
+    runs = [rig for rig, _ in groupby(each.rig for each in files.values())]
+    is_shuffled = len(set(runs)) < len(runs)
+    for name in testing.names:  # These repeat the names of `training`.
+        files[f"testing-{name}"] = testing.files(name)
         splits[f"testing-{name}"] = "test"
-    labels = [label for name in wanted for label in _labels(name, label_files[name])]
-    require(labels, f"{training / 'label_2'} has no boxes")
 
     frames: list[RecordedFrame] = []
     views: dict[str, _View] = {}
@@ -178,13 +200,37 @@ def read_kitti(source: Path, lidar_height: float | None) -> Recordings:
         frame, views[name] = _frame(name, files[name], ground.ego_from_sensor)
         frame.split = splits.get(name, "")
         frames.append(frame)
-    boxes = _boxes(labels, np.array([views[label[0]].ego_from_rectified for label in labels]))
-    unlabelled = [each for name in wanted for each in _dont_cares(name, label_files[name], views[name])]
+    boxes = _boxes(labels, np.array([views[label.frame].ego_from_rectified for label in labels]))
+    unlabelled = [each for name, path in label_files.items() for each in _dont_cares(name, path, views[name])]
 
     # KITTI's own scorer needs these.
-    kept = {f"kitti/label_2/{name}.txt": label_files[name].read_bytes() for name in wanted}
+    kept = {f"kitti/label_2/{name}.txt": path.read_bytes() for name, path in label_files.items()}
     kept["kitti/frames.json"] = json.dumps({name: view.record() for name, view in views.items()}).encode()
-    return Recordings(frames, boxes, _region(views[wanted[0]], boxes), unlabelled, kept)
+    region = _region(views[frames[0].name], boxes)
+    return Recordings(
+        frames, boxes, region, unlabelled, kept, scenes="shuffled" if is_shuffled else "unknown"
+    )
+
+
+def _folder(parent: Path, name: str) -> Path:
+    """Give the folder of this name in any case. It need not exist."""
+    return entry_of(parent, name) or parent / name
+
+
+def _label_files(training: _Part, splits: dict[str, str]) -> dict[str, Path]:
+    """Give the label file of each frame that is imported. A `train.txt` leaves out the unlisted frames."""
+    folder = _folder(training.path, "label_2")
+    files = files_by_frame(folder, (".txt",))
+    lists_training = "train" in splits.values()
+    wanted = [name for name in training.names if name in files and (name in splits or not lists_training)]
+    require(wanted, f"{folder} has no file of a frame in image_2 or velodyne")
+    if left_out := len(training.names) - len(wanted):
+        log.warning(
+            "%d frames have no label file or are in no list of ImageSets, and are left out.", left_out
+        )
+    if unrecorded := len(files.keys() - set(training.names)):
+        log.warning("%d label files have no image and no scan, and are left out.", unrecorded)
+    return {name: files[name] for name in wanted}
 
 
 def _stated_ground(path: Path, lidar_from_rectified: np.ndarray) -> Ground:
@@ -200,12 +246,12 @@ def _stated_ground(path: Path, lidar_from_rectified: np.ndarray) -> Ground:
 
 def _grounds(files: dict[str, _Files], labels: list[_Label], height: float | None) -> dict[str, Ground]:
     """Find each frame's ground: the stated one, or else that on which its rig's labels stand."""
-    poses = np.array([files[label[0]].lidar_from_rectified for label in labels])
-    floors = transform(poses, np.array([label[3][10:13] for label in labels]))
+    poses = np.array([files[label.frame].lidar_from_rectified for label in labels])
+    floors = transform(poses, np.array([label.floor for label in labels]))
     rigs = {name: own.rig for name, own in files.items()}
     rows: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for row, label in enumerate(labels):
-        rows[rigs[label[0]]].append(row)
+        rows[rigs[label.frame]].append(row)
     common = ground_under(floors, _LIDAR_HEIGHT)
     fitted = {
         rig: ground_under(floors[own], _LIDAR_HEIGHT) for rig, own in rows.items() if len(own) >= _RIG_LABELS
@@ -242,28 +288,31 @@ def _region(view: _View, boxes: LabelledBoxes) -> Region | None:
     return Region(cameras=True) if view.image_size else Region(bearing=(round(start), round(end)))
 
 
-def _recorded(folder: Path) -> dict[str, tuple[Path | None, Path | None]]:
-    """Each frame's image and scan."""
-    images, scans = files_by_frame(folder / "image_2", IMAGES), files_by_frame(folder / "velodyne", SCANS)
-    return {name: (images.get(name), scans.get(name)) for name in in_natural_order(images | scans)}
-
-
-def _listed_splits(training: Path, names: FrameNames) -> dict[str, str]:
-    """Give the split of each frame that `train.txt` or `val.txt` of the nearest `ImageSets` lists."""
-    places = [training, *Path(os.path.normpath(training.absolute())).parents[:2]]
+def _listed_splits(training: _Part, *, has_testing: bool) -> dict[str, str]:
+    """Give the split of each frame that a list in the nearest `ImageSets` names."""
+    places = [training.path, *Path(os.path.normpath(training.path.absolute())).parents[:2]]
     folder = next(filter(None, (entry_of(place, "ImageSets") for place in places)), None)
+    names = FrameNames(training.names)
     splits: dict[str, str] = {}
-    for split in ("train", "val"):
-        if folder and (path := entry_of(folder, f"{split}.txt")):
-            log.info("The split %s is that of %s.", split, path)
-            for origin, words in _lines(path):
-                name = names.find(words[0], origin)
-                require(splits.setdefault(name, split) == split, f"{origin}: {name} is also in train.txt")
+    for split in ("train", "val", "test"):
+        if not (folder and (path := entry_of(folder, f"{split}.txt"))):
+            continue
+        lines = [(origin, words[0]) for origin, words in _lines(path)]
+        # KITTI's own test.txt names the frames of `testing`, whose names repeat those of the other lists.
+        if split == "test":
+            free = set(map(plain, set(training.names) - set(splits)))
+            if has_testing or not splits or not {plain(cell) for _, cell in lines} <= free:
+                continue
+        log.info("The split %s is that of %s.", split, path)
+        for origin, cell in lines:
+            name = names.find(cell, origin)
+            require(splits.setdefault(name, split) == split, f"{origin}: {name} is also in train.txt")
     return splits
 
 
 def _frame(name: str, files: _Files, ego_from_lidar: np.ndarray) -> tuple[RecordedFrame, _View]:
-    image, lines = files.image, files.calibration
+    image = files.image
+    lines = files.calibration
     captures = {}
     ego_from_rectified = ego_from_lidar @ files.lidar_from_rectified
     projection = lines.matrix("P2", 4) if image or "P2" in lines.entries else None
@@ -291,12 +340,15 @@ def _labels(frame: str, path: Path) -> Iterator[_Label]:
     for origin, (category, *words) in _lines(path):
         if _has_3d_box(origin, category, words):
             numbers = _numbers(origin, words[:14])
-            require(min(numbers[7:10]) > 0, f"{origin}: height, width and length must be positive")
-            yield frame, origin, category, numbers
+            height, width, length = numbers[7:10]
+            require(min(height, width, length) > 0, f"{origin}: height, width and length must be positive")
+            yield _Label(
+                frame, origin, category, numbers[1], (length, width, height), numbers[10:13], numbers[13]
+            )
 
 
 def _has_3d_box(origin: str, category: str, words: list[str]) -> bool:
-    """An object that is labelled only in the image has no size, or zeros or -1 in its place."""
+    """Tell a 3D label from one only in the image, which has no size, or zeros or -1 in its place."""
     if category.lower() == "dontcare" or len(words) == 7:
         return False
     require(
@@ -307,7 +359,7 @@ def _has_3d_box(origin: str, category: str, words: list[str]) -> bool:
 
 
 def _dont_cares(frame: str, path: Path, view: _View) -> Iterator[Frustum]:
-    """Behind a row without a 3D box there is an object, which must not be learned as background."""
+    """Give what lies behind each row without a 3D box, since that must not be learned as background."""
     for origin, (category, *words) in _lines(path):
         if not _has_3d_box(origin, category, words) and view.projection is not None:
             require(len(words) >= 7, f"{origin}: a DontCare row needs its box in the image, after 3 numbers")
@@ -317,32 +369,32 @@ def _dont_cares(frame: str, path: Path, view: _View) -> Iterator[Frustum]:
 
 
 def _boxes(labels: list[_Label], ego_from_rectified: np.ndarray) -> LabelledBoxes:
-    """A label's position is on its floor, in the rectified frame, where y is down.
+    """Move the labels into their ego frames, by their transforms (M, 4, 4).
 
-    It is upright in that frame if the camera is level, as on KITTI's car, and else on the ground.
+    A label is upright in the rectified frame if the camera is level, as KITTI's is, and else on the ground.
     """
-    frames, origins, categories, rows = zip(*labels, strict=True)
-    numbers = np.array(rows)
-    size = numbers[:, [9, 8, 7]]
+    size = np.array([label.size for label in labels])
+    floor = np.array([label.floor for label in labels])
+    rotation_y = np.array([label.rotation_y for label in labels])
     camera_axes = ego_from_rectified[:, :3, :3] @ _UPRIGHT_FROM_CAMERA.T
     is_level = camera_axes[:, 2, 2] > np.cos(np.radians(_LEVEL_CAMERA))
     upright = np.where(is_level[:, None, None], camera_axes, yaw_matrices(headings(camera_axes)))
-    axes = upright @ yaw_matrices(-numbers[:, 13] - np.pi / 2)
+    axes = upright @ yaw_matrices(-rotation_y - np.pi / 2)
     axes /= np.linalg.norm(axes, axis=1, keepdims=True)
-    centre = transform(ego_from_rectified, numbers[:, 10:13]) + upright[:, :, 2] * size[:, 2:] / 2
+    centre = transform(ego_from_rectified, floor) + upright[:, :, 2] * size[:, 2:] / 2
     return LabelledBoxes(
-        frame=np.array(frames, str),
-        origin=np.array(origins, object),
-        category=np.array(categories, str),
-        cuboids=Cuboids(centre, size, axes, np.full((len(rows), 3), np.nan)),
-        track=np.full(len(rows), ""),
-        visibility=np.array([_VISIBILITY.get(level, "") for level in numbers[:, 1].tolist()], str),
+        frame=np.array([label.frame for label in labels], str),
+        origin=np.array([label.origin for label in labels], object),
+        category=np.array([label.category for label in labels], str),
+        cuboids=Cuboids(centre, size, axes, np.full((len(labels), 3), np.nan)),
+        track=np.full(len(labels), ""),
+        visibility=np.array([_VISIBILITY.get(label.occlusion, "") for label in labels], str),
     )
 
 
 def _lines(path: Path) -> Iterator[tuple[str, list[str]]]:
-    """The origin and the words of each line that has any."""
-    for number, line in enumerate(read_text(path).splitlines(), 1):
+    """Give the origin and the words of each line that has any."""
+    for number, line in enumerate(unicodedata.normalize("NFC", read_text(path)).splitlines(), 1):
         if words := line.split():
             yield f"{path}, line {number}", words
 

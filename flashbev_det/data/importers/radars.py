@@ -1,4 +1,4 @@
-"""Radars' scans, rewritten as nuScenes' sweeps, which hold velocities over the ground."""
+"""Radars' files are rewritten as nuScenes' sweeps, which hold velocities over the ground."""
 
 import logging
 from collections import defaultdict
@@ -14,7 +14,7 @@ from flashbev_det.core.geometry.frames import transform
 from flashbev_det.core.geometry.radar import FIELDS, GROUND_VELOCITY, RELATIVE_VELOCITY
 from flashbev_det.data.importers.recordings import SCAN_GAP, RecordedFrame, SensorFile
 from flashbev_det.data.sensors.radar import read_sweep, warn_of_unused_fields
-from flashbev_det.data.synthetic.radar import POINT, as_pcd
+from flashbev_det.data.tables.writer import RADAR_POINT, radar_pcd
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +29,10 @@ def prepare_radars(frames: list[RecordedFrame]) -> None:
 
     This comes before a scene is split, which would cost the frames at the cut a neighbour.
     """
-    for first in {name: each for frame in frames[::-1] for name, each in frame.radars.items()}.values():
+    firsts = {name: capture for frame in reversed(frames) for name, capture in frame.radars.items()}
+    for first in firsts.values():
         assert first.radar is not None
-        read_capture(first)  # This names a damaged file.
+        read_radar_file(first)  # This names a damaged file.
         warn_of_unused_fields(first.path, first.radar)
     if frames[0].microseconds is None or frames[0].global_from_ego is None:
         return
@@ -57,7 +58,7 @@ def prepare_radars(frames: list[RecordedFrame]) -> None:
                     frame.captures[name] = replace(sweep, radar=replace(sweep.radar, radial_velocity=meaning))
 
 
-def read_capture(capture: SensorFile) -> np.ndarray:
+def read_radar_file(capture: SensorFile) -> np.ndarray:
     """Read a radar's points (P, 19), in its own frame."""
     assert capture.radar is not None
     return read_sweep(capture.path, capture.radar, capture.velocity)
@@ -65,7 +66,8 @@ def read_capture(capture: SensorFile) -> np.ndarray:
 
 def write_sweep(capture: SensorFile, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_file(path, as_pcd(unstructured_to_structured(read_capture(capture)[:, : len(FIELDS)], POINT)))
+    records = unstructured_to_structured(read_radar_file(capture)[:, : len(FIELDS)], RADAR_POINT)
+    write_file(path, radar_pcd(records))
 
 
 def _own_velocity(
@@ -90,7 +92,7 @@ def _meaning(captures: list[SensorFile]) -> str:
     ratios: list[float] = []
     speeds = [np.linalg.norm(np.asarray(each.velocity)) for each in unstated]
     for number in np.argsort(speeds)[-_TRIED_SCANS:]:
-        points = read_capture(unstated[number])
+        points = read_radar_file(unstated[number])
         measured = points[:, RELATIVE_VELOCITY]
         own = points[:, GROUND_VELOCITY] - measured
         square = np.square(own).sum(1)

@@ -1,10 +1,7 @@
-"""`frames.csv` and `boxes.csv` are read as spreadsheets save them. Every fault is reported with its file and
-line.
-"""
+"""`frames.csv` and `boxes.csv` are read as spreadsheets save them. A fault is named by its file and line."""
 
 import csv
 import io
-import json
 import logging
 import math
 import re
@@ -20,21 +17,43 @@ import numpy as np
 from flashbev_det.core.errors import UserError, require
 from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.core.geometry.frames import affine, rotation_matrices
-from flashbev_det.data.importers.recordings import FrameNames, LabelledBoxes, RecordedFrame, check_spellings
+from flashbev_det.data.importers.names import FrameNames, check_spellings
+from flashbev_det.data.importers.recordings import LabelledBoxes, RecordedFrame
 from flashbev_det.data.sensors.plausibility import Implausible, check_rotations
+from flashbev_det.data.text import read_text
 
 log = logging.getLogger(__name__)
 
-_DELIMITERS, _TITLE_ROWS = ",;\t|", 20
+ONLY_SCENE = "recording"  # The name of the scene, if the source has none.
+
+_DELIMITERS = ",;\t|"
+_TITLE_ROWS = 20  # The header is among so many first rows.
 _OUR_UNITS = re.compile(r"\s*[(\[](m|rad|m/s)[)\]]$")
 _TIME_UNIT = re.compile(r"^timestamp[\s_]*[(\[]?([mun]?s)[)\]]?$")
 _NO_VALUE = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-"}
 # A number that would be another one if its only mark parted thousands.
 _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
+_SIZE = ("length", "width", "height")
+_BOX = ("x", "y", "z", *_SIZE, "yaw")
+_VELOCITY = ("vx", "vy")
+_MAX_YAW = 3 * np.pi  # A full turn, and the quarter or half that a change of convention adds.
+
+_POSITION = ("x", "y", "z")
+_ROTATION = ("qw", "qx", "qy", "qz")
+_UNITS = ("seconds", "milliseconds", "microseconds", "nanoseconds")
+_STATED_TIMES = ("timestamp_s", "timestamp_ms", "timestamp_us", "timestamp_ns")  # In the order of `_UNITS`.
+_FRAME_NUMBERS = ("timestamp", *_STATED_TIMES, *_POSITION, *_ROTATION)
+_UNIX_TIME = (1e9, 3e9)  # From 2001 to 2065.
+_SHORTEST_INTERVAL = 0.009  # Seconds. From here to a thousand times as much, only one unit fits.
+_VIDEO_INTERVAL = 0.032  # Seconds. Frames that seem closer may as well be a thousand times as far apart.
+_SPLITS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
+
 
 @dataclass(frozen=True)
 class Sheet:
+    """A sheet holds the known columns of one table, as text."""
+
     path: Path
     lines: list[int]  # Of each row, counted from 1.
     columns: dict[str, list[str]]  # The cells, with one plain space between their words.
@@ -44,7 +63,7 @@ class Sheet:
         return f"{self.path}, line {self.lines[row]}"
 
     def check(self, holds: np.ndarray, column: str, rule: str) -> None:
-        """Names the first row for which `holds` is false."""
+        """Refuse the first row for which `holds` is false."""
         if not holds.all():
             row = int(holds.argmin())
             raise UserError(
@@ -52,7 +71,7 @@ class Sheet:
             )
 
     def has_all(self, *columns: str) -> bool:
-        """Whether these optional columns, which belong together, are there and hold anything."""
+        """Tell whether these optional columns, which belong together, are there and hold anything."""
         used = [name for name in columns if any(self.columns.get(name, ()))]
         missing = [name for name in columns if name not in used]
         require(
@@ -67,7 +86,7 @@ class Sheet:
         return cells
 
     def numbers(self, column: str, *, needed: bool = True) -> np.ndarray:
-        """Where a number is not `needed`, a cell without a value is NaN."""
+        """Parse a column. Where a number is not `needed`, a cell without a value is NaN."""
         cells = self.columns[column]
         mark = self._decimal_marks[column] or next(filter(None, self._decimal_marks.values()), ".")
         values = np.array([_number(cell, mark) for cell in cells], float)
@@ -81,7 +100,7 @@ class Sheet:
 
     @cached_property
     def _decimal_marks(self) -> dict[str, str | None]:
-        """By column, since a spreadsheet leaves the points in a column that is formatted as text."""
+        """Each column has its own mark, since a spreadsheet leaves the points in one that is text."""
         return {column: _decimal_mark(self.columns.get(column, [])) for column in self.numeric}
 
 
@@ -90,9 +109,11 @@ def is_blank(cell: str) -> bool:
 
 
 def read_sheet(path: Path, needed: Sequence[str], optional: Sequence[str], numeric: Sequence[str]) -> Sheet:
-    """Columns may be in any order and case. Titles above the header, and empty rows, are skipped."""
-    text, known = read_text(path), {*needed, *optional}
-    delimiter, start, header = _header(path, text, known)
+    """Read columns in any order and case. Titles above the header, and empty rows, are skipped."""
+    text = unicodedata.normalize("NFC", read_text(path))  # A Mac stores a name's accents apart.
+    known = {*needed, *optional}
+    delimiter, start, written = _header(path, text, known)
+    header = _with_usual_names(written, known)
     missing = [name for name in needed if name not in header]
     require(
         not missing,
@@ -105,10 +126,12 @@ def read_sheet(path: Path, needed: Sequence[str], optional: Sequence[str], numer
             "%s: %s is not used. Optional columns are %s.", path, ", ".join(unused), ", ".join(optional)
         )
 
-    lines, rows, width = [], [], max(place for place, name in enumerate(header, 1) if name)
+    lines = []
+    rows = []
+    width = max(place for place, name in enumerate(header, 1) if name)
     for line, cells in _rows(path, text, delimiter):
         # Files that were joined repeat their header.
-        if line > start and any(cells) and not (_name(cells[0]) == header[0] and _names(cells) == header):
+        if line > start and any(cells) and not (_name(cells[0]) == written[0] and _names(cells) == written):
             require(
                 len(cells) >= width and not any(cells[len(header) :]),
                 f"{path}, line {line}: it has {len(cells)} values, but the header has {len(header)}",
@@ -119,17 +142,8 @@ def read_sheet(path: Path, needed: Sequence[str], optional: Sequence[str], numer
     return Sheet(path, lines, columns, numeric)
 
 
-def read_text(path: Path) -> str:
-    content = path.read_bytes()
-    try:
-        return unicodedata.normalize("NFC", content.decode(json.detect_encoding(content)).replace("\0", ""))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: it is not Unicode text; save it as UTF-8") from None
-
-
 def _header(path: Path, text: str, known: set[str]) -> tuple[str, int, list[str]]:
-    """The delimiter, the line and the names of the row that has the most `known` names."""
+    """Find the row that has the most `known` names, and give its delimiter, its line and its names."""
     candidates = [
         (delimiter, line, _names(cells))
         for delimiter in _DELIMITERS
@@ -141,9 +155,20 @@ def _header(path: Path, text: str, known: set[str]) -> tuple[str, int, list[str]
     return best
 
 
+def _with_usual_names(header: list[str], known: set[str]) -> list[str]:
+    """Take a column such as track_id or timestamps for the `known` one, if no other may be that."""
+    header = list(header)
+    for name in known - set(header):
+        alike = [each for each in header if re.fullmatch(f"{name}(s|[ _]?(id|name))", each)]
+        if len(alike) == 1:
+            header[header.index(alike[0])] = name
+    return header
+
+
 def _rows(path: Path, text: str, delimiter: str, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
-    """Each row with the line on which it starts."""
-    line, lines = 1, io.StringIO(text, newline="")
+    """Give each row with the line on which it starts."""
+    line = 1
+    lines = io.StringIO(text, newline="")
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
     try:
         for cells in reader:
@@ -160,13 +185,13 @@ def _names(cells: list[str]) -> list[str]:
 
 
 def _name(cell: str) -> str:
-    """NumPy puts a # before a header."""
+    """Give a column's plain name, without its unit, and without the # that NumPy puts before a header."""
     name = _OUR_UNITS.sub("", cell.lower().lstrip("#\ufeff "))
     return _TIME_UNIT.sub(r"timestamp_\1", name)
 
 
 def _decimal_mark(cells: list[str]) -> str | None:
-    """That of the first number which leaves no doubt."""
+    """Find the decimal mark of the first number that leaves no doubt."""
     for cell in cells:
         marks = re.findall("[.,]", cell)
         if marks and marks.count(marks[-1]) == 1 and not _AMBIGUOUS.fullmatch(cell):
@@ -175,13 +200,14 @@ def _decimal_mark(cells: list[str]) -> str | None:
 
 
 def _number(cell: str, mark: str) -> float:
-    """NaN if it is none, or if it is ambiguous."""
+    """Parse a cell with this decimal `mark`. It is NaN if it is no number, or an ambiguous one."""
     if mark == "." and "_" not in cell:
         try:
             return float(cell)
         except ValueError:
             pass
-    cell, other = cell.replace("\N{MINUS SIGN}", "-"), "," if mark == "." else "."
+    cell = cell.replace("\N{MINUS SIGN}", "-")
+    other = "," if mark == "." else "."
     if other in cell and _AMBIGUOUS.fullmatch(cell):
         return math.nan
     whole = rf"\d*|\d{{1,3}}([{other}'\u2019\s]\d{{3}})+"
@@ -190,12 +216,8 @@ def _number(cell: str, mark: str) -> float:
     return float(re.sub(rf"[{other}'\u2019\s]", "", cell).replace(mark, "."))
 
 
-_SIZE, _VELOCITY = ("length", "width", "height"), ("vx", "vy")
-_BOX = ("x", "y", "z", *_SIZE, "yaw")
-_MAX_YAW = 3 * np.pi  # A full turn, and room for the quarter or half that a change of convention adds.
-
-
 def read_boxes(path: Path, names: FrameNames) -> LabelledBoxes:
+    """Read `boxes.csv`."""
     sheet = read_sheet(path, ["frame", "class", *_BOX], [*_VELOCITY, "track"], [*_BOX, *_VELOCITY])
     numbers = {column: sheet.numbers(column) for column in _BOX}
     for column in _SIZE:
@@ -223,21 +245,9 @@ def read_boxes(path: Path, names: FrameNames) -> LabelledBoxes:
     )
 
 
-ONLY_SCENE = "recording"  # The name of the scene, if the source has none.
-
-_POSITION, _ROTATION = ("x", "y", "z"), ("qw", "qx", "qy", "qz")
-_STATED_TIMES = ("timestamp_s", "timestamp_ms", "timestamp_us", "timestamp_ns")  # In the order of `_UNITS`.
-_NUMERIC = ("timestamp", *_STATED_TIMES, *_POSITION, *_ROTATION)
-_UNITS = ("seconds", "milliseconds", "microseconds", "nanoseconds")
-_UNIX_TIME = (1e9, 3e9)  # From 2001 to 2065.
-_SHORTEST_INTERVAL = 0.009  # Seconds. From here to a thousand times as much, only one unit fits.
-_VIDEO_INTERVAL = 0.032  # Seconds. Frames that seem closer may as well be a thousand times as far apart.
-_SPLITS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
-
-
 def read_frames(path: Path, names: FrameNames) -> list[RecordedFrame]:
-    """In the order of the file, and still without their captures."""
-    sheet = read_sheet(path, ["frame"], ["scene", "split", *_NUMERIC], _NUMERIC)
+    """Read `frames.csv`. The frames are in the order of the file, and have no captures yet."""
+    sheet = read_sheet(path, ["frame"], ["scene", "split", *_FRAME_NUMBERS], _FRAME_NUMBERS)
     require(sheet.lines, f"{path} lists no frames")
     splits = [_SPLITS.get(name.lower(), name.lower()) for name in sheet.texts("split", needed=False)]
     if sheet.has_all("scene"):
@@ -293,7 +303,7 @@ def _microseconds(sheet: Sheet, column: str, scenes: list[str]) -> list[int]:
 
 
 def _unit(path: Path, times: np.ndarray, intervals: list[float]) -> int:
-    """A position in `_UNITS`: the unit in which these are Unix times, or else frames at a camera's rate."""
+    """Find the position in `_UNITS` at which these are Unix times, or else frames at a camera's rate."""
     usual = np.median(intervals) if intervals else 0
     for power in range(len(_UNITS)):
         # Microseconds since power-on can look like Unix time in seconds, but for their long intervals.

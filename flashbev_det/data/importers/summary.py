@@ -1,4 +1,4 @@
-"""What `flashbev import` prints: the splits, the classes, and the command to run next."""
+"""`flashbev import` prints the splits, the classes, some remarks, and the command to run next."""
 
 import shlex
 from pathlib import Path
@@ -12,9 +12,11 @@ from flashbev_det.data.tables.root import Index
 
 
 def describe(index: Index, splits: dict[str, list[str]]) -> str:
-    """From the written tables, so it shows what a run will get."""
-    frames, annotations = index.keyframes, index.annotations
-    boxes, cuboids = annotations.boxes, annotations.boxes.cuboids
+    """Describe the splits and the classes from the written tables, which are what a run will get."""
+    frames = index.keyframes
+    annotations = index.annotations
+    boxes = annotations.boxes
+    cuboids = boxes.cuboids
     in_split = {name: np.isin(frames.scene, scenes) for name, scenes in splits.items()}
     counts = [f"{name}: {len(splits[name])} scenes, {own.sum()} frames" for name, own in in_split.items()]
     distance = np.linalg.norm(cuboids.centre[:, :2] - frames.global_from_ego[boxes.sample, :2, 3], axis=1)
@@ -42,10 +44,14 @@ def describe(index: Index, splits: dict[str, list[str]]) -> str:
     return "\n".join([*counts, "", table])
 
 
-def remarks(recordings: Recordings, index: Index) -> list[str]:
-    """What a user would not expect of this dataset."""
+def remarks(recordings: Recordings, index: Index, splits: dict[str, list[str]]) -> list[str]:
+    """Say what a user would not expect of this dataset."""
     boxes = recordings.boxes
     notes = _region_remarks(recordings, index)
+    if set(splits) == {"train"}:
+        notes.append(
+            "All labelled frames are for training, so a score will not show how a model generalises."
+        )
     derived = ((boxes.track != "") & np.isnan(boxes.cuboids.velocity[:, 0])).any()
     if derived and not recordings.has_motion:
         notes.append(f"Tracks give no velocities without {MOTION}.")
@@ -75,7 +81,7 @@ def _region_remarks(recordings: Recordings, index: Index) -> list[str]:
 
 
 def next_command(root: Path, splits: dict[str, list[str]]) -> str:
-    """One that runs on this dataset as it is."""
+    """Give a command that runs on this dataset as it is."""
     words = [f"data.root={root}"]
     if "val" not in splits:
         words.append(f"data.split={next((name for name in splits if name != 'train'), 'train')}")

@@ -7,6 +7,7 @@ import logging
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
+from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
@@ -19,6 +20,7 @@ from flashbev_det.core.geometry.frames import affine, rotation_matrices
 from flashbev_det.core.geometry.lens import FISHEYE_TERMS, PINHOLE_TERMS, Lens, PinholeView
 from flashbev_det.data.sensors import plausibility as plausible
 from flashbev_det.data.sensors.plausibility import MAX_FIELD, numbers
+from flashbev_det.data.text import read_text
 
 _MAX_BYTES = 2**18
 _MAX_VALUES = 1_000_000
@@ -56,10 +58,11 @@ _TextLoader.add_constructor("tag:yaml.org,2002:opencv-matrix", _TextLoader.yaml_
 def parse_rig_file(path: Path, kind: str = "rig file") -> Any:
     """The content of an existing file, which is JSON if its name ends so. YAML's values all stay text."""
     require(path.stat().st_size <= _MAX_BYTES, f"{path} is over {_MAX_BYTES // 1024} KiB, so it is no {kind}")
+    text = read_text(path)
     try:
         if path.suffix.lower() == ".json":
-            return json.loads(path.read_bytes(), object_pairs_hook=_unique)
-        return yaml.load(path.read_bytes(), _TextLoader)
+            return json.loads(text, object_pairs_hook=_unique)
+        return yaml.load(text, _TextLoader)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     except (ValueError, yaml.YAMLError, RecursionError) as error:
@@ -82,6 +85,7 @@ _MODEL_KEY = re.compile(r"(?i)(model|type|name)$")
 # These keys name a lens model. The second kind may also name a product, or the kind of sensor.
 _PROJECTION_KEY = re.compile(r"modeltype|(camera|lens)model(type|name)?|projection(model|type)?")
 _KIND_KEY = re.compile(r"model(name)?|(camera|lens)?type|lens")
+_FISHEYE_FLAG = re.compile(r"(is|use)?fisheye(model)?")  # OpenCV's own sample writes `fisheye_model: 1`.
 _FOREIGN_KEY = re.compile(r"(?i)(^|\.)xi$|poly(?!gon)|^projection_parameters\.k")  # Other models' terms.
 _NUMBER = re.compile(r"(?<![\w.])[+-]?(\d|\.\d|\.?nan\b|\.?inf\b)", re.IGNORECASE)
 
@@ -91,6 +95,7 @@ _PINHOLE = re.compile(
     r"|rational(polynomial)?|rad(ial)?tan(gential)?|brown(conrady)?"
 )
 _FISHEYE = re.compile(r"(opencv)?fisheye|equi(distant)?|kannalabrandt4?|kb4")
+_FLAGS = dict.fromkeys(("true", "yes", "1"), "fisheye") | dict.fromkeys(("false", "no", "0"), "pinhole")
 _RADIAL = re.compile(r"(simple)?radial\d?")  # These are pinholes as long as their coefficients are zero.
 _OTHER_PROJECTION = re.compile(
     r".*(fisheye|equi(distant|solid|rect)|kannala|omni|unified|spher|cylind|panoram|ftheta|ocam|scaramuzza"
@@ -106,6 +111,7 @@ def is_lens_key(key: object, value: object) -> bool:
     return (
         bool(_DISTORTION_KEY.search(name))
         or name in (VIEWS, *PINHOLE_TERMS)
+        or bool(_FISHEYE_FLAG.fullmatch(_plain(name)))
         or _names_a_model(name, value)
         or (name in ("d", "dist") and isinstance(value, list | dict))
     )
@@ -125,6 +131,9 @@ def read_lens(entry: Mapping[Any, Any]) -> Lens | None:
     """Takes all keys of a camera's entry or record. None is an ideal pinhole camera."""
     own = {str(key): value for key, value in entry.items() if is_lens_key(key, value)}
     views = _views(own.pop(VIEWS, None))
+    for key in own:
+        if _FISHEYE_FLAG.fullmatch(_plain(key)) and (flag := str(own[key]).lower()) in _FLAGS:
+            own[key] = _FLAGS[flag]
     for key, value in _leaves({str(key): value for key, value in entry.items()}):
         require(
             not (_FOREIGN_KEY.search(key) and any(_coefficients(key, value))),
@@ -299,10 +308,17 @@ def require_keys(entry: Mapping[Any, Any], keys: Collection[str]) -> None:
     require(not missing, f"it has no {' and no '.join(missing)}")
 
 
+def refuse_misspelt(keys: Iterable[object], known: Collection[str]) -> None:
+    """Refuse a key that is nearly one of the `known` ones, whose absence would change the result."""
+    for key in map(str, keys):
+        meant = [] if key in known else get_close_matches(key.lower(), known, 1, 0.8)
+        require(not meant, f"it has no key {key}; is that meant to be {''.join(meant)}?")
+
+
 def warn_of_unused(name: str, entry: Mapping[Any, Any], used: Collection[str] = ("name",)) -> None:
-    """Names the keys of a camera's entry that are neither of its calibration nor `used` by the caller."""
+    """Name the keys of a camera's entry that are neither of its calibration nor `used` by the caller."""
     known = (*CAMERA_KEYS, *used)
-    if others := [
-        str(key) for key, value in entry.items() if key not in known and not is_lens_key(key, value)
-    ]:
+    others = [str(key) for key, value in entry.items() if key not in known and not is_lens_key(key, value)]
+    refuse_misspelt(others, ("distortion", "distortion_coefficients", "distortion_model", VIEWS))
+    if others:
         log.warning("Camera %s: %s is not used.", name, ", ".join(others))

@@ -3,9 +3,9 @@
 import numpy as np
 
 from flashbev_det.core.geometry.frames import affine, yaw_matrices
-from flashbev_det.core.geometry.radar import FIELDS
 from flashbev_det.data.synthetic.scene import GeneratedScene
 from flashbev_det.data.tables.index import RADARS
+from flashbev_det.data.tables.writer import RADAR_POINT
 
 INTERVAL, LEAD = 1 / 13, 0.014  # Seconds between two sweeps, and from the last one to its keyframe.
 
@@ -19,12 +19,6 @@ _HALF_GAP = 8.0  # Metres: at this distance, every other ray that meets a large 
 _BEHIND = 0.3  # What is left of the chance of a point behind each nearer object, as waves pass under cars.
 _CLUTTER = 10  # False points in a sweep, on average.
 _STEP = 0.01  # Seconds, over which velocities are taken.
-POINT = np.dtype(
-    [
-        (name, f"<{kind}")
-        for name, kind in zip(FIELDS, ["f4"] * 3 + ["i1", "i2"] + ["f4"] * 5 + ["i1"] * 8, strict=True)
-    ]
-)
 
 
 def sweep_all(scene: GeneratedScene, time: float, rng: np.random.Generator) -> list[np.ndarray]:
@@ -65,28 +59,6 @@ def sweep_all(scene: GeneratedScene, time: float, rng: np.random.Generator) -> l
     return sweeps
 
 
-def as_pcd(points: np.ndarray) -> bytes:
-    """As in nuScenes: an empty sweep is one point of NaN, and the devkit needs a byte after the last."""
-    if not len(points):
-        points = np.zeros(1, POINT)
-        points["x"] = points["y"] = np.nan
-    types = [POINT[name] for name in FIELDS]
-    header = (
-        "# .PCD v0.7 - Point Cloud Data file format",
-        "VERSION 0.7",
-        f"FIELDS {' '.join(FIELDS)}",
-        f"SIZE {' '.join(str(each.itemsize) for each in types)}",
-        f"TYPE {' '.join(each.kind.upper() for each in types)}",
-        f"COUNT {' '.join('1' * len(FIELDS))}",
-        f"WIDTH {len(points)}",
-        "HEIGHT 1",
-        "VIEWPOINT 0 0 0 1 0 0 0",
-        f"POINTS {len(points)}",
-        "DATA binary\n",
-    )
-    return "\n".join(header).encode() + points.tobytes() + b"\n"
-
-
 def _complex(vectors: np.ndarray) -> np.ndarray:
     return vectors[..., 0] + 1j * vectors[..., 1]
 
@@ -114,7 +86,8 @@ def _meet(
 def _records(measured: np.ndarray, own_velocity: np.ndarray, doubted: np.ndarray) -> np.ndarray:
     """From rows of range, azimuth, radial velocity over the ground and cross-section."""
     distance, azimuth, speed, rcs = measured.T
-    ray, points = np.exp(1j * azimuth), np.zeros(len(measured), POINT)
+    ray = np.exp(1j * azimuth)
+    points = np.zeros(len(measured), RADAR_POINT)
     relative = speed - (own_velocity * ray.conj()).real
     for x, y, length in (("x", "y", distance), ("vx", "vy", relative), ("vx_comp", "vy_comp", speed)):
         points[x], points[y] = length * ray.real, length * ray.imag

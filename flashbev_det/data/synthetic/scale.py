@@ -4,8 +4,9 @@ import json
 import os
 from collections import defaultdict
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
@@ -13,12 +14,13 @@ from PIL import Image
 
 from flashbev_det.core.classes import NUSCENES, USUAL_ATTRIBUTES
 from flashbev_det.core.files import replacing, write_file
-from flashbev_det.data.synthetic.recording import Record, Tables, as_jpeg, pose_fields, token
+from flashbev_det.data.synthetic.recording import as_jpeg
 from flashbev_det.data.synthetic.scene import KINDS
 from flashbev_det.data.synthetic.sensors import random_rig
-from flashbev_det.data.synthetic.world import VERSION, shared_tables
+from flashbev_det.data.synthetic.world import world_writer
 from flashbev_det.data.tables.index import LIDAR, SYNTHETIC_VEHICLE
 from flashbev_det.data.tables.labels import SPLITS
+from flashbev_det.data.tables.writer import VERSION, pose_fields, token
 
 _SAMPLES = {"train": 28_130, "val": 6_019}
 _TRACKS, _DETECTIONS = 35, 500  # In a sample.
@@ -27,43 +29,48 @@ _SHARES = np.array([42, 7.5, 1.2, 1.4, 2.1, 13, 1.1, 1, 19, 8.4])  # Of the clas
 _IMAGE = (64, 36)
 _LOG_NAME = "n000-2020-09-13-12-26-40+0000"
 
+Record = dict[str, Any]  # The values are of all JSON's types.
+Tables = dict[str, list[Record]]
+
 
 def write_scale_dataset(root: Path, share: float) -> None:
-    """`share` of each split's scenes, with `results.json` for val. Each camera's images are one tiny file."""
-    (root / VERSION).mkdir(parents=True)
-    rng, logs = np.random.default_rng(0), []
+    """Write `share` of each split's scenes, and `results.json` for val. A camera has one tiny image."""
+    scenes = {split: SPLITS[split][: max(1, round(share * len(SPLITS[split])))] for split in _SAMPLES}
+    writer = world_writer(_RADARS)
+    for name in chain.from_iterable(scenes.values()):
+        writer.add("log", token(name, "log"))
+    writer.write(root, json.dumps)
+
+    # The scenes' own tables are too large to hold, so they replace the writer's as they are made.
+    rng = np.random.default_rng(0)
     results: dict[str, msgspec.Raw] = {}
     with ExitStack() as stack:
-        files: dict[str, Any] = {}
-        for split, samples in _SAMPLES.items():
-            names = SPLITS[split]
-            for number, name in enumerate(names[: max(1, round(share * len(names)))]):
-                tables = _scene(name, (samples + number) // len(names), rng)
+        files: dict[str, BinaryIO] = {}
+        for split, names in scenes.items():
+            for number, name in enumerate(names):
+                tables = _scene(name, (_SAMPLES[split] + number) // len(SPLITS[split]), rng)
                 _link_images(root, tables["sample_data"])
-                logs.append(token(name, "log"))
                 if split == "val":
                     results |= _detections(tables, rng)
-                for table, records in tables.items():  # With a field to a line, as in the real tables.
-                    first = table not in files
-                    if first:
+                for table, records in tables.items():
+                    separator = b"," if table in files else b"["
+                    if table not in files:
                         partial = stack.enter_context(replacing(root / VERSION / f"{table}.json"))
                         files[table] = stack.enter_context(partial.open("wb"))
                         stack.callback(files[table].write, b"]")
-                    lines = msgspec.json.format(msgspec.json.encode(records), indent=1)
-                    files[table].write(
-                        (b"[" if first else b",") + lines[1:-1].replace(b"  ", b"").replace(b"\n ", b"\n")
-                    )
-    tables = shared_tables(root, logs)
-    tables["sensor"] += [
-        {"token": token("sensor", name), "channel": name, "modality": "radar"} for name in _RADARS
-    ]
-    for table, records in tables.items():
-        write_file(root / VERSION / f"{table}.json", json.dumps(records))
+                    files[table].write(separator + _lines(records))
     meta = {f"use_{name}": name == "lidar" for name in ("camera", "lidar", "radar", "map", "external")}
     write_file(root / "results.json", msgspec.json.encode({"meta": meta, "results": results}))
 
 
+def _lines(records: list[Record]) -> bytes:
+    """Encode records with a field to a line, as in the real tables, and without the list's brackets."""
+    lines = msgspec.json.format(msgspec.json.encode(records), indent=1)
+    return lines[1:-1].replace(b"  ", b"").replace(b"\n ", b"\n")
+
+
 def _chain(key: object, records: list[Record]) -> list[Record]:
+    """Give the records tokens, and link them in turn."""
     tokens = ["", *(token(key, number) for number in range(len(records))), ""]
     links = zip(records, tokens, tokens[1:], tokens[2:], strict=False)
     return [{"token": own, **record, "prev": before, "next": after} for record, before, own, after in links]

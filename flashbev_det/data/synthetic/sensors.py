@@ -28,7 +28,7 @@ Window = tuple[slice, slice | np.ndarray]  # The rows and columns of the rays th
 
 
 @dataclass(frozen=True)
-class Sensor:
+class RaySensor:
     channel: str
     ego_from_sensor: np.ndarray  # (4, 4)
     lead: float  # Seconds before the keyframe.
@@ -57,19 +57,19 @@ class Hits:
     unoccluded: np.ndarray  # (actors,): how many would, were it alone
 
 
-def random_rig(width: int, rng: np.random.Generator) -> list[Sensor]:
+def random_rig(width: int, rng: np.random.Generator) -> list[RaySensor]:
     """The LiDAR and six 16:9 cameras, each mounted slightly differently from one scene to the next."""
-    rig = [Sensor(LIDAR, affine(yaw_matrices(-np.pi / 2), (0.94, 0, 1.84)), 0, np.empty(0), (0, 0))]
+    rig = [RaySensor(LIDAR, affine(yaw_matrices(-np.pi / 2), (0.94, 0, 1.84)), 0, np.empty(0), (0, 0))]
     for channel, (*position, yaw, focal, lead) in zip(CAMERAS, _CAMERA_MOUNTS, strict=True):
         rotation = yaw_matrices(np.radians(yaw + rng.normal(0, 0.5))) @ _AHEAD_FROM_OPTICAL
         focal_length = focal * rng.normal(1, 0.004)
         intrinsics = affine(np.eye(2) * focal_length * width / 1600, rng.normal((816, 491), 5) * width / 1600)
         mount = affine(rotation, rng.normal(position, 0.01))
-        rig.append(Sensor(channel, mount, lead, intrinsics, (width, round(width * 9 / 16))))
+        rig.append(RaySensor(channel, mount, lead, intrinsics, (width, round(width * 9 / 16))))
     return rig
 
 
-def photograph(scene: GeneratedScene, camera: Sensor, time: float) -> tuple[np.ndarray, Hits]:
+def photograph(scene: GeneratedScene, camera: RaySensor, time: float) -> tuple[np.ndarray, Hits]:
     """(H, W, 3) uint8 RGB."""
     hits = _cast(scene, camera, time)
     clear = np.exp(-np.square(hits.distance / 170))[..., None]  # Haze turns into the sky.
@@ -78,7 +78,7 @@ def photograph(scene: GeneratedScene, camera: Sensor, time: float) -> tuple[np.n
     return image.clip(0, 255).astype(np.uint8), hits
 
 
-def scan(scene: GeneratedScene, lidar: Sensor, time: float) -> tuple[np.ndarray, Hits]:
+def scan(scene: GeneratedScene, lidar: RaySensor, time: float) -> tuple[np.ndarray, Hits]:
     """(P, 5) float32 of x, y, z, intensity and beam, in the LiDAR's frame."""
     hits = _cast(scene, lidar, time)
     beam = np.indices(hits.distance.shape)[0]
@@ -86,7 +86,7 @@ def scan(scene: GeneratedScene, lidar: Sensor, time: float) -> tuple[np.ndarray,
     return points[hits.distance < _LIDAR_RANGE].astype(np.float32), hits
 
 
-def _cast(scene: GeneratedScene, sensor: Sensor, time: float) -> Hits:
+def _cast(scene: GeneratedScene, sensor: RaySensor, time: float) -> Hits:
     global_from_sensor = scene.global_from_ego(time) @ sensor.ego_from_sensor
     x, y, height = global_from_sensor[:3, 3].tolist()
     east, north, up = np.einsum("ij,jhw->ihw", global_from_sensor[:3, :3].astype(np.float32), sensor.rays)
@@ -127,7 +127,7 @@ def _meet_blocks(
     return enter.min(0), block, np.take_along_axis(entries, block[None, None], 0)[0].argmax(0)
 
 
-def _camera_windows(boxes: Cuboids, camera: Sensor) -> Iterable[tuple[int, Window]]:
+def _camera_windows(boxes: Cuboids, camera: RaySensor) -> Iterable[tuple[int, Window]]:
     corners = boxes.corners() @ camera.intrinsics.T
     size = np.array(camera.size)
     scaled, depth = corners[..., :2], corners[..., 2:]

@@ -1,6 +1,5 @@
 """What a dataset says of itself before it is opened: its versions, its origin, and its values for `data`."""
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ import msgspec
 
 from flashbev_det.core.errors import UserError, require
 from flashbev_det.core.files import read_json
+from flashbev_det.data.tables.writer import token
 from flashbev_det.settings.data import SensorSource
 from flashbev_det.settings.schema import parse
 
@@ -35,11 +35,6 @@ class _Log(msgspec.Struct):
     token: str
     logfile: str
     vehicle: str
-
-
-def token(*key: object) -> str:
-    """Derive the token of a record that we write from what the record stands for."""
-    return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 
 def is_imported(root: str | Path, version: str | None = None) -> bool:

@@ -15,8 +15,8 @@ from PIL import Image
 from recordings import YARD_CAMERAS, YARD_CLASSES, write_recordings
 
 from flashbev_det.checkpoints.files import read_checkpoint
-from flashbev_det.data.importers.dataset import split_scenes
-from flashbev_det.data.importers.recordings import RecordedFrame
+from flashbev_det.data.importers.recordings import RecordedFrame, Recordings
+from flashbev_det.data.importers.splits import split_scenes
 from flashbev_det.data.tables.root import open_dataset
 
 TABLES = Path("out/v1.0-trainval")
@@ -150,7 +150,7 @@ def test_frames_without_a_box_are_unlabelled_unless_they_are_called_empty(import
 @pytest.mark.parametrize(("step", "gap"), [(None, 10), (1, 5), (0.1, 20), (8, 0)])
 def test_a_lone_scene_is_cut_with_a_gap(step, gap):
     frames = [RecordedFrame(str(n), "", {}, "a", microseconds=step and n * step * 1e6) for n in range(100)]
-    assert split_scenes(frames, None) == {"train": ["a-train"], "val": ["a-val"]}
+    assert split_scenes(Recordings(frames), None) == {"train": ["a-train"], "val": ["a-val"]}
     assert [each.scene for each in frames] == ["a-train"] * (80 - gap) + ["a-gap"] * gap + ["a-val"] * 20
 
 
@@ -265,10 +265,14 @@ def turned(file):
         ("rig.yaml", Path.unlink, r"has no rig\.yaml"),
         ("rig.yaml", ("name: bow", "name: ../bow"), r"rig\.yaml: camera 1 needs a name"),
         ("rig.yaml", ("name: bow", "name: aft"), r"rig\.yaml: camera aft: .*aft must be a folder"),
-        ("rig.yaml", ("lidar:", "lidars:"), "no key lidars; is that meant to be lidar"),
+        ("rig.yaml", ("lidar:", "lidarr:"), "no key lidarr; is that meant to be lidar"),
         ("rig.yaml", ("name: roof", "name: bow"), "two sensors are called bow"),
         ("rig.yaml", ("0, 64]", "0, 640]"), r"rig\.yaml: camera bow: the intrinsic cannot belong"),
-        ("rig.yaml", ("translation: [1, ", "position: [1, "), r"rig\.yaml: lidar: it has no translation"),
+        (
+            "rig.yaml",
+            ("translation: [1, ", "position: [1, "),
+            r"rig\.yaml: lidar roof: it has no translation",
+        ),
         ("frames.csv", ("0.5,1,0,0,0", "0.5,0,1,0,0"), r"frames\.csv, line 4: the vehicle leans by 180"),
         ("boxes.csv", ("3,1.5,1.75", "300,150,175"), "line 5: its length, width .* 300, 150 and 175.*centim"),
         ("boxes.csv", ("8,2,0.875", "8000,2000,875"), "line 5: .* must be metres in the ego frame"),

@@ -75,7 +75,7 @@ def test_splits_are_kittis_own_or_the_last_frames(imported, kitti):
         for name in ("000002", "000003"):
             file.with_stem(name).symlink_to(file)
     imported(kitti, "format=kitti")
-    want = {"train": ["000001", "000002"], "val": ["000003"], "test": ["testing-000001"]}
+    want = {"train": ["000001"], "val": ["000003"], "test": ["testing-000001"]}
     assert read_json(Path("out/v1.0-trainval/splits.json")) == want
     (kitti / "ImageSets").mkdir()
     for name, text in (("train", "000003\r\n"), ("val", "000001")):
@@ -88,6 +88,46 @@ def test_splits_are_kittis_own_or_the_last_frames(imported, kitti):
         "train": ["000002", "000003"],
         "val": ["000001"],
     }
+
+
+def repeat_frame(kitti, count):
+    """Give the frame 000001 copies up to the number `count`."""
+    for file in list(kitti.glob("training/*/*")):
+        for number in range(2, count + 1):
+            shutil.copy(file, file.with_stem(f"{number:06d}"))
+
+
+def test_shuffled_drives_are_not_split_by_name_unless_that_is_asked_for(imported, kitti):
+    repeat_frame(kitti, 3)
+    other_day = kitti / "training/calib/000002.txt"
+    other_day.write_text(other_day.read_text().replace("P2: 7.2", "P2: 7.1"))
+    with pytest.raises(SystemExit, match=r"ImageSets/val\.txt.* val_share="):
+        imported(kitti, "format=kitti")
+    imported(kitti, "format=kitti", "val_share=0.3")
+    assert read_json(Path("out/v1.0-trainval/splits.json"))["val"] == ["000003"]
+
+
+@pytest.mark.parametrize(
+    ("listed", "want"),
+    [
+        ("3", {"train": ["000001"], "val": ["000002"], "test": ["000003"]}),
+        ("1\n2\n3\n4", {"train": ["000001", "000003"], "val": ["000002"]}),  # These are of `testing`.
+    ],
+)
+def test_listed_test_frames_are_not_trained_on(imported, kitti, listed, want):
+    repeat_frame(kitti, 3)
+    (kitti / "ImageSets").mkdir()
+    (kitti / "ImageSets/val.txt").write_text("000002")
+    (kitti / "ImageSets/test.txt").write_text(listed)
+    imported(kitti, "format=kitti")
+    assert read_json(Path("out/v1.0-trainval/splits.json")) == want
+
+
+def test_folders_are_found_in_any_case(imported, kitti):
+    for folder in [*kitti.glob("training/*"), kitti / "training"]:
+        folder.rename(folder.with_name(folder.name.capitalize()))
+    index = imported(kitti, "format=kitti")
+    assert index.cameras == ("CAM_FRONT",) and index.annotations.lidar_points.tolist() == [70, 9, 18]
 
 
 def test_the_tracking_sets_keys_and_rows_without_a_3d_box(imported, kitti):

@@ -8,7 +8,7 @@ import pytest
 
 from flashbev_det.core.errors import UserError
 from flashbev_det.data.importers.folder import read_folder
-from flashbev_det.data.importers.recordings import FrameNames
+from flashbev_det.data.importers.names import FrameNames
 
 
 def content(source):
@@ -44,6 +44,9 @@ SAVED = {
     "web": lambda text: text.replace(" ", "\N{NO-BREAK SPACE}").replace("-", "\N{MINUS SIGN}"),
     "joined": lambda text: text.replace("0010", text.splitlines()[0] + "\n0010"),
     "sorted": lambda text: "\n".join([text.splitlines()[0], *text.splitlines()[:0:-1]]),
+    "other_names": lambda text: text.replace(",track", ",Track ID").replace(
+        ",scene,timestamp", ",scene_name,timestamps"
+    ),
     "no_value": lambda text: text.replace(",,,", ",NaN,#N/A,").replace("0.5,\n", "0.5,-1\n"),
 }
 
@@ -74,6 +77,7 @@ def test_the_same_recordings(source, name):
         ("boxes", "2,0.5,", "2,,", "line 3: vy is empty, but a velocity needs both"),
         ("boxes", "vélo cargo", "", "line 3: class is empty"),
         ("boxes", "é", "\udce9", "line 3: it is not Unicode text; save it as UTF-8"),
+        ("boxes", "0009", "\0", "has zero bytes"),
         ("boxes", "0009", "0011", "line 4: no sensor has a file of the frame 0011"),
         ("boxes", "0009", "1.7E+15", "line 4: .* a spreadsheet has rounded it"),
         ("frames", "0009", "8", "line 3: the frame 0008 is also on line 2"),

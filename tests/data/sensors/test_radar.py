@@ -17,11 +17,11 @@ from flashbev_det.core.errors import UserError
 from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.data.dataset import FrameDataset, Needs
 from flashbev_det.data.sensors.radar import is_trusted, read_sweep
-from flashbev_det.data.synthetic import radar
 from flashbev_det.data.synthetic.world import generate_world
 from flashbev_det.data.tables.index import RADARS
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.data.tables.splits import select_split
+from flashbev_det.data.tables.writer import radar_pcd
 from flashbev_det.settings.verbs import Generate
 from flashbev_det.viz.style import RADAR
 from flashbev_ops import BEVGrid
@@ -174,7 +174,7 @@ def test_radar_changes_nothing_else_of_a_world(tmp_path):
 
 def test_an_empty_sweep_is_zero_points(root, settings):
     for path in root.glob("*/RADAR*/*.pcd"):
-        path.write_bytes(radar.as_pcd(np.empty(0)))
+        path.write_bytes(radar_pcd(np.empty(0)))
     assert RadarPointCloud.from_file(str(path)).nbr_points() == 0
     assert dataset_of(root, settings)[0].frame.radar.shape == (0, 19)
 
