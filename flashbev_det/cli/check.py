@@ -14,7 +14,7 @@ from flashbev_det.core.files import replacing_together, write_file
 from flashbev_det.data.check import FileFault, check_files, lens_remarks
 from flashbev_det.data.tables.root import check_classes, open_data
 from flashbev_det.data.tables.splits import select_split, split_remarks
-from flashbev_det.data.usable import check_lenses, check_radar_times, check_sweep_times
+from flashbev_det.data.tables.usable import check_lenses, check_radar_times, check_sweep_times
 from flashbev_det.settings.verbs import Check
 
 _MOST_PRINTED = 30

@@ -16,7 +16,7 @@ from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.data.loader import seed_generators, training_dataset, training_epochs
 from flashbev_det.data.tables.root import check_classes, open_data, with_defaults
 from flashbev_det.data.tables.splits import select_split
-from flashbev_det.data.usable import check_lenses
+from flashbev_det.data.tables.usable import check_lenses
 from flashbev_det.parts.build import build_model
 from flashbev_det.settings.data import SampleChoice
 from flashbev_det.settings.verbs import Show, ShowTraining

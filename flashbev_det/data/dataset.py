@@ -24,7 +24,7 @@ from flashbev_det.data.sample import Sample, Scan
 from flashbev_det.data.sensors.readers import READERS, Cloud
 from flashbev_det.data.tables.labels import Labels
 from flashbev_det.data.tables.splits import Split
-from flashbev_det.data.usable import spread
+from flashbev_det.data.tables.usable import spread
 from flashbev_det.settings.data import DataSettings
 from flashbev_ops import BEVGrid
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from flashbev_det.core.errors import UserError, require
 from flashbev_det.data.dataset import FrameDataset
-from flashbev_det.data.usable import spread
+from flashbev_det.data.tables.usable import spread
 from flashbev_ops import BEVGrid
 
 _MAX_TILT = 5  # Degrees. nuScenes' LiDAR and front camera are within 2 of level.

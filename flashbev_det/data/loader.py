@@ -26,10 +26,11 @@ from flashbev_det.core.geometry.boxes import WorldBoxes
 from flashbev_det.data.augment.dropout import leave_out
 from flashbev_det.data.dataset import FrameDataset, Needs, collate
 from flashbev_det.data.grid_check import check_labels, check_level, check_points
-from flashbev_det.data.sensors.intensity import dataset_intensities, intensity_gain, scale_of
+from flashbev_det.data.sensors.intensity import intensity_gain, scale_of
 from flashbev_det.data.tables.origin import MOTION
 from flashbev_det.data.tables.root import Index
 from flashbev_det.data.tables.splits import select_split
+from flashbev_det.data.tables.usable import dataset_intensities
 from flashbev_det.settings.data import DataSettings
 
 

@@ -15,9 +15,10 @@ from flashbev_det.core.errors import require
 from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.core.geometry.frames import yaw_matrices
 from flashbev_det.core.geometry.radar import RCS
-from flashbev_det.data.sensors.intensity import dataset_intensities, scale_of
+from flashbev_det.data.sensors.intensity import scale_of
 from flashbev_det.data.tables.root import check_classes, open_data, with_defaults
 from flashbev_det.data.tables.splits import select_split
+from flashbev_det.data.tables.usable import dataset_intensities
 from flashbev_det.planning.recipe import Recipe
 from flashbev_det.planning.survey import Survey
 from flashbev_det.settings.data import DataSettings

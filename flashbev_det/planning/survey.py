@@ -12,7 +12,7 @@ from flashbev_det.core.geometry.radar import GROUND_VELOCITY
 from flashbev_det.data.sensors.radar import TOLERANCE, radial_velocities
 from flashbev_det.data.sensors.radar_sweeps import Sweep, compensated, recorded_sweeps
 from flashbev_det.data.tables.splits import Split
-from flashbev_det.data.usable import spread
+from flashbev_det.data.tables.usable import spread
 from flashbev_det.evaluation.detection.protocol import protocol_for
 from flashbev_det.settings.scoring import ScoringRules
 

@@ -25,7 +25,7 @@ from flashbev_det.core.geometry.rows import Rows
 from flashbev_det.data.augment.geometric import random_colours
 from flashbev_det.data.augment.paste import points_inside, with_room
 from flashbev_det.data.tables.labels import Labels, is_detectable
-from flashbev_det.data.usable import spread
+from flashbev_det.data.tables.usable import spread
 from flashbev_det.settings.data import Augmentation
 from flashbev_ops import BEVGrid
 

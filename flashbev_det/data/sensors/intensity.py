@@ -1,26 +1,12 @@
 """LiDARs give intensities up to 1, 255 or 65,535. A model must get them on the scale that it learned."""
 
 import logging
-from contextlib import suppress
 
 import numpy as np
-
-from flashbev_det.core.errors import UserError
-from flashbev_det.data.tables.root import Index
-from flashbev_det.data.usable import spread
 
 log = logging.getLogger(__name__)
 
 NUSCENES_SCALE = 255
-
-
-def dataset_intensities(index: Index) -> np.ndarray:
-    """Read the intensities of a few scans from all over a dataset, so that its splits get one scale."""
-    found = [np.empty(0, np.float32)]
-    for sample in spread(np.flatnonzero(index.has_scan)):
-        with suppress(UserError):  # A damaged scan is named by the run that needs it.
-            found.append(index.read_scan(sample)[:, 3])
-    return np.concatenate(found)
 
 
 def scale_of(intensities: np.ndarray) -> float:

@@ -13,7 +13,7 @@ from flashbev_det.core.geometry.boxes import GroundTruth
 from flashbev_det.data.tables.labels import SPLITS, Labels
 from flashbev_det.data.tables.origin import VERSIONS
 from flashbev_det.data.tables.root import Index
-from flashbev_det.data.usable import with_any_sensor, with_images, with_radar, with_scans
+from flashbev_det.data.tables.usable import with_any_sensor, with_images, with_radar, with_scans
 
 log = logging.getLogger(__name__)
 

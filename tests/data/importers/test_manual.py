@@ -12,7 +12,7 @@ from PIL import Image
 
 from flashbev_det.core.errors import UserError
 from flashbev_det.data.tables.root import open_dataset
-from flashbev_det.data.usable import check_lenses
+from flashbev_det.data.tables.usable import check_lenses
 
 
 def test_the_examples_import(imported, tmp_path):

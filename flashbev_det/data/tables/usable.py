@@ -1,6 +1,7 @@
 """These checks find, before a model's first step, which of a split's samples it can use."""
 
 import logging
+from contextlib import suppress
 
 import numpy as np
 
@@ -18,6 +19,15 @@ _FRAMES_TRIED = 8
 def spread(samples: np.ndarray, most: int = _FRAMES_TRIED) -> np.ndarray:
     """Pick a few of the `samples`, evenly spaced, to judge them all by."""
     return samples[:: max(-(-len(samples) // most), 1)]
+
+
+def dataset_intensities(index: Index) -> np.ndarray:
+    """Read the intensities of a few scans from all over a dataset, so that its splits get one scale."""
+    found = [np.empty(0, np.float32)]
+    for sample in spread(np.flatnonzero(index.has_scan)):
+        with suppress(UserError):  # A damaged scan is named by the run that needs it.
+            found.append(index.read_scan(sample)[:, 3])
+    return np.concatenate(found)
 
 
 def with_images(index: Index, rows: np.ndarray, split: str, notes: list[str], alone: bool) -> np.ndarray:
