@@ -20,6 +20,7 @@ from flashbev_det.parts.base import Branch, Features, Task, WithExtras
 from flashbev_det.parts.dropout import originals, repeated, with_dropout_copies
 from flashbev_det.parts.stages.temporal import TemporalStage
 from flashbev_det.parts.tasks.boxes import BoxTask
+from flashbev_det.settings.arguments import AlsoWithout, GridFrame
 from flashbev_det.settings.data import DataSettings
 from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
@@ -39,22 +40,20 @@ class BEVModel(nn.Module):
     """The model runs its branches, its stages in order, and then its tasks. A part that is None is left out.
 
     Args:
-        frame: The grid's frame: the vehicle's (ego), the first camera's (camera), or the LiDAR's (lidar).
         grid: The cells of the BEV features. A part that has a `grid` must have this one.
         branches: The sensors' networks, by name.
         stages: The steps between the branches and the tasks, by name.
         tasks: What is predicted and trained, by name.
-        also_without: In training, each sample is learned a second time without these sensors.
     """
 
     def __init__(
         self,
-        frame: str,
+        frame: GridFrame,
         grid: BEVGrid,
         branches: Mapping[str, Branch | None],
         stages: Mapping[str, nn.Module | None],
         tasks: Mapping[str, Task | None],
-        also_without: Sequence[str] = (),
+        also_without: AlsoWithout = (),
     ) -> None:
         super().__init__()
         if frame not in ("ego", "camera", "lidar"):

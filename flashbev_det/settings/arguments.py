@@ -42,7 +42,9 @@ TimmModel = Annotated[
 Pretrained = Annotated[bool, Argument("pretrained", "Whether to download the backbone's pretrained weights.")]
 NeckChannels = Annotated[int, Argument("neck_channels", "The neck's width.", WIDTH)]
 Pyramid = Annotated[bool, Argument("pyramid", "Whether the backbone's coarser map is a second level.")]
-Legacy = Annotated[bool, Argument("legacy", "Whether the backbone is built as in checkpoint format 1.")]
+Legacy = Annotated[
+    bool, Argument("legacy", "Whether to force batch norm on the backbone, as checkpoint format 1 did.")
+]
 Height = Annotated[
     Literal["sum", "stack"],
     Argument("height", "sum adds each column's voxels; stack mixes them by a convolution, as in SimpleBEV."),
@@ -67,7 +69,7 @@ DepthRange = Annotated[
 # LiDAR and radar
 VoxelPoints = Annotated[int, Argument("Voxelizer.points", "The points of a voxel to average.", (1, 256))]
 TrainingVoxels = Annotated[
-    int, Argument("training_voxels", "A sample's most voxels in training; the first are kept.", (1, 2**24))
+    int, Argument("training_voxels", "The most voxels in training; those of earlier points stay.", (1, 2**24))
 ]
 Voxels = Annotated[
     int, Argument("Voxelizer.voxels", "A sample's most voxels in evaluation; more get a warning.", (1, 2**24))
@@ -87,7 +89,7 @@ Intensity = Annotated[
     Sequence[float], Argument("intensity", "The usual value and the spread of the points' intensity or RCS.")
 ]
 PointKind = Annotated[
-    str, Argument("kind", "radar keeps a voxel's last point; radar_binary marks columns, and lidar voxels.")
+    str, Argument("kind", "radar keeps a voxel's last point; radar_binary marks a column, lidar a voxel.")
 ]
 
 # Stages

@@ -1,17 +1,22 @@
 """Settings past a limit are refused by their key, before anything is built."""
 
+import inspect
 import re
 import subprocess
 import sys
+from collections.abc import Sequence
+from typing import get_args
 
 import pytest
 import torch
 from helpers import ROOT, TINY, train_config, train_settings
+from hydra.utils import get_object
 
 from flashbev_det.inference import Predictor, UserError
-from flashbev_det.parts.build import build_model
+from flashbev_det.parts.build import TARGETS, build_model
+from flashbev_det.settings.arguments import arguments_of
 from flashbev_det.settings.limits import check_batch, check_limits
-from flashbev_det.settings.model import parts_of
+from flashbev_det.settings.model import PART_GROUPS, SHORT_PARTS, parts_of
 
 LIDAR, ATTENTION = "experiment=voxelnext", "model/view=cross_attention"
 
@@ -152,3 +157,24 @@ def test_attention_heads_too_wide_for_the_op():
 def test_a_verbs_own_numbers(cli, command, key):
     with pytest.raises(SystemExit, match=f"^flashbev \\w+: {key}"):
         cli(*command.split())
+
+
+@pytest.mark.parametrize("target", TARGETS.values())
+def test_a_constructor_is_annotated_with_what_the_command_line_knows_of_it(target):
+    declared = arguments_of(target)
+    for name, parameter in inspect.signature(get_object(target), eval_str=True).parameters.items():
+        if name in declared and not target.endswith("BEVGrid"):
+            kind, argument = get_args(parameter.annotation)
+            assert argument is declared[name]
+            assert (argument.limits is not None) == (kind in (int, Sequence[int])), name
+        else:
+            assert name in (
+                *declared,
+                *SHORT_PARTS,
+                *PART_GROUPS,
+                "grid",
+                "objective",
+                "classes",
+                "args",
+                "kwargs",
+            )

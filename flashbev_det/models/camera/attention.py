@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from flashbev_det.models.ops import Ops
+from flashbev_det.settings.arguments import Channels, Heads, Layers, Pyramid, SampledPoints
 from flashbev_ops import Backend, BEVGrid, spatial_cross_attention
 from flashbev_ops.lowlevel import MAX_HEAD_CHANNELS, MAX_SAMPLING_POINTS
 
@@ -19,17 +20,18 @@ class CrossAttentionView(nn.Module):
 
     Args:
         grid: The voxels, whose centres are the queries' anchors.
-        channels: The width of the features, and of the result.
-        pyramid: Whether the encoder gives two levels.
-        layers: The number of layers. Each is cross-attention and a feed-forward network.
-        heads: The attention heads, which divide the channels among them.
-        points: The points that a head samples on a level, dealt out to a column's voxels in turn.
     """
 
     anchors: Tensor
 
     def __init__(
-        self, grid: BEVGrid, channels: int, pyramid: bool, layers: int, heads: int, points: int
+        self,
+        grid: BEVGrid,
+        channels: Channels,
+        pyramid: Pyramid,
+        layers: Layers,
+        heads: Heads,
+        points: SampledPoints,
     ) -> None:
         super().__init__()
         if min(layers, heads) < 1 or channels % heads or not 1 <= points <= MAX_SAMPLING_POINTS:

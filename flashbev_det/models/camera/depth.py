@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flashbev_det.models.layers import BatchNorm
+from flashbev_det.settings.arguments import Bins, Channels, DepthRange, Hidden
 
 _USUAL_FOCAL = 500.0  # Pixels. It only centres an input of the network.
 _RAY_FEATURES = 4
@@ -19,15 +20,9 @@ class DepthNet(nn.Module):
 
     An object's size in pixels gives its depth only together with the focal length, so the network is told
     that. It starts out even, with a weight of 1 for every depth, and so close to a model without depth.
-
-    Args:
-        channels: The image features' width.
-        hidden: The width of its own layers.
-        bins: How many depths it tells apart.
-        depth_range: The first and the last of those depths, in metres. A voxel beyond them gets no features.
     """
 
-    def __init__(self, channels: int, hidden: int, bins: int, depth_range: Sequence[float]) -> None:
+    def __init__(self, channels: Channels, hidden: Hidden, bins: Bins, depth_range: DepthRange) -> None:
         super().__init__()
         ends = depth_range if isinstance(depth_range, list | tuple) else ()
         numbers = len(ends) == 2 and all(type(end) in (int, float) for end in ends)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flashbev_det.models.layers import BatchNorm, conv_block, guard_strided_convolutions, upsample
+from flashbev_det.settings.arguments import Channels, Legacy, NeckChannels, Pretrained, Pyramid, TimmModel
 
 _ANY_SIZE = {"dynamic_img_size": True, "strict_img_size": False}  # How timm's transformers are told so.
 
@@ -18,14 +19,6 @@ class ImageEncoder(nn.Module):
 
     A backbone with stages gives its maps at strides 8 and 16, and its later stages are dropped. A plain
     vision transformer gives its middle and its last block, and the neck works at twice their resolution.
-
-    Args:
-        backbone: The name of a timm model, such as a ResNet, ConvNeXt, EfficientNet, Swin, ViT or DINOv2.
-        pretrained: Whether to download the backbone's pretrained weights.
-        neck_channels: The neck's width.
-        channels: The features' width.
-        pyramid: Whether to give the backbone's coarser map too, as a second level.
-        legacy: Whether to force batch norm on the backbone, as release 0.1 did. Its checkpoints set this.
     """
 
     backbone: Any
@@ -34,12 +27,12 @@ class ImageEncoder(nn.Module):
 
     def __init__(
         self,
-        backbone: str,
-        pretrained: bool,
-        neck_channels: int,
-        channels: int,
-        pyramid: bool = False,
-        legacy: bool = False,
+        backbone: TimmModel,
+        pretrained: Pretrained,
+        neck_channels: NeckChannels,
+        channels: Channels,
+        pyramid: Pyramid = False,
+        legacy: Legacy = False,
     ) -> None:
         super().__init__()
         if min(neck_channels, channels) < 1:

@@ -1,32 +1,30 @@
 """From image features to the bird's-eye view."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from flashbev_det.models.layers import InstanceNorm
 from flashbev_det.models.ops import Ops
-from flashbev_ops import BEVGrid, Height, view_transform
-
-Pixels = Literal["centred", "simplebev"]
+from flashbev_det.settings.arguments import Activate, Channels, Height, Pixels
+from flashbev_ops import BEVGrid, view_transform
 
 
 class SamplingView(nn.Module):
     """Samples each voxel in the cameras that see it: the FlashBEV view transform.
 
-    Args:
-        grid: The voxels to sample.
-        channels: The width of the features, and of the result.
-        height: "sum" adds each column's voxels; "stack" mixes them by a convolution, as SimpleBEV does.
-        pixels: "centred" reads a map where a voxel projects to; "simplebev" reads as SimpleBEV does.
-            That is up to half a pixel away, and a camera counts wherever one of its four taps is on the map.
-        activate: Whether the convolution of "stack" is followed by its norm and activation.
+    With SimpleBEV's `pixels`, a camera counts wherever one of its four taps is on the map.
     """
 
     def __init__(
-        self, grid: BEVGrid, channels: int, height: Height, pixels: Pixels = "centred", activate: bool = True
+        self,
+        grid: BEVGrid,
+        channels: Channels,
+        height: Height,
+        pixels: Pixels = "centred",
+        activate: Activate = True,
     ) -> None:
         super().__init__()
         if height not in ("sum", "stack"):

@@ -18,13 +18,13 @@ from flashbev_det.core.errors import require
 from flashbev_det.models.heads import peaks as thinning
 from flashbev_det.models.heads.branches import Branches
 from flashbev_det.models.heads.objective import EXTRA_WIDTHS, IoUObjective
-from flashbev_det.models.heads.peaks import MinDistance
 from flashbev_det.models.heads.targets import Targets, around_centres, build_targets
 from flashbev_det.models.losses import CODE_WEIGHTS, box_loss, check_weights, focal_loss
 from flashbev_det.models.ops import Ops
 from flashbev_det.selective import Plan, primitives
 from flashbev_det.selective.dataflow import Dataflow
 from flashbev_det.selective.rewrite import Bindings
+from flashbev_det.settings.arguments import MinDistance, NmsThreshold, PeakWindow, ScoreThreshold
 from flashbev_ops import BEVGrid
 from flashbev_ops.lowlevel import (
     BranchWeights,
@@ -50,11 +50,7 @@ class CenterHead(nn.Module):
 
     Args:
         grid: The map's cells.
-        score_threshold: What a box's score must exceed.
-        nms_threshold: The IoU above which a box suppresses a weaker one of its class group.
         classes: What it finds. They come from data.classes.
-        peak_window: A candidate must be its class's best within this many cells across, as in max pooling.
-        min_distance: The metres within which a box yields to a better one of its class; one or by class.
         objective: How boxes are learned and ranked; without one, as in CenterPoint.
     """
 
@@ -70,10 +66,10 @@ class CenterHead(nn.Module):
     def __init__(
         self,
         grid: BEVGrid,
-        score_threshold: float,
-        nms_threshold: float,
+        score_threshold: ScoreThreshold,
+        nms_threshold: NmsThreshold,
         classes: Classes,
-        peak_window: int = 1,
+        peak_window: PeakWindow = 1,
         min_distance: MinDistance = None,
         objective: IoUObjective | None = None,
     ) -> None:

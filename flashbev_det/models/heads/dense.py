@@ -7,9 +7,18 @@ from flashbev_det.core.batch import Detections
 from flashbev_det.core.classes import NUSCENES, Classes
 from flashbev_det.models.heads.center import CenterHead
 from flashbev_det.models.heads.objective import IoUObjective
-from flashbev_det.models.heads.peaks import MinDistance
 from flashbev_det.models.layers import BatchNorm
 from flashbev_det.models.ops import Ops
+from flashbev_det.settings.arguments import (
+    HeadChannels,
+    InChannels,
+    MinDistance,
+    NmsThreshold,
+    PeakWindow,
+    ScoreThreshold,
+    VelocityBeta,
+    VelocityWeight,
+)
 from flashbev_ops import BEVGrid
 from flashbev_ops.lowlevel import Candidates
 
@@ -18,12 +27,6 @@ class DenseHead(CenterHead):
     """A shared 3 x 3 convolution, then branches of two more. It looks at every cell.
 
     It takes and gives what `SparseHead` does.
-
-    Args:
-        in_channels: The map's width.
-        channels: The width of the shared map and of each branch's hidden layer.
-        velocity_weight: The weight of the velocity's error against the rest of a box's.
-        velocity_beta: Below this error in m/s, the velocity's loss is quadratic (smooth L1).
     """
 
     cells: Tensor
@@ -31,15 +34,15 @@ class DenseHead(CenterHead):
     def __init__(
         self,
         grid: BEVGrid,
-        in_channels: int,
-        channels: int,
-        score_threshold: float,
-        nms_threshold: float,
+        in_channels: InChannels,
+        channels: HeadChannels,
+        score_threshold: ScoreThreshold,
+        nms_threshold: NmsThreshold,
         classes: Classes = NUSCENES,
-        peak_window: int = 1,
+        peak_window: PeakWindow = 1,
         min_distance: MinDistance = None,
-        velocity_weight: float = 0.2,
-        velocity_beta: float = 0.0,
+        velocity_weight: VelocityWeight = 0.2,
+        velocity_beta: VelocityBeta = 0.0,
         objective: IoUObjective | None = None,
     ) -> None:
         super().__init__(grid, score_threshold, nms_threshold, classes, peak_window, min_distance, objective)

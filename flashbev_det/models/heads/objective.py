@@ -11,6 +11,7 @@ from torch import Tensor
 
 from flashbev_det.models.heads.targets import Targets
 from flashbev_det.models.losses import check_weights, focal_terms
+from flashbev_det.settings.arguments import IouPower, IouWeight
 from flashbev_ops import BEVGrid
 from flashbev_ops.lowlevel import MAX_LOG_SIZE, Candidates
 
@@ -21,15 +22,10 @@ _DIRECTION_WEIGHT = 0.5
 
 @dataclass(frozen=True)
 class IoUObjective:
-    """Trains a head for the overlap of its boxes, and ranks them by the overlap that it predicts.
+    """Trains a head for the overlap of its boxes, and ranks them by the overlap that it predicts."""
 
-    Args:
-        iou_weight: The weight of the IoU loss against the L1 loss of a box's codes.
-        iou_power: A box's score is the root of its heat times its predicted IoU to this power.
-    """
-
-    iou_weight: float = 2.0
-    iou_power: float = 2.0
+    iou_weight: IouWeight = 2.0
+    iou_power: IouPower = 2.0
 
     def __post_init__(self) -> None:
         check_weights(iou_weight=self.iou_weight, iou_power=self.iou_power)

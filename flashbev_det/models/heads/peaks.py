@@ -9,8 +9,6 @@ from torch import Tensor
 from flashbev_det.core.errors import require
 from flashbev_ops.lowlevel import Candidates
 
-MinDistance = float | Mapping[str, float] | None
-
 
 def distances_by_label(metres: float | Mapping[str, float], names: Sequence[str]) -> Tensor:
     """One number serves all classes. A class that a mapping does not name gets 0, which drops nothing."""

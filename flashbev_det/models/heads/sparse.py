@@ -9,37 +9,39 @@ from flashbev_det.core.batch import Detections
 from flashbev_det.core.classes import NUSCENES, Classes
 from flashbev_det.models.heads.center import PRIOR, CenterHead
 from flashbev_det.models.heads.objective import IoUObjective
-from flashbev_det.models.heads.peaks import MinDistance
 from flashbev_det.models.losses import focal_loss
 from flashbev_det.models.ops import Ops
 from flashbev_det.models.sparse import SubmanifoldConv
+from flashbev_det.settings.arguments import (
+    HeadChannels,
+    InChannels,
+    MinDistance,
+    NmsThreshold,
+    PeakWindow,
+    Rows,
+    ScoreThreshold,
+    VelocityBeta,
+    VelocityWeight,
+)
 from flashbev_ops import BEVGrid
 
 
 class SparseHead(CenterHead):
-    """Picks a fixed number of active cells, mixes them by a submanifold convolution, and finds boxes.
-
-    Args:
-        in_channels: The map's width.
-        channels: The width of the active cells' features, and of each branch's hidden layer.
-        rows: How many cells of a sample are active.
-        velocity_weight: The weight of the velocity's error against the rest of a box's.
-        velocity_beta: Below this error in m/s, the velocity's loss is quadratic (smooth L1).
-    """
+    """Picks a fixed number of active cells, mixes them by a submanifold convolution, and finds boxes."""
 
     def __init__(
         self,
         grid: BEVGrid,
-        in_channels: int,
-        channels: int,
-        rows: int,
-        score_threshold: float,
-        nms_threshold: float,
+        in_channels: InChannels,
+        channels: HeadChannels,
+        rows: Rows,
+        score_threshold: ScoreThreshold,
+        nms_threshold: NmsThreshold,
         classes: Classes = NUSCENES,
-        peak_window: int = 1,
+        peak_window: PeakWindow = 1,
         min_distance: MinDistance = None,
-        velocity_weight: float = 0.2,
-        velocity_beta: float = 0.0,
+        velocity_weight: VelocityWeight = 0.2,
+        velocity_beta: VelocityBeta = 0.0,
         objective: IoUObjective | None = None,
     ) -> None:
         super().__init__(grid, score_threshold, nms_threshold, classes, peak_window, min_distance, objective)

@@ -8,12 +8,19 @@ from torch import Tensor, nn
 from flashbev_det.core.batch import Detections
 from flashbev_det.core.classes import NUSCENES, Classes
 from flashbev_det.models.heads.center import CenterHead
-from flashbev_det.models.heads.peaks import MinDistance
 from flashbev_det.models.heads.targets import nearest_cell_targets
 from flashbev_det.models.layers import MaskedBatchNorm
 from flashbev_det.models.ops import Ops
 from flashbev_det.models.sparse import Sites, SparseConv
 from flashbev_det.models.sparse.backbone import STRIDE
+from flashbev_det.settings.arguments import (
+    HeadChannels,
+    InChannels,
+    MinDistance,
+    NmsThreshold,
+    PeakWindow,
+    ScoreThreshold,
+)
 from flashbev_ops import BEVGrid
 
 
@@ -22,8 +29,6 @@ class VoxelHead(CenterHead):
 
     Args:
         grid: The voxels. A cell of the head is eight of them wide.
-        in_channels: The backbone's width.
-        channels: The width of the cells' features, and of each branch's hidden layer.
     """
 
     overhang = 7.2
@@ -33,12 +38,12 @@ class VoxelHead(CenterHead):
     def __init__(
         self,
         grid: BEVGrid,
-        in_channels: int,
-        channels: int,
-        score_threshold: float,
-        nms_threshold: float,
+        in_channels: InChannels,
+        channels: HeadChannels,
+        score_threshold: ScoreThreshold,
+        nms_threshold: NmsThreshold,
         classes: Classes = NUSCENES,
-        peak_window: int = 1,
+        peak_window: PeakWindow = 1,
         min_distance: MinDistance = None,
     ) -> None:
         if grid.shape[0] % STRIDE or grid.shape[1] % STRIDE:

@@ -1,7 +1,6 @@
 """VoxelNeXt's sparse network turns points into voxels, and voxels into the active cells of a BEV map."""
 
 import logging
-from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from flashbev_det.models.layers import MaskedBatchNorm
 from flashbev_det.models.sparse.layers import SparseConv, own_backend
+from flashbev_det.settings.arguments import Blocks, TrainingVoxels, VoxelPoints, Voxels, VoxelWidths
 from flashbev_ops import BEVGrid, Sites
 from flashbev_ops.lowlevel import marked_indices, site_keys, sites_from_keys, voxelize
 
@@ -17,20 +17,15 @@ log = logging.getLogger(__name__)
 
 
 class Voxelizer(nn.Module):
-    """A voxel's features are the mean of its first points.
-
-    Args:
-        grid: The voxels.
-        points: How many points of a voxel are averaged.
-        training_voxels: The most voxels of a sample in training. Those that earlier points open are kept.
-        voxels: The most voxels of a sample in evaluation. A cloud that has more gets a warning.
-    """
+    """A voxel's features are the mean of its first points."""
 
     capacity: int | None = None  # As a `SparseConv`'s.
     dropped: Tensor | None = None  # How many voxels the last call left out, for the warning.
     _has_warned = False
 
-    def __init__(self, grid: BEVGrid, points: int, training_voxels: int, voxels: int) -> None:
+    def __init__(
+        self, grid: BEVGrid, points: VoxelPoints, training_voxels: TrainingVoxels, voxels: Voxels
+    ) -> None:
         super().__init__()
         if not all(isinstance(limit, int) and limit >= 1 for limit in (points, training_voxels, voxels)):
             raise ValueError("points, training_voxels and voxels must be whole numbers from 1")
@@ -66,12 +61,10 @@ STRIDE = 2**_OUTPUT_STAGE  # Voxels along the side of an output cell.
 class VoxelBackbone(nn.Module):
     """Residual stages, each at half the resolution of the one before, then height compression.
 
-    Args:
-        widths: Each stage's width. The fourth stage and all later ones are added, so theirs are equal.
-        blocks: Residual blocks in a stage.
+    The fourth stage and all later ones are added, so their widths are equal.
     """
 
-    def __init__(self, widths: Sequence[int], blocks: int) -> None:
+    def __init__(self, widths: VoxelWidths, blocks: Blocks) -> None:
         super().__init__()
         if len(set(widths[_OUTPUT_STAGE:])) != 1 or min(widths) < 1:
             raise ValueError(f"widths must be positive, at least four, and equal from the fourth: {widths}")

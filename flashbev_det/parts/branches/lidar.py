@@ -1,7 +1,6 @@
 """The LiDAR's sparse backbone as a branch that can be joined with others."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from flashbev_det.models.layers import silent_start
 from flashbev_det.models.sparse import Sites
 from flashbev_det.models.sparse.backbone import STRIDE
 from flashbev_det.parts.base import Branch
+from flashbev_det.settings.arguments import Channels, Mount
 from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
 
@@ -25,17 +25,15 @@ class DenseLidarBranch(Branch):
 
     Args:
         grid: The map's cells.
-        channels: The map's width.
         voxels: What turns points into voxels. Its grid is in the frame of `mount`.
         backbone: The sparse network on those voxels.
-        mount: The LiDAR's usual x, y, z and yaw in degrees, in the grid's frame. It need not be exact.
     """
 
     sensors = ("lidar",)
     cell_from_grid: Tensor
 
     def __init__(
-        self, grid: BEVGrid, channels: int, voxels: Voxelizer, backbone: VoxelBackbone, mount: Sequence[float]
+        self, grid: BEVGrid, channels: Channels, voxels: Voxelizer, backbone: VoxelBackbone, mount: Mount
     ) -> None:
         super().__init__()
         numbers = mount if isinstance(mount, list | tuple) else ()

@@ -1,7 +1,6 @@
 """Branches that turn a LiDAR's or a radar's points into a dense map, by pillars as in PointPillars."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -12,6 +11,7 @@ from flashbev_det.core.geometry.radar import AGE, GROUND_VELOCITY, RCS
 from flashbev_det.models.cells import as_map, cell_numbers, cell_places
 from flashbev_det.models.layers import BatchNorm
 from flashbev_det.parts.base import Branch
+from flashbev_det.settings.arguments import Channels, Intensity, PillarChannels, Pillars
 from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
 
@@ -28,16 +28,17 @@ class PillarBranch(Branch):
 
     Args:
         grid: The map's cells. Heights are measured against its range along z.
-        channels: The map's width.
-        point_channels: The width of a point's features.
-        pillars: How many pillars lie along a cell's side.
-        intensity: The usual intensity or strength of a point, and its spread.
     """
 
     own_features = 0
 
     def __init__(
-        self, grid: BEVGrid, channels: int, point_channels: int, pillars: int, intensity: Sequence[float]
+        self,
+        grid: BEVGrid,
+        channels: Channels,
+        point_channels: PillarChannels,
+        pillars: Pillars,
+        intensity: Intensity,
     ) -> None:
         super().__init__()
         numbers = intensity if isinstance(intensity, list | tuple) else ()

@@ -8,6 +8,7 @@ from flashbev_det.core.geometry.radar import AGE, GROUND_VELOCITY, RCS
 from flashbev_det.models.cells import as_map, cell_numbers, cell_places
 from flashbev_det.models.layers import BatchNorm, silent_start
 from flashbev_det.parts.base import Branch
+from flashbev_det.settings.arguments import Channels, PointChannels
 from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
 
@@ -20,16 +21,11 @@ class RadarBranch(Branch):
 
     An earlier sweep's point is first moved on by its own radial velocity. Heights are ignored, since these
     radars measure none. The map starts as zeros, so a camera checkpoint gives the same results at first.
-
-    Args:
-        grid: The map's cells.
-        channels: The map's width.
-        point_channels: The width of a point's features.
     """
 
     sensors = ("radar",)
 
-    def __init__(self, grid: BEVGrid, channels: int, point_channels: int) -> None:
+    def __init__(self, grid: BEVGrid, channels: Channels, point_channels: PointChannels) -> None:
         super().__init__()
         self.grid = grid
         self.points = nn.Sequential(

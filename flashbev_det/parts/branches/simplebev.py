@@ -14,6 +14,7 @@ from flashbev_det.models.cells import as_map, cell_numbers, cell_places
 from flashbev_det.models.layers import InstanceNorm
 from flashbev_det.parts.base import Branch
 from flashbev_det.parts.branches.camera import AddMaps
+from flashbev_det.settings.arguments import Channels, PointKind
 from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
 
@@ -21,16 +22,9 @@ _TOO_NEAR = 0.1  # Cells from the grid's origin.
 
 
 class SimpleBEVPoints(Branch):
-    """Puts each point into its voxel, and convolves that volume.
+    """Puts each point into its voxel, and convolves that volume."""
 
-    Args:
-        grid: The voxels.
-        channels: The map's width.
-        kind: "radar" keeps 16 values of a voxel's last point; "radar_binary" and "lidar" only mark places.
-            The former marks each occupied column, and the latter each occupied voxel.
-    """
-
-    def __init__(self, grid: BEVGrid, channels: int, kind: str) -> None:
+    def __init__(self, grid: BEVGrid, channels: Channels, kind: PointKind) -> None:
         super().__init__()
         widths = {"radar": (len(COLUMNS) - 3) * grid.shape[2], "radar_binary": 1, "lidar": grid.shape[2]}
         if kind not in list(widths):
@@ -63,13 +57,9 @@ class SimpleBEVPoints(Branch):
 
 
 class SimpleBEVJoin(AddMaps):
-    """Adds the branches' convolutions, and ends the compressor with its norm and activation.
+    """Adds the branches' convolutions, and ends the compressor with its norm and activation."""
 
-    Args:
-        channels: The maps' width.
-    """
-
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: Channels) -> None:
         super().__init__()
         self.norm = InstanceNorm(channels)
 

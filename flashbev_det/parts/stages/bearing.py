@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from flashbev_det.core.errors import require
 from flashbev_det.parts.base import Stage
+from flashbev_det.settings.arguments import Channels
 from flashbev_ops import BEVGrid
 
 _USUAL_RANGE = 30.0  # Metres. It only centres and scales an input.
@@ -16,15 +17,11 @@ class BearingStage(Stage):
     A camera sees an object's heading relative to its ray: the rear of a car ahead looks like the rear of one
     behind, which drives the other way. Without this stage, the decoder has to infer the ray from the map.
     The stage starts as the identity, so a checkpoint without it gives the same results at first.
-
-    Args:
-        grid: The map's cells.
-        channels: The map's width.
     """
 
     places: Tensor
 
-    def __init__(self, grid: BEVGrid, channels: int) -> None:
+    def __init__(self, grid: BEVGrid, channels: Channels) -> None:
         super().__init__()
         x, y = torch.meshgrid(*grid.centres()[:2], indexing="ij")
         bearing = torch.atan2(y, x)

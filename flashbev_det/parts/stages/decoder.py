@@ -1,6 +1,5 @@
 """The decoder is the dense network on the bird's-eye view."""
 
-from collections.abc import Sequence
 from itertools import pairwise
 
 from torch import Tensor, nn
@@ -9,18 +8,13 @@ from torchvision.models.resnet import BasicBlock
 from flashbev_det.core.errors import UserError
 from flashbev_det.models.layers import BatchNorm, InstanceNorm, StridedPointwise, upsample
 from flashbev_det.parts.base import Stage
+from flashbev_det.settings.arguments import Blocks, Channels, Widths
 
 
 class UNetDecoder(Stage):
-    """This stage is SimpleBEV's U-Net of ResNet-18 stages.
+    """This stage is SimpleBEV's U-Net of ResNet-18 stages."""
 
-    Args:
-        channels: The width of the input, and of the features that come out.
-        widths: Each stage's width. Every stage halves the map.
-        blocks: Residual blocks in a stage.
-    """
-
-    def __init__(self, channels: int, widths: Sequence[int], blocks: int) -> None:
+    def __init__(self, channels: Channels, widths: Widths, blocks: Blocks) -> None:
         super().__init__()
         stem = nn.Sequential(
             nn.Conv2d(channels, widths[0], 7, stride=2, padding=3, bias=False),

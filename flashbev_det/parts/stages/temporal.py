@@ -13,6 +13,7 @@ from flashbev_det.core.errors import UserError
 from flashbev_det.data.tables.root import Index
 from flashbev_det.models.cells import Warp, cells_of
 from flashbev_det.parts.base import Stage
+from flashbev_det.settings.arguments import Channels, Frames, MaxGap
 from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
 
@@ -23,15 +24,9 @@ class TemporalStage(Stage):
     """This stage moves earlier maps by the ego motion, and adds a convolution of all to the present one.
 
     The convolution starts at zero, so a single-frame checkpoint gives the same results at first.
-
-    Args:
-        grid: The maps' cells.
-        channels: The maps' width.
-        frames: How many earlier frames it sees.
-        max_gap: The longest time between two frames, in seconds, after which the earlier ones still count.
     """
 
-    def __init__(self, grid: BEVGrid, channels: int, frames: int, max_gap: float) -> None:
+    def __init__(self, grid: BEVGrid, channels: Channels, frames: Frames, max_gap: MaxGap) -> None:
         super().__init__()
         if not (isinstance(max_gap, int | float) and 0 < max_gap < math.inf):
             raise ValueError(f"max_gap must be a positive number of seconds, not {max_gap}")

@@ -28,6 +28,7 @@ from flashbev_det.models.heads.targets import locate
 from flashbev_det.models.layers import map_head
 from flashbev_det.models.losses import check_weights
 from flashbev_det.parts.base import Arrays, Features, Report, Task
+from flashbev_det.settings.arguments import AttributeWeight, BoxWeight, Channels, LidarLabels
 from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.scoring import ScoringRules
 from flashbev_ops import BEVGrid
@@ -40,11 +41,9 @@ class BoxTask(Task):
 
     Args:
         head: The network that finds boxes in the BEV features, with its losses.
-        box_weight: The weight of the box loss against the heat maps' loss.
-        lidar_labels: Whether, as in VoxelNeXt, a box needs a LiDAR point and a centre inside the grid.
     """
 
-    def __init__(self, head: Any, box_weight: float, lidar_labels: bool = False) -> None:
+    def __init__(self, head: Any, box_weight: BoxWeight, lidar_labels: LidarLabels = False) -> None:
         super().__init__()
         check_weights(box_weight=box_weight)
         self.head = head
@@ -142,14 +141,11 @@ class BoxTask(Task):
 
 
 class AttributeBoxTask(BoxTask):
-    """This task also predicts a map of nuScenes' eight attributes, which is read at each box's centre.
+    """This task also predicts a map of nuScenes' eight attributes, which is read at each box's centre."""
 
-    Args:
-        channels: The BEV map's width.
-        attribute_weight: The weight of the attributes' loss against the heat maps' loss.
-    """
-
-    def __init__(self, head: Any, box_weight: float, channels: int, attribute_weight: float) -> None:
+    def __init__(
+        self, head: Any, box_weight: BoxWeight, channels: Channels, attribute_weight: AttributeWeight
+    ) -> None:
         super().__init__(head, box_weight)
         check_weights(attribute_weight=attribute_weight)
         self.attributes = map_head(channels, len(_ATTRIBUTES))

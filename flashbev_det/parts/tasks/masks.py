@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +19,7 @@ from flashbev_det.data.tables.root import Index
 from flashbev_det.models.layers import map_head
 from flashbev_det.models.losses import centre_loss, check_weights, mask_loss, offset_loss
 from flashbev_det.parts.base import Arrays, Report, Task
+from flashbev_det.settings.arguments import Channels, MaskClasses, Weight
 from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.scoring import ScoringRules
 from flashbev_ops import BEVGrid
@@ -33,16 +33,9 @@ _LABEL_RULE = (
 
 
 class MaskTask(Task):
-    """This task predicts the cells that each class's objects cover, with a loss and an IoU for each class.
+    """This task predicts the cells that each class's objects cover, with a loss and an IoU for each class."""
 
-    Args:
-        grid: The masks' cells.
-        channels: The width of the BEV features.
-        classes: The masks' classes: vehicle, or any name that data.classes takes, such as pedestrian.
-        weight: The weight of each class's loss.
-    """
-
-    def __init__(self, grid: BEVGrid, channels: int, classes: Sequence[str], weight: float) -> None:
+    def __init__(self, grid: BEVGrid, channels: Channels, classes: MaskClasses, weight: Weight) -> None:
         super().__init__()
         check_weights(weight=weight)
         names = list(classes) if isinstance(classes, list | tuple) else []
@@ -117,7 +110,7 @@ class MaskTask(Task):
 class SimpleBEVTask(MaskTask):
     """This task trains the vehicle mask as SimpleBEV does, with two more maps and learned loss weights."""
 
-    def __init__(self, grid: BEVGrid, channels: int) -> None:
+    def __init__(self, grid: BEVGrid, channels: Channels) -> None:
         super().__init__(grid, channels, ["vehicle"], weight=10)
         self.centre = map_head(channels, 1)
         self.offset = map_head(channels, 2)

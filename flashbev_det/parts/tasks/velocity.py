@@ -15,6 +15,7 @@ from flashbev_det.models.cells import read_at
 from flashbev_det.models.layers import map_head
 from flashbev_det.models.losses import check_weights
 from flashbev_det.parts.base import Task
+from flashbev_det.settings.arguments import Channels, Weight
 from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
 
@@ -27,14 +28,9 @@ class VelocityTask(Task):
 
     A box head learns velocity from one cell of each object, and separately for each class group. That signal
     is too weak for a short run, unless it is weighted so heavily that detection suffers.
-
-    Args:
-        grid: The map's cells.
-        channels: The width of the BEV features.
-        weight: The weight of its loss against the heat maps' loss.
     """
 
-    def __init__(self, grid: BEVGrid, channels: int, weight: float) -> None:
+    def __init__(self, grid: BEVGrid, channels: Channels, weight: Weight) -> None:
         super().__init__()
         check_weights(weight=weight)
         self.grid = grid
