@@ -14,6 +14,7 @@ from flashbev_det.data.tables.root import Index
 from flashbev_det.models.camera.depth import mean_depth, pixel_rays, resized
 from flashbev_det.models.losses import check_weights
 from flashbev_det.parts.base import Arrays, Task
+from flashbev_det.settings.arguments import Weight
 from flashbev_det.settings.ops import Ops
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ class _DepthTerm(Task):
 
     reads = "depth"
 
-    def __init__(self, weight: float) -> None:
+    def __init__(self, weight: Weight) -> None:
         super().__init__()
         check_weights(weight=weight)
         self.weight = weight
