@@ -1,1 +1,1 @@
-"""Models as files: our own checkpoints, and imports of published ones."""
+"""This package reads and writes our own checkpoints, and imports published ones."""

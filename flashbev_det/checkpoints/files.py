@@ -1,6 +1,6 @@
-"""Checkpoints: tensors and plain data, with the settings that rebuild the model.
+"""A checkpoint holds tensors and plain data, with the settings that rebuild its model.
 
-A checkpoint is Lightning's dictionary, plus `flashbev`: {"format": FORMAT, "config": the run's settings,
+It is Lightning's dictionary, plus `flashbev`: {"format": FORMAT, "config": the run's settings,
 "plan": which of the head's branches run on every cell, and which only on the selected ones,
 "paths": a digest for each absolute path that is left out of the settings}.
 """
@@ -32,11 +32,13 @@ from flashbev_det.settings.verbs import Thresholds
 
 log = logging.getLogger(__name__)
 
-_TEXT = ("root", "version", "split", "train_split")  # Keys of `data`.
+_TEXT_KEYS = ("root", "version", "split", "train_split")  # Those of `data`.
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's settings and weights are here in the present format, whichever the file has."""
+
     path: Path
     config: Config
     weights: dict[str, Tensor]
@@ -49,7 +51,7 @@ class Checkpoint:
         return parse(DataSettings, self.config["data"], "data.")
 
     def model(self, trusted_targets: Sequence[str] = (), thresholds: Thresholds | None = None) -> BEVModel:
-        """The stored model. A file can make us build only our own classes and `trusted_targets`."""
+        """Build the stored model. A file can make us build only our own classes and `trusted_targets`."""
         named = targets_of(resolved(self.config["model"]))
         self.check_trusted([target for target in named if target not in TARGETS.values()], trusted_targets)
         model = build_model(self.config["model"], self.data.classes, pretrained=False)
@@ -73,7 +75,7 @@ class Checkpoint:
         )
 
     def load_into(self, model: nn.Module, advice: str = "") -> None:
-        """Strict, because one skipped tensor can cost most of the accuracy without any error."""
+        """Load every tensor or none, because one skipped tensor can silently cost most of the accuracy."""
         own = model.state_dict()
         faults = [f"{name} is missing" for name in own if name not in self.weights]
         for name, value in self.weights.items():
@@ -96,20 +98,20 @@ def first_not_finite(tensors: Mapping[str, Tensor]) -> str | None:
     return next((name for name, value in tensors.items() if not value.isfinite().all()), None)
 
 
-def stamp(settings: RunSettings, model: BEVModel) -> dict[str, Any]:
-    """The entry that makes a Lightning checkpoint one of ours."""
+def stamp(settings: RunSettings, model: BEVModel) -> Content:
+    """Return the entry that makes a Lightning checkpoint one of ours."""
     config, paths = without_paths(as_config(settings))
     return {"flashbev": {"format": FORMAT, "config": config, "plan": _plan(model), "paths": paths}}
 
 
 def write_weights(path: Path, model: BEVModel, settings: RunSettings) -> None:
-    """A checkpoint without a run to resume."""
+    """Write a checkpoint without a run to resume."""
     weights = model.state_dict(prefix="model.")
     save_atomically(path, {"state_dict": weights, "global_step": 0, **stamp(settings, model)})
 
 
-def save_atomically(path: Path, content: dict[str, Any]) -> None:
-    """`path` keeps its old content until the new one is on the disk, whole."""
+def save_atomically(path: Path, content: Content) -> None:
+    """Save to `path`, which keeps its old content until the new one is on the disk, whole."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as partial, partial.open("wb") as file:
@@ -120,7 +122,7 @@ def save_atomically(path: Path, content: dict[str, Any]) -> None:
 
 
 def load_plain(path: Path) -> Any:
-    """A file of `torch.save`, if it holds only tensors and plain data."""
+    """Load a file of `torch.save`, if it holds only tensors and plain data."""
     require(path.is_file(), f"the checkpoint {path} is not a file")
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
@@ -154,16 +156,17 @@ def read_checkpoint(file: str | Path) -> Checkpoint:
         config.update({section: {**config[section]} for section in ("model", "data")})
         require(not _has_interpolation(config), f"{path} has an interpolation in its settings")
         weights = {name.removeprefix("model."): each.detach() for name, each in content["state_dict"].items()}
-        step, plan = int(content["global_step"]), content["flashbev"].get("plan")
+        step = int(content["global_step"])
+        plan = content["flashbev"].get("plan")
     return Checkpoint(path, config, weights, step, plan, "optimizer_states" in content)
 
 
 def _has_interpolation(config: Config) -> bool:
-    """Hydra would resolve one, which can read the environment or assemble a target.
+    """Find an interpolation that Hydra would resolve, which can read the environment or assemble a target.
 
     The dataset's path and its names of tables, splits and sensors never go through it, so they are just text.
     """
-    data = {name: value for name, value in config["data"].items() if name not in _TEXT}
+    data = {name: value for name, value in config["data"].items() if name not in _TEXT_KEYS}
     for sensors in ("cameras", "radars"):
         if isinstance(data.get(sensors), list):
             del data[sensors]
@@ -180,6 +183,6 @@ def _expected_layout(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _plan(model: BEVModel) -> dict[str, Any] | None:
+def _plan(model: BEVModel) -> dict[str, object] | None:
     plan = getattr(model.box_head, "plan", None)  # Not every model, or every user's head, has one.
     return asdict(plan) if isinstance(plan, Plan) else None

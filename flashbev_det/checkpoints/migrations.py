@@ -1,4 +1,4 @@
-"""Converting checkpoints of earlier formats as they are read, so that all other code knows one form.
+"""Checkpoints of earlier formats are converted as they are read, so that all other code knows one form.
 
 Format 1 had one model class for each sensor, with its own names for the weights. Format 2 has the weight
 names of `BEVModel`, but could still name those classes, and held a copy of a setting wherever it was used.
@@ -121,9 +121,9 @@ def _former_layout(model: Config) -> Config:
     def part(name: str, **arguments: object) -> Config:
         return {"_target_": TARGETS[name], **arguments}
 
-    grid = model.get("view", model.get("voxels", {})).get("grid") or model["grid"]
+    grid = (model.get("view") or model["voxels"]).get("grid") or model["grid"]
     boxes = part("BoxTask", head=model.get("head"), box_weight=model.get("box_weight"))
-    if "view" not in model:
+    if not model.get("view"):
         branches = {"lidar": part("LidarBranch", voxels=model["voxels"], backbone=model["backbone"])}
         tasks = {"boxes": boxes | {"lidar_labels": True}}
         return {"frame": "lidar", "grid": grid, "branches": branches, "stages": {}, "tasks": tasks}

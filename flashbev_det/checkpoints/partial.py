@@ -1,4 +1,4 @@
-"""Starting a model from the weights of another one: what fits is loaded, and classes go by their names."""
+"""A model can start from the weights of another: what fits is loaded, and classes go by their names."""
 
 import logging
 from collections import Counter
@@ -21,16 +21,17 @@ _SCORE_LAYER = ("heat.output", "heat.bias")  # A head's other branch tensors go 
 
 @dataclass(frozen=True)
 class _Blocks:
-    """A tensor that consists of equal blocks, one for each class or for each class group."""
+    """This describes a tensor of equal blocks, one for each class or for each class group."""
 
     stored: int  # How many blocks the checkpoint has.
     sources: Sequence[int | None]  # For each of the model's blocks, the stored one that it takes.
 
     def copy(self, stored: Tensor, own: Tensor) -> Tensor | None:
-        """`own` with the blocks that it takes of `stored`, or None if their sizes differ."""
+        """Return `own` with the blocks that it takes of `stored`, or None if their sizes differ."""
         if stored.ndim != own.ndim or stored.numel() * len(self.sources) != own.numel() * self.stored:
             return None
-        old, new = stored.reshape(self.stored, -1), own.reshape(len(self.sources), -1).clone()
+        old = stored.reshape(self.stored, -1)
+        new = own.reshape(len(self.sources), -1).clone()
         for place, source in enumerate(self.sources):
             if source is not None:
                 new[place] = old[source]
@@ -38,7 +39,7 @@ class _Blocks:
 
 
 def joined(checkpoints: Sequence[Checkpoint], model: BEVModel) -> Checkpoint:
-    """The checkpoint that has the most of the model's stages, with the branches that only the others have.
+    """Take the checkpoint with the most of the model's stages, and add the branches that only others have.
 
     The tasks come from that one too, since a head only fits the features that it was trained on.
     """
@@ -66,8 +67,9 @@ def joined(checkpoints: Sequence[Checkpoint], model: BEVModel) -> Checkpoint:
 
 
 def load_what_fits(checkpoint: Checkpoint, model: BEVModel, classes: Classes) -> list[str]:
-    """Logs what is left out on either side, and returns the names of the model's tensors that stay new."""
-    own, stored = model.state_dict(), checkpoint.weights
+    """Load what fits, log what does not, and return the names of the model's tensors that stay new."""
+    own = model.state_dict()
+    stored = checkpoint.weights
     loaded = {name: stored[name] for name in own if name in stored and stored[name].shape == own[name].shape}
     remarks = []
     for remark, layouts in _by_class(checkpoint, model, classes):
@@ -95,7 +97,7 @@ def load_what_fits(checkpoint: Checkpoint, model: BEVModel, classes: Classes) ->
 def _by_class(
     checkpoint: Checkpoint, model: BEVModel, classes: Classes
 ) -> Iterator[tuple[str, dict[str, _Blocks]]]:
-    """For each task, a sentence on which classes it keeps, and its tensors that depend on the classes."""
+    """Yield for each task a sentence on which classes it keeps, and its tensors that depend on them."""
     for name, task in model.tasks.items():
         head = f"tasks.{name}.head"
         if isinstance(task, MaskTask):
@@ -113,7 +115,7 @@ def _by_class(
 
 
 def _stored_name(name: str, stored: Sequence[str]) -> str:
-    """As the checkpoint spells it, since KITTI's `Car` is nuScenes' `car`."""
+    """Spell a class as the checkpoint does, since KITTI's `Car` is nuScenes' `car`."""
     return name if name in stored else next((each for each in stored if each.lower() == name.lower()), name)
 
 
@@ -124,7 +126,7 @@ def _kept(task: str, names: Sequence[str], blocks: _Blocks) -> str:
 
 
 def _box_sources(old: Classes, new: Classes) -> tuple[_Blocks, _Blocks]:
-    """The blocks of the class groups, and those of the classes.
+    """Return the blocks of the class groups, and those of the classes.
 
     A group takes the branches of the stored group with which it shares the most classes. A class's score
     reads its group's hidden layer, so a class that was in another stored group starts anew.
@@ -141,7 +143,7 @@ def _box_sources(old: Classes, new: Classes) -> tuple[_Blocks, _Blocks]:
 
 
 def _outermost(chosen: Collection[str], names: Collection[str]) -> list[str]:
-    """The `chosen` of the dotted `names`, where a part's name stands for its tensors if all are chosen."""
+    """List the `chosen` of the dotted `names`. A part's name stands for its tensors if all are chosen."""
 
     def paths(name: str) -> list[str]:
         return [name.rsplit(".", cuts)[0] for cuts in range(name.count("."), -1, -1)]

@@ -1,4 +1,4 @@
-"""Keeping this computer's paths, which have the user's name, out of the files that people share.
+"""This computer's paths, which have the user's name, are kept out of the files that people share.
 
 A checkpoint has a digest in the place of each absolute path. Two local records turn it back into the path:
 one in the run's folder, which moves with the run, and one in the cache, for a checkpoint that was copied out.
@@ -60,7 +60,8 @@ def restore_paths(content: dict[str, Any], file: Path) -> None:
 
 def record_in_run(run_folder: Path, digests: dict[str, str]) -> None:
     """Note the paths of a run's settings in its folder, from there or from the home folder."""
-    folder, home = run_folder.resolve(), Path.home().resolve()
+    folder = run_folder.resolve()
+    home = Path.home().resolve()
     record = {}
     for digest in digests.values():
         if found := _recall(digest, folder):

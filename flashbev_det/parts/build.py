@@ -1,4 +1,4 @@
-"""Building a model from its settings."""
+"""A model is built from its settings here."""
 
 import inspect
 from collections.abc import Collection

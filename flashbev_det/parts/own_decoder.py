@@ -45,5 +45,5 @@ class _GivenLogits(nn.Module):
 
 
 class _BoxesOfFeatures(BoxTask):
-    def _inputs(self, bev: tuple[Tensor, Tensor]) -> tuple[Tensor]:  # type: ignore[override]
+    def _inputs(self, bev: tuple[Tensor, Tensor]) -> tuple[Tensor]:
         return bev[:1]

@@ -4,6 +4,7 @@ Each value stands in it once, also in a checkpoint. A part that is often changed
 `model.encoder`, and the place where it is used holds a reference to that: `${model.encoder}`.
 """
 
+import itertools
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -19,6 +20,7 @@ SHORT_KEYS = (*SHORT_PARTS, "channels", "vehicle_weight", "box_weight")  # The m
 
 _PARTS = ("grid", "objective", *SHORT_PARTS)  # The arguments that are parts in their turn.
 _HYDRA_KEYS = ("_target_", "_convert_", "_partial_", "_recursive_")
+_MOST_REFERENCES = 10_000  # In a damaged file, a few references to references could fill the memory.
 _REFERENCE = re.compile(r"\$\{(model(?:\.\w+)+)\}")
 
 
@@ -48,9 +50,11 @@ def referred_key(value: object) -> str | None:
 
 def resolved(model: Config) -> Config:
     """Return a copy of `model` in which each reference is replaced by a copy of its value."""
+    followed = itertools.count()
 
     def copy(node: Any) -> Any:
         if key := referred_key(node):
+            require(next(followed) < _MOST_REFERENCES, "the model's settings have too many references")
             return copy(_locate(model, key)[1])
         if isinstance(node, dict):
             return {name: copy(child) for name, child in node.items()}

@@ -1,4 +1,4 @@
-"""Leaving a part out of an experiment, together with the settings that only that part needs."""
+"""A part that is left out of an experiment takes with it the settings that only it needs."""
 
 from collections.abc import Collection
 from dataclasses import fields

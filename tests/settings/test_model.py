@@ -146,6 +146,7 @@ def test_a_run_stores_each_value_once(checkpoint):
     ("change", "message"),
     [
         ({"decoder": "${model.stages.decoder}"}, "in a circle"),
+        ({f"key{n}": [f"${{model.key{n + 1}}}"] * 9 for n in range(20)}, "too many references"),
         ({"channels": "${oc.env:HOME}"}, "has an interpolation"),
         ({"decoder": {"_target_": "${model.name}"}, "name": "builtins.open"}, "wants to run builtins.open"),
     ],

@@ -1,4 +1,4 @@
-"""Imports of the checkpoints that the authors of SimpleBEV and VoxelNeXt released."""
+"""This package imports the checkpoints that the authors of SimpleBEV and VoxelNeXt released."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +15,7 @@ _IMPORTERS = {"simplebev": simplebev, "voxelnext": voxelnext}
 def import_published(
     path: Path, name: str, settings_of: Callable[[str], RunSettings]
 ) -> tuple[BEVModel, str]:
-    """The model in a file, and the name of its experiment. `settings_of` gives an experiment's settings."""
+    """Return the model in a file, and its experiment. `settings_of` gives an experiment's settings."""
     importer = _IMPORTERS[name]
     source = PublishedTensors(path, name, importer.ENTRY)
     experiment = importer.experiment(source)

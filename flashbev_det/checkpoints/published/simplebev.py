@@ -46,7 +46,7 @@ _PREFIXES = {
 
 
 def experiment(source: PublishedTensors) -> str:
-    """The variants differ in this one tensor. One of an unknown shape is then refused as the camera's."""
+    """Tell the variant by its compressor. One of an unknown shape is later refused as the camera's."""
     if not any(str(name).startswith("bev_compressor.") for name in source.left):
         return "flashbev_paper"
     shape: tuple[int, ...] = getattr(source.left.get(_COMPRESSOR), "shape", ())

@@ -1,4 +1,4 @@
-"""A published checkpoint's tensors, of which every one must be taken."""
+"""An import must take every tensor of a published checkpoint, and this module keeps count."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,7 +13,7 @@ _MOST_NAMED = 40
 
 
 class _Ignored:
-    """Stands in for a NumPy number, such as the learning rate in an optimizer's state. Nothing is run."""
+    """This stands in for a NumPy number, such as an optimizer's learning rate. Nothing is run."""
 
     def __init__(self, *_: object) -> None:
         pass
@@ -26,7 +26,7 @@ _NUMPY_NUMBERS = ("numpy.dtype", "numpy.core.multiarray.scalar", "numpy._core.mu
 
 
 class PublishedTensors:
-    """Collects every fault before it stops, since one skipped tensor can cost most of the accuracy."""
+    """This collects every fault before it stops, since one skipped tensor can cost most of the accuracy."""
 
     def __init__(self, path: Path, model: str, entry: str) -> None:
         with torch.serialization.safe_globals([(_Ignored, name) for name in _NUMPY_NUMBERS]):
@@ -35,11 +35,13 @@ class PublishedTensors:
             isinstance(content, Mapping) and isinstance(content.get(entry), Mapping),
             f"{path} is not a checkpoint of {model}, which has its weights under {entry}",
         )
-        self.path, self.model, self.left = path, model, dict(content[entry])
+        self.path = path
+        self.model = model
+        self.left = dict(content[entry])
         self.faults: list[str] = []
 
     def take(self, name: str, shape: Sequence[int]) -> Tensor:
-        """A faulty tensor comes as zeros, and `finish` then stops."""
+        """Take a tensor out. A faulty one comes as zeros, and `finish` then stops."""
         if name not in self.left:
             fault = "is missing"
         elif not isinstance(value := self.left.pop(name), Tensor):

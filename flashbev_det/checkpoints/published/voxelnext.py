@@ -1,4 +1,4 @@
-"""VoxelNeXt's tensors, as OpenPCDet stores them with spconv 2.2 or later.
+"""VoxelNeXt's tensors are read as OpenPCDet stores them with spconv 2.2 or later.
 
 Many of its layers have a bias just before a batch norm. Ours have none: we take it off the norm's running
 mean, which gives the same results in evaluation and in training.
@@ -15,7 +15,8 @@ from flashbev_det.parts import BEVModel
 
 ENTRY = "model_state"
 
-_BACKBONE, _HEAD = "branches.lidar.backbone", "tasks.boxes.head"
+_BACKBONE = "branches.lidar.backbone"
+_HEAD = "tasks.boxes.head"
 _BOX_BRANCHES = ("center", "center_z", "dim", "rot", "vel")
 
 
@@ -25,11 +26,13 @@ def experiment(source: PublishedTensors) -> str:
 
 def translate(source: PublishedTensors, model: BEVModel) -> dict[str, Tensor]:
     source.take("global_step", (1,))  # Nothing reads it.
-    own, weights = model.state_dict(), {}
+    own = model.state_dict()
+    weights = {}
     for ours, conv, norm, biased in _convolutions(model):
-        conv, norm, shape = f"backbone_3d.{conv}", f"backbone_3d.{norm}", own[f"{ours}.conv.weight"].shape
-        weights[f"{ours}.conv.weight"] = source.take(f"{conv}.weight", shape)
-        statistics = _norm(source, norm, shape[0], f"{conv}.bias" if biased else None)
+        shape = own[f"{ours}.conv.weight"].shape
+        weights[f"{ours}.conv.weight"] = source.take(f"backbone_3d.{conv}.weight", shape)
+        bias = f"backbone_3d.{conv}.bias" if biased else None
+        statistics = _norm(source, f"backbone_3d.{norm}", shape[0], bias)
         weights |= {f"{ours}.norm.{name}": value for name, value in statistics.items()}
 
     groups = [f"dense_head.heads_list.{group}" for group in range(len(model.box_head.box.bias))]
@@ -44,10 +47,11 @@ def translate(source: PublishedTensors, model: BEVModel) -> dict[str, Tensor]:
 
 
 def _convolutions(model: BEVModel) -> Iterator[tuple[str, str, str, bool]]:
-    """Our name for each convolution with its norm, their two, and whether theirs has a bias."""
+    """Yield our name for each convolution with its norm, their two, and whether theirs has a bias."""
     yield f"{_BACKBONE}.stem", "conv_input.0", "conv_input.1", False
     for stage, layers in enumerate(model.branches["lidar"].backbone.stages):
-        ours, theirs = f"{_BACKBONE}.stages.{stage}", f"conv{stage + 1}"
+        ours = f"{_BACKBONE}.stages.{stage}"
+        theirs = f"conv{stage + 1}"
         if stage:
             yield f"{ours}.entry", f"{theirs}.0.0", f"{theirs}.0.1", False
         for block in range(len(layers.blocks)):
@@ -69,7 +73,8 @@ def _norm(source: PublishedTensors, name: str, channels: int, bias_before: str |
 
 
 def _branches(source: PublishedTensors, names: Sequence[str], packed: Branches) -> dict[str, Tensor]:
-    channels, branches = packed.hidden.shape[-1], []
+    channels = packed.hidden.shape[-1]
+    branches = []
     for name, width in zip(names, packed.widths * len(packed.bias), strict=True):
         norm = _norm(source, f"{name}.0.1", channels, f"{name}.0.0.bias")
         branches.append(
@@ -90,5 +95,5 @@ def _branches(source: PublishedTensors, names: Sequence[str], packed: Branches) 
 
 
 def _pointwise(source: PublishedTensors, name: str, inputs: int, outputs: int) -> Tensor:
-    """(out, in). spconv declares the shape (out, 1, 1, in), but reads the buffer as an (in, out) matrix."""
+    """Take a weight (out, in). spconv declares it as (out, 1, 1, in), but reads it as (in, out)."""
     return source.take(name, (outputs, 1, 1, inputs)).reshape(inputs, outputs).T
