@@ -14,7 +14,7 @@ def car(x, y, frame=0, name="car", score=1.0):
     return frame, name, np.array([x, y, 0.8, 4, 1.8, 1.5, 0.3]), score
 
 
-def dataset(cli, labels, labelled="all", origin=0 * UTM, tracks=False, scene_length=2):
+def dataset(cli, labels, labelled="all", origin=0 * UTM, tracks=False, scene_length=2, rate=2):
     """Import the labels as val. A frame for training has a car and a bus."""
     frames = 1 + max(label[0] for label in labels)
     Path("source/roof").mkdir(parents=True)
@@ -29,7 +29,7 @@ def dataset(cli, labels, labelled="all", origin=0 * UTM, tracks=False, scene_len
             f"source/roof/{frame}.npy", np.random.default_rng(0).uniform(-1, 1, (200, 4)) * [20, 20, 0.1, 0]
         )
         scene = "last,train" if frame == frames else f"s{frame // scene_length},val"
-        rows.append(f"{frame},{scene},{frame / 2},{origin[0]},{origin[1]},0,1,0,0,0")
+        rows.append(f"{frame},{scene},{frame / rate},{origin[0]},{origin[1]},0,1,0,0,0")
     Path("source/frames.csv").write_text("\n".join(rows))
     rows = ["frame,class,x,y,z,length,width,height,yaw,track"]
     for frame, name, box, _ in [*labels, car(9, 0, frames), car(19, 0, frames, "bus")]:

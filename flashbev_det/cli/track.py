@@ -16,7 +16,8 @@ from flashbev_det.settings.verbs import Track
 
 
 def main(settings: Track, output_dir: Path) -> None:
-    path, index = Path(settings.results), open_data(settings.data)
+    path = Path(settings.results)
+    index = open_data(settings.data)
     split = select_split(index, settings.data.split)
     detections, notes = read_results(path, index, split, BARE_DETECTIONS)
     try:

@@ -201,7 +201,8 @@ def write_submission(
     path: Path, submission: Submission, tokens: np.ndarray, classes: Classes = NUSCENES
 ) -> None:
     """Write the official file: of tracks if the boxes have identities, and else of detections."""
-    boxes, cuboids = submission.boxes, submission.boxes.cuboids
+    boxes = submission.boxes
+    cuboids = submission.boxes.cuboids
     columns = {
         "sample_token": tokens.astype(object)[boxes.sample],
         "translation": cuboids.centre,
@@ -216,7 +217,8 @@ def write_submission(
     else:
         identities = np.array([*map(str, submission.identities.tolist())], dtype=object)
         columns |= {"tracking_id": identities, "tracking_name": names, "tracking_score": boxes.score}
-    starts, results = np.searchsorted(boxes.sample, np.arange(len(tokens) + 1)), {}
+    starts = np.searchsorted(boxes.sample, np.arange(len(tokens) + 1))
+    results = {}
     # A dictionary for each box would take most of the time, and keep the garbage collector busy.
     entry = msgspec.defstruct("Entry", list(columns), gc=False)
     for sample in submission.samples.tolist():
@@ -237,7 +239,9 @@ class _SampleReader:
 
     def __init__(self, path: Path, classes: Classes, form: Format, limit: float) -> None:
         self._limit = limit  # Of a sample's boxes.
-        self._path, self._form, self._classes = path, form, classes
+        self._path = path
+        self._form = form
+        self._classes = classes
         names = tracked_names(classes) if form is TRACKS else classes.names
         self._labels = {name: classes.names.index(name) for name in names}
         self._attributes = {name: index for index, name in enumerate(ATTRIBUTES)}
@@ -275,7 +279,8 @@ class _SampleReader:
         numbers[f"{task}_score"] = np.array([*values(f"{task}_score")], dtype=float)
         for field, column in numbers.items():  # A velocity may be unknown.
             require(field == "velocity" or np.isfinite(column).all(), f"{a_box} a {field} that is not finite")
-        label, none = positions(f"{task}_name", self._labels), np.zeros(len(boxes))
+        label = positions(f"{task}_name", self._labels)
+        none = np.zeros(len(boxes))
         attribute = positions("attribute_name", self._attributes) if self._form is DETECTIONS else none
         identity = self._numbered(token, values("tracking_id")) if self._form is TRACKS else none
         points = [0 if box.num_pts == 0 else -1 for box in boxes]

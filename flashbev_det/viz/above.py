@@ -1,4 +1,4 @@
-"""Views from above, with x up and y to the left."""
+"""A scene is drawn from above, with x up and y to the left."""
 
 import cv2
 import numpy as np
@@ -21,7 +21,9 @@ from flashbev_det.viz.style import (
     draw_tags,
 )
 
-_BOTH, _ONLY_PREDICTED, _ONLY_LABELLED = (235, 238, 242), (64, 190, 255), (255, 140, 60)
+_BOTH = (235, 238, 242)
+_ONLY_PREDICTED = (64, 190, 255)
+_ONLY_LABELLED = (255, 140, 60)
 _UNLABELLED = (58, 36, 36)
 _UNLABELLED_TEXT = (205, 130, 130)
 _RING_STEP = 10  # Metres.
@@ -29,7 +31,7 @@ _TAIL = 0.5  # Seconds: a radar point's line leads to where its radial velocity 
 
 
 def draw_above(scene: Scene, side: int) -> list[np.ndarray]:
-    """A square for each of the boxes, the masks and the heat map that the scene has."""
+    """Draw a square for each of the boxes, the masks and the heat map that the scene has."""
     scale = side / (2 * scene.reach)
     pixel_from_ego = affine(np.array([[0, -scale], [-scale, 0]]), (side - 1) / 2)
 
@@ -47,7 +49,8 @@ def draw_above(scene: Scene, side: int) -> list[np.ndarray]:
         _draw_boxes(panel, scene, pixel_from_ego)
         panels.append(panel)
     for name, mask in scene.predicted_masks.items():
-        predicted, labelled = raster(mask) > 0.5, raster(scene.labelled_masks.get(name)) > 0.5
+        predicted = raster(mask) > 0.5
+        labelled = raster(scene.labelled_masks.get(name)) > 0.5
         colours = np.array([PANEL, _ONLY_PREDICTED, _ONLY_LABELLED, _BOTH], np.uint8)
         panels.append(_with_guides(colours[predicted + 2 * labelled], scene, scale))
         key = [("both", _BOTH), ("predicted", _ONLY_PREDICTED), ("labelled", _ONLY_LABELLED)]
@@ -78,8 +81,9 @@ def _ground(scene: Scene, side: int, scale: float) -> np.ndarray:
 
 
 def _with_guides(panel: np.ndarray, scene: Scene, scale: float) -> np.ndarray:
-    """Rings every ten metres and a mark at the origin, behind whatever is brighter."""
-    guides, middle = np.zeros_like(panel), (len(panel) - 1) / 2
+    """Add rings every ten metres and a mark at the origin, behind whatever is brighter."""
+    guides = np.zeros_like(panel)
+    middle = (len(panel) - 1) / 2
     angles = np.linspace(0, 2 * np.pi, 181)
     radii = scale * np.arange(_RING_STEP, scene.reach + 1, _RING_STEP)
     draw_lines(

@@ -1,4 +1,4 @@
-"""Precision against recall."""
+"""Precision is plotted against recall."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,9 +14,10 @@ _COLUMNS = 5
 
 
 def write_curves(folder: Path, report: Mapping[str, Any]) -> None:
-    """`pr_curves.png`: for each class of a report, a curve for each matching distance."""
+    """Write `pr_curves.png`, with a plot for each class and a curve for each matching distance."""
     curves = report["precision"]
-    rows, columns = -(-len(curves) // _COLUMNS), min(len(curves), _COLUMNS)
+    rows = -(-len(curves) // _COLUMNS)
+    columns = min(len(curves), _COLUMNS)
     figure = Figure(figsize=(0.8 + 2.5 * max(columns, 2), 0.9 + 2.3 * rows))
     # Margins in inches, since a layout engine would take seconds.
     width, height = figure.get_size_inches()
@@ -25,15 +26,9 @@ def write_curves(folder: Path, report: Mapping[str, Any]) -> None:
         axes = figure.add_subplot(
             rows, columns, n + 1, xlim=(0, 1), ylim=(0, 1.03), xticks=[0, 0.5, 1], yticks=[0, 0.5, 1]
         )
-        for shade, (distance, precision) in zip(
-            np.linspace(0.85, 0.1, len(by_distance)), by_distance.items(), strict=True
-        ):
-            axes.plot(
-                np.linspace(0, 1, len(precision)),
-                precision,
-                color=colormaps["viridis"](shade),
-                label=f"{distance:g} m",
-            )
+        colours = colormaps["viridis"](np.linspace(0.85, 0.1, len(by_distance)))
+        for colour, (distance, precision) in zip(colours, by_distance.items(), strict=True):
+            axes.plot(np.linspace(0, 1, len(precision)), precision, color=colour, label=f"{distance:g} m")
         outcome = f"AP {report['mean_dist_aps'][name]:.3f}" if report["label_counts"][name] else "no boxes"
         axes.set_title(f"{name}: {outcome}", fontsize=10, y=1, parse_math=False)
         axes.set(xlabel="recall", ylabel="precision")

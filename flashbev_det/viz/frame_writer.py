@@ -1,4 +1,4 @@
-"""What `predict` and `show` share: which samples to take, and their pictures as files."""
+"""`predict` and `show` choose their samples here, and write their pictures as numbered files."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +16,7 @@ from flashbev_det.viz.video import USUAL_RATE, write_film
 
 
 def chosen_scenes(choice: SampleChoice, index: Index) -> str | list[str] | None:
-    """The split to open."""
+    """Return the split to open, or the list of scenes."""
     tables = index.root / index.version
     if choice.sample is not None:
         found = index.keyframes.scene[index.keyframes.token == choice.sample].tolist()
@@ -28,7 +28,7 @@ def chosen_scenes(choice: SampleChoice, index: Index) -> str | list[str] | None:
 
 
 def chosen_samples(choice: SampleChoice, split: Split) -> list[int]:
-    """Their positions in `split`. Without a choice it is the first sample."""
+    """Return the chosen samples' positions in `split`. Without a choice it is the first sample."""
     if choice.sample is not None:
         return np.flatnonzero(split.keyframes.token == choice.sample).tolist()
     return list(range(1 if choice.scene is None else len(split.keyframes)))
@@ -36,20 +36,29 @@ def chosen_samples(choice: SampleChoice, split: Split) -> list[int]:
 
 @dataclass
 class FrameWriter:
+    """A frame writer draws scenes into numbered pictures, and at the end joins them into a video."""
+
     folder: Path
     video: str | None
     files: list[Path] = field(default_factory=list)
     digits: int = 3  # Of a picture's number, so that the files sort by it.
-    rate: float = USUAL_RATE  # The film's frames a second.
+    rate: float = USUAL_RATE  # The video's frames a second.
+
+    @staticmethod
+    def for_count(folder: Path, video: str | None, count: int, rate: float = USUAL_RATE) -> "FrameWriter":
+        """Return a writer whose numbers have enough digits for `count` pictures."""
+        return FrameWriter(folder, video, digits=max(3, len(str(count - 1))), rate=rate)
 
     def stem(self, number: int) -> str:
         return f"{number:0{self.digits}d}"
 
     def add(self, scene: Scene) -> str:
+        """Write the next picture, and return its file's name."""
         self.files.append(self.folder / f"{self.stem(len(self.files))}.png")
         write_picture(self.files[-1], draw_scene(scene))
         return self.files[-1].name
 
     def finish(self) -> None:
+        """Write the video, if one is wanted and there are several pictures."""
         if self.video and len(self.files) > 1:
             write_film(self.folder / f"scene.{self.video}", self.files, self.rate)

@@ -1,6 +1,6 @@
 """A caller's frame, a prediction or a training sample becomes a scene to draw."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from flashbev_det.core.batch import DEPTH_OUTPUT, Batch, Cameras
 from flashbev_det.core.classes import Classes
+from flashbev_det.core.errors import require
 from flashbev_det.core.geometry import radar
 from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.core.geometry.frames import affine, transform
@@ -15,12 +16,17 @@ from flashbev_det.core.geometry.lens import view_names
 from flashbev_det.core.result import Result
 from flashbev_det.data.augment.geometric import mirror
 from flashbev_det.data.dataset import FrameDataset, Needs
+from flashbev_det.data.loader import seed_generators, training_epochs
 from flashbev_det.data.masks import object_masks
 from flashbev_det.data.sensors.radar_sweeps import Sweep, gathered
 from flashbev_det.data.tables.labels import Labels
+from flashbev_det.data.tables.splits import Split
+from flashbev_det.settings.data import SampleChoice
 from flashbev_det.viz.recorded import sample_scene, sample_title
 from flashbev_det.viz.scene import Objects, Raster, Scene, View
 from flashbev_ops import BEVGrid
+
+_UPRIGHT_FROM_CAMERA_GRID = np.diag([1.0, -1, -1])
 
 
 def rig_scene(
@@ -30,19 +36,20 @@ def rig_scene(
     radar: Sequence[Sweep] | None,
     classes: Classes,
 ) -> Scene:
-    echoes = None if radar is None else gathered(radar, np.eye(4))
-    return Scene(title, classes.names, views=views, points=points, radar=echoes)
+    """Return the scene of a caller's own frame, as yet without a result."""
+    radar_points = None if radar is None else gathered(radar, np.eye(4))
+    return Scene(title, classes.names, views=views, points=points, radar=radar_points)
 
 
-def grid_reach(grid: BEVGrid) -> float:
-    """The `Scene.reach` that shows all of it."""
+def grid_radius(grid: BEVGrid) -> float:
+    """Return the radius of a view from above that shows the whole grid."""
     return max(map(abs, (*grid.x[:2], *grid.y[:2])))
 
 
 def predicted_scene(
     dataset: FrameDataset, sample: int, result: Result, heat: Tensor | None, threshold: float | None
 ) -> Scene:
-    """`sample_scene` with a result, and with the labelled masks on that result's grid."""
+    """Return `sample_scene` with a result, and with the labelled masks on that result's grid."""
     scene = with_result(sample_scene(dataset.split, sample, dataset.needs.sensors), result, heat, threshold)
     labels = dataset.split.labels(sample).moved(dataset.grid_from_global[sample])
     by_class = {name: labels.of_class(name) for name in result.masks if scene.labelled}
@@ -51,7 +58,7 @@ def predicted_scene(
 
 
 def with_result(scene: Scene, result: Result, heat: Tensor | None, threshold: float | None) -> Scene:
-    """Boxes that score under `threshold` are left out; it is None for a model that gives none."""
+    """Add a result's boxes from `threshold` up, which is None for a model that gives none, and its maps."""
     predicted = None
     if threshold is not None:
         shown = [box for box in result.boxes if box.score >= threshold]
@@ -60,7 +67,7 @@ def with_result(scene: Scene, result: Result, heat: Tensor | None, threshold: fl
         predicted = Objects(Cuboids.from_flat(flat), labels, [box.track for box in shown])
     return replace(
         scene,
-        reach=grid_reach(result.grid),
+        reach=grid_radius(result.grid),
         predicted=predicted,
         predicted_masks={name: _raster(mask, result) for name, mask in result.masks.items()},
         heat=None if heat is None else _raster(heat[0].float().cpu().numpy(), result),
@@ -69,17 +76,14 @@ def with_result(scene: Scene, result: Result, heat: Tensor | None, threshold: fl
 
 
 def _raster(values: np.ndarray, result: Result) -> Raster:
-    """`values` (X, Y) span the result's grid, in cells of any size."""
+    """Place `values` (X, Y), which span the result's grid in cells of any size."""
     low, high, _ = np.transpose([result.grid.x, result.grid.y])
     cell = (high - low) / values.shape
     return Raster(values, result.ego_from_grid[:2, [0, 1, 3]] @ affine(np.diag(cell), low + cell / 2))
 
 
-_UPRIGHT_FROM_CAMERA_GRID = np.diag([1.0, -1, -1])
-
-
 def keeping_labels(needs: Needs) -> Needs:
-    """A model's needs, with the moved labels themselves as the only targets."""
+    """Return a model's needs, with the moved labels themselves as the only targets."""
 
     def whole(labels: Labels) -> dict[str, np.ndarray]:
         return {**vars(labels.cuboids), "classes": labels.classes}
@@ -87,9 +91,30 @@ def keeping_labels(needs: Needs) -> Needs:
     return replace(needs.inputs_only(), targets={"labels": whole})
 
 
+def chosen_positions(data: SampleChoice, split: Split) -> list[int]:
+    """Return the positions in the training split of the sample or the scene that was asked for, if any."""
+    for name, value, column in (("sample", data.sample, "token"), ("scene", data.scene, "scene")):
+        if value is not None:
+            rows = np.flatnonzero(getattr(split.keyframes, column) == value).tolist()
+            require(rows, f"data.{name}: the training split {split.name} has no {name} {value}")
+            return rows
+    return []
+
+
+def training_scenes(dataset: FrameDataset, chosen: list[int], count: int, seed: int) -> Iterator[Scene]:
+    """Yield `count` samples as they are augmented: the `chosen` ones in turn, or else a run's first."""
+    epochs = training_epochs(dataset, seed)
+    for position in range(count):
+        if chosen:
+            seed_generators("sample", seed, position)
+        yield training_scene(dataset, dataset[chosen[position % len(chosen)]] if chosen else epochs[position])
+
+
 def training_scene(dataset: FrameDataset, item: Batch) -> Scene:
-    """Takes an item of a dataset that was built on `keeping_labels`."""
-    split, sample, frame = dataset.split, int(item.samples), item.frame
+    """Return the scene of an item of a dataset that was built on `keeping_labels`."""
+    split = dataset.split
+    sample = int(item.samples)
+    frame = item.frame
     turn = (
         _UPRIGHT_FROM_CAMERA_GRID
         if dataset.needs.frame == "camera"
@@ -98,17 +123,19 @@ def training_scene(dataset: FrameDataset, item: Batch) -> Scene:
     shown_from_grid = affine(turn, 0)  # A picture has ahead up, whichever way the grid's axes point.
 
     arrays = {name: values.numpy() for name, values in item.targets["labels"].items()}
-    classes, cuboids = arrays.pop("classes"), Cuboids(**arrays)
+    classes = arrays.pop("classes")
+    cuboids = Cuboids(**arrays)
     if frame.flipped is not None:  # The model undoes this flip, so only the sensors have had it.
         cuboids = cuboids.moved(mirror(dataset.needs.grid, frame.flipped.numpy()))
-    rows, recorded = np.flatnonzero(classes >= 0), len(split.labels(sample))
+    rows = np.flatnonzero(classes >= 0)
+    recorded = len(split.labels(sample))
     tags = ["pasted" if row >= recorded else None for row in rows]
 
     names = view_names(split.cameras, split.keyframes.lenses(sample))
     return Scene(
         f"{sample_title(split, sample)}, as in training",
         split.classes.names,
-        reach=grid_reach(dataset.needs.grid),
+        reach=grid_radius(dataset.needs.grid),
         views=_views(frame.cameras, names, shown_from_grid) if frame.cameras else [],
         points=None if frame.lidar is None else transform(shown_from_grid, frame.lidar[:, :3].numpy()),
         radar=None if frame.radar is None else radar.moved(frame.radar.numpy(), shown_from_grid),

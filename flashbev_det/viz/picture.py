@@ -1,4 +1,4 @@
-"""A whole scene as one picture."""
+"""A whole scene is laid out as one picture."""
 
 import numpy as np
 from PIL import Image
@@ -8,12 +8,14 @@ from flashbev_det.viz.cameras import draw_cameras, draw_depths
 from flashbev_det.viz.scene import Scene
 from flashbev_det.viz.style import BACKGROUND, LABEL, TEXT, blank, class_colour, draw_caption
 
-_WIDTH, _GAP = 1440, 4
+_WIDTH = 1440
+_GAP = 4
 
 
 def draw_scene(scene: Scene) -> Image.Image:
-    """A title, the cameras and their depths, the views from above, and a key to the colours."""
-    title, key = blank(_WIDTH, 28, BACKGROUND), blank(_WIDTH, 24 * (1 + len(scene.classes) // 11), BACKGROUND)
+    """Draw a title, the cameras and their depths, the views from above, and a key to the colours."""
+    title = blank(_WIDTH, 28, BACKGROUND)
+    key = blank(_WIDTH, 24 * (1 + len(scene.classes) // 11), BACKGROUND)
     draw_caption(title, [(scene.title, TEXT)], size=15)
     compared = [("labels are white", LABEL)] if scene.predicted and scene.labelled else []
     if scene.predicted or scene.labelled:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 from PIL.Image import Image
@@ -23,13 +24,15 @@ _SENSORS = ("cameras", "lidar", "radar")
 def sample_scene(
     split: Split, sample: int, needs: Collection[str] = _SENSORS, *, identities: bool = False
 ) -> Scene:
-    """A keyframe in its ego frame, with those of its images and its scan that are there.
+    """Return a keyframe in its ego frame, with those of its images and scans that are there.
 
     A damaged file of a sensor that is not among the `needs` is left out, since it must not stop a run.
     So is an image that its calibration does not fit. Radar is drawn only if it is among the `needs`. With
     `identities`, the labels are tagged with their objects' numbers, which count from 1 within the split.
     """
-    frames, views, points = split.keyframes, [], None
+    frames = split.keyframes
+    views = []
+    points = None
     ego_from_global = np.linalg.inv(frames.global_from_ego[sample])
     for camera, (name, lens) in enumerate(zip(split.cameras, frames.lenses(sample), strict=True)):
         path = split.root / frames.image_file[sample, camera].decode()
@@ -58,6 +61,25 @@ def sample_scene(
     )
 
 
+def recorded_scenes(split: Split, samples: list[int], *, identities: bool) -> Iterator[Scene]:
+    """Yield the samples, which on imported data are all at a scale that shows every label."""
+    radius = labels_radius(split, samples) if split.imported else None
+    for sample in samples:
+        scene = sample_scene(split, sample, identities=identities)
+        if len(scene.views) < len(split.cameras):
+            log.warning(
+                "%s: only %d of %d images are there.", scene.title, len(scene.views), len(split.cameras)
+            )
+        yield replace(scene, reach=radius) if radius else scene
+
+
+def labels_radius(split: Split, samples: list[int]) -> float | None:
+    """Return a round radius that holds the samples' labels, since a yard needs a closer view than a road."""
+    labels = split.annotations.boxes[np.isin(split.annotations.boxes.sample, samples)]
+    offsets = labels.cuboids.centre[:, :2] - split.keyframes.global_from_ego[labels.sample, :2, 3]
+    return 10 * np.ceil(np.linalg.norm(offsets, axis=1).max() / 10 + 0.2) if len(labels) else None
+
+
 def sample_title(split: Split, sample: int) -> str:
     frames = split.keyframes
     return f"{'Synthetic ' if split.synthetic else ''}{frames.scene[sample]}, sample {frames.token[sample]}"
@@ -72,7 +94,7 @@ def camera_view(
 
 
 def _radar(split: Split, sample: int, ego_from_global: np.ndarray) -> np.ndarray | None:
-    """The trusted points of each radar's newest sweep, or None if the files are not there."""
+    """Return the trusted points of each radar's newest sweep, or None if the files are not there."""
     files = split.radars.sweeps.file[split.radars.history(split.keyframes.token[sample], 1)].ravel().tolist()
     if not any(files) or not all((split.root / file.decode()).is_file() for file in files if file):
         return None
@@ -82,7 +104,7 @@ def _radar(split: Split, sample: int, ego_from_global: np.ndarray) -> np.ndarray
 
 
 def _object_numbers(split: Split, sample: int) -> np.ndarray:
-    """One for each of the sample's labels. The dataset's own numbers would be too long to read in a film."""
+    """Number the sample's labels by object. The dataset's own numbers would be too long to read."""
     annotations = split.annotations
     return 1 + np.unique(annotations.instance, return_inverse=True)[1][annotations.boxes.sample == sample]
 

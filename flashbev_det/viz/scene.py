@@ -1,4 +1,4 @@
-"""What a picture shows. All of it is in one frame: x forward, y left, z up."""
+"""A scene is what one picture shows. All of it is in one frame, with x forward, y left and z up."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -43,8 +43,8 @@ class Scene:
     points: np.ndarray | None = None  # (P, 3+)
     predicted: Objects | None = None
     labelled: Objects | None = None
-    predicted_masks: dict[str, Raster] = field(default_factory=dict)  # By class, and so is the next.
-    labelled_masks: dict[str, Raster] = field(default_factory=dict)
+    predicted_masks: dict[str, Raster] = field(default_factory=dict)  # By class.
+    labelled_masks: dict[str, Raster] = field(default_factory=dict)  # By class.
     heat: Raster | None = None
     radar: np.ndarray | None = None  # (P, 19), in the columns of `geometry.radar`
     depth: np.ndarray | None = None  # (N, h, w) metres, for the images as the model got them
@@ -52,5 +52,5 @@ class Scene:
 
     @property
     def has_plan(self) -> bool:
-        """Whether it gets the view from above with the boxes and the points."""
+        """Say whether it gets the view from above with the boxes and the points."""
         return bool(self.predicted or self.labelled) or self.radar is not None

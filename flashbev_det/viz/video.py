@@ -1,4 +1,4 @@
-"""Pictures as a film. Only one of them is in memory at a time, however long the film."""
+"""Pictures are joined into a video. Only one of them is in memory at a time, however many there are."""
 
 import mmap
 import shutil
@@ -14,10 +14,18 @@ from tqdm import tqdm
 from flashbev_det.core.files import replacing
 
 USUAL_RATE = 2.0  # Frames a second, as of nuScenes' keyframes.
+_RATES = (1, 50)  # The slowest and the fastest. Players show a faster GIF slowly.
+
+
+def frame_rate(scenes: np.ndarray, seconds: np.ndarray) -> float:
+    """Return the frames a second at which samples of these scenes and times (S,) play in real time."""
+    intervals = np.diff(seconds)
+    intervals = intervals[(scenes[1:] == scenes[:-1]) & (intervals > 0)]
+    return float(np.clip(1 / np.median(intervals), *_RATES).round(1)) if len(intervals) else USUAL_RATE
 
 
 def write_film(path: Path, pictures: Sequence[Path], rate: float = USUAL_RATE) -> None:
-    """A .gif or .mp4 of the `pictures`, each at the size of the first."""
+    """Write the `pictures` as a .gif or an .mp4, each at the size of the first."""
     with Image.open(pictures[0]) as first:
         size = first.size
     with replacing(path) as partial:
@@ -28,13 +36,13 @@ def write_film(path: Path, pictures: Sequence[Path], rate: float = USUAL_RATE) -
 
 
 def _read(pictures: Sequence[Path], size: tuple[int, int]) -> Iterator[Image.Image]:
-    for file in tqdm(pictures, "Filming", unit="frame", disable=None):
+    for file in tqdm(pictures, "Encoding", unit="frame", disable=None):
         with Image.open(file) as picture:
             yield picture.convert("RGB").resize(size)
 
 
 def _write_gif(path: Path, frames: Iterable[Image.Image], rate: float) -> None:
-    """Pillow's `save_all` would hold every frame until the end."""
+    """Write the frames one by one, since Pillow's `save_all` would hold them all until the end."""
     with path.open("wb") as file:
         for number, frame in enumerate(each.quantize() for each in frames):
             if number == 0:
@@ -46,26 +54,26 @@ def _write_gif(path: Path, frames: Iterable[Image.Image], rate: float) -> None:
 
 
 def _write_mp4(path: Path, frames: Iterable[Image.Image], size: tuple[int, int], rate: float) -> None:
-    """OpenCV reports no failed write and cannot take every path, so it encodes into a temporary file.
+    """Encode into a temporary file, since OpenCV reports no failed write and cannot take every path.
 
     The codec is VP9, which is the only one in OpenCV's wheels that browsers play.
     """
-    with tempfile.NamedTemporaryFile(suffix=".mp4") as film:
-        writer = cv2.VideoWriter(film.name, cv2.VideoWriter.fourcc(*"vp09"), rate, size)
+    with tempfile.NamedTemporaryFile(suffix=".mp4") as encoded:
+        writer = cv2.VideoWriter(encoded.name, cv2.VideoWriter.fourcc(*"vp09"), rate, size)
         if not writer.isOpened():
             raise OSError("OpenCV cannot encode it; video=gif needs no codec")
         for frame in frames:
             writer.write(np.asarray(frame)[..., ::-1].copy())
         writer.release()
-        if not _is_whole(Path(film.name)):
+        if not _is_whole(Path(encoded.name)):
             raise OSError(
                 f"it was cut off in {tempfile.gettempdir()}, by a full disk or a limit on a file's size"
             )
-        shutil.copyfile(film.name, path)
+        shutil.copyfile(encoded.name, path)
 
 
 def _is_whole(path: Path) -> bool:
-    """An MP4 file is a row of boxes that each start with their length. The index, moov, is written last."""
+    """Say whether an MP4 file ends with its index, the box moov, which starts with its length."""
     if not path.stat().st_size:
         return False
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:

@@ -1,12 +1,14 @@
 """`flashbev show`: identities in a scene, and training samples as a model gets them."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import TINY, TINY_SIMPLEBEV, TINY_VOXELNEXT, train_settings
 from nuscenes import NuScenes
 from PIL import Image
+from scored_boxes import car, dataset
 
 from flashbev_det.core.geometry.frames import transform
 from flashbev_det.data.loader import NuScenesData
@@ -21,7 +23,7 @@ from flashbev_det.viz.frame_writer import FrameWriter
 def show(cli, world, monkeypatch):
     """Runs the verb, and returns the scenes that it drew."""
     scenes, add = [], FrameWriter.add
-    monkeypatch.setattr(FrameWriter, "add", lambda album, scene: scenes.append(scene) or add(album, scene))
+    monkeypatch.setattr(FrameWriter, "add", lambda writer, scene: scenes.append(scene) or add(writer, scene))
 
     def show(*overrides):
         scenes.clear()
@@ -50,6 +52,13 @@ def test_an_object_keeps_its_number_through_a_scene(show, world):
     instances, numbers = map(set, zip(*pairs, strict=True))
     assert len(pairs) > len(set(pairs)) == len(instances) and numbers == set(range(1, len(instances) + 1))
     assert not show()[0].labelled.tags
+
+
+def test_an_imported_scene_plays_at_its_own_rate_and_shows_its_farthest_label(cli, show):
+    dataset(cli, [car(10, 0), car(80, 0, frame=1)], rate=10)
+    scenes = show("data.root=data", "data.scene=s0", "video=gif", "output_dir=out")
+    assert [scene.reach for scene in scenes] == [90, 90]
+    assert Image.open(Path("out/scene.gif")).info["duration"] == 100
 
 
 def test_camera_samples_are_those_of_training(show, world, tmp_path):

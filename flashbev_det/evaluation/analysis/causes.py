@@ -1,4 +1,4 @@
-"""What costs AP: each false box and each missed label gets one cause, and each cause is mended by itself.
+"""Each false box and each missed label gets one cause, and each cause is mended alone to see its cost.
 
 The idea is that of TIDE (Bolya et al., 2020), here with distances between centres in place of overlaps.
 """
@@ -20,6 +20,8 @@ _IGNORED, _HIT, _WRONG_CLASS, _POSITION, _DUPLICATE, _BACKGROUND, _UNSCORED = ra
 
 @dataclass(frozen=True)
 class Cause:
+    """This is what one kind of mistake costs."""
+
     gain: float  # Of mAP, if only this cause were mended.
     count: int  # The false boxes or missed labels, at the distance that the errors are measured at.
     classes: dict[str, float]  # The gain of each class's AP.
@@ -27,7 +29,7 @@ class Cause:
 
 @dataclass(frozen=True)
 class _Nearest:
-    """For each box of a class, a label by its position among all classes' labels, or -1."""
+    """Each box of a class has a label here, by its position among all classes' labels, or -1."""
 
     label: np.ndarray
     distance: np.ndarray  # Infinite without one.
@@ -35,21 +37,25 @@ class _Nearest:
 
 @dataclass(frozen=True)
 class _Blame:
-    """Of one class's D boxes, at one matching distance."""
+    """These are the causes of one class's D boxes, at one matching distance."""
 
     cause: np.ndarray  # (D,): `_IGNORED`, `_HIT`, or a position in `CAUSES`
     label: np.ndarray  # (D,): the missed label that a box of the wrong class or position stands for, or -1
 
 
 def causes(run: Run) -> dict[str, Cause]:
-    protocol, classes = run.protocol, run.classes
+    """Return the cost of each of `CAUSES`."""
+    protocol = run.protocol
+    classes = run.classes
     starts = np.cumsum([0, *(len(own.wanted) for own in classes)])
-    labels, reach = reduce(add, (own.wanted for own in classes)), 2 * max(protocol.dist_ths)
-    same = [_nearest(own.ranked, own.wanted, reach, starts[n]) for n, own in enumerate(classes)]
+    labels = reduce(add, (own.wanted for own in classes))
+    radius = 2 * max(protocol.dist_ths)
+    same = [_nearest(own.ranked, own.wanted, radius, starts[n]) for n, own in enumerate(classes)]
     others = [_nearest(own.ranked, labels, protocol.dist_th_tp, 0) for own in classes]
-    unscored = [_nearest(own.ranked, run.unscored, reach, 0) for own in classes]
+    unscored = [_nearest(own.ranked, run.unscored, radius, 0) for own in classes]
 
-    gains, counts = np.zeros((len(CAUSES), len(classes))), np.zeros(len(CAUSES), int)
+    gains = np.zeros((len(CAUSES), len(classes)))
+    counts = np.zeros(len(CAUSES), int)
     for distance in protocol.dist_ths:
         # The extra entry answers for "no label".
         missed = np.concatenate(
@@ -82,13 +88,16 @@ def causes(run: Run) -> dict[str, Cause]:
     }
 
 
-def _nearest(boxes: WorldBoxes, labels: WorldBoxes, reach: float, first: int) -> _Nearest:
-    """The nearest of `labels` within `reach`, which are numbered from `first`."""
+def _nearest(boxes: WorldBoxes, labels: WorldBoxes, radius: float, first: int) -> _Nearest:
+    """Find each box's nearest of `labels` within `radius`, which are numbered from `first`."""
     # A search by sample stays in the cache. Any order is right, and 16 bits get a radix sort.
     order = np.argsort(boxes.sample.astype(np.uint16), kind="stable")
-    tree = KDTree(search_points(labels, reach), balanced_tree=False)
-    distance, label = np.empty(len(boxes)), np.empty(len(boxes), int)
-    distance[order], label[order] = tree.query(search_points(boxes, reach)[order], distance_upper_bound=reach)
+    tree = KDTree(search_points(labels, radius), balanced_tree=False)
+    distance = np.empty(len(boxes))
+    label = np.empty(len(boxes), int)
+    distance[order], label[order] = tree.query(
+        search_points(boxes, radius)[order], distance_upper_bound=radius
+    )
     return _Nearest(np.where(np.isfinite(distance), first + label, -1), distance)
 
 
@@ -96,7 +105,9 @@ def _blame(
     match: np.ndarray, same: _Nearest, anyone: _Nearest, unscored: _Nearest, missed: np.ndarray, near: float
 ) -> _Blame:
     """Blame each box by the nearest label of its own class, of any class, and of the unscored ones."""
-    is_false, own_missed, other_missed = match == FALSE, missed[same.label], missed[anyone.label]
+    is_false = match == FALSE
+    own_missed = missed[same.label]
+    other_missed = missed[anyone.label]
     # A box that has drifted from its label onto a neighbour that is found anyway has the right class.
     wrong_class = is_false & (anyone.distance < same.distance) & (other_missed | ~own_missed)
     on_unscored = unscored.distance < np.minimum(anyone.distance, same.distance).clip(max=near)
@@ -108,11 +119,12 @@ def _blame(
 
 
 def _gains(own: Matches, blame: _Blame, unseen: int, renamed: np.ndarray) -> np.ndarray:
-    """What mending each of `CAUSES` adds to a class's AP. Its false boxes go, and some become hits."""
+    """Return what mending each of `CAUSES` adds to a class's AP. Its false boxes go, or become hits."""
     labels = len(own.wanted)
     if not labels:
         return np.zeros(len(CAUSES))
-    hits, false = np.flatnonzero(blame.cause == _HIT), np.flatnonzero(blame.cause > _HIT)
+    hits = np.flatnonzero(blame.cause == _HIT)
+    false = np.flatnonzero(blame.cause > _HIT)
     misplaced = np.flatnonzero(blame.cause == _POSITION)
     new_hits = {
         _POSITION: misplaced[np.unique(blame.label[misplaced], return_index=True)[1]],

@@ -1,4 +1,4 @@
-"""A sample's found, missed and false boxes as shapes for the page: from above, and in its images."""
+"""A sample's found, missed and false boxes become shapes for the page, from above and in its images."""
 
 import base64
 import io
@@ -29,8 +29,10 @@ _EDGES = [(a + floor, (a + 1) % 4 + floor) for floor in (0, 4) for a in range(4)
     (a, a + 4) for a in range(4)
 ]
 _EDGE_POINTS = 48  # A lens bends an edge, and the camera may see only a part of it.
-_LETTER = np.array([7.5, 14])  # The room that one takes.
-_LEAST_LABEL, _LEAST_BOX = 8, 12  # Of a side from above. They differ, so that neither hides the other.
+_LETTER = np.array([7.5, 14])  # The width and height of one.
+# The shortest sides from above. They differ, so that neither a label nor its box hides the other.
+_LEAST_LABEL = 8
+_LEAST_BOX = 12
 _GRAZED = 0.02  # The share of a large box that a tag may cover.
 _MISTAKES = ("missed", "false")
 
@@ -47,7 +49,7 @@ Outline = tuple[Mark, np.ndarray]  # A box with points (K, 2) along its edges.
 
 
 @dataclass(frozen=True)
-class Tag:
+class ScoreTag:
     kind: str
     text: str
     x: float
@@ -60,11 +62,11 @@ class Panel:
     width: float
     height: float
     image: str | None  # A data URL.
-    tags: list[Tag]
+    tags: list[ScoreTag]
 
 
 @dataclass(frozen=True)
-class Picture:
+class SampleFigure:
     worst: WorstSample
     above: Panel
     outlines: list[Outline]  # From above, each with its path (7, 2).
@@ -73,12 +75,14 @@ class Picture:
     cameras: list[Panel]  # The one that sees the most mistakes is first, and as wide as the page.
 
 
-def draw_sample(split: Split, worst: WorstSample, reach: float) -> Picture:
-    """The view from above has x up and y to the left, and is as large as the boxes and the vehicle need."""
-    scene, marks = sample_scene(split, worst.sample, needs=()), _marks(split, worst)
+def draw_sample(split: Split, worst: WorstSample, scored_range: float) -> SampleFigure:
+    """Draw a sample. The view from above has x up and y to the left, and fits the boxes and the vehicle."""
+    scene = sample_scene(split, worst.sample, needs=())
+    marks = _marks(split, worst)
     flat = np.concatenate([np.zeros((1, 2)), *(mark.corners[:, :2] for mark in marks)])
     # A false box may have any size, and must not shrink the rest to a dot.
-    low, high = flat.min(0).clip(-1.1 * reach), flat.max(0).clip(max=1.1 * reach)
+    low = flat.min(0).clip(-1.1 * scored_range)
+    high = flat.max(0).clip(max=1.1 * scored_range)
     extent = np.maximum(1.12 * (high - low), 20)
     span = extent.max()
     size = np.array([SIDE, round(SIDE * extent[0] / span)])
@@ -95,12 +99,13 @@ def draw_sample(split: Split, worst: WorstSample, reach: float) -> Picture:
     above = Panel("From above", SIDE, size[1], cloud, _tags(outlines, size))
     step = 10 * int(np.ceil(span / 120))
     rings = {metres: metres * SIDE / span for metres in range(step, int(span) + 1, step)}
-    return Picture(worst, above, outlines, place(np.zeros(2)), rings, _cameras(scene.views, marks))
+    return SampleFigure(worst, above, outlines, place(np.zeros(2)), rings, _cameras(scene.views, marks))
 
 
 def _marks(split: Split, worst: WorstSample) -> list[Mark]:
-    """In the order of drawing, which has the mistakes on top."""
-    ego_from_global, marks = np.linalg.inv(split.keyframes.global_from_ego[worst.sample]), []
+    """List the boxes in the order of drawing, which has the mistakes on top."""
+    ego_from_global = np.linalg.inv(split.keyframes.global_from_ego[worst.sample])
+    marks = []
     for kind in ("found", *_COLOURS):
         boxes = getattr(worst.outcomes, kind)[::-1]
         corners = transform(ego_from_global, boxes.cuboids.corners())
@@ -124,7 +129,7 @@ def _at_least(roof: np.ndarray, least: float) -> np.ndarray:
 
 
 def _cameras(views: list[View], marks: list[Mark]) -> list[Panel]:
-    """After the first come those that look ahead from left to right, and then the others."""
+    """Draw first the camera with the most mistakes, then those ahead from left to right, then the rest."""
     views = sorted(views, key=lambda view: (view.image_from_ego[2, 0] < 0, -view.image_from_ego[2, 1]))
     mistakes = [mark for mark in marks if mark.kind in _MISTAKES]
 
@@ -162,10 +167,11 @@ def _camera(view: View, marks: list[Mark], width: int) -> Panel:
     return Panel(view.name, width, height, _data_url(Image.fromarray(image), "jpeg"), tags)
 
 
-def _tags(outlines: list[Outline], size: np.ndarray) -> list[Tag]:
+def _tags(outlines: list[Outline], size: np.ndarray) -> list[ScoreTag]:
     """Put each box's score beside it, false boxes first. A score that would hide anything is left out."""
     bounds = np.array([(path.min(0), path.max(0)) for _, path in outlines]).reshape(-1, 2, 2)
-    taken, tags = bounds, []
+    taken = bounds
+    tags = []
     for (mark, _), (low, high) in zip(outlines[::-1], bounds[::-1], strict=True):
         if mark.score is None or (high < 0).any() or (low > size).any():
             continue
@@ -176,7 +182,7 @@ def _tags(outlines: list[Outline], size: np.ndarray) -> list[Tag]:
             common = np.minimum(taken[:, 1], spot + half) - np.maximum(taken[:, 0], spot - half)
             if (common.clip(0).prod(1) <= _GRAZED * (taken[:, 1] - taken[:, 0]).prod(1)).all():
                 taken = np.concatenate([taken, [(spot - half, spot + half)]])
-                tags.append(Tag(mark.kind, text, *spot.tolist()))
+                tags.append(ScoreTag(mark.kind, text, *spot.tolist()))
                 break
     return tags
 

@@ -18,7 +18,7 @@ from flashbev_det.evaluation.analysis.run import Run, match_run
 from flashbev_det.evaluation.analysis.slices import Position, Slice, position, slices
 from flashbev_det.evaluation.analysis.thresholds import (
     Confusion,
-    Thresholds,
+    ThresholdCurves,
     WorstSample,
     confusion,
     outcomes,
@@ -45,7 +45,7 @@ class Analysis:
     report: DetectionReport  # As from `score`.
     slices: dict[str, list[Slice]]
     causes: dict[str, Cause]
-    thresholds: Thresholds
+    thresholds: ThresholdCurves
     confusion: Confusion
     position: Position
     offsets: np.ndarray  # (N, 2): some boxes' position errors, to plot
@@ -63,6 +63,8 @@ class Analysis:
 
 @dataclass(frozen=True)
 class Finding:
+    """A finding is one conclusion in words."""
+
     section: str  # Of the page.
     claim: str
     detail: str

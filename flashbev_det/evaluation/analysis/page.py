@@ -4,13 +4,12 @@ Jinja escapes every name that it is given.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from flashbev_det.evaluation.analysis.drawing import SIDE, Picture
+from flashbev_det.evaluation.analysis.drawing import SIDE, SampleFigure
 from flashbev_det.evaluation.analysis.figures import Analysis, Finding
 from flashbev_det.evaluation.analysis.resampling import FEW_SCENES, Comparison, Difference
 
@@ -31,10 +30,14 @@ _PLACES = {
     "weather": "in {} scenes",
 }
 # Less than these is not worth a conclusion.
-_LEAST_GAIN, _LEAST_GAP, _LEAST_LABELS, _LEAST_OFFSET = 0.001, 0.02, 20, 0.05
+_LEAST_GAIN = 0.001
+_LEAST_GAP = 0.02
+_LEAST_LABELS = 20
+_LEAST_OFFSET = 0.05
 
 
 def findings(run: Analysis) -> list[Finding]:
+    """Put a run's main figures into words."""
     if not run.report["boxes"]:
         return [
             Finding("classes", "There are no predicted boxes.", "Every label is missed, so all scores are 0.")
@@ -45,8 +48,9 @@ def findings(run: Analysis) -> list[Finding]:
 
 
 def comparison_findings(comparison: Comparison) -> list[Finding]:
-    """A is `results`, and B is `against`."""
-    overall, scenes = comparison.mean_ap, comparison.scenes
+    """Put a comparison into words, in which A is `results` and B is `against`."""
+    overall = comparison.mean_ap
+    scenes = comparison.scenes
     detail = f"A minus B is {_interval(overall)} in mAP, and {_interval(comparison.nd_score)} in NDS."
     if scenes < FEW_SCENES:
         claim = f"A has {_relation(overall.difference)} B, on too few scenes to tell it from chance."
@@ -56,14 +60,12 @@ def comparison_findings(comparison: Comparison) -> list[Finding]:
             else "One scene gives no interval."
         )
         return [Finding("comparison", claim, f"{detail} {caveat}")]
-    claim = f"A has {_relation(overall.difference)} B" + (
-        ", by more than chance."
-        if overall.is_clear
-        else ", but that may be chance."
-        if overall.difference
-        else "."
-    )
-    found = [Finding("comparison", claim, detail)]
+    claim = f"A has {_relation(overall.difference)} B"
+    if overall.is_clear:
+        claim += ", by more than chance"
+    elif overall.difference:
+        claim += ", but that may be chance"
+    found = [Finding("comparison", f"{claim}.", detail)]
     clear = {name: own.difference for name, own in comparison.mean_dist_aps.items() if own.is_clear}
     if clear:
         names = sorted(clear, key=lambda name: -abs(clear[name]))
@@ -108,7 +110,7 @@ def _classes(run: Analysis) -> Iterator[Finding]:
 
 
 def _slice(run: Analysis) -> Iterator[Finding]:
-    """Against the same classes' overall AP, or a part would look bad for only holding the hard classes."""
+    """Find the weakest slice against its own classes' AP, lest it look bad for holding the hard ones."""
     gaps = [
         (part.mean_ap_overall - part.mean_ap, _PLACES[dimension].format(part.name), part)
         for dimension, parts in run.slices.items()
@@ -125,7 +127,8 @@ def _slice(run: Analysis) -> Iterator[Finding]:
 
 
 def _confusion(run: Analysis) -> Iterator[Finding]:
-    names, counts = run.confusion.classes, run.confusion.counts
+    names = run.confusion.classes
+    counts = run.confusion.counts
     mixed = counts[:-1, :-1] * (1 - np.eye(len(names), dtype=int))
     label, box = divmod(int(mixed.argmax()), len(names))
     if mixed.max() >= max(3, 0.01 * counts[label].sum()):
@@ -161,8 +164,9 @@ def render_page(
     runs: Sequence[Analysis],
     comparison: Comparison | None,
     findings: Sequence[Finding],
-    pictures: Sequence[Picture],
+    pictures: Sequence[SampleFigure],
 ) -> str:
+    """Return the text of `report.html`."""
     loader = PackageLoader("flashbev_det.evaluation.analysis")
     pages = Environment(
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -180,21 +184,21 @@ def render_page(
 
 
 def _number(value: float | None, form: str = ".3f") -> str:
-    """A dash if it is undefined. What rounds to zero has no minus sign."""
+    """Format a figure, or give a dash if it is undefined. What rounds to zero has no minus sign."""
     if value is None or math.isnan(value):
         return "\N{EN DASH}"
     text = format(value, form)
     return text.replace("-", "\N{MINUS SIGN}") if text.strip("+-0.%") else text.lstrip("+-")
 
 
-def _path(x: Any, y: Any) -> str:
-    """An SVG path through those of the points that are defined."""
+def _path(x: Iterable[float], y: Iterable[float]) -> str:
+    """Return an SVG path through those of the points that are defined."""
     points = [f"{a:.1f} {b:.1f}" for a, b in zip(x, y, strict=True) if math.isfinite(a + b)]
     return f"M{'L'.join(points)}" if points else ""
 
 
-def _round_up(values: Any) -> float:
-    """A round end for an axis that must hold the sizes of all `values`."""
+def _round_up(values: Iterable[float]) -> float:
+    """Return a round end for an axis that must hold the sizes of all `values`."""
     most = np.nanmax(np.abs([*values, 0.01]))
     power = 10.0 ** math.floor(math.log10(most))
     return next(step * power for step in (1, 1.5, 2, 3, 4, 5, 6, 8, 10) if most <= step * power * (1 + 1e-9))

@@ -6,7 +6,6 @@ false boxes precede those few hits, and hundreds of variants of a ranking cost l
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -17,9 +16,46 @@ from flashbev_det.evaluation.detection.protocol import Protocol
 from flashbev_det.evaluation.detection.scoring import RECALLS, average_precision, pair_errors
 from flashbev_det.evaluation.submission import Submission
 
+_Count = float | np.ndarray
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run is one submission, matched to the labels of its split."""
+
+    split: Split
+    truth: GroundTruth
+    protocol: Protocol
+    samples: np.ndarray  # Those of the split that the file covers, in order.
+    classes: list[Matches]  # The scorer's own, so that no figure can disagree with `score`.
+    errors: dict[str, np.ndarray]  # Each class's `pair_errors`.
+    unscored: WorldBoxes  # The other labels: without points, out of range, or of no scored class.
+
+    def match(self, own: Matches) -> np.ndarray:
+        """Return a class's matches at the distance that the errors are measured at, by default 2 m."""
+        return own.by_distance[self.protocol.dist_th_tp]
+
+
+def match_run(
+    submission: Submission, split: Split, protocol: Protocol, least_iou: Mapping[str, float] | None = None
+) -> Run:
+    """Match a submission with the scorer's own matching."""
+    truth = split.ground_truth()
+    samples = np.sort(submission.samples)
+    classes = list(match_classes(submission.boxes, truth, samples, protocol, least_iou))
+    errors = {own.name: pair_errors(own, protocol.dist_th_tp) for own in classes}
+    unscored = np.ones(len(truth.boxes), bool)
+    unscored[np.concatenate([own.rows for own in classes])] = False
+    return Run(split, truth, protocol, samples, classes, errors, truth.boxes[unscored])
+
+
+def is_missed(match: np.ndarray, labels: int) -> np.ndarray:
+    """Say which of the `labels` no detection matches."""
+    return np.bincount(match[match >= 0], minlength=labels) == 0
+
 
 def ap_of_ranks(hits: np.ndarray, false: np.ndarray, labels: int, false_weight: float = 1) -> float:
-    """AP, from the sorted ranks of the hits and of the false boxes. Of equal ranks, the hit is first."""
+    """Return AP from the sorted ranks of the hits and the false boxes. Of equal ranks, the hit is first."""
     if not len(hits):
         return 0.0
 
@@ -30,9 +66,9 @@ def ap_of_ranks(hits: np.ndarray, false: np.ndarray, labels: int, false_weight: 
 
 
 def ap_of_counts(
-    false_before: Callable[[np.ndarray], np.ndarray], hits: Any, false: Any, labels: Any
+    false_before: Callable[[np.ndarray], np.ndarray], hits: _Count, false: _Count, labels: _Count
 ) -> np.ndarray:
-    """AP (...) from the totals, which are numbers or (..., 1).
+    """Return AP (...) from the totals, which are numbers or (..., 1).
 
     Args:
         false_before: For hits by their number (..., 101), from 1, the false boxes that rank before each.
@@ -46,40 +82,9 @@ def ap_of_counts(
     return average_precision(np.where(done < hits, between, at_end))
 
 
-def recall_steps(labels: Any) -> tuple[np.ndarray, np.ndarray]:
-    """For each of the 101 recalls, the whole hits that it takes, and the share of one more."""
+def recall_steps(labels: _Count) -> tuple[np.ndarray, np.ndarray]:
+    """Return for each of the 101 recalls the whole hits that it takes, and the share of one more."""
     labels = np.maximum(labels, 1)
     done = np.rint(RECALLS * labels)
     done -= done / labels > RECALLS  # By the scorer's own division, since 0.07 * 100 is not 7 in floats.
     return done, (RECALLS - done / labels) * labels
-
-
-@dataclass(frozen=True)
-class Run:
-    split: Split
-    truth: GroundTruth
-    protocol: Protocol
-    samples: np.ndarray  # Those of the split that the file covers, in order.
-    classes: list[Matches]  # The scorer's own, so that no figure can disagree with `score`.
-    errors: dict[str, np.ndarray]  # Each class's `pair_errors`.
-    unscored: WorldBoxes  # The other labels: without points, out of range, or of no scored class.
-
-    def match(self, own: Matches) -> np.ndarray:
-        """A class's matches at the distance that the errors are measured at, which is 2 m as a rule."""
-        return own.by_distance[self.protocol.dist_th_tp]
-
-
-def match_run(
-    submission: Submission, split: Split, protocol: Protocol, least_iou: Mapping[str, float] | None = None
-) -> Run:
-    truth, samples = split.ground_truth(), np.sort(submission.samples)
-    classes = list(match_classes(submission.boxes, truth, samples, protocol, least_iou))
-    errors = {own.name: pair_errors(own, protocol.dist_th_tp) for own in classes}
-    unscored = np.ones(len(truth.boxes), bool)
-    unscored[np.concatenate([own.rows for own in classes])] = False
-    return Run(split, truth, protocol, samples, classes, errors, truth.boxes[unscored])
-
-
-def is_missed(match: np.ndarray, labels: int) -> np.ndarray:
-    """(labels,): which of them no detection matches."""
-    return np.bincount(match[match >= 0], minlength=labels) == 0

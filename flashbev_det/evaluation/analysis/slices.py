@@ -18,25 +18,28 @@ from flashbev_det.core.classes import MOVING_SPEED
 from flashbev_det.core.geometry.boxes import WorldBoxes
 from flashbev_det.data.tables.schema import Named, read_table
 from flashbev_det.evaluation.analysis.run import Run, ap_of_ranks
-from flashbev_det.evaluation.analysis.thresholds import Thresholds
+from flashbev_det.evaluation.analysis.thresholds import ThresholdCurves
 from flashbev_det.evaluation.detection.matching import FALSE, Matches
 from flashbev_det.evaluation.detection.protocol import ego_distances
 from flashbev_det.evaluation.detection.scoring import ERRORS, defined_mean, lacking_errors, mean_errors
 
-_SIZES, _SPEEDS, _VISIBILITIES = (1, 2.5, 6), (MOVING_SPEED, 2, 8), (40, 60, 80)
+_SIZES = (1, 2.5, 6)
+_SPEEDS = (MOVING_SPEED, 2, 8)
+_VISIBILITIES = (40, 60, 80)
 _CONDITIONS = {
     "light": (r"\bnight", ("day", "night")),
     "weather": (r"(?<!\bno )\brain(y|ing)?\b", ("dry", "rain")),
 }
+_DOTS = 1200  # Of the plot of position errors.
 
 
-class _Scene(Named):
+class _DescribedScene(Named):
     description: str | None = None
 
 
 @dataclass(frozen=True)
 class Dimension:
-    """A way to divide the labels. Each function gives positions in `parts`."""
+    """A dimension is a way to divide the labels. Each function gives positions in `parts`."""
 
     parts: Sequence[str]
     of_labels: Callable[[Matches], np.ndarray]
@@ -54,14 +57,14 @@ class ClassSlice:
 class Slice:
     name: str
     labels: int
-    mean_ap: float  # This and the next two are over the classes that have labels here.
+    mean_ap: float  # Over the classes that have labels here, like the errors.
     mean_ap_overall: float  # What those classes have on all their labels.
     errors: dict[str, float]
     classes: dict[str, ClassSlice]
 
 
 def slices(run: Run, class_aps: dict[str, float]) -> dict[str, list[Slice]]:
-    """The parts that have labels, for each dimension that the dataset has the facts for."""
+    """Return the parts that have labels, for each dimension that the dataset has the facts for."""
     found = {}
     for name, dimension in _dimensions(run).items():
         by_class = {own.name: _class_slices(run, own, dimension) for own in run.classes}
@@ -75,7 +78,7 @@ def slices(run: Run, class_aps: dict[str, float]) -> dict[str, list[Slice]]:
 
 
 def by_distance(run: Run) -> Dimension:
-    """At most six bands of a round width, out to the farthest scored label."""
+    """Divide the labels into at most six bands of a round width, out to the farthest scored one."""
     farthest = max(ego_distances(own.wanted, run.truth).max(initial=1) for own in run.classes)
     step = next((step for step in (2, 5) if farthest <= 5 * step), 10 * math.ceil(farthest / 60))
     edges = np.arange(step, max(farthest, 2 * step), step).tolist()
@@ -104,8 +107,8 @@ def _dimensions(run: Run) -> dict[str, Dimension]:
 
 
 def _conditions(run: Run) -> dict[str, Dimension]:
-    """Those that the description of some covered scene mentions."""
-    scenes = read_table(run.split.root / run.split.version, "scene", _Scene)
+    """Return the dimensions of light and weather that the description of some covered scene mentions."""
+    scenes = read_table(run.split.root / run.split.version, "scene", _DescribedScene)
 
     def of_samples(parts: Sequence[str], part: np.ndarray) -> Dimension:
         return _measured(parts, lambda boxes: part[boxes.sample])
@@ -129,14 +132,17 @@ def _bands(edges: Sequence[float], unit: str) -> list[str]:
 
 
 def _class_slices(run: Run, own: Matches, dimension: Dimension) -> dict[str, ClassSlice]:
-    of_label, found = dimension.of_labels(own), {}
+    of_label = dimension.of_labels(own)
+    found = {}
     of_box = dimension.of_boxes(own.ranked) if dimension.of_boxes else None
     hits = {distance: np.flatnonzero(match >= 0) for distance, match in own.by_distance.items()}
     false = {distance: np.flatnonzero(match == FALSE) for distance, match in own.by_distance.items()}
     parts, counts = np.unique(of_label, return_counts=True)
     for part, labels in zip(parts.tolist(), counts.tolist(), strict=True):
         inside = None if of_box is None else np.flatnonzero(of_box == part)
-        aps, errors, share = [], {}, labels / len(of_label) if inside is None else 1
+        aps = []
+        errors = {}
+        share = labels / len(of_label) if inside is None else 1
         for distance, match in own.by_distance.items():
             matched = match[hits[distance]]
             is_ours = of_label[matched] == part
@@ -145,7 +151,8 @@ def _class_slices(run: Run, own: Matches, dimension: Dimension) -> dict[str, Cla
             aps.append(ap_of_ranks(own_hits, own_false, labels, share))
             if distance == run.protocol.dist_th_tp:
                 ranks = _telling_ranks(own_hits, own_false)
-                is_hit, pairs = match[ranks] >= 0, run.errors[own.name][:, is_ours]
+                is_hit = match[ranks] >= 0
+                pairs = run.errors[own.name][:, is_ours]
                 errors = mean_errors(own, is_hit, own.ranked.score[ranks], pairs, labels)
                 errors |= dict.fromkeys(lacking_errors(own.wanted[of_label == part]), np.nan)
         found[dimension.parts[part]] = ClassSlice(labels, float(np.mean(aps)), errors)
@@ -153,7 +160,7 @@ def _class_slices(run: Run, own: Matches, dimension: Dimension) -> dict[str, Cla
 
 
 def _telling_ranks(hits: np.ndarray, false: np.ndarray) -> np.ndarray:
-    """The hits, and of each run of false boxes the last. The errors do not depend on the others."""
+    """Keep the hits, and of each run of false boxes the last. The errors do not depend on the others."""
     last = np.append(np.searchsorted(false, hits), len(false)) - 1
     return np.union1d(hits, false[last[last >= 0]])
 
@@ -161,21 +168,21 @@ def _telling_ranks(hits: np.ndarray, false: np.ndarray) -> np.ndarray:
 def _slice(name: str, classes: dict[str, ClassSlice], class_aps: dict[str, float]) -> Slice:
     parts = classes.values()
     errors = {error: defined_mean(part.errors[error] for part in parts) for error in ERRORS}
-    here, overall = defined_mean(part.ap for part in parts), defined_mean(map(class_aps.__getitem__, classes))
+    here = defined_mean(part.ap for part in parts)
+    overall = defined_mean(map(class_aps.__getitem__, classes))
     return Slice(name, sum(part.labels for part in parts), here, overall, errors, classes)
-
-
-_DOTS = 1200  # Of the plot.
 
 
 @dataclass(frozen=True)
 class Offsets:
-    """In metres, from label to box. Along is positive away from the vehicle, and across to its left."""
+    """Offsets lead from label to box, in metres. Along is away from the vehicle, and across to its left."""
 
     pairs: int
-    along: float  # The mean of the absolute values, and so is the next.
+    # The means of the absolute values.
+    along: float
     across: float
-    along_bias: float  # The mean of the signed values, and so is the next.
+    # The means of the signed values.
+    along_bias: float
     across_bias: float
 
 
@@ -186,12 +193,14 @@ class Position:
     distance: dict[str, Offsets]
 
 
-def position(run: Run, thresholds: Thresholds) -> tuple[Position, np.ndarray]:
-    """Of the boxes above their best thresholds, with evenly chosen (along, across) pairs (N, 2) to plot.
+def position(run: Run, thresholds: ThresholdCurves) -> tuple[Position, np.ndarray]:
+    """Measure the offsets of the boxes above their best thresholds, and choose some (N, 2) to plot.
 
     It takes the largest matching distance, since a smaller one would hide the largest errors.
     """
-    dimension, by_class, bands = by_distance(run), {}, []
+    dimension = by_distance(run)
+    by_class = {}
+    bands = []
     for own in run.classes:
         match = own.by_distance[max(run.protocol.dist_ths)]
         # A class may have no threshold only because all its boxes are too far off, so then all count.
@@ -200,10 +209,12 @@ def position(run: Run, thresholds: Thresholds) -> tuple[Position, np.ndarray]:
         centre = own.wanted.cuboids.centre[match[used], :2]
         x, y = (centre - run.truth.global_from_ego[own.ranked.sample[used], :2, 3]).T
         dx, dy = (own.ranked.cuboids.centre[used, :2] - centre).T
-        cos, sin = np.cos(np.arctan2(y, x)), np.sin(np.arctan2(y, x))
+        cos = np.cos(np.arctan2(y, x))
+        sin = np.sin(np.arctan2(y, x))
         by_class[own.name] = np.column_stack([dx * cos + dy * sin, dy * cos - dx * sin])
         bands.append(dimension.of_labels(own)[match[used]])
-    every, band = np.concatenate(list(by_class.values())), np.concatenate(bands)
+    every = np.concatenate(list(by_class.values()))
+    band = np.concatenate(bands)
     classes = {name: _offsets(own) for name, own in by_class.items() if len(own)}
     distance = {dimension.parts[part]: _offsets(every[band == part]) for part in np.unique(band)}
     return Position(_offsets(every), classes, distance), every[:: 1 + len(every) // _DOTS]

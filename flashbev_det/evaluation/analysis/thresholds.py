@@ -13,13 +13,15 @@ import numpy as np
 from flashbev_det.core.geometry.boxes import WorldBoxes
 from flashbev_det.evaluation.analysis.run import Run, is_missed
 from flashbev_det.evaluation.detection.matching import FALSE, IGNORED, match, near_pairs
+from flashbev_det.evaluation.detection.protocol import PROTOCOL
 
 _STEPS = 101
+_APART = 4  # Keyframes between two of the worst samples. Nearer ones show the same mistakes.
 
 
 @dataclass(frozen=True)
 class Operating:
-    """The threshold with the highest F1. It is None if no box matches."""
+    """The operating point is at the threshold with the highest F1, which is None if no box matches."""
 
     threshold: float | None
     precision: float
@@ -30,36 +32,46 @@ class Operating:
 @dataclass(frozen=True)
 class Curve:
     best: Operating
-    precision: np.ndarray  # At each of `Thresholds.scores`; NaN where no box is left.
+    precision: np.ndarray  # At each of `ThresholdCurves.scores`; NaN where no box is left.
     recall: np.ndarray
 
 
 @dataclass(frozen=True)
-class Thresholds:
+class ThresholdCurves:
     scores: np.ndarray
     overall: Curve  # Of all classes' boxes together, under one threshold.
     classes: dict[str, Curve]
 
     def used(self, name: str) -> float:
-        """A class's best threshold. One whose boxes are all false takes the overall one, if there is any."""
-        choices = (self.classes[name].best.threshold, self.overall.best.threshold)
-        return next((each for each in choices if each is not None), -np.inf)
+        """Return the threshold at which a class's mistakes are shown, which as a rule is its best one.
+
+        Among thousands of weak boxes, one matches a rare class's label by chance. That gives the best F1,
+        but its false boxes would bury every other mistake. So a class that is hardly ever right keeps no
+        more boxes than the overall threshold does.
+        """
+        best = self.classes[name].best
+        choices = [best.threshold]
+        if best.threshold is None or best.precision < PROTOCOL.min_precision:
+            choices.append(self.overall.best.threshold)
+        return max((each for each in choices if each is not None), default=-np.inf)
 
 
-def thresholds(run: Run) -> Thresholds:
+def thresholds(run: Run) -> ThresholdCurves:
+    """Compute precision and recall against the threshold, for each class and for all together."""
     rising = [own.ranked.score[run.match(own) != IGNORED][::-1] for own in run.classes]
     hits = [own.ranked.score[run.match(own) >= 0][::-1] for own in run.classes]
     labels = [len(own.wanted) for own in run.classes]
-    every, every_hit = np.sort(np.concatenate(rising)), np.sort(np.concatenate(hits))
+    every = np.sort(np.concatenate(rising))
+    every_hit = np.sort(np.concatenate(hits))
     is_spread = len(every) and every[0] < every[-1]
     ends = (every[0], every[-1]) if is_spread else (every.min(initial=0), every.max(initial=1))
     steps = np.linspace(ends[0], ends[1], _STEPS)
     classes = {own.name: _curve(rising[n], hits[n], labels[n], steps) for n, own in enumerate(run.classes)}
-    return Thresholds(steps, _curve(every, every_hit, sum(labels), steps), classes)
+    return ThresholdCurves(steps, _curve(every, every_hit, sum(labels), steps), classes)
 
 
 def _curve(scores: np.ndarray, hits: np.ndarray, labels: int, steps: np.ndarray) -> Curve:
-    """From the rising scores of all boxes, and of those that match."""
+    """Compute one curve from the rising scores of all boxes, and of those that match."""
 
     def at(threshold: np.ndarray) -> list[np.ndarray]:
         kept, right = [len(each) - np.searchsorted(each, threshold) for each in (scores, hits)]
@@ -89,9 +101,6 @@ def _short_threshold(kept: float, dropped: float) -> float:
     return kept
 
 
-_APART = 4  # Keyframes. Nearer ones show the same mistakes.
-
-
 @dataclass(frozen=True)
 class Outcomes:
     right: WorldBoxes  # Boxes that match a label, and then those labels.
@@ -118,13 +127,15 @@ class WorstSample:
     outcomes: Outcomes
 
 
-def outcomes(run: Run, thresholds: Thresholds) -> Outcomes:
-    """Boxes are matched best first, so dropping the weaker ones changes no other match."""
+def outcomes(run: Run, thresholds: ThresholdCurves) -> Outcomes:
+    """Sort the boxes above their thresholds, and the labels. Dropping weak boxes changes no other match."""
     by_class = []
     for own in run.classes:
         kept = np.count_nonzero(own.ranked.score >= thresholds.used(own.name))
-        boxes, matched = own.ranked[:kept], run.match(own)[:kept]
-        found, missed = own.wanted[matched[matched >= 0]], own.wanted[is_missed(matched, len(own.wanted))]
+        boxes = own.ranked[:kept]
+        matched = run.match(own)[:kept]
+        found = own.wanted[matched[matched >= 0]]
+        missed = own.wanted[is_missed(matched, len(own.wanted))]
         by_class.append((boxes[matched >= 0], found, boxes[matched == FALSE], missed))
     right, found, false, missed = [reduce(add, tables) for tables in zip(*by_class, strict=True)]
     unscored = run.unscored[np.unique(near_pairs(false, run.unscored, max(run.protocol.dist_ths))[1])]
@@ -132,8 +143,11 @@ def outcomes(run: Run, thresholds: Thresholds) -> Outcomes:
 
 
 def confusion(run: Run, seen: Outcomes) -> Confusion:
-    """The false boxes are matched once more, to the missed labels of any class."""
-    names, distance, false, missed = run.truth.classes.names, run.protocol.dist_th_tp, seen.false, seen.missed
+    """Count what became of each label, after matching the false boxes to the missed labels of any class."""
+    names = run.truth.classes.names
+    distance = run.protocol.dist_th_tp
+    false = seen.false
+    missed = seen.missed
     matched = match(*near_pairs(false, missed, distance), distance, len(false))
     counts = np.zeros((len(names) + 1, len(names) + 1), int)
     np.add.at(counts, (seen.found.label, seen.right.label), 1)
@@ -144,12 +158,14 @@ def confusion(run: Run, seen: Outcomes) -> Confusion:
 
 
 def worst_samples(run: Run, seen: Outcomes, count: int) -> list[WorstSample]:
-    """Those with the most missed labels and false boxes, without the neighbours of a worse one."""
-    frames, worst = run.split.keyframes, list[WorstSample]()
+    """Pick the samples with the most missed labels and false boxes, without a worse one's neighbours."""
+    frames = run.split.keyframes
+    worst = list[WorstSample]()
     mistakes = np.bincount(np.append(seen.false.sample, seen.missed.sample), minlength=len(frames))
     while len(worst) < count and mistakes.any():
         sample = int(mistakes.argmax())
-        token, scene = str(frames.token[sample]), str(frames.scene[sample])
+        token = str(frames.token[sample])
+        scene = str(frames.scene[sample])
         worst.append(WorstSample(sample, token, scene, seen.of_sample(sample)))
         mistakes[(frames.scene == scene) & (np.abs(np.arange(len(frames)) - sample) <= _APART)] = 0
     return worst

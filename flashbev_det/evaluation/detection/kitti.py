@@ -59,7 +59,8 @@ def score_kitti(results: KittiObjects, labels: KittiObjects) -> KittiScores:
     results = results[results.name != DONT_CARE]
     results = replace(results, score=np.nan_to_num(results.score, nan=1))  # Labels have no scores.
     regions = labels[labels.name == DONT_CARE]
-    table, counts = {}, {}
+    table = {}
+    counts = {}
     for name in LEAST_IOU:
         own = labels[np.isin(labels.name, [name.lower(), NEIGHBOURS.get(name, "")])]
         wanted = {level: _is_wanted(own, name, limits) for level, limits in DIFFICULTIES.items()}
@@ -128,7 +129,8 @@ def _thresholds(
     hits = pairs[_matches(pairs, np.ones((len(results), 1), bool))[:, 0]]
     scores = np.sort(results.score[hits.result[wanted[hits.label] & counts[hits.result]]])[::-1]
     labels = int(wanted.sum())
-    chosen, recall = [], 0.0
+    chosen = []
+    recall = 0.0
     for found in range(1, len(scores) + 1):
         if found == len(scores) or (found + 1) / labels - recall >= recall - found / labels:
             chosen.append(found - 1)

@@ -62,7 +62,9 @@ def read_frame_list(path: Path) -> list[str]:
 
 def read_objects(files: Sequence[Path | None]) -> KittiObjects:
     """Read a file for each frame, where None stands for an empty one. All lines have a score, or none has."""
-    origins, names, rows = [], [], []
+    origins = []
+    names = []
+    rows = []
     for frame, path in enumerate(files):
         for line, words in _lines(path) if path else ():
             origins.append((frame, line))
@@ -149,7 +151,9 @@ def result_text(
     """Return a frame's result file. It has the boxes that the camera sees, as KITTI labels only those."""
     moved = boxes.cuboids.moved(np.array(camera.rectified_from_ego) @ np.linalg.inv(global_from_ego))
     turn = np.arctan2(-moved.axes[:, 2, 0], moved.axes[:, 0, 0])
-    cos, sin, zero = np.cos(turn), np.sin(turn), np.zeros(len(boxes))
+    cos = np.cos(turn)
+    sin = np.sin(turn)
+    zero = np.zeros(len(boxes))
     axes = np.stack([cos, sin, zero, zero, zero, zero - 1, -sin, cos, zero], 1).reshape(-1, 3, 3)
     upright = Cuboids(moved.centre, boxes.cuboids.size, axes, moved.velocity)
     rectangles = _rectangles(upright.corners(), camera)

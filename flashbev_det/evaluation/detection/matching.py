@@ -15,11 +15,20 @@ from scipy.spatial import KDTree
 from flashbev_det.core.errors import UserError
 from flashbev_det.core.geometry.boxes import GroundTruth, WorldBoxes
 from flashbev_det.evaluation.detection.overlap import box_ious
-from flashbev_det.evaluation.detection.protocol import Protocol, ego_distances, in_region, may_be_false
+from flashbev_det.evaluation.detection.protocol import (
+    Protocol,
+    ego_distances,
+    in_region,
+    label_ranges,
+    may_be_false,
+)
 
 Pairs = tuple[np.ndarray, np.ndarray, np.ndarray]
 
-FALSE, IGNORED = -1, -2  # What a detection has in place of a scored annotation.
+# A detection has one of these in place of a scored annotation.
+FALSE = -1
+IGNORED = -2
+
 OVERLAPS = ("bev", "3d")
 
 _ROUNDING = 1e-9  # An IoU that equals the threshold must not fall short of it by its last bits.
@@ -27,7 +36,7 @@ _ROUNDING = 1e-9  # An IoU that equals the threshold must not fall short of it b
 
 @dataclass(frozen=True)
 class Matches:
-    """One class's D detections and A scored annotations."""
+    """These are the matches of one class's D detections with its A scored annotations."""
 
     name: str
     ranked: WorldBoxes  # The detections, best first. Of two with one score, the later comes first.
@@ -49,9 +58,9 @@ def match_classes(
 ) -> Iterator[Matches]:
     """Yield each scored class's matches in `samples`: by distance, and by overlap if it has a `least_iou`."""
     names = truth.classes.names
-    reach = np.array([protocol.class_range.get(name, 0) for name in names])
-    labels, found = [_take_part(boxes, truth, samples, reach) for boxes in (truth.boxes, detections)]
-    is_scored = scored(truth.boxes, truth, samples, reach)
+    ranges = label_ranges(protocol.class_range, names)
+    labels, found = [_take_part(boxes, truth, samples, ranges) for boxes in (truth.boxes, detections)]
+    is_scored = scored(truth.boxes, truth, samples, ranges)
     for name in protocol.class_range:
         rows = np.flatnonzero(labels & (truth.boxes.label == names.index(name)))
         own = np.flatnonzero(found & (detections.label == names.index(name)))
@@ -86,10 +95,10 @@ def match_classes(
         )
 
 
-def scored(boxes: WorldBoxes, truth: GroundTruth, samples: np.ndarray, reach: np.ndarray) -> np.ndarray:
+def scored(boxes: WorldBoxes, truth: GroundTruth, samples: np.ndarray, ranges: np.ndarray) -> np.ndarray:
     """Say which boxes count as labels: those that take part, inside their range and the labelled region."""
-    is_near = ego_distances(boxes, truth) < reach[boxes.label]
-    return _take_part(boxes, truth, samples, reach) & is_near & in_region(boxes, truth)
+    is_near = ego_distances(boxes, truth) < ranges[boxes.label]
+    return _take_part(boxes, truth, samples, ranges) & is_near & in_region(boxes, truth)
 
 
 def _judged(matched: np.ndarray, is_inside: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -98,13 +107,13 @@ def _judged(matched: np.ndarray, is_inside: np.ndarray, counts: np.ndarray) -> n
     return np.where((matched >= 0) | is_inside, positions[matched], IGNORED)
 
 
-def _take_part(boxes: WorldBoxes, truth: GroundTruth, samples: np.ndarray, reach: np.ndarray) -> np.ndarray:
-    """Say which boxes are matched. The devkit drops those out of `reach`, without points, or in a rack."""
-    keep = (boxes.label >= 0) & (reach[boxes.label] > 0) & np.isin(boxes.sample, samples)
+def _take_part(boxes: WorldBoxes, truth: GroundTruth, samples: np.ndarray, ranges: np.ndarray) -> np.ndarray:
+    """Say which boxes are matched. The devkit drops those out of range, without points, or in a rack."""
+    keep = (boxes.label >= 0) & (ranges[boxes.label] > 0) & np.isin(boxes.sample, samples)
     if truth.imported:
         return keep
     centre = boxes.cuboids.centre
-    keep &= (ego_distances(boxes, truth) < reach[boxes.label]) & (boxes.points != 0)
+    keep &= (ego_distances(boxes, truth) < ranges[boxes.label]) & (boxes.points != 0)
 
     racks = truth.boxes[truth.is_rack]
     cycles = np.flatnonzero(keep & np.isin(truth.classes.names, ["bicycle", "motorcycle"])[boxes.label])
@@ -116,22 +125,23 @@ def _take_part(boxes: WorldBoxes, truth: GroundTruth, samples: np.ndarray, reach
     return keep
 
 
-def search_points(boxes: WorldBoxes, reach: float) -> np.ndarray:
-    """(M, 3): x, y, and a coordinate that keeps samples out of `reach`, so that one search serves all."""
-    return np.column_stack([boxes.cuboids.centre[:, :2], boxes.sample * 4 * reach])
+def search_points(boxes: WorldBoxes, radius: float) -> np.ndarray:
+    """Return x, y and a coordinate that keeps samples `radius` apart (M, 3), so one search serves all."""
+    return np.column_stack([boxes.cuboids.centre[:, :2], boxes.sample * 4 * radius])
 
 
-def near_pairs(ranked: WorldBoxes, wanted: WorldBoxes, reach: float) -> Pairs:
-    """Detections, annotations and distances of the pairs within `reach`, in the order that they are tried."""
-    detection, annotation, distance = _pairs_within(ranked, wanted, reach)
+def near_pairs(ranked: WorldBoxes, wanted: WorldBoxes, radius: float) -> Pairs:
+    """Return the detections, annotations and distances of the pairs within `radius`, in matching order."""
+    detection, annotation, distance = _pairs_within(ranked, wanted, radius)
     order = np.lexsort((annotation, distance, detection))
     return detection[order], annotation[order], distance[order]
 
 
-def _pairs_within(ranked: WorldBoxes, wanted: WorldBoxes, reach: float) -> Pairs:
-    found, labels = (KDTree(search_points(boxes, reach), balanced_tree=False) for boxes in (ranked, wanted))
-    pairs = found.sparse_distance_matrix(labels, 1.01 * reach, output_type="ndarray")
-    detection, annotation = pairs["i"], pairs["j"]
+def _pairs_within(ranked: WorldBoxes, wanted: WorldBoxes, radius: float) -> Pairs:
+    found, labels = (KDTree(search_points(boxes, radius), balanced_tree=False) for boxes in (ranked, wanted))
+    pairs = found.sparse_distance_matrix(labels, 1.01 * radius, output_type="ndarray")
+    detection = pairs["i"]
+    annotation = pairs["j"]
     distance = np.linalg.norm(found.data[detection, :2] - labels.data[annotation, :2], axis=1)
     return detection, annotation, distance
 
@@ -139,9 +149,10 @@ def _pairs_within(ranked: WorldBoxes, wanted: WorldBoxes, reach: float) -> Pairs
 def match(
     detection: np.ndarray, annotation: np.ndarray, distance: np.ndarray, threshold: float, detections: int
 ) -> np.ndarray:
-    """In turn, each detection takes the nearest free annotation under `threshold`, or -1."""
+    """Give each detection in turn the nearest free annotation under `threshold`, or -1."""
     near = distance < threshold
-    matched, taken = [-1] * detections, set()
+    matched = [-1] * detections
+    taken = set()
     for found, label in zip(detection[near].tolist(), annotation[near].tolist(), strict=True):
         if matched[found] < 0 and label not in taken:
             matched[found] = label
@@ -152,12 +163,12 @@ def match(
 def _match_overlaps(
     boxes: WorldBoxes, order: np.ndarray, labels: WorldBoxes, least: float
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """In `order`, each box takes the free label that it overlaps most, by an IoU of `least` or more."""
+    """Give each box in `order` the free label that it overlaps most, by an IoU of `least` or more."""
     box_radius, label_radius = [np.hypot(*each.cuboids.size.T[:2]) / 2 for each in (boxes, labels)]
     largest = label_radius.max(initial=1)
     # A box with a side over 1 / least times a label's diagonal has too little of itself on that label.
-    reach = largest + min(box_radius.max(initial=0), np.sqrt(2) * largest / least)
-    box, label, distance = _pairs_within(boxes, labels, reach)
+    radius = largest + min(box_radius.max(initial=0), np.sqrt(2) * largest / least)
+    box, label, distance = _pairs_within(boxes, labels, radius)
     touch = distance < box_radius[box] + label_radius[label]
     box = box[touch]
     label = label[touch]
@@ -170,7 +181,7 @@ def _match_overlaps(
 
 
 def _check_matched(name: str, found: WorldBoxes, tokens: np.ndarray) -> None:
-    """As in the devkit, a box that matches nothing counts as false, whatever its size and rotation."""
+    """Refuse a matched box with a bad size or rotation. As in the devkit, others just count as false."""
     faults = {
         "a size that is not positive": (found.cuboids.size <= 0).any(1),
         "a rotation of zero length": np.isnan(found.cuboids.axes[:, 0, 0]),

@@ -1,4 +1,4 @@
-"""The IoU of turned boxes, as the scores count it.
+"""The IoU of turned boxes is computed here as the scores count it.
 
 `flashbev_ops.rotated_iou` gives the same from above, but importing torch for it would take several times as
 long as scoring a file. The tests hold both to the same oracle.

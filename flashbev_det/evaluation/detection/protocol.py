@@ -1,9 +1,8 @@
-"""The rules that detections are scored by: nuScenes' `detection_cvpr_2019`, or a user's changes to it."""
+"""Detections are scored by nuScenes' protocol `detection_cvpr_2019`, or by a user's changes to it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -38,7 +37,7 @@ PROTOCOL = Protocol(
 
 @dataclass(frozen=True)
 class MarkedBoxes(WorldBoxes):
-    """Boxes from a caller who has no dataset to tell the labelled region, and so marks each box."""
+    """A caller who has no dataset to tell the labelled region marks each of these boxes instead."""
 
     in_region: np.ndarray  # (M,) bool
 
@@ -51,13 +50,13 @@ def protocol_for(
     With a split's `truth`, the default ranges are those that fit its labels.
     """
     rules = rules or ScoringRules()
-    ranges = {name: reach for name, reach in PROTOCOL.class_range.items() if name in names}
+    ranges = {name: metres for name, metres in PROTOCOL.class_range.items() if name in names}
     ranges |= {name: _OTHER_RANGE for name in names if name not in ranges}
     if truth is not None and truth.imported:
         ranges = _fitted_ranges(ranges, truth)
     given = _by_class("max_distance", "a range", rules.max_distance, names)
     if isinstance(given, dict):
-        ranges = {name: reach for name, reach in (ranges | given).items() if reach}
+        ranges = {name: metres for name, metres in (ranges | given).items() if metres}
         require(ranges, "scoring.max_distance is 0 for every class, which leaves nothing to score")
     elif given is not None:
         ranges = dict.fromkeys(ranges, given)
@@ -76,8 +75,13 @@ def iou_thresholds(names: Sequence[str], rules: ScoringRules | None, imported: b
     return dict.fromkeys(names, given) if given else {}
 
 
+def label_ranges(ranges: Mapping[str, float], names: Sequence[str]) -> np.ndarray:
+    """Return the range of each label. It is 0 for a class that is not scored, and for the label -1."""
+    return np.array([*(ranges.get(name, 0) for name in names), 0])
+
+
 def ego_distances(boxes: WorldBoxes, truth: GroundTruth) -> np.ndarray:
-    """(M,): how far each centre is from the vehicle, seen from above."""
+    """Return how far each centre (M,) is from the vehicle, seen from above."""
     return np.linalg.norm(boxes.cuboids.centre[:, :2] - truth.global_from_ego[boxes.sample, :2, 3], axis=1)
 
 
@@ -101,16 +105,18 @@ def range_for(distances: np.ndarray) -> int:
 
 
 def _fitted_ranges(ranges: dict[str, float], truth: GroundTruth) -> dict[str, float]:
-    """Ranges that leave out most labels are of another scale than the data, and grow to hold them all."""
-    reach = np.array([*(ranges.get(name, 0) for name in truth.classes.names), 0])[truth.boxes.label]
-    counts = (reach > 0) & in_region(truth.boxes, truth)
+    """Grow ranges that leave out most labels, and so are of another scale than the data, to hold all."""
+    metres = label_ranges(ranges, truth.classes.names)[truth.boxes.label]
+    counts = (metres > 0) & in_region(truth.boxes, truth)
     distances = ego_distances(truth.boxes, truth)[counts]
-    if 2 * (distances >= reach[counts]).sum() <= len(distances):
+    if 2 * (distances >= metres[counts]).sum() <= len(distances):
         return ranges
     return {name: max(usual, range_for(distances)) for name, usual in ranges.items()}
 
 
-def _by_class(key: str, what: str, given: Any, names: Sequence[str]) -> Any:
+def _by_class(
+    key: str, what: str, given: float | list[float] | dict[str, float] | None, names: Sequence[str]
+) -> float | dict[str, float] | None:
     """Check a setting that may name classes, and turn a list in the classes' order into a dictionary."""
     listed = ", ".join(names)
     if isinstance(given, list):
@@ -123,9 +129,11 @@ def _by_class(key: str, what: str, given: Any, names: Sequence[str]) -> Any:
 
 
 def departures(protocol: Protocol, names: Sequence[str]) -> list[str]:
-    """A note on how `protocol` differs from the official one for the classes `names`, if it does."""
-    usual, ranges, changes = protocol_for(names).class_range, protocol.class_range, []
-    moved = [f"{reach:g} m for {name}" for name, reach in ranges.items() if reach != usual[name]]
+    """Return a note on how `protocol` differs from the official one for these classes, if it does."""
+    usual = protocol_for(names).class_range
+    ranges = protocol.class_range
+    changes = []
+    moved = [f"{metres:g} m for {name}" for name, metres in ranges.items() if metres != usual[name]]
     if moved and len(set(ranges.values())) == 1:
         moved = [f"{max(ranges.values()):g} m"]
     if moved:

@@ -1,4 +1,4 @@
-"""Notes on labels that lie beyond a model's grid or beyond what is scored, with the range that mends it."""
+"""These notes count the labels beyond a model's grid or the scored range, and give a range that fits."""
 
 import math
 import re
@@ -11,7 +11,7 @@ import numpy as np
 from flashbev_det.core.geometry.boxes import GroundTruth
 from flashbev_det.core.geometry.frames import transform
 from flashbev_det.evaluation.detection.matching import scored
-from flashbev_det.evaluation.detection.protocol import ego_distances, in_region, range_for
+from flashbev_det.evaluation.detection.protocol import ego_distances, in_region, label_ranges, range_for
 
 if TYPE_CHECKING:  # The ops import torch, which scoring a file does not need.
     from flashbev_ops import BEVGrid
@@ -24,7 +24,7 @@ def beyond_grid(
     grid: "BEVGrid",
     grid_from_global: np.ndarray,
 ) -> list[str]:
-    """A note, if any scored label's centre is off the grid. With its advice, perfect boxes have mAP 1.
+    """Return a note if any scored label's centre is off the grid. By its advice perfect boxes score 1.
 
     The advice comes from the labels and not from the grid's sides, since a grid may be tilted with a
     camera, or lie wholly ahead of the vehicle.
@@ -39,7 +39,7 @@ def beyond_grid(
     x, y, _ = transform(grid_from_global[labels.sample], labels.cuboids.centre).T
     is_off = (x < grid.x[0]) | (x >= grid.x[1]) | (y < grid.y[0]) | (y >= grid.y[1])
     distance = ego_distances(labels, truth)
-    counts = distance < np.array([ranges.get(name, 0) for name in names])[labels.label]
+    counts = distance < label_ranges(ranges, names)[labels.label]
     if not (is_off & counts).any():
         return []
 
@@ -64,11 +64,11 @@ def beyond_grid(
 
 def unscored_labels(truth: GroundTruth, samples: np.ndarray, ranges: Mapping[str, float]) -> list[str]:
     """Count, in a note, the labels of the scored classes that lie outside the region or the range."""
-    reach = np.array([*(ranges.get(name, 0) for name in truth.classes.names), 0])
-    labels = truth.boxes[(reach[truth.boxes.label] > 0) & np.isin(truth.boxes.sample, samples)]
+    limit = label_ranges(ranges, truth.classes.names)
+    labels = truth.boxes[(limit[truth.boxes.label] > 0) & np.isin(truth.boxes.sample, samples)]
     is_labelled = in_region(labels, truth)
     distance = ego_distances(labels, truth)
-    far = distance[is_labelled & (distance >= reach[labels.label])]
+    far = distance[is_labelled & (distance >= limit[labels.label])]
     parts = []
     if not is_labelled.all():
         parts.append(f"{(~is_labelled).sum():,} outside the labelled region")
@@ -78,17 +78,17 @@ def unscored_labels(truth: GroundTruth, samples: np.ndarray, ranges: Mapping[str
 
 
 def _as_typed(ranges: Mapping[str, float]) -> str:
-    """By name; but as a list in the classes' order if Hydra could not read a name as a key."""
+    """Spell the ranges by name, or as a list in the classes' order if Hydra cannot take a name as a key."""
     if all(
         re.fullmatch(r"(?!(true|false|null)$)[a-z_][\w.-]*", name, re.ASCII | re.IGNORECASE)
         for name in ranges
     ):
-        return "{" + ",".join(f"{name}:{reach:g}" for name, reach in ranges.items()) + "}"
-    return "[" + ",".join(f"{reach:g}" for reach in ranges.values()) + "]"
+        return "{" + ",".join(f"{name}:{metres:g}" for name, metres in ranges.items()) + "}"
+    return "[" + ",".join(f"{metres:g}" for metres in ranges.values()) + "]"
 
 
-def _fitted(distance: np.ndarray, is_off: np.ndarray, reach: float) -> float:
-    """A range up to `reach` that holds some of a class's labels and none off the grid, or else 0."""
-    nearest_off = distance[is_off].min(initial=reach)
+def _fitted(distance: np.ndarray, is_off: np.ndarray, limit: float) -> float:
+    """Return a range up to `limit` that holds some of a class's labels and none off the grid, or else 0."""
+    nearest_off = distance[is_off].min(initial=limit)
     rounded = [math.floor(nearest_off * steps) / steps for steps in (1, 10)]
     return next((metres for metres in rounded if (distance < metres).any()), 0)

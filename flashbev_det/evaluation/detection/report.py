@@ -114,7 +114,8 @@ def format_report(report: Report) -> str:
     lines = [f"{'Synthetic ' if report['synthetic'] else ''}{report['split']}, samples: {report['samples']}"]
     if "mean_ap" in report:
         lines.append(_class_table(cast(DetectionScores, report)))
-    rest, figures = numbers(report), []
+    rest = numbers(report)
+    figures = []
     for key, name in headlines(report).items():
         hidden = f" ({rest.pop(f'{key}_all'):.4f} with hidden ones)" if f"{key}_all" in rest else ""
         figures.append(f"{name} {rest.pop(key):.4f}{hidden}")

@@ -99,12 +99,18 @@ def summarise(
 ) -> DetectionScores:
     """Compute the scores from each class's matches."""
     start = time.perf_counter()
-    counts, curves, aps, errors, lacking = {}, {}, {}, {}, {}
+    counts = {}
+    curves = {}
+    aps = {}
+    errors = {}
+    lacking = {}
     overlap_aps: dict[str, dict[str, float]] = {}
     for own in matches:
-        name, count = own.name, len(own.wanted)
+        name = own.name
+        count = len(own.wanted)
         precisions = {distance: _precision(match, count) for distance, match in own.by_distance.items()}
-        counts[name], lacking[name] = count, lacking_errors(own.wanted)
+        counts[name] = count
+        lacking[name] = lacking_errors(own.wanted)
         curves[name] = {distance: precision.tolist() for distance, precision in precisions.items()}
         aps[name] = {
             distance: np.nan if own.is_left_out else float(average_precision(precision))
@@ -225,7 +231,8 @@ def _known_errors(
 
     A class without any annotation keeps its error of 1, as it keeps its AP of 0.
     """
-    known, unknown = [], {}
+    known = []
+    unknown = {}
     for error in ERRORS:
         defining = [name for name, own in errors.items() if not np.isnan(own[error])]
         without = [name for name in defining if counts[name] and error in lacking[name]]
@@ -257,7 +264,8 @@ def mean_errors(
     means = dict.fromkeys(ERRORS, 1.0)
     if hit.any():
         confidence = np.interp(RECALLS, np.cumsum(hit) / annotations, score, right=0)
-        confidence, rising = np.trim_zeros(confidence, "b")[FIRST_RECALL:], score[hit][::-1]
+        confidence = np.trim_zeros(confidence, "b")[FIRST_RECALL:]
+        rising = score[hit][::-1]
         for error, values in zip(ERRORS, errors, strict=True):
             if len(confidence):
                 means[error] = float(np.interp(confidence, rising, _running_mean(values)[::-1]).mean())
@@ -267,8 +275,10 @@ def mean_errors(
 def pair_errors(own: Matches, distance: float) -> np.ndarray:
     """Return the `ERRORS` (5, K) of the pairs that match within `distance`, with NaN for an unknown one."""
     match = own.by_distance[distance]
-    found, labels = own.ranked[match >= 0], own.wanted[match[match >= 0]]
-    a, b = labels.cuboids, found.cuboids
+    found = own.ranked[match >= 0]
+    labels = own.wanted[match[match >= 0]]
+    a = labels.cuboids
+    b = found.cuboids
     common = np.minimum(a.size, b.size).prod(1)
     period = np.pi if own.name == "barrier" else 2 * np.pi
     errors = [

@@ -17,7 +17,7 @@ from flashbev_det.core.geometry.rows import Rows
 
 @dataclass(frozen=True)
 class TrackPoints(Rows):
-    """Box centres by frame. Frames are numbered in order of scene and time."""
+    """This table holds box centres by frame. Frames are numbered in order of scene and time."""
 
     frame: np.ndarray  # (M,)
     track: np.ndarray  # (M,): from 0, in order of first appearance. No track is in two scenes.
@@ -27,16 +27,18 @@ class TrackPoints(Rows):
 
 
 def numbered(scene: np.ndarray, identity: np.ndarray) -> np.ndarray:
-    """`TrackPoints.track`, from boxes' scenes and identities, both as integers from 0."""
+    """Number the tracks as `TrackPoints.track` does, from scenes and identities that count from 0."""
     keys = scene * (identity.max(initial=0) + 1) + identity
     _, first, track = np.unique(keys, return_index=True, return_inverse=True)
     return np.argsort(np.argsort(first))[track]
 
 
 def with_mean_scores(points: TrackPoints) -> TrackPoints:
-    """Scores later become thresholds, so they are summed in the devkit's order, which gives the same bits."""
-    order, lengths = np.argsort(points.track, kind="stable"), np.bincount(points.track)
-    starts, means = np.cumsum(lengths) - lengths, np.empty(len(lengths))
+    """Give each box its track's mean score, to the devkit's last bit, since scores become thresholds."""
+    order = np.argsort(points.track, kind="stable")
+    lengths = np.bincount(points.track)
+    starts = np.cumsum(lengths) - lengths
+    means = np.empty(len(lengths))
     for length in np.unique(lengths):
         tracks = np.flatnonzero(lengths == length)
         means[tracks] = points.score[order[starts[tracks, None] + np.arange(length)]].mean(1)
@@ -44,7 +46,7 @@ def with_mean_scores(points: TrackPoints) -> TrackPoints:
 
 
 def without_gaps(points: TrackPoints, timestamps: np.ndarray, *, as_devkit: bool) -> TrackPoints:
-    """Adds a point for each frame that a track skips, after that frame's own points.
+    """Add a point for each frame that a track skips, after that frame's own points.
 
     The devkit gives the larger weight to the end of the gap that is further away in time, so an object
     crosses a long gap backwards. It also blends the two equal scores, which may change their last bit.
@@ -52,7 +54,8 @@ def without_gaps(points: TrackPoints, timestamps: np.ndarray, *, as_devkit: bool
     """
     order = np.argsort(points.track, kind="stable")
     skipped = np.where(np.diff(points.track[order]) == 0, np.diff(points.frame[order]) - 1, 0)
-    before, after = points[order[:-1].repeat(skipped)], points[order[1:].repeat(skipped)]
+    before = points[order[:-1].repeat(skipped)]
+    after = points[order[1:].repeat(skipped)]
     frame = after.frame + np.arange(len(after)) - np.cumsum(skipped).repeat(skipped)
     span = np.maximum(timestamps[after.frame] - timestamps[before.frame], 1)
     weight = np.abs(timestamps[frame] - timestamps[after.frame if as_devkit else before.frame]) / span
@@ -63,8 +66,8 @@ def without_gaps(points: TrackPoints, timestamps: np.ndarray, *, as_devkit: bool
 
 
 @dataclass(frozen=True)
-class Matches:
-    """Of G annotations in F frames, at T thresholds."""
+class TrackMatches:
+    """These are the matches of G annotations in F frames, at T thresholds."""
 
     found: np.ndarray  # (T, G): the row of the prediction, or -1 for a miss
     is_switch: np.ndarray  # (T, G): whether the object's match before was with another track
@@ -73,8 +76,8 @@ class Matches:
 
 
 @dataclass(frozen=True)
-class _Pairs(Rows):
-    """Annotations and predictions that are near enough to match. A frame's are in order of annotation."""
+class _NearPairs(Rows):
+    """These annotations and predictions are near enough to match. A frame's are in order of annotation."""
 
     wanted: np.ndarray  # (P,)
     found: np.ndarray  # (P,)
@@ -82,41 +85,53 @@ class _Pairs(Rows):
 
 
 class Matcher:
-    """Finds the near pairs once, for any thresholds.
+    """A matcher finds the near pairs once, and then matches them at any thresholds.
 
     Args:
         wanted: The annotations.
         found: The predictions.
         step: (F,) each frame's position in its scene.
-        reach: The distance that a match must be under.
+        match_distance: The distance that a match must be under.
         as_devkit: Whether distances get the devkit's rounding errors, which grow with the coordinates.
     """
 
     def __init__(
-        self, wanted: TrackPoints, found: TrackPoints, step: np.ndarray, reach: float, *, as_devkit: bool
+        self,
+        wanted: TrackPoints,
+        found: TrackPoints,
+        step: np.ndarray,
+        match_distance: float,
+        *,
+        as_devkit: bool,
     ) -> None:
-        self._wanted, self._found, self._frames = wanted, found, len(step)
+        self._wanted = wanted
+        self._found = found
+        self._frames = len(step)
         self._starts = [np.searchsorted(each.frame, np.arange(len(step) + 1)) for each in (wanted, found)]
-        pairs = self._near_pairs(reach, as_devkit)
+        pairs = self._near_pairs(match_distance, as_devkit)
         steps = step[wanted.frame[pairs.wanted]]
         order = np.argsort(steps, kind="stable")
         self._steps = [pairs[rows] for rows in np.split(order, np.flatnonzero(np.diff(steps[order])) + 1)]
 
-    def match(self, thresholds: np.ndarray) -> Matches:
-        """`thresholds` (T,) ascend. A prediction counts at those that its score reaches."""
-        wanted, found, count = self._wanted, self._found, len(thresholds)
+    def match(self, thresholds: np.ndarray) -> TrackMatches:
+        """Match at the ascending `thresholds` (T,). A prediction counts at those that its score reaches."""
+        wanted = self._wanted
+        found = self._found
+        count = len(thresholds)
         reached = np.searchsorted(thresholds, found.score, side="right")
         tally = np.bincount(reached * self._frames + found.frame, minlength=(count + 1) * self._frames)
         predictions = tally.reshape(count + 1, -1)[:0:-1].cumsum(0)[::-1]
         shape = count, len(wanted)
-        matches = Matches(np.full(shape, -1), np.zeros(shape, bool), np.zeros(shape), predictions)
+        matches = TrackMatches(np.full(shape, -1), np.zeros(shape, bool), np.zeros(shape), predictions)
         last_track = np.full((count, wanted.track.max() + 1), -1)
 
         for pairs in self._steps:
             # From here on there is one entry for each pair at each threshold that it reaches.
             level, pair = np.nonzero(np.arange(count)[:, None] < reached[pairs.found])
-            row, column = pairs.wanted[pair], pairs.found[pair]
-            frame, last = wanted.frame[row], last_track[level, wanted.track[row]]
+            row = pairs.wanted[pair]
+            column = pairs.found[pair]
+            frame = wanted.frame[row]
+            last = last_track[level, wanted.track[row]]
             distance = pairs.distance[pair, (predictions[level, frame] == 1).astype(int)]
             rows, columns = (
                 level * len(pairs) + np.unique(each, return_inverse=True)[1][pair]
@@ -138,8 +153,12 @@ class Matcher:
                 )
 
             chosen = np.concatenate([kept, free[is_chosen]])
-            level, row, column, last = level[chosen], row[chosen], column[chosen], last[chosen]
-            matches.found[level, row], matches.distance[level, row] = column, distance[chosen]
+            level = level[chosen]
+            row = row[chosen]
+            column = column[chosen]
+            last = last[chosen]
+            matches.found[level, row] = column
+            matches.distance[level, row] = distance[chosen]
             matches.is_switch[level, row] = (last >= 0) & (last != found.track[column])
             last_track[level, wanted.track[row]] = found.track[column]
         return matches
@@ -147,17 +166,19 @@ class Matcher:
     def _assign(
         self, frame: int, threshold: float, row: np.ndarray, column: np.ndarray, distance: np.ndarray
     ) -> np.ndarray:
-        """Which of a frame's free pairs match. The solver gets motmetrics' table, so that ties fall alike."""
+        """Say which of a frame's free pairs match. The solver gets motmetrics' table, so ties fall alike."""
         (top, bottom), (left, right) = (starts[frame : frame + 2] for starts in self._starts)
         counted = (self._found.score[left:right] >= threshold).cumsum()
-        row, column, shape = row - top, counted[column - left] - 1, (bottom - top, counted[-1])
+        row = row - top
+        column = counted[column - left] - 1
+        shape = (bottom - top, counted[-1])
         costs = np.full(shape, 2 * min(shape) * (distance.max() + 1) + 1)
         costs[row, column] = distance
         is_chosen = np.zeros(shape, bool)
         is_chosen[linear_sum_assignment(costs)] = True
         return is_chosen[row, column]
 
-    def _near_pairs(self, reach: float, as_devkit: bool) -> _Pairs:
+    def _near_pairs(self, match_distance: float, as_devkit: bool) -> _NearPairs:
         squared_distances = _expanded_squares if as_devkit else _exact_squares
         parts = [(np.empty(0, int), np.empty(0, int), np.empty(0), np.empty(0))]
         wanted, found = (
@@ -167,12 +188,12 @@ class Matcher:
         for (top, bottom), (left, right) in zip(*(pairwise(s.tolist()) for s in self._starts), strict=True):
             if top < bottom and left < right:
                 squared = squared_distances(wanted[top:bottom], found[left:right])
-                row, column = np.nonzero(squared < reach**2)
+                row, column = np.nonzero(squared < match_distance**2)
                 best = left + self._found.score[left:right].argmax()
                 alone = squared_distances(wanted[top:bottom], found[best : best + 1])
                 parts.append((top + row, left + column, squared[row, column], alone[row, 0]))
         row, column, *distances = map(np.concatenate, zip(*parts, strict=True))
-        return _Pairs(row, column, np.sqrt(np.maximum(np.column_stack(distances), 0)))
+        return _NearPairs(row, column, np.sqrt(np.maximum(np.column_stack(distances), 0)))
 
 
 def _exact_squares(a: np.ndarray, b: np.ndarray) -> np.ndarray:

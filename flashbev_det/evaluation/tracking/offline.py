@@ -15,10 +15,12 @@ from flashbev_det.evaluation.tracking.tracker import Tracker
 
 def track_submission(detections: Submission, split: Split, max_gap: float) -> tuple[Submission, list[str]]:
     """Return the tracking submission for a file's detections, and notes on it."""
-    frames, names = split.keyframes, split.classes.names
+    frames = split.keyframes
+    names = split.classes.names
     notes = []
 
-    boxes, is_tracked = detections.boxes, np.isin(names, tracked_names(split.classes))
+    boxes = detections.boxes
+    is_tracked = np.isin(names, tracked_names(split.classes))
     if left_out := [names[label] for label in np.unique(boxes.label) if not is_tracked[label]]:
         notes.append(f"Classes that the nuScenes tracking task lacks are left out: {', '.join(left_out)}.")
     rows = np.flatnonzero(is_tracked[boxes.label])
@@ -54,10 +56,12 @@ def track_scenes(
         scene: (S,) of the samples, which are in order of scene and time.
         timestamp: (S,) microseconds.
     """
-    flat, tracker = boxes.cuboids.flat(), Tracker(max_gap)
+    flat = boxes.cuboids.flat()
+    tracker = Tracker(max_gap)
     unknown = _lacks_velocity(flat[:, 7:], boxes.label)
     flat[unknown, 7:] = np.nan
-    identities, estimates = np.empty(len(boxes), dtype=int), np.zeros((len(boxes), 3))
+    identities = np.empty(len(boxes), dtype=int)
+    estimates = np.zeros((len(boxes), 3))
     starts = np.searchsorted(boxes.sample, np.arange(len(scene) + 1))
     for sample in tqdm(range(len(scene)), "Tracking", unit="sample", leave=False, disable=None):
         continues = sample and scene[sample] == scene[sample - 1]

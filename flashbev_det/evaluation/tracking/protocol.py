@@ -1,4 +1,4 @@
-"""The rules that tracks are scored by: nuScenes' `tracking_nips_2019`, or a user's changes to it."""
+"""Tracks are scored by nuScenes' protocol `tracking_nips_2019`, or by a user's changes to it."""
 
 from dataclasses import dataclass
 
@@ -35,7 +35,7 @@ class TrackingProtocol:
 
 
 def tracked_names(classes: Classes) -> tuple[str, ...]:
-    """Seven of nuScenes' ten classes, or all of a user's own."""
+    """Name the classes that are tracked: seven of nuScenes' ten, or all of a user's own."""
     left_out = _UNTRACKED if set(classes.names) == set(NUSCENES.names) else ()
     return tuple(name for name in classes.names if name not in left_out)
 
@@ -43,6 +43,7 @@ def tracked_names(classes: Classes) -> tuple[str, ...]:
 def tracking_protocol(
     classes: Classes, rules: ScoringRules | None = None, truth: GroundTruth | None = None
 ) -> TrackingProtocol:
+    """Return the protocol for `classes`. With a split's `truth`, the default ranges fit its labels."""
     require(not (rules and rules.iou), "scoring.iou has no effect on tracks, which match by distance")
     distances = rules.match_distances if rules else None
     require(
@@ -50,21 +51,23 @@ def tracking_protocol(
         f"scoring.match_distances must be one distance for tracking, as in [2], not {distances}",
     )
     shared = protocol_for(tracked_names(classes), rules, truth)
-    ranges, reach = shared.class_range, shared.dist_th_tp
-    return TrackingProtocol(sorted(ranges), ranges, reach, worst_figures(reach))
+    ranges = shared.class_range
+    match_distance = shared.dist_th_tp
+    return TrackingProtocol(sorted(ranges), ranges, match_distance, worst_figures(match_distance))
 
 
-def worst_figures(reach: float) -> dict[str, float]:
-    """Of a class that never gets to the lowest recall. As in the devkit, -1 means that it depends."""
-    fixed = {"amotp": reach, "motp": reach, "faf": 500, "tid": 20, "lgd": 20}
+def worst_figures(match_distance: float) -> dict[str, float]:
+    """Return the figures of a class under the lowest recall. As in the devkit, -1 means that it depends."""
+    fixed = {"amotp": match_distance, "motp": match_distance, "faf": 500, "tid": 20, "lgd": 20}
     return dict.fromkeys(FIGURES, 0.0) | fixed | dict.fromkeys(("gt", "ml", "fp", "fn", "ids", "frag"), -1)
 
 
 def departures(protocol: TrackingProtocol, classes: Classes) -> list[str]:
-    """A note on how `protocol` differs from the official one for `classes`, if it does."""
-    usual, changes = tracking_protocol(classes), []
+    """Return a note on how `protocol` differs from the official one for `classes`, if it does."""
+    usual = tracking_protocol(classes)
+    changes = []
     if protocol.class_range != usual.class_range:
-        ranges = ", ".join(f"{reach:g} m for {name}" for name, reach in protocol.class_range.items())
+        ranges = ", ".join(f"{metres:g} m for {name}" for name, metres in protocol.class_range.items())
         changes.append(f"boxes count within {ranges}")
     if protocol.dist_th_tp != usual.dist_th_tp:
         changes.append(f"boxes match within {protocol.dist_th_tp:g} m")

@@ -8,12 +8,12 @@ import numpy as np
 from flashbev_det.core.errors import require
 from flashbev_det.core.geometry.boxes import GroundTruth, WorldBoxes
 from flashbev_det.evaluation.detection.matching import IGNORED, match_classes, scored
-from flashbev_det.evaluation.detection.protocol import Protocol
+from flashbev_det.evaluation.detection.protocol import Protocol, label_ranges
 from flashbev_det.evaluation.detection.report import Report
 from flashbev_det.evaluation.submission import Submission
 from flashbev_det.evaluation.tracking.matching import (
     Matcher,
-    Matches,
+    TrackMatches,
     TrackPoints,
     numbered,
     with_mean_scores,
@@ -27,7 +27,7 @@ _MAP_METRES = 10_000  # No coordinate of nuScenes comes near this.
 
 @dataclass(frozen=True)
 class Timeline:
-    """What tracks need beside a `GroundTruth`, whose samples are in order of scene and time."""
+    """Tracks need these beside a `GroundTruth`, whose samples are in order of scene and time."""
 
     scene: np.ndarray  # (S,) names
     timestamp: np.ndarray  # (S,) microseconds
@@ -37,12 +37,15 @@ class Timeline:
 def score_tracks(
     submission: Submission, truth: GroundTruth, timeline: Timeline, protocol: TrackingProtocol
 ) -> Report:
-    """The devkit's summary over the submission's samples, and the number of predicted `boxes`."""
+    """Return the devkit's summary over the submission's samples, and the number of predicted `boxes`."""
     assert submission.identities is not None
-    start, samples, names = time.perf_counter(), np.sort(submission.samples), truth.classes.names
+    start = time.perf_counter()
+    samples = np.sort(submission.samples)
+    names = truth.classes.names
     _, first, scene = np.unique(timeline.scene[samples], return_index=True, return_inverse=True)
-    step, timestamps = np.arange(len(samples)) - first[scene], timeline.timestamp[samples]
-    reach = np.array([protocol.class_range.get(name, 0) for name in names])
+    step = np.arange(len(samples)) - first[scene]
+    timestamps = timeline.timestamp[samples]
+    ranges = label_ranges(protocol.class_range, names)
     as_devkit = _suits_the_devkit(truth, timeline)
     if as_devkit:
         seconds = np.full(len(samples), _KEYFRAME_SECONDS)
@@ -59,25 +62,25 @@ def score_tracks(
         return TrackPoints(frame, track, boxes.label[rows], boxes.cuboids.centre[rows, :2], boxes.score[rows])
 
     def filled(own: TrackPoints) -> TrackPoints:
-        """On imported data, a track that leaves the scored area is not filled in out there."""
+        """Fill the tracks' gaps. On imported data, that leaves out what lies outside the scored area."""
         whole = without_gaps(own, timestamps, as_devkit=as_devkit)
         if not truth.imported:
             return whole
         is_own = np.isin(whole.track * len(samples) + whole.frame, own.track * len(samples) + own.frame)
         sample = samples[whole.frame]
         ego = truth.global_from_ego[sample, :3, 3]
-        is_near = np.linalg.norm(whole.centre - ego[:, :2], axis=1) < reach[whole.label]
+        is_near = np.linalg.norm(whole.centre - ego[:, :2], axis=1) < ranges[whole.label]
         return whole[
             is_own | (is_near & truth.is_labelled(sample, np.column_stack([whole.centre, ego[:, 2]])))
         ]
 
-    wanted = points(truth.boxes, timeline.instance, scored(truth.boxes, truth, samples, reach))
+    wanted = points(truth.boxes, timeline.instance, scored(truth.boxes, truth, samples, ranges))
     _check_once(wanted, truth.tokens[samples])
     wanted = filled(wanted)
     if truth.imported:
         counts = _not_ignored(submission.boxes, truth, samples, protocol)
     else:
-        counts = scored(submission.boxes, truth, samples, reach)
+        counts = scored(submission.boxes, truth, samples, ranges)
     found = filled(with_mean_scores(points(submission.boxes, submission.identities, counts)))
     by_class = {}
     for name in protocol.tracking_names:
@@ -102,7 +105,7 @@ def class_figures(
     *,
     as_devkit: bool,
 ) -> dict[str, float]:
-    """AMOTA and AMOTP are means over `RECALLS`. The rest is taken at the threshold with the best MOTA.
+    """Return a class's figures. AMOTA and AMOTP are means over `RECALLS`; the rest is at the best MOTA.
 
     Args:
         step: (F,) each frame's position in its scene.
@@ -111,8 +114,8 @@ def class_figures(
     """
     if not len(wanted):
         return dict.fromkeys(FIGURES, np.nan)
-    reach = protocol.dist_th_tp
-    matcher = Matcher(wanted, found, step, reach, as_devkit=as_devkit)
+    match_distance = protocol.dist_th_tp
+    matcher = Matcher(wanted, found, step, match_distance, as_devkit=as_devkit)
     thresholds, repeats = np.unique(_thresholds(matcher, found, len(wanted)), return_counts=True)
     if not len(thresholds):
         known = {"gt": len(wanted), "fn": len(wanted), "ml": len(np.unique(wanted.track))}
@@ -120,10 +123,11 @@ def class_figures(
 
     matches = matcher.match(thresholds)
     curves = _curves(matches, wanted)
-    best, unreached = curves["mota"].argmax(), len(RECALLS) - repeats.sum()
+    best = curves["mota"].argmax()
+    unreached = len(RECALLS) - repeats.sum()
     return {
         "amota": repeats @ curves["motar"] / len(RECALLS),
-        "amotp": (repeats @ curves["motp"] + unreached * reach) / len(RECALLS),
+        "amotp": (repeats @ curves["motp"] + unreached * match_distance) / len(RECALLS),
         "gt": len(wanted),
         **{name: curve[best] for name, curve in curves.items()},
         **_object_figures(wanted.track, matches.found[best] >= 0, seconds[wanted.frame]),
@@ -131,7 +135,7 @@ def class_figures(
 
 
 def _thresholds(matcher: Matcher, found: TrackPoints, annotations: int) -> np.ndarray:
-    """The score at each of `RECALLS` that is reached when all predictions count. A switch is no hit."""
+    """Return the score at each of `RECALLS` that all predictions together reach. A switch is no hit."""
     matches = matcher.match(np.array([-np.inf]))
     scores = np.sort(found.score[matches.found[(matches.found >= 0) & ~matches.is_switch]])[::-1]
     if not len(scores):
@@ -140,10 +144,13 @@ def _thresholds(matcher: Matcher, found: TrackPoints, annotations: int) -> np.nd
     return np.interp(RECALLS[recalls[-1] >= RECALLS], recalls, scores)
 
 
-def _curves(matches: Matches, wanted: TrackPoints) -> dict[str, np.ndarray]:
-    """Figures (T,) by threshold. Each threshold has a hit, since it is at most the best hit's score."""
-    matched, switches = (matches.found >= 0).sum(1), matches.is_switch.sum(1)
-    hits, misses, false = matched - switches, len(wanted) - matched, matches.predictions.sum(1) - matched
+def _curves(matches: TrackMatches, wanted: TrackPoints) -> dict[str, np.ndarray]:
+    """Return figures (T,) by threshold. Each has a hit, since it is at most the best hit's score."""
+    matched = (matches.found >= 0).sum(1)
+    switches = matches.is_switch.sum(1)
+    hits = matched - switches
+    misses = len(wanted) - matched
+    false = matches.predictions.sum(1) - matched
     in_use = matches.predictions > 0  # A frame without any box of the class is not counted.
     in_use[:, wanted.frame] = True
     return {
@@ -160,12 +167,14 @@ def _curves(matches: Matches, wanted: TrackPoints) -> dict[str, np.ndarray]:
 
 
 def _object_figures(track: np.ndarray, is_matched: np.ndarray, seconds: np.ndarray) -> dict[str, float]:
-    """How well whole objects are covered. Takes (G,) by frame, where no object skips a frame."""
+    """Measure how well whole objects are covered, from rows (G,) by frame in which no object has a gap."""
     order = np.argsort(track, kind="stable")
-    is_matched, position = is_matched[order], np.arange(len(track))
+    is_matched = is_matched[order]
+    position = np.arange(len(track))
     _, starts, lengths = np.unique(track[order], return_index=True, return_counts=True)
     share = np.add.reduceat(is_matched, starts, dtype=int) / lengths
-    tracked, before_start = share > 0, starts.repeat(lengths) - 1
+    tracked = share > 0
+    before_start = starts.repeat(lengths) - 1
 
     clock = np.append(0, seconds[order].cumsum())  # At each row's start.
     last_match = np.maximum.accumulate(np.where(is_matched, position, before_start))
@@ -200,15 +209,16 @@ def _not_ignored(
     boxes: WorldBoxes, truth: GroundTruth, samples: np.ndarray, protocol: TrackingProtocol
 ) -> np.ndarray:
     """Say which boxes count as detections would: at a border, a box goes with the label that it matches."""
-    reach = protocol.dist_th_tp
-    as_detections = Protocol(protocol.class_range, dist_ths=(reach,), dist_th_tp=reach)
+    match_distance = protocol.dist_th_tp
+    as_detections = Protocol(protocol.class_range, dist_ths=(match_distance,), dist_th_tp=match_distance)
     counts = np.zeros(len(boxes), bool)
     for own in match_classes(boxes, truth, samples, as_detections):
-        counts[own.ranked_rows] = own.by_distance[reach] != IGNORED
+        counts[own.ranked_rows] = own.by_distance[match_distance] != IGNORED
     return counts
 
 
 def _check_once(wanted: TrackPoints, tokens: np.ndarray) -> None:
+    """Refuse labels that have one object twice in a sample."""
     order = np.argsort(wanted.track, kind="stable")
     frame = wanted.frame[order]
     twice = frame[1:][(np.diff(wanted.track[order]) == 0) & (np.diff(frame) == 0)]
@@ -220,7 +230,7 @@ def _check_once(wanted: TrackPoints, tokens: np.ndarray) -> None:
 
 
 def _overall(figure: str, values: list[float]) -> float:
-    """Over the classes that have the figure."""
+    """Sum or average a figure over the classes that have it."""
     known = [value for value in values if not np.isnan(value)]
     if figure in COUNTS:
         return float(sum(known))

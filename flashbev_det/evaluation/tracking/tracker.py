@@ -1,7 +1,4 @@
-"""The tracker takes one frame at a time and never looks ahead.
-
-It sees only positions.
-"""
+"""The tracker takes one frame at a time and never looks ahead. It sees only boxes, and no appearance."""
 
 from dataclasses import dataclass, replace
 
@@ -14,18 +11,23 @@ from flashbev_det.settings.verbs import MAX_GAP
 
 _ACCELERATION = 0.5  # The spectral density of an object's random acceleration, in m^2/s^3.
 _SIDEWAYS_SPEED = 1.5  # m/s
+_NEW_OBJECTS = 3e-4  # Per square metre. A box starts a track unless an old one makes it likelier than this.
+_VELOCITY_NOISE = 0.6  # m/s, of a detector's velocities.
+_WRONG_VELOCITIES = 0.1  # The share of a detector's velocities that are far off.
+_SIZE_NOISE = 0.25  # Of the logarithm of a side.
+_FADING = 1.0  # The evidence that a track loses for each second in which it was missed.
 
 
 @dataclass(frozen=True)
 class KalmanStates(Rows):
-    """Gaussian estimates of x, y, vx and vy."""
+    """Each row is a Gaussian estimate of x, y, vx and vy."""
 
     mean: np.ndarray  # (M, 4)
     covariance: np.ndarray  # (M, 4, 4)
 
     @staticmethod
     def first_seen(boxes: np.ndarray) -> "KalmanStates":
-        """From flat boxes (M, 9). A long object may be fast, but only along its length."""
+        """Start from flat boxes (M, 9). A long object may be fast, but only along its length."""
         along = np.column_stack([np.cos(boxes[:, 6]), np.sin(boxes[:, 6])])
         speed = np.clip(4 * boxes[:, 3], _SIDEWAYS_SPEED, 10)
         covariance = np.zeros((len(boxes), 4, 4))
@@ -36,12 +38,13 @@ class KalmanStates(Rows):
         return KalmanStates(np.pad(boxes[:, :2], [(0, 0), (0, 2)]), covariance)
 
     def after(self, seconds: float) -> "KalmanStates":
+        """Predict the states that many `seconds` later."""
         step = np.kron([[1, seconds], [0, 1]], np.eye(2))
         drift = np.kron([[seconds**3 / 3, seconds**2 / 2], [seconds**2 / 2, seconds]], np.eye(2))
         return KalmanStates(self.mean @ step.T, step @ self.covariance @ step.T + _ACCELERATION * drift)
 
     def corrected(self, boxes: np.ndarray) -> "KalmanStates":
-        """Takes one flat box for each row."""
+        """Update each row by its flat box."""
         spread = self.covariance[:, :2, :2] + position_noise(boxes)
         gain = self.covariance[:, :, :2] @ np.linalg.inv(spread)
         shift = gain @ (boxes[:, :2] - self.mean[:, :2])[:, :, None]
@@ -49,24 +52,20 @@ class KalmanStates(Rows):
 
 
 def position_noise(boxes: np.ndarray) -> np.ndarray:
-    """(M, 2, 2): the covariance of a detected centre. That of a long object is harder to place."""
+    """Return the covariance (M, 2, 2) of each detected centre. A long object's is harder to place."""
     deviation = 0.35 + 0.05 * np.clip(boxes[:, 3], 0, 20)
     return deviation[:, None, None] ** 2 * np.eye(2)
 
 
 def log_density(offset: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-    """Of (P, 2) under centred Gaussians (P, 2, 2)."""
-    (x, y), xx, xy, yy = offset.T, covariance[:, 0, 0], covariance[:, 0, 1], covariance[:, 1, 1]
+    """Return the log density of offsets (P, 2) under centred Gaussians (P, 2, 2)."""
+    x, y = offset.T
+    xx = covariance[:, 0, 0]
+    xy = covariance[:, 0, 1]
+    yy = covariance[:, 1, 1]
     determinant = xx * yy - xy**2
     squared = (yy * x**2 - 2 * xy * x * y + xx * y**2) / determinant
     return -(squared + np.log(determinant)) / 2 - np.log(2 * np.pi)
-
-
-_NEW_OBJECTS = 3e-4  # Per square metre. A box starts a track unless an old one makes it likelier than this.
-_VELOCITY_NOISE = 0.6  # m/s, of a detector's velocities.
-_WRONG_VELOCITIES = 0.1  # The share of a detector's velocities that are far off.
-_SIZE_NOISE = 0.25  # Of the logarithm of a side.
-_FADING = 1.0  # The evidence that a track loses for each second in which it was missed.
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ class _Tracks(Rows):
 
 
 class Tracker:
-    """Gives each box the identity of the track of its class that explains it best, or a new one.
+    """A tracker gives each box the identity of the track of its class that explains it best, or a new one.
 
     Identities count up from 1, and none is given to a second track.
 
@@ -89,18 +88,20 @@ class Tracker:
     """
 
     def __init__(self, max_gap: float = MAX_GAP) -> None:
-        self.max_gap, self._issued = max_gap, 0
+        self.max_gap = max_gap
+        self._issued = 0
         self.reset()
 
     def reset(self) -> None:
-        """Ends every track."""
-        none, boxes = np.empty(0, dtype=int), np.empty((0, 9))
+        """End every track."""
+        none = np.empty(0, dtype=int)
+        boxes = np.empty((0, 9))
         self._tracks = _Tracks(none, none, boxes, np.empty(0), np.empty(0), KalmanStates.first_seen(boxes))
 
     def update(
         self, boxes: np.ndarray, labels: np.ndarray, scores: np.ndarray, elapsed: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The identities (M,) of a frame's boxes, and their tracks' velocities (M, 2) by positions alone.
+        """Return the identities (M,) of a frame's boxes, and their tracks' velocities (M, 2) by position.
 
         Args:
             boxes: (M, 9) flat, in a frame that is fixed to the ground. An unknown velocity is NaN.
@@ -114,7 +115,8 @@ class Tracker:
         new = np.setdiff1d(np.arange(len(boxes)), found)
 
         identity = np.empty(len(boxes), dtype=int)
-        identity[found], identity[new] = old.identity[track], self._issued + 1 + np.arange(len(new))
+        identity[found] = old.identity[track]
+        identity[new] = self._issued + 1 + np.arange(len(new))
         self._issued += len(new)
         rows = np.concatenate([found, new])
         motion = old.motion[track].corrected(boxes[found]) + KalmanStates.first_seen(boxes[new])
@@ -126,10 +128,12 @@ class Tracker:
 def _associate(
     tracks: _Tracks, boxes: np.ndarray, labels: np.ndarray, scores: np.ndarray, elapsed: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of tracks and of boxes that belong together: the pairs with the most evidence in all."""
+    """Return the rows of tracks and of boxes that belong together, with the most evidence in all."""
     track, found = _candidates(tracks, boxes, labels)
     evidence = _evidence(tracks[track], boxes[found]) - _FADING * (tracks.unseen[track] - elapsed)
-    track, found, evidence = track[evidence > 0], found[evidence > 0], evidence[evidence > 0]
+    track = track[evidence > 0]
+    found = found[evidence > 0]
+    evidence = evidence[evidence > 0]
     # Detectors surround an object with weak boxes, which must not take its track from the strong one.
     evidence *= np.sqrt(np.clip(np.minimum(tracks.score[track], scores[found]), 1e-4, 1))
 
@@ -142,27 +146,29 @@ def _associate(
 
 
 def _candidates(tracks: _Tracks, boxes: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The pairs of one class within four deviations of the filter's guess, or of the velocity's."""
+    """Find the pairs of one class within four deviations of the filter's guess, or of the velocity's."""
     spread = tracks.motion.covariance[:, :2, :2] + position_noise(tracks.box)
-    reach = 4 * np.sqrt(spread[:, 0, 0] + spread[:, 1, 1])
+    radius = 4 * np.sqrt(spread[:, 0, 0] + spread[:, 1, 1])
     carried = tracks.box[:, :2] + tracks.box[:, 7:] * tracks.unseen[:, None]
-    reach = np.fmax(reach, np.linalg.norm(carried - tracks.motion.mean[:, :2], axis=1) + 4)
-    near = cdist(tracks.motion.mean[:, :2], boxes[:, :2], "sqeuclidean") < reach[:, None] ** 2
+    radius = np.fmax(radius, np.linalg.norm(carried - tracks.motion.mean[:, :2], axis=1) + 4)
+    near = cdist(tracks.motion.mean[:, :2], boxes[:, :2], "sqeuclidean") < radius[:, None] ** 2
     track, found = np.nonzero(near & (tracks.label[:, None] == labels))
     return track, found
 
 
 def _evidence(tracks: _Tracks, boxes: np.ndarray) -> np.ndarray:
-    """For each pair, the log of how much likelier the box is the track's than a new object's.
+    """Return for each pair the log of how much likelier the box is the track's than a new object's.
 
     Either the two boxes' velocities or the track's own past may explain where the box is. So velocities help
     where they are right, and do little harm where they are not, as with a camera model that sees one frame.
     """
-    noise, seconds = position_noise(boxes), tracks.unseen[:, None]
+    noise = position_noise(boxes)
+    seconds = tracks.unseen[:, None]
     by_past = log_density(
         boxes[:, :2] - tracks.motion.mean[:, :2], tracks.motion.covariance[:, :2, :2] + noise
     )
-    before, now = tracks.box[:, 7:], boxes[:, 7:]
+    before = tracks.box[:, 7:]
+    now = boxes[:, 7:]
     velocity = (np.where(np.isnan(before), now, before) + np.where(np.isnan(now), before, now)) / 2
     by_velocity = log_density(
         boxes[:, :2] - tracks.box[:, :2] - velocity * seconds,

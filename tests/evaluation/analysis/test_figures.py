@@ -179,6 +179,17 @@ def test_the_printed_threshold_gives_the_printed_recall_at_any_range_of_scores(s
     assert got.thresholds.scores[[0, -1]].tolist() == [boxes.score.min(), boxes.score.max()]
 
 
+def test_a_class_that_matches_by_chance_does_not_bury_the_other_mistakes(split, perfect):
+    missed = (perfect.sample == 20) & (perfect.label == CAR)
+    cars = perfect[perfect.label == CAR]
+    noise = replace(cars, label=np.full(len(cars), TRUCK), score=np.full(len(cars), 0.02))
+    lucky = replace(perfect[perfect.label == TRUCK][:1], score=np.array([0.01]))
+    got = analysed(split, perfect[~missed & (perfect.label != TRUCK)] + noise + lucky)
+    assert got.thresholds.classes["truck"].best.threshold < 0.01
+    assert not got.confusion.counts[:, TRUCK].any() and got.confusion.counts[CAR, -1] == missed.sum() > 0
+    assert got.worst[0].sample == 20 and not len(got.worst[0].outcomes.false)
+
+
 def test_a_box_on_an_unscored_label_is_not_on_background(split, perfect):
     hidden = (perfect.sample == 20) & (perfect.label == CAR)
     labels = replace(split.annotations.boxes, points=np.where(hidden, 0, 5))

@@ -148,13 +148,16 @@ def test_no_folder_is_named(cli, shared, results, tmp_path):
     file.write_text(json.dumps(read_json(results) | {"meta": {"use_lidar": True, "model": str(file.parent)}}))
     data = f"data.root={shared}/nuscenes/mini_val_tables"
     cli("analyze", f"results={file}", f"against={results}", data, "worst=1", "output_dir=out")
-    for name in ("analysis.json", "report.html"):
+    for verb in ("score", "track"):
+        cli(verb, f"results={file}", data, "output_dir=out")
+    for name in ("analysis.json", "report.html", "metrics.json", "results_tracking.json"):
         text = Path("out", name).read_text("utf-8")
-        assert "found.json" in text and "ada_lovelace" not in text and str(shared) not in text
+        assert "ada_lovelace" not in text and str(shared) not in text
+    assert strict_json("out/analysis.json")["results"] == "found.json"
     assert strict_json("out/analysis.json")["meta"] == {"use_lidar": True}
 
 
-def test_errors_that_the_labels_lack_are_dashes(cli, results, tables):
+def test_errors_that_the_labels_lack_are_dashes(cli, results, tables, capsys):
     bare = {"prev": "", "next": "", "attribute_tokens": []}
     edit_table(tables, "sample_annotation", lambda rows: [row.update(bare) for row in rows])
     given = f"results={results}", f"against={results}", f"data.root={tables.parent}"
@@ -164,6 +167,12 @@ def test_errors_that_the_labels_lack_are_dashes(cli, results, tables):
     rows = re.findall(r'class="figures [ab]">(?:<span>[^<]*</span>){4}(.*?)</div>', page)
     assert tiles == ["<b>\N{EN DASH}"] * 2 and len(rows) > 20
     assert set(rows) == {"<span>\N{EN DASH}</span>" * 2}
+
+    cli("score", given[0], given[2], "output_dir=out")
+    table = re.findall(r"^\w+ +\d+ +\d\.\d{3} .* (\S+) +(\S+)$", capsys.readouterr().out, re.MULTILINE)
+    assert table == [("-", "-")] * 22  # Both verbs print ten classes and their mean.
+    official = read_json(Path("out/metrics.json"))["tp_errors"]
+    assert official["vel_err"] == official["attr_err"] == 1
 
 
 def test_names_stay_text(cli, shared, results, tmp_path):
