@@ -1,12 +1,18 @@
 """What the tests of exported LiDAR, radar and fusion models share."""
 
+import getpass
+import sys
+import zipfile
+from pathlib import Path
+
 import torch
 from helpers import give_every_branch_a_say, model_and_batch, train_settings
 
 from flashbev_det.checkpoints.files import write_weights
 from flashbev_det.core.batch import Detections, Memory, Prediction
-from flashbev_det.inference.export.exporter import compare, named_inputs
-from flashbev_det.inference.tuned.capacities import padded
+from flashbev_det.inference.comparison import compare
+from flashbev_det.inference.export.capacities import padded
+from flashbev_det.inference.export.exporter import named_inputs
 
 
 def untrained(world, path, *overrides):
@@ -46,3 +52,12 @@ def assert_as_eager(outputs, want):
     difference = compare(got, want)
     assert difference.largest < 5e-3 and difference.unmatched <= 0.02 * difference.boxes, difference
     return difference.boxes
+
+
+def local_folders_in(package):
+    """The folders of this computer that any file in a package names."""
+    with zipfile.ZipFile(package) as archive:
+        content = b"".join(map(archive.read, archive.namelist()))
+    folders = [Path.home(), Path.cwd(), Path(torch.__file__).parent, Path(sys.prefix, "lib")]
+    local = [*(f"{folder}/" for folder in folders), f"torchinductor_{getpass.getuser()}"]
+    return [text for text in local if text.encode() in content]

@@ -1,4 +1,4 @@
-"""`flashbev export`."""
+"""`flashbev export` writes a checkpoint's model as a file, and describes that in `model.json`."""
 
 import json
 import logging
@@ -6,25 +6,20 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-import numpy as np
-import torch
-
 from flashbev_det.cli import written
 from flashbev_det.cli.program import run_verb
-from flashbev_det.core.batch import Cameras, Frame, Motion, map_tensors, motion_between
+from flashbev_det.core.batch import Frame
 from flashbev_det.core.device import allow_tf32
 from flashbev_det.core.errors import require
 from flashbev_det.core.files import replacing, replacing_together, write_file
 from flashbev_det.core.geometry import radar
-from flashbev_det.core.geometry.frames import affine, yaw_matrices
 from flashbev_det.inference import Predictor
-from flashbev_det.inference.export.capacities import MeasuredCapacities, measured_room
+from flashbev_det.inference.export.capacities import MeasuredCapacities, measure_capacities, point_sensors
 from flashbev_det.inference.export.examples import (
     USUAL_CAMERAS,
-    Rig,
+    FixedRig,
     chosen_rig,
-    generated_cameras,
-    prepared_cameras,
+    example_batch,
 )
 from flashbev_det.inference.export.exporter import (
     CALIBRATION,
@@ -33,7 +28,6 @@ from flashbev_det.inference.export.exporter import (
     exported_ops,
     named_inputs,
 )
-from flashbev_det.inference.tuned.capacities import point_sensors
 from flashbev_det.models.ops import describe_ops
 from flashbev_det.settings.schema import Config
 from flashbev_det.settings.verbs import Export, Room
@@ -53,7 +47,8 @@ def main(settings: Export, output_dir: Path) -> None:
     device = "cpu" if settings.format == "onnx" else settings.device  # An ONNX file belongs to no device.
     options = {"trusted_targets": settings.trusted_targets, **vars(settings.model.head)}
     predictor = Predictor(settings.checkpoint, device=device, **options)
-    model, path = predictor.model, output_dir / FILES[settings.format]
+    model = predictor.model
+    path = output_dir / FILES[settings.format]
     require(
         settings.format == "aoti" or not point_sensors(model),
         f"this model reads {' and '.join(point_sensors(model))} points, and only a camera model fits "
@@ -61,23 +56,31 @@ def main(settings: Export, output_dir: Path) -> None:
     )
     _refuse_idle_keys(settings, model.sensors)
     allow_tf32(False)
-    rig, room = chosen_rig(predictor, settings), measured_room(predictor, settings)
-    example, second = [_inputs(predictor, settings, rig, room, seed) for seed in (0, 1)]
+    rig = chosen_rig(predictor, settings)
+    capacities = measure_capacities(predictor, settings)
+
+    def batch(number: int) -> Frame:
+        points = capacities.batch(settings.batch_size, number) if capacities else Frame()
+        return example_batch(predictor, settings, rig, points, seed=number)
+
+    example = batch(0)
+    second = batch(1)
+    sites = capacities.sites if capacities else None
     if example.cameras:
         calibration = f"holds the calibration of {rig.source}" if rig else "takes their calibration too"
         print(f"The file takes {example.cameras.images.shape[1]} images a frame, and {calibration}.")
-    if room:
-        rows = " and ".join(f"{rows:,} {sensor} points" for sensor, rows in room.points.items())
+    if capacities:
+        rows = " and ".join(f"{rows:,} {sensor} points" for sensor, rows in capacities.points.items())
         print(f"The file has room for {rows} a frame.")
     print("Exporting, which takes a minute or more.", flush=True)
     with replacing_together(output_dir, written.EXPORT, [path.name]) as folder:
         with replacing(folder / path.name) as partial:
             outputs, difference = export_model(
-                model, settings.format, partial, example, second, bool(rig), room.sites if room else None
+                model, settings.format, partial, example, second, bool(rig), sites
             )
         description = _description(predictor, settings, example, outputs, rig) | {"check": asdict(difference)}
-        if room:
-            description["room"] = _described_room(room, settings)
+        if capacities:
+            description["room"] = _described_capacities(capacities, settings.room.margin)
         write_file(folder / "model.json", json.dumps(description, indent=2))
     print(
         f"On a second input it differs from the eager model by at most {difference.largest:.1e}; "
@@ -88,9 +91,11 @@ def main(settings: Export, output_dir: Path) -> None:
 
 
 def _refuse_idle_keys(settings: Export, sensors: Sequence[str]) -> None:
-    data, room = settings.data, settings.room
+    data = settings.data
+    room = settings.room
     has_cameras, has_lidar, has_radar = [sensor in sensors for sensor in ("cameras", "lidar", "radar")]
-    has_points, may_fix = has_lidar or has_radar, has_cameras and settings.fixed_rig
+    has_points = has_lidar or has_radar
+    may_fix = has_cameras and settings.fixed_rig
     idle = {
         "cameras": settings.cameras != USUAL_CAMERAS and not has_cameras,
         "frame": settings.frame and not (may_fix or has_points),
@@ -109,9 +114,10 @@ def _refuse_idle_keys(settings: Export, sensors: Sequence[str]) -> None:
 
 
 def _description(
-    predictor: Predictor, settings: Export, example: Frame, outputs: list[str], rig: Rig | None
+    predictor: Predictor, settings: Export, example: Frame, outputs: list[str], rig: FixedRig | None
 ) -> Config:
-    model, data = predictor.model, settings.data.as_samples().over(predictor.settings)
+    model = predictor.model
+    data = settings.data.as_samples().over(predictor.settings)
     keys = ["pipeline", "image_size", "resize", "crop_top"] if "cameras" in model.sensors else ["pipeline"]
     keys += ["sweeps", "radar_sweeps", "point_rules"] if point_sensors(model) else []
     preprocessing = {key: getattr(data, key) for key in keys}
@@ -136,53 +142,14 @@ def _description(
     }
 
 
-def _described_room(room: MeasuredCapacities, settings: Export) -> Config:
+def _described_capacities(capacities: MeasuredCapacities, margin: float) -> Config:
+    frames = {"frames": capacities.frames.count, "generated": capacities.frames.generated}
     return {
-        "points": room.points,
-        "sites": room.sites,
-        "margin": settings.room.margin,
-        "measured": asdict(room.measured) | {"frames": room.frames.count, "generated": room.frames.generated},
+        "points": capacities.points,
+        "sites": capacities.sites,
+        "margin": margin,
+        "measured": asdict(capacities.measured) | frames,
     }
-
-
-def _inputs(
-    predictor: Predictor, settings: Export, rig: Rig | None, room: MeasuredCapacities | None, seed: int
-) -> Frame:
-    """A batch to trace or to check the model on."""
-    rng, frame = np.random.default_rng(seed), room.batch(settings.batch_size, seed) if room else Frame()
-    if "cameras" in predictor.model.sensors:
-        frame = frame._replace(cameras=_cameras(predictor, settings, rig, rng))
-    frame = map_tensors(lambda tensor: tensor.to(predictor.device), frame)
-    if predictor.model.temporal:
-        frame = _with_a_past(predictor, frame, rng)
-    return map_tensors(torch.Tensor.contiguous, frame)  # A package takes only the strides of its trace.
-
-
-def _cameras(predictor: Predictor, settings: Export, rig: Rig | None, rng: np.random.Generator) -> Cameras:
-    """A batch of generated frames, each with its own scene and calibration.
-
-    With a fixed rig all have its calibration, and the first has its images.
-    """
-    count = len(rig.names) if rig else settings.cameras
-    frames = [
-        prepared_cameras(predictor, generated_cameras(count, rng))[:2] for _ in range(settings.batch_size)
-    ]
-    if rig:
-        frames = [rig.cameras[:2], *((images, rig.cameras.image_from_grid) for images, _ in frames[1:])]
-    return Cameras(*map(torch.stack, zip(*frames, strict=True)))
-
-
-@torch.no_grad()
-def _with_a_past(predictor: Predictor, frame: Frame, rng: np.random.Generator) -> Frame:
-    """As if the rig had seen the same before, while it drove along a curve."""
-    model, start = predictor.model, predictor.model.completed(frame)
-    assert model.temporal and start.motion
-    step = affine(yaw_matrices(rng.uniform(-0.2, 0.2)), np.array([rng.uniform(1, 4), 0, 0]))
-    moved = motion_between(step, model.temporal.max_gap / 2)
-    frame = frame._replace(motion=Motion(*map(torch.Tensor.copy_, start.motion, moved)))
-    for _ in range(model.temporal.frames):
-        frame = frame._replace(memory=model(frame, predictor.ops).memory)
-    return frame
 
 
 if __name__ == "__main__":

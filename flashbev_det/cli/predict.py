@@ -1,4 +1,4 @@
-"""`flashbev predict`."""
+"""`flashbev predict` writes a checkpoint's boxes, masks and pictures for the frames of one source."""
 
 import io
 import json
@@ -19,7 +19,12 @@ from flashbev_det.core.files import replacing, replacing_together, write_file
 from flashbev_det.data.importers.folder import read_folder
 from flashbev_det.inference import Predictor, Result
 from flashbev_det.inference.frame_file import read_frame
-from flashbev_det.inference.sources import Jobs, dataset_jobs, frame_jobs, source_jobs
+from flashbev_det.inference.sources import (
+    PredictedFrames,
+    predict_dataset,
+    predict_folder,
+    predict_frame_file,
+)
 from flashbev_det.settings.schema import Config
 from flashbev_det.settings.verbs import Predict
 from flashbev_det.viz.frame_writer import FrameWriter
@@ -29,7 +34,7 @@ from flashbev_det.viz.png import write_picture
 @torch.no_grad()
 def main(settings: Predict, output_dir: Path) -> None:
     # A user's files are read before the slower model, so that a mistake in them shows at once.
-    rig = read_frame(Path(settings.frame)) if settings.frame else None
+    frame_file = read_frame(Path(settings.frame)) if settings.frame else None
     source = Path(settings.source or "").expanduser()
     recordings = read_folder(source, labels=False) if settings.source else None
     allow_tf32(False)
@@ -46,32 +51,37 @@ def main(settings: Predict, output_dir: Path) -> None:
         replacing_together(output_dir, written.PREDICT, expected) as folder,
         tempfile.TemporaryDirectory() as scratch,
     ):
-        if rig:
-            jobs = frame_jobs(predictor, settings.data, Path(str(settings.frame)).name, *rig)
+        if frame_file:
+            frames = predict_frame_file(predictor, settings.data, Path(str(settings.frame)).name, *frame_file)
         elif recordings:
-            jobs = source_jobs(predictor, settings.data, source, recordings, Path(scratch))
+            frames = predict_folder(predictor, settings.data, source, recordings, Path(scratch))
         else:
-            jobs = dataset_jobs(predictor, settings.data)
+            frames = predict_dataset(predictor, settings.data)
 
-        album = FrameWriter(folder, settings.video, digits=max(3, len(str(jobs.count - 1))), rate=jobs.rate)
-        boxes = _write_detections(folder / "detections.json", _entries(predictor, jobs, settings, album))
-        album.finish()
-    print(f"Frames: {jobs.count}, boxes: {boxes}\nOutputs: {output_dir}")
+        writer = FrameWriter(
+            folder, settings.video, digits=max(3, len(str(frames.count - 1))), rate=frames.rate
+        )
+        boxes = _write_detections(folder / "detections.json", _entries(predictor, frames, settings, writer))
+        writer.finish()
+    print(f"Frames: {frames.count}, boxes: {boxes}\nOutputs: {output_dir}")
 
 
-def _entries(predictor: Predictor, jobs: Jobs, settings: Predict, album: FrameWriter) -> Iterator[Config]:
-    """Each frame's entry in `detections.json`, once its other files are written."""
+def _entries(
+    predictor: Predictor, frames: PredictedFrames, settings: Predict, writer: FrameWriter
+) -> Iterator[Config]:
+    """Yield each frame's entry in `detections.json`, once its other files are written."""
     threshold = None if predictor.model.box_head is None else settings.draw_above
-    for number, job in enumerate(tqdm(jobs.items, "Predicting", jobs.count, unit="frame", disable=None)):
-        entry = job.entry | _write_result(job.result, album.folder, album.stem(number))
+    for number, each in enumerate(tqdm(frames.items, "Predicting", frames.count, unit="frame", disable=None)):
+        entry: Config = {"name": each.name} | ({} if each.scene is None else {"scene": each.scene})
+        entry |= _write_result(each.result, writer.folder, writer.stem(number))
         if settings.pictures:
-            heat = predictor.model.heat_map(predictor.batched(job.frame), predictor.ops)
-            entry["picture"] = album.add(job.draw(job.result, heat, threshold))
+            heat = predictor.model.heat_map(predictor.batched(each.frame), predictor.ops)
+            entry["picture"] = writer.add(each.draw(each.result, heat, threshold))
         yield entry
 
 
 def _write_detections(path: Path, entries: Iterable[Config]) -> int:
-    """Returns the number of boxes. Entries are written as they come, so that memory stays bounded."""
+    """Write the entries as they come, so that memory stays bounded, and return the number of boxes."""
     boxes = 0
     with replacing(path) as partial, partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
         file.write('{"frames": [\n')
@@ -83,7 +93,7 @@ def _write_detections(path: Path, entries: Iterable[Config]) -> int:
 
 
 def _write_result(result: Result, folder: Path, stem: str) -> Config:
-    """Writes the masks and any other outputs as files, and returns the frame's entry in `detections.json`."""
+    """Write the masks and any other outputs as files, and return the frame's entry in `detections.json`."""
     entry: Config = {"boxes": [asdict(box) for box in result.boxes], "masks": {}}
     pose = {"grid": asdict(result.grid), "ego_from_grid": result.ego_from_grid.round(9).tolist()}
     for name, mask in result.masks.items():

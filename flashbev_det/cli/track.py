@@ -6,8 +6,9 @@ import numpy as np
 
 from flashbev_det.cli import written
 from flashbev_det.cli.program import run_verb
-from flashbev_det.core.errors import UserError
+from flashbev_det.core.errors import UserError, require
 from flashbev_det.core.files import replacing_together
+from flashbev_det.data.tables.origin import MOTION
 from flashbev_det.data.tables.root import open_data
 from flashbev_det.data.tables.splits import select_split
 from flashbev_det.evaluation.submission import BARE_DETECTIONS, read_results, write_submission
@@ -19,6 +20,11 @@ def main(settings: Track, output_dir: Path) -> None:
     path = Path(settings.results)
     index = open_data(settings.data)
     split = select_split(index, settings.data.split)
+    scenes = split.keyframes.scene
+    require(
+        split.has_motion or not (scenes[1:] == scenes[:-1]).any(),
+        f"tracking must know how the sensors moved, so {index.root} needs {MOTION}",
+    )
     detections, notes = read_results(path, index, split, BARE_DETECTIONS)
     try:
         tracks, more_notes = track_submission(detections, split, settings.max_gap)

@@ -1,4 +1,8 @@
-"""Prediction on any rig. The names below are the public interface."""
+"""A trained model predicts on any rig. The names below are the public interface.
+
+`predictor` and `stream` run it on a caller's `inputs`, and `sources` on whole files, datasets and folders.
+`tuned` makes it faster on a GPU, and `export` writes it as a file that runs without this project.
+"""
 
 from flashbev_det.core.errors import UserError
 from flashbev_det.core.result import Box, Result

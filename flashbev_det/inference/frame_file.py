@@ -1,4 +1,4 @@
-"""The YAML or JSON file that `flashbev predict frame=` reads."""
+"""A frame file names one frame's images and scans, with their calibration, in YAML or JSON."""
 
 import logging
 from contextlib import ExitStack
@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from flashbev_det.core.errors import UserError, require
+from flashbev_det.core.geometry.frames import transform
 from flashbev_det.data.sensors.calibration import (
     CAMERA_KEYS,
     VIEWS,
@@ -36,14 +37,23 @@ _RADAR_OPTIONS = ("age", "ego_velocity", *FORMAT_KEYS)
 
 @dataclass(frozen=True)
 class PointSensors:
+    """The LiDAR and the radars of a frame file."""
+
     scan: Path | None  # It is read later, in a layout that the checkpoint knows.
     ego_from_lidar: np.ndarray | None  # (4, 4); None if the scan is in the ego frame
     radars: list[Radar] | None
 
+    def in_ego_frame(self, points: np.ndarray) -> np.ndarray:
+        """Move the scan's points (P, 5) out of the LiDAR's frame."""
+        if self.ego_from_lidar is None:
+            return points
+        return np.column_stack([transform(self.ego_from_lidar, points[:, :3]), points[:, 3:]])
+
 
 def read_frame(path: Path) -> tuple[list[Camera], PointSensors]:
     require(path.is_file(), f"frame: {path} is not a file")
-    content, folder = parse_rig_file(path, "frame file"), path.parent
+    content = parse_rig_file(path, "frame file")
+    folder = path.parent
     try:
         require(
             isinstance(content, dict) and set(_SENSORS) & set(content),
@@ -68,8 +78,8 @@ def read_points(scan: Path, layout: ScanLayout, intensity_scale: float | None) -
     return points
 
 
-def _scan(folder: Path, entry: Any) -> tuple[Path, np.ndarray | None]:
-    """`entry` is a file's path, or has one beside the LiDAR's mount."""
+def _scan(folder: Path, entry: object) -> tuple[Path, np.ndarray | None]:
+    """Return the scan's path and any mount. `entry` is a file's path, or has one beside the mount."""
     if not isinstance(entry, dict):
         return _beside(folder, entry, "points"), None
     try:
@@ -81,7 +91,8 @@ def _scan(folder: Path, entry: Any) -> tuple[Path, np.ndarray | None]:
 
 def _radars(folder: Path, entries: Any) -> list[Radar]:
     require(isinstance(entries, list), "radars must be a list")
-    radars, keys = [], ("name", *_MOUNTED, *_RADAR_OPTIONS)
+    keys = ("name", *_MOUNTED, *_RADAR_OPTIONS)
+    radars = []
     for number, entry in enumerate(entries, 1):
         require(isinstance(entry, dict), f"radar {number} must have the keys {', '.join(_MOUNTED)}")
         name = str(entry.get("name", number))
@@ -123,7 +134,7 @@ def _cameras(folder: Path, entries: Any) -> list[Camera]:
 
 
 def _open(folder: Path, number: int, entry: Any, files: ExitStack) -> tuple[str, Image.Image, dict[str, Any]]:
-    """A camera's name, its image before decoding, and its lens in the usual keys."""
+    """Return a camera's name, its image before decoding, and its lens in the usual keys."""
     require(isinstance(entry, dict), f"camera {number} must have the keys {', '.join(_KEYS)}")
     name = str(entry["name"]) if isinstance(entry.get("name"), str | int | float) else str(number)
     try:

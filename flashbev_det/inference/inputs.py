@@ -1,4 +1,4 @@
-"""A caller's cameras and radars are checked here."""
+"""A caller describes each camera and radar by a class here, which checks what it is given."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from flashbev_det.core.errors import UserError, require
 from flashbev_det.core.geometry.radar import AGE
 from flashbev_det.data.sensors.calibration import read_calibration, read_mount
 from flashbev_det.data.sensors.plausibility import check_size, numbers
-from flashbev_det.data.sensors.radar import MAX_AGE, as_points, read_format, read_sweep
+from flashbev_det.data.sensors.radar import MAX_AGE, as_points, needs_own_velocity, read_format, read_sweep
 from flashbev_det.data.sensors.radar_sweeps import Sweep
 
 log = logging.getLogger(__name__)
@@ -54,38 +54,19 @@ class Camera:
             "pinhole_views": pinhole_views,
         }
         try:
-            self.name, self.image = name, _as_rgb(image)
+            self.image = _as_rgb(image)
             calibration = read_calibration(
                 {"intrinsic": intrinsic, "translation": translation, "rotation": rotation, **lens}
             )
             doubt = calibration.check_for(self.image.size)
         except (UserError, OSError) as error:  # Pillow decodes a file only now.
             raise UserError(f"camera {name}: {error}") from None
-        self.intrinsic, self.lens = calibration.intrinsic, calibration.lens
+        self.name = name
+        self.intrinsic = calibration.intrinsic
+        self.lens = calibration.lens
         self.ego_from_camera = calibration.mount.ego_from_sensor
         if doubt:
             log.warning("Camera %s: %s", name, doubt)
-
-
-def check_total(sizes: Sequence[tuple[int, int]]) -> None:
-    pixels = sum(width * height for width, height in sizes)
-    require(pixels <= _MAX_PIXELS, f"the images have {pixels:,} pixels in all; the limit is {_MAX_PIXELS:,}")
-
-
-def _as_rgb(image: Image.Image | ArrayLike) -> Image.Image:
-    if not isinstance(image, Image.Image):
-        pixels = np.asarray(image)
-        require(
-            pixels.dtype == np.uint8 and pixels.ndim >= 2 and pixels.shape[2:] in ((), (1,), (3,), (4,)),
-            f"the image must be uint8 (H, W), (H, W, 3) or (H, W, 4), not {pixels.dtype} {pixels.shape}",
-        )
-        check_size((pixels.shape[1], pixels.shape[0]))
-        return Image.fromarray(pixels.squeeze()).convert("RGB")
-    check_size(image.size)
-    require(image.mode not in ("F", "I"), f"the image must have 8 or 16 bits, not Pillow's mode {image.mode}")
-    if image.mode.startswith("I;16"):  # Pillow would clip 16 bits at 255.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return image.convert("RGBA").convert("RGB") if image.mode == "P" else image.convert("RGB")
 
 
 class Radar:
@@ -100,7 +81,8 @@ class Radar:
         rotation: From the radar's frame to the ego frame, as a unit quaternion (w, x, y, z).
         age: Seconds from the sweep to the frame.
         ego_velocity: The radar's velocity over the ground along the ego frame's x, y and z, which is taken
-            out of a file's radial velocities. Without it they stay as they were measured.
+            out of a file's radial velocities. A file without velocities over the ground needs it, unless
+            the model estimates it. A fixed radar's is (0, 0, 0).
         columns: The names of a file's columns, if it has none.
         dtype: The type of a file's bare numbers; by default float32.
         radial_velocity: What a file's radial velocity is: "relative" to the radar, which is the default,
@@ -128,22 +110,56 @@ class Radar:
                 stated = read_format({"columns": columns, "dtype": dtype, "radial_velocity": radial_velocity})
                 velocity = np.zeros(3) if ego_velocity is None else numbers("ego_velocity", ego_velocity, 3)
                 self.points = read_sweep(Path(points), stated, velocity @ mount.ego_from_sensor[:3, :3])
+                self.lacks_motion = ego_velocity is None and needs_own_velocity(Path(points), stated)
             else:
+                self.lacks_motion = False
                 self.points = as_points(points)
         except UserError as error:
             raise UserError(f"radar {name}: {error}") from None
         self.points[:, AGE] += seconds
-        self.name, self.ego_from_radar = name, mount.ego_from_sensor
+        self.name = name
+        self.ego_from_radar = mount.ego_from_sensor
 
 
 RadarInput = Sequence[Radar] | ArrayLike
 
 
 def as_sweeps(radar: RadarInput) -> list[Sweep]:
-    """From a list of `Radar`, or from one array of points in the ego frame."""
+    """Convert a list of `Radar`, or one array of points in the ego frame."""
     if isinstance(radar, list | tuple) and all(isinstance(each, Radar) for each in radar):
         return [Sweep(each.points, each.ego_from_radar) for each in radar]
     try:
         return [Sweep(as_points(radar), None)]  # type: ignore[arg-type]
     except UserError as error:
         raise UserError(f"radar must be a list of Radar, or an array in the ego frame: {error}") from None
+
+
+def require_ground_velocities(radar: RadarInput) -> None:
+    """Refuse a radar whose velocities are relative to a motion that nobody has stated."""
+    for each in radar if isinstance(radar, list | tuple) else ():
+        if isinstance(each, Radar) and each.lacks_motion:
+            raise UserError(
+                f"radar {each.name}: its velocities are relative to itself, so give its ego_velocity. "
+                "That is [0, 0, 0] for a fixed radar, or for a model that learned them as they were measured"
+            )
+
+
+def check_total(sizes: Sequence[tuple[int, int]]) -> None:
+    pixels = sum(width * height for width, height in sizes)
+    require(pixels <= _MAX_PIXELS, f"the images have {pixels:,} pixels in all; the limit is {_MAX_PIXELS:,}")
+
+
+def _as_rgb(image: Image.Image | ArrayLike) -> Image.Image:
+    if not isinstance(image, Image.Image):
+        pixels = np.asarray(image)
+        require(
+            pixels.dtype == np.uint8 and pixels.ndim >= 2 and pixels.shape[2:] in ((), (1,), (3,), (4,)),
+            f"the image must be uint8 (H, W), (H, W, 3) or (H, W, 4), not {pixels.dtype} {pixels.shape}",
+        )
+        check_size((pixels.shape[1], pixels.shape[0]))
+        return Image.fromarray(pixels.squeeze()).convert("RGB")
+    check_size(image.size)
+    require(image.mode not in ("F", "I"), f"the image must have 8 or 16 bits, not Pillow's mode {image.mode}")
+    if image.mode.startswith("I;16"):  # Pillow would clip 16 bits at 255.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return image.convert("RGBA").convert("RGB") if image.mode == "P" else image.convert("RGB")

@@ -1,11 +1,10 @@
-"""A checkpoint's model, with its preprocessing."""
+"""A predictor holds a checkpoint's model with its preprocessing, and turns recordings into results."""
 
 import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +19,13 @@ from flashbev_det.core.geometry.frames import CAMERA_FROM_GRID
 from flashbev_det.core.result import Result
 from flashbev_det.data.sensors.plausibility import check_count, check_ranges
 from flashbev_det.data.sensors.readers import READERS, CameraImage, Cloud, RadarSweeps
-from flashbev_det.inference.inputs import Camera, RadarInput, as_sweeps, check_total
+from flashbev_det.inference.inputs import (
+    Camera,
+    RadarInput,
+    as_sweeps,
+    check_total,
+    require_ground_velocities,
+)
 from flashbev_det.inference.stream import Stream
 from flashbev_det.inference.tuned.graphs import TunedRunner, check_tuned
 from flashbev_det.parts.runner import Predict, Runner
@@ -55,7 +60,7 @@ class Predictor:
         checkpoint: str | Path,
         *,
         device: str | torch.device | None = None,
-        ops: str | dict[str, Any] = "fused",
+        ops: str | dict[str, str | bool] = "fused",
         tuned: bool | str = False,
         trusted_targets: Sequence[str] = (),
         score_threshold: float | None = None,
@@ -70,8 +75,10 @@ class Predictor:
             self.ops = Ops() if ops == "fused" else TENSORIZED
         given = {"score_threshold": score_threshold, "nms_threshold": nms_threshold}
         thresholds = parse(Thresholds, {**given, "peak_window": peak_window, "min_distance": min_distance})
-        self.device, stored = choose_device(device), read_checkpoint(checkpoint)
-        self.settings, self.classes = stored.data, parse_classes(stored.data.classes)
+        self.device = choose_device(device)
+        stored = read_checkpoint(checkpoint)
+        self.settings = stored.data
+        self.classes = parse_classes(stored.data.classes)
         self.model = stored.model(trusted_targets, thresholds).to(self.device).eval()
         self.settings.check_for(self.model.sensors, self.model.frame)
         runner = Runner(self.model, self.ops)
@@ -87,7 +94,9 @@ class Predictor:
         points: ArrayLike | None = None,
         radar: RadarInput | None = None,
     ) -> Result:
-        """A model of several sensors takes them all in the ego frame, and does without those that are None.
+        """Predict one frame.
+
+        A model of several sensors takes them all in the ego frame, and does without those that are None.
 
         Args:
             points: (P, 5): x, y, z, intensity from 0 to 255, and seconds of age; or the first four.
@@ -100,16 +109,17 @@ class Predictor:
         """Start a stream of successive frames: boxes get identities, and a temporal model its memory.
 
         Args:
-            stationary: Whether the rig is fixed in place, so that a temporal model needs no poses.
+            stationary: Whether the rig is fixed in place, so that its frames need no poses.
         """
         return Stream(self, stationary)
 
     def prepare(
         self, cameras: Sequence[Camera] | None, points: ArrayLike | None, radar: RadarInput | None = None
     ) -> tuple[Frame, np.ndarray]:
-        """Internal: the model's input without a batch axis, and `Result.ego_from_grid`."""
-        sensors, cameras, ego_from_grid = self.model.sensors, cameras or [], np.eye(4)
-        recordings: dict[str, Any] = {}
+        """Internal: return the model's input without a batch axis, and `Result.ego_from_grid`."""
+        sensors = self.model.sensors
+        cameras = cameras or []
+        recordings: dict[str, list[CameraImage] | Cloud | RadarSweeps] = {}
         if (cameras and "cameras" in sensors) or sensors == ("cameras",) or self.model.frame == "camera":
             require(
                 cameras and all(isinstance(each, Camera) for each in cameras),
@@ -124,9 +134,12 @@ class Predictor:
         if "lidar" in sensors and points is not None:
             recordings["lidar"] = Cloud(_cloud(points), np.eye(4))
         if "radar" in sensors and radar is not None and (sweeps := as_sweeps(radar)):
+            if self.settings.radar_span is None:  # With it, the sweeps themselves tell the radar's motion.
+                require_ground_velocities(radar)
             recordings["radar"] = RadarSweeps(sweeps, np.eye(4))
         self._check_missing([sensor for sensor in sensors if sensor not in recordings])
 
+        ego_from_grid = np.eye(4)
         if self.model.frame == "camera":
             ego_from_grid = cameras[0].ego_from_camera @ CAMERA_FROM_GRID
         readers = {sensor: READERS[sensor](self.settings) for sensor in sensors}
@@ -139,7 +152,7 @@ class Predictor:
         return Frame(**fields), ego_from_grid
 
     def _check_missing(self, missing: list[str]) -> None:
-        """A model of several sensors does without some. Each is mentioned once, since it may be a slip."""
+        """Refuse a frame without any sensor. Mention each missing one once, since it may be a slip."""
         names = [_ARGUMENTS[sensor] for sensor in missing]
         kind = "this is a LiDAR model, so it" if missing == ["lidar"] else "this model"
         require(len(missing) < len(self.model.sensors), f"{kind} needs {' or '.join(names)}")
@@ -151,20 +164,20 @@ class Predictor:
                 log.warning("A frame has no %s, so the model does without%s.", name, doubt)
 
     def batched(self, frame: Frame) -> Frame:
-        """Internal: a batch of this one frame, on the model's device."""
+        """Internal: return a batch of this one frame, on the model's device."""
         return map_tensors(lambda tensor: tensor[None].to(self.device), frame)
 
     def run(self, frame: Frame, ego_from_grid: np.ndarray) -> Result:
-        """Internal: takes what `prepare` gives."""
+        """Internal: predict a frame that `prepare` gave."""
         return Result.of(self.predict(frame), self.classes, self.model.grid, ego_from_grid)
 
     @torch.inference_mode()
     def predict(self, frame: Frame) -> Prediction:
-        """Internal: the model's output for a batch of this one frame."""
+        """Internal: return the model's output for a batch of this one frame."""
         return self._runner(self.batched(frame))
 
 
-def _cloud(points: ArrayLike | None) -> np.ndarray:
+def _cloud(points: ArrayLike) -> np.ndarray:
     cloud = np.asarray(points)
     require(
         cloud.ndim == 2

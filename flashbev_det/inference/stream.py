@@ -1,8 +1,8 @@
-"""A predictor over successive frames."""
+"""A stream runs a predictor on successive frames, with a tracker and a temporal model's memory."""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,26 +20,23 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_USUAL_INTERVAL = 0.5  # Seconds between nuScenes' keyframes.
 _MAX_SECONDS = 1e11  # Today's Unix time is under this in seconds, and over it in any smaller unit.
 
 
 class Stream:
-    """Call it like its `Predictor`, with one rig's frames in order. Each box then has a `track`, and a
-    temporal model remembers the frames before. Streams share nothing but the model.
+    """Call it like its `Predictor`, with one rig's frames in order.
 
-    It starts afresh after a gap in time, when time runs backwards, and when `pose` or `timestamp` comes or
-    goes. Even then it never reuses an identity.
+    Each box then has a `track`, and a temporal model remembers the frames before. Streams share nothing but
+    the model. A stream starts afresh after a gap in time, and when time runs backwards. Even then it never
+    reuses an identity.
     """
 
     def __init__(self, predictor: "Predictor", stationary: bool) -> None:
         self._predictor = predictor
         self._stationary = stationary
         self._tracker = Tracker()
-        self._timestamp: float | None = None
-        self._had_pose, self._restarts = False, 0
-        self._memory: Memory | None = None
-        self._global_from_grid = np.eye(4)
+        self._restarts = 0  # How many frames in a row have started afresh.
+        self._previous: _Previous | None = None
 
     def __call__(
         self,
@@ -50,78 +47,85 @@ class Stream:
         pose: ArrayLike | None = None,
         timestamp: float | None = None,
     ) -> Result:
-        """The result is in this frame's ego frame. A call that is refused leaves the stream as it was.
+        """Predict the next frame, in its own ego frame. A call that is refused leaves the stream as it was.
 
         Args:
             pose: (4, 4) from the ego frame to any frame that is fixed to the ground and has z up, in metres.
-                A temporal model needs it, unless the stream is `stationary`.
-            timestamp: Seconds, on any clock. A temporal model needs it. Without it, any other model's
-                boxes are tracked as if frames were half a second apart.
+                It is needed unless the stream is `stationary`.
+            timestamp: Seconds, on any clock. It is needed.
         """
-        if self._predictor.model.temporal:
-            require(
-                pose is not None or self._stationary,
-                "a temporal model moves its memory with the rig, so give each frame its pose=. "
-                "If the rig is fixed in place, say so with stream(stationary=True)",
-            )
-            require(
-                timestamp is not None,
-                "a temporal model needs the time between frames, so give each its timestamp=, in seconds",
-            )
-        checked = None if pose is None else _pose(pose), None if timestamp is None else _seconds(timestamp)
-        return self.run(*self._predictor.prepare(cameras, points, radar), *checked)
+        model = self._predictor.model
+        if model.box_head is None and not model.temporal:  # Then no frame depends on another.
+            return self._predictor(cameras, points=points, radar=radar)
+        require(
+            pose is not None or self._stationary,
+            "a stream follows objects over the ground, so give each frame its pose=. "
+            "If the rig is fixed in place, say so with stream(stationary=True)",
+        )
+        require(pose is None or not self._stationary, "a stream with stationary=True takes no pose=")
+        require(
+            timestamp is not None,
+            "a stream needs the time between frames, so give each its timestamp=, in seconds",
+        )
+        global_from_ego = np.eye(4) if pose is None else _pose(pose)
+        seconds = _seconds(timestamp)
+        return self.run(*self._predictor.prepare(cameras, points, radar), global_from_ego, seconds)
 
     def run(
-        self, frame: Frame, ego_from_grid: np.ndarray, pose: np.ndarray | None, timestamp: float | None
+        self, frame: Frame, ego_from_grid: np.ndarray, global_from_ego: np.ndarray, seconds: float
     ) -> Result:
-        """Internal: takes what `Predictor.prepare` gives, `global_from_ego`, and seconds."""
-        predictor, elapsed = self._predictor, self._elapsed(pose, timestamp)
-        prediction = predictor.predict(self.continued(frame, ego_from_grid, pose, timestamp))
+        """Internal: predict and track a frame that `Predictor.prepare` gave."""
+        predictor = self._predictor
+        prediction = predictor.predict(self.continued(frame, ego_from_grid, global_from_ego, seconds))
         result = Result.of(prediction, predictor.classes, predictor.model.grid, ego_from_grid)
-        self._memory = map_tensors(lambda each: each[0], prediction.memory)
-        self._global_from_grid = ego_from_grid if pose is None else pose @ ego_from_grid
-        self._timestamp, self._had_pose = timestamp, pose is not None
-        return replace(result, boxes=self._tracked(result.boxes, pose, elapsed))
+        boxes = self._tracked(result.boxes, global_from_ego, self._continue_tracks(seconds))
+        memory = map_tensors(lambda each: each[0], prediction.memory)
+        self._previous = _Previous(seconds, global_from_ego @ ego_from_grid, memory)
+        return replace(result, boxes=boxes)
 
     def continued(
-        self, frame: Frame, ego_from_grid: np.ndarray, pose: np.ndarray | None, timestamp: float | None
+        self, frame: Frame, ego_from_grid: np.ndarray, global_from_ego: np.ndarray, seconds: float
     ) -> Frame:
-        """Internal: what `run` would give the model, which is `frame` with any motion and memory."""
-        elapsed = self._elapsed(pose, timestamp)
-        if self._memory is None or elapsed is None:
+        """Internal: return what `run` would give the model, which is `frame` with any motion and memory."""
+        previous = self._previous
+        if previous is None or previous.memory is None:
             return frame
-        global_from_grid = ego_from_grid if pose is None else pose @ ego_from_grid
-        motion = motion_between(np.linalg.inv(self._global_from_grid) @ global_from_grid, elapsed)
-        return frame._replace(motion=motion, memory=self._memory)
+        previous_from_grid = np.linalg.inv(previous.global_from_grid) @ (global_from_ego @ ego_from_grid)
+        motion = motion_between(previous_from_grid, seconds - previous.seconds)
+        return frame._replace(motion=motion, memory=previous.memory)
 
-    def _tracked(self, boxes: list[Box], pose: np.ndarray | None, elapsed: float | None) -> list[Box]:
-        if elapsed is not None and not 0 <= elapsed <= self._tracker.max_gap:
-            elapsed = None
-        self._restarts = self._restarts + 1 if elapsed is None else 0
+    def _continue_tracks(self, seconds: float) -> float:
+        """Return the time since the frame before. If no track can bridge it, end them all and return 0."""
+        if self._previous and 0 <= (elapsed := seconds - self._previous.seconds) <= self._tracker.max_gap:
+            self._restarts = 0
+            return elapsed
+        self._tracker.reset()
+        self._restarts += 1
         if self._restarts == 3:
             log.warning(
                 "Three frames in a row have started afresh. Are the timestamps in seconds, and rising?"
             )
-        if elapsed is None:
-            self._tracker.reset()
+        return 0.0
 
+    def _tracked(self, boxes: list[Box], global_from_ego: np.ndarray, elapsed: float) -> list[Box]:
         names = self._predictor.classes.names
         flat = np.array([[*box.centre, *box.size, box.yaw, *box.velocity] for box in boxes]).reshape(-1, 9)
         identities, _ = self._tracker.update(
-            flat if pose is None else Cuboids.from_flat(flat).moved(pose).flat(),
+            Cuboids.from_flat(flat).moved(global_from_ego).flat(),
             np.array([names.index(box.name) for box in boxes], dtype=int),
             np.array([box.score for box in boxes]),
-            elapsed or 0.0,
+            elapsed,
         )
         return [replace(box, track=track) for box, track in zip(boxes, identities.tolist(), strict=True)]
 
-    def _elapsed(self, pose: np.ndarray | None, timestamp: float | None) -> float | None:
-        """Seconds since the frame before, or None if the two cannot be related."""
-        if (pose is not None) != self._had_pose or (timestamp is None) != (self._timestamp is None):
-            return None
-        if timestamp is None or self._timestamp is None:
-            return _USUAL_INTERVAL
-        return timestamp - self._timestamp
+
+@dataclass(frozen=True)
+class _Previous:
+    """What a stream keeps of the frame before."""
+
+    seconds: float
+    global_from_grid: np.ndarray  # (4, 4)
+    memory: Memory | None
 
 
 def _pose(pose: ArrayLike) -> np.ndarray:
@@ -145,7 +149,7 @@ def _pose(pose: ArrayLike) -> np.ndarray:
     return matrix
 
 
-def _seconds(timestamp: float) -> float:
+def _seconds(timestamp: float | None) -> float:
     value = np.asarray(timestamp)
     require(
         value.ndim == 0 and value.dtype.kind in "fiu" and abs(float(value)) < _MAX_SECONDS,

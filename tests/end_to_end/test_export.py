@@ -17,8 +17,8 @@ from flashbev_det.checkpoints.files import read_checkpoint
 from flashbev_det.cli.bench.cases import rig
 from flashbev_det.core.batch import Cameras, Detections, Frame, Prediction
 from flashbev_det.inference import Camera, Predictor
+from flashbev_det.inference.comparison import compare
 from flashbev_det.inference.export import exporter as export
-from flashbev_det.inference.export.exporter import compare
 from flashbev_det.inference.export.tensorrt import beyond_limits
 from flashbev_det.inference.frame_file import read_frame
 from flashbev_det.models.ops import Ops

@@ -102,7 +102,7 @@ def test_all_sensors_with_depth_a_memory_and_a_fixed_rig(exported, world, tmp_pa
     description, graph = exported("last.ckpt", "data.scene=scene-0001", traced=True)
     assert list(description["inputs"])[:4] == ["images", "lidar", "radar", "previous_from_grid"]
     assert description["inputs"]["radar"]["columns"] == list(radar.COLUMNS)
-    assert description["outputs"][-3:] == ["next_memory_ages", *export.ALARMS]
+    assert description["outputs"][-3:] == ["next_memory_ages", *export.OVERFLOW_OUTPUTS]
     frame = map_tensors(lambda tensor: tensor[:1], frames)
     frame = frame._replace(memory=model(frame, Ops()).memory)
     assert frame.motion.seconds > 0

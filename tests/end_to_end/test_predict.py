@@ -102,11 +102,10 @@ def test_a_mask_model_gives_its_mask_and_a_video(cli, checkpoints, tmp_path):
         "output_dir=out",
     )
     frame = read_json(tmp_path / "out/detections.json")["frames"][0]
-    assert frame["boxes"] == [] and Image.open(tmp_path / "out" / frame["masks"]["vehicle"]["file"]).size == (
-        32,
-        24,
-    )
-    np.testing.assert_allclose(np.diag(frame["masks"]["vehicle"]["ego_from_grid"]), [1, -1, -1, 1], atol=0.01)
+    mask = frame["masks"]["vehicle"]
+    assert frame["boxes"] == [] and "vehicle" not in frame
+    assert Image.open(tmp_path / "out" / mask["file"]).size == (32, 24)
+    np.testing.assert_allclose(np.diag(mask["ego_from_grid"]), [1, -1, -1, 1], atol=0.01)
     assert cv2.VideoCapture(str(tmp_path / "out/scene.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 3
 
 

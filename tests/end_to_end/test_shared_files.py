@@ -1,18 +1,16 @@
 """The files that people share hold none of this computer's paths, and a run still finds its data."""
 
-import getpass
 import shutil
-import sys
-import zipfile
 from pathlib import Path
 
 import pytest
 import torch
+from exporting import local_folders_in
 from helpers import read_json, writable_copy
 from PIL import Image
 
 from flashbev_det.checkpoints.files import load_upgraded, read_checkpoint
-from flashbev_det.inference.export.exporter import package
+from flashbev_det.inference.export.aoti import package
 from flashbev_det.viz.video import write_film
 
 ONE_BATCH = ["trainer.accelerator=cpu", "trainer.limit_val_batches=1"]
@@ -77,11 +75,7 @@ def test_a_package_has_no_local_folder_and_runs(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()).eval()
     values = torch.randn(2, 4)
     torch.testing.assert_close(package(model, [values], tmp_path / "model.pt2")(values), model(values))
-    with zipfile.ZipFile(tmp_path / "model.pt2") as archive:
-        content = b"".join(map(archive.read, archive.namelist()))
-    folders = [Path.home(), Path.cwd(), Path(torch.__file__).parent, Path(sys.prefix, "lib")]
-    local = [*(f"{folder}/" for folder in folders), f"torchinductor_{getpass.getuser()}"]
-    assert [text for text in local if text.encode() in content] == []
+    assert local_folders_in(tmp_path / "model.pt2") == []
 
 
 def test_a_video_has_a_codec_that_browsers_play(tmp_path):

@@ -45,7 +45,7 @@ def test_a_stream_gives_the_predictors_boxes_with_identities(predictor, cameras)
 
 
 def test_the_pose_takes_out_the_rigs_own_motion(predictor, cameras, seen):
-    with_pose, without, got = predictor.stream(), predictor.stream(), []
+    with_pose, without, got = predictor.stream(), predictor.stream(stationary=True), []
     for frame in range(5):
         turn, pose = Rotation.from_euler("z", 0.6 * frame).as_matrix(), np.eye(4)
         pose[:3, :3], pose[:3, 3] = turn, (5e5 + 12 * frame, 4e6, 0)
@@ -60,30 +60,37 @@ def test_the_pose_takes_out_the_rigs_own_motion(predictor, cameras, seen):
 
 
 @pytest.mark.parametrize(
-    ("frames", "want"),
+    ("times", "want"),
     [
-        ([(None, None)] * 3, [1, 1, 1]),
-        ([(STILL, 0), (STILL, 0), (STILL, np.float32(3))], [1, 1, 1]),
-        ([(STILL, 0), (STILL, 4), (STILL, 4.5)], [1, 2, 2]),
-        ([(STILL, 1), (STILL, 0.9), (STILL, 1)], [1, 2, 2]),
-        ([(STILL, 0), (None, 0.5), (STILL, 1)], [1, 2, 3]),
-        ([(STILL, 0), (STILL, None), (STILL, None)], [1, 2, 2]),
+        ([0, 0, np.float32(3)], [1, 1, 1]),
+        ([0, 4, 4.5], [1, 2, 2]),
+        ([1, 0.9, 1], [1, 2, 2]),
     ],
-    ids=["neither", "uneven", "gap", "backwards", "pose lost", "time lost"],
+    ids=["uneven", "gap", "backwards"],
 )
-def test_when_a_stream_starts_afresh(predictor, cameras, seen, frames, want):
+def test_when_a_stream_starts_afresh(predictor, cameras, seen, times, want):
     stream = predictor.stream()
-    assert [tracks(stream(cameras, pose=pose, timestamp=time))[0] for pose, time in frames] == want
+    assert [tracks(stream(cameras, pose=STILL, timestamp=time))[0] for time in times] == want
 
 
 def test_timestamps_in_a_smaller_unit_are_pointed_out_once(predictor, cameras, seen, caplog):
-    stream = predictor.stream()
+    stream = predictor.stream(stationary=True)
     assert [tracks(stream(cameras, timestamp=500 * frame))[0] for frame in range(5)] == [1, 2, 3, 4, 5]
     assert caplog.text.count("Are the timestamps in seconds") == 1
 
 
+def test_a_stationary_stream_takes_no_pose(predictor, cameras):
+    with pytest.raises(UserError, match="stationary=True takes no pose"):
+        predictor.stream(stationary=True)(cameras, pose=STILL, timestamp=0)
+
+
+def test_a_model_without_boxes_or_memory_needs_no_motion(checkpoints, cameras):
+    predictor = Predictor(checkpoints["simplebev"], device="cpu")
+    np.testing.assert_array_equal(predictor.stream()(cameras).vehicle, predictor(cameras).vehicle)
+
+
 def test_streams_are_independent(predictor, cameras, seen):
-    a, b = predictor.stream(), predictor.stream()
+    a, b = [predictor.stream(stationary=True) for _ in range(2)]
     got = [(*tracks(a(cameras, timestamp=t)), *tracks(b(cameras, timestamp=9 - t))) for t in range(3)]
     assert got == [(1, 1), (1, 2), (1, 3)]
 
@@ -91,6 +98,8 @@ def test_streams_are_independent(predictor, cameras, seen):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
+        ({"pose": None}, r"pose=.*stationary=True"),
+        ({"timestamp": None}, "timestamp="),
         ({"pose": np.eye(3)}, "pose must be 4 rows of 4"),
         ({"pose": ([0, 0, 0], [1, 0, 0, 0])}, "pose must be 4 rows of 4"),
         ({"pose": {"translation": [0, 0, 0]}}, "pose must be 4 rows of 4"),
@@ -114,9 +123,9 @@ def test_a_refused_call_leaves_the_stream_as_it_was(predictor, cameras, seen, fa
 def test_a_frame_without_boxes_is_a_gap(predictor, cameras, seen):
     stream, box = predictor.stream(), seen[0]
     got = []
-    for boxes in ([], [box], [], [box]):
+    for number, boxes in enumerate([[], [box], [], [box]]):
         seen[:] = boxes
-        got.append(tracks(stream(cameras, pose=STILL)))
+        got.append(tracks(stream(cameras, pose=STILL, timestamp=number / 2)))
     assert got == [[], [1], [], [1]]
 
 

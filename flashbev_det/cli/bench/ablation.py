@@ -21,7 +21,7 @@ from flashbev_det.core.batch import map_tensors
 from flashbev_det.core.files import replacing, write_file
 from flashbev_det.data.loader import NuScenesData, Remembering
 from flashbev_det.evaluation.detection.report import headlines
-from flashbev_det.inference.export.exporter import Deviation, compare
+from flashbev_det.inference.comparison import Deviation, compare
 from flashbev_det.models.ops import Ops, describe_ops
 from flashbev_det.parts import BEVModel
 from flashbev_det.parts.runner import Runner

@@ -14,7 +14,8 @@ from flashbev_det.cli.bench.cases import Case
 from flashbev_det.cli.bench.frame import frame_inputs
 from flashbev_det.cli.bench.latency import Latency, latencies
 from flashbev_det.core.batch import Cameras, Frame
-from flashbev_det.inference.export.exporter import export_model, package
+from flashbev_det.inference.export.aoti import package
+from flashbev_det.inference.export.exporter import export_model
 from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_det.settings.training import RunSettings
 from flashbev_ops import Backend, view_transform

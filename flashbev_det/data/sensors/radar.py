@@ -107,6 +107,13 @@ def read_sweep(
         raise UserError(f"the radar sweep {path} cannot be used: {error}") from None
 
 
+def needs_own_velocity(path: Path, stated: RadarFormat) -> bool:
+    """Return whether a readable sweep gives velocities, but only relative to the radar."""
+    fields = _fields(path.read_bytes(), stated)
+    is_over_ground = stated.radial_velocity == "compensated" or _find(fields, (*_COMPENSATED, "vx_comp"))
+    return bool(_find(fields, (*_RADIAL, "vx"))) and not is_over_ground
+
+
 def warn_of_unused_fields(path: Path, stated: RadarFormat) -> None:
     """Name a readable sweep's other fields if it gives no strength or no velocity, since one may be that."""
     fields = _fields(path.read_bytes(), stated)

@@ -1,7 +1,8 @@
-"""The room that `flashbev export` gives points, measured on a dataset, a frame file or generated frames."""
+"""An export's capacities for points and sites are measured on a dataset, a frame file or generated frames."""
 
 import logging
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,11 +11,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from flashbev_det.core.batch import Frame
+from flashbev_det.core.batch import Frame, map_tensors
 from flashbev_det.core.errors import require
-from flashbev_det.core.geometry.frames import transform
 from flashbev_det.data.sensors.lidar import ScanLayout
 from flashbev_det.inference import Predictor
+from flashbev_det.inference.capacities import SparseLayer, capacity_for, sparse_layers, watching
 from flashbev_det.inference.export.examples import (
     chosen_dataset,
     generated_cameras,
@@ -22,9 +23,11 @@ from flashbev_det.inference.export.examples import (
     generated_radars,
 )
 from flashbev_det.inference.frame_file import PointSensors, read_frame, read_points
-from flashbev_det.inference.tuned.capacities import Counts, largest_counts, padded, point_sensors, with_room
+from flashbev_det.models.ops import Ops
+from flashbev_det.parts import BEVModel
 from flashbev_det.settings.verbs import Export
 from flashbev_det.viz.frame_writer import chosen_samples
+from flashbev_ops import Sites, SparseConv
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +36,13 @@ _RADAR_SWEEP = 625  # The most points that nuScenes' five radars give at once. G
 
 
 @dataclass(frozen=True)
-class _Frames:
+class Counts:
+    points: dict[str, int]  # By the field of `Frame`.
+    sites: dict[str, int]  # By the name of the layer that makes them.
+
+
+@dataclass(frozen=True)
+class MeasuredFrames:
     read: Callable[[int], Frame]  # Gives one of `count` preprocessed frames, without a batch axis.
     count: int
     generated: list[str]  # The sensors whose points are not real.
@@ -41,13 +50,13 @@ class _Frames:
 
 @dataclass(frozen=True)
 class MeasuredCapacities:
-    frames: _Frames
+    frames: MeasuredFrames
     measured: Counts  # The most of any one frame.
     points: dict[str, int]  # The rows of each input, for one sample.
     sites: dict[str, int]  # Each layer's capacity, for the whole batch.
 
     def batch(self, size: int, number: int) -> Frame:
-        """The points (B, P, C) of the `number`th batch of the measured frames, which therefore fit.
+        """Return the points (B, P, C) of the `number`th batch of the measured frames, which therefore fit.
 
         A later batch leaves out `number` points of each ten, so that it differs even if there is one frame.
         """
@@ -64,12 +73,12 @@ class MeasuredCapacities:
         return Frame(**fields)
 
 
-def measured_room(predictor: Predictor, settings: Export) -> MeasuredCapacities | None:
-    """None for a model that reads no points."""
-    room, sensors = settings.room, point_sensors(predictor.model)
-    asked = {"lidar": room.lidar_points, "radar": room.radar_points}
-    if not sensors:
+def measure_capacities(predictor: Predictor, settings: Export) -> MeasuredCapacities | None:
+    """Measure the frames that `settings` name. Return None for a model that reads no points."""
+    if not point_sensors(predictor.model):
         return None
+    room = settings.room
+    asked = {"lidar": room.lidar_points, "radar": room.radar_points}
     from_dataset = settings.data.as_samples().given() and not settings.frame
     frames = _of_dataset(predictor, settings) if from_dataset else _of_file_or_generated(predictor, settings)
     if frames.generated:
@@ -79,10 +88,10 @@ def measured_room(predictor: Predictor, settings: Export) -> MeasuredCapacities 
             " and ".join(frames.generated),
         )
     numbers = tqdm(range(frames.count), "Measuring", unit="frame", disable=None)
-    measured = largest_counts(predictor.model, map(frames.read, numbers), predictor.ops)
+    measured = _largest_counts(predictor.model, map(frames.read, numbers), predictor.ops)
     points = {}
     for sensor, most in measured.points.items():
-        rows = with_room(most, room.margin)
+        rows = capacity_for(most, room.margin)
         if sensor == "radar" and sensor in frames.generated:
             rows = max(rows, _RADAR_SWEEP * (predictor.settings.radar_sweeps or 1))
         points[sensor] = asked[sensor] or rows
@@ -91,32 +100,75 @@ def measured_room(predictor: Predictor, settings: Export) -> MeasuredCapacities 
             f"room.{sensor}_points is {points[sensor]:,}, but one of the frames has {most:,} points",
         )
     sites = {
-        name: settings.batch_size * with_room(most, room.margin) for name, most in measured.sites.items()
+        name: settings.batch_size * capacity_for(most, room.margin) for name, most in measured.sites.items()
     }
     return MeasuredCapacities(frames, measured, points, sites)
 
 
-def _of_dataset(predictor: Predictor, settings: Export) -> _Frames:
-    """The samples are spread evenly, since those of one scene are much alike."""
+def point_sensors(model: BEVModel) -> list[str]:
+    return [sensor for sensor in model.sensors if sensor != "cameras"]
+
+
+def padded(clouds: list[Tensor], rows: int) -> Tensor:
+    """Stack B clouds (P, C) of at most `rows` points into (B, rows, C), in which NaN is padding."""
+    batch = clouds[0].new_full((len(clouds), rows, clouds[0].shape[1]), torch.nan)
+    for sample, points in zip(batch, clouds, strict=True):
+        sample[: len(points)] = points
+    return batch
+
+
+@torch.no_grad()
+def _largest_counts(model: BEVModel, frames: Iterable[Frame], ops: Ops) -> Counts:
+    """Find the most that any of `frames` has. They have no batch axis, and the model has no capacities."""
+    names = {layer: name for name, layer in model.named_modules()}
+    device = next(model.parameters()).device
+    # A submanifold convolution keeps its input's sites.
+    layers = [
+        each
+        for each in sparse_layers(model)
+        if not (isinstance(each, SparseConv) and each.window.submanifold)
+    ]
+    points: Counter[str] = Counter()
+    sites: Counter[str] = Counter()
+
+    def note(layer: SparseLayer, features: Tensor, made: Sites) -> None:
+        sites[names[layer]] = max(sites[names[layer]], len(made))
+
+    with watching(layers, note):
+        for frame in frames:
+            for sensor in point_sensors(model):
+                points[sensor] = max(points[sensor], len(getattr(frame, sensor)))
+            if layers and frame.lidar is not None:
+                model(map_tensors(lambda tensor: tensor[None].to(device), frame), ops)
+    unmeasured = [names[layer] for layer in layers if names[layer] not in sites]
+    require(
+        not unmeasured, f"only sites from a LiDAR can be exported, and not those of {', '.join(unmeasured)}"
+    )
+    return Counts(dict(points), dict(sites))
+
+
+def _of_dataset(predictor: Predictor, settings: Export) -> MeasuredFrames:
+    """Take samples that are spread evenly, since those of one scene are much alike."""
     choice = settings.data.as_samples()
     dataset = chosen_dataset(predictor, choice)
     samples = range(len(dataset)) if choice.sample is None else chosen_samples(choice, dataset.split)
     count = min(len(samples), settings.room.samples)
-    return _Frames(lambda number: dataset[samples[number * len(samples) // count]].frame, count, [])
+    return MeasuredFrames(lambda number: dataset[samples[number * len(samples) // count]].frame, count, [])
 
 
-def _of_file_or_generated(predictor: Predictor, settings: Export) -> _Frames:
-    """A sensor that the frame file lacks is generated too."""
-    model, data, choice = predictor.model, predictor.settings, settings.data.as_samples()
+def _of_file_or_generated(predictor: Predictor, settings: Export) -> MeasuredFrames:
+    """Take any frame file's points, and generate those of each sensor that it lacks."""
+    model = predictor.model
+    data = predictor.settings
     cameras, given = (
         read_frame(Path(settings.frame)) if settings.frame else ([], PointSensors(None, None, None))
     )
     if not cameras and ("cameras" in model.sensors or model.frame == "camera"):
         cameras = generated_cameras(1, np.random.default_rng(0))
-    layout = ScanLayout.of(choice.over(data))
+    layout = ScanLayout.of(settings.data.as_samples().over(data))
     points = read_points(given.scan, layout, data.intensity_scale) if given.scan else None
-    if points is not None and given.ego_from_lidar is not None and model.frame != "lidar":
-        points = np.column_stack([transform(given.ego_from_lidar, points[:, :3]), points[:, 3:]])
+    if points is not None and model.frame != "lidar":
+        points = given.in_ego_frame(points)
     real = {"lidar": points is not None, "radar": bool(given.radars)}
     generated = [sensor for sensor in point_sensors(model) if not real[sensor]]
 
@@ -135,4 +187,4 @@ def _of_file_or_generated(predictor: Predictor, settings: Export) -> _Frames:
                     "For more, measure a dataset with data.root=.",
                     *(sweeps, sensor, settings.frame),
                 )
-    return _Frames(read, _GENERATED_FRAMES if generated else 1, generated)
+    return MeasuredFrames(read, _GENERATED_FRAMES if generated else 1, generated)

@@ -1,5 +1,6 @@
-"""An export takes its calibration and its example frames from a frame file, a dataset or the generated
-world.
+"""An export is traced and checked on example batches.
+
+Their rig comes from a frame file or a dataset. What those do not give comes from the generated world.
 """
 
 import logging
@@ -8,11 +9,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.lib.recfunctions import structured_to_unstructured
 
-from flashbev_det.core.batch import Cameras
+from flashbev_det.core.batch import Cameras, Frame, Motion, map_tensors, motion_between
 from flashbev_det.core.errors import require
-from flashbev_det.core.geometry.frames import quaternions, transform
+from flashbev_det.core.geometry.frames import affine, quaternions, transform, yaw_matrices
 from flashbev_det.core.geometry.lens import Lens, view_names
 from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.data.loader import build_dataset
@@ -27,71 +29,24 @@ from flashbev_det.settings.verbs import Export
 from flashbev_det.viz.frame_writer import chosen_samples, chosen_scenes
 from flashbev_ops.lowlevel import visible_voxels
 
+log = logging.getLogger(__name__)
+
+USUAL_CAMERAS = 6  # The default of the key `cameras`, which a fixed rig overrides.
+_NAMING_A_RIG = {"root", "version", "sample", "scene", "cameras"}
 _SCAN_INTERVAL = 0.05  # Seconds, as in nuScenes.
 
 
-def generated_cameras(count: int, rng: np.random.Generator) -> list[Camera]:
-    """Each call has its own scene and calibration."""
-    scene, cameras = random_scene(0, rng), []
-    sensors = [sensor for _ in range(0, count, 6) for sensor in random_rig(640, rng)[1:]]
-    for sensor in sensors[:count]:
-        image = photograph(scene, sensor, 0)[0]
-        cameras.append(Camera(sensor.channel, image, sensor.intrinsics, *_pose(sensor.ego_from_sensor)))
-    return cameras
-
-
-def generated_cloud(sweeps: int, frame: str, rng: np.random.Generator) -> np.ndarray:
-    """(P, 5) as `Predictor` takes it for a model of this `frame`: in the LiDAR's frame, or the vehicle's."""
-    now = sweeps * _SCAN_INTERVAL
-    scene, lidar, clouds = random_scene(now, rng), random_rig(640, rng)[0], []
-    mount = lidar.ego_from_sensor
-    own_from_global = np.linalg.inv(scene.global_from_ego(now) @ (mount if frame == "lidar" else np.eye(4)))
-    for age in np.arange(sweeps) * _SCAN_INTERVAL:
-        points, _ = scan(scene, lidar, now - age)
-        points[:, :3] = transform(own_from_global @ scene.global_from_ego(now - age) @ mount, points[:, :3])
-        points[:, 4] = age
-        clouds.append(points)
-    return np.concatenate(clouds)
-
-
-def generated_radars(sweeps: int, rng: np.random.Generator) -> list[Radar]:
-    now = sweeps * radar.INTERVAL
-    scene, radars = random_scene(now, rng), []
-    for age in np.arange(sweeps) * radar.INTERVAL:
-        ego_from_earlier = np.linalg.inv(scene.global_from_ego(now)) @ scene.global_from_ego(now - age)
-        found = radar.sweep_all(scene, now - age, rng)
-        for (name, mount), records in zip(radar.EGO_FROM_RADAR.items(), found, strict=True):
-            points = structured_to_unstructured(records, np.float32)
-            radars.append(Radar(name, points, *_pose(ego_from_earlier @ mount), age=age))
-    return radars
-
-
-def prepared_cameras(predictor: Predictor, cameras: list[Camera]) -> Cameras:
-    """Without a batch axis. The other sensors are given as empty, or they would be reported as missing."""
-    prepared = predictor.prepare(cameras, np.zeros((0, 5)), np.zeros((0, 6)))[0].cameras
-    assert prepared is not None
-    return prepared
-
-
-def _pose(ego_from_sensor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return ego_from_sensor[:3, 3], quaternions(ego_from_sensor[:3, :3])
-
-
-log = logging.getLogger(__name__)
-
-_NAMING_A_RIG = {"root", "version", "sample", "scene", "cameras"}
-USUAL_CAMERAS = 6  # The default of the key `cameras`, which a fixed rig overrides.
-
-
 @dataclass(frozen=True)
-class Rig:
+class FixedRig:
+    """The calibration that an exported file holds, with one frame of its images."""
+
     source: str  # For messages.
     names: list[str]  # Of the images that the model gets.
     cameras: Cameras  # One preprocessed frame, without a batch axis.
 
 
-def chosen_rig(predictor: Predictor, settings: Export) -> Rig | None:
-    """The rig that `frame` or `data` names, or None if no calibration is to be fixed."""
+def chosen_rig(predictor: Predictor, settings: Export) -> FixedRig | None:
+    """Return the rig that `frame` or `data` names, or None if no calibration is to be fixed."""
     choice = settings.data.as_samples()
     is_named = settings.frame or set(choice.given()) & _NAMING_A_RIG
     if not (settings.fixed_rig and "cameras" in predictor.model.sensors and is_named):
@@ -107,22 +62,111 @@ def chosen_rig(predictor: Predictor, settings: Export) -> Rig | None:
     return rig
 
 
+def example_batch(
+    predictor: Predictor, settings: Export, rig: FixedRig | None, points: Frame, seed: int
+) -> Frame:
+    """Complete a batch of `points` with the cameras and the memory that the model takes, on its device."""
+    rng = np.random.default_rng(seed)
+    frame = points
+    if "cameras" in predictor.model.sensors:
+        frame = frame._replace(cameras=_cameras(predictor, settings, rig, rng))
+    frame = map_tensors(lambda tensor: tensor.to(predictor.device), frame)
+    if predictor.model.temporal:
+        frame = _with_a_past(predictor, frame, rng)
+    return map_tensors(torch.Tensor.contiguous, frame)  # A package takes only the strides of its trace.
+
+
 def chosen_dataset(predictor: Predictor, choice: StoredSamples, static: bool = False) -> FrameDataset:
-    """The scene that `choice` names, or else all scenes. `static` sets `data.static_calibration`."""
+    """Open the scene that `choice` names, or else all scenes. `static` sets `data.static_calibration`."""
     index, data = open_stored(choice, predictor.settings)
     scenes = chosen_scenes(choice, index) or np.unique(index.keyframes.scene).tolist()
     needs = predictor.model.needs().inputs_only().streamed()
     return build_dataset(index, replace(data, static_calibration=True) if static else data, needs, scenes)
 
 
-def _of_file(predictor: Predictor, file: str) -> Rig:
+def generated_cameras(count: int, rng: np.random.Generator) -> list[Camera]:
+    """Photograph a random scene with a random rig."""
+    scene = random_scene(0, rng)
+    cameras = []
+    sensors = [sensor for _ in range(0, count, 6) for sensor in random_rig(640, rng)[1:]]
+    for sensor in sensors[:count]:
+        image = photograph(scene, sensor, 0)[0]
+        cameras.append(Camera(sensor.channel, image, sensor.intrinsics, *_pose(sensor.ego_from_sensor)))
+    return cameras
+
+
+def generated_cloud(sweeps: int, frame: str, rng: np.random.Generator) -> np.ndarray:
+    """Scan a random scene into (P, 5), as `Predictor` takes it for a model whose grid has this `frame`."""
+    now = sweeps * _SCAN_INTERVAL
+    scene = random_scene(now, rng)
+    lidar = random_rig(640, rng)[0]
+    clouds = []
+    mount = lidar.ego_from_sensor
+    own_from_global = np.linalg.inv(scene.global_from_ego(now) @ (mount if frame == "lidar" else np.eye(4)))
+    for age in np.arange(sweeps) * _SCAN_INTERVAL:
+        points, _ = scan(scene, lidar, now - age)
+        points[:, :3] = transform(own_from_global @ scene.global_from_ego(now - age) @ mount, points[:, :3])
+        points[:, 4] = age
+        clouds.append(points)
+    return np.concatenate(clouds)
+
+
+def generated_radars(sweeps: int, rng: np.random.Generator) -> list[Radar]:
+    now = sweeps * radar.INTERVAL
+    scene = random_scene(now, rng)
+    radars = []
+    for age in np.arange(sweeps) * radar.INTERVAL:
+        ego_from_earlier = np.linalg.inv(scene.global_from_ego(now)) @ scene.global_from_ego(now - age)
+        found = radar.sweep_all(scene, now - age, rng)
+        for (name, mount), records in zip(radar.EGO_FROM_RADAR.items(), found, strict=True):
+            points = structured_to_unstructured(records, np.float32)
+            radars.append(Radar(name, points, *_pose(ego_from_earlier @ mount), age=age))
+    return radars
+
+
+def _cameras(
+    predictor: Predictor, settings: Export, rig: FixedRig | None, rng: np.random.Generator
+) -> Cameras:
+    """Generate a batch of frames, each with its own scene and calibration.
+
+    With a fixed rig all have its calibration, and the first has its images.
+    """
+    count = len(rig.names) if rig else settings.cameras
+    frames = [_prepared(predictor, generated_cameras(count, rng))[:2] for _ in range(settings.batch_size)]
+    if rig:
+        frames = [rig.cameras[:2], *((images, rig.cameras.image_from_grid) for images, _ in frames[1:])]
+    return Cameras(*map(torch.stack, zip(*frames, strict=True)))
+
+
+@torch.no_grad()
+def _with_a_past(predictor: Predictor, frame: Frame, rng: np.random.Generator) -> Frame:
+    """Fill the memory as if the rig had seen the same before, while it drove along a curve."""
+    model = predictor.model
+    start = model.completed(frame)
+    assert model.temporal and start.motion
+    step = affine(yaw_matrices(rng.uniform(-0.2, 0.2)), np.array([rng.uniform(1, 4), 0, 0]))
+    moved = motion_between(step, model.temporal.max_gap / 2)
+    frame = frame._replace(motion=Motion(*map(torch.Tensor.copy_, start.motion, moved)))
+    for _ in range(model.temporal.frames):
+        frame = frame._replace(memory=model(frame, predictor.ops).memory)
+    return frame
+
+
+def _prepared(predictor: Predictor, cameras: list[Camera]) -> Cameras:
+    """Preprocess one frame. The other sensors are given as empty, or they would be reported as missing."""
+    prepared = predictor.prepare(cameras, np.zeros((0, 5)), np.zeros((0, 6)))[0].cameras
+    assert prepared is not None
+    return prepared
+
+
+def _of_file(predictor: Predictor, file: str) -> FixedRig:
     cameras, _ = read_frame(Path(file))
     require(cameras, f"{file} lists no cameras to fix: add them, or give fixed_rig=false")
     names = _names([each.name for each in cameras], [each.lens for each in cameras])
-    return Rig(file, names, prepared_cameras(predictor, cameras))
+    return FixedRig(file, names, _prepared(predictor, cameras))
 
 
-def _of_dataset(predictor: Predictor, choice: StoredSamples) -> Rig:
+def _of_dataset(predictor: Predictor, choice: StoredSamples) -> FixedRig:
     # A sample's own projections would include the vehicle's motion between its cameras' exposures.
     dataset = chosen_dataset(predictor, choice, static=True)
     sample = chosen_samples(choice, dataset.split)[0]
@@ -132,7 +176,7 @@ def _of_dataset(predictor: Predictor, choice: StoredSamples) -> Rig:
     source = f"the sample {dataset.split.keyframes.token[sample]}"
     for name, projection in zip(names, prepared.image_from_grid, strict=True):
         require(projection.any(), f"{source} has no image of {name}: name another with data.sample=")
-    return Rig(source, names, prepared)
+    return FixedRig(source, names, prepared)
 
 
 def _names(cameras: Sequence[str], lenses: Sequence[Lens | None]) -> list[str]:
@@ -141,3 +185,7 @@ def _names(cameras: Sequence[str], lenses: Sequence[Lens | None]) -> list[str]:
             "The exported model does not undistort: give it the pinhole views of %s.", ", ".join(distorted)
         )
     return view_names(cameras, lenses)
+
+
+def _pose(ego_from_sensor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return ego_from_sensor[:3, 3], quaternions(ego_from_sensor[:3, :3])

@@ -1,4 +1,4 @@
-"""The view transforms for a calibration that never changes, with all that depends on it computed beforehand.
+"""For a calibration that never changes, all of a view transform that depends on it is computed beforehand.
 
 The tensorized ops hold a sample for every pair of camera and voxel, because any camera might see any voxel.
 On a fixed rig it is known which ones do, and those are about a fifth of the pairs.
@@ -24,7 +24,7 @@ _BLOCK = 1 << 16  # The most rows that one gather reads: 32 MiB for a frame with
 
 
 def with_fixed_rig(model: BEVModel, frame: Frame, ops: Ops) -> BEVModel:
-    """A copy of `model` for the calibration of the first sample in `frame`, whatever it is given later."""
+    """Copy `model` for the calibration of the first sample in `frame`, whatever it is given later."""
     model = deepcopy(model)
     for module in list(model.modules()):
         if isinstance(module, SamplingView):
@@ -37,7 +37,7 @@ def with_fixed_rig(model: BEVModel, frame: Frame, ops: Ops) -> BEVModel:
 
 
 def _replace_op_when_called(module: Any, fixed: Callable[..., nn.Module]) -> None:
-    """Only the op's arguments tell the sizes of the feature maps, and the projections onto them."""
+    """Build the fixed op at the first call, whose arguments alone tell the maps' sizes and projections."""
 
     def replace(*arguments: Any, **keywords: Any) -> Tensor:
         module.op = fixed(*arguments, **keywords)
@@ -51,7 +51,7 @@ def _fixed_view(*arguments: Any, **depth: Any) -> nn.Module:
 
 
 class FixedSampling(nn.Module):
-    """`view_transform` as a weighted gather of feature pixels. It is built from, and takes, its arguments."""
+    """Does `view_transform` as a weighted gather of pixels. It is built from, and takes, its arguments."""
 
     def __init__(
         self,
@@ -64,7 +64,8 @@ class FixedSampling(nn.Module):
     ) -> None:
         super().__init__()
         self.shape = _cells(grid, height)
-        entries, start = [], 0
+        entries = []
+        start = 0
         for level, matrices in zip(levels, projections, strict=True):
             _, cameras, _, rows, columns = level.shape
             cells, pixels, weights = view_taps(matrices[0], grid, rows, columns, height == "stack", margin)
@@ -80,7 +81,7 @@ class FixedSampling(nn.Module):
 
 
 class FixedDepthSampling(nn.Module):
-    """`FixedSampling` with depth weights.
+    """Does what `FixedSampling` does, with depth weights.
 
     Those change with every frame, so each pair of a voxel and a camera that sees it keeps a row of its own
     until it has been weighted.
@@ -104,7 +105,8 @@ class FixedDepthSampling(nn.Module):
             hits, entries, shares = view_depth_taps(
                 matrices[0], grid, height == "stack", margin, weights.shape[2:], *depth_range
             )
-            pairs, count = torch.arange(len(hits.cells)), len(hits.cells)
+            count = len(hits.cells)
+            pairs = torch.arange(count)
             products = [
                 SparseProduct(pairs.repeat_interleave(4), hits.pixels, hits.weights, count),
                 SparseProduct(pairs.repeat(len(entries)), entries.flatten(), shares.flatten(), count),
@@ -123,23 +125,23 @@ class FixedDepthSampling(nn.Module):
 
 
 def _cells(grid: BEVGrid, height: Height) -> torch.Size:
-    """The axes of the view transform's result that follow its channels."""
+    """Return the axes of the view transform's result that follow its channels."""
     X, Y, Z = grid.shape
     return torch.Size((Z, X, Y) if height == "stack" else (X, Y))
 
 
 def _pixel_rows(level: Tensor) -> Tensor:
-    """From (B, N, C, H, W) to (N * H * W, B * C)."""
+    """Turn (B, N, C, H, W) into (N * H * W, B * C)."""
     return level.permute(1, 3, 4, 0, 2).reshape(-1, len(level) * level.shape[2])
 
 
 class FixedAttention(nn.Module):
-    """`spatial_cross_attention`, in which each camera samples only for the queries that it sees.
+    """Does `spatial_cross_attention`, with each camera sampling only for the queries that it sees.
 
     The samples' positions depend on the images, so they cannot be computed beforehand too.
     """
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: Tensor) -> None:
         super().__init__()
         anchors, projections = arguments[4:6]
         seen = visible_queries(anchors, projections[:1])[0]
@@ -159,7 +161,8 @@ class FixedAttention(nn.Module):
         projections: Tensor,
         *unused: object,
     ) -> Tensor:
-        batch, width = len(value), value.shape[3] * value.shape[4]
+        batch = len(value)
+        width = value.shape[3] * value.shape[4]
         found = [value.new_zeros(batch, 0, width)]
         for name, own in self.seen.items():
             camera = slice(int(name), int(name) + 1)
@@ -171,7 +174,7 @@ class FixedAttention(nn.Module):
 
 
 class SparseProduct(nn.Module):
-    """A constant sparse matrix of `size` rows times a dense one, by gathers alone.
+    """Multiplies a constant sparse matrix of `size` rows with a dense one, by gathers alone.
 
     Rows are sorted by their number of entries and taken in blocks, so that a block is a small dense table
     with little padding. Entries at the same place add up.
@@ -181,13 +184,17 @@ class SparseProduct(nn.Module):
 
     def __init__(self, rows: Tensor, columns: Tensor, weights: Tensor, size: int) -> None:
         super().__init__()
-        used, stride = weights != 0, 1 << 32
+        used = weights != 0
+        stride = 1 << 32
         keys, entry = (rows * stride + columns)[used].unique(return_inverse=True)
         weights = weights.new_zeros(len(keys)).index_add(0, entry, weights[used])
-        columns, counts = keys % stride, torch.bincount(keys // stride, minlength=size)
-        firsts, order = counts.cumsum(0) - counts, counts.argsort(descending=True, stable=True)
+        columns = keys % stride
+        counts = torch.bincount(keys // stride, minlength=size)
+        firsts = counts.cumsum(0) - counts
+        order = counts.argsort(descending=True, stable=True)
         self.blocks: Any = nn.ModuleList()
-        start, filled = 0, int(counts.count_nonzero())
+        start = 0
+        filled = int(counts.count_nonzero())
         while start < filled:
             step = torch.arange(int(counts[order[start]]))
             block = order[start:filled][: max(1, _BLOCK // len(step))]

@@ -9,25 +9,49 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 import torch
+from numpy.typing import ArrayLike, DTypeLike
 from onnx_ir.passes import common
 from onnxscript import opset20
 from torch import Tensor, nn
 
 from flashbev_det.inference.export.tensorrt import MAX_K, beyond_limits
 
+log = logging.getLogger(__name__)
 
-class _Builder(ir.tape.Tape):
-    """Records the nodes that replace one node."""
 
-    def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        return self.op(operator, inputs, attributes)
+def write_onnx(
+    module: nn.Module, inputs: dict[str, Tensor], outputs: Sequence[str], path: Path
+) -> Callable[..., list[Tensor]]:
+    """Trace `module` on the named `inputs`, and return a function that runs the file in ONNX Runtime."""
+    for name in ("onnxscript", "onnx_ir", "torch.onnx"):
+        logging.getLogger(name).setLevel(logging.ERROR)  # Each pass reports itself.
+    program = torch.onnx.export(
+        module,
+        tuple(inputs.values()),
+        input_names=list(inputs),
+        output_names=outputs,
+        opset_version=20,
+        custom_translation_table={torch.ops.aten.sort.stable: _stable_sort},
+        verbose=False,
+    )
+    assert program is not None
+    rewrite_for_tensorrt(program.model)
+    if faults := beyond_limits(program.model):
+        log.warning("TensorRT may refuse this graph, although ONNX Runtime takes it: %s.", "; ".join(faults))
+    for node in program.model.graph:
+        node.metadata_props.clear()  # Stack traces, with this computer's paths.
+    program.save(path, external_data=False)
+    session = onnxruntime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
 
-    def constant(self, values: Any, dtype: Any = np.int64) -> ir.Value:
-        return self("Constant", value=ir.tensor(np.array(values, dtype)))
+    def run(*tensors: Tensor) -> list[Tensor]:
+        feed = {name: tensor.cpu().numpy() for name, tensor in zip(inputs, tensors, strict=True)}
+        return list(map(torch.from_numpy, session.run(None, feed)))
+
+    return run
 
 
 def rewrite_for_tensorrt(model: ir.Model) -> None:
-    """Call it after the exporter's optimizer, which would undo some of this."""
+    """Apply each of `_RULES`. Call it after the exporter's optimizer, which would undo some of them."""
     for node in list(model.graph):
         op = _Builder()
         if node.op_type in _RULES and (outputs := _RULES[node.op_type](op, node, *node.inputs)):
@@ -41,6 +65,16 @@ def rewrite_for_tensorrt(model: ir.Model) -> None:
         common.NameFixPass(),
         common.ShapeInferencePass(strict_mode=False),
     )(model)
+
+
+class _Builder(ir.tape.Tape):
+    """Records the nodes that replace one node."""
+
+    def __call__(self, operator: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        return self.op(operator, inputs, attributes)
+
+    def constant(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> ir.Value:
+        return self("Constant", value=ir.tensor(np.array(values, dtype)))
 
 
 def _equal(op: _Builder, node: ir.Node, a: ir.Value, b: ir.Value) -> list[ir.Value]:
@@ -64,7 +98,8 @@ def _top_k(op: _Builder, node: ir.Node, values: ir.Value, k: ir.Value) -> list[i
     if constant is None or (count := constant.numpy().item()) <= MAX_K:
         return []
     assert values.dtype is not None
-    axis, largest = node.attributes.get_int("axis", -1), node.attributes.get_int("largest", 1)
+    axis = node.attributes.get_int("axis", -1)
+    largest = node.attributes.get_int("largest", 1)
     dtype = values.dtype.numpy()
     if values.dtype.is_floating_point():
         ends = [-np.inf, np.finfo(dtype).min] if largest else [np.inf, np.finfo(dtype).max]
@@ -73,7 +108,8 @@ def _top_k(op: _Builder, node: ir.Node, values: ir.Value, k: ir.Value) -> list[i
         ends = [low, low + 1] if largest else [high, high - 1]
     taken, worst = [op.constant(end, dtype) for end in ends]
     # No value may look like the mark of a taken one, or an index could be taken twice.
-    left, rounds = op("Max" if largest else "Min", values, worst), list[ir.Value]()
+    left = op("Max" if largest else "Min", values, worst)
+    rounds: list[ir.Value] = []
     for start in range(0, count, MAX_K):
         if rounds:
             marks = op("Expand", taken, op("Shape", rounds[-1]))
@@ -111,20 +147,23 @@ def _grid_sample(op: _Builder, node: ir.Node, volume: ir.Value, grid: ir.Value) 
     ) == ("linear", "zeros")
     if volume.shape is None or grid.shape is None or len(volume.shape) != 5 or not is_usual:
         return []
-    (batch, channels, slices, height, width), points = volume.shape.numpy(), grid.shape.numpy()[1:4]
+    batch, channels, slices, height, width = volume.shape.numpy()
+    points = grid.shape.numpy()[1:4]
 
     def linear(values: ir.Value, factor: float, offset: float) -> ir.Value:
         scaled = op("Mul", values, op.constant(factor, np.float32))
         return op("Add", scaled, op.constant(offset, np.float32))
 
-    padded, rows = op("Pad", volume, op.constant([0, 0, 0, 1, 0] * 2)), slices * (height + 2)
+    padded = op("Pad", volume, op.constant([0, 0, 0, 1, 0] * 2))
+    rows = slices * (height + 2)
     image = op("Reshape", padded, op.constant([batch, channels, rows, width]))
     flat = op("Reshape", grid, op.constant([batch, -1, points[2], 3]))
     x, y, z = [op("Gather", flat, op.constant([axis]), axis=3) for axis in range(3)]
     ends = [op.constant(end, np.float32) for end in (0, height + 1)]
     row = op("Clip", linear(y, height / 2, (height + 1) / 2), *ends)  # Within a padded slice.
     place = linear(z, slices / 2, (slices - 1) / 2)
-    first, samples = op("Floor", place), []
+    first = op("Floor", place)
+    samples = []
     for step in (0, 1):
         tall = op("Add", linear(first, height + 2, step * (height + 2)), row)
         samples.append(op("GridSample", image, op("Concat", x, linear(tall, 2 / rows, 1 / rows - 1), axis=3)))
@@ -142,41 +181,7 @@ _RULES: dict[str, Callable[..., Sequence[ir.Value]]] = {
 }
 
 
-log = logging.getLogger(__name__)
-
-
-def write_onnx(
-    module: nn.Module, inputs: dict[str, Tensor], outputs: Sequence[str], path: Path
-) -> Callable[..., list[Tensor]]:
-    """Traces `module` on the named `inputs`. Returns a function that runs the file in ONNX Runtime."""
-    for name in ("onnxscript", "onnx_ir", "torch.onnx"):
-        logging.getLogger(name).setLevel(logging.ERROR)  # Each pass reports itself.
-    program = torch.onnx.export(
-        module,
-        tuple(inputs.values()),
-        input_names=list(inputs),
-        output_names=outputs,
-        opset_version=20,
-        custom_translation_table={torch.ops.aten.sort.stable: _stable_sort},
-        verbose=False,
-    )
-    assert program is not None
-    rewrite_for_tensorrt(program.model)
-    if faults := beyond_limits(program.model):
-        log.warning("TensorRT may refuse this graph, although ONNX Runtime takes it: %s.", "; ".join(faults))
-    for node in program.model.graph:
-        node.metadata_props.clear()  # Stack traces, with this computer's paths.
-    program.save(path, external_data=False)
-    session = onnxruntime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
-
-    def run(*tensors: Tensor) -> list[Tensor]:
-        feed = {name: tensor.cpu().numpy() for name, tensor in zip(inputs, tensors, strict=True)}
-        return list(map(torch.from_numpy, session.run(None, feed)))
-
-    return run
-
-
 def _stable_sort(values: Any, *, stable: bool, dim: int = -1, descending: bool = False) -> Any:
-    """The exporter lacks it. ONNX's TopK gives ties to the lower index."""
+    """Translate a stable sort, which the exporter lacks. ONNX's TopK gives ties to the lower index."""
     count: Any = opset20.Constant(value_ints=[values.shape[dim]])
     return opset20.TopK(values, count, axis=dim, largest=descending)

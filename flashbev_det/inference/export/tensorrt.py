@@ -1,4 +1,4 @@
-"""The limits that TensorRT 10 documents for an ONNX graph. Nothing here runs TensorRT.
+"""An ONNX graph is checked against the limits that TensorRT 10 documents. Nothing here runs TensorRT.
 
 They come from the operator support matrix of its ONNX parser, release 10.15, and from its operator reference.
 """
@@ -9,7 +9,8 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 MAX_K = 3839  # The reference allows a TopK of 3,840, but the matrix says "less than".
-MAX_ELEMENTS, MAX_AXES = 2**31 - 1, 8
+MAX_ELEMENTS = 2**31 - 1
+MAX_AXES = 8
 
 _FLOATS = {ir.DataType.FLOAT, ir.DataType.FLOAT16}
 _NUMBERS = _FLOATS | {ir.DataType.INT32, ir.DataType.INT64}
@@ -58,13 +59,14 @@ _FIRST_OUTPUT_ONLY = ("BatchNormalization", "LayerNormalization", "MaxPool")
 
 
 def beyond_limits(model: ir.Model) -> list[str]:
-    """One phrase for each way in which the graph leaves the limits."""
+    """Return one phrase for each way in which the graph leaves the limits."""
     found = [f"{node.op_type} {fault}" for node in model.graph for fault in _faults(node)]
     return list(dict.fromkeys(found))
 
 
 def _faults(node: ir.Node) -> Iterator[str]:
-    operator, inputs = node.op_type, [value for value in node.inputs if value is not None]
+    operator = node.op_type
+    inputs = [value for value in node.inputs if value is not None]
     if node.domain or operator not in _TYPES:
         yield "is not known to be supported"
         return
@@ -111,7 +113,7 @@ def _size_faults(value: ir.Value) -> Iterator[str]:
 
 
 def _converts_a_byte_input(node: ir.Node) -> bool:
-    """The only thing that may be done with uint8, unless it is an output."""
+    """Return whether the node casts a uint8 input to floats, which is all that may be done with one."""
     source = node.inputs[0] if node.op_type == "Cast" else None
     return (
         source is not None

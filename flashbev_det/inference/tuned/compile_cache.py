@@ -1,4 +1,4 @@
-"""Keeps what the compiler makes between starts. torch's own folder for it does not outlast a reboot."""
+"""Compiled code is kept in our cache between starts, since torch's own folder does not outlast a reboot."""
 
 import hashlib
 import os
@@ -39,6 +39,6 @@ def keeping_compiled() -> Iterator[None]:
 
 @cache
 def _ops_version() -> str:
-    """torch's keys cover a model's code and our kernels, but not the Python that launches those."""
+    """Hash the ops' source. torch's keys cover our kernels, but not the Python that launches them."""
     sources = sorted(Path(flashbev_ops.__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:16]

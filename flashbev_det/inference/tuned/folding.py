@@ -1,4 +1,4 @@
-"""ResNet blocks for inference, in which each convolution is one cuDNN kernel with its norm, sum and ReLU.
+"""Folding makes each convolution of a ResNet one cuDNN kernel with its norm, sum and ReLU.
 
 A compiler leaves convolutions to cuDNN, and so needs another pass over the maps after each of them.
 """
@@ -22,7 +22,7 @@ _STEM_OWNERS = timm_resnet.ResNet, FeatureListNet  # These call their first thre
 
 
 def fold_blocks(network: nn.Module) -> None:
-    """Replaces the plain blocks of a network in evaluation mode. One with any other layer stays as it is."""
+    """Replace the plain blocks of a network in evaluation mode. One with any other layer stays as it is."""
     _fold_stem(network)
     for name, child in network.named_children():
         if _is_plain_block(child):
@@ -31,7 +31,7 @@ def fold_blocks(network: nn.Module) -> None:
             fold_blocks(child)
 
 
-def _is_plain_block(block: Any) -> bool:
+def _is_plain_block(block: nn.Module) -> bool:
     if type(block) not in _BLOCKS or _has_hooks(block):
         return False
     layers = dict(block.named_children())
@@ -51,7 +51,7 @@ def _steps(shortcut: nn.Module) -> list[Any]:
     return [each for each in shortcut.children() if type(each) is not nn.Identity]
 
 
-def _is_plain_pair(conv: Any, norm: Any) -> bool:
+def _is_plain_pair(conv: nn.Module, norm: nn.Module) -> bool:
     if type(conv) not in _CONVOLUTIONS or type(norm) not in _NORMS:
         return False
     return conv.padding_mode == "zeros" and isinstance(conv.padding, tuple) and norm.running_mean is not None
@@ -64,7 +64,7 @@ def _has_hooks(*modules: nn.Module) -> bool:
 
 
 def _fold_stem(network: nn.Module) -> None:
-    """Replaces the first three layers of timm's ResNet, if `network` is one."""
+    """Replace the first three layers of timm's ResNet, if `network` is one."""
     layers: dict[str, Any] = dict(islice(network.named_children(), 3))
     if type(network) not in _STEM_OWNERS or list(layers) != ["conv1", "bn1", "act1"]:
         return
@@ -73,7 +73,8 @@ def _fold_stem(network: nn.Module) -> None:
         return
     if (conv.in_channels, *conv.kernel_size, *conv.stride, *conv.padding) == (3, 7, 7, 2, 2, 3, 3):
         network.conv1 = _FoldedStem(fuse_conv_bn_eval(conv, norm))
-        network.bn1, network.act1 = nn.Identity(), nn.Identity()
+        network.bn1 = nn.Identity()
+        network.act1 = nn.Identity()
 
 
 class _FoldedStem(nn.Module):
@@ -85,13 +86,14 @@ class _FoldedStem(nn.Module):
         conv.weight.data = _packed(F.pad(conv.weight, (0, 1, 0, 1)))
 
     def forward(self, images: Tensor) -> Tensor:
-        weight, (height, width) = self.conv.weight, images.shape[2:]
+        weight = self.conv.weight
+        height, width = images.shape[2:]
         padded = F.pad(images.to(weight.dtype), (3, 3 + width % 2, 3, 3 + height % 2))
         return conv_relu(_packed(padded), weight, self.conv.bias, None, [1, 1, 0, 0, 1, 1, 1])
 
 
 def _packed(maps: Tensor) -> Tensor:
-    """From (B, 3, 2H, 2W) to channels-last (B, 16, H, W), with a fourth colour of zeros."""
+    """Turn (B, 3, 2H, 2W) into channels-last (B, 16, H, W), with a fourth colour of zeros."""
     pixels = F.pad(maps.movedim(1, -1), (0, 1)).unflatten(2, (-1, 2)).unflatten(1, (-1, 2))
     return pixels.transpose(2, 3).flatten(3).movedim(-1, 1)
 
@@ -124,7 +126,7 @@ class _FoldedBlock(nn.Module):
 
 @torch.library.custom_op("flashbev_det::conv_relu", mutates_args=())
 def conv_relu(maps: Tensor, weight: Tensor, bias: Tensor, added: Tensor | None, window: list[int]) -> Tensor:
-    """`relu(convolution + added)`, channels-last. `window` is the stride, padding, dilation and groups."""
+    """Compute `relu(convolution + added)` in channels-last. `window` is stride, padding, dilation, groups."""
     sizes = window[:2], window[2:4], window[4:6], window[6]
     if not maps.is_cuda:
         result = torch.conv2d(maps, weight, bias, *sizes)

@@ -1,10 +1,10 @@
-"""The tuned mode runs a whole frame, from images and points to boxes, as one CUDA graph."""
+"""The tuned runner captures a model as CUDA graphs, and replays one for each frame."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from copy import deepcopy
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +12,14 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from flashbev_det.core.batch import Frame, Prediction, map_tensors
-from flashbev_det.core.errors import require
-from flashbev_det.inference.tuned.capacities import run_and_count, sparse_layers, watching, with_room
+from flashbev_det.core.errors import UserError, require
+from flashbev_det.inference.capacities import (
+    SparseLayer,
+    capacity_for,
+    run_and_count,
+    sparse_layers,
+    watching,
+)
 from flashbev_det.inference.tuned.compile_cache import keeping_compiled
 from flashbev_det.inference.tuned.folding import fold_blocks
 from flashbev_det.models import Voxelizer
@@ -23,68 +29,48 @@ from flashbev_det.parts.runner import Runner
 from flashbev_det.settings.ops import GRAPH_ONLY
 from flashbev_ops import Sites
 
-Result = TypeVar("Result")
+Outputs = TypeVar("Outputs")
+
+_RADAR_CAPACITY = 4096  # Six sweeps of nuScenes' five radars have at most 3,750 points.
+
+
+class TunedRunner:
+    """Does what `runner` does, as one CUDA graph for each number of cameras. `mode` is that of `tuned=`."""
+
+    def __init__(self, runner: Runner, mode: bool | str = True) -> None:
+        self.model = runner.model
+        self.ops = runner.ops
+        self.compiled = mode != GRAPH_ONLY
+        self.graphs: dict[int, CloudGraph | FrameGraph] = {}
+        self.radar_room = _RADAR_CAPACITY
+
+    def __call__(self, frame: Frame) -> Prediction:
+        for earlier in frame.past:  # The graph holds one frame, with the memory as its input and output.
+            frame = frame._replace(memory=self(earlier._replace(memory=frame.memory)).memory, past=())
+        frame = self.model.completed(frame)
+        if frame.radar is not None:
+            frame = frame._replace(radar=self._padded(frame.radar))
+        cameras = 0 if frame.cameras is None else frame.cameras.images.shape[1]
+        if cameras not in self.graphs:
+            kind = FrameGraph if frame.lidar is None else CloudGraph
+            self.graphs[cameras] = kind(self.model, self.ops, self.compiled)
+        return self.graphs[cameras](frame)
+
+    def _padded(self, points: Tensor) -> Tensor:
+        """Pad radar points to the graphs' capacity. More points than that need new graphs."""
+        if points.shape[1] > self.radar_room:
+            self.radar_room = 2 * points.shape[1]
+            self.graphs.clear()
+        return F.pad(points, (0, 0, 0, self.radar_room - points.shape[1]), value=math.nan)
 
 
 def check_tuned(model: BEVModel, device: torch.device, ops: Ops) -> None:
-    """Refuses at once what a graph cannot hold, which is any op that waits for the host."""
+    """Refuse at once what a graph cannot hold, which is any op that waits for the host."""
     require(
         ops.sparse_conv == "fused" or (ops.sparse_conv == "tensorized" and "lidar" not in model.sensors),
         f"the tuned mode needs ops.sparse_conv=fused: {ops.sparse_conv} reads its counts back to the host",
     )
     require(device.type == "cuda", "the tuned mode needs a CUDA GPU")
-
-
-def capture(call: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
-    """A graph of `call`, and the tensors that each replay overwrites. It runs on the current GPU."""
-    # Compilation, tuning and first allocations cannot happen inside a capture.
-    for _ in range(2):
-        call()
-    graph = torch.cuda.CUDAGraph()
-    # torch's default stream for captures belongs to the GPU of the process's first capture. The mode lets a
-    # data loader's pinning thread call CUDA meanwhile.
-    with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-        return graph, call()
-
-
-def frozen_copy(model: BEVModel) -> BEVModel:
-    """A copy for inference. Its convolutions are in bfloat16, or autocast would convert them every frame."""
-    model = deepcopy(model).eval()
-    with torch.no_grad():
-        fold_blocks(model)
-    for module in model.requires_grad_(False).modules():
-        if isinstance(module, nn.Conv2d):
-            module.to(torch.bfloat16, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return model
-
-
-@contextmanager
-def tuning(device: torch.device) -> Iterator[None]:
-    """The settings under which a graph is built."""
-    with (
-        torch.cuda.device(device),
-        torch.autocast(device.type, torch.bfloat16, cache_enabled=False),
-        _fastest_convolutions(),
-        keeping_compiled(),
-    ):
-        yield
-
-
-@contextmanager
-def _fastest_convolutions() -> Iterator[None]:
-    """Let cuDNN time its algorithms, and leave the caller's precision as it is.
-
-    `cudnn.flags` reads `allow_tf32`, which raises once a program has set an `fp32_precision`.
-    """
-    cudnn = torch.backends.cudnn
-    before = cudnn.enabled, cudnn.benchmark, cudnn.deterministic
-    cudnn.enabled = True
-    cudnn.benchmark = True
-    cudnn.deterministic = False
-    try:
-        yield
-    finally:
-        cudnn.enabled, cudnn.benchmark, cudnn.deterministic = before
 
 
 class FrameGraph:
@@ -95,12 +81,14 @@ class FrameGraph:
     """
 
     def __init__(self, model: BEVModel, ops: Ops, compiled: bool = True) -> None:
-        self.model, self.ops, self.compiled = frozen_copy(model), ops, compiled
+        self.model = frozen_copy(model)
+        self.ops = ops
+        self.compiled = compiled
         self.inputs: list[Tensor] = []
 
     @torch.inference_mode()
     def __call__(self, frame: Frame) -> Prediction:
-        """As `BEVModel.forward`. The result is the caller's to keep."""
+        """Predict as `BEVModel.forward` does. The result is the caller's to keep."""
         tensors = [leaf for leaf in tree_leaves(frame) if leaf is not None]
         if not self.inputs:
             self._build(map_tensors(Tensor.clone, frame), tensors[0].device)
@@ -129,18 +117,19 @@ class CloudGraph:
     """Runs a copy of a model in bfloat16, with a fixed capacity for the points and for each set of sites.
 
     The counts stay on the device. After a replay, one read says whether any of them overflowed. The frame
-    is then captured again with more room, and rerun. Capacities never shrink, so that soon stops happening.
+    is then captured again with larger ones, and rerun. Capacities never shrink, so that soon stops happening.
 
     If the model has other sensors too, their branches run beside the LiDAR's, whose many small kernels leave
     much of the GPU idle. `compiled` then applies to every part without a sparse layer.
     """
 
     def __init__(self, model: BEVModel, ops: Ops, compiled: bool = True) -> None:
-        self.model, self.ops = frozen_copy(model), ops
+        self.model = frozen_copy(model)
+        self.ops = ops
         self.layers = sparse_layers(self.model)
         self.voxelizers = [layer for layer in self.layers if isinstance(layer, Voxelizer)]
-        self.capacities: dict[Any, int] = {}
-        self.frame: Any = None  # The graph's inputs.
+        self.capacities: dict[SparseLayer, int] = {}
+        self.frame = Frame()  # The graph's inputs.
         self.lidar_branches = [branch for branch in self.model.branches.values() if "lidar" in branch.sensors]
         others = [branch for branch in self.model.branches.values() if branch not in self.lidar_branches]
         if others and compiled:
@@ -150,53 +139,56 @@ class CloudGraph:
 
     @torch.inference_mode()
     def __call__(self, frame: Frame) -> Prediction:
-        """As `BEVModel.forward`. The result is the caller's to keep."""
+        """Predict as `BEVModel.forward` does. The result is the caller's to keep."""
         prediction = self._replay(frame) if self._fits(frame) else None
         if prediction is None:
             self._build(frame)
             prediction = self._replay(frame)
-        require(prediction is not None, "the model's sites change between runs of one frame: use tuned=false")
-        return prediction  # type: ignore[return-value]
+        if prediction is None:
+            raise UserError("the model's sites change between runs of one frame: use tuned=false")
+        return prediction
 
-    def _fits(self, frame: Any) -> bool:
-        def sizes(of: Any) -> list[Any]:
-            return [len(of.lidar), *((each.shape, each.dtype) for each in _others(of))]
+    def _fits(self, frame: Frame) -> bool:
+        def sizes(of: Frame) -> list[object]:
+            return [len(_cloud(of)), *((each.shape, each.dtype) for each in _others(of))]
 
-        if self.frame is None:
+        if self.frame.lidar is None:
             return False
-        return frame.lidar.shape[1] <= self.frame.lidar.shape[1] and sizes(frame) == sizes(self.frame)
+        return _cloud(frame).shape[1] <= self.frame.lidar.shape[1] and sizes(frame) == sizes(self.frame)
 
-    def _replay(self, frame: Any) -> Prediction | None:
-        """None after an overflow."""
-        points = frame.lidar.shape[1]
-        self.frame.lidar[:, :points], self.frame.lidar[:, points:] = frame.lidar, torch.nan
+    def _replay(self, frame: Frame) -> Prediction | None:
+        """Run the graph on a frame that fits its inputs. Return None after an overflow."""
+        points = _cloud(frame).shape[1]
+        _cloud(self.frame)[:, :points] = _cloud(frame)
+        _cloud(self.frame)[:, points:] = torch.nan
         for static, given in zip(_others(self.frame), _others(frame), strict=True):
             static.copy_(given)
         self.graph.replay()
         prediction = map_tensors(Tensor.clone, self.outputs)
-        overflow, *dropped = self.alarms.tolist()
+        overflow, *dropped = self.counts.tolist()
         if overflow:
             return None
         for voxelizer, count in zip(self.voxelizers, dropped, strict=True):
             voxelizer.warn(count)
         return prediction
 
-    def _build(self, frame: Any) -> None:
-        device, (batch, points, channels) = frame.lidar.device, frame.lidar.shape
+    def _build(self, frame: Frame) -> None:
+        device = _cloud(frame).device
+        batch, points, channels = _cloud(frame).shape
         check_tuned(self.model, device, self.ops)
-        points = max(with_room(points), 0 if self.frame is None else self.frame.lidar.shape[1])
+        points = max(capacity_for(points), 0 if self.frame.lidar is None else self.frame.lidar.shape[1])
         self.model.to(device).prove()
         with tuning(device):
             self._measure(frame)
-            cloud = frame.lidar.new_full((batch, points, channels), torch.nan)
+            cloud = _cloud(frame).new_full((batch, points, channels), torch.nan)
             self.frame = map_tensors(Tensor.clone, frame._replace(lidar=None))._replace(lidar=cloud)
-            self.graph, (self.outputs, self.alarms) = capture(self._run)
+            self.graph, (self.outputs, self.counts) = capture(self._run)
 
     def _measure(self, frame: Frame) -> None:
-        """Runs the frame without capacities, and gives each layer room for what it made, and some more."""
+        """Run the frame without capacities, and give each layer one that holds its sites with a margin."""
 
-        def note(layer: Any, features: Tensor, sites: Sites) -> None:
-            self.capacities[layer] = max(self.capacities.get(layer, 0), with_room(len(sites)))
+        def note(layer: SparseLayer, features: Tensor, sites: Sites) -> None:
+            self.capacities[layer] = max(self.capacities.get(layer, 0), capacity_for(len(sites)))
             layer.to(features.dtype)  # Else its weights would be converted in every frame.
 
         for layer in self.layers:
@@ -207,18 +199,71 @@ class CloudGraph:
             layer.capacity = capacity
 
     def _run(self) -> tuple[Prediction, Tensor]:
-        overlaps = len(self.model.branches) > 1 and self.frame.lidar.is_cuda
+        overlaps = len(self.model.branches) > 1 and _cloud(self.frame).is_cuda
         with _on_own_stream(self.lidar_branches) if overlaps else nullcontext():
             return run_and_count(self.model, self.frame, self.ops)
 
 
+def capture(call: Callable[[], Outputs]) -> tuple[torch.cuda.CUDAGraph, Outputs]:
+    """Capture `call` on the current GPU. Return the graph, and the tensors that each replay overwrites."""
+    # Compilation, tuning and first allocations cannot happen inside a capture.
+    for _ in range(2):
+        call()
+    graph = torch.cuda.CUDAGraph()
+    # torch's default stream for captures belongs to the GPU of the process's first capture. The mode lets a
+    # data loader's pinning thread call CUDA meanwhile.
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+        return graph, call()
+
+
+def frozen_copy(model: BEVModel) -> BEVModel:
+    """Copy a model for inference, with convolutions in bfloat16, which autocast would convert each frame."""
+    model = deepcopy(model).eval()
+    with torch.no_grad():
+        fold_blocks(model)
+    for module in model.requires_grad_(False).modules():
+        if isinstance(module, nn.Conv2d):
+            module.to(torch.bfloat16, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model
+
+
+@contextmanager
+def tuning(device: torch.device) -> Iterator[None]:
+    """Apply the settings under which a graph is built."""
+    with (
+        torch.cuda.device(device),
+        torch.autocast(device.type, torch.bfloat16, cache_enabled=False),
+        _fastest_convolutions(),
+        keeping_compiled(),
+    ):
+        yield
+
+
+@contextmanager
+def _fastest_convolutions() -> Iterator[None]:
+    """Let cuDNN time its algorithms, and leave the caller's precision as it is.
+
+    `cudnn.flags` reads `allow_tf32`, which raises once a program has set an `fp32_precision`.
+    """
+    cudnn = torch.backends.cudnn
+    before = cudnn.enabled, cudnn.benchmark, cudnn.deterministic
+    cudnn.enabled = True
+    cudnn.benchmark = True
+    cudnn.deterministic = False
+    try:
+        yield
+    finally:
+        cudnn.enabled, cudnn.benchmark, cudnn.deterministic = before
+
+
 @contextmanager
 def _on_own_stream(branches: Sequence[nn.Module]) -> Iterator[None]:
-    """For one call of a model. In a graph, `branches` then do not wait for those that come before them."""
-    usual, own = torch.cuda.current_stream(), torch.cuda.Stream()
+    """Run `branches` on a second stream for one call, so that a graph overlaps them with earlier ones."""
+    usual = torch.cuda.current_stream()
+    own = torch.cuda.Stream()
     own.wait_stream(usual)
 
-    def join(*_: Any) -> None:
+    def join(*_: object) -> None:
         torch.cuda.set_stream(usual)
         usual.wait_stream(own)
 
@@ -229,38 +274,11 @@ def _on_own_stream(branches: Sequence[nn.Module]) -> Iterator[None]:
         yield
 
 
+def _cloud(frame: Frame) -> Tensor:
+    assert frame.lidar is not None
+    return frame.lidar
+
+
 def _others(frame: Frame) -> list[Tensor]:
-    """The tensors of the other sensors."""
+    """Return all of a frame's tensors but the LiDAR's."""
     return [leaf for leaf in tree_leaves(frame._replace(lidar=None)) if leaf is not None]
-
-
-_RADAR_ROOM = 4096  # Six sweeps of nuScenes' five radars have at most 3,750 points.
-
-
-class TunedRunner:
-    """Does what `runner` does, as one CUDA graph for each number of cameras. `mode` is that of `tuned=`."""
-
-    def __init__(self, runner: Runner, mode: bool | str = True) -> None:
-        self.model = runner.model
-        self.ops = runner.ops
-        self.compiled = mode != GRAPH_ONLY
-        self.graphs: dict[int, CloudGraph | FrameGraph] = {}
-        self.radar_room = _RADAR_ROOM
-
-    def __call__(self, frame: Frame) -> Prediction:
-        for earlier in frame.past:  # The graph holds one frame, with the memory as its input and output.
-            frame = frame._replace(memory=self(earlier._replace(memory=frame.memory)).memory, past=())
-        frame = self.model.completed(frame)
-        if frame.radar is not None:
-            frame = frame._replace(radar=self._padded(frame.radar))
-        cameras = 0 if frame.cameras is None else frame.cameras.images.shape[1]
-        if cameras not in self.graphs:
-            kind = FrameGraph if frame.lidar is None else CloudGraph
-            self.graphs[cameras] = kind(self.model, self.ops, self.compiled)
-        return self.graphs[cameras](frame)
-
-    def _padded(self, points: Tensor) -> Tensor:
-        """A graph takes a fixed number of radar points. More than that need new graphs, with more room."""
-        if points.shape[1] > self.radar_room:
-            self.radar_room, self.graphs = 2 * points.shape[1], {}
-        return F.pad(points, (0, 0, 0, self.radar_room - points.shape[1]), value=math.nan)

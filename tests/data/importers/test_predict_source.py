@@ -11,7 +11,7 @@ from helpers import read_json
 from nuscenes import NuScenes
 from PIL import Image, ImageSequence
 
-from flashbev_det.inference import Camera, Predictor, Stream
+from flashbev_det.inference import Camera, Predictor
 from flashbev_det.viz import video as film
 
 FRONT = [[100, 0, 64], [0, 100, 36], [0, 0, 1]], [1.7, 0, 1.5], [0.5, -0.5, 0.5, -0.5]
@@ -51,11 +51,15 @@ def test_a_folder_gives_the_boxes_of_its_imported_dataset(predict, imported, sou
 
 def test_boxes_are_a_streams_and_the_video_has_the_recordings_rate(predict, source, checkpoint):
     (source / "frames.csv").write_text("frame,scene,timestamp\n8,a,0\n9,a,0.1\n10,b,0.2")
+    untracked = predict(checkpoint, f"source={source}", "pictures=false")
+    assert {box["track"] for frame in untracked for box in frame["boxes"]} == {None}  # It may have moved.
+    with (source / "rig.yaml").open("a") as rig:
+        rig.write("stationary: true\n")
     for name in ("0009", "0010"):
         shutil.copy(source / "bow/0008.png", source / f"bow/{name}.png")
     got = predict(checkpoint, f"source={source}", "video=mp4", "draw_above=1")
     stream, front = (
-        Predictor(checkpoint, device="cpu").stream(),
+        Predictor(checkpoint, device="cpu").stream(stationary=True),
         Camera("", Image.open(source / "bow/0008.png"), *FRONT),
     )
     first, second = (stream([front], timestamp=time).boxes for time in (0, 0.1))
@@ -65,6 +69,13 @@ def test_boxes_are_a_streams_and_the_video_has_the_recordings_rate(predict, sour
     assert {box.track for box in first} & {box.track for box in second} - {None}
     video = cv2.VideoCapture("found/scene.mp4")
     assert (video.get(cv2.CAP_PROP_FRAME_COUNT), video.get(cv2.CAP_PROP_FPS)) == (3, 10)
+
+
+def test_an_import_without_poses_is_not_tracked(cli, imported, source):
+    (source / "frames.csv").write_text("frame,scene,timestamp\n8,a,0\n9,a,0.1\n10,b,0.2")
+    imported(source)
+    with pytest.raises(SystemExit, match="stationary: true"):
+        cli("track", "results=unread.json", "data.root=out", "data.split=[a]", "output_dir=tracks")
 
 
 @pytest.mark.parametrize(
@@ -100,7 +111,7 @@ def test_results_are_let_go_of_frame_by_frame(predict, source, checkpoint, monke
     (source / "frames.csv").unlink()
     for number in range(11, 18):
         shutil.copy(source / "bow/0008.png", source / f"bow/{number:04d}.png")
-    run, masks, alive = Stream.run, [], []
+    run, masks, alive = Predictor.run, [], []
 
     def watched(*arguments):
         result = run(*arguments)
@@ -108,7 +119,7 @@ def test_results_are_let_go_of_frame_by_frame(predict, source, checkpoint, monke
         alive.append(sum(mask() is not None for mask in masks))
         return result
 
-    monkeypatch.setattr(Stream, "run", watched)
+    monkeypatch.setattr(Predictor, "run", watched)
     assert len(predict(checkpoint, f"source={source}", "pictures=false")) == 10 and max(alive) <= 2
 
 

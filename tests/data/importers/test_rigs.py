@@ -13,11 +13,13 @@ from PIL import Image
 from pypcd4 import PointCloud
 from scipy.spatial.transform import Rotation
 
+from flashbev_det.core.errors import UserError
 from flashbev_det.core.geometry.radar import AGE, GROUND_VELOCITY, RCS, RELATIVE_VELOCITY
 from flashbev_det.data.sensors.radar_sweeps import gathered, recorded_sweeps
 from flashbev_det.data.tables.splits import select_split
 from flashbev_det.inference import Radar
 from flashbev_det.inference.frame_file import read_frame
+from flashbev_det.inference.inputs import require_ground_velocities
 from flashbev_det.viz.style import RADAR
 
 TIMES = [0.0, 0.1, 0.18, 0.3]
@@ -182,6 +184,21 @@ def test_a_frame_file_takes_such_a_scan(drive):
     points, _, ground = seen(0.1)
     for radar in (*read_frame(source / "frame.yaml")[1].radars, Radar("nose", source / "nose/1.bin", **keys)):
         np.testing.assert_allclose(radar.points[:, GROUND_VELOCITY], along_rays(points, ground), atol=1e-3)
+
+
+def test_relative_velocities_need_the_radars_own(drive):
+    file = drive(ending=".bin") / "nose/1.bin"
+
+    def check(fourth_column, **keys):
+        columns = ["x", "y", "z", fourth_column, "rcs"]
+        require_ground_velocities([Radar("nose", file, columns=columns, **MOUNT, **keys)])
+
+    with pytest.raises(UserError, match=r"radar nose: .* ego_velocity"):
+        check("v_r")
+    check("v_r", ego_velocity=[0, 0, 0])
+    check("v_r", radial_velocity="compensated")
+    check("v_r_comp")
+    check("noise")
 
 
 def test_radars_alone_go_through_every_verb(cli, imported, drive):

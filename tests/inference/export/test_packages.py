@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 import torch
-from exporting import assert_as_eager, inputs_for, scattered, untrained
+from exporting import assert_as_eager, inputs_for, local_folders_in, scattered, untrained
 from helpers import ALL_SENSORS, TINY_SIMPLEBEV, TINY_VOXELNEXT, read_json, to_device
 
 from flashbev_det.core.batch import map_tensors
@@ -76,6 +76,7 @@ def test_a_lidar_model(exported, tmp_path):
     assert not (small["overflow"] or small["dropped_voxels"])
     assert (empty["classes"] == -1).all() and not empty["overflow"]
     assert_holds_kernels(tmp_path, SPARSE_KERNELS)
+    assert local_folders_in(tmp_path / "out/model.pt2") == []
 
 
 def test_simplebev_with_radar(exported, tmp_path):
@@ -94,7 +95,8 @@ def test_all_sensors_with_depth_and_a_memory(exported, tmp_path):
     second = map_tensors(lambda tensor: tensor.flip(0), frame)._replace(memory=eager(model, first).memory)
     spread = first._replace(lidar=scattered(frame.lidar))
     too_many, *outputs = run_alone(tmp_path, spread, first, second)
-    assert too_many["overflow"]
+    assert too_many["overflow"] and (too_many["classes"] == -1).all()
+    assert too_many["vehicle_logits"].isnan().all() and not too_many["next_memory_ages"].any()
     for got, given in zip(outputs, (first, second), strict=True):
         assert assert_as_eager(got, eager(model, given)) > 100
         assert not (got["overflow"] or got["dropped_voxels"])

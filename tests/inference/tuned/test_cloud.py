@@ -56,7 +56,7 @@ def test_any_one_capacity_is_watched(setup):
     for layer in bounded:
         layer.capacity = 3
         with torch.inference_mode(), torch.autocast(points.device.type, torch.bfloat16):
-            graph.graph, (graph.outputs, graph.alarms) = cloud.capture(graph._run)
+            graph.graph, (graph.outputs, graph.counts) = cloud.capture(graph._run)
         captures.clear()
         assert assert_as_eager(graph, model, points) > 20 and len(captures) == 1
 
