@@ -1,4 +1,5 @@
-"""The `flashbev` command. Each verb is a Hydra program, which also runs as `python -m flashbev_det.cli.VERB`.
+"""Each verb of the `flashbev` command is a module, which also runs as `python -m flashbev_det.cli.VERB`.
 
-Nothing here imports torch. A verb's work, in `commands`, is loaded only once its settings are found right.
+`main` picks the verb, and `program` runs it with the help of `quoting`, `recipes`, `composing`, `help` and
+`folders`. None of these imports torch.
 """

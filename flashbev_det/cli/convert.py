@@ -5,7 +5,8 @@ from pathlib import Path
 
 from flashbev_det.checkpoints.files import write_weights
 from flashbev_det.checkpoints.published import import_published
-from flashbev_det.cli.program import experiment_settings, run_verb
+from flashbev_det.cli.composing import experiment_settings
+from flashbev_det.cli.program import run_verb
 from flashbev_det.core.errors import require
 from flashbev_det.data.sensors.intensity import NUSCENES_SCALE
 from flashbev_det.settings.verbs import Convert

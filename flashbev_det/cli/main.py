@@ -1,4 +1,4 @@
-"""`flashbev VERB overrides...`."""
+"""The console script `flashbev` hands the rest of its command line to the verb that comes first."""
 
 import argparse
 import sys
@@ -19,4 +19,4 @@ def main() -> None:
     for name, (_, purpose) in VERBS.items():
         verbs.add_parser(name, help=purpose)
     verb = parser.parse_args(sys.argv[1:2]).verb
-    run_verb(verb, first=2)
+    run_verb(verb, sys.argv[2:])

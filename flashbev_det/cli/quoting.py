@@ -1,60 +1,53 @@
-"""Keeps the names and paths of a command line as text, where Hydra would refuse, convert or resolve them."""
+"""Names and paths on a command line get the quotes and escapes without which Hydra would not keep them.
+
+Hydra's grammar refuses `vélo`, `a=b` and `José's`, and makes a number of `1.10`.
+"""
 
 import os
 import re
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import Container, OmegaConf
 from omegaconf.errors import GrammarParseError
 
-_INPUTS = ("data.root", "checkpoint", "results", "against", "resume", "init_from", "source", "root", "frame")
-_PATHS = (*_INPUTS, "output_dir", "hydra.run.dir", "hydra.sweep.dir")
-_TEXTS = (*_PATHS, "data.version", "data.sample", "data.scene")
-# These and the classes also take lists.
-_NAMES = ("data.split", "data.train_split", "data.cameras", "data.radars", "without")
+from flashbev_det.settings.schema import escaped, keys_of
 
-_OVERRIDE = re.compile(r"(\+{0,2})(\w[\w./@-]*)=(.+)", re.DOTALL)
+_FOLDERS = ("output_dir", "hydra.run.dir", "hydra.sweep.dir")
+_NAME_OR_LIST = ("split", "train_split", "classes", "init_from")  # OmegaConf has no type for these.
+
+_OVERRIDE = re.compile(r"^(?P<signs>\+*)(?P<key>\w[\w./@-]*)=(?P<value>.+)", re.DOTALL)
 _QUOTED = r"""(?:'(?:\\.|[^\\'])*'|"(?:\\.|[^\\"])*")(?=\s*(?:[,\]}]|$))"""
 # Text up to the next comma or closing bracket. Brackets that it opens itself belong to it.
 _BARE = r"(?![\s\[{])(?:\\[,\[\]{}\\]|\{(?:[^{}]|\{[^{}]*\})*\}|\[[^\[\],]*\]|[^,\]}])+"
 _DICTIONARY_KEY = r"(?<=[{,])\s*[\w.-]+\s*:"
 
 
-def quote_arguments(arguments: Sequence[str]) -> list[str]:
-    """The same command line, with quotes and escapes wherever Hydra needs them."""
-    sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
-    overrides = [_OVERRIDE.fullmatch(argument) for argument in arguments]
-    typed = [override[2] for override in overrides if override]
-    return [
-        f"{override[1]}{override[2]}={_value(override[2], override[3], sweep, typed)}"
-        if override
-        else argument
-        for override, argument in zip(overrides, arguments, strict=True)
-    ]
+def quote_arguments(arguments: Sequence[str], schema: type) -> list[str]:
+    """Quote each value that `schema` declares as text, and any other that Hydra would refuse."""
+    setup_globals()  # These are Hydra's own resolvers, which must be told from text.
+    OmegaConf.register_new_resolver("key_or_text", _key_or_text, replace=True)
+    is_sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
+    types = dict.fromkeys(_FOLDERS, str) | {name: each.type for name, each in keys_of(schema)}
 
+    def quote(override: re.Match[str]) -> str:
+        key, value = override.group("key", "value")
+        is_single = types.get(key) in (str, str | None)
+        is_names = types.get(key) in (list[str], list[str] | None) or key.split(".")[-1] in _NAME_OR_LIST
+        if (is_sweep and "," in value) or (not is_single and re.fullmatch(r"([\[{]|\w+\().*[\]})]", value)):
+            value = _items(value, is_single or is_names)
+        else:
+            value = _item(value, is_single or is_names, is_alone=True)
+        return f"{override['signs']}{key}={value}"
 
-def escaped(value: Any) -> Any:
-    """Text, or nested lists and dictionaries of it, in the form that OmegaConf resolves to `value` itself."""
-    if isinstance(value, dict):
-        return {key: escaped(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [escaped(each) for each in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
-
-def key_or_text(key: str, *, _parent_: Any) -> Any:
-    """Resolves a `${key}` in a path or name to the key's value, or to that very text if there is none."""
-    key = key.removesuffix("?")
-    node = _parent_ if key.startswith(".") else _parent_._get_root()
-    return OmegaConf.select(node, key, default=f"${{{key}}}")
+    return [_OVERRIDE.sub(quote, each) for each in arguments]
 
 
 def is_valid_interpolation(text: str) -> bool:
-    """Whether OmegaConf can hold `text` as it is, which it cannot with an unclosed `${`."""
+    """Say whether OmegaConf can hold `text` as it is, which it cannot with an unclosed `${`."""
     try:
         OmegaConf.create([text])
     except GrammarParseError:
@@ -62,56 +55,46 @@ def is_valid_interpolation(text: str) -> bool:
     return True
 
 
-def _value(key: str, value: str, sweep: bool, typed: Collection[str]) -> str:
-    is_text = key in (*_TEXTS, *_NAMES) or key.endswith(".classes")
-
-    def item(written: str) -> str:
-        parsed = _parsed(written)
-        if written == "null" or (parsed is not HydraException and not is_text):
-            return written
-        # In a path a backslash is itself. Elsewhere it is Hydra's escape, as in `a\,b`.
-        text = parsed if isinstance(parsed, str) and (written[0] in "'\"" or key not in _TEXTS) else written
-        if key in _PATHS:
-            text = os.path.expanduser(text)  # noqa: PTH111
-        if key in _INPUTS and os.path.lexists(text):
-            text = escaped(text)
-        elif key in (*_TEXTS, *_NAMES):
-            text = _with_known_interpolations(text, typed)
-        return QuotedString(text, Quote.double if "'" in text else Quote.single).with_quotes()
-
-    def piece(match: re.Match[str]) -> str:
-        return item(match["item"].rstrip()) if match["item"] else match[0]
-
-    lists_files = key == "init_from" and re.fullmatch(r"\[.*,.*\]", value) and not os.path.lexists(value)
-    if key in _TEXTS and not (lists_files or (sweep and "," in value)):
-        return item(value)
-    if _parsed(value) is not HydraException and (not is_text or re.match(r"\w+\s*\(", value)):
-        return value  # For text, that is one of Hydra's functions, such as `choice(a,b)`.
+def _items(value: str, is_text: bool) -> str:
+    """Quote the items of a list, a dictionary or a sweep. A function such as `choice(a,b)` stays as it is."""
+    if _parsed(value) is not None and (not is_text or re.match(r"\w+\s*\(", value)):
+        return value
     keys = f"{_DICTIONARY_KEY}|" if re.search(r"(^|[\[,:])\s*\{", value) else ""
-    return re.sub(f"{keys}(?P<item>{_QUOTED}|{_BARE})", piece, value)
+    pattern = f"{keys}(?P<item>{_QUOTED}|{_BARE})"
+    return re.sub(pattern, lambda each: _item(each[0].rstrip(), is_text) if each["item"] else each[0], value)
 
 
-def _parsed(value: str) -> Any:
-    """What Hydra makes of `value`, or `HydraException` if it refuses it."""
+def _item(written: str, is_text: bool, is_alone: bool = False) -> str:
+    parsed = _parsed(written)
+    if written == "null" or (parsed is not None and not is_text):
+        return written
+    # A backslash is itself in a path, and Hydra's escape only within a list or quotes, as in `[a\,b]`.
+    text = parsed if isinstance(parsed, str) and (written[0] in "'\"" or not is_alone) else written
+    if is_text:
+        text = os.path.expanduser(text)  # noqa: PTH111
+        resolving = re.sub(r"(?<!\\)\$\{\s*([\w.-]*)\s*([}:]?)", _interpolation, text)
+        text = resolving if is_valid_interpolation(resolving) and not os.path.lexists(text) else escaped(text)
+    return QuotedString(text, Quote.double if "'" in text else Quote.single).with_quotes()
+
+
+def _interpolation(start: re.Match[str]) -> str:
+    """Keep a `${` as an interpolation only if it names a key or a resolver."""
+    name, end = start.groups()
+    if end == "}":  # The keys are not known before the config is composed. The ? keeps `true` text.
+        return f"${{key_or_text:{name}?}}"
+    return escaped(start[0]) if end == ":" and not OmegaConf.has_resolver(name) else start[0]
+
+
+def _key_or_text(key: str, *, _parent_: Container) -> object:
+    """Resolve a `${key}` in a name or path to the key's value, or to that very text if there is none."""
+    key = key.removesuffix("?")
+    node = _parent_ if key.startswith(".") else _parent_._get_root()
+    return OmegaConf.select(node, key, default=f"${{{key}}}")
+
+
+def _parsed(value: str) -> object:
+    """Return what Hydra makes of `value`, or None if it refuses it."""
     try:
         return OverridesParser.create().parse_overrides([f"key={value}"])[0].value()
     except HydraException:
-        return HydraException
-
-
-def _with_known_interpolations(text: str, typed: Collection[str]) -> str:
-    """Only a `${` that names a key or a resolver stays an interpolation."""
-
-    def rewritten(match: re.Match[str]) -> str:
-        backslashes, name, end = match.groups()
-        if len(backslashes) % 2 or name in typed:
-            return match[0]
-        if end == "}" and re.fullmatch(r"\.*[A-Za-z_][\w.-]*", name, re.ASCII):
-            # The keys are not known before the config is composed. The ? keeps a name such as `true` text.
-            return f"{backslashes}${{key_or_text:{name}?}}"
-        is_compound = end == "[" or (not end and text.startswith("${", match.end()))  # ${a[0]} or ${a.${b}}
-        is_known = is_compound or (end == ":" and OmegaConf.has_resolver(name))
-        return match[0] if is_known else escaped(match[0])
-
-    result = re.sub(r"(\\*)\$\{\s*([\w.-]*)\s*([}:\[]?)", rewritten, text)
-    return result if is_valid_interpolation(result) else escaped(text)
+        return None

@@ -13,7 +13,8 @@ from pytorch_lightning.loggers import TensorBoardLogger
 from flashbev_det.checkpoints.files import Checkpoint, read_checkpoint
 from flashbev_det.checkpoints.paths import record_in_run, without_paths
 from flashbev_det.cli import written
-from flashbev_det.cli.program import run_verb, typed_keys, with_overrides
+from flashbev_det.cli.composing import typed_keys, with_overrides
+from flashbev_det.cli.program import run_verb
 from flashbev_det.core.errors import require
 from flashbev_det.core.files import replacing_together, stop_recording_inputs, write_file
 from flashbev_det.core.ranks import is_first_process
@@ -86,7 +87,7 @@ def _fit(
 
     with deterministic_on_cpu(trainer):
         trainer.fit(module, data, ckpt_path=resumed.path if resumed else None, weights_only=True)
-    if run.trainer.others.get("fast_dev_run"):
+    if run.trainer.fast_dev_run:
         return
     if resumed and resumed.step == trainer.global_step:
         limit = "early_stopping" if trainer.should_stop else "trainer.max_steps or max_epochs"

@@ -31,6 +31,7 @@ from flashbev_det.data.tables.origin import MOTION
 from flashbev_det.data.tables.root import Index
 from flashbev_det.data.tables.splits import select_split
 from flashbev_det.data.tables.usable import dataset_intensities
+from flashbev_det.data.threads import start_method
 from flashbev_det.settings.data import DataSettings
 
 
@@ -317,5 +318,6 @@ class NuScenesData(LightningDataModule):
             persistent_workers=training and settings.num_workers > 0,
             collate_fn=collate,
             worker_init_fn=start_worker,
+            multiprocessing_context=start_method(settings.num_workers),
             pin_memory=torch.cuda.is_available(),
         )

@@ -1,5 +1,6 @@
-"""Threads let a data worker use a second core. Unlike more workers, they take no more shared memory."""
+"""Data workers are forked. Threads let each use a second core, without the shared memory of more workers."""
 
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -11,6 +12,15 @@ from torch.utils.data import get_worker_info
 Result = TypeVar("Result")
 
 _THREADS = 2  # More would crowd a node whose cores are shared by the workers of several GPUs.
+
+
+def start_method(workers: int) -> str | None:
+    """Give a `DataLoader` its `multiprocessing_context`, whatever the default of this Python or program is.
+
+    Forked workers share the dataset's index, where others would each get a copy. They are also children of
+    the process that must end them. Only on Linux is forking safe.
+    """
+    return "fork" if workers and sys.platform == "linux" else None
 
 
 def results_of(calls: Sequence[Callable[[], Result]]) -> list[Result]:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 from flashbev_det.core.errors import require
 from flashbev_det.settings.data import DataSettings
@@ -11,7 +11,11 @@ from flashbev_det.settings.schema import Config, flatten, key
 from flashbev_det.settings.scoring import ScoringRules
 
 _CURVES = ("linear", "cosine")
-_COUNTS = ("fast_dev_run", "min_epochs", "min_steps", "overfit_batches", "reload_dataloaders_every_n_epochs")
+
+
+def _unlisted(limits: tuple[int, ...] = ()) -> Any:
+    """Declare an argument of Lightning's Trainer that `+trainer.NAME=` adds. None leaves it to Lightning."""
+    return key("", None, limits=limits)
 
 
 @dataclass(kw_only=True)
@@ -44,13 +48,7 @@ class OptimizerSettings:
 
 @dataclass(kw_only=True)
 class EvalTrainer:
-    """Arguments of Lightning's Trainer. Those in `OTHERS` go to it unchecked, through the field `others`."""
-
-    OTHERS: ClassVar[str] = (
-        "barebones benchmark default_root_dir detect_anomaly enable_autolog_hparams enable_checkpointing "
-        "enable_model_summary fast_dev_run inference_mode model_registry plugins profiler "
-        "use_distributed_sampler"
-    )
+    """These are arguments of Lightning's Trainer."""
 
     accelerator: str = key("Where to run: auto, cpu or gpu.", "auto")
     devices: Any = key("Devices on each node. Under torchrun or srun, 1 stands for those launched.", "auto")
@@ -64,27 +62,30 @@ class EvalTrainer:
     enable_progress_bar: bool = key("Whether to show a progress bar.", True)
     logger: Any = key("Further Lightning loggers, each with a _target_; false for none at all.", None)
     callbacks: Any = key("Further Lightning callbacks, each with a _target_.", None)
-    others: Config = field(default_factory=dict)
+    barebones: bool | None = _unlisted()
+    benchmark: bool | None = _unlisted()
+    default_root_dir: str | None = _unlisted()
+    detect_anomaly: bool | None = _unlisted()
+    enable_autolog_hparams: bool | None = _unlisted()
+    enable_checkpointing: bool | None = _unlisted()
+    enable_model_summary: bool | None = _unlisted()
+    fast_dev_run: int | bool | None = _unlisted(limits=(0,))
+    inference_mode: bool | None = _unlisted()
+    model_registry: str | None = _unlisted()
+    profiler: str | None = _unlisted()
+    use_distributed_sampler: bool | None = _unlisted()
+    plugins: Any = _unlisted()
 
     def __post_init__(self) -> None:
         require(
             not isinstance(self.devices, int) or self.devices > 0 or self.devices == -1,
             f"trainer.devices must be positive, not {self.devices}",
         )
-        for name in _COUNTS:
-            value = self.others.get(name)
-            require(
-                value is None or (isinstance(value, int | float) and value >= 0),
-                f"trainer.{name} must be a number of at least 0, not {value}",
-            )
 
 
 @dataclass(kw_only=True)
 class TrainerSettings(EvalTrainer):
-    OTHERS: ClassVar[str] = (
-        f"{EvalTrainer.OTHERS} gradient_clip_algorithm max_time min_epochs min_steps overfit_batches "
-        "reload_dataloaders_every_n_epochs"
-    )
+    """Training takes these arguments of Lightning's Trainer too."""
 
     sync_batchnorm: bool = key("Whether batch norms take their statistics over all processes.", False)
     max_steps: int | None = key("The run's length in steps; null to go by max_epochs alone.", None)
@@ -96,6 +97,12 @@ class TrainerSettings(EvalTrainer):
     limit_train_batches: int | float | None = key("An epoch has so many batches, or this share.", None)
     num_sanity_val_steps: int = key("Validation batches to try before training.", 0)
     log_every_n_steps: int = key("Steps between two entries in TensorBoard.", 1, limits=(0,))
+    gradient_clip_algorithm: str | None = _unlisted()
+    max_time: Any = _unlisted()
+    min_epochs: int | None = _unlisted(limits=(0,))
+    min_steps: int | None = _unlisted(limits=(0,))
+    overfit_batches: int | float | None = _unlisted(limits=(0,))
+    reload_dataloaders_every_n_epochs: int | None = _unlisted(limits=(0,))
 
     def __post_init__(self) -> None:
         super().__post_init__()

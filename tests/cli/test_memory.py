@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from flashbev_det.core.errors import UserError, memory_errors
 from flashbev_det.data.dataset import FrameDataset, collate
 from flashbev_det.parts.build import build_model
-from flashbev_det.settings.schema import flatten, real_keys
+from flashbev_det.settings.schema import flatten, keys_of
 from flashbev_det.settings.verbs import VERBS
 
 TOO_MUCH = 2**60  # No address space holds this, so the request fails without using any memory.
@@ -115,7 +115,7 @@ def test_no_memory_for_the_weights_is_not_blamed_on_a_key(monkeypatch):
 
 @pytest.mark.parametrize("verb", VERBS)
 def test_each_message_is_short_and_names_only_keys_of_its_verb(verb):
-    keys = set(real_keys(VERBS[verb][0]))
+    keys = set(dict(keys_of(VERBS[verb][0])))
     if verb == "train":
         keys |= {name.rpartition(".")[0] for name, _ in flatten(train_config()["model"], "model.")}
     for error, cause in FAILURES.items():

@@ -10,12 +10,16 @@ import pytest
 import torch
 import yaml
 from helpers import edit_table, writable_copy
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from lightning_fabric.strategies.launchers.subprocess_script import _hydra_subprocess_cmd
 
 from flashbev_det.checkpoints.files import read_checkpoint
 from flashbev_det.cli.bench.ablation import Ablation, write_ablation
 from flashbev_det.cli.folders import Folders
+from flashbev_det.cli.quoting import quote_arguments
 from flashbev_det.core.errors import UserError
+from flashbev_det.settings.schema import keys_of
+from flashbev_det.settings.verbs import VERBS
 
 NAMES = [
     "vélo",
@@ -54,7 +58,7 @@ def given(cli, monkeypatch):
 
     def run(verb, *arguments):
         jobs = []
-        monkeypatch.setattr(f"flashbev_det.commands.{verb}.main", lambda *job: jobs.append(job))
+        monkeypatch.setattr(f"flashbev_det.cli.{verb}.main", lambda *job: jobs.append(job))
         cli(verb, *arguments)
         return jobs
 
@@ -114,6 +118,15 @@ def test_interpolations_still_work(given, tmp_path, monkeypatch, written, want):
         "train", "experiment=demo", "seed=7", f"output_dir={written}", f"data.root={written}"
     )
     assert folder == tmp_path / want and run.data.root == want
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_every_key_that_is_declared_as_text_stays_text(verb):
+    schema = VERBS[verb][0]
+    keys = [name for name, each in keys_of(schema) if each.type in (str, str | None)]
+    for text in ("1.10", "true", "é=1,[b"):
+        quoted = quote_arguments([f"{key}={text}" for key in ("output_dir", *keys)], schema)
+        assert {each.value() for each in OverridesParser.create().parse_overrides(quoted)} == {text}
 
 
 def test_an_input_that_exists_is_never_resolved(given, tmp_path):

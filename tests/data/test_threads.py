@@ -1,5 +1,6 @@
 """A worker with a second core gives the batches and the errors of one without."""
 
+import multiprocessing
 import threading
 
 import cv2
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader
 from flashbev_det.core.errors import UserError
 from flashbev_det.data import threads
 from flashbev_det.data.dataset import collate
-from flashbev_det.data.loader import build_dataset, start_worker
+from flashbev_det.data.loader import NuScenesData, build_dataset, start_worker
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_ops import BEVGrid
 
@@ -57,6 +58,25 @@ def test_opencv_has_no_threads_of_its_own_in_a_worker():
     counts = list(DataLoader([0], num_workers=1, collate_fn=lambda _: cv2.getNumThreads(), **options))
     cv2.setNumThreads(before)
     assert counts == [1]
+
+
+def test_workers_are_forked_and_can_be_ended_whatever_the_default_is(world):
+    """From Python 3.14 on it is forkserver, whose workers copy the index and have another parent."""
+    wanted = needs(BEVGrid((-8, 8, 4), (-8, 8, 4), (-1, 1, 1)))
+    settings = data_settings("data.image_size=[32,64]", "data.num_workers=1")
+    data = NuScenesData(open_dataset(world, None), settings, wanted)
+    data.val.cannot_be_pickled = lambda: None
+    before = multiprocessing.get_start_method()
+    multiprocessing.set_start_method("forkserver", force=True)
+    try:
+        batches = iter(data.val_dataloader())
+    finally:
+        multiprocessing.set_start_method(before, force=True)
+    assert next(batches).samples[0] == 0
+    [worker] = batches._workers
+    worker.terminate()
+    worker.join(60)
+    assert worker.exitcode == 0
 
 
 def test_the_batch_is_the_same(world):

@@ -30,7 +30,7 @@ CHOICES = [
 def test_help_describes_every_key(cli, capsys, command):
     cli(*command.split(), "--cfg", "job")
     keys = {name for name, _ in flatten(yaml.safe_load(capsys.readouterr().out))}
-    keys |= {name for name, _ in keys_of(VERBS[command.split()[0]][0])}
+    keys |= {name for name, each in keys_of(VERBS[command.split()[0]][0]) if each.metadata["description"]}
     with pytest.raises(SystemExit):
         cli(*command.split(), "--help")
     printed = capsys.readouterr().out
@@ -39,8 +39,7 @@ def test_help_describes_every_key(cli, capsys, command):
 
 
 def test_the_trainers_keys_are_lightnings():
-    ours = {*TrainerSettings.OTHERS.split(), *(name for name, _ in keys_of(TrainerSettings))}
-    assert ours <= set(inspect.signature(Trainer).parameters)
+    assert set(dict(keys_of(TrainerSettings))) <= set(inspect.signature(Trainer).parameters)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +54,7 @@ def test_the_trainers_keys_are_lightnings():
         ("train +batch_size=2", "batch_size", "data.batch_size"),
         ("train +data.augmentation.bev_flp=true", "data.augmentation.bev_flp", "data.augmentation.bev_flip"),
         ("train +trainer.max_stps=2", "trainer.max_stps", "trainer.max_steps"),
-        ("train +trainer.others.x=2", "trainer.others.x", ""),
+        ("train +trainer.own.x=2", "trainer.own", ""),
         ("train model.encoder.bakbone=x", "model.encoder.bakbone", "model.encoder.backbone"),
         ("train +model.head.treshold=0.2", "model.head.treshold", "model.head.nms_threshold"),
         ("train +model.chanels=8", "model.chanels", "model.channels"),

@@ -25,7 +25,7 @@ from flashbev_det.cli.bench.start import run_starts
 from flashbev_det.cli.bench.tracking import run_tracking
 from flashbev_det.cli.bench.training import run_training
 from flashbev_det.cli.bench.view import run_case, run_yardsticks
-from flashbev_det.cli.program import experiment_settings
+from flashbev_det.cli.composing import experiment_settings
 from flashbev_det.core.device import choose_device
 from flashbev_det.core.errors import require
 from flashbev_det.core.files import replacing_together

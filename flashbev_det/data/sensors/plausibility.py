@@ -7,6 +7,7 @@ import numpy as np
 from flashbev_det.core.errors import UserError, require
 from flashbev_det.core.geometry.lens import Lens, is_inside, view_count
 
+MAX_CAMERAS = 64  # This is the ops' limit. To import it from them would load torch.
 _SIDES, _MAX_ASPECT = (16, 8192), 10
 MAX_FIELD = 170  # Degrees.
 _NARROW_FIELD = 3  # Degrees.
@@ -70,8 +71,6 @@ def check_mounts(translations: np.ndarray) -> None:
 
 
 def check_count(cameras: int, kind: str = "cameras") -> None:
-    from flashbev_ops.lowlevel import MAX_CAMERAS  # This loads torch, which the other rules do without.
-
     require(1 <= cameras <= MAX_CAMERAS, f"there must be 1 to {MAX_CAMERAS} {kind}, not {cameras}")
 
 

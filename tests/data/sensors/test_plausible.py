@@ -7,10 +7,12 @@ import pytest
 from helpers import edit_table, read_json
 
 from flashbev_det.core.errors import UserError
+from flashbev_det.data.sensors import plausibility
 from flashbev_det.data.synthetic.scale import write_scale_dataset
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.data.tables.splits import select_split
 from flashbev_det.inference.frame_file import read_frame
+from flashbev_ops import lowlevel
 
 
 def change_all(tables, name, field, change):
@@ -200,3 +202,7 @@ def test_a_table_in_another_encoding_is_named(tables, encoding):
     file.write_text(file.read_text().replace("Synthetic", "Été"), encoding)
     with pytest.raises(UserError, match=r"scene\.json is not UTF-8 text .* save it as UTF-8"):
         open_dataset(tables.parent, None)
+
+
+def test_the_limit_of_cameras_is_that_of_the_ops():
+    assert plausibility.MAX_CAMERAS == lowlevel.MAX_CAMERAS
