@@ -140,6 +140,10 @@ def _check_keys(model: Config, variables: Collection[str], typed: Collection[str
     for path, node in _places_of_parts(used):
         if isinstance(node, dict) and "_target_" not in node:
             raise _no_part(model, path, node, real)
+        is_part = (
+            isinstance(node, dict) or referred_key(node) or (node is None and not path.endswith(".grid"))
+        )
+        require(is_part, f"{path} must be a group of keys, not {'null' if node is None else node}")
 
     for name in _unused(model):
         key = next((key for key in typed if f"{key}.".startswith(f"model.{name}.")), None)
@@ -159,12 +163,17 @@ def _check_keys(model: Config, variables: Collection[str], typed: Collection[str
 def _places_of_parts(model: Config) -> Iterator[tuple[str, object]]:
     """Yield each key that must hold a part or null, with its value."""
     for group in PART_GROUPS:
-        parts = model.get(group) or {}
-        require(isinstance(parts, dict), f"model.{group} must hold parts by their names, not {parts}")
+        parts = model.get(group, {})
+        require(
+            isinstance(parts, dict), f"model.{group} must hold parts by their names, not {parts or 'null'}"
+        )
         yield from ((f"model.{group}.{name}", part) for name, part in parts.items())
     for path, part in parts_of(model):
-        names = _PARTS if is_built_in(part) else ("grid",)
-        yield from ((f"{path}.{name}", part[name]) for name in names if name in part)
+        if is_built_in(part):
+            names = [name for name in _PARTS if name in part and name not in arguments_of(part["_target_"])]
+        else:  # Of a user's class, we can only tell a grid.
+            names = ["grid"] if isinstance(part.get("grid"), dict) else []
+        yield from ((f"{path}.{name}", part[name]) for name in names)
 
 
 def _no_part(model: Config, path: str, node: Config, real: list[str]) -> UserError:

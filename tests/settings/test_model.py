@@ -22,7 +22,11 @@ defaults:
   - override /model/time: aligned
   - override /model/position: bearing
   - override /model/velocity: map
-data: {sweeps: 2, radar_sweeps: 2, augmentation: {drop_radar: 0.1, drop_lidar: 0.1}}
+data:
+  sensors: [cameras, lidar, radar]
+  sweeps: 2
+  radar_sweeps: 2
+  augmentation: {drop_radar: 0.1, drop_lidar: 0.1}
 model:
   channels: 8
   encoder: {backbone: test_resnet, neck_channels: 8}
@@ -132,6 +136,21 @@ def test_an_optional_argument_needs_no_plus_and_a_misspelt_part_is_refused(built
     for key in ("model.tasks.mask=null", "model.tasks.mask.weight=2"):
         with pytest.raises(SystemExit, match=r"no key model.tasks.mask\S*; the nearest is model.tasks.masks"):
             built(key)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ("experiment=demo model.branches.camera=null", "no branch left"),
+        ("model.grid=null", "model.grid must be a group"),
+        ("model.encoder=resnet18", "model.encoder must be a group"),
+        ("model.branches=null", "model.branches must hold parts"),
+        ("model.tasks.masks=2", "model.tasks.masks must be a group"),
+    ],
+)
+def test_what_is_no_model_is_refused_by_its_key(built, overrides, cause):
+    with pytest.raises(SystemExit, match=cause):
+        built(overrides)
 
 
 def test_a_run_stores_each_value_once(checkpoint):
