@@ -39,6 +39,11 @@ OUTPUTS = read_json(FOLDER / "outputs.json") | read_json(FOLDER_2 / "outputs.jso
 for scores in (OUTPUTS["yard"]["scores"], OUTPUTS["imported"]["evaluation"]["scores"]):
     scores["nd_score"] *= 10 / 9
 del OUTPUTS["yard"]["scores"]["tp_errors"]["attr_err"]
+# As CHANGELOG.md says, `detections.json` now has the vehicle mask only among its `masks`.
+for name in (*CASES, *CASES_2):
+    entry = OUTPUTS[name]["prediction"]["entry"]
+    if "vehicle" in entry:
+        entry.setdefault("masks", {"vehicle": entry.pop("vehicle")})
 
 EVERY = [*CASES, *CASES_2]
 # Four steps of a tiny model, as format 1's first release wrote it. It lacks some later keys.
