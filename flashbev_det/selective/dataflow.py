@@ -1,4 +1,4 @@
-"""Row-selective evaluation for the built-in heads, which are written with the operators in `primitives`."""
+"""The built-in heads, which are written with the operators in `primitives`, prove their plans here."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +24,8 @@ class Dataflow:
         traced = trace(_Method(owner, method), example, {})
         proof = prove(traced)
         self.plan = describe(traced, proof)
-        self.as_written, self.selective = [rewrite(traced, each, bindings) for each in (Proof(), proof)]
+        self.as_written = rewrite(traced, Proof(), bindings)
+        self.selective = rewrite(traced, proof, bindings)
 
 
 class _Method(nn.Module):

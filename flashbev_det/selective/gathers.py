@@ -1,7 +1,4 @@
-"""Deferred work starts at a gather whose index comes from a selection, such as a top-k or a sort.
-
-Every deferred computation ends in one.
-"""
+"""Every deferred computation ends in a gather whose index comes from a selection, such as a top-k."""
 
 from dataclasses import dataclass
 
@@ -15,6 +12,18 @@ from flashbev_det.selective.primitives import SELECT, TAKE_SELECTED
 from flashbev_det.selective.reads import At, Axis, Call, Shared, call, shared
 
 GATHERS = ("index", "index_select", "gather", "take_along_dim", TAKE_SELECTED)
+
+_RANKINGS = {"argsort", "argmax", "argmin", "nonzero", "nonzero_numpy", "argwhere", "nonzero_static"}
+_INDEX_RESULT = {"topk": 1, "sort": 1, "max": 1, "min": 1, "kthvalue": 1, SELECT: 0}
+_COMPARISONS = {"gt", "ge", "lt", "le", "eq", "ne"}
+_LOGIC = {"__and__", "__iand__", "__or__", "__ior__", "bitwise_and", "bitwise_or", "bitwise_not"}
+_LOGIC |= {"logical_and", "logical_or", "logical_not", "any", "all"}
+_MOVES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "expand_as", "repeat"}
+_MOVES |= {"permute", "transpose", "t", "mT", "slice", "narrow", "select", "unbind", "split", "getitem"}
+_MOVES |= {"view_as", "cat", "stack", "clone", "contiguous", "detach", "alias", "to", "type_as", "_to_copy"}
+# Arithmetic that splits a flat index into coordinates, joins them again, or keeps padding indices in range.
+_ARITHMETIC = {"floor_divide", "div", "floor", "trunc", "remainder", "fmod", "mul", "add", "sub"}
+_ARITHMETIC |= {"clamp", "clamp_min", "clamp_max", "where", "masked_fill"}
 
 
 @dataclass(frozen=True)
@@ -37,7 +46,8 @@ def as_gather(node: Node) -> Gather | None:
 
 def gathered(node: Node) -> Call | None:
     """Express the gather's result through its source's values at points, or return None if that fails."""
-    name, given = operation(node), arguments(node)
+    name = operation(node)
+    given = arguments(node)
     if name == TAKE_SELECTED or not shape(node) or not shape(given["self"]):
         return None
     if name in ("index", "index_select"):
@@ -58,7 +68,8 @@ def located(node: Node) -> tuple[Shared, list[int]]:
         index = _earliest(given["index"])
         index_1d = index if shape(index) else shared(torch.atleast_1d, index)
         return shared(points.locate_index, index_1d), [given["dim"] % len(shape(given["self"]))]
-    axes, axis = list[int](), 0
+    axes: list[int] = []
+    axis = 0
     for index in given["indices"]:
         spans = len(shape(index)) if index is not None and _is_mask(index) else 1
         axes += range(axis, axis + spans) if index is not None else []
@@ -67,7 +78,8 @@ def located(node: Node) -> tuple[Shared, list[int]]:
 
 
 def _indexed(node: Node) -> Call:
-    source, (where, axes) = node.all_input_nodes[0], located(node)
+    source = node.all_input_nodes[0]
+    where, axes = located(node)
     # As in NumPy, the index's axes replace the indexed axes if those are adjacent, and otherwise come first.
     start = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
     count = len(shape(node)) - len(shape(source)) + len(axes)
@@ -76,8 +88,10 @@ def _indexed(node: Node) -> Call:
 
 
 def _gathered_along(node: Node, index: Node, dim: int) -> Call:
-    source, index = node.all_input_nodes[0], _earliest(_unrepeated(index))
-    sizes, along = shape(source), dim % len(shape(source))
+    source = node.all_input_nodes[0]
+    index = _earliest(_unrepeated(index))
+    sizes = shape(source)
+    along = dim % len(shape(source))
     axes = tuple(axis for axis, size in enumerate(shape(index)) if size != 1 or axis == along)
     where = shared(points.locate_gather, index, along, axes, tuple(sizes[axis] for axis in axes))
     arranged = call(points.arrange, _at(source, where, list(axes)), where, axes, axes)
@@ -122,19 +136,6 @@ def _earliest(index: Node) -> Node:
     return index
 
 
-_RANKINGS = {"argsort", "argmax", "argmin", "nonzero", "nonzero_numpy", "argwhere", "nonzero_static"}
-_INDEX_RESULT = {"topk": 1, "sort": 1, "max": 1, "min": 1, "kthvalue": 1, SELECT: 0}
-_COMPARISONS = {"gt", "ge", "lt", "le", "eq", "ne"}
-_LOGIC = {"__and__", "__iand__", "__or__", "__ior__", "bitwise_and", "bitwise_or", "bitwise_not"}
-_LOGIC |= {"logical_and", "logical_or", "logical_not", "any", "all"}
-_MOVES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "expand_as", "repeat"}
-_MOVES |= {"permute", "transpose", "t", "mT", "slice", "narrow", "select", "unbind", "split", "getitem"}
-_MOVES |= {"view_as", "cat", "stack", "clone", "contiguous", "detach", "alias", "to", "type_as", "_to_copy"}
-# Arithmetic that splits a flat index into coordinates, joins them again, or keeps padding indices in range.
-_ARITHMETIC = {"floor_divide", "div", "floor", "trunc", "remainder", "fmod", "mul", "add", "sub"}
-_ARITHMETIC |= {"clamp", "clamp_min", "clamp_max", "where", "masked_fill"}
-
-
 class Selections:
     """Follows each selection's indices, and each threshold's mask, forward through the graph."""
 
@@ -172,8 +173,9 @@ class Selections:
         return None
 
     def _carries(self, node: Node) -> bool:
-        """Whether the node's result still counts as a selection's index, given that an operand does."""
-        name, sources = operation(node), operands(node)
+        """Return whether the node's result still counts as a selection's index, if an operand does."""
+        name = operation(node)
+        sources = operands(node)
         if name in GATHERS:
             return sources[0] in self.origin
         if name in _LOGIC:

@@ -27,7 +27,7 @@ class Refusal(Exception):
 
 
 def operation(node: Node) -> str:
-    """The operator's name, such as `relu`. Names outside ATen keep their namespace, to avoid confusion."""
+    """Return the operator's name, such as `relu`. Names outside ATen keep their namespace."""
     if isinstance(node.target, OpOverload):
         return node.target.name().partition(".")[0].removeprefix("aten::")
     if node.target is operator.getitem:
@@ -36,7 +36,7 @@ def operation(node: Node) -> str:
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """An operator's arguments by name, with their defaults."""
+    """Return an operator's arguments by name, with their defaults."""
     if not isinstance(node.target, OpOverload):
         return {}
     schema = node.target._schema.arguments
@@ -45,7 +45,7 @@ def arguments(node: Node) -> dict[str, Any]:
 
 
 def example(node: Node) -> Any:
-    """The fake value that tracing recorded for the node. For a list of tensors, this is the first of them."""
+    """Return the fake value that tracing recorded for the node, or the first of a list of them."""
     value = node.meta.get("val")
     return value[0] if isinstance(value, list | tuple) and value else value
 
@@ -55,7 +55,7 @@ def is_tensor(node: object) -> bool:
 
 
 def operands(node: Node) -> list[Node]:
-    """The tensors whose values the node depends on."""
+    """Return the tensors whose values the node depends on."""
     return [] if reads_shape_only(node) else [each for each in node.all_input_nodes if is_tensor(each)]
 
 
@@ -64,7 +64,7 @@ def reads_shape_only(node: Node) -> bool:
 
 
 def shape(node: Node) -> tuple[Size, ...]:
-    """The node's shape, in which a size that may change from call to call is a SymPy expression."""
+    """Return the node's shape, in which a size that may change between calls is a SymPy expression."""
     return tuple(map(size, example(node).shape))
 
 
@@ -102,14 +102,17 @@ def trace(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> T
         first_line = str(error).strip().partition("\n")[0]
         raise Refusal(f"torch.export cannot trace the module: {first_line}") from error
 
-    signature, graph = program.graph_signature, program.graph
+    signature = program.graph_signature
+    graph = program.graph
     if any(spec.kind != OutputKind.USER_OUTPUT for spec in signature.output_specs):
         raise Refusal("the module replaces its own state as it runs")
     drop_unused(graph)
     for node in graph.nodes:
         if torch.Tag.inplace_view in getattr(node.target, "tags", ()) and operation(node) != "detach_":
             raise Refusal(f"`{operation(node)}` changes a tensor's shape in place")
-    inputs, state, constants = [], {}, {}
+    inputs = []
+    state = {}
+    constants = {}
     for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
         if spec.kind == InputKind.USER_INPUT:
             inputs.append(node)
@@ -160,7 +163,7 @@ class Writes:
         self._writes = [node for node in nodes if written(node) and not self.is_private(node)]
 
     def is_private(self, write: Node) -> bool:
-        """Whether nothing else sees the value that `write` overwrites, as with `ReLU(inplace=True)`."""
+        """Return whether nothing else sees what `write` overwrites, as with `ReLU(inplace=True)`."""
         if written(write) != list(write.args[:1]) or not operation(write).endswith("_"):
             return False
         pending = written(write)
@@ -186,7 +189,8 @@ def written(node: Node) -> list[Node]:
         return operands(node)
     if not isinstance(node.target, OpOverload):
         return []
-    values, targets = arguments(node), list[Node]()
+    values = arguments(node)
+    targets: list[Node] = []
     for argument in node.target._schema.arguments:
         # A normalisation layer's schema does not declare that it updates its running statistics.
         updated = argument.name.startswith("running_") and (
@@ -198,7 +202,7 @@ def written(node: Node) -> list[Node]:
 
 
 def _aliased(node: Node) -> list[Node]:
-    """The operands whose memory the node's result may share."""
+    """Return the operands whose memory the node's result may share."""
     if not isinstance(node.target, OpOverload):
         return operands(node)
     if any(result.alias_info for result in node.target._schema.returns):

@@ -1,4 +1,4 @@
-"""Rules for permutations, reshapes and indexing, which only move values and so change the points' indices."""
+"""Permutations, reshapes and indexing only move values, so their rules change the points' indices."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -29,7 +29,8 @@ def permute(node: Node, read: Read) -> Call:
 def reshape(node: Node, read: Read) -> Call:
     """Axes may be split and merged freely, unless an indexed axis is merged with one that is read in full."""
     source = node.all_input_nodes[0]
-    before, after = shape(source), shape(node)
+    before = shape(source)
+    after = shape(node)
     if example(source).dtype != example(node).dtype:
         raise Refusal("reinterprets the values' bits")
     own: list[Axis | None] = [None] * len(before)
@@ -52,15 +53,16 @@ def reshape(node: Node, read: Read) -> Call:
 
 
 def sample(source: Node, index: int, read: Read) -> Call:
-    """The rule for `source[index]`, which takes one sample from a batch: every point gets that index."""
+    """Defer `source[index]`, which takes one sample from a batch: every point gets that index."""
     any_index = next(axis.index for axis in read if axis)
     fixed = Axis(shared(torch.full_like, any_index, index + shape(source)[0] if index < 0 else index))
     return call(Tensor.squeeze, At(source, (fixed, *read)), 1)
 
 
 def look_up(node: Node, read: Read) -> At:
-    """The rule for chained gathers such as `rows[in_sample][best]`, which composes their two indices."""
-    source, (where, axes) = node.all_input_nodes[0], located(node)
+    """Defer chained gathers, such as `rows[in_sample][best]`, by composing their two indices."""
+    source = node.all_input_nodes[0]
+    where, axes = located(node)
     outer = read[axes[0]] if len(axes) == 1 and len(read) == len(shape(source)) else None
     if outer is None or outer.is_window:
         raise Refusal("is known before another gather only along the same axis")
@@ -80,7 +82,8 @@ def _matching_runs(before: Sequence[Size], after: Sequence[Size]) -> Iterator[tu
         else:
             raise Refusal("has sizes that cannot be matched for every row count")
         yield old[:i], new[:j]
-        old, new = old[i:], new[j:]
+        old = old[i:]
+        new = new[j:]
 
 
 # These two cancel each other, so a value that is read both directly and through a reshape is computed once.

@@ -1,4 +1,4 @@
-"""`optimize`, and the module that it returns."""
+"""`optimize` wraps a user's module in one that runs its deferred branches on the selected rows only."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from flashbev_det.selective.graph import Refusal, Trace, trace
-from flashbev_det.selective.merge import merge
+from flashbev_det.selective.merging import merge
 from flashbev_det.selective.plan import Plan, describe
 from flashbev_det.selective.proof import prove
 from flashbev_det.selective.rewrite import rewrite
@@ -51,7 +51,8 @@ class Selective(nn.Module):
 
     def __init__(self, module: nn.Module, example_inputs: tuple[Any, ...]) -> None:
         super().__init__()
-        self.module, self.training = module, module.training
+        self.module = module
+        self.training = module.training
         self._variants: list[_Variant] = []
         self.plan = self._prove(example_inputs, {}).plan
 
@@ -80,7 +81,8 @@ class Selective(nn.Module):
         try:
             traced = trace(self.module, args, kwargs)
             proof = prove(traced)
-            plan, program = describe(traced, proof), None
+            plan = describe(traced, proof)
+            program = None
             if plan.deferred:
                 merged, order = merge(traced.nodes, proof)
                 program = rewrite(traced, merged, {}, order)

@@ -1,4 +1,4 @@
-"""Reports the outcome of a proof in terms of the module's own layers."""
+"""A plan reports the outcome of a proof in terms of the module's own layers."""
 
 import textwrap
 from collections import defaultdict
@@ -44,7 +44,8 @@ def _listing(title: str, names: list[str]) -> str:
 
 
 def describe(trace: Trace, proof: Proof) -> Plan:
-    layers, plan = _layers(trace), Plan()
+    layers = _layers(trace)
+    plan = Plan()
 
     def verdict(layer: Node) -> tuple[str, str]:
         if layer in proof.deferred:
@@ -74,7 +75,8 @@ def _layers(trace: Trace) -> dict[Node, str]:
     """Find the layers: nodes that combine weights with input-dependent values. Map each to its submodule."""
     owners = {node: path.rpartition(".")[0] or path for node, path in trace.state.items()}
     owners |= {node: node.name for node in trace.constants if len(shape(node)) > 1}
-    varying, layers = set(trace.inputs), {}
+    varying = set(trace.inputs)
+    layers = {}
     for node in trace.nodes:
         paths = [owners[operand] for operand in operands(node) if operand in owners]
         if varying.intersection(operands(node)):

@@ -1,4 +1,4 @@
-"""Tensor functions that a rewritten graph calls at run time. `reads` defines points and their layout."""
+"""A rewritten graph calls these tensor functions at run time. `reads` defines points and their layout."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ def locate_index(*indices: Tensor) -> tuple[Tensor, ...]:
 
 
 def locate_gather(index: Tensor, along: int, axes: Sequence[int], sizes: Sequence[int]) -> tuple[Tensor, ...]:
-    """Like `locate_index`, for a `gather` whose index varies only on `axes`, where the value has `sizes`."""
+    """Return the coordinates that a `gather` reads, whose index varies only on `axes` of these `sizes`."""
     index = index.reshape([index.shape[axis] for axis in axes]).long()
     coords = [
         index if axis == along else _along(torch.arange(size, device=index.device)[:count], i, len(axes))
@@ -54,7 +54,8 @@ def unravel(flat: Tensor, sizes: Sequence[int], axis: int) -> Tensor:
 def take(value: Tensor, read: Sequence[Window | None]) -> Tensor:
     """Read a fully computed value at points. Where a window extends past the edge, the border is repeated."""
     windows = {axis: window for axis, window in enumerate(read) if window}
-    axes, indices = list(windows), []
+    axes = list(windows)
+    indices = []
     for position, (axis, window) in enumerate(windows.items()):
         index = _window_indices(window, position, len(axes))
         indices.append(index.clamp(0, value.shape[axis] - 1) if any(window[1:]) else index)

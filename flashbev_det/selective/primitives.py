@@ -1,4 +1,4 @@
-"""The steps of the built-in heads, as placeholder operators that exist only in a traced graph.
+"""The built-in heads' steps are traced as placeholder operators, which exist only in a graph.
 
 The proof knows what each one means. `rewrite` replaces each with a real function, such as a fused kernel.
 """
@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-BRANCHES, SELECT = "flashbev_plan::branches", "flashbev_plan::select"
+BRANCHES = "flashbev_plan::branches"
+SELECT = "flashbev_plan::select"
 TAKE_SELECTED = "flashbev_plan::take_selected"
 
 torch.library.define(

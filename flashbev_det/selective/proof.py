@@ -1,4 +1,4 @@
-"""Finds the values of a graph that can be deferred, that is, computed only at the points that are read.
+"""The proof finds the values that can be deferred, that is, computed only at the points that are read.
 
 The graph is walked backwards from its outputs. A gather whose index comes from a selection, such as a top-k,
 needs its source only at some points (see `reads`). A value is deferred if all of its users need it only at
@@ -43,7 +43,7 @@ class Proof:
     selected: set[Node] = field(default_factory=set)  # Values that already come from selected rows only.
 
     def values_in(self, term: Call, known: Container[At]) -> list[At]:
-        """The deferred values that `term` needs beyond the `known` ones, each after those that it needs."""
+        """List the deferred values that `term` needs beyond the `known` ones, each after those it needs."""
         found: dict[At, None] = {}
         # This keeps its own stack, because recursion would overflow on a long branch.
         pending = [(need, False) for need in needs(term)][::-1]
@@ -64,8 +64,10 @@ def prove(trace: Trace) -> Proof:
 
 class _Prover:
     def __init__(self, trace: Trace) -> None:
-        self.nodes, self.proof = trace.nodes, Proof()
-        self.writes, self.selections = Writes(self.nodes), Selections(self.nodes, trace.inputs)
+        self.nodes = trace.nodes
+        self.proof = Proof()
+        self.writes = Writes(self.nodes)
+        self.selections = Selections(self.nodes, trace.inputs)
         self.ancestors: dict[Node, set[Node]] = {}  # Each node counts as its own ancestor.
         for node in self.nodes:
             self.ancestors[node] = {node}.union(*(self.ancestors[each] for each in operands(node)))
@@ -117,7 +119,7 @@ class _Prover:
                 raise Refusal(f"reads a value that `{operation(write)}` later writes in place")
 
     def _overwrites(self, node: Node) -> bool:
-        """Whether the node writes in place to a value that something else can see.
+        """Return whether the node writes in place to a value that something else can see.
 
         Batch norm in training mode is excluded, because its own rule refuses it with a more useful message.
         """
@@ -190,7 +192,8 @@ class _Prover:
 
     def _find_roles(self) -> None:
         """Record, for the plan, which values feed a selection and which already use selected rows only."""
-        origin, proof = self.selections.origin, self.proof
+        origin = self.selections.origin
+        proof = self.proof
         # A threshold counts as a selection only if its mask is used as an index.
         selections = {each for each in origin.values() if example(each).dtype != torch.bool}
         for node in self.nodes:

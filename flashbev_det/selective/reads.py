@@ -1,4 +1,4 @@
-"""Symbolic terms that describe where a value is read, and how to compute it there.
+"""Symbolic terms describe where a value is read, and how to compute it there.
 
 A point is one position that a gather reads, such as the (sample, x, y) of a selected cell. Its window is the
 range of cells needed around it: one cell, unless a convolution needs the neighbours. A value "at N points"

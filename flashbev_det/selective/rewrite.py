@@ -1,4 +1,4 @@
-"""Rebuilds a traced graph so that each deferred value is computed only at the points that a gather reads."""
+"""A traced graph is rebuilt so that each deferred value is computed only where a gather reads it."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -40,7 +40,10 @@ def rewrite(trace: Trace, proof: Proof, bindings: Bindings, order: list[Node] | 
 
 class _Rewriter:
     def __init__(self, trace: Trace, proof: Proof, bindings: Bindings) -> None:
-        self.trace, self.proof, self.bindings, self.graph = trace, proof, bindings, Graph()
+        self.trace = trace
+        self.proof = proof
+        self.bindings = bindings
+        self.graph = Graph()
         self.bound = self.graph.placeholder("module"), self.graph.placeholder("context")
         inputs = {node: self.graph.placeholder(f"input_{i}") for i, node in enumerate(trace.inputs)}
         self.made: dict[Any, Any] = inputs  # The new graph's value for each term that has been emitted.
@@ -89,7 +92,8 @@ class _Rewriter:
         if isinstance(term, Axis):
             return self._emit((term.index, term.first, term.last))
         if isinstance(term, Call):
-            args, kwargs = self._emit(term.args), dict(self._emit(term.kwargs))
+            args = self._emit(term.args)
+            kwargs = dict(self._emit(term.kwargs))
             if term.function in self.bindings:
                 return self.graph.call_function(self.bindings[term.function], (*self.bound, *args), kwargs)
             return self.graph.call_function(term.function, args, kwargs)

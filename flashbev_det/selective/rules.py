@@ -1,4 +1,4 @@
-"""Rules that compute an operation's result at some points from its operands at points (see `reads`).
+"""Each rule computes an operation's result at some points from its operands at points (see `reads`).
 
 A rule raises `Refusal` if it cannot. The proof and the rewrite use the same rules, so they cannot disagree.
 """
@@ -33,7 +33,8 @@ Rule = Callable[[Node, Read], Call | At]
 
 def rule_for(node: Node) -> Rule | None:
     """Return the node's rule, or None if it has none. An in-place operation uses its out-of-place rule."""
-    name, target = operation(node), _out_of_place(node)
+    name = operation(node)
+    target = _out_of_place(node)
     if rule := _RULES.get(name.removesuffix("_") if name.removesuffix("_") in _DROPOUTS else name):
         return rule
     if target is None or target.namespace != "aten" or not isinstance(node.meta.get("val"), Tensor):
@@ -44,7 +45,7 @@ def rule_for(node: Node) -> Rule | None:
 
 
 def is_elementwise(node: Node) -> bool:
-    """Whether the node's rule treats every element alike, whatever the layout of its operands."""
+    """Return whether the node's rule treats every element alike, whatever the layout of its operands."""
     return rule_for(node) in (_pointwise, _same, _dropout, _cast)
 
 
@@ -58,7 +59,8 @@ def _out_of_place(node: Node) -> OpOverload | None:
 
 def _again(node: Node, **changes: Any) -> Call:
     """Build a call to the node's operation, with some arguments replaced."""
-    target, given = _out_of_place(node), arguments(node) | changes
+    target = _out_of_place(node)
+    given = arguments(node) | changes
     assert target is not None
     schema = target._schema.arguments
     keywords = {argument.name for argument in schema if argument.kwarg_only}
@@ -131,7 +133,8 @@ def _einsum(node: Node, read: Read) -> Call:
     if not arrow or "." in equation:
         raise Refusal("is known only with all of its axes and its result spelt out")
     point = next(letter for letter in string.ascii_letters if letter not in equation)
-    terms, values = [], []
+    terms = []
+    values = []
     for term, value in zip(left.split(","), arguments(node)["tensors"], strict=True):
         own = tuple(
             read[right.index(letter)] if letter in right and size != 1 else None
@@ -171,23 +174,27 @@ def _convolution(node: Node, read: Read) -> Call:
 def grown(node: Node, read: Read) -> tuple[At, list[int]]:
     """Return where a convolution reads its input, and the padding that is left to it on each axis."""
     given = arguments(node)
-    source, kernel = given["input"], shape(given["weight"])[2:]
+    source = given["input"]
+    kernel = shape(given["weight"])[2:]
     if len(read) != len(kernel) + 2:
         raise Refusal("is known only with an axis of samples")
     _whole(read, [1], "is read along its channels, which are no rows")
-    own, padding = list(read), []
+    own = list(read)
+    padding = []
     for axis, width in enumerate(kernel):
         stride, dilation, pad = (_on_axis(given[name], axis) for name in ("stride", "dilation", "padding"))
-        reach, window = dilation * (width - 1), read[axis + 2]
-        before = {"same": reach // 2, "valid": 0}.get(pad, pad)
-        if not all(isinstance(number, int) for number in (stride, reach, before)):
+        span = dilation * (width - 1)
+        window = read[axis + 2]
+        before = {"same": span // 2, "valid": 0}.get(pad, pad)
+        if not all(isinstance(number, int) for number in (stride, span, before)):
             raise Refusal("has a kernel that changes with the input")
-        if window is None and pad == "same" and reach % 2:
+        if window is None and pad == "same" and span % 2:
             raise Refusal("pads one side more than the other")
         if window is not None:
             if stride != 1:
                 raise Refusal("has a stride")
-            first, last = window.first - before, window.last + reach - before
+            first = window.first - before
+            last = window.last + span - before
             own[axis + 2] = replace(window, first=first, last=last)
             if last - first >= MAX_WINDOW:
                 raise Refusal(f"would need windows more than {MAX_WINDOW} cells wide")
@@ -202,7 +209,7 @@ def padded(at: At) -> Call | At:
 
 
 def on_map(at: At) -> Call | None:
-    """The mask of the windows' cells that lie on the map, or None if the value is read without windows."""
+    """Return the mask of the windows' cells that lie on the map, or None if there are no windows."""
     windows = tuple(axis if axis and axis.is_window else None for axis in at.read)
     sizes = tuple(size if axis else None for axis, size in zip(windows, shape(at.node), strict=True))
     return shared(points.inside, windows, sizes) if any(windows) else None
@@ -213,7 +220,7 @@ def _on_axis(setting: Any, axis: int) -> Any:
 
 
 def _along_axis(node: Node, read: Read) -> Call:
-    """The rule for an operation along `dim`. A negative `dim` stays valid with the point axis in front."""
+    """Defer an operation along `dim`. A negative `dim` stays valid with the point axis in front."""
     name, source = _first(node)
     dim = arguments(node)["dim"] % len(read) - len(read)
     _whole(read, [dim], "works along the rows")
@@ -236,9 +243,10 @@ def _stack(node: Node, read: Read) -> Call:
 
 
 def _drop_axes(node: Node, read: Read) -> Call:
-    """The rule for a reduction, or for an operation that picks from an axis and removes it."""
+    """Defer a reduction, or an operation that picks from an axis and removes it."""
     name, source = _first(node)
-    given, rank = arguments(node), len(shape(source))
+    given = arguments(node)
+    rank = len(shape(source))
     dims = given.get("dim")
     axes = sorted(dim % rank for dim in ([dims] if isinstance(dims, int) else dims or range(rank)))
     own = list(read)
@@ -254,7 +262,8 @@ def _drop_axes(node: Node, read: Read) -> Call:
 
 def _select(node: Node, read: Read) -> Call:
     """Treat taking one sample from a batch as an index, so that the other samples are not computed too."""
-    source, given = _first(node)[1], arguments(node)
+    source = _first(node)[1]
+    given = arguments(node)
     from_batch = given["dim"] == 0 and len(read) >= 2 and operation(source) != "stack"
     if from_batch and isinstance(given["index"], int):
         return layout.sample(source, given["index"], read)

@@ -1,4 +1,4 @@
-"""Tensor functions that evaluate many branches at once, which a merged graph calls at run time.
+"""A merged graph calls these tensor functions at run time, to evaluate many branches at once.
 
 A packed value is (N, ..., G, n, C): N points for each of G groups, the value's other axes, and the C channels
 of each of a group's n branches. Where the branches still share their input, n is 1. Weights come as lists of
@@ -20,15 +20,15 @@ def join_points(groups: Sequence[Sequence[Tensor]]) -> list[Tensor]:
     return [torch.stack(coords) for coords in zip(*groups, strict=True)]
 
 
-def pack(value: Tensor, groups: int, channels: int) -> Tensor:
-    """View a value at G * N points, whose own axis `channels` holds its channels, as (N, ..., G, 1, C)."""
-    return value.movedim(channels + 1, -1).unflatten(0, (groups, -1)).movedim(0, -2).unsqueeze(-2)
+def pack(value: Tensor, groups: int, channel_axis: int) -> Tensor:
+    """View a value at G * N points, with channels on its own `channel_axis`, as (N, ..., G, 1, C)."""
+    return value.movedim(channel_axis + 1, -1).unflatten(0, (groups, -1)).movedim(0, -2).unsqueeze(-2)
 
 
-def unpack(value: Tensor, widths: Sequence[int], channels: int) -> list[Tensor]:
+def unpack(value: Tensor, widths: Sequence[int], channel_axis: int) -> list[Tensor]:
     """View each branch's result as a value at N points, cut to its own width."""
-    branches = value.flatten(-3, -2).movedim(-1, channels + 1).unbind(-1)
-    return [each.narrow(channels + 1, 0, width) for each, width in zip(branches, widths, strict=True)]
+    branches = value.flatten(-3, -2).movedim(-1, channel_axis + 1).unbind(-1)
+    return [each.narrow(channel_axis + 1, 0, width) for each, width in zip(branches, widths, strict=True)]
 
 
 def linear(value: Tensor, weights: Weights, biases: Weights | None) -> Tensor:
@@ -78,9 +78,8 @@ def convolve_to_cell(
         result = result.sum(list(range(2, value.ndim - 3)), keepdim=True)
     if biases is not None:
         result = result + _joined(biases).view(result.shape[-3:])
-    return result.to(
-        taps.dtype
-    )  # Under autocast, the sum and the bias are wider than a convolution's result.
+    # Under autocast, the sum and the bias are wider than a convolution's result.
+    return result.to(taps.dtype)
 
 
 def batch_norm(
@@ -126,7 +125,8 @@ def _joined(weights: Weights) -> Tensor:
     The filling repeats the branch's first output, which has its memory layout and so keeps this one launch.
     Branches never share a product with zeros between them, as one's infinity would make the others NaN.
     """
-    widest, parts = _widest(weights), []
+    widest = _widest(weights)
+    parts = []
     for weight in weights:
         parts.append(weight)
         if missing := widest - weight.shape[0]:

@@ -1,4 +1,8 @@
-"""Decides which deferred branches, and which top-k selections, run together to save launches.
+"""Merging runs deferred branches of one shape together, because on a GPU their launches cost the most.
+
+`chains` finds the runs of layers that can be merged, and `stages` orders the graph so that independent class
+groups are ready at the same time. This module picks the siblings, `steps` builds their new steps, and those
+call the tensor functions in `packed`. Top-k selections of one shape are merged too.
 
 Ranking branches are never merged. A merged product may round differently, and the slightest change of a score
 can select other rows, or the same rows in another order.
@@ -8,18 +12,18 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from operator import getitem
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch.fx import Node
 
-from flashbev_det.selective import packed
-from flashbev_det.selective.chains import PRODUCTS, Chain, find_chains
 from flashbev_det.selective.graph import arguments, example, is_tensor, operands, operation, shape
+from flashbev_det.selective.merging import packed
+from flashbev_det.selective.merging.chains import PRODUCTS, Chain, find_chains
+from flashbev_det.selective.merging.stages import stages
+from flashbev_det.selective.merging.steps import evaluate_together
 from flashbev_det.selective.proof import Proof
 from flashbev_det.selective.reads import At, Axis, Call, call, shared
-from flashbev_det.selective.siblings import evaluate_together
-from flashbev_det.selective.stages import stages
 
 MIN_CHAINS = 4  # Joining the weights of three chains takes as many launches as merging them saves.
 
@@ -33,7 +37,8 @@ def merge(nodes: list[Node], proof: Proof) -> tuple[Proof, list[Node]]:
     rankings = [node for node in nodes if operation(node) == "topk" and arguments(node)["sorted"]]
     stage = stages(nodes, {*rankings, *proof.replaced})
     order = sorted(nodes, key=stage.__getitem__)
-    steps, merged_rankings = _merge_chains(order, proof, stage), _merge_rankings(rankings, stage)
+    steps = _merge_chains(order, proof, stage)
+    merged_rankings = _merge_rankings(rankings, stage)
     if not steps and not merged_rankings:
         return proof, nodes
     deferred = {
@@ -44,7 +49,7 @@ def merge(nodes: list[Node], proof: Proof) -> tuple[Proof, list[Node]]:
 
 
 def _can_join(nodes: list[Node]) -> bool:
-    """Autocast on a CPU refuses to concatenate tensors of the half precision that it does not use itself."""
+    """Check that weights can be concatenated. Autocast on a CPU refuses the other half precision."""
     if not torch.is_autocast_enabled("cpu"):
         return True
     foreign = {torch.float16, torch.bfloat16} - {torch.get_autocast_dtype("cpu")}
@@ -52,6 +57,7 @@ def _can_join(nodes: list[Node]) -> bool:
 
 
 def _merge_chains(order: list[Node], proof: Proof, stage: dict[Node, int]) -> dict[At, Call]:
+    """Return new steps for the results of all chains that have enough siblings."""
     due: dict[At, int] = {}  # The stage that first needs each deferred value.
     depth: dict[Node, int] = {}  # The most deferred products on any path to each node.
     for node in order:
@@ -62,23 +68,26 @@ def _merge_chains(order: list[Node], proof: Proof, stage: dict[Node, int]) -> di
 
     def kind(chain: Chain) -> Hashable:
         # Chains of one depth cannot feed each other, and those of one stage have their indices in time.
-        first, last = chain.layers[0], chain.layers[-1]
+        first = chain.layers[0]
+        last = chain.layers[-1]
         return depth[first.node], due[last.result], chain.form, _outline(first.source)
 
     steps: dict[At, Call] = {}
     chains = [chain for chain in find_chains(order, proof) if chain.layers[-1].result in due]
     for alike in _grouped(chains, kind):
-        for groups in _grouped(_grouped(alike, lambda chain: chain.layers[0].source), len):
+        by_input = _grouped(alike, lambda chain: chain.layers[0].source)
+        for groups in _grouped(by_input, len):  # Only groups of equally many chains can be packed.
             if sum(map(len, groups)) >= MIN_CHAINS:
                 steps |= evaluate_together(groups, proof)
     return steps
 
 
 def _merge_rankings(rankings: list[Node], stage: dict[Node, int]) -> dict[Node, Call]:
-    """A top-k only compares, so it finds the same in a stack of tensors as in each of them."""
+    """Replace like top-k calls by one. It only compares, so a stack gives the same as each tensor."""
 
-    def settings(node: Node) -> tuple[Any, ...]:
-        given, rank = arguments(node), len(shape(node))
+    def settings(node: Node) -> tuple[object, int, bool]:
+        given = arguments(node)
+        rank = len(shape(node))
         return given["k"], given["dim"] % rank - rank, given["largest"]
 
     def kind(node: Node) -> Hashable:
@@ -93,8 +102,8 @@ def _merge_rankings(rankings: list[Node], stage: dict[Node, int]) -> dict[Node, 
     return replaced
 
 
-def _outline(term: Any) -> Hashable:
-    """A term without its values. Two values at points with the same outline have the same shape."""
+def _outline(term: object) -> Hashable:
+    """Strip a term of its values. Two values at points with the same outline have the same shape."""
     if isinstance(term, At):
         return _tensor_outline(term.node), _outline(term.read)
     if isinstance(term, Axis):
@@ -112,6 +121,7 @@ def _tensor_outline(node: Node) -> Hashable:
 
 
 def _grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    """Partition the items by `key`, keeping their order."""
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)

@@ -1,4 +1,4 @@
-"""Finds chains: runs of deferred layers that feed only each other, and that `packed` can evaluate."""
+"""A chain is a run of deferred layers that feed only each other, and that `packed` can evaluate."""
 
 import math
 from collections import defaultdict
@@ -22,6 +22,8 @@ BATCH_NORMS = ("batch_norm", "native_batch_norm")
 
 @dataclass(frozen=True)
 class Layer:
+    """One deferred operation with a single deferred operand."""
+
     source: At
     result: At
     step: Call | At  # How the proof computes `result` from `source`.
@@ -46,13 +48,14 @@ class Chain:
     layers: tuple[Layer, ...]
 
     @property
-    def channels(self) -> int:
+    def channel_axis(self) -> int:
         """The axis of channels, which is the same in every layer."""
-        return _channels(self.layers[0].node)
+        return _channel_axis(self.layers[0].node)
 
     @property
     def width(self) -> int:
-        return int(shape(self.layers[-1].node)[self.channels])
+        """The number of output channels."""
+        return int(shape(self.layers[-1].node)[self.channel_axis])
 
     @property
     def form(self) -> Hashable:
@@ -86,14 +89,17 @@ def find_chains(nodes: list[Node], proof: Proof) -> list[Chain]:
 
 
 def _as_layer(at: At, step: Call | At) -> Layer | None:
+    """Return the step as a layer, or None if `packed` cannot evaluate it."""
     sources = {need for need in needs(step) if isinstance(need, At)}
     if len(sources) != 1:
         return None
-    layer, given = Layer(sources.pop(), at, step), arguments(at.node)
+    layer = Layer(sources.pop(), at, step)
     if not all(example(node).is_floating_point() for node in (at.node, layer.source.node)):
         return None
     if layer.is_product:
-        sizes, bias = shape(given["weight"]), given["bias"]
+        given = arguments(at.node)
+        sizes = shape(given["weight"])
+        bias = given["bias"]
         small = all(isinstance(size, int) for size in sizes) and 0 < math.prod(sizes) <= MAX_WEIGHTS
         fits = small and given.get("groups", 1) == 1 and (bias is None or shape(bias) == sizes[:1])
     elif operation(at.node) == "getitem":
@@ -104,26 +110,29 @@ def _as_layer(at: At, step: Call | At) -> Layer | None:
 
 
 def _continues(run: list[Layer], layer: Layer) -> bool:
-    """Whether the layer can follow the run, which it can if it takes the same axis for its channels."""
-    name, first = operation(layer.node), run[0].node
+    """Return whether the layer can follow the run, for which it must take the same axis as its channels."""
+    name = operation(layer.node)
+    first = run[0].node
     if len(run) >= MAX_LAYERS or (layer.is_product and name != operation(first)):
         return False
     if name == "layer_norm" and len(arguments(layer.node)["normalized_shape"]) != 1:
         return False
-    return not layer.has_weights or _channels(layer.node) == _channels(first)
+    return not layer.has_weights or _channel_axis(layer.node) == _channel_axis(first)
 
 
-def _channels(node: Node) -> int:
+def _channel_axis(node: Node) -> int:
     return len(shape(node)) - 1 if operation(node) in ("linear", "layer_norm") else 1
 
 
 def _form(layer: Layer, any_width: bool = False) -> Hashable:
+    """Describe a layer by its operation, settings and weights' shapes, but not by any values."""
     if not layer.has_weights:
         return substitute(layer.step, layer.source, None)
     form: list[Hashable] = [layer.node.target]
     for name, value in arguments(layer.node).items():
         if isinstance(value, Node) and name in ("weight", "bias", "running_mean", "running_var"):
-            form.append((shape(value)[any_width:], example(value).dtype))
+            sizes = shape(value)[1:] if any_width else shape(value)
+            form.append((sizes, example(value).dtype))
         elif name not in ("input", "momentum"):
             form.append(tuple(value) if isinstance(value, list) else value)
     return tuple(form)

@@ -1,4 +1,4 @@
-"""Sorts a graph into stages, so that like steps of independent class groups can run side by side.
+"""A graph is sorted into stages, so that like steps of independent class groups can run side by side.
 
 A module that loops over its groups ranks and gathers for one before it starts the next. In the order of the
 stages, all groups are scored, then all are ranked, and then all are gathered.
@@ -28,13 +28,16 @@ def stages(nodes: list[Node], openers: Collection[Node]) -> dict[Node, int]:
 
     Each of `openers` depends on earlier stages only, so those of one stage can all run at once.
     """
-    writes, stage = Writes(nodes), dict[Node, int]()
-    known = dict[sympy.Symbol, int]()  # The stage in which each symbolic size first appears.
-    floor = last = 0
+    writes = Writes(nodes)
+    stage: dict[Node, int] = {}
+    known: dict[sympy.Symbol, int] = {}  # The stage in which each symbolic size first appears.
+    floor = 0  # No later node may move before this stage.
+    last = 0  # The highest stage so far.
     for node in nodes:
         symbols = _symbols(node)
         if _keeps_its_place(node, writes):
-            stage[node], floor = last + 1, last + 2
+            stage[node] = last + 1
+            floor = last + 2
         else:
             ready = max([floor, *(stage[each] for each in node.all_input_nodes)]) + (node in openers)
             stage[node] = max([ready, *(known.get(symbol, 0) for symbol in symbols)])
@@ -45,7 +48,7 @@ def stages(nodes: list[Node], openers: Collection[Node]) -> dict[Node, int]:
 
 
 def _keeps_its_place(node: Node, writes: Writes) -> bool:
-    """Whether the node may have an effect that the graph's edges do not show, so that nothing may pass it."""
+    """Return whether the node may have an effect that the edges do not show, so that nothing may pass it."""
     if node.op != "call_function":
         return node.op == "output"
     if written(node):
