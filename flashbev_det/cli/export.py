@@ -73,7 +73,7 @@ def main(settings: Export, output_dir: Path) -> None:
         rows = " and ".join(f"{rows:,} {sensor} points" for sensor, rows in capacities.points.items())
         print(f"The file has room for {rows} a frame.")
     print("Exporting, which takes a minute or more.", flush=True)
-    with replacing_together(output_dir, written.EXPORT, [path.name]) as folder:
+    with replacing_together(output_dir, written.EXPORT, [path.name, "model.json"]) as folder:
         with replacing(folder / path.name) as partial:
             outputs, difference = export_model(
                 model, settings.format, partial, example, second, bool(rig), sites
@@ -81,7 +81,7 @@ def main(settings: Export, output_dir: Path) -> None:
         description = _description(predictor, settings, example, outputs, rig) | {"check": asdict(difference)}
         if capacities:
             description["room"] = _described_capacities(capacities, settings.room.margin)
-        write_file(folder / "model.json", json.dumps(description, indent=2))
+        write_file(folder / "model.json", json.dumps({"file": path.name} | description, indent=2))
     print(
         f"On a second input it differs from the eager model by at most {difference.largest:.1e}; "
         f"{difference.unmatched} of their {difference.boxes} boxes have no match.\nModel: {path}"

@@ -23,7 +23,7 @@ from flashbev_det.data.tables.writer import new_dataset
 from flashbev_det.settings.data import SensorSource
 from flashbev_det.settings.verbs import Import
 from flashbev_det.viz.picture import draw_scene
-from flashbev_det.viz.recorded import sample_scene
+from flashbev_det.viz.recorded import recorded_scenes
 
 
 def main(settings: Import, output_dir: Path) -> None:
@@ -69,10 +69,8 @@ def _draw_fullest_frame(index: Index) -> Image.Image:
     boxes = index.annotations.boxes
     fullest = np.bincount(boxes.sample).argmax()
     split = select_split(index, [str(frames.scene[fullest])])
-    scene = sample_scene(split, int((split.keyframes.token == frames.token[fullest]).argmax()))
-    # A yard needs a closer view from above than a road does.
-    offsets = boxes.cuboids.centre[boxes.sample == fullest, :2] - frames.global_from_ego[fullest, :2, 3]
-    return draw_scene(replace(scene, reach=10 * np.ceil(np.linalg.norm(offsets, axis=1).max() / 10 + 0.2)))
+    sample = int((split.keyframes.token == frames.token[fullest]).argmax())
+    return draw_scene(next(recorded_scenes(split, [sample], identities=False)))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ from flashbev_det.inference.sources import (
 from flashbev_det.settings.schema import Config
 from flashbev_det.settings.verbs import Predict
 from flashbev_det.viz.frame_writer import FrameWriter
-from flashbev_det.viz.png import write_picture
+from flashbev_det.viz.marks import write_picture
 
 
 @torch.no_grad()
@@ -58,9 +58,7 @@ def main(settings: Predict, output_dir: Path) -> None:
         else:
             frames = predict_dataset(predictor, settings.data)
 
-        writer = FrameWriter(
-            folder, settings.video, digits=max(3, len(str(frames.count - 1))), rate=frames.rate
-        )
+        writer = FrameWriter.for_count(folder, settings.video, frames.count, frames.rate)
         boxes = _write_detections(folder / "detections.json", _entries(predictor, frames, settings, writer))
         writer.finish()
     print(f"Frames: {frames.count}, boxes: {boxes}\nOutputs: {output_dir}")

@@ -6,7 +6,7 @@ from pathlib import Path
 from flashbev_det.core.files import Outputs
 from flashbev_det.evaluation.detection.report import SCORES, scored_task
 from flashbev_det.settings.scoring import Scoring
-from flashbev_det.viz.png import has_our_mark
+from flashbev_det.viz.marks import has_our_mark
 
 
 def score_files(scoring: Scoring) -> list[str]:
@@ -14,18 +14,17 @@ def score_files(scoring: Scoring) -> list[str]:
     return ["metrics.json", *(["metrics_official.json"] if scoring.official else [])]
 
 
-def _is_of_an_album(file: Path) -> bool:
-    if file.suffix == ".png":
-        is_numbered = re.fullmatch(r"\d{3,}(_.+)?", file.stem)
-        return bool(is_numbered) and has_our_mark(file)
-    if file.stem == "scene":  # A film is made of the pictures beside it.
-        return any(map(_is_of_an_album, file.parent.glob("000*.png")))
-    return file.suffix != ".npz" or file.with_name("detections.json").exists()
+def _is_of_frames(file: Path) -> bool:
+    """Pictures and videos carry our mark, and arrays lie beside their `detections.json`."""
+    if file.suffix in (".json", ".npz"):
+        return file.with_name("detections.json").exists()
+    is_named = file.stem == "scene" or re.fullmatch(r"\d{3,}(_.+)?", file.stem)
+    return bool(is_named) and has_our_mark(file)
 
 
 def _is_of_show(file: Path) -> bool:
     """The pictures beside `detections.json` are those of `predict`."""
-    return _is_of_an_album(file) and not file.with_name("detections.json").exists()
+    return _is_of_frames(file) and not file.with_name("detections.json").exists()
 
 
 def _is_of_detection(file: Path) -> bool:
@@ -36,10 +35,21 @@ def _is_of_detection(file: Path) -> bool:
 
 
 def _is_of_training(file: Path) -> bool:
-    """A user's own `config.yaml` and `recipe.yaml` are told by the keys that a run always stores."""
+    """A run's `config.yaml` is told by a key that it always has, and its `recipe.yaml` by its header."""
     config = (file.parents[1] if file.name.startswith("events.") else file.parent) / "config.yaml"
     is_run = config.is_file() and b"\ncheckpoint_every: " in config.read_bytes()
+    if is_run and file.name == "recipe.yaml":
+        return b"# Planned by experiment=auto." in file.read_bytes()
     return is_run and (file.suffix == ".yaml" or SCORES.is_ours(file))
+
+
+def _is_of_export(file: Path) -> bool:
+    """An export's `model.json` names its file. Release 0.1's does not, and stands for either format."""
+    description = file.with_name("model.json")
+    text = description.read_bytes() if description.is_file() else b""
+    if b'\n  "preprocessing": ' not in text:
+        return False
+    return file == description or b'\n  "file": ' not in text or f'"{file.name}"'.encode() in text
 
 
 def _is_of_analysis(file: Path) -> bool:
@@ -53,13 +63,13 @@ _PICTURES = ("[0-9]*.png", "scene.gif", "scene.mp4")
 _PASS = (*SCORES.patterns, "results_nusc.json")
 _KITTI = "results_kitti/*.txt"
 
-PREDICT = Outputs((*_PICTURES, "[0-9]*_outputs.npz", "detections.json"), _is_of_an_album)
+PREDICT = Outputs((*_PICTURES, "[0-9]*_outputs.npz", "detections.json"), _is_of_frames)
 SHOW = Outputs(_PICTURES, _is_of_show)
 SCORE = Outputs((*SCORES.patterns, _KITTI), _is_of_detection)
 SCORE_TRACKING = Outputs(SCORES.patterns, lambda file: scored_task(file.parent) == "tracking")
 EVAL = Outputs((*_PASS, *(f"plain/{name}" for name in _PASS), _KITTI), _is_of_detection)
 TRAIN = Outputs(("config.yaml", "recipe.yaml", *SCORES.patterns, "tensorboard/events.out.*"), _is_of_training)
-EXPORT = Outputs(("model.pt2", "model.onnx", "model.json"), lambda file: file.with_suffix(".json").exists())
+EXPORT = Outputs(("model.pt2", "model.onnx", "model.json"), _is_of_export)
 ANALYZE = Outputs(("analysis.json", "report.html"), _is_of_analysis)
 ABLATE = Outputs(("ablation.md", "ablation.csv", "ablation.png"))
 BENCH = Outputs(("bench.json", "bench.md", "bench.png"))

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 from torch import Tensor
 
 from flashbev_det.core.batch import Frame
@@ -27,11 +26,9 @@ from flashbev_det.viz.frame_writer import chosen_samples, chosen_scenes
 from flashbev_det.viz.frames import predicted_scene, rig_scene, with_result
 from flashbev_det.viz.recorded import camera_view
 from flashbev_det.viz.scene import Scene
-from flashbev_det.viz.video import USUAL_RATE
+from flashbev_det.viz.video import USUAL_RATE, frame_rate
 
 log = logging.getLogger(__name__)
-
-_RATES = 1, 50  # Frames a second. Players show a faster GIF slowly.
 
 
 @dataclass(frozen=True)
@@ -168,6 +165,4 @@ def _predict_samples(
             draw = partial(predicted_scene, dataset, sample)
             yield PredictedFrame(str(frames.token[sample]), str(scenes[number]), frame, result, draw)
 
-    intervals = np.diff(seconds)[continues & (np.diff(seconds) > 0)]
-    rate = np.clip(1 / np.median(intervals), *_RATES).round(1) if len(intervals) else USUAL_RATE
-    return PredictedFrames(items(), len(samples), float(rate))
+    return PredictedFrames(items(), len(samples), frame_rate(scenes, seconds))

@@ -32,7 +32,7 @@ _TAIL = 0.5  # Seconds: a radar point's line leads to where its radial velocity 
 
 def draw_above(scene: Scene, side: int) -> list[np.ndarray]:
     """Draw a square for each of the boxes, the masks and the heat map that the scene has."""
-    scale = side / (2 * scene.reach)
+    scale = side / (2 * scene.radius)
     pixel_from_ego = affine(np.array([[0, -scale], [-scale, 0]]), (side - 1) / 2)
 
     def raster(values: Raster | None) -> np.ndarray:
@@ -85,7 +85,7 @@ def _with_guides(panel: np.ndarray, scene: Scene, scale: float) -> np.ndarray:
     guides = np.zeros_like(panel)
     middle = (len(panel) - 1) / 2
     angles = np.linspace(0, 2 * np.pi, 181)
-    radii = scale * np.arange(_RING_STEP, scene.reach + 1, _RING_STEP)
+    radii = scale * np.arange(_RING_STEP, scene.radius + 1, _RING_STEP)
     draw_lines(
         guides, middle + radii[:, None, None] * np.column_stack([np.cos(angles), np.sin(angles)]), GUIDE
     )

@@ -9,10 +9,10 @@ from flashbev_det.core.errors import require
 from flashbev_det.data.tables.root import Index
 from flashbev_det.data.tables.splits import Split
 from flashbev_det.settings.data import SampleChoice
+from flashbev_det.viz.marks import write_picture
 from flashbev_det.viz.picture import draw_scene
-from flashbev_det.viz.png import write_picture
 from flashbev_det.viz.scene import Scene
-from flashbev_det.viz.video import USUAL_RATE, write_film
+from flashbev_det.viz.video import USUAL_RATE, write_video
 
 
 def chosen_scenes(choice: SampleChoice, index: Index) -> str | list[str] | None:
@@ -61,4 +61,4 @@ class FrameWriter:
     def finish(self) -> None:
         """Write the video, if one is wanted and there are several pictures."""
         if self.video and len(self.files) > 1:
-            write_film(self.folder / f"scene.{self.video}", self.files, self.rate)
+            write_video(self.folder / f"scene.{self.video}", self.files, self.rate)

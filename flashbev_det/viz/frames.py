@@ -67,7 +67,7 @@ def with_result(scene: Scene, result: Result, heat: Tensor | None, threshold: fl
         predicted = Objects(Cuboids.from_flat(flat), labels, [box.track for box in shown])
     return replace(
         scene,
-        reach=grid_radius(result.grid),
+        radius=grid_radius(result.grid),
         predicted=predicted,
         predicted_masks={name: _raster(mask, result) for name, mask in result.masks.items()},
         heat=None if heat is None else _raster(heat[0].float().cpu().numpy(), result),
@@ -135,7 +135,7 @@ def training_scene(dataset: FrameDataset, item: Batch) -> Scene:
     return Scene(
         f"{sample_title(split, sample)}, as in training",
         split.classes.names,
-        reach=grid_radius(dataset.needs.grid),
+        radius=grid_radius(dataset.needs.grid),
         views=_views(frame.cameras, names, shown_from_grid) if frame.cameras else [],
         points=None if frame.lidar is None else transform(shown_from_grid, frame.lidar[:, :3].numpy()),
         radar=None if frame.radar is None else radar.moved(frame.radar.numpy(), shown_from_grid),

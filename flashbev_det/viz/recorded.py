@@ -63,17 +63,17 @@ def sample_scene(
 
 def recorded_scenes(split: Split, samples: list[int], *, identities: bool) -> Iterator[Scene]:
     """Yield the samples, which on imported data are all at a scale that shows every label."""
-    radius = labels_radius(split, samples) if split.imported else None
+    radius = _labels_radius(split, samples) if split.imported else None
     for sample in samples:
         scene = sample_scene(split, sample, identities=identities)
         if len(scene.views) < len(split.cameras):
             log.warning(
                 "%s: only %d of %d images are there.", scene.title, len(scene.views), len(split.cameras)
             )
-        yield replace(scene, reach=radius) if radius else scene
+        yield replace(scene, radius=radius) if radius else scene
 
 
-def labels_radius(split: Split, samples: list[int]) -> float | None:
+def _labels_radius(split: Split, samples: list[int]) -> float | None:
     """Return a round radius that holds the samples' labels, since a yard needs a closer view than a road."""
     labels = split.annotations.boxes[np.isin(split.annotations.boxes.sample, samples)]
     offsets = labels.cuboids.centre[:, :2] - split.keyframes.global_from_ego[labels.sample, :2, 3]

@@ -38,7 +38,7 @@ class Raster:
 class Scene:
     title: str
     classes: tuple[str, ...]
-    reach: float = 50.0  # Metres from the origin to the edge of the views from above.
+    radius: float = 50.0  # Metres from the origin to the edge of the views from above.
     views: list[View] = field(default_factory=list)
     points: np.ndarray | None = None  # (P, 3+)
     predicted: Objects | None = None

@@ -12,6 +12,7 @@ from PIL import GifImagePlugin, Image
 from tqdm import tqdm
 
 from flashbev_det.core.files import replacing
+from flashbev_det.viz.marks import MARK
 
 USUAL_RATE = 2.0  # Frames a second, as of nuScenes' keyframes.
 _RATES = (1, 50)  # The slowest and the fastest. Players show a faster GIF slowly.
@@ -24,7 +25,7 @@ def frame_rate(scenes: np.ndarray, seconds: np.ndarray) -> float:
     return float(np.clip(1 / np.median(intervals), *_RATES).round(1)) if len(intervals) else USUAL_RATE
 
 
-def write_film(path: Path, pictures: Sequence[Path], rate: float = USUAL_RATE) -> None:
+def write_video(path: Path, pictures: Sequence[Path], rate: float = USUAL_RATE) -> None:
     """Write the `pictures` as a .gif or an .mp4, each at the size of the first."""
     with Image.open(pictures[0]) as first:
         size = first.size
@@ -46,7 +47,7 @@ def _write_gif(path: Path, frames: Iterable[Image.Image], rate: float) -> None:
     with path.open("wb") as file:
         for number, frame in enumerate(each.quantize() for each in frames):
             if number == 0:
-                file.writelines(GifImagePlugin.getheader(frame, info={"loop": 0})[0])
+                file.writelines(GifImagePlugin.getheader(frame, info={"loop": 0, "comment": MARK})[0])
             blocks = GifImagePlugin.getdata(frame, duration=round(1000 / rate), include_color_table=True)
             file.writelines(blocks)
             blocks.clear()  # Pillow keeps this list in a class, which only the garbage collector frees.
@@ -70,6 +71,8 @@ def _write_mp4(path: Path, frames: Iterable[Image.Image], size: tuple[int, int],
                 f"it was cut off in {tempfile.gettempdir()}, by a full disk or a limit on a file's size"
             )
         shutil.copyfile(encoded.name, path)
+    with path.open("ab") as file:  # Players skip a box of the type "free".
+        file.write((8 + len(MARK)).to_bytes(4, "big") + b"free" + MARK.encode())
 
 
 def _is_whole(path: Path) -> bool:

@@ -19,7 +19,7 @@ from flashbev_det.core.errors import UserError
 from flashbev_det.core.files import replacing
 from flashbev_det.data.tables import writer
 from flashbev_det.settings.verbs import VERBS
-from flashbev_det.viz.video import write_film
+from flashbev_det.viz.video import write_video
 
 SMALL_WORLD = ["generate", "train_scenes=1", "val_scenes=1", "frames=1", "image_width=64", "workers=1"]
 
@@ -79,7 +79,7 @@ def test_a_file_that_lacks_only_its_end_is_not_kept(tmp_path, name, lacking):
         if name == "last.ckpt":
             save_atomically(path, {"weights": list(range(5000))})
         else:
-            write_film(path, [tmp_path / "noise.png"] * 3)
+            write_video(path, [tmp_path / "noise.png"] * 3)
 
     path = tmp_path / name
     Image.effect_noise((96, 64), 50).save(tmp_path / "noise.png")

@@ -8,6 +8,7 @@ import pytest
 from helpers import read_json
 from PIL import Image
 
+from flashbev_det.cli import written
 from flashbev_det.core.errors import UserError
 from flashbev_det.core.files import Outputs, replacing_together
 
@@ -118,6 +119,14 @@ def test_a_users_picture_is_not_replaced_though_it_is_no_input(cli, world, out):
     assert set(files_of("out")) == out | {"001.png"}
 
 
+@pytest.mark.parametrize("name", ["scene.gif", "scene.mp4"])
+def test_a_users_video_beside_our_pictures_is_not_removed(cli, world, out, name):
+    Path("out", name).write_text("mine")
+    for _ in range(2):
+        cli("show", f"data.root={world}", "output_dir=out")
+    assert Path("out", name).read_text() == "mine"
+
+
 def test_new_boxes_have_no_old_pictures(cli, checkpoint, world, out):
     predict = ["predict", f"checkpoint={checkpoint}", "output_dir=out"]
     cli("show", f"data.root={world}", SCENE, "video=mp4", "output_dir=out")
@@ -131,12 +140,12 @@ def test_new_boxes_have_no_old_pictures(cli, checkpoint, world, out):
 
 def test_a_run_that_fails_halfway_leaves_the_earlier_one_whole(cli, checkpoint, out, monkeypatch):
     def fail(*_):
-        raise UserError("no film")
+        raise UserError("no video")
 
     cli("predict", f"checkpoint={checkpoint}", "output_dir=out")
     before = files_of("out")
-    monkeypatch.setattr("flashbev_det.viz.frame_writer.write_film", fail)
-    with pytest.raises(SystemExit, match="no film"):
+    monkeypatch.setattr("flashbev_det.viz.frame_writer.write_video", fail)
+    with pytest.raises(SystemExit, match="no video"):
         cli("predict", f"checkpoint={checkpoint}", SCENE, "output_dir=out")
     assert files_of("out") == before
 
@@ -153,13 +162,25 @@ def test_a_move_that_fails_is_undone(tmp_path):
     assert files_of(tmp_path) == before
 
 
-def test_an_export_replaces_one_of_the_other_format(cli, checkpoint, out, monkeypatch):
+def test_an_export_replaces_one_of_the_other_format_but_not_a_users_model(cli, checkpoint, out, monkeypatch):
     monkeypatch.setattr(
         "flashbev_det.inference.export.exporter.package", lambda module, _, path: path.touch() or module
     )
-    for name in ("model.onnx", "model.json"):
-        Path("out", name).write_text("{}")
-    cli("export", f"checkpoint={checkpoint}", "format=aoti", "device=cpu", "cameras=1", "output_dir=out")
+    export = [
+        "export",
+        f"checkpoint={checkpoint}",
+        "format=aoti",
+        "device=cpu",
+        "cameras=1",
+        "output_dir=out",
+    ]
+    Path("out/model.onnx").write_text("mine")
+    cli(*export)
+    assert written.EXPORT.found_in(Path("out")) == {Path("out/model.pt2"), Path("out/model.json")}
+
+    Path("out/model.pt2").unlink()
+    Path("out/model.json").write_text(Path("out/model.json").read_text().replace("model.pt2", "model.onnx"))
+    cli(*export)
     assert set(files_of("out")) == out | {"model.pt2", "model.json"}
 
 
@@ -194,13 +215,15 @@ def test_the_verbs_of_one_job_share_a_folder(cli, checkpoint, world, out):
     assert not Path("out/pr_curves.png").exists()
 
 
-@pytest.mark.parametrize("is_used", [False, True])
-def test_a_new_run_removes_an_earlier_recipe_unless_it_uses_it(cli, checkpoint, tiny_run, out, is_used):
+@pytest.mark.parametrize(("is_planned", "is_used"), [(True, False), (True, True), (False, False)])
+def test_a_new_run_removes_a_planned_recipe_unless_it_uses_it(
+    cli, checkpoint, tiny_run, out, is_planned, is_used
+):
     shutil.copytree(checkpoint.parents[1], "out", dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.ckpt"))
     logs = set(Path("out/tensorboard").glob("events.*"))
-    Path("out/recipe.yaml").write_text("defaults: [demo]\n")
+    Path("out/recipe.yaml").write_text("# Planned by experiment=auto.\n" * is_planned + "defaults: [demo]\n")
     experiment = "experiment=out/recipe.yaml" if is_used else tiny_run[0]
     length = ["trainer.max_steps=0", "trainer.limit_val_batches=1"]
     cli("train", experiment, *tiny_run[1:], *length, "output_dir=out")
-    assert Path("out/recipe.yaml").exists() == is_used
+    assert Path("out/recipe.yaml").exists() == (is_used or not is_planned)
     assert logs and not logs & set(Path("out/tensorboard").glob("events.*"))

@@ -11,7 +11,7 @@ from PIL import Image
 
 from flashbev_det.checkpoints.files import load_upgraded, read_checkpoint
 from flashbev_det.inference.export.aoti import package
-from flashbev_det.viz.video import write_film
+from flashbev_det.viz.video import write_video
 
 ONE_BATCH = ["trainer.accelerator=cpu", "trainer.limit_val_batches=1"]
 
@@ -80,6 +80,6 @@ def test_a_package_has_no_local_folder_and_runs(tmp_path):
 
 def test_a_video_has_a_codec_that_browsers_play(tmp_path):
     Image.effect_noise((96, 64), 50).save(tmp_path / "noise.png")
-    write_film(tmp_path / "scene.mp4", [tmp_path / "noise.png"] * 2)
+    write_video(tmp_path / "scene.mp4", [tmp_path / "noise.png"] * 2)
     content = (tmp_path / "scene.mp4").read_bytes()
     assert b"vp09" in content[content.rindex(b"stsd") :][:32]  # The first sample description.

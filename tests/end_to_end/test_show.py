@@ -57,7 +57,7 @@ def test_an_object_keeps_its_number_through_a_scene(show, world):
 def test_an_imported_scene_plays_at_its_own_rate_and_shows_its_farthest_label(cli, show):
     dataset(cli, [car(10, 0), car(80, 0, frame=1)], rate=10)
     scenes = show("data.root=data", "data.scene=s0", "video=gif", "output_dir=out")
-    assert [scene.reach for scene in scenes] == [90, 90]
+    assert [scene.radius for scene in scenes] == [90, 90]
     assert Image.open(Path("out/scene.gif")).info["duration"] == 100
 
 

@@ -12,7 +12,7 @@ from nuscenes import NuScenes
 from PIL import Image, ImageSequence
 
 from flashbev_det.inference import Camera, Predictor
-from flashbev_det.viz import video as film
+from flashbev_det.viz import video as videos
 
 FRONT = [[100, 0, 64], [0, 100, 36], [0, 0, 1]], [1.7, 0, 1.5], [0.5, -0.5, 0.5, -0.5]
 
@@ -129,7 +129,7 @@ def test_a_gif_has_each_pictures_own_colours(tmp_path):
     files = [tmp_path / f"{number}.png" for number in range(4)]
     for picture, file in zip(pictures, files, strict=True):
         Image.fromarray(picture).save(file)
-    film.write_film(tmp_path / "film.gif", files, 10)
+    videos.write_video(tmp_path / "film.gif", files, 10)
     gif = Image.open(tmp_path / "film.gif")
     assert (gif.info["duration"], gif.info["loop"]) == (100, 0)
     np.testing.assert_array_equal(
