@@ -96,7 +96,7 @@ def test_a_model_keeps_its_own_description(cli, checkpoint, tmp_path, monkeypatc
         "flashbev_det.inference.export.exporter.package", lambda module, _, path: path.touch() or module
     )
     (tmp_path / "out").mkdir()
-    before = {"model.pt2": b"earlier", "model.json": b"{}"}
+    before = {"model.pt2": b"earlier", "model.json": b'{\n  "preprocessing": {}\n}'}
     for name, content in before.items():
         (tmp_path / "out" / name).write_bytes(content)
     with file_size_limit(200), pytest.raises(SystemExit, match=r"out/model\.json cannot be written"):
