@@ -1,4 +1,4 @@
-"""What is slow to derive from a dataset, kept outside it, since datasets are often read-only.
+"""What is slow to derive from a dataset is kept outside it, since datasets are often read-only.
 
 A folder is used only if its files match their checksums. So no crash or race can give a wrong result, and
 the lock only keeps processes from doing the same work.
@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -25,10 +25,15 @@ from flashbev_det.core.files import lease
 
 log = logging.getLogger(__name__)
 
-_CHECKSUMS, _PARTIAL = "checksums.json", "partial"
-_UNUSED_SECONDS, _ABANDONED_SECONDS = 30 * 86_400, 86_400
+_CHECKSUMS = "checksums.json"
+_PARTIAL = "partial"
+_UNUSED_SECONDS = 30 * 86_400
+_ABANDONED_SECONDS = 86_400
 _WAIT_SECONDS = 20 * 60
-_BLOCK_BYTES, _CHECKED_BYTES = 2**18, 2**29
+_BLOCK_BYTES = 2**18
+_CHECKED_BYTES = 2**29
+
+Arrays = TypeVar("Arrays")
 
 
 class CacheError(UserError):
@@ -36,7 +41,7 @@ class CacheError(UserError):
 
 
 def cached_folder(family: str, state: str, build: Callable[[Path], None], wait: float | None = None) -> Path:
-    """A folder that `build` fills, unless it has for this `state` and the files are still as it wrote them.
+    """Give the folder of this `state`, which `build` fills unless its files are still as they were built.
 
     Of processes that start together, one builds and the others wait, for up to `wait` seconds.
     """
@@ -60,7 +65,7 @@ def cached_folder(family: str, state: str, build: Callable[[Path], None], wait: 
 
 
 def kept_folder(family: str, state: str) -> Path:
-    """Where the files of `state` belong. This counts as a use, and removes long unused states."""
+    """Name the folder for the files of `state`. This counts as a use, and removes long unused states."""
     folder = Path(os.environ.get("FLASHBEV_CACHE") or "~/.cache/flashbev-det").expanduser() / family / state
     with suppress(OSError):
         if folder.exists():
@@ -70,8 +75,14 @@ def kept_folder(family: str, state: str) -> Path:
 
 
 def _prune(parent: Path) -> None:
-    """A state goes only when long unused, since each node may have its own copy of a dataset."""
-    for folder in filter(Path.is_dir, parent.iterdir()):
+    """Remove a family's states, but only long unused ones, since each node may have its own dataset.
+
+    Other families of its kind are pruned too, since that of a moved dataset or an older release is never
+    opened again. The cache may be a folder with other things in it, so there only what we built goes.
+    """
+    kind = parent.name.partition("-")[0]
+    built = {file.parent for file in parent.parent.glob(f"{kind}-*/*/{_CHECKSUMS}")}
+    for folder in built | set(filter(Path.is_dir, parent.glob("*"))):
         kept = _ABANDONED_SECONDS if folder.name.startswith(_PARTIAL) else _UNUSED_SECONDS
         if time.time() - folder.stat().st_mtime > kept:
             shutil.rmtree(folder, ignore_errors=True)
@@ -100,12 +111,13 @@ def _is_intact(folder: Path) -> bool:
 
 
 def _checksum(path: Path) -> str:
-    """The length and the CRC-32, which is several times faster than a cryptographic hash.
+    """Give the length and the CRC-32, which is several times faster than a cryptographic hash.
 
     Of a huge file it covers evenly spaced blocks, to keep a start quick. Its reader must check the rest.
     """
     with path.open("rb") as file:
-        crc, size = 0, path.stat().st_size
+        crc = 0
+        size = path.stat().st_size
         for start in range(0, size, _BLOCK_BYTES * (1 + size // _CHECKED_BYTES)):
             file.seek(start)
             crc = zlib.crc32(file.read(_BLOCK_BYTES), crc)
@@ -113,14 +125,14 @@ def _checksum(path: Path) -> str:
 
 
 def damaged(folder: Path) -> UserError:
-    """The error for damage that a reader finds. The next start rebuilds the folder."""
+    """Give the error for damage that a reader finds. The next start rebuilds the folder."""
     with suppress(OSError):
         (folder / _CHECKSUMS).unlink()
     return UserError(f"the cache {folder} is damaged: run the command again, or resume, and it is rebuilt")
 
 
 def save_arrays(folder: Path, table: Any) -> None:
-    """A dataclass of arrays and of such dataclasses, as files and folders."""
+    """Save a dataclass of arrays and of such dataclasses, as files and folders."""
     folder.mkdir(exist_ok=True)
     for field in fields(table):
         if is_dataclass(value := getattr(table, field.name)):
@@ -130,8 +142,8 @@ def save_arrays(folder: Path, table: Any) -> None:
             (folder / f"{field.name}.npy").write_bytes(content.getbuffer())
 
 
-def load_arrays(folder: Path, schema: Any) -> Any:
-    """The reverse, read-only and memory-mapped."""
+def load_arrays(folder: Path, schema: type[Arrays]) -> Arrays:
+    """Load what `save_arrays` wrote, read-only and memory-mapped."""
 
     def load(path: Path, kind: Any) -> Any:
         if kind is np.ndarray:

@@ -147,6 +147,15 @@ def test_other_states_go_only_when_long_unused():
     assert (old.exists(), used.exists()) == (False, True)
 
 
+def test_the_entries_of_a_moved_dataset_go_too_but_nothing_of_the_users():
+    moved, recent = (cached_folder(f"index-{root}", "state", lambda _: None) for root in ("moved", "recent"))
+    (foreign := moved.parents[1] / "index-cards/2019").mkdir(parents=True)
+    for folder in (moved, foreign):
+        os.utime(folder, (0, 0))
+    cached_folder("index-new", "state", lambda _: None)
+    assert (moved.exists(), recent.exists(), foreign.exists()) == (False, True, True)
+
+
 def test_an_interrupted_build_is_never_used():
     def stop_halfway(folder):
         (folder / "half").touch()

@@ -1,4 +1,4 @@
-"""A dataset as flat arrays, which data workers share without copying."""
+"""A dataset is held as flat arrays, which data workers share without copying."""
 
 from dataclasses import dataclass, replace
 
@@ -17,7 +17,7 @@ SYNTHETIC_VEHICLE = "synthetic"  # How a generated world's logs name their vehic
 
 @dataclass(frozen=True)
 class Keyframes(Rows):
-    """Samples by scene and time, with N cameras."""
+    """These are the S samples, in the order of their scenes and times. Each has N cameras."""
 
     token: np.ndarray  # (S,) str
     scene: np.ndarray  # (S,) str: the scene's name
@@ -43,13 +43,13 @@ class Keyframes(Rows):
 
 
 def lens_text(lens: Lens | None) -> bytes:
-    """JSON, or nothing for an ideal camera, so that a dataset without lenses pays one byte for an image."""
+    """Encode a lens as JSON. An ideal camera's is empty, so that it takes one byte for an image."""
     return msgspec.json.encode(lens) if lens else b""
 
 
 @dataclass(frozen=True)
 class Scans(Rows):
-    """The LiDARs' keyframes and the sweeps between them."""
+    """These are the L scans of all LiDARs: their keyframes, and the sweeps between those."""
 
     file: np.ndarray  # (L,) UTF-8, from the root; empty for a dropped scan
     previous: np.ndarray  # (L,): the preceding scan's row, or its own if there is none
@@ -66,7 +66,7 @@ class Scans(Rows):
         return (self.file[self.history(rows, 1)] != b"").any(-1)
 
     def history(self, rows: np.ndarray, length: int) -> np.ndarray:
-        """(..., length * K): `rows` and their partners, then the scans before those, and so on.
+        """List (..., length * K) the `rows` and their partners, then the scans before those, and so on.
 
         A short history repeats its oldest scan. A partner that recorded nothing has an empty file.
         """
@@ -78,7 +78,7 @@ class Scans(Rows):
 
 @dataclass(frozen=True)
 class Annotations(Rows):
-    """Sorted by keyframe, and within a keyframe in the order of the dataset's table."""
+    """The M annotations are sorted by keyframe, and within one are in the order of their table."""
 
     boxes: WorldBoxes
     category: np.ndarray  # (M,): a position in the dataset's categories
@@ -91,7 +91,7 @@ class Annotations(Rows):
 
 @dataclass(frozen=True)
 class Contents:
-    """All that we take from a version's tables. A box has no label yet, since a run chooses its classes."""
+    """This is all that we take from the tables. Boxes have no label yet, since a run chooses its classes."""
 
     synthetic: np.ndarray  # () bool
     cameras: np.ndarray  # (N,) str: those of `CAMERAS` in that order, then any others by name
@@ -100,3 +100,40 @@ class Contents:
     keyframes: Keyframes
     scans: Scans
     annotations: Annotations
+
+
+@dataclass(frozen=True)
+class RadarFiles(Rows):
+    """These are the L sweeps of all radars. The last has no file, so that the row -1 is one not recorded."""
+
+    file: np.ndarray  # (L,) UTF-8, from the root
+    previous: np.ndarray  # (L,): the row of that radar's sweep before, or -1
+    timestamp: np.ndarray  # (L,) microseconds
+    global_from_radar: np.ndarray  # (L, 4, 4)
+
+
+@dataclass(frozen=True)
+class Radars:
+    """This is the index of R radars, for the S samples in which any of them recorded."""
+
+    channels: np.ndarray  # (R,) str: those of `RADARS` in that order, then any others by name
+    remarks: np.ndarray  # str
+    token: np.ndarray  # (S,) str, sorted: the samples that have a radar's record
+    latest: np.ndarray  # (S + 1, R): each radar's row in `sweeps`, or -1. The last row is of other samples.
+    global_from_ego: np.ndarray  # (S + 1, 4, 4), at the time of the sample's first radar
+    timestamp: np.ndarray  # (S + 1,): that time
+    sweeps: RadarFiles
+
+    def find(self, tokens: np.ndarray) -> np.ndarray:
+        """Find each sample's row, or -1."""
+        if not len(self.token):
+            return np.full(np.shape(tokens), -1)
+        rows = np.searchsorted(self.token, tokens).clip(max=len(self.token) - 1)
+        return np.where(self.token[rows] == tokens, rows, -1)
+
+    def history(self, tokens: np.ndarray, length: int) -> np.ndarray:
+        """List the samples' sweeps (..., length, R), newest first. A short history ends in -1."""
+        chain = [self.latest[self.find(tokens)]]
+        for _ in range(length - 1):
+            chain.append(self.sweeps.previous[chain[-1]])
+        return np.stack(chain, axis=-2)

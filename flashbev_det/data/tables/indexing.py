@@ -1,27 +1,23 @@
-"""From the tables to arrays: the samples, and what their sensors recorded."""
+"""A version's tables become the arrays of its samples, of their images and of their scans.
+
+`sample_data.json` has a record for each file of each sensor, which `_SensorFiles` lays out as a grid with a
+row for each sample and a column for each camera and LiDAR. `Keyframes` and `Scans` are read off that grid.
+"""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from flashbev_det.core.errors import require
-from flashbev_det.core.geometry.rows import Rows
-from flashbev_det.data.sensors import plausibility as plausible
-from flashbev_det.data.sensors.plausibility import require_all
-from flashbev_det.data.tables import schema as tables
+from flashbev_det.data.sensors.plausibility import check_mounts, check_rotations, require_all
+from flashbev_det.data.tables import schema
 from flashbev_det.data.tables.annotations import read_annotations
 from flashbev_det.data.tables.cameras import read_lenses
-from flashbev_det.data.tables.index import (
-    CAMERAS,
-    LIDAR,
-    RADARS,
-    SYNTHETIC_VEHICLE,
-    Contents,
-    Keyframes,
-    Scans,
-)
+from flashbev_det.data.tables.index import CAMERAS, LIDAR, SYNTHETIC_VEHICLE, Contents, Keyframes, Scans
 from flashbev_det.data.tables.origin import DEFAULTS, is_imported, read_stated
+from flashbev_det.data.tables.radars import is_radar
 from flashbev_det.data.tables.schema import Table, read_table
 
 _MAX_TILT = 60  # Degrees between the vehicle's z and the map's.
@@ -29,13 +25,15 @@ _MAX_DRIVE = 100  # Metres between the ego poses of one sample's sensors.
 
 
 def parse_tables(folder: Path) -> Contents:
+    """Read and check all that we take from the tables in `folder`, except the radars' records."""
     notes: list[str] = []
-    scenes = read_table(folder, "scene", tables.Named)
-    samples = read_table(folder, "sample", tables.Sample).within(scenes, "scene_token", notes)
+    scenes = read_table(folder, "scene", schema.Named)
+    samples = read_table(folder, "sample", schema.Sample).within(scenes, "scene_token", notes)
     require(samples, f"{folder} has no samples")
-    records = _Records(folder, samples, notes)
+    files = _read_sensor_files(folder, samples, notes)
+    _check_calibrations(files)
 
-    if len(unposed := np.flatnonzero(records.anchors < 0)):
+    if len(unposed := np.flatnonzero(files.reference < 0)):
         notes.append(
             f"{len(unposed)} samples have no record of a camera or of the LiDAR, and are left out. "
             f"The first is {samples[unposed[0]].token}."
@@ -44,12 +42,15 @@ def parse_tables(folder: Path) -> Contents:
     order = np.lexsort((samples.numbers("timestamp"), scene))
     order = order[~np.isin(order, unposed)]
     samples = samples.take(order)
-    keyframes, scans = records.arrays(samples, scene[order], records.slots[order], records.anchors[order])
+    files = replace(files, grid=files.grid[order], reference=files.reference[order])
+    _check_ego_poses(files)
+
+    keyframes, scans = _keyframes_and_scans(samples, scene[order], files, notes)
     categories, annotations = read_annotations(folder, samples, keyframes, notes)
-    vehicles = read_table(folder, "log", tables.Log, needed=False).values("vehicle")
+    vehicles = read_table(folder, "log", schema.Log, needed=False).values("vehicle")
     return Contents(
         synthetic=np.array(SYNTHETIC_VEHICLE in vehicles),
-        cameras=np.array(records.cameras, dtype=str),
+        cameras=np.array(files.cameras, dtype=str),
         categories=categories,
         remarks=np.array(notes, dtype=str),
         keyframes=keyframes,
@@ -58,157 +59,90 @@ def parse_tables(folder: Path) -> Contents:
     )
 
 
-class _Records:
-    """The records of `sample_data.json` that we use, each with its calibration and its ego pose.
+@dataclass(frozen=True)
+class _SensorFiles:
+    """These are the F records of `sample_data.json` that we use: the keyframes, and the LiDARs' sweeps.
 
-    A record's `column` is its camera's place in `cameras`, and the LiDARs' come after those. `slots` has
-    the record of each sample and column, or -1. `anchors` has the record that gives each sample its ego pose:
-    a LiDAR's, or else the first camera's, or else a radar's, whose column is -1.
+    Attributes:
+        calibrations: Each record's calibration. `ego_poses` likewise has the vehicle's pose at its time.
+        column: (F,): its sensor's place among the cameras and then the LiDARs, or -1 for a radar.
+        grid: (S, cameras + LiDARs): the record of each sample and column, or -1 if there is none.
+        reference: (S,): the record that gives each sample its ego pose, or -1. It is the first LiDAR's that
+            has one, or else the first camera's, or else a radar's.
     """
 
-    def __init__(self, folder: Path, samples: Table[tables.Sample], notes: list[str]) -> None:
-        sensors = read_table(folder, "sensor", tables.Sensor)
-        rigs = read_table(folder, "calibrated_sensor", tables.Calibration)
-        captures = read_table(folder, "sample_data", tables.SampleData)
-        marked = np.array(captures.values("is_key_frame"), dtype=bool)
-        require(marked.any(), f"{captures.path} has no record with is_key_frame")
-        captures.take(np.flatnonzero(marked)).within(samples, "sample_token", notes)
-        sample = samples.find(captures.values("sample_token"))
-        is_key = marked & (sample >= 0)
+    cameras: list[str]
+    lidars: list[str]
+    records: Table[schema.SampleData]
+    calibrations: Table[schema.Calibration]
+    ego_poses: Table[schema.Pose]
+    column: np.ndarray
+    grid: np.ndarray
+    reference: np.ndarray
 
-        # An excerpt may lack what its sweeps refer to. A row of -1 then gets the last entry, of no sensor.
-        rig = captures.rows_in(rigs, "calibrated_sensor_token", needed=is_key)
-        is_keyed = np.isin(np.arange(len(rigs)), rig[is_key])
-        sensor = np.append(rigs.rows_in(sensors, "sensor_token", needed=is_keyed), -1)[rig]
-        self.cameras, lidars = _choose_channels(sensors.take(np.unique(sensor[is_key])))
-        channels = [*self.cameras, *lidars]
-        places = [channels.index(name) if name in channels else -1 for name in sensors.values("channel")]
-        column = np.array([*places, -1])[sensor]
+    @cached_property
+    def paths(self) -> np.ndarray:
+        return np.array([record.path for record in self.records], dtype=bytes)
 
-        # In nuScenes' own tables, a sample with only radars is the sign of an excerpt.
-        radars_suffice = not channels or is_imported(folder.parent, folder.name)
-        is_needed = is_key & (column >= 0)
-        is_of_radar = np.array([*map(is_radar, sensors), False])[sensor]
-        is_needed |= radars_suffice & is_key & is_of_radar & ~np.isin(sample, sample[is_needed])
-        require(is_needed.any(), f"{sensors.path} has no camera or lidar or radar that recorded a keyframe")
+    @cached_property
+    def global_from_ego(self) -> np.ndarray:
+        return self.ego_poses.poses()
 
-        # Nine in ten records are of radars, or are images between keyframes.
-        used = np.flatnonzero(is_needed | (~marked & (column >= len(self.cameras))))
-        poses = read_table(folder, "ego_pose", tables.Pose)
-        pose = captures.take(used).rows_in(poses, "ego_pose_token", needed=is_key[used])
-        used = used[pose >= 0]
-        self.captures, self.rigs = captures.take(used), rigs.take(rig[used])
-        self.poses, self.column, self.notes = poses.take(pose[pose >= 0]), column[used], notes
-        keys = np.flatnonzero(is_key[used])
-        slots = np.full((len(samples), len(channels) + 1), -1)
-        slots[sample[used[keys]], self.column[keys]] = keys
-        self.slots = slots[:, :-1]
-        preferred = np.column_stack([np.roll(self.slots, len(lidars), axis=1), slots[:, -1]])
-        self.anchors = preferred[np.arange(len(slots)), (preferred >= 0).argmax(1)]
-
-        for place, channel in enumerate(channels):
-            own = rigs.take(np.unique(rig[used][self.column == place]))
-            with own.blamed(f" of {channel}"):
-                plausible.check_rotations(own.numbers("rotation", 4))
-                plausible.check_mounts(own.numbers("translation", 3))
-                has_matrix = np.array([len(each.camera_intrinsic or ()) == 3 for each in own])
-                require_all(
-                    has_matrix | (channel in lidars), lambda _: "it needs a camera_intrinsic of 3 x 3"
-                )
-
-    def arrays(
-        self, samples: Table[tables.Sample], scene: np.ndarray, slots: np.ndarray, anchors: np.ndarray
-    ) -> tuple[Keyframes, Scans]:
-        """`slots` and `anchors` have the rows of these `samples`, each of which has some record."""
-        count, present = len(self.cameras), slots >= 0
-        global_from_ego, ego_from_sensor = self._ego_poses(slots, anchors), self.rigs.poses()
-
-        # A sensor that dropped a frame still has a place on the vehicle, which a grid may follow.
-        rows = _filled(slots, scene)
-        global_from_sensor = (
-            global_from_ego[np.where(present, slots, anchors[:, None])] @ ego_from_sensor[rows]
-        )
-        files = np.array([capture_file(capture) for capture in self.captures], dtype=bytes)
-        slot_files, shape = np.where(present, files[rows], b""), (len(slots), count)
-        pictured = rows[:, :count].ravel()
-        shots, rigs = self.captures.take(pictured), self.rigs.take(pictured)
-        sizes = np.column_stack([shots.numbers("width"), shots.numbers("height")]).astype(int)
-        lenses, faults = read_lenses(rigs, sizes, ego_from_sensor[pictured], self.cameras, self.notes)
-
-        swept = np.flatnonzero(self.column >= count)
-        scans = self._scans(swept, files[swept], global_from_ego[swept] @ ego_from_sensor[swept])
-        scan = np.searchsorted(swept, anchors)
-        dropped = np.flatnonzero(~present[:, count : count + 1].all(1))
-        scan[dropped] = len(scans) + np.arange(len(dropped))
-        if len(dropped):
-            times = samples.numbers("timestamp")[dropped]
-            scans += _blank_scans(scan[dropped], times, global_from_sensor[dropped, count])
-        if (others := slots[:, count + 1 :]).size:
-            blank = len(scans)
-            scans += _blank_scans(np.array([blank]), np.zeros(1), np.eye(4)[None])
-            partners = np.full((len(scans), others.shape[1]), blank)
-            is_partner = others >= 0
-            partners[scan] = np.where(is_partner, np.searchsorted(swept, others), blank)
-            scans = replace(scans, partners=partners)
-
-        keyframes = Keyframes(
-            token=np.array(samples.values("token"), dtype=str),
-            scene=scene,
-            timestamp=samples.numbers("timestamp"),
-            previous=samples.linked("prev", self.notes),
-            global_from_ego=global_from_ego[anchors],
-            image_file=slot_files[:, :count],
-            image_size=sizes.reshape(*shape, 2),
-            intrinsics=rigs.numbers("camera_intrinsic", 3, 3).reshape(*shape, 3, 3),
-            global_from_camera=global_from_sensor[:, :count],
-            ego_from_camera=ego_from_sensor[rows[:, :count]],
-            lens=lenses.reshape(shape),
-            lens_fault=np.where(slot_files[:, :count] == b"", b"", faults.reshape(shape)),
-            scan=scan,
-        )
-        return keyframes, scans
-
-    def _ego_poses(self, slots: np.ndarray, anchors: np.ndarray) -> np.ndarray:
-        poses, present = self.poses.poses(), slots >= 0
-        tilt, drive = np.degrees(np.arccos(poses[:, 2, 2].clip(-1, 1))), np.zeros(len(poses))
-        drive[slots[present]] = np.linalg.norm(poses[slots, :3, 3] - poses[anchors, None, :3, 3], axis=2)[
-            present
-        ]
-        with self.poses.blamed():
-            require_all(
-                tilt <= _MAX_TILT,
-                lambda row: (
-                    f"the vehicle leans by {tilt[row]:.0f} degrees; "
-                    "rotation must be (w, x, y, z), with z up in the map and in the vehicle"
-                ),
-            )
-            require_all(
-                drive <= _MAX_DRIVE,
-                lambda row: (
-                    f"it is {drive[row]:.0f} away from another ego pose of its sample; "
-                    "translation must be in metres, and in one map"
-                ),
-            )
-        return poses
-
-    def _scans(self, rows: np.ndarray, files: np.ndarray, global_from_lidar: np.ndarray) -> Scans:
-        sweeps = self.captures.take(rows)
-        previous = sweeps.linked("prev", self.notes)
-        continues = (previous >= 0) & (files != b"") & (files[previous] != b"")
-        previous = np.where(continues, previous, np.arange(len(rows)))
-        return Scans(files, previous, sweeps.numbers("timestamp"), global_from_lidar, _no_partners(rows))
+    @cached_property
+    def ego_from_sensor(self) -> np.ndarray:
+        return self.calibrations.poses()
 
 
-def _blank_scans(rows: np.ndarray, times: np.ndarray, global_from_lidar: np.ndarray) -> Scans:
-    """Make the scans without a file that will have these `rows`."""
-    return Scans(np.full(len(rows), b""), rows, times, global_from_lidar, _no_partners(rows))
+def _read_sensor_files(folder: Path, samples: Table[schema.Sample], notes: list[str]) -> _SensorFiles:
+    sensors = read_table(folder, "sensor", schema.Sensor)
+    calibrations = read_table(folder, "calibrated_sensor", schema.Calibration)
+    records = read_table(folder, "sample_data", schema.SampleData)
+    is_marked = np.array(records.values("is_key_frame"), dtype=bool)
+    require(is_marked.any(), f"{records.path} has no record with is_key_frame")
+    records.take(np.flatnonzero(is_marked)).within(samples, "sample_token", notes)  # This notes any strays.
+    sample = samples.find(records.values("sample_token"))
+    is_key = is_marked & (sample >= 0)
+
+    # An excerpt may lack what its sweeps refer to. Such a sweep has the row -1, and so the appended entries.
+    calibration = records.rows_in(calibrations, "calibrated_sensor_token", needed=is_key)
+    is_of_keyframe = np.isin(np.arange(len(calibrations)), calibration[is_key])
+    sensor = np.append(calibrations.rows_in(sensors, "sensor_token", needed=is_of_keyframe), -1)[calibration]
+    cameras, lidars = _choose_channels(sensors.take(np.unique(sensor[is_key])))
+    columns = {channel: place for place, channel in enumerate([*cameras, *lidars])}
+    column = np.array([*(columns.get(each.channel, -1) for each in sensors), -1])[sensor]
+    is_of_radar = np.array([*map(is_radar, sensors), False])[sensor]
+
+    is_wanted = is_key & (column >= 0)
+    # Elsewhere, as in nuScenes' own tables, a sample with only radars is the sign of an excerpt.
+    if not columns or is_imported(folder.parent, folder.name):
+        is_wanted |= is_key & is_of_radar & ~np.isin(sample, sample[is_wanted])
+    require(is_wanted.any(), f"{sensors.path} has no camera or lidar or radar that recorded a keyframe")
+    is_lidar_sweep = ~is_marked & (column >= len(cameras))
+
+    # Nine in ten records are of radars, or are images between keyframes, so their poses are not looked up.
+    used = np.flatnonzero(is_wanted | is_lidar_sweep)
+    ego_poses = read_table(folder, "ego_pose", schema.Pose)
+    pose = records.take(used).rows_in(ego_poses, "ego_pose_token", needed=is_key[used])
+    used = used[pose >= 0]
+
+    keys = np.flatnonzero(is_key[used])
+    grid = np.full((len(samples), len(columns) + 1), -1)  # The last column, which is -1, takes the radars.
+    grid[sample[used[keys]], column[used[keys]]] = keys
+    of_cameras, of_lidars, of_radars = np.split(grid, [len(cameras), len(columns)], axis=1)
+    preferred = np.hstack([of_lidars, of_cameras, of_radars])
+    return _SensorFiles(
+        cameras=cameras,
+        lidars=lidars,
+        records=records.take(used),
+        calibrations=calibrations.take(calibration[used]),
+        ego_poses=ego_poses.take(pose[pose >= 0]),
+        column=column[used],
+        grid=grid[:, :-1],
+        reference=preferred[np.arange(len(samples)), (preferred >= 0).argmax(1)],
+    )
 
 
-def _no_partners(rows: np.ndarray) -> np.ndarray:
-    return np.empty((len(rows), 0), int)
-
-
-def _choose_channels(sensors: Table[tables.Sensor]) -> tuple[list[str], list[str]]:
+def _choose_channels(sensors: Table[schema.Sensor]) -> tuple[list[str], list[str]]:
     """List the cameras and the LiDARs. The first LiDAR gives a cloud its frame and its time."""
     cameras = {
         each.channel for each in sensors if each.modality.lower() == "camera" or each.channel in CAMERAS
@@ -225,101 +159,137 @@ def _choose_channels(sensors: Table[tables.Sensor]) -> tuple[list[str], list[str
     return ordered, chosen
 
 
-def is_radar(sensor: tables.Sensor) -> bool:
-    return sensor.modality.lower() == "radar" or sensor.channel in RADARS
+def _check_calibrations(files: _SensorFiles) -> None:
+    for column, channel in enumerate([*files.cameras, *files.lidars]):
+        used = files.calibrations.take(np.flatnonzero(files.column == column))
+        distinct = Table(used.path, {each.token: each for each in used}.values())
+        with distinct.blamed(f" of {channel}"):
+            check_rotations(distinct.numbers("rotation", 4))
+            check_mounts(distinct.numbers("translation", 3))
+            if channel in files.cameras:
+                has_matrix = np.array([len(each.camera_intrinsic or ()) == 3 for each in distinct])
+                require_all(has_matrix, lambda _: "it needs a camera_intrinsic of 3 x 3")
 
 
-def capture_file(capture: tables.SampleData) -> bytes:
-    """Empty for a dropped frame. It takes the separators of Windows, too."""
-    return b"" if capture.is_valid is False else capture.filename.replace("\\", "/").encode()
+def _check_ego_poses(files: _SensorFiles) -> None:
+    tilt = np.degrees(np.arccos(files.global_from_ego[:, 2, 2].clip(-1, 1)))
+    position = files.global_from_ego[:, :3, 3]
+    sample, column = np.nonzero(files.grid >= 0)
+    keys = files.grid[sample, column]
+    drive = np.zeros(len(position))  # From each keyframe's record to its sample's reference.
+    drive[keys] = np.linalg.norm(position[keys] - position[files.reference[sample]], axis=1)
+    with files.ego_poses.blamed():
+        require_all(
+            tilt <= _MAX_TILT,
+            lambda row: (
+                f"the vehicle leans by {tilt[row]:.0f} degrees; "
+                "rotation must be (w, x, y, z), with z up in the map and in the vehicle"
+            ),
+        )
+        require_all(
+            drive <= _MAX_DRIVE,
+            lambda row: (
+                f"it is {drive[row]:.0f} away from another ego pose of its sample; "
+                "translation must be in metres, and in one map"
+            ),
+        )
 
 
-def _filled(slots: np.ndarray, scene: np.ndarray) -> np.ndarray:
-    """Replaces each -1 by its column's previous record in that scene, or else by the nearest later one."""
-    own, end = np.arange(len(slots))[:, None], len(slots)
-    before = np.maximum.accumulate(np.where(slots >= 0, own, -1))
-    after = np.minimum.accumulate(np.where(slots >= 0, own, end)[::-1])[::-1]
+def _keyframes_and_scans(
+    samples: Table[schema.Sample], scene: np.ndarray, files: _SensorFiles, notes: list[str]
+) -> tuple[Keyframes, Scans]:
+    # A sensor that dropped a frame still has a place on the vehicle, which a model's grid may follow. It
+    # takes its calibration from another sample, and its ego pose from its own sample's reference.
+    is_recorded = files.grid >= 0
+    calibrated = _filled(files.grid, scene)
+    posed = np.where(is_recorded, files.grid, files.reference[:, None])
+    global_from_sensor = files.global_from_ego[posed] @ files.ego_from_sensor[calibrated]
+
+    count = len(files.cameras)
+    images = calibrated[:, :count]
+    image_file = np.where(is_recorded[:, :count], files.paths[images], b"")
+    records = files.records.take(images.ravel())
+    calibrations = files.calibrations.take(images.ravel())
+    sizes = np.column_stack([records.numbers("width"), records.numbers("height")]).astype(int)
+    mounts = files.ego_from_sensor[images]
+    lenses, faults = read_lenses(calibrations, sizes, mounts.reshape(-1, 4, 4), files.cameras, notes)
+
+    timestamp = samples.numbers("timestamp")
+    scans, scan = _scans(files, timestamp, global_from_sensor[:, count:], notes)
+    keyframes = Keyframes(
+        token=np.array(samples.values("token"), dtype=str),
+        scene=scene,
+        timestamp=timestamp,
+        previous=samples.linked("prev", notes),
+        global_from_ego=files.global_from_ego[files.reference],
+        image_file=image_file,
+        image_size=sizes.reshape(*images.shape, 2),
+        intrinsics=calibrations.numbers("camera_intrinsic", 3, 3).reshape(*images.shape, 3, 3),
+        global_from_camera=global_from_sensor[:, :count],
+        ego_from_camera=mounts,
+        lens=lenses.reshape(images.shape),
+        lens_fault=np.where(image_file == b"", b"", faults.reshape(images.shape)),
+        scan=scan,
+    )
+    return keyframes, scans
+
+
+def _filled(grid: np.ndarray, scene: np.ndarray) -> np.ndarray:
+    """Replace each -1 by its column's previous record in that scene, or else by the nearest later one."""
+    end = len(grid)
+    own = np.arange(end)[:, None]
+    before = np.maximum.accumulate(np.where(grid >= 0, own, -1))
+    after = np.minimum.accumulate(np.where(grid >= 0, own, end)[::-1])[::-1]
     takes_before = (after == end) | ((before >= 0) & (scene[before] == scene[:, None]))
-    return np.take_along_axis(slots, np.where(takes_before, before, after), axis=0)
+    return np.take_along_axis(grid, np.where(takes_before, before, after), axis=0)
 
 
-@dataclass(frozen=True)
-class Sweeps(Rows):
-    """The last row has no file and no predecessor, so that a row of -1 is a sweep that was not recorded."""
+def _scans(
+    files: _SensorFiles, timestamp: np.ndarray, global_from_lidar: np.ndarray, notes: list[str]
+) -> tuple[Scans, np.ndarray]:
+    """Give all scans, and each sample's row (S,) among them.
 
-    file: np.ndarray  # (L,) UTF-8, from the root
-    previous: np.ndarray  # (L,): the row of that radar's sweep before, or -1
-    timestamp: np.ndarray  # (L,) microseconds
-    global_from_radar: np.ndarray  # (L, 4, 4)
+    Args:
+        timestamp: (S,): each sample's time.
+        global_from_lidar: (S, K, 4, 4): each LiDAR's pose in each sample, even if it dropped that frame.
+    """
+    rows = np.flatnonzero(files.column >= len(files.cameras))
+    scans = _recorded_scans(files, rows, notes)
+    if not files.lidars:
+        return scans, np.zeros(len(timestamp), int)
+    grid = files.grid[:, len(files.cameras) :]
+    keyframe = np.searchsorted(rows, grid)  # (S, K): as rows of `scans`, where there is a record
 
-
-@dataclass(frozen=True)
-class Radars:
-    channels: np.ndarray  # (R,) str: those of `RADARS` in that order, then any others by name
-    remarks: np.ndarray  # str
-    token: np.ndarray  # (S,) str, sorted: the samples that have a radar's record
-    latest: np.ndarray  # (S + 1, R): each radar's row in `sweeps`, or -1. The last row is of other samples.
-    global_from_ego: np.ndarray  # (S + 1, 4, 4), at the time of the sample's first radar
-    timestamp: np.ndarray  # (S + 1,): that time
-    sweeps: Sweeps
-
-    def find(self, tokens: np.ndarray) -> np.ndarray:
-        """Each sample's row, or -1."""
-        if not len(self.token):
-            return np.full(np.shape(tokens), -1)
-        rows = np.searchsorted(self.token, tokens).clip(max=len(self.token) - 1)
-        return np.where(self.token[rows] == tokens, rows, -1)
-
-    def history(self, tokens: np.ndarray, length: int) -> np.ndarray:
-        """(..., length, R): the samples' sweeps, newest first. A short history ends in -1."""
-        chain = [self.latest[self.find(tokens)]]
-        for _ in range(length - 1):
-            chain.append(self.sweeps.previous[chain[-1]])
-        return np.stack(chain, axis=-2)
+    # Where the first LiDAR dropped a frame, a scan without a file still gives the cloud its frame and time.
+    if len(dropped := np.flatnonzero(grid[:, 0] < 0)):
+        keyframe[dropped, 0] = len(scans) + np.arange(len(dropped))
+        scans = _with_blanks(scans, timestamp[dropped], global_from_lidar[dropped, 0])
+    if len(files.lidars) > 1:  # One more stands for every frame that another LiDAR dropped.
+        blank = len(scans)
+        scans = _with_blanks(scans, np.zeros(1), np.eye(4)[None])
+        partners = np.full((len(scans), len(files.lidars) - 1), blank)
+        partners[keyframe[:, 0]] = np.where(grid[:, 1:] >= 0, keyframe[:, 1:], blank)
+        scans = replace(scans, partners=partners)
+    return scans, keyframe[:, 0]
 
 
-def parse_radars(folder: Path | None) -> Radars:
-    """Empty, and quick, without a folder, or if its `sensor.json` is missing or lists no radar."""
-    notes: list[str] = []
-    sensors = read_table(folder, "sensor", tables.Sensor, needed=False) if folder else Table(Path(), [])
-    sensors = sensors.take(np.flatnonzero(list(map(is_radar, sensors))))
-    rigs = _of(sensors, "calibrated_sensor", tables.Calibration, "sensor_token")
-    captures = _of(rigs, "sample_data", tables.SampleData, "calibrated_sensor_token")
-    poses = read_table(rigs.path.parent, "ego_pose", tables.Pose) if captures else Table(Path(), [])
-
-    is_key = np.array(captures.values("is_key_frame"), dtype=bool)
-    pose = captures.rows_in(poses, "ego_pose_token", needed=is_key)
-    files = np.array([capture_file(capture) for capture in captures], dtype=bytes)
-    used = np.flatnonzero((pose >= 0) & (files != b""))
-    captures, poses, keys = captures.take(used), poses.take(pose[used]), np.flatnonzero(is_key[used])
-    mounted, rig = np.unique(captures.rows_in(rigs, "calibrated_sensor_token"), return_inverse=True)
-    rigs = rigs.take(mounted)
-    with rigs.blamed(" of a radar"):
-        plausible.check_mounts(rigs.numbers("translation", 3))
-    global_from_ego = np.concatenate([poses.poses(), [np.eye(4)]])
-    sweeps = Sweeps(
-        np.append(files[used], b""),
-        np.append(captures.linked("prev", notes), -1),
-        np.append(captures.numbers("timestamp"), 0),
-        global_from_ego @ np.concatenate([rigs.poses()[rig], [np.eye(4)]]),
+def _recorded_scans(files: _SensorFiles, rows: np.ndarray, notes: list[str]) -> Scans:
+    """Give the scans of these records, as yet without partners. A chain of sweeps ends at a dropped one."""
+    records = files.records.take(rows)
+    paths = files.paths[rows]
+    previous = records.linked("prev", notes)
+    continues = (previous >= 0) & (paths != b"") & (paths[previous] != b"")
+    return Scans(
+        file=paths,
+        previous=np.where(continues, previous, np.arange(len(rows))),
+        timestamp=records.numbers("timestamp"),
+        global_from_lidar=files.global_from_ego[rows] @ files.ego_from_sensor[rows],
+        partners=np.empty((len(rows), 0), int),
     )
 
-    names = np.array(sensors.values("channel"), dtype=str)[rigs.rows_in(sensors, "sensor_token")][rig[keys]]
-    present = set(names.tolist())
-    channels = [name for name in RADARS if name in present] + sorted(present - set(RADARS))
-    owners = np.array(captures.take(keys).values("sample_token"), dtype=str)
-    token, sample = np.unique(owners, return_inverse=True)
-    latest, first = np.full((len(token) + 1, len(channels)), -1), np.full(len(token) + 1, -1)
-    for column, channel in enumerate(channels):
-        latest[sample[names == channel], column] = keys[names == channel]
-        first = np.where(first < 0, latest[:, column], first)
-    texts = np.array(channels, dtype=str), np.array([f"Of the radars, {note}" for note in notes], dtype=str)
-    return Radars(*texts, token, latest, global_from_ego[first], sweeps.timestamp[first], sweeps)
 
-
-def _of(owners: Table, name: str, record: type, field: str) -> Table:
-    """The records of a table whose `field` names one of `owners`. Without owners, it is not even read."""
-    if not owners:
-        return Table(owners.path, [])
-    table: Table = read_table(owners.path.parent, name, record)
-    return table.take(np.flatnonzero(owners.find(table.values(field)) >= 0))
+def _with_blanks(scans: Scans, timestamp: np.ndarray, global_from_lidar: np.ndarray) -> Scans:
+    """Append scans that have no file, no predecessor and no partners."""
+    count = len(timestamp)
+    own = len(scans) + np.arange(count)
+    return scans + Scans(np.full(count, b""), own, timestamp, global_from_lidar, np.empty((count, 0), int))

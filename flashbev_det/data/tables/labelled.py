@@ -1,7 +1,6 @@
-"""Where a dataset's objects are labelled: as the dataset states it, or as its labels show it."""
+"""The region in which a dataset's objects are labelled is read as stated, or inferred from the labels."""
 
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -42,7 +41,7 @@ class Frustum(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _Stated(msgspec.Struct, forbid_unknown_fields=True):
-    labelled: Any  # As in a rig file. None leaves it to the labels to show.
+    labelled: object  # As in a rig file. None leaves it to the labels to show.
     unlabelled: list[Frustum] = []
 
 
@@ -50,11 +49,8 @@ def parse_region(value: object) -> Region:
     """Read a value of `labelled:`. Either key of a sector may be absent, and its bearing may be `cameras`."""
     if value in ("all", "cameras"):
         return Region(cameras=value == "cameras")
-    require(
-        isinstance(value, dict) and value and set(value) <= {"bearing", "range"},
-        f"labelled must be {_FORMS}, not {value}",
-    )
-    assert isinstance(value, dict)
+    if not (isinstance(value, dict) and value and set(value) <= {"bearing", "range"}):
+        raise UserError(f"labelled must be {_FORMS}, not {value}")
     distance = None
     if "range" in value:
         distance = float(numbers("the range of labelled", value["range"]))

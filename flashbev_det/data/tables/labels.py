@@ -1,6 +1,4 @@
-"""A sample's annotations as a task gets them, and the splits and classes that nuScenes defines outside its
-tables.
-"""
+"""A task gets a sample's annotations as `Labels`. nuScenes' splits and classes, in no table, are here too."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -28,7 +26,7 @@ DETECTION_CLASSES = {
 
 
 def _scenes(numbers: str) -> tuple[str, ...]:
-    """From numbers and inclusive ranges, as in "3 12-18", to names such as "scene-0003"."""
+    """Expand numbers and inclusive ranges, as in "3 12-18", to names such as "scene-0003"."""
     runs = [[int(end) for end in run.split("-")] for run in numbers.split()]
     return tuple(f"scene-{number:04d}" for run in runs for number in range(run[0], run[-1] + 1))
 
@@ -69,7 +67,7 @@ _VEHICLES = ("car", "truck", "bus", "trailer", "motorcycle", "bicycle")
 
 @dataclass(frozen=True)
 class Labels(Rows):
-    """The M annotated objects of one sample. Indexing with a mask or with indices gives a subset."""
+    """These are the M annotated objects of one sample. A mask or indices select some of them."""
 
     cuboids: Cuboids  # In the grid's frame, moved by the same augmentation as the sensors.
     categories: np.ndarray  # (M,) str: the dataset's own names, such as "vehicle.car"
@@ -91,7 +89,7 @@ class Labels(Rows):
         return self.coverage.contains(0, points)
 
     def of_class(self, name: str) -> "Labels":
-        """The objects that `name` covers. It may be "vehicle", or any name that `data.classes` takes."""
+        """Select the objects that `name` covers. It may be "vehicle", or a name as in `data.classes`."""
         return self[np.array([covers(name, category) for category in self.categories.tolist()], dtype=bool)]
 
     def moved(self, a_from_b: np.ndarray) -> "Labels":
@@ -100,13 +98,13 @@ class Labels(Rows):
 
 
 def is_detectable(labels: Labels) -> np.ndarray:
-    """(M,) bool: the objects that are of `data.classes`, and not known to be without points."""
+    """Tell which objects (M,) are of `data.classes`, and not known to be without points."""
     return (labels.classes >= 0) & (labels.points != 0)
 
 
 @cache
 def names_of(category: str) -> Sequence[str]:
-    """What a category may be called, best first: itself, in lower case, its official class, a prefix."""
+    """List a category's names, best first: itself, in lower case, its official class, and its prefixes."""
     parts = category.split(".")
     prefixes = [".".join(parts[:length]) for length in range(len(parts) - 1, 0, -1)]
     return category, category.lower(), DETECTION_CLASSES.get(category, category), *prefixes
@@ -140,7 +138,7 @@ def mapped_classes(classes: object, class_map: Mapping[str, str]) -> list[str | 
 
 
 def covers(name: str, category: str) -> bool:
-    """As in SimpleBEV, "vehicle" covers cycles and emergency vehicles too."""
+    """Tell whether a name covers a category. As in SimpleBEV, "vehicle" covers cycles and ambulances too."""
     return name in names_of(category) or (
         name == "vehicle" and (name in category or category.lower() in _VEHICLES)
     )

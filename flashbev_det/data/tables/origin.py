@@ -1,7 +1,6 @@
-"""What a dataset says of itself before it is opened: its versions, its origin, and its values for `data`."""
+"""Before it is opened, a dataset tells its versions, its origin, and its own values for `data`."""
 
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -23,7 +22,9 @@ VERSIONS = {
 
 
 class Defaults(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
-    classes: Any = None
+    """This is the content of `DEFAULTS`."""
+
+    classes: object = None  # As in `data.classes`.
     scan_columns: list[str] | None = None
     scan_dtype: str | None = None
     lidars: list[str] | None = None  # The channels whose scans form a cloud; by default all.
@@ -52,6 +53,7 @@ def is_imported(root: str | Path, version: str | None = None) -> bool:
 
 
 def choose_version(folder: Path, version: str | None, preferred: str | None) -> str:
+    """Name the folder of tables: `version`, or else `preferred` if it is there, or else the first that is."""
     require(folder.is_dir(), f"data.root: {folder} is not a folder")
     others = sorted(table.parent.name for table in folder.glob("*/sample_data.json"))
     found = list(dict.fromkeys([*(name for name in VERSIONS if (folder / name).is_dir()), *others]))
@@ -65,6 +67,7 @@ def choose_version(folder: Path, version: str | None, preferred: str | None) -> 
 
 
 def read_stated(tables: Path) -> Defaults:
+    """Read a dataset's `DEFAULTS`, which may be absent."""
     path = tables / DEFAULTS
     try:
         return read_json(path, Defaults) if path.is_file() else Defaults()

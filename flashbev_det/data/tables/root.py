@@ -1,4 +1,4 @@
-"""Opening a dataset: its versions, its cached index, and the cameras and classes that a run uses."""
+"""A dataset is opened from its cached index, with the cameras and the classes that a run uses."""
 
 import logging
 import os
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import joblib
 import numpy as np
@@ -18,24 +18,32 @@ from flashbev_det.core.geometry.region import Coverage, Region
 from flashbev_det.data.cache import CacheError, cached_folder, load_arrays, save_arrays
 from flashbev_det.data.sensors.lidar import NUSCENES_LAYOUT, ScanLayout
 from flashbev_det.data.tables.clouds import read_cloud
-from flashbev_det.data.tables.index import Annotations, Contents, Keyframes, Scans
-from flashbev_det.data.tables.indexing import Radars, parse_radars, parse_tables
+from flashbev_det.data.tables.index import Annotations, Contents, Keyframes, Radars, Scans
+from flashbev_det.data.tables.indexing import parse_tables
 from flashbev_det.data.tables.labelled import read_labelled
 from flashbev_det.data.tables.labels import mapped_classes, names_of, renamed
 from flashbev_det.data.tables.origin import VERSIONS, choose_version, is_imported, read_defaults, read_stated
 from flashbev_det.data.tables.point_counts import Counts, changed_scans, recount
+from flashbev_det.data.tables.radars import parse_radars
 from flashbev_det.settings.data import DataSettings, LabelSource, SensorSource, SourceWithRadar, StoredData
 
+log = logging.getLogger(__name__)
 
-class Files:
-    """Lists each folder under `root` once, which a network disk does far faster than asking for each file."""
+_INDEX_VERSION = 9  # Raise it with any change to `Contents` or `Radars`, or to how the tables are read.
+
+AnySource = TypeVar("AnySource", bound=LabelSource)
+Arrays = TypeVar("Arrays", Contents, Radars, Counts)
+
+
+class FileListing:
+    """Each folder under `root` is listed once, since asking a network disk for each file is far slower."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
         self.listings: dict[bytes, frozenset[bytes]] = {}
 
     def exist(self, files: np.ndarray) -> np.ndarray:
-        """For UTF-8 paths of any shape."""
+        """Tell which of the files are there. They are UTF-8 paths from the root, in an array of any shape."""
         parts = [file.rpartition(b"/") for file in files.ravel().tolist()]
         for folder in {folder for folder, _, _ in parts} - self.listings.keys():
             self.listings[folder] = self._list(folder)
@@ -50,16 +58,9 @@ class Files:
             return frozenset()
 
 
-log = logging.getLogger(__name__)
-
-_INDEX_VERSION = 9  # Raise it with any change to `Contents` or `Radars`, or to how the tables are read.
-
-AnySource = TypeVar("AnySource", bound=LabelSource)
-
-
 @dataclass(frozen=True)
 class RadarSource:
-    """Reads a dataset's radar records on their first use. An index shares it with its splits."""
+    """A dataset's radar records are read on their first use. An index shares them with its splits."""
 
     folder: Path  # Of the tables.
     cached: bool
@@ -68,7 +69,7 @@ class RadarSource:
     @cached_property
     def radars(self) -> Radars:
         if self.cached and self.chosen != ():
-            radars: Radars = _cached(self.folder, "radars", Radars, parse_radars)
+            radars = _cached(self.folder, "radars", Radars, parse_radars)
         else:
             radars = parse_radars(None if self.chosen == () else self.folder)
         for remark in radars.remarks.tolist():
@@ -86,6 +87,8 @@ class RadarSource:
 
 @dataclass(frozen=True)
 class Index:
+    """An index is an opened dataset: its arrays, under the cameras and the classes of one run."""
+
     root: Path
     version: str
     synthetic: bool
@@ -109,9 +112,9 @@ class Index:
         return self.radar_source.radars
 
     @cached_property
-    def files(self) -> Files:
-        """Kept, since the training and the validation split share their folders."""
-        return Files(self.root)
+    def files(self) -> FileListing:
+        """The listing is kept, since the training and the validation split share their folders."""
+        return FileListing(self.root)
 
     @cached_property
     def has_scan(self) -> np.ndarray:
@@ -129,7 +132,7 @@ class Index:
 
     @property
     def default_splits(self) -> tuple[str, str]:
-        """For training and for validation."""
+        """These are the names of the splits for training and for validation."""
         return VERSIONS.get(self.version, ("train", "val"))
 
 
@@ -141,12 +144,15 @@ def open_data(source: LabelSource, preferred: str | None = None, *, stored_map: 
     filled = with_defaults(source, preferred)
     # A model's classes were fixed when it was made, and None then meant nuScenes' ten.
     classes = parse_classes((source if isinstance(source, DataSettings) else filled).classes)
-    sensors: dict[str, Any] = {}
-    if isinstance(filled, SensorSource):
-        sensors = {"cameras": filled.cameras, "scan_layout": ScanLayout.of(filled)}
-    if isinstance(filled, SourceWithRadar):
-        sensors["radars"] = filled.radars
-    index = open_dataset(str(source.root), source.version, preferred, classes=classes, **sensors)
+    index = open_dataset(
+        str(source.root),
+        source.version,
+        preferred,
+        cameras=filled.cameras if isinstance(filled, SensorSource) else None,
+        radars=filled.radars if isinstance(filled, SourceWithRadar) else None,
+        classes=classes,
+        scan_layout=ScanLayout.of(filled) if isinstance(filled, SensorSource) else NUSCENES_LAYOUT,
+    )
     if source.class_map:
         if not stored_map:
             _check_class_map(index, source.class_map)
@@ -156,7 +162,7 @@ def open_data(source: LabelSource, preferred: str | None = None, *, stored_map: 
 
 
 def open_stored(given: StoredData, stored: DataSettings) -> tuple[Index, DataSettings]:
-    """The dataset and the settings of a checkpoint's `stored` data, under the keys that are `given`.
+    """Open a checkpoint's `stored` data under the keys that are `given`, and give the merged settings too.
 
     A scan layout describes files and not a model, so a dataset that states one knows better.
     """
@@ -168,7 +174,7 @@ def open_stored(given: StoredData, stored: DataSettings) -> tuple[Index, DataSet
 
 
 def with_defaults(source: AnySource, preferred: str | None = None) -> AnySource:
-    """A copy of `source` with the dataset's own classes and scan layout, where it names none."""
+    """Copy `source`, with the dataset's own classes and scan layout, where it names none."""
     require(
         source.root is not None, "data.root= is needed: the nuScenes folder, or one from flashbev generate"
     )
@@ -194,17 +200,19 @@ def open_dataset(
     folder = Path(root).expanduser()
     version = choose_version(folder, version, preferred)
     path = folder / version
-    contents: Contents = _cached(path, "index", Contents, parse_tables) if cached else parse_tables(path)
+    contents = _cached(path, "index", Contents, parse_tables) if cached else parse_tables(path)
     imported = is_imported(folder, version)
     if imported and cached:
         contents = _with_present_counts(path, contents)
-    names, keyframes = contents.cameras.tolist(), contents.keyframes
+    names = contents.cameras.tolist()
+    keyframes = contents.keyframes
     if cameras is not None:
         require(
             len(set(cameras) & set(names)) == len(cameras),
             f"data.cameras must be some of {', '.join(names)}, each once, not {list(cameras)}",
         )
-        keyframes, names = keyframes.with_cameras([names.index(name) for name in cameras]), cameras
+        keyframes = keyframes.with_cameras([names.index(name) for name in cameras])
+        names = cameras
     labels = _labels(contents.categories.tolist(), classes)[contents.annotations.category]
     boxes = replace(contents.annotations.boxes, label=labels)
     if imported:
@@ -236,7 +244,7 @@ def open_dataset(
 
 
 def _with_present_counts(tables: Path, contents: Contents) -> Contents:
-    """An import only links to its scans, so they may have changed since it counted their points."""
+    """Count again in the scans that have changed since their import, which only links to them."""
     if not (changed := changed_scans(tables, contents)):
         return contents
     layout = ScanLayout.of(read_defaults(tables))
@@ -249,9 +257,9 @@ def _with_present_counts(tables: Path, contents: Contents) -> Contents:
 
 
 def _cached(
-    folder: Path, kind: str, schema: type, parse: Callable[[Path], Any], inputs: object = None
-) -> Any:
-    """Memory-mapped from the cache, under a name that changes whenever a table or other `inputs` do."""
+    folder: Path, kind: str, schema: type[Arrays], parse: Callable[[Path], Arrays], inputs: object = None
+) -> Arrays:
+    """Map what `parse` gives from the cache, under a name that changes when a table or other `inputs` do."""
     stats = {table.name: table.stat() for table in folder.glob("*.json") if table.is_file()}
     state = {name: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()}
     family = f"{kind}-{_INDEX_VERSION}-{joblib.hash(str(folder.resolve()))}"
@@ -265,13 +273,13 @@ def _cached(
     return load_arrays(cached, schema)
 
 
-def _build(folder: Path, kind: str, parse: Callable[[Path], Any], target: Path) -> None:
+def _build(folder: Path, kind: str, parse: Callable[[Path], object], target: Path) -> None:
     log.info("Indexing %s%s, once", "" if kind == "index" else f"the {kind} of ", folder)
     save_arrays(target, parse(folder))
 
 
 def _labels(categories: list[str], classes: Classes) -> np.ndarray:
-    """Each category's position in `classes`, or -1."""
+    """Find each category's position in `classes`, or -1."""
     names = classes.names
     labels = [next((names.index(n) for n in names_of(category) if n in names), -1) for category in categories]
     return np.array(labels, dtype=int)
@@ -312,7 +320,7 @@ def _report_unclassed(index: Index) -> None:
 
 
 def check_classes(index: Index) -> None:
-    """Refuses a misspelt class. Not for a trained model's classes, which a test set need not all have."""
+    """Refuse a misspelt class. This is not for a trained model's, which a test set need not all have."""
     categories = index.categories.tolist()
     labels = _labels(categories, index.classes)
     for label, name in enumerate(index.classes.names):

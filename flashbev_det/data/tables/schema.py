@@ -1,6 +1,6 @@
-"""The fields that we read of nuScenes' tables. Those with a default may be absent."""
+"""These are the fields that we read of nuScenes' tables. Those with a default may be absent."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, repeat
 from operator import attrgetter
@@ -73,6 +73,11 @@ class SampleData(Record):
     prev: str | None = ""
     is_valid: bool | None = True  # The T4 format fills a dropped frame with a blank one, and marks it so.
 
+    @property
+    def path(self) -> bytes:
+        """The file's path is in UTF-8, with the separators of Windows turned. A dropped frame's is empty."""
+        return b"" if self.is_valid is False else self.filename.replace("\\", "/").encode()
+
 
 class Annotation(Pose):
     sample_token: str
@@ -88,10 +93,11 @@ class Annotation(Pose):
 
 
 AnyRecord = TypeVar("AnyRecord", bound=Record)
+OtherRecord = TypeVar("OtherRecord", bound=Record)
 
 
 class Table(list[AnyRecord]):
-    """Records of the file `path`, whose faults are reported with its name."""
+    """A table holds records of the file `path`, and reports their faults with its name."""
 
     def __init__(self, path: Path, records: Iterable[AnyRecord]) -> None:
         super().__init__(records)
@@ -104,6 +110,7 @@ class Table(list[AnyRecord]):
         return list(map(attrgetter(field), self))
 
     def numbers(self, field: str, *shape: int) -> np.ndarray:
+        """Gather a field into an array of floats, with this `shape` for each record. All must be finite."""
         values = self.values(field)
         for _ in shape:
             values = list(chain.from_iterable(values))
@@ -122,13 +129,15 @@ class Table(list[AnyRecord]):
     def poses(self) -> np.ndarray:
         return affine(self.rotations(), self.numbers("translation", 3))
 
-    def find(self, tokens: list[Any]) -> np.ndarray:
-        """Each token's row, or -1."""
+    def find(self, tokens: Sequence[str | None]) -> np.ndarray:
+        """Find each token's row, or -1."""
         row_of = dict(zip(self.values("token"), range(len(self)), strict=True))
         return np.fromiter(map(row_of.get, tokens, repeat(-1)), int, len(tokens))
 
-    def rows_in(self, other: "Table[Any]", field: str, needed: np.ndarray | bool = True) -> np.ndarray:
-        """The row of `other` that each record's `field` names. It may be -1 only where it is not `needed`."""
+    def rows_in(
+        self, other: "Table[OtherRecord]", field: str, needed: np.ndarray | bool = True
+    ) -> np.ndarray:
+        """Find the row of `other` that each record's `field` names. It may be -1 only if not `needed`."""
         tokens = self.values(field)
         rows = other.find(tokens)
         if len(lost := np.flatnonzero((rows < 0) & needed)):
@@ -138,8 +147,8 @@ class Table(list[AnyRecord]):
             )
         return rows
 
-    def within(self, other: "Table[Any]", field: str, notes: list[str]) -> "Table[AnyRecord]":
-        """The records that belong to one of `other`. An excerpt may have cut only that table short."""
+    def within(self, other: "Table[OtherRecord]", field: str, notes: list[str]) -> "Table[AnyRecord]":
+        """Keep the records that belong to one of `other`. An excerpt may have cut only that table short."""
         rows = np.flatnonzero(other.find(self.values(field)) >= 0)
         if not len(rows):  # Then it is no excerpt.
             self.rows_in(other, field)
@@ -149,7 +158,7 @@ class Table(list[AnyRecord]):
         return self.take(rows)
 
     def linked(self, field: str, notes: list[str]) -> np.ndarray:
-        """The row that each record's `field` leads to, or -1 at the end of a chain."""
+        """Find the row that each record's `field` leads to, or -1 at the end of a chain."""
         tokens = self.values(field)
         rows = self.find(tokens)
         if dangling := sum(map(bool, tokens)) - np.count_nonzero(rows >= 0):
@@ -161,7 +170,7 @@ class Table(list[AnyRecord]):
 
     @contextmanager
     def blamed(self, owner: str = "") -> Iterator[None]:
-        """Names the file and the record, if a rule on arrays with one row for each record is broken."""
+        """Name the file and the record, if a rule on arrays with one row for each record is broken."""
         try:
             yield
         except Implausible as error:
@@ -169,7 +178,7 @@ class Table(list[AnyRecord]):
 
 
 def read_table(folder: Path, name: str, record: type[AnyRecord], *, needed: bool = True) -> Table[AnyRecord]:
-    """A table that is missing and not `needed` is empty."""
+    """Read the table called `name`. One that is missing and not `needed` is empty."""
     path = folder / f"{name}.json"
     if not path.is_file():
         require(not needed, f"the table {path} is missing; unpack the dataset's metadata again")

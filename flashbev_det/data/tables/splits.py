@@ -1,4 +1,4 @@
-"""Splits, as far as a dataset holds them."""
+"""A split is cut out of an index, as far as the dataset holds its scenes and their files."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -22,24 +22,31 @@ _MOST_NAMED = 10
 
 @dataclass(frozen=True)
 class Split(Index):
-    """An index with only the keyframes and annotations of some scenes. Its scans are the whole dataset's."""
+    """A split is an index with only some scenes' keyframes and annotations. It keeps all the scans."""
 
     name: str
     notes: tuple[str, ...]  # Why its scores do not compare with published ones.
     is_unlabelled: bool  # True if nobody annotated it, as opposed to its having no objects.
 
     def labels(self, sample: int) -> Labels:
-        """One sample's annotations, in the global frame."""
+        """Give one sample's annotations, in the global frame."""
         own = self.annotations[slice(*np.searchsorted(self.annotations.boxes.sample, [sample, sample + 1]))]
-        boxes, categories = own.boxes, self.categories[own.category]
-        counts = boxes.points, own.lidar_points
-        labels = Labels(boxes.cuboids, categories, boxes.label, own.is_hidden, *counts, boxes.attribute)
+        labels = Labels(
+            cuboids=own.boxes.cuboids,
+            categories=self.categories[own.category],
+            classes=own.boxes.label,
+            is_hidden=own.is_hidden,
+            points=own.boxes.points,
+            lidar_points=own.lidar_points,
+            attributes=own.boxes.attribute,
+        )
         if self.coverage is None or self.coverage.is_everywhere(sample):
             return labels
         return replace(labels, coverage=self.coverage[sample : sample + 1])
 
     def ground_truth(self) -> GroundTruth:
-        frames, annotations = self.keyframes, self.annotations
+        frames = self.keyframes
+        annotations = self.annotations
         is_rack = (self.categories == "static_object.bicycle_rack")[annotations.category]
         return GroundTruth(
             frames.token,
@@ -61,7 +68,7 @@ def select_split(
     radar_sweeps: int = 0,
     key: str = "data.split",
 ) -> Split:
-    """The scenes that are present of a named split (by default the validation split), or of a list.
+    """Select the present scenes of a list, or of a named split, which by default is that for validation.
 
     A model may need `images`, or a number of `sweeps` or `radar_sweeps` for each sample. A scene that has
     none of a sensor's files is left out, because nuScenes is downloaded in ten parts of whole scenes.
@@ -73,27 +80,22 @@ def select_split(
     if not len(rows):
         fault = f"{index.root / index.version} has no scene of the split {name}"
         raise UserError(". ".join([f"{fault}: {_advice(index, name, key)}", *gaps]))
-    alone = sum(map(bool, (images, sweeps, radar_sweeps))) == 1
+    sensor_count = sum(map(bool, (images, sweeps, radar_sweeps)))
+    alone = sensor_count == 1
     if images:
         rows = with_images(index, rows, name, gaps, alone)
     if sweeps:
         rows = with_scans(index, rows, sweeps, name, gaps, alone)
     if radar_sweeps:
         rows = with_radar(index, rows, radar_sweeps, name, gaps, alone)
-    if sum(map(bool, (images, sweeps, radar_sweeps))) > 1:
+    if sensor_count > 1:
         rows = with_any_sensor(index, rows, images, bool(sweeps), bool(radar_sweeps), gaps)
     for gap in gaps:
         log.warning(gap)
 
-    new_row = np.full(len(index.keyframes) + 1, -1)  # The extra entry keeps "no predecessor" at -1.
-    new_row[rows] = np.arange(len(rows))
-    keyframes = replace(index.keyframes[rows], previous=new_row[index.keyframes.previous[rows]])
-    annotations = index.annotations[new_row[index.annotations.boxes.sample] >= 0]
-    annotations = replace(
-        annotations, boxes=replace(annotations.boxes, sample=new_row[annotations.boxes.sample])
-    )
-
-    scenes, expected = len(set(keyframes.scene)), len(set(wanted))
+    selected = _with_samples(index, rows)
+    scenes = len(set(selected.keyframes.scene))
+    expected = len(set(wanted))
     log.info("%s: %d of %d scenes, %d samples", name, scenes, expected, len(rows))
     notes = []
     if index.synthetic:
@@ -105,14 +107,26 @@ def select_split(
     if set(index.classes.names) != set(NUSCENES.names):
         notes.append("The classes are not the ten official ones.")
     notes += [*index.remarks, *gaps]
-    is_unlabelled = not len(annotations if name == "test" else index.annotations)
-    coverage = None if index.coverage is None else index.coverage[rows]
-    tables = vars(replace(index, keyframes=keyframes, annotations=annotations, coverage=coverage))
-    return Split(**tables, name=name, notes=tuple(notes), is_unlabelled=is_unlabelled)
+    is_unlabelled = not len((selected if name == "test" else index).annotations)
+    return Split(**vars(selected), name=name, notes=tuple(notes), is_unlabelled=is_unlabelled)
+
+
+def _with_samples(index: Index, rows: np.ndarray) -> Index:
+    """Keep only these keyframes and their annotations, and renumber what refers to them."""
+    new_row = np.full(len(index.keyframes) + 1, -1)  # The extra entry keeps "no predecessor" at -1.
+    new_row[rows] = np.arange(len(rows))
+    annotations = index.annotations[new_row[index.annotations.boxes.sample] >= 0]
+    boxes = replace(annotations.boxes, sample=new_row[annotations.boxes.sample])
+    return replace(
+        index,
+        keyframes=replace(index.keyframes[rows], previous=new_row[index.keyframes.previous[rows]]),
+        annotations=replace(annotations, boxes=boxes),
+        coverage=None if index.coverage is None else index.coverage[rows],
+    )
 
 
 def split_remarks(index: Index) -> list[str]:
-    """Which scenes of the dataset's own splits do not exist."""
+    """Name the scenes of the dataset's own splits that do not exist."""
     return [note for split in _own_splits(index).items() for note in _unknown_scenes(index, *split)]
 
 
@@ -125,7 +139,7 @@ def _advice(index: Index, split: str, key: str) -> str:
 
 
 def _scenes(index: Index, choice: str | list[str], key: str) -> tuple[str, list[str], bool]:
-    """A split's name, its scenes' names, and whether it is official."""
+    """Give a split's name, its scenes' names, and whether it is official."""
     if isinstance(choice, list):
         unknown = sorted(set(choice) - set(index.keyframes.scene.tolist()))
         require(not unknown, f"{key}: {index.root / index.version} has no scene called {', '.join(unknown)}")
@@ -144,7 +158,7 @@ def _own_splits(index: Index) -> dict[str, list[str]]:
 
 
 def _unknown_scenes(index: Index, name: str, scenes: list[str]) -> list[str]:
-    """A note, if there are any. Quotes show a stray space."""
+    """Give a note if any of these scenes does not exist. Quotes show a stray space."""
     unknown = sorted(set(scenes) - set(index.keyframes.scene.tolist()))
     more = f" and {len(unknown) - _MOST_NAMED} more" if len(unknown) > _MOST_NAMED else ""
     listed = ", ".join(map(repr, unknown[:_MOST_NAMED])) + more

@@ -224,7 +224,7 @@ def radar_pcd(points: np.ndarray) -> bytes:
 
 @contextmanager
 def new_dataset(root: Path, names: Sequence[str]) -> Iterator[Path]:
-    """Gives a hidden folder to write to, whose entries `names` then move into `root`, in that order.
+    """Give a hidden folder to write to, whose entries `names` then move into `root`, in that order.
 
     The folder of tables must be the last, since it makes `root` a dataset. Nothing is overwritten.
     """
@@ -245,7 +245,7 @@ def new_dataset(root: Path, names: Sequence[str]) -> Iterator[Path]:
 
 
 def _discard(unfinished: Path, names: Sequence[str]) -> None:
-    """If the move into the root stopped halfway, what had been moved goes too."""
+    """Remove an unfinished dataset. If its move into the root stopped halfway, what was moved goes too."""
     if (unfinished / names[-1]).exists():
         for name in names:
             if not (unfinished / name).exists():
