@@ -59,7 +59,9 @@ def scores(cli, *overrides):
 
 def traffic(seed, frames=6):
     """Labels in a crowd on both sides of the sector's edge and of 50 m, and up to three boxes on each."""
-    rng, labels, found = np.random.default_rng(seed), [], []
+    rng = np.random.default_rng(seed)
+    labels = []
+    found = []
     for frame in range(frames):
         for _ in range(25):
             name, size = [("car", (4, 1.8, 1.5)), ("tug", (1.5, 1, 2))][rng.integers(2)]

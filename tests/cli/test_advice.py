@@ -23,7 +23,7 @@ PRINTED_BY = {
     "commands/convert": "train",
     "commands/rig": "export",
     "commands/room": "export",
-    "commands/score_kitti": "score",
+    "evaluation/detection/kitti_report": "score",
     "commands/generate": f"{SENSORS} score",
     "data/balance": "train",
     "data/dataset": "train",
@@ -43,8 +43,8 @@ PRINTED_BY = {
     "importing/folder": "import",
     "importing/rig": "import",
     "importing/summary": "train",
-    "metrics/entries": "score",  # It prints whole commands.
-    "metrics/reach": "train eval ablate",
+    "evaluation/submission": "score",  # It prints whole commands.
+    "evaluation/detection/range_notes": "train eval ablate",
     "models/encoder": "train",
     "models/sparse/spconv": "train eval predict",
     "parts/branches": "train",
@@ -62,7 +62,7 @@ PRINTED_BY = {
     "training/guards": "train",
     "training/saving": "train",
     "training/starting": "train",
-    "viz/film": "predict show",
+    "viz/video": "predict show",
 }
 # Hydra's overrides, tables' labels, and descriptions. test_memory.py tries the advice of `memory`.
 NO_MESSAGES = ("cli/", "bench/", "settings/ops", "memory")

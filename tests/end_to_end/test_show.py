@@ -22,7 +22,8 @@ from flashbev_det.viz.frame_writer import FrameWriter
 @pytest.fixture
 def show(cli, world, monkeypatch):
     """Runs the verb, and returns the scenes that it drew."""
-    scenes, add = [], FrameWriter.add
+    scenes = []
+    add = FrameWriter.add
     monkeypatch.setattr(FrameWriter, "add", lambda writer, scene: scenes.append(scene) or add(writer, scene))
 
     def show(*overrides):
@@ -42,7 +43,8 @@ def first_items(world, count, *overrides):
 
 
 def test_an_object_keeps_its_number_through_a_scene(show, world):
-    tables, pairs = NuScenes("v1.0-trainval", str(world), verbose=False), []
+    tables = NuScenes("v1.0-trainval", str(world), verbose=False)
+    pairs = []
     for scene in show("data.scene=scene-0003"):
         labels = [
             tables.get("sample_annotation", each)
@@ -64,7 +66,8 @@ def test_an_imported_scene_plays_at_its_own_rate_and_shows_its_farthest_label(cl
 def test_camera_samples_are_those_of_training(show, world, tmp_path):
     run = [*TINY, "seed=3", "data.batch_size=2", "data.balance=true", "data.augmentation.image_rotation=20"]
     for scene, item in zip(show(*run, "output_dir=out"), first_items(world, 2, *run), strict=True):
-        cameras, boxes = item.frame.cameras, item.targets["boxes"]["boxes"].numpy()
+        cameras = item.frame.cameras
+        boxes = item.targets["boxes"]["boxes"].numpy()
         np.testing.assert_equal(
             [view.image for view in scene.views], cameras.images.permute(0, 2, 3, 1).numpy()
         )
@@ -79,7 +82,8 @@ def test_camera_samples_are_those_of_training(show, world, tmp_path):
 def test_labels_stay_on_their_objects_through_flips_that_the_model_undoes(show, world):
     token = open_dataset(world, None).keyframes.token[0]
     fixed = ["data.augmentation.image_zoom=0", "data.augmentation.image_shift=0", f"data.sample={token}"]
-    [plain], flips = show(*TINY_SIMPLEBEV, *fixed, "data.augment=false"), set()
+    [plain] = show(*TINY_SIMPLEBEV, *fixed, "data.augment=false")
+    flips = set()
     assert all(np.linalg.det(view.image_from_ego[:, :3]) > 0 for view in plain.views)
     assert all(view.image_from_ego[1, 2] < 0 for view in plain.views)  # Up in the picture is up in the world.
     for scene in show(*TINY_SIMPLEBEV, *fixed, "samples=4"):
@@ -98,7 +102,8 @@ def test_labels_stay_on_their_objects_through_flips_that_the_model_undoes(show, 
 
 def test_pasted_objects_are_tagged_and_hold_their_points(show, world):
     run = [*TINY_VOXELNEXT, "data.num_workers=0", "data.augmentation.paste=4"]
-    [scene], [item] = show(*run, "samples=1"), first_items(world, 1, *run)
+    [scene] = show(*run, "samples=1")
+    [item] = first_items(world, 1, *run)
     x, y, z = item.frame.lidar[:, :3].numpy().T  # This LiDAR's x points to the right.
     np.testing.assert_allclose(scene.points, np.column_stack([y, -x, z]), atol=1e-4)
     pasted = np.array([tag == "pasted" for tag in scene.labelled.tags])

@@ -60,10 +60,8 @@ def test_from_above_ahead_is_up_and_left_is_left():
 
 def through(intrinsic, coefficients, model, boxes=None, points=None):
     """The camera's tile, which is as large as its image."""
-    lens, projection = (
-        Lens(tuple(coefficients), model == "fisheye"),
-        intrinsic @ np.c_[CAMERA_FROM_EGO, [0] * 3],
-    )
+    lens = Lens(tuple(coefficients), model == "fisheye")
+    projection = intrinsic @ np.c_[CAMERA_FROM_EGO, [0] * 3]
     view = View(
         "",
         np.zeros((720, 1280, 3), np.uint8),
@@ -105,7 +103,8 @@ def test_points_through_a_lens_are_opencvs(name):
 
 
 def test_no_ghost_comes_back_from_beyond_a_fold():
-    lens, box = (INTRINSIC, [-0.3, 0, 0, 0], "pinhole"), cars((10, 17, 0, 1, 1, 1))
+    lens = (INTRINSIC, [-0.3, 0, 0, 0], "pinhole")
+    box = cars((10, 17, 0, 1, 1, 1))
     assert 100 < project(box.cuboids.centre @ CAMERA_FROM_EGO.T, *lens)[0, 0] < 320
     assert (through(*lens, box, box.cuboids.centre) == through(*lens)).all()
 
@@ -122,15 +121,14 @@ def tag_at(picture, identity):
 
 
 def test_a_track_keeps_its_tag_beside_its_box_in_the_camera_and_from_above():
-    view, grid = (
-        View("", np.zeros((360, 640, 3), np.uint8), AHEAD),
-        BEVGrid((-50, 50, 1), (-50, 50, 1), (0, 1, 1)),
-    )
+    view = View("", np.zeros((360, 640, 3), np.uint8), AHEAD)
+    grid = BEVGrid((-50, 50, 1), (-50, 50, 1), (0, 1, 1))
     for sides in ({7: 5, 8: -5, None: 0}, {8: 6, 7: -2}):
         boxes = [Box("car", 1, (20, y, 0), (0.5, 2, 2), 0, (0, 0), track) for track, y in sides.items()]
         result = Result(boxes, None, grid, np.eye(4))
         scene = with_result(Scene("", ("car",), views=[view]), result, None, 0.5)
-        camera, [above] = draw_cameras(scene, 1280), draw_above(scene, 500)
+        camera = draw_cameras(scene, 1280)
+        [above] = draw_above(scene, 500)
         for track in (7, 8):
             np.testing.assert_allclose(tag_at(camera, track).mean(0), [640 - 20 * sides[track], 152], atol=3)
             np.testing.assert_allclose(tag_at(above, track).mean(0), [249.5 - 5 * sides[track], 141], atol=3)

@@ -174,7 +174,9 @@ class DetectionMetric(Metric):
         is_gathered = self.sync_on_compute and self.distributed_available_fn()
         return is_gathered and distributed.get_world_size(self.process_group) > 1
 
-    def _sync_dist(self, dist_sync_fn: object = None, process_group: Any = None) -> None:
+    def _sync_dist(
+        self, dist_sync_fn: object = None, process_group: distributed.ProcessGroup | None = None
+    ) -> None:
         """Gather the samples, of which `Metric` itself needs as many in each process.
 
         They are taken from the processes in turn, which undoes a `DistributedSampler`. So tied scores

@@ -150,5 +150,4 @@ def _class_table(scores: DetectionScores) -> str:
             row += [scores["iou_thresholds"][name], scores["ap_bev"][name], scores["ap_3d"][name]]
         total += [math.nan, scores["mean_ap_bev"], scores["mean_ap_3d"]]
     cells = [[None if value != value else value for value in row] for row in (*rows, total)]
-    # A class may be called 7 or 1e3, and stays text.
-    return tabulate(cells, headers, floatfmt=".3f", missingval="-", disable_numparse=[0])
+    return tabulate(cells, headers, floatfmt=".3f", missingval="-")

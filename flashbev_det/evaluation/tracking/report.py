@@ -46,6 +46,10 @@ def tracking_report(
     notes = [*split.notes, *notes]
     if len(set(instance.tolist())) == len(instance):
         notes.append("No object is labelled in two samples, so these scores say nothing of identities.")
+    if not split.has_motion:  # Its timestamps may only fill the place of unknown ones.
+        for figure in ("tid", "lgd"):
+            scores[figure] = math.nan
+            scores["label_metrics"][figure] = dict.fromkeys(protocol.tracking_names, math.nan)
     notes += [*departures(protocol, split.classes), *_class_notes(scores)]
     return build_report(scores, split.name, split.synthetic, len(frames), notes)
 

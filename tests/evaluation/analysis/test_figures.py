@@ -14,7 +14,8 @@ from flashbev_det.evaluation.detection.protocol import ego_distances, protocol_f
 from flashbev_det.evaluation.detection.scoring import ERRORS, score_detections
 from flashbev_det.evaluation.submission import Submission
 
-CAR, TRUCK = 0, 1
+CAR = 0
+TRUCK = 1
 
 
 def matched(split, boxes):
@@ -36,8 +37,10 @@ def noisy(boxes, seed, spread=0.5):
     """A detector with misses, duplicates and every kind of error."""
     rng = np.random.default_rng(seed)
     boxes = boxes[rng.integers(len(boxes), size=len(boxes))]
-    count, cuboids = len(boxes), boxes.cuboids
-    size, velocity = cuboids.size * rng.uniform(0.7, 1.3, (count, 3)), rng.normal(0, 0.3, (count, 3))
+    count = len(boxes)
+    cuboids = boxes.cuboids
+    size = cuboids.size * rng.uniform(0.7, 1.3, (count, 3))
+    velocity = rng.normal(0, 0.3, (count, 3))
     cuboids = replace(cuboids, size=size, velocity=np.nan_to_num(cuboids.velocity) + velocity)
     attribute = boxes.attribute * (rng.random(count) < 0.8)
     boxes = replace(boxes, cuboids=cuboids, attribute=attribute, score=rng.random(count))
@@ -67,7 +70,8 @@ def test_a_seeded_fault_is_the_only_cause_and_explains_all_lost_ap(split, perfec
     centre = np.column_stack([perfect.cuboids.centre[:, :2], 100 * perfect.sample])
     nearest = np.sort(np.linalg.norm(centre[:, None] - centre, axis=2), axis=1)[:, 1]
     chosen = (nearest > 6) & (perfect.label == CAR)
-    some, rest = perfect[chosen], perfect[~chosen]
+    some = perfect[chosen]
+    rest = perfect[~chosen]
     at_vehicle = split.keyframes.global_from_ego[some.sample, :2, 3] - some.cuboids.centre[:, :2]
     stray = moved(some, at_vehicle)
     apart = np.linalg.norm(stray.cuboids.centre[:, None] - perfect.cuboids.centre, axis=2)
@@ -152,14 +156,16 @@ def test_thresholds_equal_a_count_at_each(split, perfect):
 
     def counted(threshold):
         run = matched(split, boxes[(boxes.score >= threshold) & (boxes.label == CAR)])
-        match, labels = run.classes[CAR].by_distance[2], len(run.classes[CAR].wanted)
+        match = run.classes[CAR].by_distance[2]
+        labels = len(run.classes[CAR].wanted)
         return (
             (match >= 0).mean(),
             (match >= 0).sum() / labels,
             2 * (match >= 0).sum() / (len(match) + labels),
         )
 
-    curve, levels = got.classes["car"], np.unique(boxes.score[boxes.label == CAR])
+    curve = got.classes["car"]
+    levels = np.unique(boxes.score[boxes.label == CAR])
     for step in (0, 37, 90):
         assert (curve.precision[step], curve.recall[step]) == pytest.approx(counted(got.scores[step])[:2])
     best = max(levels, key=lambda level: counted(level)[2])
@@ -223,7 +229,8 @@ def test_the_confusion_and_the_worst_samples_of_seeded_mistakes(split, perfect):
     ]
     renamed = np.isin(np.arange(len(perfect)), cars[alone & (perfect.sample[cars] == 20)])
     gone = np.isin(perfect.sample, [60, 61])
-    label, score = np.where(renamed, TRUCK, perfect.label), np.where(renamed, 0.9, perfect.score)
+    label = np.where(renamed, TRUCK, perfect.label)
+    score = np.where(renamed, 0.9, perfect.score)
     boxes = replace(perfect, label=label, score=score)[~gone]
     got = analysed(
         split, boxes + replace(perfect, score=perfect.score - 0.45)[~gone & ~renamed]
@@ -254,7 +261,8 @@ def test_position_errors_are_along_and_across_the_line_of_sight(split, perfect):
 
 def plain_draw(split, boxes, weights):
     """The scorer on a dataset that really holds each scene as often as it is drawn."""
-    truth, scene = split.ground_truth(), np.unique(split.keyframes.scene, return_inverse=True)[1]
+    truth = split.ground_truth()
+    scene = np.unique(split.keyframes.scene, return_inverse=True)[1]
     samples = np.repeat(np.arange(len(scene)), weights[scene].astype(int))
 
     def copies(own):
@@ -267,9 +275,11 @@ def plain_draw(split, boxes, weights):
 
 
 def test_each_draw_and_the_intervals_equal_a_plain_bootstrap(split, perfect, monkeypatch):
-    split, draws = with_scenes(split, np.arange(81) // 7), 40
+    split = with_scenes(split, np.arange(81) // 7)
+    draws = 40
     monkeypatch.setattr(resampling, "DRAWS", draws)
-    files, weights = [noisy(perfect, 2, 0.3), noisy(perfect, 3, 0.6)], resampling.scene_weights(12)
+    files = [noisy(perfect, 2, 0.3), noisy(perfect, 3, 0.6)]
+    weights = resampling.scene_weights(12)
     assert (weights.sum(1) == 12).all() and weights[1:].std() == pytest.approx(np.sqrt(11 / 12), abs=0.1)
     runs = [analysed(split, boxes, resample=True) for boxes in files]
     plain = [[plain_draw(split, boxes, each) for each in weights[1:]] for boxes in files]

@@ -24,7 +24,9 @@ from flashbev_det.evaluation.analysis.thresholds import Outcomes, WorstSample
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.attributes, self.text = [], [], ""
+        self.tags = []
+        self.attributes = []
+        self.text = ""
         self.feed(Path(path).read_text("utf-8"))
 
     def handle_starttag(self, tag, attributes):
@@ -73,7 +75,8 @@ def test_the_overall_figures_are_those_of_score(cli, shared, results, rules):
     given = [f"results={results}", f"data.root={shared}/nuscenes/mini_val_tables", *rules, "output_dir=out"]
     cli("analyze", *given)
     cli("score", *given)
-    got, want = strict_json("out/analysis.json"), read_json(Path("out/metrics.json"))
+    got = strict_json("out/analysis.json")
+    want = read_json(Path("out/metrics.json"))
     assert_same_scores(with_nan(got), want)
     assert all(
         got[key] == want[key] for key in ("mean_ap", "nd_score", "cfg", "notes", "label_counts", "boxes")
@@ -115,7 +118,8 @@ def test_two_runs_and_empty_results(cli, shared, results):
     Path("none.json").write_text('{"meta": {}, "results": {}}')
     data = f"data.root={shared}/nuscenes/mini_val_tables"
     cli("analyze", "results=none.json", f"against={results}", data, "output_dir=out")
-    got, page = strict_json("out/analysis.json"), Page("out/report.html")
+    got = strict_json("out/analysis.json")
+    page = Page("out/report.html")
     official = read_json(results.with_name("metrics_summary.json"))
     assert got["nd_score"] == 0 and got["against"]["nd_score"] == pytest.approx(official["nd_score"])
     own = got["differences"]["mean_ap"]
@@ -177,7 +181,9 @@ def test_errors_that_the_labels_lack_are_dashes(cli, results, tables, capsys):
 
 def test_names_stay_text(cli, shared, results, tmp_path):
     root = writable_copy(shared / "nuscenes/keyframes", tmp_path / "root")
-    name, scene, file = '<script>"{{ 7*7 }}" &amp; Fußgänger', "</svg><img src=x>", "<iframe> &lt;.json"
+    name = '<script>"{{ 7*7 }}" &amp; Fußgänger'
+    scene = "</svg><img src=x>"
+    file = "<iframe> &lt;.json"
     edit_table(
         root / "v1.0-mini",
         "category",
@@ -220,14 +226,16 @@ def test_a_box_is_drawn_where_opencv_projects_it(shared, tmp_path, distortion):
         lambda rows: [r.update(camera_distortion=distortion) for r in rows if r["camera_intrinsic"]],
     )
     split = select_split(open_dataset(root, None, cameras=["CAM_FRONT"]), None)
-    frames, labels = split.keyframes, split.annotations.boxes
+    frames = split.keyframes
+    labels = split.annotations.boxes
     Image.new("RGB", (1600, 900)).save(root / frames.image_file[0, 0].decode())
     camera_from_global = np.linalg.inv(frames.global_from_camera[0, 0])
     x, _, z = transform(camera_from_global, labels.cuboids.centre).T
     box = labels[
         np.array([np.where((z > 5) & (np.abs(x) < 0.5 * z), np.abs(x / z), 0).argmax()])
     ]  # Near the rim.
-    none, corners = labels[:0], transform(camera_from_global, box.cuboids.corners()[0])
+    none = labels[:0]
+    corners = transform(camera_from_global, box.cuboids.corners()[0])
     picture = draw_sample(
         split,
         WorstSample(0, "", "", Outcomes(none, none, replace(box, score=np.array([0.25])), none, none)),

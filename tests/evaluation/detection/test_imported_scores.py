@@ -27,7 +27,8 @@ def judged(labels, found, name, closeness, least):
     def counts(box):
         return np.hypot(box[0], box[1]) < 50 and abs(box[1]) <= box[0]
 
-    free, hits = [label for label in labels if label[1] == name], []
+    free = [label for label in labels if label[1] == name]
+    hits = []
     total = sum(counts(label[2]) for label in free)
     for frame, _, box, _ in (each for each in found if each[1] == name):
         fits = [closeness(box, label[2]) if label[0] == frame else -np.inf for label in free]
@@ -42,7 +43,8 @@ def judged(labels, found, name, closeness, least):
 def test_overlaps_equal_shapelys(origin):
     rng = np.random.default_rng(0)
     a, b = rng.uniform([-2, -2, -1, 0.1, 0.1, 0.1, -7], [2, 2, 1, 6, 3, 3, 7], (2, 400, 7)) + origin
-    b[:50], b[50:100, 6] = a[:50], a[50:100, 6] + np.pi / 2
+    b[:50] = a[:50]
+    b[50:100, 6] = a[50:100, 6] + np.pi / 2
     for got, in_3d in zip(box_ious(a, b), (False, True), strict=True):
         want = [shapely_iou(*pair, in_3d) for pair in zip(a, b, strict=True)]
         np.testing.assert_allclose(got, want, atol=1e-12, rtol=0)
@@ -185,7 +187,8 @@ def test_only_scored_labels_are_beyond_the_grid(cli):
 
 def test_the_best_checkpoint_goes_by_weighted_ap_even_after_one_that_went_by_nds(cli, monkeypatch, capsys):
     dataset(cli, [car(10, 0)])
-    report, chosen = BEVModule._report, {1: 0.2, 2: 0.1, 3: 0.15, 4: 0.12}
+    report = BEVModule._report
+    chosen = {1: 0.2, 2: 0.1, 3: 0.15, 4: 0.12}
 
     def report_chosen_scores(self, measured):
         report(self, measured | {"weighted_ap": chosen[self.global_step], "nd_score": self.global_step / 10})
@@ -204,3 +207,14 @@ def test_the_best_checkpoint_goes_by_weighted_ap_even_after_one_that_went_by_nds
     torch.save(best | {"best_score": 0.6}, "run/checkpoints/best.ckpt")
     cli("train", "resume=run/checkpoints/last.ckpt", *often, "trainer.max_steps=4")
     assert [stored(name)["best_score"] for name in ("best", "best-step-1")] == [0.15, 0.6]
+
+
+def test_tracks_have_no_figure_in_seconds_if_the_frames_have_no_times(cli):
+    labels = [car(10, 0, frame) for frame in range(2)]
+    submit(labels[1:], dataset(cli, labels, tracks=True))
+    assert scores(cli, "task=tracking")["tid"] == 0.5
+    rows = [line.split(",")[:3] for line in Path("source/frames.csv").read_text().splitlines()]
+    Path("source/frames.csv").write_text("\n".join(map(",".join, rows)))
+    cli("import", "source=source", "output_dir=untimed")
+    got = scores(cli, "task=tracking", "data.root=untimed")
+    assert got["recall"] == 0.5 and np.isnan([got["tid"], got["label_metrics"]["lgd"]["car"]]).all()

@@ -60,7 +60,8 @@ def test_the_labels_come_back_as_they_were(cli, kitti, overrides, van):
     typed = [f"data.{key}={value}".replace("'", "") for key, value in overrides.items()]
     cli("score", "results=labels.json", "data.root=data", *typed, "output_dir=out")
 
-    (names, got), (want_names, want) = lines("out/results_kitti/000001.txt"), lines(kitti)
+    names, got = lines("out/results_kitti/000001.txt")
+    want_names, want = lines(kitti)
     assert names == [*want_names[:-1], van]
     np.testing.assert_allclose(got[:, 7:14], want[:, 7:], atol=1e-4)
     np.testing.assert_allclose(got[:3, 2], want[:3, 2], atol=0.01)  # KITTI's own alpha, and its 2D boxes.

@@ -32,11 +32,15 @@ def scored(cli, *overrides):
 
 def crowded_frames(seed):
     """Labels that overlap each other, with several results on each, tied scores and borderline heights."""
-    rng, labels, results = np.random.default_rng(seed), [], []
+    rng = np.random.default_rng(seed)
+    labels = []
+    results = []
     for _ in range(60):
-        own, found = [], []
+        own = []
+        found = []
         for _ in range(rng.integers(9)):
-            left, height = rng.integers(4) * 12, rng.choice([24, 25, 26, 40, 41, 60, 60, 60])
+            left = rng.integers(4) * 12
+            height = rng.choice([24, 25, 26, 40, 41, 60, 60, 60])
             flags = [rng.choice([0, 0, 0, 0.15, 0.3, 0.6]), rng.choice([0, 0, 0, 1, 2, 3]), 0]
             box = np.array(
                 [left, 100, left + 80, 100 + height, 1.5, 1.6, 4, rng.normal(0, 0.5), 1.6, 20, 0.3]
@@ -56,7 +60,8 @@ def crowded_frames(seed):
 @cache
 def overlap(kind, label, result):
     if kind == "image":
-        a, b = rectangle(*label[4:8]), rectangle(*result[4:8])
+        a = rectangle(*label[4:8])
+        b = rectangle(*result[4:8])
         return a.intersection(b).area / (b if label[0] == "DontCare" else a.union(b)).area
     boxes = [
         (x, z, y - h / 2, length, w, h, -turn) for h, w, length, x, y, z, turn in (label[8:], result[8:15])
@@ -75,7 +80,8 @@ def plain_ap(labels, results, name, kind, level):
         return row[7] - row[5] < height
 
     def one_pass(threshold):
-        hits, false = [], 0
+        hits = []
+        false = 0
         for own, found in zip(labels, results, strict=True):
             free = [row for row in found if row[0] == name or is_low(row)]
             free = [row for row in free if threshold is None or row[15] >= threshold]
@@ -93,8 +99,10 @@ def plain_ap(labels, results, name, kind, level):
             )
         return hits, false
 
-    scores, total = sorted(one_pass(None)[0], reverse=True), sum(counts(row) for own in labels for row in own)
-    precision, recall = [], 0
+    scores = sorted(one_pass(None)[0], reverse=True)
+    total = sum(counts(row) for own in labels for row in own)
+    precision = []
+    recall = 0
     for n, score in enumerate(scores):
         if n + 1 == len(scores) or not (n + 2) / total - recall < recall - (n + 1) / total:
             hits, false = one_pass(score)
@@ -109,7 +117,8 @@ def test_a_real_detector_gets_the_figures_of_the_cpp_scorer(cli, shared, capsys)
         for member in filter(tarfile.TarInfo.isfile, archive):
             Path(member.name).parent.mkdir(exist_ok=True)
             Path(member.name).write_bytes(archive.extractfile(member).read())
-    got, want = scored(cli), read_json(shared / "kitti/scoring.json")
+    got = scored(cli)
+    want = read_json(shared / "kitti/scoring.json")
     assert dict(flatten(got["kitti"])) == pytest.approx(dict(flatten(want)), abs=1e-5)
     assert (got["samples"], got["notes"]) == (1000, [])
     assert "Car 3D IoU 0.7 80.58 64.86 58.14" in " ".join(capsys.readouterr().out.split())

@@ -55,7 +55,8 @@ def test_own_ranges_and_distances_equal_the_devkit_with_those(cli, real, shared,
     cli("score", *real, *own, "scoring.official=true")
     protocol = config_factory("detection_cvpr_2019")
     protocol.class_range.update(car=20, pedestrian=55.5)
-    protocol.dist_ths, protocol.dist_th_tp = [0.25, 1.5, 6.0], 1.5
+    protocol.dist_ths = [0.25, 1.5, 6.0]
+    protocol.dist_th_tp = 1.5
     dataset = NuScenes("v1.0-mini", str(shared / "nuscenes/mini_val_tables"), verbose=False)
     evaluation = DetectionEval(dataset, protocol, real[0][8:], "mini_val", str(tmp_path), verbose=False)
     want = json.loads(json.dumps(evaluation.evaluate()[0].serialize()))
@@ -117,7 +118,8 @@ def test_what_stops_the_devkit_is_named_and_our_scores_are_kept(cli, real, share
     [((-24, 24), (-16, 16), NUSCENES.names), ((-24, 24), (-16, 16), ["car"]), ((-8, 40), (-30, 12), PRESENT)],
 )
 def test_the_advice_on_labels_beyond_the_grid_gives_perfect_boxes_map_1(cli, shared, tmp_path, x, y, names):
-    grid, split = BEVGrid((*x, 8), (*y, 8), (-5, 5, 1)), mini_val(shared, parse_classes(list(names)))
+    grid = BEVGrid((*x, 8), (*y, 8), (-5, 5, 1))
+    split = mini_val(shared, parse_classes(list(names)))
     task = box_task(grid)
     dataset = FrameDataset(split, data_settings(), needs(grid, sensors=(), boxes=task))
     batch = collate([dataset[sample] for sample in range(len(dataset))])
@@ -141,7 +143,8 @@ def test_the_advice_on_labels_beyond_the_grid_gives_perfect_boxes_map_1(cli, sha
 
 
 def test_the_advice_can_be_typed_for_any_class_name(cli, shared, tmp_path):
-    root, names = writable_copy(shared / "nuscenes/keyframes", tmp_path / "root"), ["Fußgänger", "bus"]
+    root = writable_copy(shared / "nuscenes/keyframes", tmp_path / "root")
+    names = ["Fußgänger", "bus"]
     renamed = {"human.pedestrian.adult": names[0]}
     edit_table(
         root / "v1.0-mini",
@@ -149,10 +152,8 @@ def test_the_advice_can_be_typed_for_any_class_name(cli, shared, tmp_path):
         lambda rows: [r.update(name=renamed.get(r["name"], r["name"])) for r in rows],
     )
     split = select_split(open_dataset(root, None, classes=parse_classes(names)), None)
-    grid, poses = (
-        BEVGrid((-20, 20, 8), (-20, 20, 8), (-5, 5, 1)),
-        np.linalg.inv(split.keyframes.global_from_ego),
-    )
+    grid = BEVGrid((-20, 20, 8), (-20, 20, 8), (-5, 5, 1))
+    poses = np.linalg.inv(split.keyframes.global_from_ego)
     [note] = beyond_grid(split.ground_truth(), np.arange(1), dict.fromkeys(names, 50), grid, poses)
     [advice] = shlex.split(note.rpartition(" ")[2])
     (tmp_path / "none.json").write_text('{"results": {}}')
@@ -174,7 +175,8 @@ def test_the_advice_can_be_typed_for_any_class_name(cli, shared, tmp_path):
 )
 def test_perfect_boxes_score_1_over_the_errors_that_exist(shared, names, stripped, nds):
     truth = mini_val(shared, parse_classes(names)).ground_truth()
-    labels, samples = truth.boxes, np.arange(len(truth.tokens))
+    labels = truth.boxes
+    samples = np.arange(len(truth.tokens))
     bare = np.isin(names, stripped)[labels.label]
     cuboids = replace(labels.cuboids, velocity=np.where(bare[:, None], np.nan, labels.cuboids.velocity))
     truth = replace(truth, boxes=replace(labels, cuboids=cuboids, attribute=labels.attribute * ~bare))

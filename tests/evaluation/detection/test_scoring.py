@@ -87,10 +87,8 @@ def perturbed_truth(root, rng):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_equals_the_devkit_on_perturbed_ground_truth(shared, tmp_path, seed):
-    rng, root = (
-        np.random.default_rng(seed),
-        writable_copy(shared / "nuscenes/mini_val_tables", tmp_path / "root"),
-    )
+    rng = np.random.default_rng(seed)
+    root = writable_copy(shared / "nuscenes/mini_val_tables", tmp_path / "root")
     enrich(root / "v1.0-mini", rng)
     (results := tmp_path / "results.json").write_text(json.dumps(perturbed_truth(root, rng)))
     got = our_scores(root, results)
@@ -106,7 +104,8 @@ def test_equals_the_devkit_on_perturbed_ground_truth(shared, tmp_path, seed):
     ],
 )
 def test_a_boxs_shape_matters_only_if_it_matches(cli, shared, tmp_path, fault, message):
-    root, file = shared / "nuscenes/keyframes", tmp_path / "results.json"
+    root = shared / "nuscenes/keyframes"
+    file = tmp_path / "results.json"
     content = perturbed_truth(root, np.random.default_rng(0))
     [token] = select_split(open_dataset(root, None), None).keyframes.token.tolist()
     boxes = content["results"][token]

@@ -40,9 +40,12 @@ def test_each_iou_is_a_ratio_of_sums_and_counts_a_sample_once():
 
 
 def test_ground_truth_comes_back_through_targets_decoding_and_submission(shared, tmp_path):
-    root, grid = shared / "nuscenes/mini_val_tables", BEVGrid((-50, 50, 200), (-50, 50, 200), (-5, 5, 8))
-    split, task = select_split(open_dataset(root, None), None, images=False), box_task(grid)
-    dataset, head = FrameDataset(split, data_settings(), needs(grid, sensors=(), boxes=task)), task.head
+    root = shared / "nuscenes/mini_val_tables"
+    grid = BEVGrid((-50, 50, 200), (-50, 50, 200), (-5, 5, 8))
+    split = select_split(open_dataset(root, None), None, images=False)
+    task = box_task(grid)
+    dataset = FrameDataset(split, data_settings(), needs(grid, sensors=(), boxes=task))
+    head = task.head
     metric = Scores(SimpleNamespace(tasks={"boxes": task}), dataset)
     for sample in range(len(dataset)):
         batch = collate([dataset[sample]])

@@ -11,7 +11,8 @@ def car(x, y=0, velocity=UNKNOWN, yaw=0):
 
 
 def run(frames, labels=None, scores=None, seconds=0.5):
-    tracker, identities = Tracker(), []
+    tracker = Tracker()
+    identities = []
     for number, boxes in enumerate(frames):
         label = np.array(labels[number] if labels else [0] * len(boxes), dtype=int)
         score = np.array(scores[number] if scores else [0.8] * len(boxes))
@@ -52,9 +53,12 @@ def test_a_weak_box_does_not_take_a_strong_ones_track():
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("seconds", [0.05, 0.5])
 def test_noisy_traffic_in_any_order_keeps_its_identities(seed, seconds):
-    rng, count = np.random.default_rng(seed), 12
-    start, speed = rng.uniform(-20, 20, count), rng.uniform(-15, 15, count)
-    objects, frames = [], []
+    rng = np.random.default_rng(seed)
+    count = 12
+    start = rng.uniform(-20, 20, count)
+    speed = rng.uniform(-15, 15, count)
+    objects = []
+    frames = []
     for frame in range(20):
         objects.append([each for each in rng.permutation(count) if frame < 2 or rng.random() > 0.15])
         boxes = [car(start[n] + speed[n] * frame * seconds, 4 * n, (speed[n], 0)) for n in objects[-1]]

@@ -41,7 +41,8 @@ def assert_equals_the_devkit(got, root):
 
 def spoiled(results, rng, noise):
     """With gaps, swaps, false tracks, changes of class, and so few scores that many are tied."""
-    levels, renamed = {}, {}
+    levels = {}
+    renamed = {}
     for boxes in results.values():
         for _ in range(2):
             a, b = (boxes[row]["tracking_id"] for row in rng.integers(len(boxes), size=2))
@@ -78,20 +79,25 @@ def test_equals_the_devkit_on_a_real_detectors_tracks(cli, root, shared):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_matches_are_motmetrics_in_a_crowd_with_tied_distances(seed):
-    rng, frames, thresholds = np.random.default_rng(seed), 8, np.array([0, 0.3, 0.6, 0.9])
+    rng = np.random.default_rng(seed)
+    frames = 8
+    thresholds = np.array([0, 0.3, 0.6, 0.9])
 
     def crowd():
         frame, own = np.nonzero(rng.random((2 * frames, 7)) < 0.7)
-        centre, scores = rng.integers(5, size=(len(own), 2)).astype(float), rng.random(14)
+        centre = rng.integers(5, size=(len(own), 2)).astype(float)
+        scores = rng.random(14)
         own += 7 * (frame >= frames)  # The second scene has its own tracks.
         return TrackPoints(frame, own, 0 * own, centre, scores[own])
 
-    wanted, found = crowd(), crowd()
+    wanted = crowd()
+    found = crowd()
     got = Matcher(wanted, found, np.arange(2 * frames) % frames, 2, as_devkit=True).match(thresholds)
     for level, threshold in enumerate(thresholds):
         accumulator = motmetrics.MOTAccumulator(auto_id=True)
         for frame in range(2 * frames):
-            a, b = wanted[wanted.frame == frame], found[(found.frame == frame) & (found.score >= threshold)]
+            a = wanted[wanted.frame == frame]
+            b = found[(found.frame == frame) & (found.score >= threshold)]
             distances = np.linalg.norm(a.centre[:, None] - b.centre, axis=2)
             accumulator.update(a.track, b.track, np.where(distances < 2, distances, np.nan))
         events = accumulator.events[accumulator.events.Type.isin(["MATCH", "SWITCH"])]
@@ -149,7 +155,8 @@ def test_the_devkit_follows_the_scoring_settings(cli, root, capsys, tmp_path):
     for box in (box for boxes in results.values() for box in boxes):
         box["translation"][0] += 0.5 if box["tracking_name"] == "car" else 1.5
     settings = "scoring.max_distance=25", "scoring.match_distances=[1]", "scoring.official=true"
-    got, usual = score(cli, root, results, *settings), read_json(tmp_path / "scored/metrics_official.json")
+    got = score(cli, root, results, *settings)
+    usual = read_json(tmp_path / "scored/metrics_official.json")
     assert_same_scores(got, usual, KEYS)
     assert "The largest difference from the devkit, over 136 figures, is " in capsys.readouterr().out
     assert any("25 m for car" in note and "match within 1 m" in note for note in got["notes"])
@@ -170,7 +177,8 @@ def test_only_the_covered_samples_count(cli, root):
 
 
 def test_numbers_are_identities_too_and_each_scene_has_its_own(cli, root):
-    results, numbers = true_tracks(root), {}
+    results = true_tracks(root)
+    numbers = {}
     want = score(cli, root, results)
     for frame, boxes in enumerate(results.values()):
         if frame == FRAMES:
