@@ -1,4 +1,4 @@
-"""`flashbev train`."""
+"""`flashbev train` fits what `training.build` makes, under a trainer that keeps the run in a folder."""
 
 import logging
 from contextlib import nullcontext
@@ -10,7 +10,7 @@ from pytorch_lightning import Trainer, seed_everything
 from pytorch_lightning.callbacks import LearningRateMonitor, ModelCheckpoint
 from pytorch_lightning.loggers import TensorBoardLogger
 
-from flashbev_det.checkpoints.files import Checkpoint, read_checkpoint
+from flashbev_det.checkpoints.files import read_checkpoint
 from flashbev_det.checkpoints.paths import record_in_run, without_paths
 from flashbev_det.cli import written
 from flashbev_det.cli.composing import typed_keys, with_overrides
@@ -19,24 +19,17 @@ from flashbev_det.core.errors import require
 from flashbev_det.core.files import replacing_together, stop_recording_inputs, write_file
 from flashbev_det.core.ranks import is_first_process
 from flashbev_det.data.loader import NuScenesData
-from flashbev_det.data.tables.root import check_classes, open_data, with_defaults
+from flashbev_det.data.tables.root import with_defaults
 from flashbev_det.evaluation.detection.report import has_tracking_scores
 from flashbev_det.settings.model import differing_keys, targets_of
 from flashbev_det.settings.schema import as_config, parse
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.settings.verbs import Train
-from flashbev_det.training.callbacks import (
-    LogSample,
-    SaveOnSigterm,
-    Speed,
-    StopOnDivergence,
-    restoring_sigterm,
-)
+from flashbev_det.training.build import build_data, build_model, build_module
+from flashbev_det.training.callbacks import LogSample, SaveOnSigterm, Speed, restoring_sigterm
 from flashbev_det.training.cluster import forks
-from flashbev_det.training.ema import Averaging
 from flashbev_det.training.module import BEVModule
-from flashbev_det.training.optimizer import freeze
-from flashbev_det.training.resume import ExactResume, deterministic_on_cpu, starting_model
+from flashbev_det.training.resume import deterministic_on_cpu
 from flashbev_det.training.saving import BEST, LAST, AtomicFiles, KeepBest, claim
 from flashbev_det.training.trainer import build_trainer, is_lightnings, trainer_errors
 
@@ -46,52 +39,34 @@ log = logging.getLogger(__name__)
 @trainer_errors()
 @restoring_sigterm()
 def main(settings: Train, output_dir: Path, recipe: str | None = None) -> None:
-    """`recipe` is the text of the one that `experiment=auto` has planned."""
-    resumed = read_checkpoint(settings.resume) if settings.resume else None
-    run = _resumed_settings(resumed, settings) if resumed else settings.stored()
+    """Train a run into `output_dir`. `recipe` is the text of the one that `experiment=auto` has planned."""
+    run = resumed_run(settings)
     folder = output_dir / "checkpoints"
+    resumed = Path(run.resume).expanduser() if run.resume else None
     trainer = _trainer(run, folder)
-    with claim(folder, resumed.path if resumed else None) if is_first_process() else nullcontext():
-        _fit(trainer, run, settings, resumed, output_dir, recipe)
+    with claim(folder, resumed) if is_first_process() else nullcontext():
+        if not resumed:
+            with_defaults(run.data)  # A missing data.root must show before any weights are downloaded.
+        seed_everything(run.seed, workers=True, verbose=False)
+        model = build_model(run)
+        data = build_data(run, model)
+        module = build_module(run, model, data, output_dir)
+        if is_first_process():
+            assert module.run is not None
+            is_continued = resumed is not None and resumed.resolve().parent == folder.resolve()
+            _write_settings(output_dir, module.run, recipe, is_continued)
+        stop_recording_inputs()
+        with deterministic_on_cpu(trainer):
+            trainer.fit(module, data, ckpt_path=resumed, weights_only=True)
+        if not run.trainer.fast_dev_run:
+            _finish(trainer, module, data, folder / LAST)
 
 
-def _fit(
-    trainer: Trainer,
-    run: RunSettings,
-    start: Train,
-    resumed: Checkpoint | None,
-    output_dir: Path,
-    recipe: str | None,
-) -> None:
-    seed_everything(run.seed, workers=True, verbose=False)
-    if not resumed:
-        run.data = start.data = with_defaults(run.data)  # The model is built for the dataset's own classes.
-    index, last = open_data(run.data), output_dir / "checkpoints" / LAST
-    check_classes(index)
-    model, new = (resumed.model(start.trusted_targets), []) if resumed else starting_model(start)
-    freeze(model, run.freeze, new)
-    data = NuScenesData(index, run.data, model.needs(), run.seed)
-    if run.data.sectors is None and model.box_head is not None:
-        run.data.sectors = data.train.labelled_sectors()
-    model.search_only(run.data.sectors)
-    for task in model.tasks.values():
-        task.check_dataset(index)
-    if model.temporal:
-        model.temporal.check_dataset(index)
-    run.data.root, run.data.version = str(index.root.resolve()), index.version
-    module = BEVModule(model, run.ops, data.val, output_dir, run)
-    if is_first_process():
-        is_continued = resumed is not None and resumed.path.resolve().parent == last.parent.resolve()
-        _write_settings(output_dir, run, recipe, is_continued)
-    stop_recording_inputs()
-
-    with deterministic_on_cpu(trainer):
-        trainer.fit(module, data, ckpt_path=resumed.path if resumed else None, weights_only=True)
-    if run.trainer.fast_dev_run:
-        return
-    if resumed and resumed.step == trainer.global_step:
+def _finish(trainer: Trainer, module: BEVModule, data: NuScenesData, last: Path) -> None:
+    """Save the last step, and score it unless that has just been done."""
+    if module.loaded_step == trainer.global_step:
         limit = "early_stopping" if trainer.should_stop else "trainer.max_steps or max_epochs"
-        log.warning("No steps are left after %d: raise %s to go on.", resumed.step, limit)
+        log.warning("No steps are left after %d: raise %s to go on.", trainer.global_step, limit)
     trainer.save_checkpoint(last)
     if module.validated_step != trainer.global_step:
         trainer.validate(module, data, verbose=False)
@@ -116,9 +91,13 @@ def _write_settings(output_dir: Path, run: RunSettings, recipe: str | None, is_c
     record_in_run(output_dir, digests)
 
 
-def _resumed_settings(checkpoint: Checkpoint, settings: Train) -> RunSettings:
-    """The stored run's settings under the command line's. The model and the optimizer cannot change."""
-    path, given = checkpoint.path, settings.stored()
+def resumed_run(settings: Train) -> Train:
+    """With `resume=`, put the typed keys over the stored run's. Its model and optimizer cannot change."""
+    if not settings.resume:
+        return settings
+    checkpoint = read_checkpoint(settings.resume)
+    path = checkpoint.path
+    given = settings.stored()
     require(checkpoint.resumable, f"{path} holds weights but no run: start from it with init_from=")
     stored = parse(RunSettings, checkpoint.config)
     run = parse(RunSettings, with_overrides(as_config(stored), as_config(given)))
@@ -136,7 +115,7 @@ def _resumed_settings(checkpoint: Checkpoint, settings: Train) -> RunSettings:
     named = targets_of([run.trainer.logger, run.trainer.callbacks])
     foreign = [target for target in named if target not in typed and not is_lightnings(target)]
     checkpoint.check_trusted(foreign, settings.trusted_targets)
-    return run
+    return replace(settings, **vars(run))
 
 
 def _trainer(run: RunSettings, folder: Path) -> Trainer:
@@ -147,12 +126,11 @@ def _trainer(run: RunSettings, folder: Path) -> Trainer:
     saver = ModelCheckpoint(
         folder, Path(LAST).stem, every_n_train_steps=run.checkpoint_every, enable_version_counter=False
     )
-    guards = [Averaging(run.ema), StopOnDivergence(), ExactResume(run.seed), SaveOnSigterm(folder / LAST)]
     best = KeepBest(folder / BEST, run.early_stopping)
     return build_trainer(
         run.trainer,
         tf32=run.tf32,
-        callbacks=[*guards, Speed(), LogSample(), saver, best, LearningRateMonitor()],
+        callbacks=[SaveOnSigterm(folder / LAST), Speed(), LogSample(), saver, best, LearningRateMonitor()],
         logger=TensorBoardLogger(folder.parent, name="tensorboard", version="", default_hp_metric=False),
         plugins=[AtomicFiles()],
         default_root_dir=folder,  # Under SLURM, Lightning would resume any run that it finds there.

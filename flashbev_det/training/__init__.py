@@ -1,1 +1,1 @@
-"""Training and validation in Lightning."""
+"""This package trains and validates models with Lightning."""

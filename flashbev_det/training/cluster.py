@@ -1,4 +1,4 @@
-"""The processes that torchrun or srun started, as arguments of Lightning's Trainer."""
+"""The processes that torchrun or srun started become arguments of Lightning's Trainer."""
 
 import logging
 import os
@@ -30,11 +30,12 @@ class _Torchrun(TorchElasticEnvironment):
 
 
 class _Srun(SLURMEnvironment):
-    """Goes by the step. Lightning goes by what the job asked for, of which a step may use any part."""
+    """This goes by the step. Lightning goes by what the job asked for, of which a step may use any part."""
 
     def __init__(self) -> None:
         # Lightning's constructor refuses --ntasks, and its requeueing saves at any instant of a step.
-        self.auto_requeue, self.requeue_signal = False, signal.SIGUSR1
+        self.auto_requeue = False
+        self.requeue_signal = signal.SIGUSR1
 
     @property
     def main_address(self) -> str:
@@ -44,7 +45,8 @@ class _Srun(SLURMEnvironment):
     @property
     def main_port(self) -> int:
         """Neighbouring jobs get different ports, and so do the steps of one job."""
-        job, step = int(os.environ.get("SLURM_JOB_ID", 0)), int(os.environ["SLURM_STEP_ID"])
+        job = int(os.environ.get("SLURM_JOB_ID", 0))
+        step = int(os.environ["SLURM_STEP_ID"])
         return int(os.environ.get("MASTER_PORT") or 15000 + (job + 997 * step) % 10000)
 
     def world_size(self) -> int:
@@ -56,7 +58,7 @@ class _Srun(SLURMEnvironment):
 
 @dataclass(frozen=True)
 class Launch:
-    """Processes that a launcher started, of which this is one."""
+    """A launch is the set of processes that a launcher started, of which this is one."""
 
     launcher: str
     environment: ClusterEnvironment
@@ -65,7 +67,8 @@ class Launch:
 
     def arguments(self, settings: EvalTrainer) -> dict[str, Any]:
         """Every process judges by the totals, so that all refuse or none does, and none is left waiting."""
-        processes, devices = self.environment.world_size(), settings.devices
+        processes = self.environment.world_size()
+        devices = settings.devices
         started = f"{self.launcher} started {processes} process(es) on {self.nodes} node(s)"
         require(
             settings.num_nodes in (1, self.nodes),
@@ -87,9 +90,10 @@ class Launch:
 
 
 def find_launch() -> Launch | None:
-    """None if this process was started alone, so that Lightning must start any others."""
+    """Find the launch, or None if this process was started alone and Lightning must start any others."""
     if TorchElasticEnvironment.detect():
-        nodes, here = int(os.environ["GROUP_WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+        nodes = int(os.environ["GROUP_WORLD_SIZE"])
+        here = int(os.environ["LOCAL_WORLD_SIZE"])
         return Launch("torchrun", _Torchrun(), nodes, here)
     srun = _Srun()
     if int(os.environ.get("SLURM_STEP_ID", _SPECIAL_STEPS)) >= _SPECIAL_STEPS or srun.world_size() == 1:
@@ -111,17 +115,17 @@ def find_launch() -> Launch | None:
 
 
 def forks(strategy: str) -> bool:
-    """Whether Lightning would work in child processes only, which hand back nothing but the weights."""
+    """Tell whether Lightning would work in child processes only, which hand back only the weights."""
     return any(word in strategy.lower() for word in ("spawn", "fork", "notebook"))
 
 
 def own_environment() -> list[ClusterEnvironment]:
-    """Without a launch. Anywhere in a SLURM job, Lightning would rely on srun to start the processes."""
+    """Make Lightning start the processes itself. Anywhere in a SLURM job, it would rely on srun."""
     return [LightningEnvironment()] if "SLURM_NTASKS" in os.environ else []
 
 
 def check_own_start(trainer: Trainer) -> None:
-    """Without a launch, refuses to wait for processes that nobody starts."""
+    """Without a launch, refuse to wait for processes that nobody starts."""
     processes = trainer.num_devices * trainer.num_nodes
     require(
         is_first_process() or processes > 1,
@@ -147,5 +151,5 @@ def check_own_start(trainer: Trainer) -> None:
 
 
 def _of_step(step_name: str, job_name: str, default: str) -> str:
-    """srun also overwrites the job's variable, unless it has --preserve-env."""
+    """Read the step's variable, or the job's, which srun overwrites unless it has --preserve-env."""
     return os.environ.get(f"SLURM_STEP_{step_name}") or os.environ.get(f"SLURM_{job_name}", default)

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
 from flashbev_det.checkpoints.files import stamp
-from flashbev_det.core.batch import Batch, Frame, Prediction, as_array, map_tensors
+from flashbev_det.core.batch import Batch, Frame, Prediction, Tensors, as_array, map_tensors
 from flashbev_det.core.errors import require
-from flashbev_det.core.files import replacing_together
+from flashbev_det.core.files import replacing_together, writing
 from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.data.loader import Remembering
 from flashbev_det.evaluation.detection.protocol import iou_thresholds, protocol_for
@@ -33,85 +33,27 @@ from flashbev_det.models.layers import synchronise
 from flashbev_det.models.ops import Ops, describe_ops
 from flashbev_det.models.tensor_cores import forget_tables
 from flashbev_det.parts import BEVModel, BoxTask, CameraBranch, MaskTask, UNetDecoder
+from flashbev_det.parts.base import Report
 from flashbev_det.parts.model import merged
 from flashbev_det.parts.runner import Predict, Runner
 from flashbev_det.settings.scoring import ScoringRules
 from flashbev_det.settings.training import RunSettings
+from flashbev_det.training.callbacks import StopOnDivergence, data_of
+from flashbev_det.training.ema import Averaging
 from flashbev_det.training.optimizer import build_optimizer
+from flashbev_det.training.resume import ExactResume
+from flashbev_det.training.trainer import check_precision
 from flashbev_det.viz.curves import write_curves
-
-
-def regions(model: nn.Module) -> Iterator[nn.Module]:
-    """Those whose shapes never change."""
-    for part in model.modules():
-        if isinstance(part, ImageEncoder):
-            yield from (*_blocks(part.backbone), part.neck)
-        elif isinstance(part, CameraBranch) and not isinstance(part.encoder, ImageEncoder):
-            yield part.encoder
-        elif isinstance(part, DepthNet):
-            yield part
-        elif isinstance(part, SparseHead | DenseHead):
-            yield from (part.heat, part.box)
-        elif isinstance(part, UNetDecoder | MaskTask):
-            yield part.head if isinstance(part, MaskTask) else part
-
-
-def _blocks(backbone: nn.Module) -> Iterator[nn.Module]:
-    """Equal blocks of a stage share one compiled graph, which saves minutes."""
-    for layer in backbone.children():
-        if isinstance(layer, nn.Sequential):
-            yield from layer
-        else:
-            yield from [layer] if isinstance(layer, nn.BatchNorm2d) else _blocks(layer)
-
-
-class Scores:
-    """Keeps the measurements by sample, so that a sample which a distributed sampler repeats counts once."""
-
-    def __init__(self, model: BEVModel, dataset: FrameDataset, scoring: ScoringRules | None = None) -> None:
-        self.tasks, self.dataset, self.scoring = dict(model.tasks.items()), dataset, scoring or ScoringRules()
-        for name in self.scoring.given():  # A mistake must show now, and not after the training.
-            has_boxes = any(isinstance(task, BoxTask) for task in self.tasks.values())
-            require(has_boxes, f"scoring.{name} has no effect on a model without boxes")
-            protocol_for(dataset.split.classes.names, self.scoring)
-            iou_thresholds(dataset.split.classes.names, self.scoring, dataset.split.imported)
-        self.batches: list[tuple[torch.Tensor, dict[str, Any]]] = []
-
-    def update(self, batch: Batch, prediction: Prediction) -> None:
-        measured = {name: task.measure(prediction, batch.targets[name]) for name, task in self.tasks.items()}
-        for task, values in measured.items():
-            for name, value in values.items():
-                by_sample = value.shape[:1] == batch.samples.shape
-                require(by_sample, f"the task {task} must measure {name} for each sample, as (B, ...)")
-        # A tensor from a loader's worker holds a file descriptor for as long as it lives. A copy does not.
-        self.batches.append(map_tensors(torch.Tensor.clone, (batch.samples, measured)))
-
-    def compute(self, folder: Path | None = None) -> dict[str, Any]:
-        """The scores since the last call, in every process. With a `folder`, tasks write their files."""
-        batches, self.batches = tree_map_only(torch.Tensor, as_array, self.batches), []
-        if torch.distributed.is_initialized():
-            gathered: list[Any] = [None] * torch.distributed.get_world_size()
-            torch.distributed.all_gather_object(gathered, batches)
-            batches = [batch for of_process in gathered for batch in of_process]
-        samples, measured = tree_map(lambda *arrays: np.concatenate(arrays), *batches)
-        samples, first = np.unique(samples, return_index=True)
-        measured = tree_map(lambda values: values[first], measured)
-        reports = [
-            task.report_split(measured[n], samples, self.dataset, self.scoring, folder)
-            for n, task in self.tasks.items()
-        ]
-        scores = merged([*reports, {"samples": len(samples)}])
-        return tree_map_only(np.generic, np.generic.item, scores)  # JSON has no NumPy numbers.
-
 
 log = logging.getLogger(__name__)
 
 
 class BEVModule(LightningModule):
-    """Evaluates a model on `dataset`, and writes `metrics.json` into `output_dir` after each pass.
+    """The module scores a model on `dataset`, and with the settings of a `run` it also trains it.
 
-    With the settings of a `run` it also trains the model, and puts those settings into every checkpoint.
-    Without them, a pass also writes the submission file and the precision-recall curves.
+    It puts those settings into every checkpoint, and brings the callbacks that they ask for to any trainer.
+    Each pass writes `metrics.json` into `output_dir`, if there is one. Without a `run`, a pass also writes
+    the submission file and the precision-recall curves.
     """
 
     def __init__(
@@ -119,19 +61,26 @@ class BEVModule(LightningModule):
         model: BEVModel,
         ops: Ops,
         dataset: FrameDataset,
-        output_dir: Path,
+        output_dir: Path | None,
         run: RunSettings | None = None,
         scoring: ScoringRules | None = None,
     ) -> None:
         super().__init__()
+        self.is_scored = not (dataset.split.is_unlabelled and dataset.needs.annotations)
         require(
-            model.box_head is not None or not dataset.split.is_unlabelled,
+            self.is_scored or model.box_head is not None,
             "the split has no annotations, and this model gives no boxes to submit",
         )
-        self.model, self.ops, self.dataset, self.output_dir, self.run = model, ops, dataset, output_dir, run
+        self.model = model
+        self.ops = ops
+        self.dataset = dataset
+        self.output_dir = output_dir
+        self.run = run
+        self.guards: list[Callback] = []  # The callbacks that the last fit brought.
         self.metrics = Scores(model, dataset, run.scoring if run else scoring)
-        self.scores: dict[str, Any] = {}  # Those of the last pass.
+        self.scores: Report = {}  # Those of the last pass.
         self.validated_step: int | None = None
+        self.loaded_step: int | None = None  # That of the checkpoint which a trainer has loaded.
         self.runner: Predict = Runner(model, ops)
         self.variant: str | None = None  # The name of the runner, if it is not the plain one.
         self.compiled_batch: int | None = None
@@ -145,7 +94,31 @@ class BEVModule(LightningModule):
     def forward(self, frame: Frame) -> Prediction:
         return self.runner(frame)
 
+    def configure_callbacks(self) -> list[Callback]:
+        """Put the run's own callbacks in front of the trainer's, since they must precede any that saves."""
+        trainer: Any = self.trainer  # Its `callbacks` are public, but not declared.
+        if self.run and trainer.state.fn == "fit":
+            self.guards = [Averaging(self.run.ema), StopOnDivergence()]
+            if data := data_of(trainer):
+                self.guards.append(ExactResume(self.run.seed, data))
+        # The trainer may have run another module, or an earlier fit of this one.
+        own = Averaging | StopOnDivergence | ExactResume
+        trainer.callbacks = [*self.guards, *(each for each in trainer.callbacks if not isinstance(each, own))]
+        return []
+
     def setup(self, stage: str) -> None:
+        check_precision(self.trainer)
+        data = data_of(self.trainer)
+        require(
+            data is None or data.val is self.dataset,
+            "this module was built for other data: call build_module with the data that the Trainer gets",
+        )
+        require(
+            data or self.trainer.world_size == 1,
+            "only the data module shares samples among processes: give the Trainer that, not its loaders",
+        )
+        if stage == "fit" and not self.model.training:  # Lightning would train it in evaluation mode.
+            self.model.train()
         if self.trainer.is_global_zero and not self.global_step:
             device = self.trainer.strategy.root_device
             log.info("Ops on %s: %s", device.type, describe_ops(self.ops, device))
@@ -190,10 +163,16 @@ class BEVModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         assert self.run is not None
+        if "callbacks" not in checkpoint:  # Lightning calls none when it saves the weights only.
+            for guard in self.guards:
+                guard.on_save_checkpoint(self.trainer, self, checkpoint)
         checkpoint.update(stamp(self.run, self.model))
 
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.loaded_step = checkpoint.get("global_step")
+
     def on_validation_start(self) -> None:
-        """Each process has its own norm statistics, but the scores must be of those that checkpoints get."""
+        """Give every process the first one's norm statistics, since those are what checkpoints get."""
         self.remembering = Remembering(self)
         if self.trainer.world_size > 1:
             for buffer in self.model.buffers():
@@ -204,7 +183,7 @@ class BEVModule(LightningModule):
             self.metrics.update(batch, self.remembering(batch.frame))
 
     def on_validation_epoch_end(self) -> None:
-        del self.remembering  # Training needs the room.
+        del self.remembering  # Training needs its memory.
         forget_tables()
         writes_all = self.trainer.is_global_zero and self.run is None
         scores = self.metrics.compute(self.output_dir if writes_all else None)
@@ -212,10 +191,12 @@ class BEVModule(LightningModule):
             self._report(scores)
             self.validated_step = self.global_step
 
-    def _report(self, scores: dict[str, Any]) -> None:
-        split, notes = self.dataset.split, []
-        if split.is_unlabelled:
-            scores, notes = {"samples": scores["samples"]}, ["The split has no annotations to score against."]
+    def _report(self, scores: Report) -> None:
+        split = self.dataset.split
+        notes = []
+        if not self.is_scored:
+            scores = {"samples": scores["samples"]}
+            notes = ["The split has no annotations to score against."]
         elif self.variant:
             plain = self.scores
             changes = [f"{name} {scores[key] - plain[key]:+.4f}" for key, name in headlines(scores).items()]
@@ -226,24 +207,100 @@ class BEVModule(LightningModule):
         if self.trainer.is_global_zero:
             notes = [*split.notes, *notes]
             report = build_report(scores, split.name, split.synthetic, len(split.keyframes), notes)
-            with replacing_together(self.output_dir, SCORES) as folder:
-                if not split.is_unlabelled:
-                    write_report(folder, report)
-                if "precision" in report and self.run is None:
-                    write_curves(folder, report)
+            if self.output_dir:
+                self._write(report, self.output_dir)
             self.print(f"\n{format_report(report)}")
+
+    def _write(self, report: Report, output_dir: Path) -> None:
+        with writing(output_dir):
+            output_dir.mkdir(parents=True, exist_ok=True)
+        with replacing_together(output_dir, SCORES) as folder:
+            if self.is_scored:
+                write_report(folder, report)
+            if "precision" in report and self.run is None:
+                write_curves(folder, report)
+
+
+class Scores:
+    """This keeps the tasks' measurements by sample, so one that a sampler repeats counts once."""
+
+    def __init__(self, model: BEVModel, dataset: FrameDataset, scoring: ScoringRules | None = None) -> None:
+        self.tasks = dict(model.tasks.items())
+        self.dataset = dataset
+        self.scoring = scoring or ScoringRules()
+        for name in self.scoring.given():  # A mistake must show now, and not after the training.
+            has_boxes = any(isinstance(task, BoxTask) for task in self.tasks.values())
+            require(has_boxes, f"scoring.{name} has no effect on a model without boxes")
+            protocol_for(dataset.split.classes.names, self.scoring)
+            iou_thresholds(dataset.split.classes.names, self.scoring, dataset.split.imported)
+        self.batches: list[tuple[Tensor, dict[str, Tensors]]] = []
+
+    def update(self, batch: Batch, prediction: Prediction) -> None:
+        measured = {name: task.measure(prediction, batch.targets[name]) for name, task in self.tasks.items()}
+        for task, values in measured.items():
+            for name, value in values.items():
+                by_sample = value.shape[:1] == batch.samples.shape
+                require(by_sample, f"the task {task} must measure {name} for each sample, as (B, ...)")
+        # A tensor from a loader's worker holds a file descriptor for as long as it lives. A copy does not.
+        self.batches.append(map_tensors(torch.Tensor.clone, (batch.samples, measured)))
+
+    def compute(self, folder: Path | None = None) -> Report:
+        """Score the batches since the last call, in every process. With a `folder`, tasks write files."""
+        batches = tree_map_only(Tensor, as_array, self.batches)
+        self.batches = []
+        if torch.distributed.is_initialized():
+            gathered: list[Any] = [None] * torch.distributed.get_world_size()
+            torch.distributed.all_gather_object(gathered, batches)
+            batches = [batch for of_process in gathered for batch in of_process]
+        samples, measured = tree_map(lambda *arrays: np.concatenate(arrays), *batches)
+        samples, first = np.unique(samples, return_index=True)
+        measured = tree_map(lambda values: values[first], measured)
+        reports = [
+            task.report_split(measured[n], samples, self.dataset, self.scoring, folder)
+            for n, task in self.tasks.items()
+        ]
+        scores = merged([*reports, {"samples": len(samples)}])
+        return tree_map_only(np.generic, np.generic.item, scores)  # JSON has no NumPy numbers.
+
+
+def regions(model: nn.Module) -> Iterator[nn.Module]:
+    """Yield the parts that `compile=true` compiles, which are those whose shapes never change."""
+    for part in model.modules():
+        if isinstance(part, ImageEncoder):
+            yield from (*_blocks(part.backbone), part.neck)
+        elif isinstance(part, CameraBranch) and not isinstance(part.encoder, ImageEncoder):
+            yield part.encoder
+        elif isinstance(part, DepthNet):
+            yield part
+        elif isinstance(part, SparseHead | DenseHead):
+            yield from (part.heat, part.box)
+        elif isinstance(part, UNetDecoder | MaskTask):
+            yield part.head if isinstance(part, MaskTask) else part
+
+
+def _blocks(backbone: nn.Module) -> Iterator[nn.Module]:
+    """Yield a backbone's blocks. Equal ones share one compiled graph, which saves minutes."""
+    for layer in backbone.children():
+        if isinstance(layer, nn.Sequential):
+            yield from layer
+        else:
+            yield from [layer] if isinstance(layer, nn.BatchNorm2d) else _blocks(layer)
 
 
 def _schedule(trainer: Trainer) -> tuple[int, int]:
-    """The schedule's length in steps, and by how many steps it is ahead of the run's own count.
+    """Give the schedule's length in steps, and by how many steps it is ahead of the run's own count.
 
     It is ahead, or behind, only if epochs end a run that was resumed with another size of step.
     """
-    steps, accumulated = int(trainer.estimated_stepping_batches), trainer.accumulate_grad_batches
+    estimated = trainer.estimated_stepping_batches
+    require(0 <= estimated < inf, "the schedule needs a length: give the Trainer max_steps or max_epochs")
+    steps = int(estimated)
+    accumulated = trainer.accumulate_grad_batches
     if trainer.max_epochs is None or trainer.max_epochs == -1:
         return steps, 0
     per_epoch = ceil(trainer.num_training_batches / accumulated)
     done = trainer.current_epoch * per_epoch + ceil((trainer.fit_loop.batch_idx + 1) / accumulated)
-    length, lead = trainer.max_epochs * per_epoch, done - trainer.global_step
+    length = trainer.max_epochs * per_epoch
+    lead = done - trainer.global_step
     limit = inf if trainer.max_steps == -1 else trainer.max_steps
     return (length, lead) if length - lead < limit else (trainer.max_steps, 0)

@@ -12,13 +12,27 @@ from torch.optim import AdamW
 from torch.optim.lr_scheduler import LRScheduler
 
 from flashbev_det.core.errors import require
+from flashbev_det.parts import BEVModel
 from flashbev_det.settings.training import OptimizerSettings
 
 log = logging.getLogger(__name__)
 
+_NARROWEST = 16  # A layer with fewer inputs or outputs, such as a network's last, is left to AdamW.
+_MOMENTUM = 0.95
+_ADAM_SIZE = 0.2  # The root mean square of a usual step of AdamW, over its learning rate.
+_QUINTIC = 3.4445, -4.7750, 2.0315  # Five rounds of this polynomial take every singular value to about 1.
+
+_CURVES: dict[str, Callable[[float], float]] = {
+    "linear": lambda share: share,
+    "cosine": lambda share: (1 - math.cos(math.pi * share)) / 2,
+}
+
 
 def parts_called(model: nn.Module, name: str, key: str) -> list[str]:
-    """The paths that end in `name`, as "branches.camera.encoder" does in "encoder". It may begin "model."."""
+    """Find the paths that end in `name`, as "branches.camera.encoder" ends in "encoder".
+
+    The name may begin with "model.". An error names the setting `key`.
+    """
     paths = [path for path, _ in model.named_modules(remove_duplicate=False) if path]
     found = [path for path in paths if f".{path}".endswith(f".{name.removeprefix('model.')}")]
     listed = [path for path in paths if path.count(".") == 1 + path.startswith("branches")]
@@ -28,9 +42,10 @@ def parts_called(model: nn.Module, name: str, key: str) -> list[str]:
     return found
 
 
-def freeze(model: nn.Module, names: Sequence[str], new: Sequence[str] = ()) -> None:
-    """`new` lists the tensors that were not loaded. Lightning keeps each module's mode through a run."""
+def freeze(model: BEVModel, names: Sequence[str], new: Sequence[str] = ()) -> None:
+    """Fix the named parts' weights and norm statistics. `new` lists the tensors that were not loaded."""
     paths = [path for name in names for path in parts_called(model, name, "freeze")]
+    model.frozen = paths
     for path in paths:
         model.get_submodule(path).requires_grad_(False).eval()
         if any(name.startswith(f"{path}.") for name in new):
@@ -42,14 +57,8 @@ def freeze(model: nn.Module, names: Sequence[str], new: Sequence[str] = ()) -> N
         log.info("Frozen: %s. %s of %s weights are trained.", ", ".join(paths), f"{trained:,}", f"{total:,}")
 
 
-_NARROWEST = 16  # A layer with fewer inputs or outputs, such as a network's last, is left to AdamW.
-_MOMENTUM = 0.95
-_ADAM_SIZE = 0.2  # The root mean square of a usual step of AdamW, over its learning rate.
-_QUINTIC = 3.4445, -4.7750, 2.0315  # Five rounds of this polynomial take every singular value to about 1.
-
-
 class Muon(AdamW):
-    """Muon for the convolutions, and AdamW for all other weights.
+    """This optimizer takes Muon's steps for the convolutions, and AdamW's for all other weights.
 
     Its steps are scaled to the size of AdamW's (Liu et al., 2025), so both share a rate and a weight decay.
     PyTorch's own Muon takes only matrices, and only one at a time.
@@ -121,16 +130,10 @@ def _is_kernel(weight: Tensor) -> bool:
     return weight.ndim >= 4 and min(len(weight), _inputs(weight)) >= _NARROWEST
 
 
-_CURVES: dict[str, Callable[[float], float]] = {
-    "linear": lambda share: share,
-    "cosine": lambda share: (1 - math.cos(math.pi * share)) / 2,
-}
-
-
 def build_optimizer(
     model: nn.Module, settings: OptimizerSettings, steps: int, lead: int = 0
 ) -> tuple[AdamW, LRScheduler]:
-    """The schedule has `steps`, and is `lead` steps ahead of the optimizer."""
+    """Build the optimizer and its schedule, which has `steps`, and is `lead` steps ahead of it."""
     groups = _groups(model, settings.lr_factors or {})
     optimizer = {"adamw": AdamW, "muon": Muon}[settings.method](
         groups, settings.lr, weight_decay=settings.weight_decay, foreach=True
@@ -155,20 +158,26 @@ def _groups(model: nn.Module, factors: dict[str, float]) -> list[dict[str, Any]]
 
 
 class _OneCycle(LRScheduler):
-    """Stores only its step. OneCycleLR also stores its length, and fails if a resumed run is made longer."""
+    """This schedule stores only its step. OneCycleLR stores its length, so its run cannot be made longer."""
 
     def __init__(self, optimizer: AdamW, settings: OptimizerSettings, steps: int, lead: int) -> None:
-        self.settings, self.steps, self.lead = settings, max(steps, 1), lead
+        self.settings = settings
+        self.steps = max(steps, 1)
+        self.lead = lead
         super().__init__(optimizer)
 
-    def get_lr(self) -> list[Any]:
-        """Also sets the betas, as OneCycleLR does."""
-        settings, progress = self.settings, min((self.last_epoch + self.lead) / self.steps, 1)
+    def get_lr(self) -> list[float | Tensor]:
+        """Give each group's rate, and set its betas, as OneCycleLR does."""
+        settings = self.settings
+        progress = min((self.last_epoch + self.lead) / self.steps, 1)
         if progress < settings.warmup:
-            low, height = settings.start, _CURVES[settings.rise](progress / settings.warmup)
+            low = settings.start
+            height = _CURVES[settings.rise](progress / settings.warmup)
         else:
-            low, height = settings.end, _CURVES[settings.fall]((1 - progress) / (1 - settings.warmup))
-        groups, (outer, inner) = self.optimizer.param_groups, settings.beta1
+            low = settings.end
+            height = _CURVES[settings.fall]((1 - progress) / (1 - settings.warmup))
+        groups = self.optimizer.param_groups
+        outer, inner = settings.beta1
         for group in groups:
             group["betas"] = outer + (inner - outer) * height, settings.beta2
         return [settings.lr * (low + (1 - low) * height) * group.get("factor", 1) for group in groups]

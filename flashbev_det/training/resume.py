@@ -1,4 +1,4 @@
-"""A run starts from new or earlier weights, and a resumed one is the same as one that was never stopped."""
+"""A resumed run is the same as one that was never stopped."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,50 +9,14 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
-from flashbev_det.checkpoints.files import read_checkpoint
-from flashbev_det.checkpoints.partial import joined, load_what_fits
-from flashbev_det.core.classes import parse_classes
-from flashbev_det.data.loader import seed_generators
-from flashbev_det.parts import BEVModel
-from flashbev_det.parts.build import build_model
-from flashbev_det.settings.model import parts_of
-from flashbev_det.settings.schema import Config
-from flashbev_det.settings.verbs import Train
-
-
-def starting_model(settings: Train) -> tuple[BEVModel, list[str]]:
-    """The model, and the names of the tensors that `init_partial` found nothing for."""
-    config, classes = settings.model, settings.data.classes
-    if not settings.starts:
-        return build_model(config, classes), []
-    start, *others = starts = [read_checkpoint(file) for file in settings.starts]
-    if settings.data.sweeps and settings.data.intensity_scale is None:  # The weights have learned one scale.
-        settings.data.intensity_scale = next(
-            filter(None, (each.data.intensity_scale for each in starts)), None
-        )
-    if settings.init_partial or others:
-        # The download is spared where a checkpoint would replace it anyway.
-        is_new = not _backbones(config) <= _backbones([each.config["model"] for each in starts])
-        model = build_model(config, classes, pretrained=is_new)
-        return model, load_what_fits(joined(starts, model), model, parse_classes(classes))
-    model = build_model(config, classes, pretrained=False)
-    advice = ". To load only what fits, add init_partial=true"
-    if model.box_head is None or parse_classes(classes) == parse_classes(start.data.classes):
-        start.load_into(model, advice)
-        return model, []
-    # Only the head's branches depend on the classes, which are matched by name. All else must fit.
-    start.load_into(build_model(config, start.data.classes, pretrained=False), advice)
-    return model, load_what_fits(start, model, parse_classes(classes))
-
-
-def _backbones(model: Config | list[Config]) -> set[str]:
-    return {str(node.get("backbone")) for _, node in parts_of(model) if "pretrained" in node}
+from flashbev_det.data.loader import NuScenesData, seed_generators
 
 
 @dataclass(frozen=True)
 class Progress:
-    """Where an optimizer step ended."""
+    """The progress says where an optimizer step ended."""
 
     epoch: int = 0
     samples: int = 0  # Of this epoch, over all processes, so that it holds for another batch size too.
@@ -60,24 +24,34 @@ class Progress:
 
 
 class ExactResume(Callback):
-    """Stores where the last whole step ended, and resumes there. It must precede any callback that saves.
+    """This callback stores where the last step ended, and resumes there. It precedes any that saves.
 
     A checkpoint has no gradients, so a step that was under way is done again. So is a validation that was
     due at that position, because it may not have ended.
     """
 
-    def __init__(self, seed: int) -> None:
-        self.seed, self.step, self.position = seed, 0, Progress()
+    def __init__(self, seed: int, data: NuScenesData) -> None:
+        self.seed = seed
+        self.data = data
+        self.step = 0
+        self.position = Progress()
         self.buffers: dict[str, Tensor] = {}  # As they were before the step that is under way.
 
-    def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        if trainer.world_size > 2 and pl_module.device.type == "cpu":  # A sum of two has no order.
-            trainer.strategy.model.register_comm_hook(None, _mean_in_rank_order)
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.data.start = 0, 0  # An earlier fit on this data may have been resumed.
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        wrapper = trainer.strategy.model
+        is_unordered = trainer.world_size > 2 and pl_module.device.type == "cpu"  # A sum of two has no order.
+        if is_unordered and isinstance(wrapper, DistributedDataParallel):
+            wrapper.register_comm_hook(None, _mean_in_rank_order)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _log_at(trainer, max(self.step - 1, 0))  # A validation is logged at the step that it follows.
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, *_: object, **__: object
+    ) -> None:
         _log_at(trainer, self.step)
         self._seed(trainer, "training")
         # Only the first process's are ever stored: DDP copies them to the others as each step begins.
@@ -88,13 +62,14 @@ class ExactResume(Callback):
         self._seed(trainer, "validation")
 
     def on_train_batch_end(
-        self, trainer: Any, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
     ) -> None:
         if trainer.global_step > self.step:
-            data = trainer.datamodule
+            data = self.data
             samples = len(data.epochs) if trainer.is_last_batch else (batch_idx + 1) * data.samples_per_batch
             self.position = Progress(trainer.current_epoch, samples, trainer.fit_loop.total_batch_idx + 1)
-            self.step, self.buffers = trainer.global_step, {}
+            self.step = trainer.global_step
+            self.buffers = {}
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -103,10 +78,12 @@ class ExactResume(Callback):
         checkpoint["last_step"] = {"position": asdict(self.position), "buffers": buffers}
 
     def on_load_checkpoint(
-        self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        data, accumulated = trainer.datamodule, trainer.accumulate_grad_batches
-        length, self.step = _epoch_length(trainer), checkpoint["global_step"]
+        data = self.data
+        accumulated = trainer.accumulate_grad_batches
+        length = _epoch_length(data, trainer.limit_train_batches)
+        self.step = checkpoint["global_step"]
         if stored := checkpoint.get("last_step"):
             self.position = Progress(**stored["position"])
             pl_module.load_state_dict(stored["buffers"], strict=False)
@@ -117,7 +94,8 @@ class ExactResume(Callback):
 
         done = self.position.samples // data.samples_per_batch
         if done >= length or self.position.samples >= len(data.epochs):
-            done, skipped = length, len(data.epochs)
+            done = length
+            skipped = len(data.epochs)
         else:  # With another size of step, a few samples are repeated and none is left out.
             done -= done % accumulated
             skipped = done * data.settings.batch_size
@@ -127,7 +105,7 @@ class ExactResume(Callback):
         _restart_loops(trainer, self.step, self.position, done)
 
     def _seed(self, trainer: Trainer, stream: str) -> None:
-        """For dropout and the like, in the model."""
+        """Seed the model's own random numbers, such as those of dropout."""
         seed = seed_generators(stream, self.seed, trainer.fit_loop.total_batch_idx, trainer.global_rank)
         if trainer.strategy.root_device.type == "cuda":
             torch.cuda.manual_seed(seed)
@@ -135,7 +113,7 @@ class ExactResume(Callback):
 
 @contextmanager
 def deterministic_on_cpu(trainer: Trainer) -> Iterator[None]:
-    """Otherwise the threads add up the gradient of an indexed tensor in whichever order they come."""
+    """Fix the order in which the CPU's threads add up the gradient of an indexed tensor."""
     if trainer.strategy.root_device.type != "cpu" or torch.are_deterministic_algorithms_enabled():
         yield
         return
@@ -147,22 +125,22 @@ def deterministic_on_cpu(trainer: Trainer) -> Iterator[None]:
 
 
 def _mean_in_rank_order(_: None, bucket: torch.distributed.GradBucket) -> torch.futures.Future[Tensor]:
-    """All-reduce's order depends on DDP's buckets, which are laid out anew after each start's first step."""
+    """Average in a fixed order. That of all-reduce depends on DDP's buckets, which each start lays anew."""
     parts = [torch.empty_like(bucket.buffer()) for _ in range(torch.distributed.get_world_size())]
     gathering = torch.distributed.all_gather(parts, bucket.buffer(), async_op=True)
     return gathering.get_future().then(lambda _: sum(parts[1:], parts[0]) / len(parts))
 
 
-def _epoch_length(trainer: Any) -> int:
-    """In batches. Lightning knows it only once the workers are loading, which is too late to skip any."""
-    data, limit = trainer.datamodule, trainer.limit_train_batches
+def _epoch_length(data: NuScenesData, limit: float) -> int:
+    """Count an epoch's batches. Lightning does once the workers are loading, too late to skip any."""
     whole = ceil(len(data.epochs) / data.samples_per_batch)
     return max(min(whole, limit) if isinstance(limit, int) else int(whole * limit), 1)
 
 
 def _restart_loops(trainer: Trainer, step: int, position: Progress, done: int) -> None:
-    """Sets Lightning's counters to after `done` batches of the epoch, with any due validation unfinished."""
-    run, epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    """Set Lightning's counters to after `done` batches of the epoch, with any due validation unfinished."""
+    run = trainer.fit_loop
+    epoch = run.epoch_loop
     run.epoch_progress.increment_by(position.epoch)
     run.epoch_progress.increment_ready()
     epoch.batch_progress.total.increment_by(position.batches)
@@ -176,5 +154,5 @@ def _restart_loops(trainer: Trainer, step: int, position: Progress, done: int) -
 
 
 def _log_at(trainer: Trainer, step: int) -> None:
-    """Lightning counts the steps once more for its loggers, and miscounts them when it restarts."""
+    """Set the loggers' step, which Lightning counts apart, and miscounts when it restarts."""
     trainer.fit_loop.epoch_loop._batches_that_stepped = step

@@ -1,4 +1,4 @@
-"""A run's checkpoints: the last, the best, and never another run's."""
+"""A run keeps its last and its best checkpoint, and never replaces another run's."""
 
 import logging
 import math
@@ -14,24 +14,28 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from flashbev_det.checkpoints.files import load_plain, load_upgraded, save_atomically
 from flashbev_det.checkpoints.paths import state_without_paths
-from flashbev_det.core.errors import require
+from flashbev_det.core.errors import UserError, require
 from flashbev_det.core.files import remove_if_empty, remove_partial_files, replacing, writing
-from flashbev_det.evaluation.detection.report import headlines, selection_key
+from flashbev_det.evaluation.detection.report import headlines, numbers, selection_key
+from flashbev_det.parts.base import Report
 
 log = logging.getLogger(__name__)
 
-LAST, BEST = "last.ckpt", "best.ckpt"
+LAST = "last.ckpt"
+BEST = "best.ckpt"
 
 
 class AtomicFiles(TorchCheckpointIO):
     """Lightning's own writer copies from the temporary folder, and its reader knows no earlier format."""
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: str | Path, storage_options: object = None
+    ) -> None:
         if "callbacks" in checkpoint:
             checkpoint = checkpoint | {"callbacks": state_without_paths(checkpoint["callbacks"])}
         save_atomically(Path(path), checkpoint)
 
-    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
+    def load_checkpoint(self, path: str | Path, *_: object, **__: object) -> dict[str, Any]:
         return load_upgraded(Path(path))
 
 
@@ -53,58 +57,81 @@ def claim(folder: Path, resumed: Path | None) -> Iterator[None]:
 
 
 class KeepBest(Callback):
-    """Saves after each validation that beats the file's own, by the score that `selection_key` names.
+    """This callback saves after each validation that beats the file's own.
 
-    With `patience`, it ends the run after so many validations in a row that do not.
+    It goes by the score that the model's last task with a `best_by` names, or else by `selection_key`.
+    With `patience`, it ends the run after so many validations in a row that are no better.
     """
 
     def __init__(self, path: Path, patience: int | None = None) -> None:
-        self.path, self.patience, self.score, self.step = path, patience, -math.inf, -1
-        self.scale: str | None = None  # The key of `score`. A file without one has NDS or a mask's IoU.
+        self.path = path
+        self.patience = patience
+        self.score = -math.inf  # The best so far. An error is negated, so that higher is always better.
+        self.step = -1
+        self.key: str | None = None  # That of `score`. A file without one has NDS or a mask's IoU.
         self.is_announced = False
         self.validated: set[int] = set()  # Steps, not a count, because a resumed run may repeat a validation.
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero and self.path.exists():
             best = load_plain(self.path)
-            self.score, self.step = best.get("best_score", -math.inf), best["global_step"]
-            self.scale = best.get("best_by")
+            self.score = best.get("best_score", -math.inf)
+            self.step = best["global_step"]
+            self.key = best.get("best_by")
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.sanity_checking or trainer.fast_dev_run:
             return
-        key = selection_key(pl_module.scores)
-        score = float(pl_module.scores[key]) if key else math.nan
+        key, score = self._deciding_score(trainer, pl_module)
         if key and trainer.is_global_zero and not self.is_announced:
             self._go_by(key, pl_module.scores)
         self.validated.add(trainer.global_step)
         if trainer.strategy.broadcast(score > self.score):
-            self.score, self.step = score, trainer.global_step
+            self.score = score
+            self.step = trainer.global_step
             trainer.save_checkpoint(self.path)
         if self.patience and trainer.state.fn == "fit":
-            require(key, "early_stopping needs a validation split with labels, and NDS or an IoU to go by")
+            require(key, "early_stopping needs a validation split with labels, and a score to go by")
             waited = sum(self.step < step <= trainer.global_step for step in self.validated)
             if trainer.strategy.broadcast(waited >= self.patience):
                 trainer.should_stop = True
                 log.info("Stopping early: %d validations have not beaten step %d.", waited, self.step)
 
-    def _go_by(self, key: str, scores: dict[str, Any]) -> None:
+    def _deciding_score(self, trainer: Trainer, module: Any) -> tuple[str | None, float]:
+        """Give the key of the last pass's deciding score, and its value, negated if lower is better."""
+        scores = numbers(module.scores)
+        naming = [task for task in module.model.tasks.values() if task.best_by]
+        if not (naming and module.is_scored):
+            key = selection_key(module.scores)
+            return key, scores[key] if key else math.nan
+        key = naming[-1].best_by
+        if key not in scores:
+            last = self.path.with_name(LAST)
+            trainer.save_checkpoint(last)
+            raise UserError(
+                f"{type(naming[-1]).__name__}.best_by is {key}, which is none of the scores: "
+                f"{', '.join(scores)}. Mend it, and continue with resume={shlex.quote(str(last))}"
+            )
+        return key, -scores[key] if naming[-1].lower_is_better else scores[key]
+
+    def _go_by(self, key: str, scores: Report) -> None:
         """Say which score decides. A stored best of another score cannot be compared, and is set aside."""
-        log.info("%s is picked by %s (%s).", self.path.name, headlines(scores)[key], key)
-        is_comparable = self.scale == key if self.scale else key != "weighted_ap"
+        name = headlines(scores).get(key)
+        log.info("%s is picked by %s.", self.path.name, f"{name} ({key})" if name else key)
+        is_comparable = self.key == key if self.key else name and key != "weighted_ap"
         if self.path.exists() and not is_comparable:
             aside = self.path.with_stem(f"best-step-{self.step}")
             with replacing(aside) as partial:
                 shutil.copyfile(self.path, partial)
             log.info("The best so far was picked by another score, and is kept as %s.", aside.name)
             self.score = -math.inf
-        self.scale = key
+        self.key = key
         self.is_announced = True
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        checkpoint.update(best_score=self.score, best_by=self.scale, validated_steps=sorted(self.validated))
+        checkpoint.update(best_score=self.score, best_by=self.key, validated_steps=sorted(self.validated))
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,16 +26,20 @@ from flashbev_det.settings.schema import as_config
 from flashbev_det.settings.training import EvalTrainer
 from flashbev_det.training.cluster import check_own_start, find_launch, own_environment
 
+# The others would cast the weights, and with them the calibration, to another type.
+_PRECISIONS = ("32-true", "16-mixed", "bf16-mixed")
 
-def named_loggers(config: Any, folder: Any, own: Logger | bool | None) -> list[Logger]:
-    """Those of `trainer.logger`, then the verb's `own`. The default for their `save_dir` is `folder`."""
+
+def named_loggers(config: object, folder: str | Path | None, own: Logger | bool | None) -> list[Logger]:
+    """Build the loggers of `trainer.logger`, whose `save_dir` defaults to `folder`, and add our `own`."""
     if config is False:
         return []
     named = [] if config is True else _build("trainer.logger", config, Logger, {"save_dir": folder})
     return [*named, *([own] if isinstance(own, Logger) else [])]
 
 
-def named_callbacks(config: Any) -> list[Callback]:
+def named_callbacks(config: object) -> list[Callback]:
+    """Build the callbacks of `trainer.callbacks`."""
     built = _build("trainer.callbacks", config, Callback, {})
     for callback in built:  # Its state goes into every checkpoint, and those are never unpickled.
         stored = io.BytesIO()
@@ -50,12 +55,12 @@ def named_callbacks(config: Any) -> list[Callback]:
 
 
 def is_lightnings(target: str) -> bool:
-    """Whether it is a logger or a callback by the name that Lightning's manual gives it."""
+    """Tell whether `target` is a logger or a callback by the name that Lightning's manual gives it."""
     package, _, name = target.rpartition(".")
     return any(package == each.__name__ and name in each.__all__ for each in (loggers, callbacks))
 
 
-def _build(key: str, config: Any, base: type, defaults: dict[str, Any]) -> list[Any]:
+def _build(key: str, config: object, base: type, defaults: dict[str, object]) -> list[Any]:
     built = []
     for node in _nodes(key, config, base):
         try:
@@ -72,7 +77,7 @@ def _build(key: str, config: Any, base: type, defaults: dict[str, Any]) -> list[
     return built
 
 
-def _nodes(key: str, config: Any, base: type) -> Iterator[dict[str, Any]]:
+def _nodes(key: str, config: object, base: type) -> Iterator[dict[str, Any]]:
     """A config may give one, a list of them, or a group of them by name, in which null leaves one out."""
     if isinstance(config, dict) and "_target_" in config:
         yield config
@@ -85,12 +90,8 @@ def _nodes(key: str, config: Any, base: type) -> Iterator[dict[str, Any]]:
         require(config is None, f"{key} must name each class, {advice}, not {config!r}")
 
 
-# The others would cast the weights, and with them the calibration, to another type.
-_PRECISIONS = ("32-true", "16-mixed", "bf16-mixed")
-
-
 def build_trainer(settings: EvalTrainer, *, tf32: bool, callbacks: list[Callback], **fixed: Any) -> Trainer:
-    """`fixed` holds the arguments that a verb sets itself."""
+    """Build a verb's trainer, where `fixed` holds the arguments that the verb sets itself."""
     folder = getattr(fixed.get("logger"), "save_dir", fixed.get("default_root_dir"))
     allow_tf32(tf32)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)  # Guesses about workers and intervals.
@@ -132,13 +133,17 @@ def build_trainer(settings: EvalTrainer, *, tf32: bool, callbacks: list[Callback
         raise UserError(f"trainer: {error}") from error
     if not launch:
         check_own_start(trainer)
-    require(trainer.precision in _PRECISIONS, f"trainer.precision must be one of {', '.join(_PRECISIONS)}")
+    check_precision(trainer)
     return trainer
+
+
+def check_precision(trainer: Trainer) -> None:
+    require(trainer.precision in _PRECISIONS, f"trainer.precision must be one of {', '.join(_PRECISIONS)}")
 
 
 @contextmanager
 def trainer_errors() -> Iterator[None]:
-    """Lightning finds some wrong settings only when it has the data, and exits with 0 on SIGTERM."""
+    """Report the wrong settings that Lightning finds late, and a SIGTERM, on which it would exit with 0."""
     try:
         yield
     except MisconfigurationException as error:

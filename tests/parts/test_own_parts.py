@@ -29,7 +29,7 @@ def logged(run):
 
 
 def test_the_manuals_example(cli, world, tmp_path, capsys):
-    [code], [config], [shell] = (blocks("extending.md", language) for language in ("python", "yaml", "sh"))
+    [code, _], [config], [shell] = (blocks("extending.md", language) for language in ("python", "yaml", "sh"))
     (tmp_path / "my_configs/experiment").mkdir(parents=True)
     (tmp_path / "my_configs/experiment/mine.yaml").write_text(config)
     (tmp_path / "my_parts.py").write_text(code)

@@ -20,9 +20,9 @@ from flashbev_det.core.errors import UserError
 from flashbev_det.parts.build import build_model
 from flashbev_det.settings.data import StoredData
 from flashbev_det.settings.ops import Ops
+from flashbev_det.training.build import starting_model
 from flashbev_det.training.module import BEVModule
 from flashbev_det.training.optimizer import freeze
-from flashbev_det.training.resume import starting_model
 
 QUIET = ["trainer.limit_val_batches=1", "trainer.log_every_n_steps=1", "trainer.enable_progress_bar=false"]
 

@@ -37,7 +37,7 @@ from flashbev_det.parts import DenseLidarBranch, RadarBranch
 from flashbev_det.parts.build import build_model
 from flashbev_det.parts.runner import Runner
 from flashbev_det.settings.model import resolved
-from flashbev_det.training.resume import starting_model
+from flashbev_det.training.build import starting_model
 from flashbev_ops import BEVGrid, Sites
 
 TIME = "model/time=aligned"
