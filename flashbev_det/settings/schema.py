@@ -54,7 +54,8 @@ def _check(name: str, value: Any, limits: tuple, choices: tuple) -> None:
             require(each in choices, f"{name} must be {options}, not {each}")
         elif limits:
             span = f"from {limits[0]} to {limits[1]}" if limits[1:] else f"at least {limits[0]}"
-            require(limits[0] <= each <= (*limits, each)[1], f"{name} must be {span}, not {each}")
+            is_within = not isinstance(each, list | dict) and limits[0] <= each <= (*limits, each)[1]
+            require(is_within, f"{name} must be {span}, not {each}")
 
 
 def as_config(settings: Any) -> Config:
