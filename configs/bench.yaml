@@ -17,8 +17,8 @@ hydra:
         flashbev bench experiments=[paper,heights] repeats=200
 
       depth is paper with weights for 64 depths.
-      The experiments tail (post-processing), frame, start, sensors, lidar, sparse_conv, cross_attention,
-      training and package need a GPU.
+      The experiments tail (post-processing), frame, start, sensors, sparse_conv, cross_attention
+      and training need a GPU.
       evaluation times the loop of flashbev eval, which is very slow on a CPU.
       scale takes 20 minutes and 20 GB of memory, and needs Linux.
       tracking takes a few minutes, and needs the nuScenes devkit with motmetrics.

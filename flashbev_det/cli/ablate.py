@@ -1,4 +1,4 @@
-"""`flashbev ablate`."""
+"""`flashbev ablate` compares a checkpoint's fused and tensorized ops, one switch at a time."""
 
 from pathlib import Path
 

@@ -164,18 +164,17 @@ class Track:
     data: LabelSource
 
 
-VIEW_EXPERIMENTS = ("paper", "variants", "heights", "cameras", "channels", "depth", "yardsticks")
+VIEW_EXPERIMENTS = ("paper", "variants", "heights", "depth", "yardsticks")
 _LONG_EXPERIMENTS = (
     "start",
     "sensors",
     "sparse_conv",
     "training",
     "evaluation",
-    "package",
     "scale",
     "tracking",
 )
-USUAL_EXPERIMENTS = (*VIEW_EXPERIMENTS, "tail", "frame", "centerpoint", "lidar", "cross_attention")
+USUAL_EXPERIMENTS = (*VIEW_EXPERIMENTS, "tail", "frame", "centerpoint", "cross_attention")
 
 
 def _trusted_targets() -> Any:

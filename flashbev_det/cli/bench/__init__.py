@@ -1,47 +1,43 @@
-"""`flashbev bench`."""
+"""`flashbev bench` checks and times what docs/benchmarks.md reports. Each experiment has a module here."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import torch
 from tqdm import tqdm
 
 from flashbev_det.cli import written
-from flashbev_det.cli.bench.attention import run_attention
+from flashbev_det.cli.bench import (
+    attention,
+    centerpoint,
+    evaluation,
+    frame,
+    postprocess,
+    scale,
+    sparse,
+    tracking,
+    training,
+    view,
+)
 from flashbev_det.cli.bench.cases import EXPERIMENTS
-from flashbev_det.cli.bench.centerpoint import run_centerpoint
-from flashbev_det.cli.bench.evaluation import run_evaluation
-from flashbev_det.cli.bench.frame import run_frame
-from flashbev_det.cli.bench.lidar import run_lidar
-from flashbev_det.cli.bench.package import run_package
-from flashbev_det.cli.bench.postprocess import run_tail
-from flashbev_det.cli.bench.report import Benchmark, describe_system, format_benchmark, write_benchmark
-from flashbev_det.cli.bench.scale import run_scale
-from flashbev_det.cli.bench.sensors import MODELS, run_sensors
-from flashbev_det.cli.bench.sparse import run_sparse
-from flashbev_det.cli.bench.start import run_starts
-from flashbev_det.cli.bench.tracking import run_tracking
-from flashbev_det.cli.bench.training import run_training
-from flashbev_det.cli.bench.view import run_case, run_yardsticks
+from flashbev_det.cli.bench.report import (
+    Benchmark,
+    Section,
+    describe_system,
+    format_benchmark,
+    write_benchmark,
+)
 from flashbev_det.cli.composing import experiment_settings
 from flashbev_det.core.device import choose_device
 from flashbev_det.core.errors import require
 from flashbev_det.core.files import replacing_together
+from flashbev_det.settings.training import RunSettings
 from flashbev_det.settings.verbs import USUAL_EXPERIMENTS, Bench
 
-_GPU_ONLY = (
-    "tail",
-    "frame",
-    "start",
-    "sensors",
-    "lidar",
-    "sparse_conv",
-    "cross_attention",
-    "training",
-    "package",
-)
+Measured = TypeVar("Measured")
+
+_GPU_ONLY = ("tail", "frame", "start", "sensors", "sparse_conv", "cross_attention", "training")
 
 
 def main(settings: Bench, output_dir: Path) -> None:
@@ -52,38 +48,62 @@ def main(settings: Bench, output_dir: Path) -> None:
     require(on_gpu or not set(_GPU_ONLY) & set(names), f"{', '.join(_GPU_ONLY)} need a CUDA GPU")
     require(not {"sparse_conv", "tail"} <= set(names), "sparse_conv would slow tail: run them one at a time")
     torch.manual_seed(0)
-    experiments = {
-        name: [run_case(case, device, repeats) for case in tqdm(cases, name, leave=False, disable=None)]
-        for name, cases in EXPERIMENTS.items()
+    cases = {
+        name: [view.run_case(case, device, repeats) for case in tqdm(own, name, leave=False, disable=None)]
+        for name, own in EXPERIMENTS.items()
         if name in names
     }
-    others: dict[str, Callable[[], Any]] = {
-        "yardsticks": lambda: run_yardsticks(device, repeats),
-        "frame": lambda: run_frame(experiment_settings("plain_r101"), device, repeats),
-        "start": lambda: run_starts(experiment_settings("plain_r101")),
-        "sensors": lambda: run_sensors(
-            {name: experiment_settings(*name.split()) for name in MODELS}, repeats
-        ),
-        "centerpoint": lambda: run_centerpoint(device, repeats),
-        "lidar": lambda: run_lidar(experiment_settings("voxelnext"), device, repeats),
-        "cross_attention": lambda: run_attention(device, repeats),
-        "training": lambda: run_training(experiment_settings("plain_r101"), settings.root, repeats),
-        "evaluation": lambda: run_evaluation(
-            experiment_settings("plain_r50"), settings.root, device, repeats
-        ),
-        "package": lambda: run_package(experiment_settings("plain_r101"), device, repeats),
-        "scale": lambda: run_scale(experiment_settings("plain_r101")),
-        "tracking": run_tracking,
-        # These two end with the profiler, which slows every launch after it.
-        "sparse_conv": lambda: run_sparse(experiment_settings("voxelnext"), settings.root, repeats),
-        "tail": lambda: run_tail(device, repeats),
-    }
-    benchmark = Benchmark(describe_system(device), repeats, experiments)
+    benchmark = Benchmark(describe_system(device), repeats, cases)
     _save(output_dir, benchmark)
-    for name in filter(names.__contains__, others):  # Each is saved at once, since a later one may fail.
-        benchmark = replace(benchmark, **{name: others[name]()})
-        _save(output_dir, benchmark)
+    for name, run in _other_experiments(device, repeats, settings.root).items():
+        if name in names:
+            benchmark.sections[name] = run()
+            _save(output_dir, benchmark)  # At once, since a later one may fail.
     print(f"{format_benchmark(benchmark)}\nOutputs: {output_dir}")
+
+
+def _other_experiments(
+    device: torch.device, repeats: int, root: str | None
+) -> dict[str, Callable[[], Section]]:
+    """Return the experiments beside the view transform's cases, in the order in which they run."""
+
+    def section(
+        run: Callable[[], Measured], describe: Callable[[Measured], list[str]]
+    ) -> Callable[[], Section]:
+        return lambda: Section(result := run(), describe(result))
+
+    def recipe(name: str) -> RunSettings:
+        return experiment_settings(*name.split())
+
+    return {
+        "yardsticks": section(lambda: view.run_yardsticks(device, repeats), view.format_yardsticks),
+        "frame": section(lambda: frame.run_frame(recipe("plain_r101"), device, repeats), frame.format_frame),
+        "start": section(lambda: frame.run_starts(recipe("plain_r101")), frame.format_starts),
+        "sensors": section(
+            lambda: frame.run_sensors({name: recipe(name) for name in frame.SENSOR_MODELS}, repeats),
+            frame.format_sensors,
+        ),
+        "centerpoint": section(
+            lambda: centerpoint.run_centerpoint(device, repeats), centerpoint.format_centerpoint
+        ),
+        "cross_attention": section(
+            lambda: attention.run_attention(device, repeats), attention.format_attention
+        ),
+        "training": section(
+            lambda: training.run_training(recipe("plain_r101"), root, repeats), training.format_training
+        ),
+        "evaluation": section(
+            lambda: evaluation.run_evaluation(recipe("plain_r50"), root, device, repeats),
+            evaluation.format_evaluation,
+        ),
+        "scale": section(lambda: scale.run_scale(recipe("plain_r101")), scale.format_scale),
+        "tracking": section(tracking.run_tracking, tracking.format_tracking),
+        # These two end with the profiler, which slows every launch after it.
+        "sparse_conv": section(
+            lambda: sparse.run_sparse(recipe("voxelnext"), root, repeats), sparse.format_sparse
+        ),
+        "tail": section(lambda: postprocess.run_tail(device, repeats), postprocess.format_tail),
+    }
 
 
 def _save(output_dir: Path, benchmark: Benchmark) -> None:

@@ -1,4 +1,4 @@
-"""One checkpoint under every op switch: scores, latency, memory, and distance from the tensorized run."""
+"""An ablation runs one checkpoint under every op switch, for its scores, latency, memory and rounding."""
 
 import csv
 import io
@@ -54,7 +54,7 @@ def run_ablation(
     repeats: int,
     rules: ScoringRules,
 ) -> Ablation:
-    """One pass over the first `samples` of the split, in which every switch gets each batch."""
+    """Make one pass over the first `samples` of the split, in which every switch gets each batch."""
     used = [
         op
         for part in model.modules()
@@ -107,9 +107,11 @@ def _row(name: str, scores: dict[str, Any], latency: Latency, difference: Deviat
 
 
 def write_ablation(folder: Path, ablation: Ablation, system: str) -> str:
-    """`ablation.md`, `.csv` and `.png`. Returns the first's text, without Markdown's escapes."""
-    rows, lines = ablation.rows, [system, *ablation.caption.splitlines()]
-    names, values = list(rows[0]), [list(row.values()) for row in rows]
+    """Write `ablation.md`, `.csv` and `.png`, and return the first's text without Markdown's escapes."""
+    rows = ablation.rows
+    lines = [system, *ablation.caption.splitlines()]
+    names = list(rows[0])
+    values = [list(row.values()) for row in rows]
 
     def text(escape: Callable[[str], str]) -> str:
         formats = [_FORMATS.get(name, ".4f") for name in names]
@@ -127,9 +129,10 @@ def write_ablation(folder: Path, ablation: Ablation, system: str) -> str:
 
 
 def _in_markdown(line: str) -> str:
-    """Marks that any dialect of Markdown acts on become character references, which all of them show."""
+    """Turn the marks that any dialect of Markdown acts on into character references, which all show."""
     anywhere = r"[\\`*\[\]<>&|~$@#^{}]|(?<![^\W_])_|_(?![^\W_])"  # An underscore within a word is harmless.
-    in_links, at_the_start = r":(?=\S)|(?<=www)\.", r"^[-+=]|(?<=\d)[.)](?=\s)"
+    in_links = r":(?=\S)|(?<=www)\."
+    at_the_start = r"^[-+=]|(?<=\d)[.)](?=\s)"
     return re.sub(f"{anywhere}|{in_links}|{at_the_start}", lambda mark: f"&#{ord(mark[0])};", line)
 
 

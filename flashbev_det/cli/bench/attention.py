@@ -1,4 +1,4 @@
-"""Spatial cross-attention at BEVFormer-base's size, for one layer."""
+"""One layer of spatial cross-attention is timed at BEVFormer-base's size."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,10 +9,14 @@ from torch import Tensor
 
 from flashbev_det.cli.bench.cases import rig
 from flashbev_det.cli.bench.measure import Measurement, measure, peak_bytes
+from flashbev_det.cli.bench.tables import COMPARISON_HEADERS, comparison_cells, table
 from flashbev_ops import spatial_cross_attention
 
-SIDE, SHAPES = 200, [(116, 200), (58, 100), (29, 50), (15, 25)]
-_HEADS, _CHANNELS, _POINTS = 8, 32, (8, 16, 32)
+SIDE = 200
+SHAPES = [(116, 200), (58, 100), (29, 50), (15, 25)]
+_HEADS = 8
+_CHANNELS = 32
+_POINTS = 8, 16, 32
 
 
 @dataclass(frozen=True)
@@ -27,8 +31,28 @@ def run_attention(device: torch.device, repeats: int) -> list[AttentionResult]:
     return [result for points in _POINTS for result in _both_passes(points, device, repeats)]
 
 
-def attention_inputs(points: int, device: torch.device) -> tuple[list[Tensor], partial[Tensor]]:
-    """Value, offsets and logits; and the op with the rest bound. Offsets are the initial ones plus noise."""
+def format_attention(results: list[AttentionResult]) -> list[str]:
+    rows = [
+        [
+            *comparison_cells(result.name, result.fused, result.tensorized),
+            f"{result.fused.peak_mib:,.0f} / {result.tensorized.peak_mib:,.0f}",
+            f"{result.tensorized.peak_mib / result.fused.peak_mib:.1f}x",
+            f"{result.error:.1e}",
+        ]
+        for result in results
+    ]
+    return [
+        "Spatial cross-attention, against plain PyTorch that rebatches by camera.\n"
+        "A backward pass's peak includes its forward pass.",
+        table(rows, [*COMPARISON_HEADERS, "Peak MiB", "Memory ratio", "Error"]),
+    ]
+
+
+def _inputs(points: int, device: torch.device) -> tuple[list[Tensor], partial[Tensor]]:
+    """Return the value, offsets and logits, and the op with the rest bound.
+
+    The offsets are BEVFormer's initial ones plus noise.
+    """
     value = torch.randn(
         1, 6, sum(height * width for height, width in SHAPES), _HEADS, _CHANNELS, device=device
     )
@@ -49,14 +73,12 @@ def attention_inputs(points: int, device: torch.device) -> tuple[list[Tensor], p
 
 
 def _both_passes(points: int, device: torch.device, repeats: int) -> list[AttentionResult]:
-    inputs, attend = attention_inputs(points, device)
+    inputs, attend = _inputs(points, device)
     forms = [
         partial(attend, inputs[0], SHAPES, *inputs[1:], backend=name) for name in ("fused", "tensorized")
     ]
-    cotangent, outputs = (
-        torch.randn(1, SIDE**2, _HEADS * _CHANNELS, device=device),
-        [form() for form in forms],
-    )
+    cotangent = torch.randn(1, SIDE**2, _HEADS * _CHANNELS, device=device)
+    outputs = [form() for form in forms]
     passes: dict[str, list[Callable[[], Sequence[Tensor]]]] = {
         "forward": [torch.no_grad()(lambda form=form: [form()]) for form in forms],
         "backward": [

@@ -1,4 +1,4 @@
-"""The settings at which the view transform is measured."""
+"""A case is one setting at which the view transform is measured."""
 
 import math
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from flashbev_det.core.geometry.frames import affine, resizing, yaw_matrices
 from flashbev_det.data.synthetic.sensors import random_rig
 from flashbev_ops import BEVGrid, Height
 
+_CAMERAS = 6
 _MAP = (56, 100)
 DEPTH_RANGE = (1.0, 64.0)
 
@@ -23,7 +24,6 @@ class Case:
     backward: bool = False
     with_forward: bool = False  # Whether a backward pass is timed together with its forward pass.
     one_thread: bool = False  # Whether the backward pass runs on the caller's thread, and not on autograd's.
-    cameras: int = 6
     channels: int = 128
     side: int = 200
     heights: int = 8
@@ -39,38 +39,21 @@ class Case:
         return BEVGrid((-50, 50, self.side), (-50, 50, self.side), (-5, 5, self.heights))
 
     def inputs(self, device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
-        """Unit-normal features and their projections, for each level."""
+        """Return unit-normal features and their projections, for each level."""
         sizes = [
             (math.ceil(_MAP[0] / 2**level), math.ceil(_MAP[1] / 2**level)) for level in range(self.levels)
         ]
-        shapes = [(1, self.cameras, self.channels, *size) for size in sizes]
+        shapes = [(1, _CAMERAS, self.channels, *size) for size in sizes]
         features = [torch.randn(shape, device=device).to(getattr(torch, self.dtype)) for shape in shapes]
-        projections = [torch.tensor(rig(self.cameras, *size), device=device).float()[None] for size in sizes]
+        projections = [torch.tensor(rig(_CAMERAS, *size), device=device).float()[None] for size in sizes]
         return with_layout(features, self.channels_last), projections
 
     def depth(self, features: list[Tensor]) -> list[Tensor]:
-        """Each level's (B, N, D, H, W) weights in float32, from a softmax. Empty without `depths`."""
+        """Return each level's (B, N, D, H, W) weights in float32, or nothing without `depths`."""
         return [
             torch.randn(*level.shape[:2], self.depths, *level.shape[3:], device=level.device).softmax(2)
             for level in (features if self.depths else [])
         ]
-
-
-def with_layout(features: list[Tensor], channels_last: bool) -> list[Tensor]:
-    if channels_last:
-        return [level.movedim(2, -1).contiguous().movedim(-1, 2) for level in features]
-    return [level.contiguous() for level in features]
-
-
-def rig(cameras: int, height: int, width: int) -> np.ndarray:
-    """(N, 3, 4) of a nuScenes-like rig. Past six cameras it repeats, turned by 30 degrees."""
-    six = random_rig(1600, np.random.default_rng(0))[1:]
-    map_from_image = resizing((width / 1600, height / 900))
-    matrices = []
-    for index in range(cameras):
-        camera, turn = six[index % 6], affine(yaw_matrices(index // 6 * np.pi / 6), 0)
-        matrices.append(map_from_image @ camera.intrinsics @ np.linalg.inv(turn @ camera.ego_from_sensor)[:3])
-    return np.stack(matrices)
 
 
 EXPERIMENTS = {
@@ -91,8 +74,27 @@ EXPERIMENTS = {
         Case("3 levels, forward", levels=3),
         Case("3 levels, backward", levels=3, backward=True),
     ],
-    "heights": [Case(f"Z = {count}", heights=count) for count in (8, 16, 32)],
-    "cameras": [Case(f"N = {count}", cameras=count) for count in (1, 3, 6, 12)],
-    "channels": [Case(f"C = {count}", channels=count) for count in (32, 64, 128, 256, 512)],
+    "heights": [Case(f"Z = {count}", heights=count) for count in (16, 32)],
     "depth": [Case("D = 64, forward", depths=64), Case("D = 64, backward", depths=64, backward=True)],
 }
+
+
+def with_layout(features: list[Tensor], channels_last: bool) -> list[Tensor]:
+    if channels_last:
+        return [level.movedim(2, -1).contiguous().movedim(-1, 2) for level in features]
+    return [level.contiguous() for level in features]
+
+
+def rig(cameras: int, height: int, width: int) -> np.ndarray:
+    """Return the projections (N, 3, 4) of a nuScenes-like rig.
+
+    Past six cameras it repeats, turned by 30 degrees.
+    """
+    six = random_rig(1600, np.random.default_rng(0))[1:]
+    map_from_image = resizing((width / 1600, height / 900))
+    matrices = []
+    for index in range(cameras):
+        camera = six[index % 6]
+        turn = affine(yaw_matrices(index // 6 * np.pi / 6), 0)
+        matrices.append(map_from_image @ camera.intrinsics @ np.linalg.inv(turn @ camera.ego_from_sensor)[:3])
+    return np.stack(matrices)

@@ -1,4 +1,4 @@
-"""CenterPoint's 36 branches and top 500 on a 180 x 180 map of 64 channels, dense and row-selective."""
+"""CenterPoint's 36 branches and its top 500 are timed on all cells, and on the selected ones only."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flashbev_det.cli.bench.measure import Measurement, measure, replay
+from flashbev_det.cli.bench.tables import table, time_cell
 from flashbev_det.cli.bench.workload import box_difference, make_busy
 from flashbev_det.models import DenseHead
 from flashbev_det.models.heads.branches import Branches
@@ -19,7 +20,8 @@ from flashbev_det.models.ops import Ops
 from flashbev_det.selective import optimize
 from flashbev_ops import BEVGrid
 
-SIDE, CHANNELS = 180, 64
+SIDE = 180
+CHANNELS = 64
 
 # How far rounding may move a code, as a share of the largest.
 _TOLERANCES = {"float32": 1e-4, "TF32": 1e-2, "bfloat16": 5e-2}
@@ -50,7 +52,7 @@ class PlainHead(nn.Module):
         self.box = nn.ModuleList(_unpacked(head.box))
 
     def forward(self, maps: Tensor) -> Tensor:
-        """The codes (B, G, K, 10) of each group's best (class, cell) pairs."""
+        """Return the codes (B, G, K, 10) of each group's best (class, cell) pairs."""
         groups = []
         for heat, box in zip(self.heat, self.box, strict=True):
             best = heat(maps).float().sigmoid().flatten(1).topk(CANDIDATES).indices
@@ -62,7 +64,7 @@ class PlainHead(nn.Module):
 
 @torch.no_grad()
 def run_centerpoint(device: torch.device, repeats: int) -> CenterPointResult:
-    """On a GPU each call is a graph's replay. The cost does not depend on how many candidates there are."""
+    """Time each form, on a GPU as a graph's replay. The cost does not depend on the candidates' number."""
     grid = BEVGrid((-54, 54, SIDE), (-54, 54, SIDE), (-5, 3, 1))
     head = DenseHead(grid, CHANNELS, CHANNELS, score_threshold=0.1, nms_threshold=0.2).to(device).eval()
     plain = PlainHead(head).to(device).eval()
@@ -93,6 +95,21 @@ def run_centerpoint(device: torch.device, repeats: int) -> CenterPointResult:
     return CenterPointResult(int((dense.classes >= 0).sum()), difference, pairs)
 
 
+def format_centerpoint(result: CenterPointResult) -> list[str]:
+    headers = "Form", "Precision", "Dense µs", "Selective µs", "Ratio", "To the faster dense", "Error"
+    rows = []
+    for pair in result.pairs:
+        fastest = min(other.dense.time_us for other in result.pairs if other.precision == pair.precision)
+        ratios = [f"{dense / pair.selective.time_us:.2f}x" for dense in (pair.dense.time_us, fastest)]
+        times = time_cell(pair.dense), time_cell(pair.selective)
+        rows.append([pair.form, pair.precision, *times, *ratios, f"{pair.difference:.1e}"])
+    return [
+        f"CenterPoint's branches and selection: {result.boxes} boxes, "
+        f"which row-selective evaluation moves by at most {result.difference:.1e}.",
+        table(rows, headers),
+    ]
+
+
 def _pair(
     form: str, precision: str, calls: list[Callable[[], Tensor]], device: torch.device, repeats: int
 ) -> Pair:
@@ -117,8 +134,9 @@ def _precision(name: str, device: torch.device) -> Iterator[None]:
 
 @torch.no_grad()
 def _unpacked(packed: Branches) -> list[nn.ModuleList]:
-    """Each group's branches as modules of their own."""
-    channels, widths = packed.hidden.shape[1], packed.widths * len(packed.bias)
+    """Copy each group's branches into modules of their own."""
+    channels = packed.hidden.shape[1]
+    widths = packed.widths * len(packed.bias)
     hidden = [packed.hidden, packed.scale, packed.shift, packed.running_mean, packed.running_var]
     outputs = [packed.output, packed.bias.flatten()]
     names = ["0.weight", "1.weight", "1.bias", "1.running_mean", "1.running_var", "3.weight", "3.bias"]

@@ -1,4 +1,4 @@
-"""Evaluating `plain_r50` from JPEGs of 1600 x 900: the loop's steady speed, and its wait for data."""
+"""The evaluation loop's steady speed, and its wait for data, are measured on JPEGs of 1600 x 900."""
 
 import io
 import tempfile
@@ -12,6 +12,7 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch.utils.data import Subset
 
+from flashbev_det.cli.bench.tables import table
 from flashbev_det.core.errors import UserError
 from flashbev_det.data.loader import NuScenesData
 from flashbev_det.data.synthetic.world import generate_world
@@ -41,7 +42,7 @@ class EvaluationResult:
 def run_evaluation(
     run: RunSettings, root: str | None, device: torch.device, batches: int
 ) -> EvaluationResult:
-    """Without a `root`, images are generated. Samples are repeated."""
+    """Evaluate the repeated samples of `root`, or else generated ones."""
     with tempfile.TemporaryDirectory() as scratch:
         if root is None:
             generate_world(Path(scratch), Generate(0, 1, 2, frames=1, image_width=1600, workers=0))
@@ -52,6 +53,15 @@ def run_evaluation(
     return EvaluationResult(setting, runs)
 
 
+def format_evaluation(evaluation: EvaluationResult) -> list[str]:
+    rows = [
+        [name, f"{run.samples_per_second:.1f}", f"{run.data_wait:.1%}"]
+        for name, run in evaluation.runs.items()
+    ]
+    headers = "Precision", "Samples/s", "Data wait"
+    return [f"Evaluating plain_r50: {evaluation.setting}.", table(rows, headers)]
+
+
 class _Marks(Callback):
     """Marks each batch's start and end on the device's own clock, so that the host never waits for it."""
 
@@ -59,7 +69,7 @@ class _Marks(Callback):
         self.marks: list[Any] = []
 
     def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
+        self, trainer: Trainer, pl_module: LightningModule, *_: object, **__: object
     ) -> None:
         if pl_module.device.type == "cuda":
             self.marks.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
@@ -69,8 +79,9 @@ class _Marks(Callback):
     on_validation_batch_end = on_validation_batch_start
 
     def seconds(self, first: int, last: int) -> float:
-        """Between two marks."""
-        start, end = self.marks[first], self.marks[last]
+        """Return the time between two marks."""
+        start = self.marks[first]
+        end = self.marks[last]
         if isinstance(end, float):
             return end - start
         end.synchronize()
@@ -86,7 +97,8 @@ def _pace(run: RunSettings, precision: str, device: torch.device, batches: int, 
     # Workers deliver in rounds, so whole rounds are timed. Those that were queued during the first batch's
     # tuning are left out, and the split goes on after the last, so that the workers stay busy.
     workers = max(run.data.num_workers, 1)
-    warm_up, timed = (_QUEUED + 1) * workers, -(-batches // workers) * workers
+    warm_up = (_QUEUED + 1) * workers
+    timed = -(-batches // workers) * workers
     samples = (warm_up + timed + _QUEUED * workers) * run.data.batch_size
     loader = data.loader(Subset(data.val, [n % len(data.val) for n in range(samples)]), training=False)
     settings = EvalTrainer(

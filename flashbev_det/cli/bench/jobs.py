@@ -1,4 +1,4 @@
-"""What `scale` measures, each in a fresh process: `python -m flashbev_det.cli.bench.jobs JOB ROOT OUT`.
+"""Each job of `scale` runs in a fresh process: `python -m flashbev_det.cli.bench.jobs JOB ROOT OUT`.
 
 A job imports what it needs itself, so that neither side's memory holds the other's libraries.
 """
@@ -45,17 +45,23 @@ def _score(root: Path) -> Callable[[], Any]:
     return score
 
 
-def _verb(verb: str, root: Path, *, against: bool = False) -> Callable[[], Any]:
-    """All that `score` or `analyze` does, from the tables to its files."""
+def _analyze(root: Path, *, against: bool = False) -> Callable[[], Any]:
+    """Do all that `flashbev analyze` does, from the tables to its files."""
+    from flashbev_det.cli.analyze import main
     from flashbev_det.settings.schema import parse
-    from flashbev_det.settings.verbs import VERBS
+    from flashbev_det.settings.verbs import Analyze
 
-    main, file = import_module(f"flashbev_det.commands.{verb}").main, str(root / "results.json")
-    given = {"results": file, "data": {"root": str(root)}} | ({"against": file} if against else {})
+    file = str(root / "results.json")
+    given = {
+        "results": file,
+        "data": {"root": str(root)},
+        "scoring": {},
+        "against": file if against else None,
+    }
 
     def quietly() -> None:
         with redirect_stdout(io.StringIO()):
-            main(parse(VERBS[verb][0], given), root)
+            main(parse(Analyze, given), root)
 
     return quietly
 
@@ -94,7 +100,7 @@ def _epoch(root: Path) -> Callable[[], Any]:
     loader = NuScenesData(open_data(data), data, needs, seed=0).train_dataloader()
 
     def private_mib() -> dict[str, float]:
-        """What the worker has written to, after a twentieth of an epoch and at its end."""
+        """Measure what the worker has written to, after a twentieth of an epoch and at its end."""
         readings = []
         for number, _ in enumerate(loader):
             if number in (len(loader) // 20, len(loader) - 1):
@@ -113,9 +119,8 @@ def _mib(file: str, field: str) -> float:
 _JOBS: dict[str, Callable[[Path], Callable[[], Any]]] = {
     "index": _index,
     "score": _score,
-    "whole_score": partial(_verb, "score"),
-    "analyze": partial(_verb, "analyze"),
-    "analyze_against": partial(_verb, "analyze", against=True),
+    "analyze": _analyze,
+    "analyze_against": partial(_analyze, against=True),
     "devkit_index": _devkit_index,
     "devkit_score": _devkit_score,
     "epoch": _epoch,
@@ -123,7 +128,8 @@ _JOBS: dict[str, Callable[[Path], Callable[[], Any]]] = {
 
 
 def main(job: str, root: Path, out: Path) -> None:
-    call, began = _JOBS[job](root), time.perf_counter()
+    call = _JOBS[job](root)
+    began = time.perf_counter()
     result = call()
     figures = {"seconds": time.perf_counter() - began, "peak_mib": _mib("/proc/self/status", "VmHWM")}
     out.write_text(json.dumps({**figures, "result": result if isinstance(result, dict) else {}}))

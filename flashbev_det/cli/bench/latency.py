@@ -1,13 +1,13 @@
-"""How long a caller waits for a result, and what the call does to get it."""
+"""A latency is how long a caller waits for a result. The launches and waits behind it are counted here."""
 
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch.autograd import DeviceType
+from torch.autograd.profiler_util import FunctionEvent
 
 from flashbev_det.cli.bench.measure import median_and_spread, peak_bytes, wall_times
 from flashbev_det.models.ops import TENSORIZED, Ops
@@ -26,7 +26,7 @@ class Latency:
 def latencies(
     calls: Mapping[str, Callable[[], object]], repeats: int, device: torch.device = _GPU
 ) -> dict[str, Latency]:
-    """The calls take turns, because eager code is as fast as the host, whose speed drifts."""
+    """Time the calls in turns, because eager code is as fast as the host, whose speed drifts."""
 
     def finish(call: Callable[[], object]) -> None:
         call()
@@ -44,12 +44,8 @@ def latencies(
     }
 
 
-def stage_latencies(step: Callable[[Ops], object], repeats: int) -> dict[str, Latency]:
-    return latencies({"fused": partial(step, Ops()), "tensorized": partial(step, TENSORIZED)}, repeats)
-
-
 def each_switch(*ops: str) -> dict[str, Ops]:
-    """The tensorized ops, then those with one of them changed, then the fused ops."""
+    """Return the tensorized ops, then those with one of them changed, then the fused ops."""
     alone = {f"{op} alone": replace(TENSORIZED, **{op: getattr(Ops(), op)}) for op in ops}
     return {"tensorized": TENSORIZED, **alone, "fused": Ops()}
 
@@ -59,12 +55,12 @@ def count_launches(call: Callable[[], object]) -> int:
 
 
 def device_time(call: Callable[[], object]) -> float:
-    """The microseconds in which the device works, without those in which it waits for the host."""
+    """Sum the microseconds in which the device works, without those in which it waits for the host."""
     return min(sum(event.device_time_total for event in device_events(call)) for _ in range(2))
 
 
-def device_events(call: Callable[[], object]) -> list[Any]:
-    """Kernels, copies and fills. The profiler slows every later launch, so call this after all timing."""
+def device_events(call: Callable[[], object]) -> list[FunctionEvent]:
+    """List the kernels, copies and fills. The profiler slows every later launch, so time nothing after it."""
     torch.cuda.synchronize()
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
@@ -76,7 +72,7 @@ def device_events(call: Callable[[], object]) -> list[Any]:
 
 
 def count_syncs(call: Callable[[], object]) -> int:
-    """How often PyTorch makes the host wait for the device."""
+    """Count how often PyTorch makes the host wait for the device."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")

@@ -1,4 +1,4 @@
-"""Time and memory of one call."""
+"""A measurement is the time and the memory that one call takes on its device."""
 
 import os
 import statistics
@@ -29,7 +29,7 @@ class Measurement:
 def measure(
     call: Callable[[], object], device: torch.device, repeats: int, captured: bool = False
 ) -> Measurement:
-    """If `captured`, the device's time is that of a CUDA graph, so that it holds no wait for the host."""
+    """Time a call. If `captured`, the device's time is a CUDA graph's, which holds no wait for the host."""
     call()  # Compiles.
     peak_mib = peak_bytes(call, device) / 2**20
     if device.type != "cuda":

@@ -1,8 +1,8 @@
-"""A benchmark's results as a table, JSON and a plot."""
+"""A benchmark's results are written as Markdown, JSON and a plot."""
 
 import json
 import platform
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,42 +10,26 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from flashbev_det.cli.bench.attention import AttentionResult
-from flashbev_det.cli.bench.centerpoint import CenterPointResult
-from flashbev_det.cli.bench.evaluation import EvaluationResult
-from flashbev_det.cli.bench.frame import FrameResult
-from flashbev_det.cli.bench.latency import Latency
-from flashbev_det.cli.bench.lidar import LidarResult
-from flashbev_det.cli.bench.package import PackageResult
-from flashbev_det.cli.bench.postprocess import TailResult
-from flashbev_det.cli.bench.scale import ScaleResult
-from flashbev_det.cli.bench.sections import SECTIONS, view_parts
-from flashbev_det.cli.bench.sparse import CloudResult
-from flashbev_det.cli.bench.tracking import TrackingResult
-from flashbev_det.cli.bench.training import TrainingResult
-from flashbev_det.cli.bench.view import Result, Yardsticks
+from flashbev_det.cli.bench.view import CaseResult, format_cases
 from flashbev_det.core.files import replacing, write_file
+
+
+@dataclass(frozen=True)
+class Section:
+    result: object  # Dataclasses, lists and dictionaries, for `bench.json`.
+    paragraphs: list[str]  # Markdown.
 
 
 @dataclass(frozen=True)
 class Benchmark:
     system: dict[str, str]
     repeats: int
-    experiments: dict[str, list[Result]]
-    yardsticks: Yardsticks | None = None
-    tail: TailResult | None = None
-    frame: FrameResult | None = None
-    start: dict[str, float] | None = None
-    sensors: dict[str, Latency] | None = None
-    centerpoint: CenterPointResult | None = None
-    lidar: LidarResult | None = None
-    sparse_conv: list[CloudResult] | None = None
-    cross_attention: list[AttentionResult] | None = None
-    training: TrainingResult | None = None
-    evaluation: EvaluationResult | None = None
-    package: PackageResult | None = None
-    scale: ScaleResult | None = None
-    tracking: TrackingResult | None = None
+    experiments: dict[str, list[CaseResult]]  # Those of the view transform, which share a table and a plot.
+    sections: dict[str, Section] = field(default_factory=dict)  # All other experiments.
+
+    @property
+    def cases(self) -> list[CaseResult]:
+        return [result for results in self.experiments.values() for result in results]
 
 
 def describe_system(device: torch.device) -> dict[str, str]:
@@ -61,7 +45,9 @@ def format_system(system: dict[str, str]) -> str:
 
 
 def write_benchmark(folder: Path, benchmark: Benchmark) -> None:
-    write_file(folder / "bench.json", json.dumps(asdict(benchmark), indent=2))
+    content = asdict(benchmark)
+    results = {name: section["result"] for name, section in content.pop("sections").items()}
+    write_file(folder / "bench.json", json.dumps(content | results, indent=2))
     write_file(folder / "bench.md", format_benchmark(benchmark) + "\n")
     if benchmark.experiments:
         with replacing(folder / "bench.png") as partial:
@@ -74,22 +60,21 @@ def format_benchmark(benchmark: Benchmark) -> str:
         f"Times are medians of about {benchmark.repeats} calls, ± half the 10th to 90th percentile range.",
     ]
     if benchmark.experiments:
-        parts += view_parts([result for results in benchmark.experiments.values() for result in results])
-    for name, section in SECTIONS.items():
-        if result := getattr(benchmark, name):
-            parts += section(result)
+        parts += format_cases(benchmark.cases)
+    for section in benchmark.sections.values():
+        parts += section.paragraphs
     return "\n\n".join(parts)
 
 
 def _plot(benchmark: Benchmark) -> Figure:
-    results = [result for results in benchmark.experiments.values() for result in results]
+    results = benchmark.cases
     figure = Figure(figsize=(10, 1.5 + 0.33 * len(results)), layout="constrained")
     figure.suptitle(f"View transform on {benchmark.system['device']}")
     time, memory = figure.subplots(1, 2, sharey=True)
     ticks = np.arange(len(results))
-    for axes, field, label in ((time, "time_us", "time, µs"), (memory, "peak_mib", "peak memory, MiB")):
+    for axes, quantity, label in ((time, "time_us", "time, µs"), (memory, "peak_mib", "peak memory, MiB")):
         for shift, form, colour in ((-0.2, "fused", "tab:blue"), (0.2, "tensorized", "silver")):
-            values = [getattr(getattr(result, form), field, np.nan) for result in results]
+            values = [getattr(getattr(result, form), quantity, np.nan) for result in results]
             axes.barh(ticks + shift, values, 0.4, color=colour, label=form, log=True)
         axes.set_xlabel(label)
         axes.set_xlim(left=1)

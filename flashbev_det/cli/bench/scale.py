@@ -1,4 +1,4 @@
-"""The index and the scorer on generated tables of nuScenes' size, beside the devkit."""
+"""The index and the scorer are timed beside the devkit, on generated tables of nuScenes' size."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from flashbev_det.cli.bench.tables import table
 from flashbev_det.data.synthetic.scale import write_scale_dataset
 from flashbev_det.settings.schema import as_config
 from flashbev_det.settings.training import RunSettings
@@ -32,7 +33,7 @@ class ScaleResult:
 
 
 def run_scale(run: RunSettings) -> ScaleResult:
-    """`run` is of a camera model. It takes 5 GB of disk, and the devkit needs 20 GB of memory."""
+    """Run all jobs for a camera model. That takes 5 GB of disk, and the devkit needs 20 GB of memory."""
     costs: dict[str, Cost] = {}
     for share in SHARES:
         with tempfile.TemporaryDirectory() as scratch:
@@ -43,16 +44,26 @@ def run_scale(run: RunSettings) -> ScaleResult:
             costs[f"later start, {share:.0%}"], _ = _measure("index", root)
             costs[f"score, {share:.0%}"], ours = _measure("score", root)
             if share == SHARES[-1]:
-                costs["score, with its files"], _ = _measure("whole_score", root)
                 costs["analyze"], _ = _measure("analyze", root)
                 costs["analyze, against a second file"], _ = _measure("analyze_against", root)
                 costs["devkit's load"], _ = _measure("devkit_index", root)
                 costs["devkit's score, after its load"], theirs = _measure("devkit_score", root)
                 _, worker_mib = _measure("epoch", root)
-    got, want = _figures(ours), _figures(theirs)
+    got = _figures(ours)
+    want = _figures(theirs)
     if not np.allclose(got, want, rtol=0, atol=1e-6, equal_nan=True):
         raise RuntimeError("our scores are not the devkit's, so their times are not reported")
     return ScaleResult(costs, float(np.nanmax(np.abs(got - want))), worker_mib)
+
+
+def format_scale(scale: ScaleResult) -> list[str]:
+    rows = [[name, f"{cost.seconds:.2f}", f"{cost.peak_mib:,.0f}"] for name, cost in scale.costs.items()]
+    return [
+        f"At shares of nuScenes' size. The scores differ from the devkit's by {scale.difference:.1e}.\n"
+        f"A worker's private memory is {scale.worker_mib['early']:.1f} MiB early in an epoch, "
+        f"and {scale.worker_mib['end']:.1f} MiB at its end.",
+        table(rows, ("Work", "Seconds", "Peak MiB")),
+    ]
 
 
 def _measure(job: str, root: Path) -> tuple[Cost, dict[str, Any]]:

@@ -1,9 +1,9 @@
-"""Our sparse convolution beside spconv, in `voxelnext`: the backbone, a whole frame, and a training step."""
+"""Our sparse convolution is timed beside spconv, in VoxelNeXt's backbone, frame and training step."""
 
 import importlib.util
 import math
 from collections.abc import Callable, Iterator
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,15 +12,16 @@ import torch
 from torch import Tensor
 
 from flashbev_det.cli.bench.latency import Latency, device_time, latencies
-from flashbev_det.cli.bench.lidar import as_new, busy_model, first_sample, generated_sample
+from flashbev_det.cli.bench.tables import table, time_cell
+from flashbev_det.cli.bench.workload import busy_lidar_model, first_sample, generated_sample
 from flashbev_det.core.batch import Batch, Frame, map_tensors
 from flashbev_det.inference.tuned.graphs import CloudGraph
 from flashbev_det.models.ops import Ops
-from flashbev_det.models.sparse.spconv import LIBRARIES
 from flashbev_det.parts import BEVModel
 from flashbev_det.settings.model import parts_of
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.training.optimizer import build_optimizer
+from flashbev_ops import Sites
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16}
 _BOUNDS = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.25}  # Unrelated features would differ by 1.
@@ -36,9 +37,7 @@ class Row:
     precision: str
     latency: Latency
     device_us: float  # The sum over its kernels and copies.
-    error: (
-        float | None
-    )  # The relative norm of the backbone's difference from the tensorized one's in float32.
+    error: float | None  # A backbone's difference from the tensorized one in float32, in relative norm.
 
 
 @dataclass(frozen=True)
@@ -49,43 +48,75 @@ class CloudResult:
     rows: list[Row]
 
 
+@dataclass(frozen=True)
+class _Timed:
+    """A cloud's calls and their latencies, which still lack the device's times."""
+
+    result: CloudResult
+    errors: dict[str, float]
+    works: dict[str, tuple[Calls, dict[str, Latency]]]
+
+
 def run_sparse(run: RunSettings, root: str | None, repeats: int) -> list[CloudResult]:
-    """The model is untrained, with a head that finds a crowd. `root` adds its first sample's cloud."""
+    """Time an untrained model on generated clouds. `root` adds its first sample's cloud."""
     torch.backends.cuda.matmul.allow_tf32 = False
-    installed = [*(name for name in LIBRARIES if importlib.util.find_spec(name)), "fused"]
-    usual = [name for name in installed if name != "spconv_triton"]
-    timed: list[tuple[Any, ...]] = []
+    backends = ["spconv", "fused"] if importlib.util.find_spec("spconv") else ["fused"]
+    clouds = []
     for name, batch, settings in _clouds(run, root):
-        model, frame = busy_model(settings, batch.frame), batch.frame
-        # spconv-triton takes minutes to tune its kernels, so it runs only the first cloud's backbone.
-        backends = usual if timed else installed
+        frame = batch.frame
+        assert frame.lidar is not None
+        model = busy_lidar_model(settings, frame)
         errors = _errors(model, frame, backends)
         works = {
             "backbone": _backbones(model, frame, backends),
-            "frame": _frames(model, frame, usual),
-            "training step": _steps(model, batch, run, usual),
+            "frame": _frames(model, frame, backends),
+            "training step": _steps(model, batch, run, backends),
         }
-        times = {work: (calls, latencies(calls, repeats)) for work, calls in works.items()}
+        timed = {work: (calls, latencies(calls, repeats)) for work, calls in works.items()}
         voxels, _ = model.branches["lidar"].voxels(frame.lidar)
-        timed.append((name, frame.lidar.shape[1], len(voxels), errors, times))
+        clouds.append(_Timed(CloudResult(name, frame.lidar.shape[1], len(voxels), []), errors, timed))
 
-    def rows(errors: dict[str, float], works: dict[str, Any]) -> Iterator[Row]:
-        for work, (calls, times) in works.items():
+    # The device's times come last, because the profiler slows every launch after it.
+    for cloud in clouds:
+        for work, (calls, times) in cloud.works.items():
             for name, call in calls.items():
                 backend, precision = name.split(", ")
-                error = errors.get(name) if work == "backbone" else None
-                yield Row(work, backend, precision, times[name], device_time(call), error)
-
-    # The device times come last, because the profiler slows every launch after it.
-    return [CloudResult(name, points, voxels, list(rows(*rest))) for name, points, voxels, *rest in timed]
+                error = cloud.errors.get(name) if work == "backbone" else None
+                cloud.result.rows.append(Row(work, backend, precision, times[name], device_time(call), error))
+    return [cloud.result for cloud in clouds]
 
 
-def _clouds(run: RunSettings, root: str | None) -> Iterator[tuple[str, Any, RunSettings]]:
-    """Each as a batch of one sample on the GPU, with the settings of a model that keeps all its voxels."""
+def format_sparse(clouds: list[CloudResult]) -> list[str]:
+    parts = [
+        "Sparse convolution in VoxelNeXt. A ratio is to spconv at its faster precision that is as accurate."
+    ]
+    headers = "Work", "Backend", "Precision", "Latency µs", "Ratio", "Device µs", "Peak MiB", "Error"
+    for cloud in clouds:
+        rows = []
+        for row in cloud.rows:
+            peers = [each for each in cloud.rows if (each.work, each.backend) == (row.work, "spconv")]
+            peers = [each for each in peers if row.precision != "float32" or each.precision == "float32"]
+            best = min((each.latency.time_us for each in peers), default=None)
+            ratio = f"{best / row.latency.time_us:.2f}x" if best else "-"
+            peak = "-" if "tuned" in row.precision else f"{row.latency.peak_mib:,.0f}"
+            figures = time_cell(row.latency), ratio, f"{row.device_us:,.0f}", peak
+            rows.append(
+                [row.work, row.backend, row.precision, *figures, f"{row.error:.1e}" if row.error else "-"]
+            )
+        parts += [
+            f"Cloud: {cloud.name}; {cloud.points:,} points, {cloud.voxels:,} voxels.",
+            table(rows, headers),
+        ]
+    return parts
+
+
+def _clouds(run: RunSettings, root: str | None) -> Iterator[tuple[str, Batch, RunSettings]]:
+    """Yield each cloud's name, its batch on the GPU, and the settings of a model that keeps its voxels."""
     generated = map_tensors(Tensor.cuda, generated_sample(run))
     yield "generated", generated, run
     if root is not None:
         yield "the dataset's first", map_tensors(Tensor.cuda, first_sample(run, root)), run
+    assert generated.frame.lidar is not None
     large = torch.cat([_turned(generated.frame.lidar, 2 * math.pi * n / 10) for n in range(10)], dim=1)
     run = deepcopy(run)
     for _, part in parts_of(run.model):
@@ -94,9 +125,10 @@ def _clouds(run: RunSettings, root: str | None) -> Iterator[tuple[str, Any, RunS
     yield "ten turned copies of the generated", generated._replace(frame=Frame(lidar=large)), run
 
 
-def _turned(points: Any, angle: float) -> Tensor:
+def _turned(points: Tensor, angle: float) -> Tensor:
     x, y, rest = points.split([1, 1, 3], dim=-1)
-    cos, sin = math.cos(angle), math.sin(angle)
+    cos = math.cos(angle)
+    sin = math.sin(angle)
     return torch.cat([cos * x - sin * y, sin * x + cos * y, rest], dim=-1)
 
 
@@ -109,7 +141,7 @@ def _backbones(model: BEVModel, frame: Frame, backends: list[str]) -> Calls:
     voxels = branch.voxels(frame.lidar)
 
     def backbone(backend: str) -> Tensor:
-        return branch.backbone(*as_new(*voxels), backend)[0]
+        return branch.backbone(*_without_tables(*voxels), backend)[0]
 
     return {
         f"{backend}, {name}": _inference(partial(backbone, backend), dtype)
@@ -118,8 +150,16 @@ def _backbones(model: BEVModel, frame: Frame, backends: list[str]) -> Calls:
     }
 
 
+def _without_tables(features: Tensor, sites: Sites) -> tuple[Tensor, Sites]:
+    """Drop the sites' neighbour tables, which every timed call must build as for a new cloud."""
+    sites = copy(sites)
+    sites._tables = {}
+    return features, sites
+
+
 def _errors(model: BEVModel, frame: Frame, backends: list[str]) -> dict[str, float]:
-    want, errors = _backbones(model, frame, ["tensorized"])["tensorized, float32"](), {}
+    want = _backbones(model, frame, ["tensorized"])["tensorized, float32"]()
+    errors = {}
     for name, call in _backbones(model, frame, backends).items():
         errors[name] = ((call().float() - want).norm() / want.norm()).item()
         if not errors[name] < _BOUNDS[name.split(", ")[1]]:
@@ -143,10 +183,10 @@ def _frames(model: BEVModel, frame: Frame, backends: list[str]) -> Calls:
 
 
 def _steps(model: BEVModel, sample: Batch, run: RunSettings, backends: list[str]) -> Calls:
-    """Forward, backward and AdamW in float16, with a scaled loss. The batch repeats the sample."""
+    """Build steps of forward, backward and AdamW in float16. The batch repeats the sample."""
     batch = map_tensors(lambda tensor: torch.cat([tensor] * run.data.batch_size), sample)
 
-    def step(own: BEVModel, optimizer: Any, scaler: Any, ops: Ops) -> None:
+    def step(own: BEVModel, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, ops: Ops) -> None:
         with torch.autocast("cuda", torch.float16):
             loss = torch.stack(list(own.losses(batch, ops).values())).sum()
         scaler.scale(loss).backward()

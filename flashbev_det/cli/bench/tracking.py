@@ -1,4 +1,4 @@
-"""The tracker and the tracking scorer on generated tables, beside the devkit's scorer."""
+"""The tracker and the tracking scorer are timed on generated tables, beside the devkit's scorer."""
 
 import os
 import tempfile
@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import numpy as np
 
+from flashbev_det.cli.bench.tables import table
 from flashbev_det.core.classes import NUSCENES
 from flashbev_det.data.synthetic.scale import write_scale_dataset
 from flashbev_det.data.tables.root import open_dataset
@@ -39,7 +40,8 @@ class TrackingResult:
 
 
 def run_tracking() -> TrackingResult:
-    protocol, seconds = tracking_protocol(NUSCENES), {}
+    protocol = tracking_protocol(NUSCENES)
+    seconds = {}
     require_tracking_devkit("val", protocol)
 
     @contextmanager
@@ -49,7 +51,8 @@ def run_tracking() -> TrackingResult:
         seconds[name] = time.process_time() - start
 
     with tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, FLASHBEV_CACHE=f"{scratch}/cache"):
-        root, file = Path(scratch, "root"), Path(scratch, "tracks.json")
+        root = Path(scratch, "root")
+        file = Path(scratch, "tracks.json")
         write_scale_dataset(root, SHARE)
         with timed("index the tables, once"):
             open_dataset(root, None)
@@ -73,3 +76,12 @@ def run_tracking() -> TrackingResult:
         raise RuntimeError("our scores are not the devkit's, so their times are not reported")
     speedup = seconds["devkit's load and score"] / seconds["score"]
     return TrackingResult(len(frames), len(boxes), seconds, speedup, difference)
+
+
+def format_tracking(result: TrackingResult) -> list[str]:
+    rows = [[name, f"{seconds:.2f}"] for name, seconds in result.seconds.items()]
+    return [
+        f"Tracking {result.boxes:,} generated boxes in {result.samples:,} samples, one run each. Scoring is "
+        f"{result.speedup:.0f} times faster than the devkit's, and differs by {result.difference:.1e}.",
+        table(rows, ("Work", "CPU seconds")),
+    ]

@@ -1,23 +1,22 @@
-"""Training `plain_r101` from JPEGs of 1600 x 900: speed, memory, and the largest batch."""
+"""The speed and the memory of training are measured on JPEGs of 1600 x 900."""
 
 import gc
 import tempfile
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch.utils.data import Subset
 
-from flashbev_det.core.batch import map_tensors
+from flashbev_det.cli.bench.tables import table
 from flashbev_det.core.errors import UserError
-from flashbev_det.data.dataset import collate
 from flashbev_det.data.loader import NuScenesData
 from flashbev_det.data.synthetic.world import generate_world
 from flashbev_det.data.tables.root import open_data
 from flashbev_det.models.ops import TENSORIZED, Ops
+from flashbev_det.parts import BEVModel
 from flashbev_det.parts.build import build_model
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.settings.verbs import Generate
@@ -40,11 +39,10 @@ class Throughput:
 class TrainingResult:
     setting: str
     runs: dict[str, Throughput]
-    largest_batch: dict[str, int]  # Eager.
 
 
 def run_training(run: RunSettings, root: str | None, batches: int) -> TrainingResult:
-    """Without a `root`, images are generated. Samples are repeated."""
+    """Train on the repeated samples of `root`, or else on generated ones."""
     with tempfile.TemporaryDirectory() as scratch:
         if root is None:
             generate_world(Path(scratch), Generate(0, 7, 1, frames=1, image_width=1600, workers=0))
@@ -59,17 +57,34 @@ def run_training(run: RunSettings, root: str | None, batches: int) -> TrainingRe
             name: _throughput(replace(run, ops=ops, compile=compiled), batches, Path(scratch))
             for name, (ops, compiled) in variants.items()
         }
-        largest = {name: _largest_batch(run, variants[name][0]) for name in ("tensorized", "fused")}
     images = "generated images" if root is None else "the dataset's images"
     setting = f"{images}, batches of {run.data.batch_size}, {run.data.num_workers} workers"
-    return TrainingResult(setting, runs, largest)
+    return TrainingResult(setting, runs)
+
+
+def format_training(training: TrainingResult) -> list[str]:
+    rows = [
+        [
+            name,
+            f"{run.samples_per_second:.1f}",
+            f"{run.data_wait:.1%}",
+            f"{run.peak_gib:.1f}",
+            f"{run.start_seconds:.0f}",
+        ]
+        for name, run in training.runs.items()
+    ]
+    headers = "Ops", "Samples/s", "Data wait", "Peak GiB", "Warm-up s"
+    return [f"Training plain_r101: {training.setting}.", table(rows, headers)]
 
 
 class _AfterWarmUp(Callback):
     def __init__(self, speed: Speed) -> None:
-        self.speed, self.began = speed, time.perf_counter()
+        self.speed = speed
+        self.began = time.perf_counter()
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *_: object, **__: object
+    ) -> None:
         if trainer.fit_loop.total_batch_idx + 1 == _WARM_UP * trainer.accumulate_grad_batches:
             self.seconds = time.perf_counter() - self.began
             self.speed.take()
@@ -78,7 +93,8 @@ class _AfterWarmUp(Callback):
 
 def _throughput(run: RunSettings, batches: int, scratch: Path) -> Throughput:
     model, data = _model_and_data(run)
-    accumulated, samples = run.trainer.accumulate_grad_batches, len(data.train)
+    accumulated = run.trainer.accumulate_grad_batches
+    samples = len(data.train)
     steps = _WARM_UP + -(-batches // accumulated)
     # Twice as long as the run, so that the workers are as busy at its end as in a real epoch.
     epoch = Subset(
@@ -97,36 +113,7 @@ def _throughput(run: RunSettings, batches: int, scratch: Path) -> Throughput:
     return Throughput(*speed.take(), torch.cuda.max_memory_allocated() / 2**30, warm_up.seconds)
 
 
-def _largest_batch(run: RunSettings, ops: Ops) -> int:
-    """The largest that gets through a step beside the optimizer's state, searched from an estimate."""
-    model, data = _model_and_data(run)
-    optimizer, sample = torch.optim.AdamW(model.cuda().parameters()), data.train[0]
-
-    def peak(size: int) -> int | None:
-        batch = map_tensors(torch.Tensor.cuda, collate([sample] * size))
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        try:
-            with torch.autocast("cuda", torch.bfloat16):
-                losses = model.losses(batch, ops)
-            torch.stack(list(losses.values())).sum().backward()
-            optimizer.step()
-        except torch.OutOfMemoryError:
-            return None
-        return torch.cuda.max_memory_allocated()
-
-    _, small, large = peak(1), peak(1), peak(2)
-    if small is None or large is None:
-        return int(small is not None)
-    size = 1 + (torch.cuda.mem_get_info()[1] - small) // (large - small)
-    if peak(size) is None:
-        return next(smaller for smaller in range(size - 1, 0, -1) if peak(smaller))
-    while peak(size + 1):
-        size += 1
-    return size
-
-
-def _model_and_data(run: RunSettings) -> tuple[Any, NuScenesData]:
+def _model_and_data(run: RunSettings) -> tuple[BEVModel, NuScenesData]:
     gc.collect()  # The previous run's tensors.
     model = build_model(run.model, pretrained=False)
     try:

@@ -1,4 +1,4 @@
-"""Checks a case of the view transform against float64, then times both of its forms."""
+"""Each case of the view transform is checked against float64, and then timed in both forms."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from flashbev_det.cli.bench.cases import DEPTH_RANGE, Case, with_layout
 from flashbev_det.cli.bench.measure import Measurement, measure, peak_bytes
+from flashbev_det.cli.bench.tables import COMPARISON_HEADERS, comparison_cells, table, time_cell
 from flashbev_ops import Backend, BEVGrid, view_transform
 from flashbev_ops.lowlevel import visible_voxels
 
@@ -19,7 +20,7 @@ _TOLERANCE = {"float32": 1e-4, "bfloat16": 8e-3}  # Of the largest error, as a s
 
 
 @dataclass(frozen=True)
-class Result:
+class CaseResult:
     case: Case
     error: float  # The fused form's largest, against float64, away from view edges.
     result_mib: float
@@ -29,7 +30,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Yardsticks:
-    """More about the paper's setting, forward."""
+    """Further baselines for the forward pass in the paper's setting."""
 
     compiled: Measurement  # `torch.compile` of the tensorized form.
     gathered: Measurement  # The plain PyTorch form that reads only the visible samples, as on a CPU.
@@ -39,14 +40,68 @@ class Yardsticks:
     largest: Measurement
 
 
-def run_case(case: Case, device: torch.device, repeats: int) -> Result:
+def run_case(case: Case, device: torch.device, repeats: int) -> CaseResult:
     # A backward pass runs on its forward pass's stream, and the default stream cannot be captured.
     stream = torch.cuda.Stream() if device.type == "cuda" else None
     with torch.cuda.stream(stream), torch.autograd.set_multithreading_enabled(not case.one_thread):
         return _run_case(case, device, repeats)
 
 
-def _run_case(case: Case, device: torch.device, repeats: int) -> Result:
+def run_yardsticks(device: torch.device, repeats: int) -> Yardsticks:
+    case = Case("largest grid", channels_last=False)
+    features, projections = case.inputs(device)
+    tensorized = partial(view_transform, features, projections, case.grid, backend="tensorized")
+    out = tensorized()
+    budget = peak_bytes(tensorized, device)
+    compiled = torch.compile(lambda: tensorized(), fullgraph=True)
+    _check_against(compiled(), features, projections, case.grid, case)
+    axes = [*case.grid.x, *case.grid.y, *case.grid.z]
+    gathered = partial(
+        torch.ops.flashbev.view_transform_gather, with_layout(features, True), projections, axes, False, 0.5
+    )
+    _check_against(gathered().movedim(-1, 1), features, projections, case.grid, case)
+
+    side = math.isqrt(budget // (case.channels * out.element_size()))
+    grid = replace(case, side=side).grid
+    largest = partial(view_transform, with_layout(features, True), projections, grid)
+    last_rows = replace(grid, x=(grid.x[1] - 8 * grid.cell[0], grid.x[1], 8))
+    _check_against(largest()[:, :, -8:], features, projections, last_rows, case)
+    return Yardsticks(
+        measure(compiled, device, repeats),
+        measure(gathered, device, repeats),
+        measure(out.clone, device, repeats, captured=True),
+        budget / 2**20,
+        side,
+        measure(largest, device, repeats),
+    )
+
+
+def format_cases(results: list[CaseResult]) -> list[str]:
+    rows = []
+    for result in results:
+        theirs = f"{result.tensorized.peak_mib:,.0f}" if result.tensorized else "-"
+        times = comparison_cells(result.case.name, result.fused, result.tensorized)
+        rows.append([*times, f"{result.fused.peak_mib:,.1f} / {theirs}", f"{result.error:.1e}"])
+    return [
+        "View transform. Pairs are fused / tensorized; the error is the largest against float64.",
+        table(rows, [*COMPARISON_HEADERS, "Peak MiB", "Error"]),
+    ]
+
+
+def format_yardsticks(extra: Yardsticks) -> list[str]:
+    return [
+        f"- `torch.compile` of the tensorized form: {time_cell(extra.compiled)} µs, "
+        f"{extra.compiled.peak_mib:,.1f} MiB\n"
+        f"- Plain PyTorch that gathers only the visible samples: {time_cell(extra.gathered)} µs, "
+        f"{extra.gathered.peak_mib:,.1f} MiB\n"
+        f"- A plain copy of the result: {time_cell(extra.copy)} µs\n"
+        f"- The largest grid within the tensorized form's {extra.budget_mib:,.1f} MiB: "
+        f"{extra.largest_side} x {extra.largest_side}, in {time_cell(extra.largest)} µs "
+        f"and {extra.largest.peak_mib:,.1f} MiB"
+    ]
+
+
+def _run_case(case: Case, device: torch.device, repeats: int) -> CaseResult:
     features, projections = case.inputs(device)
     depth = case.depth(features)
     clear = _clear_of_edges(features, projections, case.grid, case.height == "stack")
@@ -71,7 +126,8 @@ def _run_case(case: Case, device: torch.device, repeats: int) -> Result:
     with _deterministic(case.deterministic):
         results = fused()
     error = largest = 0.0
-    by_channel, by_depth = results[: len(features)], results[len(features) :]
+    by_channel = results[: len(features)]
+    by_depth = results[len(features) :]
     sums = [torch.zeros_like(got, dtype=torch.float64) for got in by_depth]
     for first in range(0, case.channels, 16):  # A few channels at a time, to spare memory.
         part = slice(first, first + 16)
@@ -101,35 +157,7 @@ def _run_case(case: Case, device: torch.device, repeats: int) -> Result:
             break
     result_mib = sum(result.nbytes for result in results) / 2**20
     fastest = min(baselines, key=lambda measurement: measurement.time_us, default=None)
-    return Result(case, error, result_mib, fused_measurement, fastest)
-
-
-def run_yardsticks(device: torch.device, repeats: int) -> Yardsticks:
-    case = Case("largest grid", channels_last=False)
-    features, projections = case.inputs(device)
-    tensorized = partial(view_transform, features, projections, case.grid, backend="tensorized")
-    out, budget = tensorized(), peak_bytes(tensorized, device)
-    compiled = torch.compile(lambda: tensorized(), fullgraph=True)
-    _check_against(compiled(), features, projections, case.grid, case)
-    axes = [*case.grid.x, *case.grid.y, *case.grid.z]
-    gathered = partial(
-        torch.ops.flashbev.view_transform_gather, with_layout(features, True), projections, axes, False, 0.5
-    )
-    _check_against(gathered().movedim(-1, 1), features, projections, case.grid, case)
-
-    side = math.isqrt(budget // (case.channels * out.element_size()))
-    grid = replace(case, side=side).grid
-    largest = partial(view_transform, with_layout(features, True), projections, grid)
-    last_rows = replace(grid, x=(grid.x[1] - 8 * grid.cell[0], grid.x[1], 8))
-    _check_against(largest()[:, :, -8:], features, projections, last_rows, case)
-    return Yardsticks(
-        measure(compiled, device, repeats),
-        measure(gathered, device, repeats),
-        measure(out.clone, device, repeats, captured=True),
-        budget / 2**20,
-        side,
-        measure(largest, device, repeats),
-    )
+    return CaseResult(case, error, result_mib, fused_measurement, fastest)
 
 
 def _check_against(
@@ -148,7 +176,7 @@ def _require_right(case: Case, error: float, largest: float) -> None:
 
 
 def _clear_of_edges(features: list[Tensor], projections: list[Tensor], grid: BEVGrid, stack: bool) -> Tensor:
-    """A mask that broadcasts over the result."""
+    """Mark the cells that are clear of every view's edge, in a mask that broadcasts over the result."""
     edges = []
     for level, matrices in zip(features, projections, strict=True):
         height, width = level.shape[-2:]

@@ -30,8 +30,8 @@ class SparseConv(flashbev_ops.SparseConv):
         relu: bool = False,
         backend: Any = "fused",
     ) -> tuple[Tensor, Sites]:
-        if backend in spconv.LIBRARIES and len(features):  # spconv fails on a map without sites.
-            features, sites = spconv.convolve(features, sites, self.weight, self.window, backend)
+        if backend == "spconv" and len(features):  # spconv fails on a map without sites.
+            features, sites = spconv.convolve(features, sites, self.weight, self.window)
             return conv_epilogue(features, norm, residual, relu), sites
         backend = own_backend(backend)
         return super().forward(features, sites, norm=norm, residual=residual, relu=relu, backend=backend)

@@ -13,7 +13,6 @@ from flashbev_det.core.errors import UserError, require
 from flashbev_ops import Sites
 from flashbev_ops.lowlevel import Window
 
-LIBRARIES = ("spconv", "spconv_triton")  # The second has the same interface. Only the benchmark runs it.
 _REMEDY = "or use ops.sparse_conv=fused"
 
 
@@ -34,31 +33,29 @@ def check_spconv(device_type: str) -> None:
     logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)  # Advice meant for its authors.
 
 
-def convolve(
-    features: Tensor, sites: Sites, weight: Tensor, window: Window, library: str
-) -> tuple[Tensor, Sites]:
+def convolve(features: Tensor, sites: Sites, weight: Tensor, window: Window) -> tuple[Tensor, Sites]:
     """As `sparse_conv`, but there must be a site, and new sites come in no particular order."""
     check_spconv(features.device.type)
     # We convert, because spconv does so only in training, and then to float16 even for bfloat16, whose
     # unscaled gradients would vanish.
     half = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") == torch.float16
     dtype = torch.float16 if half else torch.float32
-    layer = _layer(library, window, features.shape[1], len(weight)).train(torch.is_grad_enabled())
+    layer = _layer(window, features.shape[1], len(weight)).train(torch.is_grad_enabled())
     with torch.autocast("cuda", enabled=False), torch.cuda.device_of(features):
         layout = sites.indices, list(sites.shape), sites.batch
-        tensor = import_module(f"{library}.pytorch").SparseConvTensor
-        sparse = tensor(features.to(dtype).contiguous(), *layout, indice_dict=sites._tables.get(library))
+        tensor = import_module("spconv.pytorch").SparseConvTensor
+        sparse = tensor(features.to(dtype).contiguous(), *layout, indice_dict=sites._tables.get("spconv"))
         result = torch.func.functional_call(layer, {"weight": weight.to(dtype).contiguous()}, (sparse,))
     if window.submanifold:
-        sites._tables[library] = result.indice_dict
+        sites._tables["spconv"] = result.indice_dict
         return result.features, sites
     return result.features, Sites(result.indices, result.spatial_shape, sites.batch)
 
 
 @cache
-def _layer(library: str, window: Window, in_channels: int, out_channels: int) -> nn.Module:
+def _layer(window: Window, in_channels: int, out_channels: int) -> nn.Module:
     """A layer to lend our weights to, so that checkpoints are the same with and without spconv."""
     sizes = len(window.kernel), in_channels, out_channels, *map(list, window[:3])
     kind = {"subm": True, "indice_key": "submanifold"} if window.submanifold else {}
     with torch.random.fork_rng(devices=[]):  # Its unused weights must not move the run's random stream.
-        return import_module(f"{library}.pytorch.conv").SparseConvolution(*sizes, bias=False, **kind)
+        return import_module("spconv.pytorch.conv").SparseConvolution(*sizes, bias=False, **kind)

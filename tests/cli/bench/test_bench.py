@@ -57,7 +57,7 @@ def test_scale_compares_with_the_devkit(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(scale, "SHARES", [0.001])
     cli("bench", "device=cpu", "experiments=[scale]", "output_dir=out")
     result = read_json(tmp_path / "out/bench.json")["scale"]
-    assert len(result["costs"]) == 8 and result["difference"] < 1e-9 and result["worker_mib"]["end"] > 0
+    assert len(result["costs"]) == 7 and result["difference"] < 1e-9 and result["worker_mib"]["end"] > 0
 
 
 def test_tracking_compares_with_the_devkit(cli, monkeypatch, tmp_path):
