@@ -20,7 +20,7 @@ from flashbev_det.core.files import replacing_together, stop_recording_inputs, w
 from flashbev_det.core.ranks import is_first_process
 from flashbev_det.data.loader import NuScenesData
 from flashbev_det.data.tables.root import with_defaults
-from flashbev_det.evaluation.detection.report import has_tracking_scores
+from flashbev_det.evaluation.detection.report import has_other_scores
 from flashbev_det.settings.model import differing_keys, targets_of
 from flashbev_det.settings.schema import as_config, parse
 from flashbev_det.settings.training import RunSettings
@@ -82,8 +82,8 @@ def _write_settings(output_dir: Path, run: RunSettings, recipe: str | None, is_c
         texts["recipe.yaml"] = recipe
     outputs = replace(written.TRAIN, patterns=list(texts)) if is_continued else written.TRAIN
     require(
-        not has_tracking_scores(output_dir),
-        f"{output_dir} has tracking scores, which would be replaced: choose another output_dir",
+        not has_other_scores(output_dir),
+        f"{output_dir} has a metrics.json of tracks or of another tool: choose another output_dir",
     )
     with replacing_together(output_dir, outputs) as folder:
         for name, text in texts.items():

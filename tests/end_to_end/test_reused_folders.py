@@ -104,6 +104,13 @@ def test_another_tools_file_of_an_outputs_name_is_not_replaced(cli, world, resul
     assert files_of("out") == before
 
 
+def test_another_tools_scores_stop_a_training_before_it_starts(cli, tiny_run, out):
+    Path("out/metrics.json").write_text("{}")
+    with pytest.raises(SystemExit, match=r"metrics\.json .* output_dir"):
+        cli("train", *tiny_run, "trainer.max_steps=1", "output_dir=out")
+    assert set(files_of("out")) == out | {"metrics.json"}
+
+
 def test_result_files_that_were_scored_in_their_parent_folder_are_not_removed(cli, world, results, out):
     Path("out/results_kitti").mkdir()
     Path("out/results_kitti/000001.txt").write_text("Car 0 0 0 10 10 90 90 1.5 1.6 4 0 1.6 20 0")

@@ -40,14 +40,14 @@ def scored_task(folder: Path) -> Literal["model", "tracking", "kitti"] | None:
     return "model" if b"split" in keys else "kitti"
 
 
-def has_tracking_scores(folder: Path) -> bool:
+def has_other_scores(folder: Path) -> bool:
     """Say whether the folder's `metrics.json` is of tracks or is a user's own, and so must be kept."""
     return (folder / "metrics.json").exists() and scored_task(folder) in (None, "tracking")
 
 
 SCORES = Outputs(
     ("metrics.json", "metrics_official.json", "pr_curves.png"),
-    lambda file: not has_tracking_scores(file.parent),
+    lambda file: not has_other_scores(file.parent),
 )
 
 
