@@ -8,6 +8,7 @@ from omegaconf import DictConfig
 
 from flashbev_det.cli.composing import Form, as_dictionary, inherited_keys
 from flashbev_det.settings.model import describe_model
+from flashbev_det.settings.omissions import KEY_OF_GROUP
 from flashbev_det.settings.schema import UnknownKey, flatten, keys_of
 
 _GROUPS = {
@@ -47,6 +48,8 @@ def explain_error(form: Form, error: Exception) -> str:
         return f"cannot read {error.override}: write key=value, key=[a,b] or key=['a, b',c]"
     real = [*dict(keys_of(form.schema)), "output_dir", *_GROUPS.get(form.verb, [])]
     match = re.match(r"Could not override '(.*?)'", str(error))
+    if match and match[1] in KEY_OF_GROUP and form.verb in _GROUPS:
+        return f"this model has no choice of {match[1]}: leave that out"
     if not match or match[1] in real:
         # A data worker's error arrives with that process's traceback in front of its message.
         return str(error).rpartition("UserError: ")[2].partition("Config search path:")[0].strip()

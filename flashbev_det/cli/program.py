@@ -58,6 +58,8 @@ def run_verb(verb: str, arguments: Sequence[str] | None = None) -> None:
 
 def for_hydra(form: Form, arguments: Sequence[str]) -> list[str]:
     """Turn a user's arguments into those that mean the same to Hydra."""
+    for group in ("experiment", "model", "data", "ops", "trainer", "scoring"):
+        require(f"{group}=null" not in arguments, f"{group} cannot be null: leave it out for its default")
     # `+trainer.NAME=` must go on working when NAME joins the listed ones.
     quoted = quote_arguments(arguments, form.schema)
     quoted = [f"+{each}" if each.startswith("+trainer.") else each for each in quoted]

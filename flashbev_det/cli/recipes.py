@@ -38,6 +38,10 @@ def with_experiment(verb: str, arguments: Sequence[str]) -> list[str]:
     is_auto = values.get("experiment") == AUTO
     for group in ("model", "data") if is_auto else ():
         require(group not in values, f"experiment=auto chooses {group}= itself: name another experiment")
+    require(
+        not is_auto or values.get("model.branches.camera") != "null",
+        "experiment=auto plans for the sensors in data.sensors: leave the cameras out there",
+    )
     # Hydra takes its overrides only in one run, with no option such as -m between them.
     first = next((place for place, each in enumerate(arguments) if "=" in each and each[0] != "-"), 0)
     return [_for_hydra(each, is_auto) for each in (*arguments[:first], *implied, *arguments[first:])]

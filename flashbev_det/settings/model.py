@@ -138,8 +138,10 @@ def _check_keys(model: Config, variables: Collection[str], typed: Collection[str
     real = [key for key, _ in flatten(model, "model.") if not key.endswith("._target_")]
     used = without_unused_parts(model)
     for path, node in _places_of_parts(used):
-        if isinstance(node, dict) and "_target_" not in node:
-            raise _no_part(model, path, node, real)
+        if isinstance(node, dict):
+            _refuse_long_spelling(model, path, node, typed)
+            if "_target_" not in node:
+                raise _no_part(model, path, node, real)
         is_part = (
             isinstance(node, dict) or referred_key(node) or (node is None and not path.endswith(".grid"))
         )
@@ -176,16 +178,25 @@ def _places_of_parts(model: Config) -> Iterator[tuple[str, object]]:
         yield from ((f"{path}.{name}", part[name]) for name in names)
 
 
+def _refuse_long_spelling(model: Config, path: str, node: Config, typed: Collection[str]) -> None:
+    """Hydra does not follow a reference to set a key behind it, but puts that key alone in its place."""
+    parent, _, name = path.rpartition(".")
+    had_reference = (
+        name in _PARTS and name in model and parent not in ("model", "model.branches", "model.tasks")
+    )
+    is_alone = "_target_" not in node or (len(node) == 1 and f"{path}._target_" in typed and model.get(name))
+    if had_reference and is_alone:
+        key = next(flatten(node, f"{path}."))[0]
+        short = short_key(model, f"model.{name}{key.removeprefix(path)}")
+        raise UserError(f"{key} is set by its short key: write {short} in its place")
+
+
 def _no_part(model: Config, path: str, node: Config, real: list[str]) -> UserError:
     """Explain keys that stand where no class is named."""
     key = next(flatten(node, f"{path}."))[0]
     parent, _, name = path.rpartition(".")
     if parent == "model":
         return UserError(f"{key} has no effect without model.{name}._target_, which model/{name}= sets")
-    if name in _PARTS and name in model and parent not in ("model.branches", "model.tasks"):
-        # Hydra has put these keys in the place of a reference.
-        short = short_key(model, f"model.{name}{key.removeprefix(path)}")
-        return UserError(f"{key} is set by its short key: write {short} in its place")
     return UserError(f"{_unknown(model, path, real)}. A new part needs {path}._target_")
 
 

@@ -10,7 +10,7 @@ from flashbev_det.settings.schema import Config
 
 # `model/GROUP=null` sets this key to null too, since an experiment may have given the part further keys.
 KEY_OF_GROUP = {
-    **{f"model/{name}": f"model.{name}" for name in SHORT_PARTS},
+    **{f"model/{name}": f"model.{name}" for name in SHORT_PARTS if name not in ("voxels", "backbone")},
     **{f"model/{name}": f"model.branches.{name}" for name in ("lidar", "radar")},
     "model/velocity": "model.tasks.velocity",
 }
