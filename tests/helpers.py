@@ -24,8 +24,8 @@ from torch.utils._pytree import tree_leaves
 
 from flashbev_det.cli.main import main
 from flashbev_det.core.batch import map_tensors
+from flashbev_det.data.building import build_dataset
 from flashbev_det.data.dataset import Needs, collate
-from flashbev_det.data.loader import build_dataset
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.models import SparseHead
 from flashbev_det.models.ops import TENSORIZED

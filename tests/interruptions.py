@@ -44,6 +44,14 @@ class Counting(Callback):
         self.batches = state["batches"]
 
 
+class TimeLimit(Callback):
+    """Signals as SLURM does when a job nears its time limit, which is after the run's second step."""
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+
 def train(folder, settings, stops=(), resumed=()):
     """Trains to the end, with a resume after each of `stops`. Returns each start's batches and validations.
 

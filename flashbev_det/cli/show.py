@@ -46,9 +46,9 @@ def _recorded_samples(choice: SampleChoice) -> tuple[Iterator[Scene], int, float
 def _training_samples(settings: ShowTraining) -> tuple[Iterator[Scene], int, float]:
     """Return the samples as a run's model gets them, their number, and their frames a second."""
     # These load torch and timm, which recorded samples do not need.
-    from flashbev_det.data.loader import training_dataset
+    from flashbev_det.data.building import training_dataset
     from flashbev_det.parts.build import build_model
-    from flashbev_det.viz.frames import chosen_positions, keeping_labels, training_scenes
+    from flashbev_det.viz.augmented import chosen_positions, keeping_labels, training_scenes
 
     data = with_defaults(settings.data)
     index = open_data(data)

@@ -1,4 +1,4 @@
-"""Outputs are replaced whole and never replace an input. Large JSON files are read as typed records."""
+"""Outputs are replaced whole and never replace an input. Users' text and JSON files are read here."""
 
 import os
 import re
@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import webencodings
 from filelock import LeaseCompromise, SoftFileLease
 
-from flashbev_det.core.errors import UserError
+from flashbev_det.core.errors import UserError, require
 
 _PARTIAL = ".partial-flashbev-"
 _HEARTBEAT_SECONDS = 1.0
@@ -197,10 +198,21 @@ def remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def read_json(path: Path, schema: Any) -> Any:
-    """Raises `msgspec.ValidationError` if the content is not a `schema`. NaN and infinities come as None."""
+def read_text(path: Path) -> str:
+    """Read UTF-8, or the UTF-16 that a byte order mark announces."""
     try:
-        text = path.read_bytes().decode("utf-8-sig")
+        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: it is not Unicode text; save it as UTF-8") from None
+    require("\0" not in text, f"{path} has zero bytes, so it is damaged or no plain text; save it as UTF-8")
+    return text
+
+
+def read_json(path: Path, schema: Any) -> Any:
+    """Read a JSON file, or raise `msgspec.ValidationError` if it is no `schema`. A NaN becomes None."""
+    text = read_text(path)
+    try:
         try:
             return msgspec.json.decode(text, type=schema, strict=False)
         except msgspec.DecodeError:  # Python writes these, though JSON has none. Looking takes seconds.
@@ -209,7 +221,5 @@ def read_json(path: Path, schema: Any) -> Any:
             return msgspec.json.decode(text, type=schema, strict=False)
     except msgspec.ValidationError:
         raise
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from error
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON ({error}); was it written to its end?") from error

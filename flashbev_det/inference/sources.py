@@ -10,11 +10,11 @@ from torch import Tensor
 
 from flashbev_det.core.batch import Frame
 from flashbev_det.core.errors import require
+from flashbev_det.data.building import build_dataset
 from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.data.importers.dataset import index_in_place
 from flashbev_det.data.importers.radars import prepare_radars
 from flashbev_det.data.importers.recordings import Recordings
-from flashbev_det.data.loader import build_dataset
 from flashbev_det.data.sensors.lidar import ScanLayout
 from flashbev_det.data.tables.origin import MOTION
 from flashbev_det.data.tables.root import Index, open_stored

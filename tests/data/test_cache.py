@@ -10,8 +10,8 @@ from helpers import TINY_VOXELNEXT, edit_table, train_settings, writable_copy
 
 from flashbev_det.core.errors import UserError
 from flashbev_det.data import cache as caching
+from flashbev_det.data.building import build_dataset
 from flashbev_det.data.cache import cached_folder, save_arrays
-from flashbev_det.data.loader import build_dataset
 from flashbev_det.data.tables import root as opening
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.parts.build import build_model

@@ -12,8 +12,9 @@ from torch.utils.data import DataLoader
 
 from flashbev_det.core.errors import UserError
 from flashbev_det.data import threads
+from flashbev_det.data.building import build_dataset
 from flashbev_det.data.dataset import collate
-from flashbev_det.data.loader import NuScenesData, build_dataset, start_worker
+from flashbev_det.data.loader import NuScenesData, start_worker
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_ops import BEVGrid
 

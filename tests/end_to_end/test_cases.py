@@ -8,7 +8,7 @@ import pytest
 from helpers import TINY, TINY_VOXELNEXT, data_settings, needs, read_json, run_cli
 from PIL import Image
 
-from flashbev_det.data.loader import build_dataset
+from flashbev_det.data.building import build_dataset
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_ops import BEVGrid
 

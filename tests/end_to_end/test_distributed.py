@@ -4,9 +4,10 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
-from helpers import TINY_VOXELNEXT, assert_same_scores, flashbev, read_json, writable_copy
+from helpers import TINY_VOXELNEXT, assert_same_scores, read_json, writable_copy
 from interruptions import srun
 from timm.layers import BatchNormAct2d
 
@@ -66,7 +67,9 @@ def test_two_processes_score_as_one_at_any_batch_size(cli, tiny_run, tmp_path, m
         "trainer.accumulate_grad_batches=2",
         "data.split=train",
     ]
-    log = flashbev("train", tmp_path / "run", *tiny_run, *settings, "model.head.score_threshold=0")
+    # Lightning starts it by running the console script again, whose first argument must still be the verb.
+    command = [Path(sys.executable).with_name("flashbev"), "train", *tiny_run, *settings, "output_dir=run"]
+    log = subprocess.check_output([*command, "model.head.score_threshold=0"], text=True)
     assert log.count("Ops on cpu") == log.count("   NDS ") == 1
     same = ["checkpoint=run/checkpoints/last.ckpt", "data.split=train", "trainer.accelerator=cpu"]
     cli("eval", *same, "data.batch_size=4", "output_dir=one")

@@ -9,7 +9,7 @@ from nuscenes import NuScenes
 from PIL import Image
 from pyquaternion import Quaternion
 
-from flashbev_det.data.loader import build_dataset
+from flashbev_det.data.building import build_dataset
 from flashbev_det.data.tables.index import CAMERAS
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.inference import Camera, Predictor, UserError

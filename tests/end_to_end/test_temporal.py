@@ -11,8 +11,8 @@ from PIL import Image
 from pyquaternion import Quaternion
 from recordings import write_csv, write_recordings
 
+from flashbev_det.data.building import build_dataset
 from flashbev_det.data.dataset import collate
-from flashbev_det.data.loader import build_dataset
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.inference import Camera, Predictor, UserError
 

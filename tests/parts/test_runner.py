@@ -3,7 +3,7 @@ import pytest
 from helpers import read_json
 
 from flashbev_det.core.geometry.frames import transform
-from flashbev_det.data.loader import build_dataset
+from flashbev_det.data.building import build_dataset
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.inference import Predictor
 from flashbev_det.models import tensor_cores

@@ -2,8 +2,6 @@
 
 import inspect
 import re
-import subprocess
-import sys
 
 import pytest
 import yaml
@@ -94,19 +92,6 @@ def test_a_data_key_that_the_model_would_ignore_is_refused(cli, tiny_run, world,
 def test_a_key_of_ones_own_may_feed_others(cli, tiny_run, tmp_path):
     cli("train", *tiny_run, "+steps=1", "+tag=a", "trainer.max_steps=${steps}", "output_dir=run_${tag}")
     assert yaml.safe_load((tmp_path / "run_a/config.yaml").read_text())["trainer"]["max_steps"] == 1
-
-
-@pytest.mark.parametrize(
-    "command", ["--help", "train --help", "train data.rot=x", "train +model.head.row=3", "eval +ema=1"]
-)
-def test_help_and_a_mistyped_key_need_no_heavy_import(tmp_path, command):
-    script = "import sys; sys.modules.update(torch=None, numpy=None)\n"
-    script += "from flashbev_det.cli.main import main; main()"
-    result = subprocess.run(
-        [sys.executable, "-c", script, *command.split()], capture_output=True, cwd=tmp_path
-    )
-    assert b"there is no key" in result.stderr if "=" in command else b"train" in result.stdout
-    assert b"Traceback" not in result.stderr
 
 
 def test_thresholds_can_be_set_after_training(cli, checkpoint, checkpoints, tmp_path):

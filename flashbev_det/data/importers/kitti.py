@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from flashbev_det.core.errors import UserError, require
+from flashbev_det.core.files import read_text
 from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.core.geometry.frames import affine, headings, transform, yaw_matrices
 from flashbev_det.core.geometry.region import Region
@@ -35,7 +36,6 @@ from flashbev_det.data.sensors.image_files import image_size
 from flashbev_det.data.tables.index import CAMERAS, LIDAR
 from flashbev_det.data.tables.labelled import LEAST_IN_VIEW, Frustum, view_bearings
 from flashbev_det.data.tables.writer import pose_fields
-from flashbev_det.data.text import read_text
 
 log = logging.getLogger(__name__)
 

@@ -15,12 +15,12 @@ from pathlib import Path
 import numpy as np
 
 from flashbev_det.core.errors import UserError, require
+from flashbev_det.core.files import read_text
 from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.core.geometry.frames import affine, rotation_matrices
 from flashbev_det.data.importers.names import FrameNames, check_spellings
 from flashbev_det.data.importers.recordings import LabelledBoxes, RecordedFrame
 from flashbev_det.data.sensors.plausibility import Implausible, check_rotations
-from flashbev_det.data.text import read_text
 
 log = logging.getLogger(__name__)
 

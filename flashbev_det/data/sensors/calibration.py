@@ -16,11 +16,11 @@ import numpy as np
 import yaml
 
 from flashbev_det.core.errors import UserError, require
+from flashbev_det.core.files import read_text
 from flashbev_det.core.geometry.frames import affine, rotation_matrices
 from flashbev_det.core.geometry.lens import FISHEYE_TERMS, PINHOLE_TERMS, Lens, PinholeView
 from flashbev_det.data.sensors import plausibility as plausible
 from flashbev_det.data.sensors.plausibility import MAX_FIELD, numbers
-from flashbev_det.data.text import read_text
 
 _MAX_BYTES = 2**18
 _MAX_VALUES = 1_000_000

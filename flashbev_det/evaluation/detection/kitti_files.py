@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from flashbev_det.core.errors import UserError, require
-from flashbev_det.core.files import read_json, writing
+from flashbev_det.core.files import read_json, read_text, writing
 from flashbev_det.core.geometry.boxes import Cuboids, WorldBoxes
 from flashbev_det.core.geometry.frames import transform
 from flashbev_det.core.geometry.rows import Rows
@@ -104,11 +104,7 @@ def read_objects(files: Sequence[Path | None]) -> KittiObjects:
 
 def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
     """Yield the number and the words of each line that has any."""
-    try:
-        text = path.read_bytes().decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text: save it as UTF-8") from None
-    for number, line in enumerate(text.splitlines(), 1):
+    for number, line in enumerate(read_text(path).splitlines(), 1):
         if words := line.split():
             yield number, words
 

@@ -16,8 +16,8 @@ from flashbev_det.core.batch import Cameras, Frame, Motion, map_tensors, motion_
 from flashbev_det.core.errors import require
 from flashbev_det.core.geometry.frames import affine, quaternions, transform, yaw_matrices
 from flashbev_det.core.geometry.lens import Lens, view_names
+from flashbev_det.data.building import build_dataset
 from flashbev_det.data.dataset import FrameDataset
-from flashbev_det.data.loader import build_dataset
 from flashbev_det.data.synthetic import radar
 from flashbev_det.data.synthetic.scene import random_scene
 from flashbev_det.data.synthetic.sensors import photograph, random_rig, scan

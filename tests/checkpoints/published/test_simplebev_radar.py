@@ -11,8 +11,8 @@ from nuscenes.utils.data_classes import LidarPointCloud
 from pyquaternion import Quaternion
 
 from flashbev_det.checkpoints.files import read_checkpoint
+from flashbev_det.data.building import build_dataset
 from flashbev_det.data.dataset import Needs
-from flashbev_det.data.loader import build_dataset
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.models.ops import Ops
 from flashbev_det.parts import SimpleBEVPoints

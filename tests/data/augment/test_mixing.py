@@ -13,8 +13,8 @@ from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.core.geometry.frames import affine, transform, yaw_matrices
 from flashbev_det.core.geometry.radar import GROUND_VELOCITY
 from flashbev_det.data.augment.mix import ObjectPool
+from flashbev_det.data.building import build_dataset
 from flashbev_det.data.dataset import Needs
-from flashbev_det.data.loader import build_dataset
 from flashbev_det.data.tables.labels import Labels
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.settings.data import Augmentation

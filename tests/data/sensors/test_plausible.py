@@ -196,11 +196,11 @@ def test_the_benchmarks_tables_raise_no_doubt(tmp_path):
     assert split.remarks == () and len(split.keyframes) == 80
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
 def test_a_table_in_another_encoding_is_named(tables, encoding):
     file = tables / "scene.json"
     file.write_text(file.read_text().replace("Synthetic", "Été"), encoding)
-    with pytest.raises(UserError, match=r"scene\.json is not UTF-8 text .* save it as UTF-8"):
+    with pytest.raises(UserError, match=r"scene\.json.* save it as UTF-8"):
         open_dataset(tables.parent, None)
 
 

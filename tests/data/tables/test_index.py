@@ -56,9 +56,10 @@ def test_a_missing_image_is_named(copy):
         select_split(open_dataset(copy, None), "train", images=True)
 
 
-def test_tables_saved_by_an_editor_read_the_same(world, copy):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_tables_saved_by_an_editor_read_the_same(world, copy, encoding):
     for table in copy.glob("v1.0-trainval/*.json"):
-        table.write_text(json.dumps(json.loads(table.read_text()), indent=1), "utf-8-sig", newline="\r\n")
+        table.write_text(json.dumps(json.loads(table.read_text()), indent=1), encoding, newline="\r\n")
     got, want = (open_dataset(root, None).annotations.boxes.cuboids.flat() for root in (copy, world))
     np.testing.assert_array_equal(got, want)
 

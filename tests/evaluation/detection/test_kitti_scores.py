@@ -187,7 +187,7 @@ def test_results_without_3d_boxes_are_scored_in_the_image(cli, cars):
         (f"\n{CAR} nan".encode(), ", line 2: its numbers must be finite"),
         (f"Old {CAR} 0.5".encode(), ", line 1: a line is a class without spaces, .* 16 values follow"),
         (CAR.encode(), ", line 1: it has no score"),
-        (f"{CAR} 0.5".encode("utf-16"), " is not UTF-8 text"),
+        (f"Vélo {CAR} 0.5".encode("cp1252"), ", line 1: it is not Unicode text"),
     ],
 )
 def test_a_fault_in_a_file_is_named(cli, cars, content, message):

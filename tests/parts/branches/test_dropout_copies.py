@@ -8,8 +8,8 @@ from torch.utils._pytree import tree_map_only
 
 from flashbev_det.core.errors import UserError
 from flashbev_det.data.augment.dropout import Failure
+from flashbev_det.data.building import build_dataset
 from flashbev_det.data.dataset import collate
-from flashbev_det.data.loader import build_dataset
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.models.ops import Ops
 from flashbev_det.parts.build import build_model

@@ -27,7 +27,7 @@ from pyquaternion import Quaternion
 
 from flashbev_det.core.geometry.frames import quaternions
 from flashbev_det.data.augment.dropout import Failure
-from flashbev_det.data.loader import build_dataset
+from flashbev_det.data.building import build_dataset
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.inference import Camera, Predictor, Radar, UserError
 from flashbev_det.inference.frame_file import read_frame

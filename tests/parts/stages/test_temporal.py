@@ -10,8 +10,9 @@ from nuscenes import NuScenes
 from pyquaternion import Quaternion
 
 from flashbev_det.core.batch import Memory, Motion
+from flashbev_det.data.building import build_dataset
 from flashbev_det.data.dataset import collate
-from flashbev_det.data.loader import NuScenesData, Remembering, SceneBatches, build_dataset
+from flashbev_det.data.loader import NuScenesData, Remembering, SceneBatches
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.parts import Ops, TemporalStage
 from flashbev_det.parts.build import build_model

@@ -7,8 +7,8 @@ from helpers import TINY, model_and_batch, read_json, train_settings
 
 from flashbev_det.core.batch import Detections, Prediction
 from flashbev_det.core.classes import ATTRIBUTES
+from flashbev_det.data.building import build_dataset
 from flashbev_det.data.dataset import collate
-from flashbev_det.data.loader import build_dataset
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.models.ops import Ops
 from flashbev_det.parts.build import build_model

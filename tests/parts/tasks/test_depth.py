@@ -24,7 +24,7 @@ from scipy.spatial.transform import Rotation
 from flashbev_det.core.batch import Cameras, Frame, Prediction
 from flashbev_det.core.errors import UserError
 from flashbev_det.core.geometry.boxes import Cuboids
-from flashbev_det.data.loader import build_dataset
+from flashbev_det.data.building import build_dataset
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.inference.export.fixed_rig import with_fixed_rig
 from flashbev_det.models.camera.depth import DepthNet, bin_weights, mean_depth, ray_features

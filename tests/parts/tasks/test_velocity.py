@@ -9,8 +9,8 @@ import pytest
 import torch
 from helpers import TINY, model_and_batch, train_settings
 
+from flashbev_det.data.building import build_dataset
 from flashbev_det.data.dataset import collate
-from flashbev_det.data.loader import build_dataset
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.models.ops import Ops
 from flashbev_det.parts import VelocityTask
