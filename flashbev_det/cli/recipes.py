@@ -123,14 +123,16 @@ def _registered(text: str | bytes, origin: object) -> str:
 
 
 def _names_imported_data(arguments: Sequence[str]) -> bool:
-    from flashbev_det.data.tables.origin import is_imported
-
     try:
         roots = [root for each in arguments if _key(each) == "data.root" for root in _values(each)]
         resolved = OmegaConf.to_container(OmegaConf.create(roots), resolve=True)
     except (HydraException, OmegaConfBaseException):  # Hydra reports the mistake when it reads the line.
         return False
-    return bool(roots) and all(is_imported(str(root)) for root in resolved or ())
+    if not roots:
+        return False
+    from flashbev_det.data.tables.origin import is_imported  # It loads NumPy, which `--help` does without.
+
+    return all(is_imported(str(root)) for root in resolved or ())
 
 
 def _key(argument: str) -> str:
