@@ -1,4 +1,4 @@
-"""Dense float32 convolutions on tensor cores, without the rounding of TF32.
+"""Dense float32 convolutions can run on tensor cores, without the rounding of TF32.
 
 Without TF32, cuDNN leaves the tensor cores idle. Our sparse convolution uses them at float32's accuracy, and
 a channels-last map is a sparse one with a site in every cell.
@@ -7,7 +7,7 @@ a channels-last map is a sparse one with a site in every cell.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from typing import Any
+from typing import TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -22,13 +22,13 @@ _FEWEST_PRODUCTS = 1e9  # A smaller convolution is over before the host has laun
 
 @contextmanager
 def on_tensor_cores(model: nn.Module, ops: Ops, device: torch.device) -> Iterator[None]:
-    """Within the block, the model's large convolutions run so, unless TF32 or autocast may round them."""
+    """Run the model's large convolutions as sparse ones within the block, unless TF32 or autocast is on."""
     precision = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
     is_exact = not (precision == "tf32" or torch.is_autocast_enabled(device.type))
     is_wanted = is_exact and ops.sparse_conv == "fused" and uses_kernels("fused", device)
-    layers: list[Any] = [layer for layer in model.modules() if _is_plain(layer)] if is_wanted else []
+    layers = [layer for layer in model.modules() if _is_plain(layer)] if is_wanted else []
     for layer in layers:
-        layer._conv_forward = partial(_convolve, layer)
+        vars(layer)["_conv_forward"] = partial(_convolve, layer)
     try:
         yield
     finally:
@@ -36,7 +36,12 @@ def on_tensor_cores(model: nn.Module, ops: Ops, device: torch.device) -> Iterato
             vars(layer).pop("_conv_forward", None)  # A call on another thread may have removed it.
 
 
-def _is_plain(layer: Any) -> bool:
+def forget_tables() -> None:
+    """Free the device's memory that the calls so far have kept."""
+    _every_cell.cache_clear()
+
+
+def _is_plain(layer: nn.Module) -> TypeGuard[nn.Conv2d]:
     return (
         isinstance(layer, nn.Conv2d)
         and type(layer)._conv_forward is nn.Conv2d._conv_forward
@@ -47,7 +52,7 @@ def _is_plain(layer: Any) -> bool:
     )
 
 
-def _convolve(layer: Any, maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _convolve(layer: nn.Conv2d, maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if is_traced(maps) or maps.ndim != 4 or maps.numel() * weight[:, 0].numel() < _FEWEST_PRODUCTS:
         return type(layer)._conv_forward(layer, maps, weight, bias)
     result = _channels_last_result(layer, maps, weight, bias)
@@ -55,7 +60,7 @@ def _convolve(layer: Any, maps: Tensor, weight: Tensor, bias: Tensor | None) -> 
     return result.contiguous() if maps.is_contiguous() else result
 
 
-def _channels_last_result(layer: Any, maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _channels_last_result(layer: nn.Conv2d, maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if layer.kernel_size == (1, 1):  # cuBLAS is nearly as fast here, and needs no kernel to be compiled.
         pixels = maps[:, :, :: layer.stride[0], :: layer.stride[1]].movedim(1, -1)
         return F.linear(pixels, weight.flatten(1), bias).movedim(-1, 1)
@@ -68,11 +73,6 @@ def _channels_last_result(layer: Any, maps: Tensor, weight: Tensor, bias: Tensor
         stride=None if layer.stride == (1, 1) else layer.stride,
     )
     return rows.view(batch, *sites.shape, -1).movedim(-1, 1)
-
-
-def forget_tables() -> None:
-    """Frees the device's memory that the calls so far have kept."""
-    _every_cell.cache_clear()
 
 
 @lru_cache(32)  # The sites keep their neighbour tables.

@@ -18,7 +18,7 @@ FLOAT_DTYPES = torch.float32, torch.float16, torch.bfloat16, torch.float64
 
 
 def uses_kernels(backend: str, device: torch.device) -> bool:
-    """Whether `backend` means Triton kernels on `device`: on a GPU, or under Triton's interpreter."""
+    """Return whether `backend` means Triton kernels on `device`: on a GPU, or under the interpreter."""
     if backend not in ("fused", "tensorized"):
         raise ValueError(f"backend must be 'fused' or 'tensorized', not {backend!r}")
     if backend == "tensorized":
@@ -59,5 +59,5 @@ def power_of_two(size: int, limit: int | None = None) -> int:
 
 
 def blocks(size: int, block: int) -> int:
-    """How many blocks cover `size`. `triton.cdiv` costs the host several microseconds a call."""
+    """Count the blocks that cover `size`. `triton.cdiv` costs the host several microseconds a call."""
     return (size + block - 1) // block

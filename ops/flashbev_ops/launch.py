@@ -39,7 +39,9 @@ class _Launcher:
         from triton.runtime import driver
 
         self.is_checked = triton.__version__.startswith(_CHECKED_TRITONS)
-        self.kernel, self.device, self.stream_of = kernel, device, driver.active.get_current_stream
+        self.kernel = kernel
+        self.device = device
+        self.stream_of = driver.active.get_current_stream
         self.is_only_gpu = torch.cuda.device_count() == 1
         self.tensors = self.variables = 0  # The numbers of leading arguments, which the first launch counts.
         self.compiled: dict[tuple[Any, ...], tuple[Any, ...]] = {}
@@ -52,7 +54,8 @@ class _Launcher:
             tensors = len(list(takewhile(lambda each: each is None or isinstance(each, Tensor), values)))
             self.variables = tensors + sum(each.do_not_specialize for each in self.kernel.params)
             self.tensors = tensors
-        given, sizes = values[: self.tensors], values[self.tensors : self.variables]
+        given = values[: self.tensors]
+        sizes = values[self.tensors : self.variables]
         addresses = [each if each is None else each.data_ptr() for each in given]
         dtypes = [each if each is None else each.dtype for each in given]
         key = *dtypes, values[self.variables :], *named.values()
@@ -86,7 +89,7 @@ _LAUNCHERS: dict[tuple[int, int], Any] = {}  # By a kernel's id, since its own h
 
 
 def architecture_of(tensor: Tensor) -> int:
-    """The compute capability of the tensor's GPU, as 90 for sm_90. It is 0 under Triton's interpreter."""
+    """Return the compute capability of the tensor's GPU, as 90 for sm_90, or 0 under the interpreter."""
     return _architecture(tensor.get_device())
 
 

@@ -37,7 +37,7 @@ class Gradient(NamedTuple):
 
 
 def operator(name: str, gradient: Gradient | None = None) -> Callable[[Function], Function]:
-    """Registers a function that launches Triton kernels as `torch.ops.flashbev.NAME`.
+    """Register a function that launches Triton kernels as `torch.ops.flashbev.NAME`.
 
     Its first argument must be a tensor or a list of them, and all arguments are given by position.
     """
@@ -92,7 +92,7 @@ class _Eager(torch.autograd.Function):
 
 
 def is_traced(first: Tensor | list[Tensor]) -> bool:
-    """Whether a compiler, tensor subclass, dispatch mode, `torch.func` or tracer must see each operator."""
+    """Return whether a compiler, subclass, dispatch mode, `torch.func` or tracer must see each operator."""
     return bool(
         torch.compiler.is_compiling()
         or type(first[0] if type(first) is list else first) not in _PLAIN

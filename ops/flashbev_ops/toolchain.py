@@ -32,7 +32,9 @@ def check_toolchain() -> None:
 
 def _missing() -> list[tuple[str, str, str, str]]:
     """Look where `triton.runtime.build` does. Return each thing's name and its three packages."""
-    missing, chosen, version = [], os.environ.get("CC"), "{}.{}".format(*sys.version_info)
+    missing = []
+    chosen = os.environ.get("CC")
+    version = "{}.{}".format(*sys.version_info)
     if not any(map(shutil.which, ("gcc", "clang") if chosen is None else (chosen,))):
         compiler = "a C compiler" if chosen is None else f"a C compiler (CC={chosen} is not a program)"
         missing.append((compiler, "build-essential", "gcc", "gcc"))

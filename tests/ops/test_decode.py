@@ -5,7 +5,7 @@ import torch
 
 from flashbev_ops.decode import decode_boxes
 
-FRAME = {"origin": (-10.0, -20.0), "cell": (0.5, 0.25), "reach": (30.0, 30.0, 10.0)}
+FRAME = {"origin": (-10.0, -20.0), "cell": (0.5, 0.25), "max_centre": (30.0, 30.0, 10.0)}
 
 
 @pytest.mark.parametrize("backend", ["fused", "tensorized"])

@@ -17,7 +17,8 @@ from torchvision.models import resnet as torchvision_resnet
 from flashbev_det.models.layers import BatchNorm, StridedPointwise
 
 _BLOCKS = timm_resnet.BasicBlock, timm_resnet.Bottleneck, torchvision_resnet.BasicBlock
-_CONVOLUTIONS, _NORMS = (nn.Conv2d, StridedPointwise), (nn.BatchNorm2d, BatchNorm)
+_CONVOLUTIONS = (nn.Conv2d, StridedPointwise)
+_NORMS = (nn.BatchNorm2d, BatchNorm)
 _STEM_OWNERS = timm_resnet.ResNet, FeatureListNet  # These call their first three layers once each, in order.
 
 

@@ -12,7 +12,9 @@ from flashbev_ops.view import MAX_CAMERAS, check_geometry
 if HAS_TRITON:
     from flashbev_ops.attention import fused
 
-MAX_LEVELS, MAX_SIDE = 5, 4095  # The kernels pack all heights, or all widths, into one 64-bit integer.
+# The kernels pack all heights, or all widths, into one 64-bit integer.
+MAX_LEVELS = 5
+MAX_SIDE = 4095
 MAX_HEAD_CHANNELS = 256
 MAX_SAMPLING_POINTS = 128  # For each head and level.
 
@@ -61,7 +63,8 @@ def spatial_cross_attention(
 
 def _check_shapes(shapes: Sequence[Sequence[int]]) -> tuple[list[int], list[int]]:
     try:
-        heights, widths = [height for height, _ in shapes], [width for _, width in shapes]
+        heights = [height for height, _ in shapes]
+        widths = [width for _, width in shapes]
         valid = all(
             isinstance(side, int | torch.SymInt) and 1 <= side <= MAX_SIDE for side in heights + widths
         )

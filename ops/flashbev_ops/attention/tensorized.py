@@ -17,8 +17,10 @@ def cross_attention(
     widths: list[int],
 ) -> Tensor:
     """See `flashbev_ops.spatial_cross_attention`."""
-    (batch, cameras, _, heads, channels), dtype = value.shape, projections.dtype
-    queries, points = logits.shape[1], logits.shape[4]
+    batch, cameras, _, heads, channels = value.shape
+    dtype = projections.dtype
+    queries = logits.shape[1]
+    points = logits.shape[4]
     uv, hit = project(anchors, projections)
     if torch.compiler.is_compiling() or not hit.numel():  # Static shapes need every query selected.
         selected = torch.arange(queries, device=hit.device).expand_as(hit)
@@ -40,7 +42,8 @@ def cross_attention(
     uv = uv[..., torch.arange(points, device=hit.device) % anchors.shape[1], :]
     uv = (2 * uv - 1)[:, :, None].expand(-1, -1, heads, -1, -1, -1).flatten(0, 2)
 
-    total, maps = None, value.to(dtype).split([h * w for h, w in zip(heights, widths, strict=True)], dim=2)
+    total = None
+    maps = value.to(dtype).split([h * w for h, w in zip(heights, widths, strict=True)], dim=2)
     for level, (height, width) in enumerate(zip(heights, widths, strict=True)):
         pixel = torch.stack([uv.new_full((), 2 / width), uv.new_full((), 2 / height)])
         grid = uv + rebatched(offsets[:, :, :, level]).to(dtype) * pixel

@@ -58,7 +58,8 @@ def pointwise_branches(
         (B, G, K, O) float32, zero where the index is -1; or (B, G, R, O) for all cells if `selected` is None.
     """
     if torch.is_grad_enabled():
-        rows, weights = rows.detach(), BranchWeights(*[tensor.detach() for tensor in weights])
+        rows = rows.detach()
+        weights = BranchWeights(*[tensor.detach() for tensor in weights])
     if uses_kernels(backend, rows.device):
         return fused.pointwise_branches(rows, list(weights), list(widths), selected)
     return tensorized.pointwise_branches(rows, weights, widths, selected).float()

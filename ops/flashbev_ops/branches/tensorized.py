@@ -42,7 +42,7 @@ def pointwise_branches(
 
 
 def take_selected(values: Tensor, selected: Tensor) -> Tensor:
-    """Gathers (B, G, K, C) from `values` (B, G or 1, R, C) at the indices (B, G, K). Index -1 gives zeros."""
+    """Gather (B, G, K, C) from `values` (B, G or 1, R, C) at the indices (B, G, K). Index -1 gives zeros."""
     if values.shape[2] == 0:  # A sum of nothing is zero, and still gives the weights a gradient.
         values = values.sum(2, keepdim=True)
     index = selected.clamp(min=0).long()[..., None].expand(-1, -1, -1, values.shape[-1])

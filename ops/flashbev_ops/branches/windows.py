@@ -58,7 +58,7 @@ def _activate(hidden: Tensor, weights: BranchWeights, norm: Norm | None) -> Tens
 
 
 def _joined(weights: BranchWeights, widths: Sequence[int]) -> Tensor:
-    """Each group's last kernels as one, (G * O, n * H, 3, 3), with zeros between the branches.
+    """Join each group's last kernels into one, (G * O, n * H, 3, 3), with zeros between the branches.
 
     Their few outputs fill a tensor core's tile no better apart, and this way take one launch.
     """
@@ -72,7 +72,7 @@ def _joined(weights: BranchWeights, widths: Sequence[int]) -> Tensor:
 
 
 def _windows(maps: Tensor, selected: Tensor) -> tuple[Tensor, Tensor]:
-    """The 5 x 5 cells around each selected one (B * K, G * C, 5, 5), channels-last, and which of the
+    """Return the 5 x 5 cells around each selected one (B * K, G * C, 5, 5), channels-last, and which of the
     middle 3 x 3 are on the map (3, 3, G, B * K).
     """
     batch, _, X, Y = maps.shape

@@ -15,7 +15,7 @@ def decode_boxes(
     cells: Tensor,
     origin: tuple[float, float],
     cell: tuple[float, float],
-    reach: tuple[float, float, float],
+    max_centre: tuple[float, float, float],
     backend: Backend,
 ) -> tuple[Tensor, Tensor]:
     """Decode the regression outputs of K candidates in each of G groups into boxes in the grid's frame.
@@ -29,11 +29,11 @@ def decode_boxes(
         cells: (B, R, 2): the integer x and y coordinates of each cell.
         origin: The low corner of cell (0, 0), in metres.
         cell: A cell's size, in metres.
-        reach: The largest |x|, |y| and |z| of a valid box's centre, in metres.
+        max_centre: The largest |x|, |y| and |z| of a valid box's centre, in metres.
 
     Returns:
         Boxes (B, G, K, 9) and a validity mask (B, G, K). Sizes are clamped to between 5 mm and 200 m. A box
-        is valid if its slot is used, its codes are finite and its centre is within `reach`. Others are zero.
+        is valid if its slot is used, its codes are finite and `max_centre` holds. Others are zero.
     """
     form = fused if uses_kernels(backend, codes.device) else tensorized
-    return form.decode_boxes(codes, rows, cells, [*origin, *cell], [*reach])
+    return form.decode_boxes(codes, rows, cells, [*origin, *cell], [*max_centre])

@@ -12,13 +12,14 @@ from flashbev_ops.operators import operator
 
 @operator("decode_boxes")
 def decode_boxes(
-    codes: Tensor, rows: Tensor, cells: Tensor, frame: list[float], reach: list[float]
+    codes: Tensor, rows: Tensor, cells: Tensor, frame: list[float], max_centre: list[float]
 ) -> tuple[Tensor, Tensor]:
     """See `flashbev_ops.decode.decode_boxes`; `frame` is the origin and then the cell size."""
     batch, groups, k = shape = rows.shape
-    boxes, valid = codes.new_empty((*shape, 9)), rows.new_empty(shape, dtype=torch.bool)
+    boxes = codes.new_empty((*shape, 9))
+    valid = rows.new_empty(shape, dtype=torch.bool)
     wrap_triton(decode_kernel, boxes)[(batch, groups, blocks(k, 128))](
         *(codes.contiguous(), rows.contiguous(), cells.contiguous(), boxes, valid),
-        *(cells.shape[1], k, *frame, *reach, MAX_LOG_SIZE, codes.shape[3], 128),
+        *(cells.shape[1], k, *frame, *max_centre, MAX_LOG_SIZE, codes.shape[3], 128),
     )
     return boxes, valid

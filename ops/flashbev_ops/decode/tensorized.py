@@ -10,7 +10,7 @@ MAX_LOG_SIZE = math.log(200)
 
 
 def decode_boxes(
-    codes: Tensor, rows: Tensor, cells: Tensor, frame: list[float], reach: list[float]
+    codes: Tensor, rows: Tensor, cells: Tensor, frame: list[float], max_centre: list[float]
 ) -> tuple[Tensor, Tensor]:
     """See `flashbev_ops.decode.decode_boxes`; `frame` is the origin and then the cell size."""
     # Index -1 reads the cell added as padding, which also makes this work for a sample with no cells.
@@ -21,7 +21,7 @@ def decode_boxes(
     size = codes[..., 3:6].clamp(-MAX_LOG_SIZE, MAX_LOG_SIZE).exp()
     boxes = torch.cat([x, y, codes[..., 2:3], size, _yaw(codes), codes[..., 8:10]], dim=-1)
     valid = (rows >= 0) & codes[..., :12].isfinite().all(-1) & boxes.isfinite().all(-1)
-    for axis, bound in enumerate(reach):
+    for axis, bound in enumerate(max_centre):
         valid &= boxes[..., axis].abs() <= bound
     return boxes.where(valid[..., None], 0.0), valid
 

@@ -28,7 +28,8 @@ def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
 def suppress(boxes: Tensor, valid: Tensor, threshold: float, limit: int) -> Tensor:
     """Run greedy NMS on S sorted sets (S, K, 5). Return the kept indices (S, limit), padded with -1."""
     sets, K = valid.shape
-    valid, kept = valid.contiguous(), boxes.new_empty(sets, limit, dtype=torch.int32)
+    valid = valid.contiguous()
+    kept = boxes.new_empty(sets, limit, dtype=torch.int32)
     overlaps = _overlaps(boxes.contiguous(), valid, threshold)
     wrap_triton(greedy_kernel, kept)[(sets,)](overlaps, valid, kept, K, limit, **_greedy_settings(K))
     return kept
@@ -39,8 +40,12 @@ def keep_best(
     boxes: Tensor, valid: Tensor, scores: Tensor, labels: Tensor, threshold: float, limit: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `flashbev_ops.nms.keep_best`."""
-    (batch, groups, K), boxes, valid = valid.shape, boxes.contiguous(), valid.contiguous()
-    overlaps, sets, shape = _overlaps(boxes, valid, threshold), batch * groups, (batch, groups * limit)
+    batch, groups, K = valid.shape
+    boxes = boxes.contiguous()
+    valid = valid.contiguous()
+    overlaps = _overlaps(boxes, valid, threshold)
+    sets = batch * groups
+    shape = (batch, groups * limit)
     results = boxes.new_empty((*shape, 9)), scores.new_empty(shape), labels.new_empty(shape)
     kept = overlaps.new_empty(shape)
     inputs = overlaps, valid, kept, boxes, scores.contiguous(), labels.contiguous()

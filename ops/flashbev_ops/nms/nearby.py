@@ -25,7 +25,8 @@ class Circles(NamedTuple):
     def around(boxes: Tensor) -> "Circles":
         """Take boxes (S, K, 5), and number them in row-major order."""
         x, y, length, width, _ = boxes.flatten(0, 1).T.contiguous()
-        diameter, sets = length.hypot(width), torch.arange(len(boxes)).repeat_interleave(boxes.shape[1])
+        diameter = length.hypot(width)
+        sets = torch.arange(len(boxes)).repeat_interleave(boxes.shape[1])
         return Circles(x, y, diameter, diameter.frexp().exponent, sets)
 
     def meet(self, a: Tensor, b: Tensor) -> Tensor:
@@ -41,10 +42,15 @@ class Search:
     """
 
     def __init__(self, circles: Circles, seekers: Tensor, others: Tensor) -> None:
-        self.circles, runs, lists, offset = circles, [], [], 0
-        seekers_levels, others_levels = circles.level[seekers], circles.level[others]
+        self.circles = circles
+        runs = []
+        lists = []
+        offset = 0
+        seekers_levels = circles.level[seekers]
+        others_levels = circles.level[others]
         for level in others_levels.unique().tolist():
-            asking, listed = seekers[seekers_levels <= level], others[others_levels == level]
+            asking = seekers[seekers_levels <= level]
+            listed = others[others_levels == level]
             keys, stride = _cell_keys(circles, torch.cat([asking, listed]), 2.0**level)
             listed_keys, order = keys[len(asking) :].sort()
             # Three cells that are adjacent along y have consecutive keys, and so are one run.
@@ -54,7 +60,8 @@ class Search:
             runs.append(torch.stack([asking.repeat_interleave(3), starts + offset, counts])[:, counts > 0])
             lists.append(listed[order])
             offset += len(listed)
-        self.runs, self.listed = torch.cat(runs, 1), torch.cat(lists)
+        self.runs = torch.cat(runs, 1)
+        self.listed = torch.cat(lists)
         self.candidates = int(self.runs[2].sum())
 
     def pairs(self, block: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -62,7 +69,8 @@ class Search:
 
         Two boxes of one level are each other's candidates. Only the seeker with the lower index reports them.
         """
-        level, blocks = self.circles.level, self.runs[2].cumsum(0) // block
+        level = self.circles.level
+        blocks = self.runs[2].cumsum(0) // block
         for seekers, starts, counts in self.runs.split(blocks.bincount(minlength=1).tolist(), dim=1):
             run = torch.repeat_interleave(counts)
             a, b = (

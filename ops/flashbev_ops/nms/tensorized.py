@@ -56,7 +56,9 @@ def _survivors_of_all_pairs(boxes: Tensor, valid: Tensor, threshold: float) -> l
 
 def _survivors_by_search(boxes: Tensor, valid: Tensor, threshold: float) -> list[list[bool]]:
     """Look only at the pairs that are near each other."""
-    circles, flat, alive = Circles.around(boxes), boxes.flatten(0, 1), valid.flatten().clone()
+    circles = Circles.around(boxes)
+    flat = boxes.flatten(0, 1)
+    alive = valid.flatten().clone()
 
     def overlapping(search: Search) -> Iterator[Tensor]:
         for earlier, later in search.pairs(_BLOCK_CANDIDATES):
@@ -67,7 +69,8 @@ def _survivors_by_search(boxes: Tensor, valid: Tensor, threshold: float) -> list
         if len(index) < 2:
             return
         if (search := Search(circles, index, index)).candidates <= _BLOCK_CANDIDATES:
-            pairs, removed = torch.cat(list(overlapping(search))), set()
+            pairs = torch.cat(list(overlapping(search)))
+            removed = set()
             for earlier, later in pairs[pairs[:, 0].argsort()].tolist():
                 if earlier not in removed:
                     removed.add(later)
@@ -98,7 +101,8 @@ def keep_best(
     form = _suppress_in_a_graph if in_a_graph else suppress
     flat = torch.cat([boxes[..., :2], boxes[..., 3:5], boxes[..., 6:7]], -1)
     kept = form(flat.flatten(0, 1), valid.flatten(0, 1), threshold, limit).unflatten(0, valid.shape[:2])
-    used, index = kept >= 0, kept.long().clamp(min=0)
+    used = kept >= 0
+    index = kept.long().clamp(min=0)
     return (
         boxes.take_along_dim(index[..., None], 2).where(used[..., None], 0.0).flatten(1, 2),
         scores.gather(2, index).where(used, 0.0).flatten(1),
@@ -107,7 +111,7 @@ def keep_best(
 
 
 def _suppress_in_a_graph(boxes: Tensor, valid: Tensor, threshold: float, limit: int) -> Tensor:
-    """`suppress` with static shapes and without the host: every IoU, then one step per output slot."""
+    """Do `suppress` with static shapes and without the host: every IoU, then one step per output slot."""
     sets, count, _ = boxes.shape
     pairs = torch.broadcast_tensors(boxes[:, :, None], boxes[:, None])
     first, second = [side.reshape(-1, 5) for side in pairs]
@@ -119,7 +123,8 @@ def _suppress_in_a_graph(boxes: Tensor, valid: Tensor, threshold: float, limit: 
     # An undecided box holds its own index and any other holds `total`, so the minimum is the next to keep.
     # That box's row raises those it removes to `total`. The extra row is read once a set has none left.
     rows = F.pad(removes.int().flatten(0, 1) * total, (0, 0, 0, 1))
-    waiting, kept = index.where(valid, total)[:, None], []
+    waiting = index.where(valid, total)[:, None]
+    kept = []
     for _ in range(limit):  # A graph holds every step, so each is only three operators.
         kept.append(waiting.amin(2))
         waiting = waiting.maximum(F.embedding(kept[-1], rows))
@@ -138,7 +143,10 @@ def _iou(a: Tensor, b: Tensor) -> Tensor:
     y = b[:, 4].cos() * dy - b[:, 4].sin() * dx
     # Subtract the yaws first, so that equal yaws give a sine of exactly 0, which matters for very thin boxes.
     cos, sin = (a[:, 4] - b[:, 4]).cos(), (a[:, 4] - b[:, 4]).sin()
-    length, width, p, q = a[:, 2] / 2, a[:, 3] / 2, b[:, 2] / 2, b[:, 3] / 2
+    length = a[:, 2] / 2
+    width = a[:, 3] / 2
+    p = b[:, 2] / 2
+    q = b[:, 3] / 2
 
     along = torch.stack([length, -length, -length, length])
     across = torch.stack([width, width, -width, -width])
@@ -160,7 +168,7 @@ def _iou(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _edge_integral(x0: Tensor, y0: Tensor, x1: Tensor, y1: Tensor, p: Tensor, q: Tensor) -> Tensor:
-    """The integral of clamp(x) d clamp(y) from (x0, y0) to (x1, y1)."""
+    """Integrate clamp(x) d clamp(y) from (x0, y0) to (x1, y1)."""
     bottom, top = y0.clamp(-q, q), y1.clamp(-q, q)
     enter = x0 + _fraction(bottom, y0, y1) * (x1 - x0)
     leave = x0 + _fraction(top, y0, y1) * (x1 - x0)
@@ -171,5 +179,5 @@ def _edge_integral(x0: Tensor, y0: Tensor, x1: Tensor, y1: Tensor, p: Tensor, q:
 
 
 def _fraction(value: Tensor, start: Tensor, stop: Tensor) -> Tensor:
-    """Where `value` lies from `start` (0) to `stop` (1), clamped."""
+    """Return where `value` lies from `start` (0) to `stop` (1), clamped."""
     return ((value - start) / torch.where(stop == start, 1.0, stop - start)).clamp(0, 1)

@@ -9,7 +9,8 @@ from flashbev_ops.launch import wrap_triton
 from flashbev_ops.operators import operator
 from flashbev_ops.selection.kernels import select_kernel
 
-_STEPS, _BLOCK = 16, 512
+_STEPS = 16
+_BLOCK = 512
 
 
 @operator("select_candidates")
@@ -19,8 +20,10 @@ def select_candidates(
     """See `flashbev_ops.selection.select_candidates`."""
     batch, count, classes = logits.shape
     shape = batch, len(groups), k
-    scores, rows = logits.new_empty(shape), logits.new_empty(shape, dtype=torch.int32)
-    labels, survivors = torch.empty_like(rows), logits.new_empty((batch, classes * count), dtype=torch.int64)
+    scores = logits.new_empty(shape)
+    rows = logits.new_empty(shape, dtype=torch.int32)
+    labels = torch.empty_like(rows)
+    survivors = logits.new_empty((batch, classes * count), dtype=torch.int64)
     wrap_triton(select_kernel, scores)[shape[:2]](
         *(
             logits.contiguous(),

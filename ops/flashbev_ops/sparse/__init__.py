@@ -104,7 +104,9 @@ class SparseConv(nn.Module):
         relu: bool = False,
         backend: Backend = "fused",
     ) -> tuple[Tensor, Sites]:
-        weight, bias, capacity = self.weight, self.bias, self.capacity
+        weight = self.weight
+        bias = self.bias
+        capacity = self.capacity
         _check(features, sites, weight, bias, capacity)
         return convolve(features, sites, weight, bias, self.window, capacity, norm, residual, relu, backend)
 
@@ -121,9 +123,10 @@ def convolve(
     relu: bool,
     backend: Backend,
 ) -> tuple[Tensor, Sites]:
-    """`sparse_conv` after its checks."""
+    """Do what `sparse_conv` does after its checks."""
     device = features.device
-    kernels, kind = uses_kernels(backend, device), device.type
+    kernels = uses_kernels(backend, device)
+    kind = device.type
     if torch.is_autocast_enabled(kind) and features.dtype != torch.float64:
         features = features.to(torch.get_autocast_dtype(kind))
     name = window, None if window.submanifold else capacity, kernels
@@ -131,7 +134,8 @@ def convolve(
         find = partial(_neighbours, sites, *name)
         found = beside_products(find, sites, not window.submanifold, features.dtype) if kernels else find()
         sites._tables[name] = found
-    outputs, table = sites if found[0] is None else found[0], found[1]
+    outputs = sites if found[0] is None else found[0]
+    table = found[1]
     if residual is not None:
         if residual.shape != (outputs.indices.shape[0], weight.shape[0]) or residual.device != device:
             raise ValueError(f"residual must be ({len(outputs)}, {len(weight)}) on {device}, like the result")
@@ -141,7 +145,8 @@ def convolve(
         if features.dtype not in _KERNEL_DTYPES:
             raise ValueError(f"the kernels do not take {features.dtype}: use backend='tensorized'")
         if spare := -weight.shape[-1] % 8:  # Aligned rows load twice as fast, which pays for the copy.
-            features, weight = F.pad(features, (0, spare)), F.pad(weight, (0, spare))
+            features = F.pad(features, (0, spare))
+            weight = F.pad(weight, (0, spare))
         if (statistics := _foldable(norm, features, weight, bias, residual)) is not None:
             bias = None if bias is None else bias.contiguous()
             result = fused.sparse_convolve(features, weight, table, False, bias, residual, relu, *statistics)
@@ -190,7 +195,7 @@ def sites_from_keys(
 def _neighbours(
     sites: Sites, window: Window, capacity: int | None, kernels: bool
 ) -> tuple[Sites | None, Tensor]:
-    """The output sites and the neighbour table, to be kept with the input sites.
+    """Find the output sites and the neighbour table, to be kept with the input sites.
 
     The former are None if they are the inputs, which would else hold themselves and be freed late.
     """
@@ -205,7 +210,7 @@ def _neighbours(
 
 
 def _foldable(norm: Any, features: Tensor, weight: Tensor, *others: Tensor | None) -> tuple[Any, ...] | None:
-    """The norm's numbers for the kernel, or None if the steps after the convolution must run apart."""
+    """Return the norm's numbers for the kernel, or None if the steps after the convolution must run apart."""
     statistics: tuple[Any, ...] = ()
     if norm is not None:
         # A norm with modules inside, such as timm's with an activation, does more than we could fold.

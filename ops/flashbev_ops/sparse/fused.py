@@ -33,8 +33,10 @@ def sparse_convolve(
     eps: float = 0.0,
 ) -> Tensor:
     """See `convolve_kernel`. It has no gradient of its own; `Convolution` gives it one."""
-    count, (outputs, *kernel, channels) = table.shape[1], map(int, weight.shape)
-    out, taps = features.new_empty((count, outputs)), math.prod(kernel)
+    count = table.shape[1]
+    outputs, *kernel, channels = map(int, weight.shape)
+    out = features.new_empty((count, outputs))
+    taps = math.prod(kernel)
     tiles = convolution_tiles(features, count, channels, outputs, taps)
     weight = weight if weight.dtype == features.dtype else weight.to(features.dtype)
     operands = features.contiguous(), weight.contiguous()
@@ -50,11 +52,14 @@ def sparse_convolve(
 
 
 def _halves(features: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
-    """The results of `halves_kernel`. The weight is split in every call, so that no copy can go stale."""
-    (count, channels), outputs = features.shape, int(weight.shape[0])
-    length, block_c = int(weight.numel()) // outputs, power_of_two(channels, 512)
+    """Run `halves_kernel`. The weight is split in every call, so that no copy can go stale."""
+    count, channels = features.shape
+    outputs = int(weight.shape[0])
+    length = int(weight.numel()) // outputs
+    block_c = power_of_two(channels, 512)
     halves = [each.new_empty(2 * each.numel(), dtype=torch.float16) for each in (features, weight)]
-    results, block_r = (*halves, features.new_empty(count), features.new_empty(outputs)), 2048 // block_c
+    results = (*halves, features.new_empty(count), features.new_empty(outputs))
+    block_r = 2048 // block_c
     launch = wrap_triton(halves_kernel, halves[0])[(outputs + blocks(count, block_r),)]
     launch(features, weight, *results, count, int(channels), outputs, length, block_r, block_c)
     return results
@@ -62,9 +67,11 @@ def _halves(features: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
 
 @operator("sparse_weight_gradient")
 def sparse_weight_gradient(features: Tensor, grad: Tensor, table: Tensor) -> Tensor:
-    """(O, taps, C) float32. The order of the sums is fixed, so the result is the same in every run."""
-    taps, count = int(table.shape[0]) - 1, table.shape[1]
-    channels, outputs = int(features.shape[1]), int(grad.shape[1])
+    """Return the gradient (O, taps, C) in float32. Its sums have a fixed order, so every run agrees."""
+    taps = int(table.shape[0]) - 1
+    count = table.shape[1]
+    channels = int(features.shape[1])
+    outputs = int(grad.shape[1])
     tiles, programs, share = gradient_tiles(features, count, channels, outputs, taps)
     partial = grad.new_empty(blocks(count, share), outputs, taps, channels, dtype=torch.float32)
     wrap_triton(weight_gradient_kernel, partial)[(programs, partial.shape[0])](
@@ -98,7 +105,9 @@ class Convolution(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         features, weight, table, indices, output_keys = ctx.saved_tensors
-        grad, of_features, of_weight = grad.contiguous(), None, None
+        grad = grad.contiguous()
+        of_features = None
+        of_weight = None
         if ctx.needs_input_grad[1]:
             of_weight = sparse_weight_gradient(features, grad, table).view(weight.shape).to(weight.dtype)
         if ctx.needs_input_grad[0]:

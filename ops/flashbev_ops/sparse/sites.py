@@ -32,7 +32,9 @@ class Sites:
     """
 
     def __init__(self, indices: Tensor, shape: Sequence[int], batch: int, padded: bool = False) -> None:
-        self.shape, self.batch, self.padded = tuple(map(int, shape)), batch, padded
+        self.shape = tuple(map(int, shape))
+        self.batch = batch
+        self.padded = padded
         self.volume = batch * math.prod(self.shape)
         if len(self.shape) not in (2, 3) or min(self.shape) < 1 or max(self.shape) > 2**30:
             raise ValueError(f"shape must be 2 or 3 sizes from 1 to 2**30, not {self.shape}")
@@ -58,7 +60,7 @@ class Sites:
 
 
 def sorted_keys(sites: Sites) -> tuple[Tensor, Tensor | None]:
-    """The keys in ascending order, and the row of each; or None if the rows are in that order."""
+    """Return the keys in ascending order, and the row of each; or None if the rows are in that order."""
     if sites._sorted is None:
         keys = site_keys(sites.indices[:, 0], sites.indices[:, 1:], sites.shape)
         keys, rows = keys.where(is_site(sites), sites.volume).sort()
@@ -75,12 +77,12 @@ def sorted_keys(sites: Sites) -> tuple[Tensor, Tensor | None]:
 
 
 def is_site(sites: Sites) -> Tensor:
-    """(R,) bool: the rows that are not padding."""
+    """Mark the rows (R,) that are not padding."""
     return inside(sites.indices, (sites.batch, *sites.shape))
 
 
 def inside(cells: Tensor, shape: Sequence[int]) -> Tensor:
-    """Whether cells (..., D) are on a map of `shape`."""
+    """Return whether cells (..., D) are on a map of `shape`."""
     found = cells.amin(-1) >= 0
     for cell, size in zip(cells.unbind(-1), shape, strict=True):
         found = found & (cell < size)
@@ -96,7 +98,7 @@ def site_keys(sample: Tensor, cells: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def key_dtype(volume: int) -> torch.dtype:
-    """The type for keys that are to be sorted: a radix sort takes half as long on 32 bits."""
+    """Choose the type for keys that are to be sorted: a radix sort takes half as long on 32 bits."""
     return torch.int32 if volume < 2**31 else torch.int64
 
 

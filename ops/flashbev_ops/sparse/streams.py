@@ -16,7 +16,8 @@ from flashbev_ops.sparse.sites import Sites, sorted_keys
 Found = tuple[Sites | None, Tensor]
 
 # With fewer, the products are over before the host has launched the next layer. Float32's take longer.
-_FEWEST_SITES, _FEWEST_IN_FLOAT32 = 2**18, 2**16
+_FEWEST_SITES = 2**18
+_FEWEST_IN_FLOAT32 = 2**16
 
 
 def beside_products(find: Callable[[], Found], sites: Sites, reads_count: bool, dtype: torch.dtype) -> Found:
@@ -24,7 +25,8 @@ def beside_products(find: Callable[[], Found], sites: Sites, reads_count: bool, 
     indices = sites.indices
     if is_traced(indices) or not indices.is_cuda:
         return find()
-    is_captured, device = torch.cuda.is_current_stream_capturing(), indices.get_device()
+    is_captured = torch.cuda.is_current_stream_capturing()
+    device = indices.get_device()
     # Changing streams costs the host, so an eager chain of layers does it at its start and then only to read.
     fewest = _FEWEST_IN_FLOAT32 if reads_count and dtype == torch.float32 else _FEWEST_SITES
     is_worthwhile = indices.shape[0] >= fewest if sites._stream is None else reads_count
@@ -36,7 +38,8 @@ def beside_products(find: Callable[[], Found], sites: Sites, reads_count: bool, 
         # Waiting once brings in sites from elsewhere, and makes the stream a part of the caller's capture.
         if sites._stream != second.cuda_stream or is_captured != torch.cuda.is_current_stream_capturing():
             second.wait_stream(own)
-        was_sorted, (outputs, table) = sites._sorted is not None, find()
+        was_sorted = sites._sorted is not None
+        outputs, table = find()
     finally:
         torch.cuda.set_stream(own)
         done.record(second)
@@ -54,5 +57,5 @@ def beside_products(find: Callable[[], Found], sites: Sites, reads_count: bool, 
 
 @lru_cache(64)
 def _streams(device: int, handle: int) -> tuple[torch.cuda.Stream, torch.cuda.Stream, torch.cuda.Event]:
-    """The current stream, which has that `handle`, and a second one. That goes first, as the host waits."""
+    """Return the current stream, of that `handle`, and a second one, which goes first as the host waits."""
     return torch.cuda.current_stream(device), torch.cuda.Stream(device, priority=-1), torch.cuda.Event()

@@ -21,7 +21,7 @@ _CELLS_PER_SITE = 256
 
 @operator("indices_of")
 def indices_of(keys: Tensor, shape: list[int]) -> Tensor:
-    """(R, 1 + D) int32: the reverse of `site_keys`."""
+    """Undo `site_keys`, giving (R, 1 + D) int32."""
     count = keys.shape[0]
     out = keys.new_empty((count, 1 + len(shape)), dtype=torch.int32)
     launch = wrap_triton(indices_kernel, out)[(blocks(count, _BLOCK),)]
@@ -30,7 +30,7 @@ def indices_of(keys: Tensor, shape: list[int]) -> Tensor:
 
 
 def reached_keys(sites: Sites, window: Window, shape: tuple[int, ...], capacity: int | None) -> Tensor:
-    """The keys of the output cells whose window holds a site, sized as by `sites.marked_indices`."""
+    """Find the keys of the output cells whose window holds a site, sized as by `marked_indices`."""
     volume = sites.batch * math.prod(shape)
     mark = volume <= _CELLS_PER_SITE * sites.indices.shape[0]
     found = reach(sites.indices, sites.batch, list(sites.shape), list(shape), geometry_of(window), mark)
@@ -41,8 +41,9 @@ def reached_keys(sites: Sites, window: Window, shape: tuple[int, ...], capacity:
 def reach(
     indices: Tensor, batch: int, shape: list[int], out_shape: list[int], geometry: list[int], mark: bool
 ) -> Tensor:
-    """A flag for each output cell if `mark`. Else the outputs' keys, with repeats and with padding."""
-    count, volume = indices.shape[0], batch * math.prod(out_shape)
+    """Return a flag for each output cell if `mark`, and else the outputs' keys, with repeats and padding."""
+    count = indices.shape[0]
+    volume = batch * math.prod(out_shape)
     if mark:
         out = indices.new_zeros(volume, dtype=torch.int8)
     else:
@@ -55,7 +56,7 @@ def reach(
 
 
 def neighbours(inputs: Sites, outputs: Sites, window: Window) -> Tensor:
-    """(taps + 1, R') int32: the input row under each tap of each output, or -1; and last the patterns."""
+    """Return (taps + 1, R') int32: the input row under each output's taps, or -1; and last the patterns."""
     overflow = None if window.submanifold else outputs.overflow
     keys, rows = sorted_keys(inputs)
     layout = inputs.batch, list(outputs.shape), list(inputs.shape), geometry_of(window)
@@ -75,7 +76,8 @@ def neighbour_table(
     backward: bool,
 ) -> Tensor:
     """See `table_kernel`. If `backward`, `indices` are a convolution's inputs and `keys` its outputs."""
-    count, is_narrow = indices.shape[0], bool(batch * math.prod(keys_shape) < 2**30)
+    count = indices.shape[0]
+    is_narrow = bool(batch * math.prod(keys_shape) < 2**30)
     out = indices.new_empty((math.prod(geometry[:3]) + 1, count))
     sizes = count, batch, *_in_3d(shape), keys.shape[0], *_in_3d(keys_shape)
     launch = wrap_triton(table_kernel, out)[(blocks(count, _BLOCK),)]
@@ -85,7 +87,7 @@ def neighbour_table(
 
 
 def geometry_of(window: Window) -> list[int]:
-    """The kernel's sizes, strides and paddings along z, y and x."""
+    """Return the kernel's sizes, strides and paddings along z, y and x."""
     kernel, stride, padding, _ = window
     return [*kernel, *stride, *padding] if len(kernel) == 3 else [1, *kernel, 1, *stride, 0, *padding]
 

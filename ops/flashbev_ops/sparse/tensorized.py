@@ -12,7 +12,7 @@ from flashbev_ops.sparse.window import Window
 
 
 def indices_of(keys: Tensor, shape: list[int]) -> Tensor:
-    """(R, 1 + D) int32: the reverse of `site_keys`."""
+    """Undo `site_keys`, giving (R, 1 + D) int32."""
     columns = []
     for size in reversed(shape):
         columns.append(keys % size)
@@ -21,16 +21,15 @@ def indices_of(keys: Tensor, shape: list[int]) -> Tensor:
 
 
 def reached_keys(sites: Sites, window: Window, shape: tuple[int, ...], capacity: int | None) -> Tensor:
-    """The keys of the output cells whose window holds a site, sized as by `sites.marked_indices`."""
-    stride, scaled = (
-        sites.indices.new_tensor(window.stride),
-        sites.indices[:, None, 1:] - _taps(window, sites),
-    )
+    """Find the keys of the output cells whose window holds a site, sized as by `marked_indices`."""
+    stride = sites.indices.new_tensor(window.stride)
+    scaled = sites.indices[:, None, 1:] - _taps(window, sites)
     cells = scaled // stride
     valid = (scaled % stride == 0).all(-1) & inside(cells, shape)
     if sites.padded:
         valid &= is_site(sites)[:, None]
-    keys, volume = site_keys(sites.indices[:, :1], cells, shape), sites.batch * math.prod(shape)
+    keys = site_keys(sites.indices[:, :1], cells, shape)
+    volume = sites.batch * math.prod(shape)
     if capacity is None:
         return keys[valid].unique()
     # No shape depends on the sites here, so this can be exported.
@@ -38,7 +37,7 @@ def reached_keys(sites: Sites, window: Window, shape: tuple[int, ...], capacity:
 
 
 def neighbours(inputs: Sites, outputs: Sites, window: Window) -> Tensor:
-    """(R', taps): the input row under each tap of each output, or R where there is none."""
+    """Find the input row under each tap of each output (R', taps), or R where there is none."""
     keys, rows = sorted_keys(inputs)
     cells = outputs.indices[:, None, 1:] * outputs.indices.new_tensor(window.stride) + _taps(window, inputs)
     wanted = site_keys(outputs.indices[:, :1], cells, inputs.shape)
@@ -70,7 +69,7 @@ def convolve_by_table(features: Tensor, weight: Tensor, table: Tensor) -> Tensor
 
 
 def _taps(window: Window, sites: Sites) -> Tensor:
-    """(taps, D) offsets from `output * stride`, in the order of a kernel's weights."""
+    """Return the offsets (taps, D) from `output * stride`, in the order of a kernel's weights."""
     steps = [
         torch.arange(-padding, size - padding, device=sites.indices.device, dtype=torch.int32)
         for size, padding in zip(window.kernel, window.padding, strict=True)

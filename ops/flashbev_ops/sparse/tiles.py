@@ -26,7 +26,7 @@ class Tiles(NamedTuple):
 
 
 def convolution_tiles(features: Tensor, rows: int, channels: int, outputs: int, taps: int) -> Tiles:
-    """For a result of (rows, outputs)."""
+    """Choose the tiles for a result of (rows, outputs)."""
     arithmetic = architecture, _, _, precision = _arithmetic(features, channels)
     is_long = channels >= 64 and rows * taps * channels * outputs >= _HALVES_FROM
     if is_long and precision == "three passes" and architecture in _ROOMY:
@@ -38,7 +38,7 @@ def convolution_tiles(features: Tensor, rows: int, channels: int, outputs: int, 
 def gradient_tiles(
     features: Tensor, rows: int, channels: int, outputs: int, taps: int
 ) -> tuple[Tiles, int, int]:
-    """The tiles of the weight gradient, their number, and how many of the rows one program sums."""
+    """Choose the weight gradient's tiles, their number, and how many of the rows one program sums."""
     tiles = _gradient_tiles(*_arithmetic(features, channels), outputs)
     count = taps * blocks(channels, tiles.channels) * blocks(outputs, tiles.outputs)
     # Enough programs to fill the GPU, but no more, since each one's sum is written out and read again.
@@ -47,7 +47,7 @@ def gradient_tiles(
 
 
 def _arithmetic(features: Tensor, channels: int) -> tuple[int, int, int, str]:
-    """The architecture, the input channels, the bytes of a value, and how to multiply."""
+    """Return the architecture, the input channels, the bytes of a value, and how to multiply."""
     architecture = launch.architecture_of(features)
     if features.dtype != torch.float32:
         return architecture, channels, 2, "tf32" if architecture else "interpreted"

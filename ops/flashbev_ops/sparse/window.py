@@ -26,7 +26,7 @@ class Window(NamedTuple):
 
 
 def window_of(kernel: tuple[int, ...], stride: Sizes | None, padding: Sizes | None) -> Window:
-    """Checks the arguments of `sparse_conv` that describe the window."""
+    """Check the arguments of `sparse_conv` that describe the window."""
     centred = tuple(size // 2 for size in kernel)
     steps = per_axis("stride", 1 if stride is None else stride, len(kernel), 1)
     margins = centred if padding is None else per_axis("padding", padding, len(kernel), 0)

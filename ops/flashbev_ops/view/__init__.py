@@ -57,7 +57,8 @@ def view_transform(
         (B, C, X, Y) for "sum" or (B, C, Z, X, Y) for "stack", in the features' dtype, and zero where
         no camera sees. The fused result is channels-last in memory.
     """
-    levels, matrices = _as_levels("features", features), _as_levels("projections", projections)
+    levels = _as_levels("features", features)
+    matrices = _as_levels("projections", projections)
     _check_levels(levels, matrices)
     if not isinstance(grid, BEVGrid):
         raise TypeError(f"grid must be a BEVGrid, not {type(grid).__name__}")

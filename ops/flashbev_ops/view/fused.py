@@ -18,8 +18,10 @@ from flashbev_ops.view.kernels.transpose import channels_last_kernel
 from flashbev_ops.view.operator import as_grid, depth_gradient, plain_gradient, volume_shape
 
 # Tuned by a sweep on an H200. Larger tiles share more pixels, but leave fewer programs to hide latency.
-_FORWARD_TILE, _BACKWARD_TILE = (2, 4), (4, 8)
-_TILE_CHANNELS, _FORWARD_LANES = 128, 64
+_FORWARD_TILE = (2, 4)
+_BACKWARD_TILE = (4, 8)
+_TILE_CHANNELS = 128
+_FORWARD_LANES = 64
 
 
 @operator("view_transform_backward")
@@ -118,7 +120,8 @@ def _gather(
     near: float,
     far: float,
 ) -> Tensor:
-    first, last = features[0], len(features) - 1
+    first = features[0]
+    last = len(features) - 1
     batch, cameras, channels, _, _ = first.shape
     out = first.new_empty(volume_shape(first, grid, stack))
     # A pyramid's running sum stays in float32 until its last level.
@@ -127,7 +130,8 @@ def _gather(
     lanes = power_of_two(channels, _FORWARD_LANES)
     row_threads = max(8, lanes * out.element_size() // 16)  # A thread loads 16 bytes.
     for index, level in enumerate(features):
-        level, weights = _channels_last(level), depth[index] if depth else None
+        level = _channels_last(level)
+        weights = depth[index] if depth else None
         stride_b, stride_n, _, stride_h, stride_w = level.stride()
         wrap_triton(gather_kernel, out)[(batch * tiles,)](
             *(level, projections[index].contiguous(), partial, out if index == last else partial, weights),
@@ -153,7 +157,8 @@ def _scatter(
     weighting: _Weighting = _UNWEIGHTED,
 ) -> None:
     """Add one level's gradients to `out` and `weighting.out`, in fixed point if they have scales."""
-    (batch, cameras, _, _), strides = projections.shape, grad.stride()
+    batch, cameras, _, _ = projections.shape
+    strides = grad.stride()
     depth, near, far, features, depth_scales, depth_out = weighting
     stride_x, stride_y = int(strides[-3]), int(strides[-2])
     tiles, constants = _tiling(int(cameras), int(grad.shape[-1]), grid, float(margin), _BACKWARD_TILE)
@@ -194,7 +199,8 @@ def _channels_last(features: Tensor) -> Tensor:
     if features.stride(2) == 1 or channels == 1:
         return features
     out = features.new_empty(batch, cameras, height, width, channels)
-    block_p, block_c = 32, power_of_two(channels, _TILE_CHANNELS)
+    block_p = 32
+    block_c = power_of_two(channels, _TILE_CHANNELS)
     programs = batch * cameras * blocks(height * width, block_p) * blocks(channels, block_c)
     wrap_triton(channels_last_kernel, out)[(programs,)](
         features,

@@ -79,7 +79,8 @@ def depth_level_gradients(
         )
         table = grad[sample].flatten(0, -2).to(shares.dtype)
         if for_features:
-            out, weights = by_features[sample].flatten(0, 2), _weigh(hits, depth[sample], entries, shares)
+            out = by_features[sample].flatten(0, 2)
+            weights = _weigh(hits, depth[sample], entries, shares)
             out.copy_(_pixel_sums(table, hits.cells, hits.pixels, weights, len(out)))
         if for_depth:
             out = by_depth[sample].flatten()
@@ -133,7 +134,9 @@ def _volume(
                 hits, entries, shares = view_depth_taps(
                     matrices[sample], grid, stack, margin, own.shape[1:], near, far
                 )
-                cells, pixels, weights = hits.cells, hits.pixels, _weigh(hits, own, entries, shares)
+                cells = hits.cells
+                pixels = hits.pixels
+                weights = _weigh(hits, own, entries, shares)
             table = _pixel_table(level[sample], weights.dtype)
             rows = _weighted_rows(table, pixels, weights, torch.bincount(cells, minlength=len(out)) * 4)
             total = rows if total is None else total.add_(rows)
@@ -164,7 +167,8 @@ def _pixel_sums(grad: Tensor, cells: Tensor, pixels: Tensor, weights: Tensor, co
 
 def _sample_products(grad: Tensor, table: Tensor, hits: _Hits) -> Tensor:
     """Return the gradient (T,) of each hit's depth weight: its sample times its cell's row of `grad`."""
-    pixels, weights = hits.pixels.view(-1, 4), hits.weights.view(-1, 4)
+    pixels = hits.pixels.view(-1, 4)
+    weights = hits.weights.view(-1, 4)
     products = [
         F.embedding_bag(rows, table, mode="sum", per_sample_weights=shares).mul_(grad[cells]).sum(1)
         for cells, rows, shares in zip(
@@ -203,11 +207,9 @@ def view_depth_taps(
     u, v, distance, seen = locate(projections, grid, height, width, margin)
     hits = _find_hits(u, v, seen, height, width, stack)
     layers, linear = _neighbours(bin_position(distance.flatten()[hits.pairs], bins, near, far), bins)
-    pixels, bilinear, plane = (
-        hits.pixels.view(-1, 4).T,
-        hits.weights.view(-1, 4).T * hits.counts,
-        height * width,
-    )
+    pixels = hits.pixels.view(-1, 4).T
+    bilinear = hits.weights.view(-1, 4).T * hits.counts
+    plane = height * width
     entries = pixels + ((pixels[0] // plane * (bins - 1) + layers) * plane)[:, None]
     return hits, entries.flatten(0, 1), (linear[:, None] * bilinear).flatten(0, 1)
 
@@ -227,7 +229,8 @@ def _find_hits(u: Tensor, v: Tensor, seen: Tensor, height: int, width: int, stac
         voxel = cells
     else:
         cells, layer = seen.view(-1, X * Y).T.nonzero().unbind(1)
-        camera, voxel = layer // Z, layer % Z * (X * Y) + cells
+        camera = layer // Z
+        voxel = layer % Z * (X * Y) + cells
     hit = camera * (Z * X * Y) + voxel
     columns, column_weights = _neighbours(u[hit], width)
     rows, row_weights = _neighbours(v[hit], height)

@@ -34,7 +34,7 @@ def volume_shape(features: Tensor, grid: BEVGrid, stack: bool) -> tuple[int, ...
 
 
 def plain_gradient(level_gradient: Callable[..., Tensor]) -> Gradient:
-    """A backward pass that calls `level_gradient(grad, projections, H, W, axes, stack, margin)`.
+    """Build a backward pass that calls `level_gradient(grad, projections, H, W, axes, stack, margin)`.
 
     That function returns one pyramid level's gradient as (B, N, H, W, C). The op is linear in the features,
     so only the projections are saved.
@@ -55,7 +55,7 @@ def plain_gradient(level_gradient: Callable[..., Tensor]) -> Gradient:
 
 
 def depth_gradient(level_gradients: Callable[..., tuple[Tensor, Tensor]]) -> Gradient:
-    """The backward pass of a depth-weighted op, which calls `level_gradients` for each pyramid level.
+    """Build the backward pass of a depth-weighted op, which calls `level_gradients` for each pyramid level.
 
     That function takes `grad`, then the op's arguments for one level, then whether the gradients of the
     features and of the depth are wanted. It returns them as (B, N, H, W, C) and (B, N, D, H, W), with an
@@ -68,11 +68,13 @@ def depth_gradient(level_gradients: Callable[..., tuple[Tensor, Tensor]]) -> Gra
         ctx.save_for_backward(*features, *projections, *depth)
 
     def backward(ctx: Any, grad: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
-        saved, levels = ctx.saved_tensors, len(wanted) // 2
+        saved = ctx.saved_tensors
+        levels = len(wanted) // 2
         by_features: list[Tensor | None] = []
         by_depth: list[Tensor | None] = []
         for index in range(levels):
-            (level, matrices, depth), needs = saved[index::levels], wanted[index::levels]
+            level, matrices, depth = saved[index::levels]
+            needs = wanted[index::levels]
             if any(needs):
                 grads = level_gradients(grad, level, matrices, *ctx.settings, depth, *ctx.depth_range, *needs)
             by_features.append(grads[0].movedim(-1, 2) if needs[0] else None)

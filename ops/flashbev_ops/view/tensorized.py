@@ -53,7 +53,7 @@ def view_transform(
     near: float = 0.0,
     far: float = 0.0,
 ) -> Tensor:
-    """(B, C, Z, X, Y) if `stack`, else (B, C, X, Y); see `flashbev_ops.view_transform`."""
+    """Return (B, C, Z, X, Y) if `stack`, else (B, C, X, Y); see `flashbev_ops.view_transform`."""
     total = None
     for index, (level, matrices) in enumerate(zip(features, projections, strict=True)):
         weights = depth[index].to(matrices.dtype) if depth else None

@@ -18,7 +18,7 @@ _BLOCK = 256
 def voxelize(
     points: Tensor, grid: BEVGrid, shape: tuple[int, ...], members: int, limit: int, capacity: int | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The voxels' means, their keys, and the count of voxels that the limit dropped."""
+    """Return the voxels' means, their keys, and the count of voxels that the limit dropped."""
     points, length, volume = points.contiguous(), points.shape[1], len(points) * math.prod(shape)
     keys, numbers = point_keys(points, shape[0], list(grid.shape), [*grid.low, *grid.cell]).sort(stable=True)
     opened = None
@@ -55,8 +55,10 @@ def voxel_starts(
 def voxel_means(
     points: Tensor, keys: Tensor, numbers: Tensor, starts: Tensor, volume: int, members: int
 ) -> tuple[Tensor, Tensor]:
-    count, channels = starts.shape[0], int(points.shape[2])
-    means, voxel_keys = points.new_empty(count, channels), torch.empty_like(starts)
+    count = starts.shape[0]
+    channels = int(points.shape[2])
+    means = points.new_empty(count, channels)
+    voxel_keys = torch.empty_like(starts)
     sizes = count, keys.shape[0], volume, channels, members, power_of_two(channels), 32
     launch = wrap_triton(voxel_means_kernel, means)[(blocks(count, 32),)]
     launch(points, keys, numbers, starts, means, voxel_keys, *sizes)

@@ -13,11 +13,12 @@ from flashbev_ops.sparse.sites import marked_indices, site_keys
 def voxelize(
     points: Tensor, grid: BEVGrid, shape: tuple[int, ...], members: int, limit: int, capacity: int | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The voxels' means, their keys, and the count of voxels that the limit dropped.
+    """Return the voxels' means, their keys, and the count of voxels that the limit dropped.
 
     With a `capacity`, no shape depends on the points, so this can be exported.
     """
-    (batch, length, _), volume = points.shape, len(points) * math.prod(shape)
+    batch, length, _ = points.shape
+    volume = len(points) * math.prod(shape)
     # The published weights need this very float32 division. By a Python number, a GPU would multiply.
     low, cell, size = points.new_tensor([grid.low, grid.cell, grid.shape])
     cells = ((points[..., :3] - low) / cell).floor()
@@ -26,9 +27,11 @@ def voxelize(
     keys = site_keys(samples, cells.where(inside[..., None], 0).long().flip(-1), shape).where(inside, volume)
 
     # A point of padding comes last, and a row of padding starts at it.
-    last, rows = batch * length, F.pad(points.flatten(0, 1), (0, 0, 0, 1))
+    last = batch * length
+    rows = F.pad(points.flatten(0, 1), (0, 0, 0, 1))
     keys, numbers = F.pad(keys.flatten(), (0, 1), value=volume).sort(stable=True)
-    opens, dropped = (keys < volume) & (keys != F.pad(keys[:-1], (1, 0), value=-1)), None
+    opens = (keys < volume) & (keys != F.pad(keys[:-1], (1, 0), value=-1))
+    dropped = None
     if length > limit:
         by_point = torch.zeros_like(opens).scatter(0, numbers, opens)[:-1].view(batch, length)
         kept = F.pad(by_point.cumsum(1).flatten(), (0, 1))[numbers] <= limit
