@@ -42,7 +42,7 @@ class TunedRunner:
         self.ops = runner.ops
         self.compiled = mode != GRAPH_ONLY
         self.graphs: dict[int, CloudGraph | FrameGraph] = {}
-        self.radar_room = _RADAR_CAPACITY
+        self.radar_capacity = _RADAR_CAPACITY
 
     def __call__(self, frame: Frame) -> Prediction:
         for earlier in frame.past:  # The graph holds one frame, with the memory as its input and output.
@@ -58,10 +58,10 @@ class TunedRunner:
 
     def _padded(self, points: Tensor) -> Tensor:
         """Pad radar points to the graphs' capacity. More points than that need new graphs."""
-        if points.shape[1] > self.radar_room:
-            self.radar_room = 2 * points.shape[1]
+        if points.shape[1] > self.radar_capacity:
+            self.radar_capacity = 2 * points.shape[1]
             self.graphs.clear()
-        return F.pad(points, (0, 0, 0, self.radar_room - points.shape[1]), value=math.nan)
+        return F.pad(points, (0, 0, 0, self.radar_capacity - points.shape[1]), value=math.nan)
 
 
 def check_tuned(model: BEVModel, device: torch.device, ops: Ops) -> None:

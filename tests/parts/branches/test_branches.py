@@ -27,7 +27,7 @@ from scipy.interpolate import RegularGridInterpolator
 from flashbev_det.checkpoints.files import read_checkpoint, write_weights
 from flashbev_det.core.batch import Frame
 from flashbev_det.core.errors import UserError
-from flashbev_det.inference.export.exporter import errors
+from flashbev_det.inference.comparison import errors
 from flashbev_det.inference.tuned import graphs as cloud
 from flashbev_det.inference.tuned import graphs as frame_graph
 from flashbev_det.inference.tuned import graphs as tuned
@@ -201,7 +201,9 @@ def test_the_tuned_mode_follows_the_eager_one(world, monkeypatch, host, override
     for sensor in set(model.sensors) - {"cameras"}:
         assert not torch.equal(difference(frame._replace(**{sensor: getattr(frame, sensor)[:, :0]})), whole)
     assert len(captures) == 1
-    difference(frame._replace(radar=frame.radar.repeat(1, graph.radar_room // frame.radar.shape[1] + 1, 1)))
+    difference(
+        frame._replace(radar=frame.radar.repeat(1, graph.radar_capacity // frame.radar.shape[1] + 1, 1))
+    )
     assert len(captures) == 2
 
 
