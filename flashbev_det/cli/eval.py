@@ -1,4 +1,4 @@
-"""`flashbev eval`."""
+"""`flashbev eval` scores a checkpoint on a split, and writes its submission file."""
 
 import json
 from contextlib import nullcontext
@@ -57,7 +57,8 @@ def main(settings: Eval, output_dir: Path) -> None:
             _add_kitti(index, split, folder)
     if is_first_process():
         if settings.scoring.official:
-            results, tables = output_dir / "results_nusc.json", split.root / split.version
+            results = output_dir / "results_nusc.json"
+            tables = split.root / split.version
             print(check_detection(module.scores, results, tables, split.name, output_dir))
         print(f"Outputs: {output_dir}")
 
@@ -72,7 +73,7 @@ def _add_kitti(index: Index, split: Split, output_dir: Path) -> None:
 
 
 def stored_run(settings: Eval | Ablate) -> tuple[BEVModel, Index, NuScenesData, ScoringRules]:
-    """A checkpoint's model, dataset, batches and scoring, under the keys that are given."""
+    """Open a checkpoint's model, dataset, batches and scoring, under the keys that are given."""
     checkpoint = read_checkpoint(settings.checkpoint)
     model = checkpoint.model(settings.trusted_targets, settings.model.head)
     stored = parse(ScoringRules, checkpoint.config.get("scoring", {}), "scoring.")

@@ -203,6 +203,11 @@ class NuScenesData(LightningDataModule):
         if seed is not None:
             self.train = training_dataset(index, settings, needs)
 
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """A box's class is a position in these names."""
+        return tuple(self.val.split.classes.names)
+
     @cached_property
     def epochs(self) -> ShuffledEpochs:
         assert self.seed is not None

@@ -1,5 +1,6 @@
 """A resumed run is the same as one that was never stopped."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -103,6 +104,7 @@ class ExactResume(Callback):
         # Lightning's stored counters depend on the hook that saved them, and count a cut epoch as whole.
         checkpoint.pop("loops", None)
         _restart_loops(trainer, self.step, self.position, done)
+        warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended")  # Ours can resume.
 
     def _seed(self, trainer: Trainer, stream: str) -> None:
         """Seed the model's own random numbers, such as those of dropout."""

@@ -12,7 +12,6 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-import flashbev_det
 import flashbev_ops
 from flashbev_det.core.errors import require
 
@@ -43,7 +42,8 @@ def _write_without_paths(archive: io.BytesIO, path: Path) -> None:
     """
     from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir  # A slow import.
 
-    packages = [Path(str(each.__file__)).parents[1] for each in (torch, flashbev_det, flashbev_ops)]
+    packages = [Path(str(each.__file__)).parents[1] for each in (torch, flashbev_ops)]
+    packages.append(Path(__file__).parents[3])
     folders = [Path.home(), Path.cwd(), *packages]
     folders += map(Path, [cache_dir(), default_cache_dir(), sys.prefix, sys.base_prefix, *sys.path])
     names = {os.fsencode(form) for each in folders for form in (each.absolute(), each.resolve())}
