@@ -1,10 +1,34 @@
-"""Detection classes and attributes."""
+"""A run's detection classes are parsed here, and nuScenes' own classes and attributes are listed."""
 
 from dataclasses import dataclass
 
-from flashbev_det.core.errors import require
+from flashbev_det.core.errors import UserError, require
 
 MAX_CLASSES = 62  # What the kernels' packed groups hold.
+
+ATTRIBUTES = (
+    "",
+    "vehicle.moving",
+    "vehicle.parked",
+    "vehicle.stopped",
+    "cycle.with_rider",
+    "cycle.without_rider",
+    "pedestrian.moving",
+    "pedestrian.standing",
+    "pedestrian.sitting_lying_down",
+)
+
+# A class's usual attribute at rest, and above `MOVING_SPEED`.
+USUAL_ATTRIBUTES = {
+    **dict.fromkeys(
+        ("car", "truck", "construction_vehicle", "trailer"), ("vehicle.parked", "vehicle.moving")
+    ),
+    "bus": ("vehicle.stopped", "vehicle.moving"),
+    **dict.fromkeys(("motorcycle", "bicycle"), ("cycle.without_rider", "cycle.with_rider")),
+    "pedestrian": ("pedestrian.standing", "pedestrian.moving"),
+    **dict.fromkeys(("barrier", "traffic_cone"), ("", "")),
+}
+MOVING_SPEED = 0.2  # m/s
 
 
 @dataclass(frozen=True)
@@ -35,7 +59,7 @@ NUSCENES = Classes(
 
 
 def parse_classes(value: object) -> Classes:
-    """From `data.classes`: a list of names, in which an inner list is a group."""
+    """Read `data.classes`, which is a list of names in which an inner list is a group."""
     if value is None:
         return NUSCENES
     entries = value if isinstance(value, list) else []
@@ -54,34 +78,8 @@ def parse_class_map(value: object) -> dict[str, str] | None:
     """Check `data.class_map`. Hydra makes a number of a name such as 7, so each is turned back into text."""
     if value is None:
         return None
-    require(
-        isinstance(value, dict) and all(type(new) in (str, int) and new != "" for new in value.values()),
-        f"data.class_map must give labels new names, in quotes, as in '{{Van:car}}', not {value}",
-    )
-    assert isinstance(value, dict)
+    if not (isinstance(value, dict) and all(type(new) in (str, int) and new != "" for new in value.values())):
+        raise UserError(
+            f"data.class_map must give labels new names, in quotes, as in '{{Van:car}}', not {value}"
+        )
     return {str(old): str(new) for old, new in value.items()}
-
-
-ATTRIBUTES = (
-    "",
-    "vehicle.moving",
-    "vehicle.parked",
-    "vehicle.stopped",
-    "cycle.with_rider",
-    "cycle.without_rider",
-    "pedestrian.moving",
-    "pedestrian.standing",
-    "pedestrian.sitting_lying_down",
-)
-
-# A class's usual attribute at rest, and above `MOVING_SPEED`.
-USUAL_ATTRIBUTES = {
-    **dict.fromkeys(
-        ("car", "truck", "construction_vehicle", "trailer"), ("vehicle.parked", "vehicle.moving")
-    ),
-    "bus": ("vehicle.stopped", "vehicle.moving"),
-    **dict.fromkeys(("motorcycle", "bicycle"), ("cycle.without_rider", "cycle.with_rider")),
-    "pedestrian": ("pedestrian.standing", "pedestrian.moving"),
-    **dict.fromkeys(("barrier", "traffic_cone"), ("", "")),
-}
-MOVING_SPEED = 0.2  # m/s

@@ -1,4 +1,4 @@
-"""Finds the files that a run would miss, fail to decode, or refuse for their calibration."""
+"""`flashbev check` finds the files that a run would miss, fail to decode, or refuse for their calibration."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,12 +13,15 @@ from flashbev_det.data.sensors.lidar import read_scan
 from flashbev_det.data.sensors.radar import read_sweep
 from flashbev_det.data.tables.root import Index
 
-SCANS, SWEEPS, RADAR_SWEEPS = "LiDAR", "LiDAR sweeps", "radar sweeps"
+# These stand in the place of a sensor's name.
+SCANS = "LiDAR"
+SWEEPS = "LiDAR sweeps"
+RADAR_SWEEPS = "radar sweeps"
 
 
 @dataclass
 class FileFault:
-    """About one sensor in one scene."""
+    """This lists what is wrong with one sensor's files in one scene, which may be nothing."""
 
     sensor: str
     scene: str
@@ -35,13 +38,16 @@ class FileFault:
 
 
 def check_files(index: Index, scenes: list[str], workers: int) -> list[FileFault]:
-    """Decodes the keyframes' images, and all scans and radar sweeps of `scenes`. No run reads more."""
+    """Decode the keyframes' images, and all scans and radar sweeps of `scenes`. No run reads more."""
     entries = [entry for scene in scenes for entry in _files(index, scene)]
     exists = index.files.exist(np.concatenate([files for _, files, _ in entries]))
-    findings, jobs, start = [], [], 0
+    findings = []
+    jobs = []
+    start = 0
     radars = index.radars.channels.tolist()
     for finding, files, sizes in entries:
-        there, start = exists[start : start + len(files)], start + len(files)
+        there = exists[start : start + len(files)]
+        start += len(files)
         finding.missing = [file.decode() for file in files[~there] if file]
         findings.append(finding)
         is_radar = finding.sensor in (*radars, RADAR_SWEEPS)
@@ -60,8 +66,9 @@ def check_files(index: Index, scenes: list[str], workers: int) -> list[FileFault
 
 
 def lens_remarks(index: Index) -> list[str]:
-    """For each camera with a lens, how much of its field survives, by the first of its calibrations."""
-    frames, remarks = index.keyframes, []
+    """Say how much of its field each camera with a lens keeps, by the first of its calibrations."""
+    frames = index.keyframes
+    remarks = []
     for column, camera in enumerate(index.cameras):
         row = int((frames.lens[:, column] != b"").argmax())
         if lens := frames.lenses(row)[column]:
@@ -72,10 +79,11 @@ def lens_remarks(index: Index) -> list[str]:
 
 
 def _files(index: Index, scene: str) -> Iterator[tuple[FileFault, np.ndarray, np.ndarray | None]]:
-    """For each sensor, what the tables alone show, its files, and for images their sizes."""
+    """Give for each sensor what the tables alone show, its files, and for images their sizes."""
 
     def finding(sensor: str, files: np.ndarray, faults: Iterable[bytes] = ()) -> FileFault:
-        recorded, messages = int((files != b"").sum()), sorted({fault.decode() for fault in faults if fault})
+        recorded = int((files != b"").sum())
+        messages = sorted({fault.decode() for fault in faults if fault})
         return FileFault(sensor, scene, recorded, [], miscalibrated=messages, dropped=len(files) - recorded)
 
     frames = index.keyframes[index.keyframes.scene == scene]
@@ -84,23 +92,26 @@ def _files(index: Index, scene: str) -> Iterator[tuple[FileFault, np.ndarray, np
         yield finding(camera, files, frames.lens_fault[:, column]), files, frames.image_size[:, column]
     if len(index.scans):
         partners = index.scans.partners[frames.scan].ravel()
-        reached = keyed = np.concatenate([frames.scan, partners[index.scans.file[partners] != b""]])
-        while len(earlier := np.setdiff1d(index.scans.previous[reached], reached)):
-            reached = np.concatenate([reached, earlier])
+        keyed = np.concatenate([frames.scan, partners[index.scans.file[partners] != b""]])
         files = index.scans.file[keyed]
         yield finding(SCANS, files), files, None
-        if len(reached) > len(keyed):
-            files = index.scans.file[np.sort(reached[len(keyed) :])]
+        if len(files := index.scans.file[_earlier(keyed, index.scans.previous)]):
             yield finding(SWEEPS, files), files, None
 
-    sweeps, latest = index.radars.sweeps, index.radars.history(frames.token, 1)[:, 0]
+    sweeps = index.radars.sweeps
+    latest = index.radars.history(frames.token, 1)[:, 0]
     for radar, files in zip(index.radars.channels.tolist(), sweeps.file[latest.T], strict=True):
         yield finding(radar, files), files, None
-    reached = np.append(latest, -1)
-    while len(earlier := np.setdiff1d(sweeps.previous[reached], reached)):
-        reached = np.concatenate([reached, earlier])
-    if len(files := sweeps.file[np.sort(reached[latest.size + 1 :])]):
+    if len(files := sweeps.file[_earlier(np.append(latest, -1), sweeps.previous)]):
         yield finding(RADAR_SWEEPS, files), files, None
+
+
+def _earlier(rows: np.ndarray, previous: np.ndarray) -> np.ndarray:
+    """List the other rows that the chains of `previous` lead to from these, in their order."""
+    reached = rows
+    while len(more := np.setdiff1d(previous[reached], reached)):
+        reached = np.concatenate([reached, more])
+    return np.sort(reached[len(rows) :])
 
 
 def _decode(index: Index, files: np.ndarray, sizes: np.ndarray | None, is_radar: bool) -> list[str]:

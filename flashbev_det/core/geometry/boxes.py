@@ -1,4 +1,4 @@
-"""Boxes in three dimensions.
+"""Boxes are held with their full rotation, and flattened for a model.
 
 A model's box is nine numbers, (x, y, z, length, width, height, yaw, vx, vy). It is called "flat", because it
 has no pitch and roll. z is its centre, and the length lies along the yaw, which turns anticlockwise from +x.
@@ -19,7 +19,7 @@ _CORNERS = np.array([(x, y, z) for z in (1, -1) for x, y in _OUTLINE]) / 2
 
 @dataclass(frozen=True)
 class Cuboids(Rows):
-    """Boxes with their full rotation, which a change of frame keeps."""
+    """Cuboids are M boxes with their full rotation, which a change of frame keeps."""
 
     centre: np.ndarray  # (M, 3)
     size: np.ndarray  # (M, 3): length, width, height
@@ -33,29 +33,30 @@ class Cuboids(Rows):
         )
 
     def flat(self) -> np.ndarray:
-        """(M, 9), without pitch and roll."""
+        """Give the boxes as (M, 9), without pitch and roll."""
         return np.column_stack([self.centre, self.size, headings(self.axes), self.velocity[:, :2]])
 
     def moved(self, a_from_b: np.ndarray) -> "Cuboids":
-        """The boxes in frame a. `a_from_b` is (4, 4) or (M, 4, 4), and may scale evenly and mirror."""
+        """Move the boxes into frame a. `a_from_b` is (4, 4) or (M, 4, 4), and may scale evenly and mirror."""
         axes = a_from_b[..., :3, :3] @ self.axes
         scale = np.linalg.norm(axes, axis=1)
-        centre, velocity = transform(a_from_b, self.centre), rotate(a_from_b, self.velocity)
+        centre = transform(a_from_b, self.centre)
+        velocity = rotate(a_from_b, self.velocity)
         return Cuboids(centre, self.size * scale, axes / scale[:, None], velocity)
 
     def corners(self) -> np.ndarray:
-        """(M, 8, 3): around the roof, then around the floor."""
+        """Give the corners (M, 8, 3), first around the roof, and then around the floor."""
         return self.centre[:, None] + (_CORNERS * self.size[:, None]) @ self.axes.swapaxes(1, 2)
 
     def contain(self, points: np.ndarray) -> np.ndarray:
-        """(M, P): whether each of the (P, 3) points lies in or on each box."""
+        """Tell (M, P) whether each of the points (P, 3) lies in or on each box."""
         local = (points - self.centre[:, None]) @ self.axes
         return (np.abs(local) <= self.size[:, None] / 2).all(-1)
 
 
 @dataclass(frozen=True)
 class WorldBoxes(Rows):
-    """Annotations or detections of many samples, in the global frame."""
+    """These are annotations or detections of many samples, in the global frame."""
 
     sample: np.ndarray  # (M,) positions in a list of sample tokens
     cuboids: Cuboids
@@ -67,7 +68,7 @@ class WorldBoxes(Rows):
 
 @dataclass(frozen=True)
 class GroundTruth:
-    """What detections on a split are scored against."""
+    """Detections on a split are scored against this."""
 
     tokens: np.ndarray  # (S,) sample tokens
     global_from_ego: np.ndarray  # (S, 4, 4), at the LiDAR's time

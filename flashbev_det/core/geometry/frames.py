@@ -1,4 +1,4 @@
-"""Transforms between frames. They are named `a_from_b`, and quaternions are w, x, y, z."""
+"""Transforms between frames are named `a_from_b`, and quaternions are w, x, y, z."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,20 +9,20 @@ CAMERA_FROM_GRID = np.eye(4)[[1, 2, 0, 3]]
 
 
 def rotation_matrices(quaternions: ArrayLike) -> np.ndarray:
-    """(..., 4) of any non-zero length to (..., 3, 3)."""
+    """Turn quaternions (..., 4) of any non-zero length into matrices (..., 3, 3)."""
     xyzw = np.roll(np.asarray(quaternions, dtype=float), -1, axis=-1)
     flat = Rotation.from_quat(xyzw.reshape(-1, 4)).as_matrix() if xyzw.size else np.empty(0)
     return flat.reshape(*xyzw.shape[:-1], 3, 3)
 
 
 def quaternions(rotations: np.ndarray) -> np.ndarray:
-    """(..., 3, 3) to (..., 4)."""
+    """Turn rotation matrices (..., 3, 3) into quaternions (..., 4)."""
     flat = Rotation.from_matrix(rotations.reshape(-1, 3, 3)).as_quat() if rotations.size else np.empty(0)
     return np.roll(flat.reshape(*rotations.shape[:-2], 4), 1, axis=-1)
 
 
 def yaw_matrices(yaw: ArrayLike) -> np.ndarray:
-    """(...) angles, anticlockwise about z, to (..., 3, 3)."""
+    """Turn angles (...), anticlockwise about z, into matrices (..., 3, 3)."""
     angles = np.asarray(yaw)
     cos, sin = np.cos(angles), np.sin(angles)
     matrices = np.zeros((*angles.shape, 3, 3))
@@ -33,25 +33,27 @@ def yaw_matrices(yaw: ArrayLike) -> np.ndarray:
 
 
 def headings(rotations: np.ndarray) -> np.ndarray:
-    """The yaw of each (..., 3, 3) matrix's first column, seen from above."""
+    """Give the yaw of each (..., 3, 3) matrix's first column, seen from above."""
     # With strided arguments, the last bit can depend on where NumPy happens to allocate the result.
     return np.arctan2(rotations[..., 1, 0].copy(), rotations[..., 0, 0].copy())
 
 
 def affine(linear: np.ndarray, translation: ArrayLike) -> np.ndarray:
-    """(..., D, D) and (..., D) to the homogeneous (..., D + 1, D + 1)."""
+    """Join (..., D, D) and (..., D) into the homogeneous (..., D + 1, D + 1)."""
     matrices = np.zeros((*linear.shape[:-2], linear.shape[-1] + 1, linear.shape[-1] + 1))
-    matrices[..., :-1, :-1], matrices[..., :-1, -1], matrices[..., -1, -1] = linear, translation, 1
+    matrices[..., :-1, :-1] = linear
+    matrices[..., :-1, -1] = translation
+    matrices[..., -1, -1] = 1
     return matrices
 
 
 def resizing(scale: ArrayLike) -> np.ndarray:
-    """(3, 3) from an image's pixels to those of its copy, `scale` (2,) times as wide and as high."""
+    """Give the (3, 3) from an image's pixels to those of its copy, `scale` (2,) times as wide and as high."""
     return affine(np.diag(scale), (np.asarray(scale) - 1) / 2)
 
 
 def transform(a_from_b: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Apply (..., 4, 4) to (..., 3)."""
+    """Apply transforms (..., 4, 4) to points (..., 3)."""
     return rotate(a_from_b, points) + a_from_b[..., :3, 3]
 
 

@@ -1,4 +1,4 @@
-"""The columns of a radar point: the 18 fields of nuScenes' files, and then the point's age in seconds."""
+"""A radar point has the 18 fields of nuScenes' files, and then its age in seconds."""
 
 import numpy as np
 
@@ -9,13 +9,15 @@ FIELDS = (
     *("is_quality_valid", "ambig_state", "x_rms", "y_rms", "invalid_state", "pdh0", "vx_rms", "vy_rms"),
 )
 COLUMNS = (*FIELDS, "age")
-RCS, AGE = COLUMNS.index("rcs"), COLUMNS.index("age")
+RCS = COLUMNS.index("rcs")
+AGE = COLUMNS.index("age")
 # A radar measures only the part of a velocity that lies along its ray. These are vectors along that ray.
-RELATIVE_VELOCITY, GROUND_VELOCITY = slice(6, 8), slice(8, 10)
+RELATIVE_VELOCITY = slice(6, 8)
+GROUND_VELOCITY = slice(8, 10)
 
 
 def moved(points: np.ndarray, a_from_b: np.ndarray, *, velocities: bool = True) -> np.ndarray:
-    """Points (P, 19) in frame a. Like a label's, their `velocities` are turned, mirrored and scaled along."""
+    """Move points (P, 19) into frame a. Like a label's, their `velocities` turn, mirror and scale along."""
     result = points.copy()
     result[:, :3] = transform(a_from_b, points[:, :3])
     for columns in (RELATIVE_VELOCITY, GROUND_VELOCITY) if velocities else ():

@@ -1,4 +1,4 @@
-"""The part of a scene in which objects are labelled.
+"""Objects may be labelled in only a part of a scene, which is described here.
 
 A bearing is in degrees in the ego frame, anticlockwise from straight ahead.
 """

@@ -1,4 +1,4 @@
-"""Tables whose columns are arrays."""
+"""A dataclass of arrays becomes a table by deriving from `Rows`."""
 
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ SHARED = {"shared": True}  # The metadata of a field that belongs to the whole t
 
 @dataclass(frozen=True)
 class Rows:
-    """A table of arrays with one row for each item. Indexing it selects the same rows of every array."""
+    """A table's arrays have one row for each item. Indexing it selects the same rows of every array."""
 
     def __getitem__(self: AnyRows, rows: np.ndarray | slice) -> AnyRows:
         if not isinstance(rows, np.ndarray) or rows.ndim != 1:

@@ -1,4 +1,4 @@
-"""Sensors that fail: at random in training, or by name in an evaluation."""
+"""Sensors are made to fail: at random in training, or by name in an evaluation."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -7,21 +7,20 @@ import numpy as np
 
 from flashbev_det.core.batch import Frame
 from flashbev_det.core.errors import require
-from flashbev_det.data.sensors.readers import READERS
 from flashbev_det.data.tables.root import Index
 from flashbev_det.settings.data import Augmentation
 
 
 @dataclass(frozen=True)
 class Failure:
-    """What one training sample loses, in its own frame and in its past ones."""
+    """A failure is what one training sample loses, in its own frame and in its past ones."""
 
     sensors: tuple[str, ...] = ()  # Fields of `Frame`.
     view: float | None = None  # From 0 to 1: the place of one more lost image among the cameras'.
 
     @staticmethod
     def drawn(ranges: Augmentation, sensors: Sequence[str], rng: np.random.Generator) -> "Failure":
-        """A chance of zero draws nothing, so that it leaves a seed's other augmentations as they are."""
+        """Draw a failure. A chance of zero draws nothing, and so leaves a seed's other draws as they are."""
 
         def happens(chance: float) -> bool:
             return chance > 0 and rng.random() < chance
@@ -31,7 +30,7 @@ class Failure:
         return Failure(lost if len(lost) < len(sensors) else (), view)
 
     def applied(self, frame: Frame) -> Frame:
-        """To a frame without a batch axis.
+        """Apply the failure to a frame without a batch axis.
 
         A lost camera keeps its image and gets a matrix of zeros, which sees no voxel. A blank image would
         spoil the statistics of the encoder's norms.
@@ -51,7 +50,7 @@ class Failure:
 def leave_out(
     index: Index, names: Sequence[str], sensors: Collection[str], frame: str
 ) -> tuple[Index, tuple[str, ...]]:
-    """The index without the cameras and radars among `names`, and which of a model's `sensors` are gone."""
+    """Take the cameras and radars among `names` out of the index, and list the `sensors` that are gone."""
     cameras = index.cameras if "cameras" in sensors else ()
     radars = index.radars.channels.tolist() if "radar" in sensors else []
     known = [*sensors, *cameras, *radars]
@@ -74,4 +73,4 @@ def leave_out(
     if gone & set(radars):
         chosen = tuple(name for name in radars if name not in gone)
         index = replace(index, radar_source=replace(index.radar_source, chosen=chosen))
-    return index, tuple(sensor for sensor in READERS if sensor in gone)
+    return index, tuple(sensor for sensor in Frame._fields if sensor in gone)

@@ -1,4 +1,4 @@
-"""Random changes of the images and of the world, as matrices that calibration and labels follow."""
+"""The images and the world are changed at random, by matrices that calibration and labels follow."""
 
 import cv2
 import numpy as np
@@ -14,7 +14,7 @@ _MID_GREY = 110
 def random_image_warp(
     ranges: Augmentation, size: tuple[int, int], rng: np.random.Generator, mirrored: bool = False
 ) -> np.ndarray:
-    """(3, 3): zoom, turn and mirror an image of `size` (width, height) about its middle, then shift it.
+    """Draw a (3, 3) that zooms, turns and mirrors an image of `size` about its middle, and then shifts it.
 
     With `flip_together`, the image is mirrored just if its world is `mirrored`. A camera sees a heading
     against its ray, so an image that is mirrored alone would contradict the labels' headings.
@@ -40,14 +40,14 @@ def random_colours(ranges: Augmentation, image: np.ndarray, rng: np.random.Gener
 
 
 def random_window(ranges: Augmentation, size: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
-    """SimpleBEV's zoom and shift: the size to resize an image to, and the corner of the crop in that."""
+    """Draw SimpleBEV's zoom and shift: the size to resize an image to, and the crop's corner in that."""
     resized = (size * rng.uniform(1 - ranges.image_zoom, 1 + ranges.image_zoom)).astype(int)
-    reach = int(ranges.image_shift * size.min())
-    return [resized, ((resized - size) / 2).astype(int) + rng.integers(-reach, reach + 1, 2)]
+    limit = int(ranges.image_shift * size.min())
+    return [resized, ((resized - size) / 2).astype(int) + rng.integers(-limit, limit + 1, 2)]
 
 
 def random_world_warp(ranges: Augmentation, rng: np.random.Generator) -> np.ndarray:
-    """(4, 4): scale the world, turn and mirror it about the vertical axis, and shift it."""
+    """Draw a (4, 4) that scales the world, turns and mirrors it about the vertical axis, and shifts it."""
     flip = ranges.bev_flip and not ranges.undo_flips
     flips = flip and "x" in ranges.flip_axes, flip and "y" in ranges.flip_axes
     linear = _random_similarity(ranges.bev_zoom, ranges.bev_rotation, flips, rng)
@@ -56,7 +56,7 @@ def random_world_warp(ranges: Augmentation, rng: np.random.Generator) -> np.ndar
 
 
 def mirror(grid: BEVGrid, flipped: np.ndarray) -> np.ndarray:
-    """(4, 4): reverses the grid's cells along those of x and y that `flipped` (2,) marks."""
+    """Give the (4, 4) that reverses the grid's cells along those of x and y that `flipped` (2,) marks."""
     sums = np.array([grid.x[0] + grid.x[1], grid.y[0] + grid.y[1]])
     return affine(np.diag([*(1 - 2 * flipped), 1]), [*(flipped * sums), 0])
 

@@ -23,7 +23,7 @@ from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.core.geometry.frames import affine, rotate, transform, yaw_matrices
 from flashbev_det.core.geometry.rows import Rows
 from flashbev_det.data.augment.geometric import random_colours
-from flashbev_det.data.augment.paste import points_inside, with_room
+from flashbev_det.data.augment.paste import points_inside, without_conflicts
 from flashbev_det.data.tables.labels import Labels, is_detectable
 from flashbev_det.data.tables.usable import spread
 from flashbev_det.settings.data import Augmentation
@@ -101,7 +101,7 @@ class ObjectPool:
         added = self.labels[drawn.objects]
         added = replace(added, cuboids=added.cuboids.moved(drawn.moves))
         touches = _touching(added.cuboids, added.cuboids + labels.cuboids)
-        rows = np.flatnonzero(with_room(labels.is_labelled(added.cuboids.centre), touches))
+        rows = np.flatnonzero(without_conflicts(labels.is_labelled(added.cuboids.centre), touches))
         cutouts = [self.cutouts[each] for each in drawn.objects]
         changed: dict[str, Any] = {}
 
@@ -227,7 +227,7 @@ def _into_images(
         [each.patch is not None for each in cutouts]
     )
     is_shown = is_seen.any(0) | list(map(_has_points, cutouts))
-    fits = with_room(is_shown & (can_be_drawn | ~is_seen).all(0), hides.any(0))
+    fits = without_conflicts(is_shown & (can_be_drawn | ~is_seen).all(0), hides.any(0))
 
     shares = np.pad(rng.uniform(0, _MOST_SURROUND, (count, 8, 1)), [(0, len(present)), (0, 0), (0, 0)])
     outlines, images = _surrounded(pixels, shares), cameras.images.numpy().copy()

@@ -1,4 +1,4 @@
-"""Object pasting: rare classes are topped up with objects from other frames, each where it was recorded."""
+"""Rare classes are topped up with objects pasted from other frames, each where it was recorded."""
 
 import logging
 import zlib
@@ -27,12 +27,12 @@ _VERSION = 2
 _MIN_POINTS = 5
 _BUILD_SECONDS = 4 * 3600  # How long to wait for another process, which reads every training scan.
 
-Sample = tuple[Cloud, Labels]
-Read = Callable[[int], Sample]
+LabelledCloud = tuple[Cloud, Labels]
+Read = Callable[[int], LabelledCloud]
 
 
 class ObjectBank:
-    """The objects of a split's clouds, cut out once and kept in the cache under a hash of `sources`.
+    """The objects of a split's clouds are cut out once, and kept in the cache under a hash of `sources`.
 
     The cache removes a bank that no run has used for long.
 
@@ -43,9 +43,12 @@ class ObjectBank:
         write = partial(_write_bank, read, samples, workers)
         self.folder = cached_folder(f"objects-{_VERSION}", str(joblib.hash(sources)), write, _BUILD_SECONDS)
         with np.load(self.folder / "objects.npz") as objects:
-            self.boxes, self.classes, self.sizes = objects["boxes"], objects["classes"], objects["sizes"]
+            self.boxes = objects["boxes"]
+            self.classes = objects["classes"]
+            self.sizes = objects["sizes"]
             self.checksums = objects["checksums"]
-        self.names, self.starts = np.array(names), np.cumsum([0, *self.sizes])
+        self.names = np.array(names)
+        self.starts = np.cumsum([0, *self.sizes])
         self.by_class = [np.flatnonzero(self.classes == label) for label in range(len(names))]
 
     @cached_property
@@ -53,8 +56,8 @@ class ObjectBank:
         """Each worker maps the file into memory on its first use."""
         return np.memmap(self.folder / "points.bin", np.float32, "r").reshape(-1, 5)
 
-    def paste(self, cloud: Cloud, labels: Labels, wanted: int, rng: np.random.Generator) -> Sample:
-        """Draws what each class lacks of `wanted` objects, and adds those that overlap no other box."""
+    def paste(self, cloud: Cloud, labels: Labels, wanted: int, rng: np.random.Generator) -> LabelledCloud:
+        """Draw what each class lacks of `wanted` objects, and add those that overlap no other box."""
         boxes, classes = _objects_with_points(cloud, labels)
         lacking = wanted - np.bincount(classes, minlength=len(self.by_class))
         drawn = np.concatenate(
@@ -65,7 +68,7 @@ class ObjectBank:
         )
         outlines = torch.from_numpy(np.concatenate([self.boxes[drawn], boxes])[:, [0, 1, 3, 4, 6]])
         overlaps = rotated_iou(outlines[: len(drawn)], outlines, "tensorized").numpy() > 0
-        drawn = drawn[with_room(np.ones(len(drawn), bool), overlaps)]
+        drawn = drawn[without_conflicts(np.ones(len(drawn), bool), overlaps)]
 
         covered = np.zeros(len(cloud.points), bool)
         for inside in points_inside(self.boxes[drawn], cloud.points):
@@ -76,20 +79,26 @@ class ObjectBank:
             raise damaged(self.folder)
         points = np.concatenate([*pasted, cloud.points.compress(~covered, axis=0)])
         cuboids = Cuboids.from_flat(self.boxes[drawn]).moved(cloud.world_from_lidar)
-        classes, sizes = self.classes[drawn], self.sizes[drawn]
-        is_hidden, attributes = np.zeros(len(drawn), bool), np.zeros_like(classes)
-        added = Labels(cuboids, self.names[classes], classes, is_hidden, sizes, sizes, attributes)
+        added = Labels(
+            cuboids=cuboids,
+            categories=self.names[self.classes[drawn]],
+            classes=self.classes[drawn],
+            is_hidden=np.zeros(len(drawn), bool),
+            points=self.sizes[drawn],
+            lidar_points=self.sizes[drawn],
+            attributes=np.zeros_like(self.classes[drawn]),
+        )
         return replace(cloud, points=points), labels + added
 
 
 def scan_stamps(split: Split, sweeps: int) -> list[tuple[int, int]]:
-    """The size and the time of change of each file that the split's clouds are made of."""
+    """Give the size and the time of change of each file that the split's clouds are made of."""
     rows = np.unique(split.scans.history(split.keyframes.scan, sweeps))
     stats = [(split.root / file.decode()).stat() for file in split.scans.file[rows] if file]
     return [(stat.st_size, stat.st_ctime_ns) for stat in stats]
 
 
-def with_room(allowed: np.ndarray, conflicts: np.ndarray) -> np.ndarray:
+def without_conflicts(allowed: np.ndarray, conflicts: np.ndarray) -> np.ndarray:
     """Accept in turn each of M `allowed` boxes that has no conflict (M, M + K) with one that is there."""
     is_there = np.arange(conflicts.shape[1]) >= len(allowed)
     for row in np.flatnonzero(allowed):
@@ -98,18 +107,19 @@ def with_room(allowed: np.ndarray, conflicts: np.ndarray) -> np.ndarray:
 
 
 def points_inside(boxes: np.ndarray, points: np.ndarray) -> list[np.ndarray]:
-    """For each flat box (M, 9), the indices of the points (P, 3+) that lie in it."""
-    cuboids, (x, y) = Cuboids.from_flat(boxes), np.ascontiguousarray(points[:, :2].T)
+    """Give for each flat box (M, 9) the indices of the points (P, 3+) that lie in it."""
+    cuboids = Cuboids.from_flat(boxes)
+    x, y = np.ascontiguousarray(points[:, :2].T)
     rows = []
     for number, (centre_x, centre_y, _, length, width, *_) in enumerate(boxes.tolist()):
-        reach = (length + width) / 2  # A coarse test first spares most of the products.
-        near = np.flatnonzero((np.abs(x - centre_x) <= reach) & (np.abs(y - centre_y) <= reach))
+        radius = (length + width) / 2  # A coarse test first spares most of the products.
+        near = np.flatnonzero((np.abs(x - centre_x) <= radius) & (np.abs(y - centre_y) <= radius))
         rows.append(near[cuboids[number : number + 1].contain(points[near, :3])[0]])
     return rows
 
 
 def _objects_with_points(cloud: Cloud, labels: Labels) -> tuple[np.ndarray, np.ndarray]:
-    """The flat boxes, in the LiDAR's frame, and the classes of the objects that the keyframe's scan hit."""
+    """Give the flat boxes, in the LiDAR's frame, and the classes of the objects that the keyframe hit."""
     hit = labels[(labels.classes >= 0) & (labels.lidar_points != 0)]
     return hit.cuboids.moved(np.linalg.inv(cloud.world_from_lidar)).flat(), hit.classes
 
@@ -135,7 +145,7 @@ def _write_bank(read: Read, samples: int, workers: int, folder: Path) -> None:
 
 
 def _cut(read: Read, sample: int) -> tuple[np.ndarray, ...]:
-    """The points of a sample's objects, one after another; and their boxes, classes, counts and CRCs."""
+    """Cut out the points of a sample's objects in turn, and give their boxes, classes, counts and CRCs."""
     cloud, labels = read(sample)
     boxes, classes = _objects_with_points(cloud, labels)
     inside = points_inside(boxes, cloud.points)

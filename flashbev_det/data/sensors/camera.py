@@ -1,5 +1,6 @@
-"""An image is undistorted, resized and cropped for a network. Pixel centres are at integers, and sizes are
-(width, height).
+"""An image is undistorted, resized and cropped for a network.
+
+Pixel centres are at integers, and sizes are (width, height).
 """
 
 import math
@@ -19,9 +20,12 @@ from flashbev_det.core.geometry.lens import Lens
 # With these instructions torch has the same filter, several times as fast. Without them it is the slower one.
 _TORCH_IS_FASTER = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
+_CELLS = 384  # Of a map, along the image's longer side. A lens is smooth enough to interpolate within them.
+_NOWHERE = -1000.0  # A position in the source that gives a black pixel.
+
 
 def resized(image: Image.Image, size: tuple[int, int], rows: range | None = None) -> np.ndarray:
-    """(H, W, 3) uint8 RGB: `image` at `size` (width, height). With `rows`, only those of the result."""
+    """Resize an image to (H, W, 3) uint8 RGB. With `rows`, only those of the result are made."""
     rows = range(size[1]) if rows is None else rows
     draft = image.draft("RGB", size)  # A JPEG decodes faster at a half, quarter or eighth.
     image.load()
@@ -30,12 +34,13 @@ def resized(image: Image.Image, size: tuple[int, int], rows: range | None = None
         return np.asarray(image.resize(size, Image.Resampling.BILINEAR, draft[1]))[rows.start : rows.stop]
 
     # Both images divide into this many bands of whole rows. A run of bands can be resized by itself with the
-    # same weights, if the filter has room on each side: a row of whichever image is coarser.
+    # same weights, if the filter has a margin on each side: a row of whichever image is coarser.
     bands = math.gcd(image.height, size[1])
-    before, after = image.height // bands, size[1] // bands
-    room = math.ceil(after / before)
-    first = max((rows.start - room) // after, 0)
-    end = min(math.ceil((rows.stop + room) / after), bands)
+    before = image.height // bands
+    after = size[1] // bands
+    margin = math.ceil(after / before)
+    first = max((rows.start - margin) // after, 0)
+    end = min(math.ceil((rows.stop + margin) / after), bands)
     if end - first < bands:
         image = image.crop((0, first * before, image.width, end * before))
     pixels = _filtered(image, size[0], (end - first) * after)
@@ -52,7 +57,7 @@ def _filtered(image: Image.Image, width: int, height: int) -> np.ndarray:
 
 
 def fit(source: tuple[int, int], target: tuple[int, int], crop_top: float) -> np.ndarray:
-    """(3, 3) target_from_source: shrink until the image just covers `target`, and cut off the rest.
+    """Give the target_from_source (3, 3) that shrinks an image to just cover `target`, and cuts off the rest.
 
     The cut is even on the left and right, and takes the share `crop_top` of the spare rows from the top.
     """
@@ -62,7 +67,7 @@ def fit(source: tuple[int, int], target: tuple[int, int], crop_top: float) -> np
 
 
 def warp_image(image: Image.Image, target: tuple[int, int], target_from_source: np.ndarray) -> np.ndarray:
-    """(H, W, 3) uint8 RGB, black where the source does not reach."""
+    """Warp an image to (H, W, 3) uint8 RGB, which is black outside the source."""
     # Warping alone would alias, so a filtered resize does the scaling first.
     size = _scaled(image.size, np.linalg.norm(target_from_source[:2, :2], axis=0))
     rest = target_from_source @ np.linalg.inv(resizing(np.divide(size, image.size)))
@@ -74,7 +79,7 @@ def warp_image(image: Image.Image, target: tuple[int, int], target_from_source: 
 
 
 def shrunk(image: Image.Image, scale: np.ndarray) -> np.ndarray:
-    """(H, W, 3) uint8 RGB, filtered to `scale` (2,) times its width and height, in whole pixels."""
+    """Filter an image to (H, W, 3) uint8 RGB, of `scale` (2,) times its width and height in whole pixels."""
     return resized(image, _scaled(image.size, scale))
 
 
@@ -84,7 +89,7 @@ def _scaled(size: tuple[int, int], scale: np.ndarray) -> tuple[int, int]:
 
 
 def planes(images: Sequence[np.ndarray]) -> np.ndarray:
-    """From N images (H, W, 3) to (N, 3, H, W). OpenCV does it ten times as fast as NumPy or torch."""
+    """Stack N images (H, W, 3) as (N, 3, H, W). OpenCV does it ten times as fast as NumPy or torch."""
     stacked = np.empty((len(images), 3, *images[0].shape[:2]), np.uint8)
     for image, own in zip(images, stacked, strict=True):
         cv2.split(image, list(own))
@@ -94,25 +99,21 @@ def planes(images: Sequence[np.ndarray]) -> np.ndarray:
 def cut_nearest(
     image: Image.Image, size: np.ndarray, corner: np.ndarray, target: tuple[int, int]
 ) -> np.ndarray:
-    """SimpleBEV's way: resize by nearest neighbour, then cut `target` from `corner` on, padded with black."""
+    """Resize by nearest neighbour as SimpleBEV does, and cut `target` from `corner` on, black outside."""
     small = image.convert("RGB").resize(size.tolist(), Image.Resampling.NEAREST)
     return np.asarray(small.crop((*corner.tolist(), *(corner + target).tolist())))
 
 
 def cut_intrinsics(intrinsics: np.ndarray, scale: np.ndarray, corner: np.ndarray) -> np.ndarray:
-    """Those after `cut_nearest`, which as published get no half-pixel term and lose their skew."""
+    """Give the intrinsics after `cut_nearest`. As published, they have no half-pixel term and no skew."""
     intrinsics = affine(np.diag(scale), -corner) @ intrinsics
     intrinsics[0, 1] = 0
     return intrinsics
 
 
-_CELLS = 384  # Of a map, along the image's longer side. A lens is smooth enough to interpolate within them.
-_NOWHERE = -1000.0  # A position in the source that gives a black pixel.
-
-
 @dataclass(frozen=True)
 class Undistortion:
-    """From a camera with a lens to one of its pinhole views, whose image has the camera's size."""
+    """This takes a camera with a lens to one of its pinhole views, whose image has the camera's size."""
 
     lens: Lens
     intrinsic: np.ndarray  # (3, 3) of the real camera
@@ -127,12 +128,13 @@ class Undistortion:
         *,
         nearest: bool = False,
     ) -> np.ndarray:
-        """(H, W, 3) uint8 RGB: the view's image, moved by the affine `target_from_view`.
+        """Give the view's image (H, W, 3) in uint8 RGB, moved by the affine `target_from_view`.
 
         The view's image is never made. The cached map is warped in its place, so the pixels are
         interpolated as often as without a lens.
         """
-        source, ray_from_view = image.size, self.camera_from_view @ np.linalg.inv(self.pinhole)
+        source = image.size
+        ray_from_view = self.camera_from_view @ np.linalg.inv(self.pinhole)
         nodes, view_from_node = _map(self.lens, source, tuple(self.intrinsic.flat), tuple(ray_from_view.flat))
         positions = cv2.warpAffine(
             nodes, (target_from_view @ view_from_node)[:2], target, borderValue=[np.nan] * 4
@@ -154,9 +156,9 @@ class Undistortion:
 def _map(
     lens: Lens, size: tuple[int, int], intrinsic: tuple[float, ...], ray_from_view: tuple[float, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Where a grid of nodes over the view lies in the source, and the (3, 3) from nodes to the view's pixels.
+    """Find where a grid of nodes over the view lies in the source, and give `view_from_node` (3, 3) too.
 
-    The first is (rows, columns, 2) float32, with NaN beyond the lens's reach. The matrices come as flat
+    The first is (rows, columns, 2) float32, with NaN beyond the lens's `max_angle`. The matrices come as flat
     tuples, which can be a cache's key.
     """
     cells = np.ceil(np.multiply(size, _CELLS / max(size))).astype(int)

@@ -1,4 +1,4 @@
-"""From LiDAR files to one cloud."""
+"""A LiDAR's file of any format becomes points, which are checked for a wrong layout or unit."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,8 @@ from flashbev_det.data.sensors.scan_formats import Fields, format_of, read_field
 from flashbev_det.settings.data import SensorSource
 
 _READ = ("x", "y", "z", "intensity")
-_WIDTHS, _SAMPLE = range(3, 11), 2520  # The row lengths that are compared, and on how many numbers.
+_WIDTHS = range(3, 11)  # The row lengths that are compared.
+_SAMPLE = 2520  # They are compared on so many numbers, which each of them divides.
 _ADVICE = "If it is laid out otherwise, say so with data.scan_columns= and data.scan_dtype="
 
 
@@ -33,11 +34,15 @@ NUSCENES_LAYOUT = ScanLayout()
 
 
 def read_scan(path: Path, layout: ScanLayout = NUSCENES_LAYOUT) -> np.ndarray:
-    """(P, 5) float32: x, y, z, intensity and an age of zero. Rays without a return (NaN) are left out."""
+    """Read (P, 5) float32 of x, y, z, intensity and an age of zero, without the rays that are NaN."""
     try:
         content = path.read_bytes()
     except OSError as error:
         raise UserError(f"the scan {path} cannot be read: {error.strerror}") from error
+    # Without its header, a file would pass for bare numbers, of which there may be none.
+    require(
+        content or path.suffix.lower() not in (".pcd", ".ply", ".npy"), f"the scan {path} is an empty file"
+    )
     if kind := format_of(content):
         try:
             points = _points(read_fields(content, kind, layout.columns))
@@ -56,7 +61,8 @@ def _bare_points(path: Path, content: bytes, layout: ScanLayout) -> np.ndarray:
         len(content) % (len(layout.columns) * dtype.itemsize) == 0,
         f"the scan {path} has {len(content)} bytes, which is no whole number of {point}. {_ADVICE}",
     )
-    numbers, width = np.frombuffer(content, dtype), len(layout.columns)
+    numbers = np.frombuffer(content, dtype)
+    width = len(layout.columns)
     try:
         with np.errstate(all="ignore"):  # Numbers of another type can be anything.
             points = _points({name: numbers[column::width] for column, name in enumerate(layout.columns)})
@@ -83,7 +89,7 @@ def _points(fields: Fields) -> np.ndarray:
 
 
 def _check_width(numbers: np.ndarray, width: int) -> None:
-    """A scan's columns differ from each other. Rows of a wrong width mix them, so that their means agree."""
+    """Refuse a wrong row length, which mixes a scan's different columns so that their means agree."""
     if len(numbers) < _SAMPLE:
         return
     sample = np.arcsinh(np.nan_to_num(numbers[:_SAMPLE].astype(float)))  # This tames outliers.

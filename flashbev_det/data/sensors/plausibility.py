@@ -1,4 +1,4 @@
-"""Values that cannot be right. A dataset, a frame file and a Python caller all meet these same rules."""
+"""Values that cannot be right are refused by the same rules in a dataset, a frame file and Python."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,12 +8,16 @@ from flashbev_det.core.errors import UserError, require
 from flashbev_det.core.geometry.lens import Lens, is_inside, view_count
 
 MAX_CAMERAS = 64  # This is the ops' limit. To import it from them would load torch.
-_SIDES, _MAX_ASPECT = (16, 8192), 10
 MAX_FIELD = 170  # Degrees.
+
+_SIDES = (16, 8192)  # Pixels.
+_MAX_ASPECT = 10
 _NARROW_FIELD = 3  # Degrees.
-_USUAL_STRETCH, _MAX_STRETCH = 1.2, 4  # One focal length over the other.
+_USUAL_STRETCH = 1.2  # One focal length over the other.
+_MAX_STRETCH = 4
 _MAX_MOUNT = 100  # Metres from the ego frame's origin.
-_USUAL_RANGE, _MAX_RANGE = (0.001, 200), 2000  # Metres, of most of a scan's points and of nearly all.
+_USUAL_RANGE = (0.001, 200)  # Metres, of most of a scan's points.
+_MAX_RANGE = 2000  # Metres, of nearly all of them.
 
 
 class Implausible(UserError):
@@ -25,13 +29,14 @@ class Implausible(UserError):
 
 
 def require_all(holds: np.ndarray, reason: Callable[[int], str]) -> None:
+    """Refuse the first row for which `holds` is false, with the `reason` for that row."""
     if not holds.all():
         row = int(holds.argmin())
         raise Implausible(reason(row), row)
 
 
 def numbers(key: str, values: object, *shape: int) -> np.ndarray:
-    """Text counts, since YAML takes 1e3 for text."""
+    """Read the value of `key` as finite numbers of this `shape`. Text counts, as a rig file has no other."""
 
     def parse(value: object, shape: Sequence[int]) -> object:
         if not shape and not isinstance(value, bool):
@@ -50,7 +55,7 @@ def numbers(key: str, values: object, *shape: int) -> np.ndarray:
 
 
 def check_rotations(quaternions: np.ndarray) -> None:
-    """Takes (M, 4). Rounding is allowed for. Any other length is a sign of angles or of a lost value."""
+    """Refuse quaternions (M, 4) whose length shows angles or a lost value. Rounding is allowed for."""
     length = np.linalg.norm(quaternions, axis=1)
     require_all(
         np.abs(length - 1) < 0.02,
@@ -59,7 +64,7 @@ def check_rotations(quaternions: np.ndarray) -> None:
 
 
 def check_mounts(translations: np.ndarray) -> None:
-    """Takes sensors' positions (M, 3) in the ego frame."""
+    """Refuse sensors' positions (M, 3) that are too far from the ego frame's origin."""
     distance = np.linalg.norm(translations, axis=1)
     require_all(
         distance <= _MAX_MOUNT,
@@ -89,7 +94,7 @@ def check_size(size: tuple[int, int]) -> None:
 def check_camera(
     intrinsic: np.ndarray, lens: Lens | None, ego_from_camera: np.ndarray, size: tuple[int, int]
 ) -> str | None:
-    """Refuses a calibration that cannot belong to images of `size`, and returns any lesser doubt."""
+    """Refuse a calibration that cannot belong to images of `size`, and return any lesser doubt."""
     check_size(size)
     _check_intrinsic(intrinsic, size)
     if lens:
@@ -104,7 +109,8 @@ def _check_intrinsic(intrinsic: np.ndarray, size: tuple[int, int]) -> None:
         "intrinsic must have the rows [fx, 0, cx], [0, fy, cy] and [0, 0, 1], with positive focal lengths",
     )
     cannot = f"the intrinsic cannot belong to an image of {size[0]} x {size[1]}"
-    point, across, down = f"its principal point ({cx:g}, {cy:g})", cx / size[0], cy / size[1]
+    point = f"its principal point ({cx:g}, {cy:g})"
+    across, down = cx / size[0], cy / size[1]
     other = f"suits one of about {2 * cx:.0f} x {2 * cy:.0f}"
     require(0 < across < 1 and 0 < down < 1, f"{cannot}: {point} is outside, and {other}")
     field = 2 * np.degrees(np.arctan(max(size[0] / fx, size[1] / fy) / 2))
@@ -121,7 +127,7 @@ def _check_intrinsic(intrinsic: np.ndarray, size: tuple[int, int]) -> None:
 
 
 def _camera_doubt(intrinsic: np.ndarray, size: tuple[int, int], ego_from_camera: np.ndarray) -> str | None:
-    """What is possible of a camera, but is far more often a mistake."""
+    """Name what is possible of a camera, but is far more often a mistake."""
     if ego_from_camera[2, 2] > 0.9:
         return "it looks straight up. Is its rotation from a frame with x right, y down and z forward?"
     if ego_from_camera[2, 2] > -0.9 and ego_from_camera[2, 1] > -0.3:
@@ -137,12 +143,12 @@ def _camera_doubt(intrinsic: np.ndarray, size: tuple[int, int], ego_from_camera:
 
 
 def _check_lens(lens: Lens, intrinsic: np.ndarray, size: tuple[int, int]) -> None:
-    """A good fit may turn back in the image's corners, but not near its middle."""
+    """Refuse a lens that turns back near the image's middle. A good fit may do so in the corners."""
     needed = np.arctan(min(size[0] / intrinsic[0, 0], size[1] / intrinsic[1, 1]) / 4)
     require(
-        lens.reach >= needed,
-        f"its lens distortion turns back {np.degrees(lens.reach):.0f} degrees from the axis, well within the "
-        "image; the coefficients must be in OpenCV's order, and of the right distortion_model",
+        lens.max_angle >= needed,
+        f"its lens distortion turns back {np.degrees(lens.max_angle):.0f} degrees from the axis, well within "
+        "the image; the coefficients must be in OpenCV's order, and of the right distortion_model",
     )
     for number, (pinhole, camera_from_view) in enumerate(lens.pinholes(intrinsic, size), 1):
         spots = np.linspace(0, 1, 9)
@@ -152,22 +158,22 @@ def _check_lens(lens: Lens, intrinsic: np.ndarray, size: tuple[int, int]) -> Non
 
 
 def check_ranges(points: np.ndarray) -> None:
-    """Takes (P, 3+) in the sensor's frame. Rays without a return may be most of them, at or near zero."""
+    """Refuse points (P, 3+) in a sensor's frame that are not in metres. Most may be empty rays, near zero."""
     x, y, z = np.abs(points[:, :3].T)
-    reach = np.maximum(np.maximum(x, y), z)
-    reach = reach[reach > 0]
+    extent = np.maximum(np.maximum(x, y), z)
+    extent = extent[extent > 0]
     low, high = _USUAL_RANGE
-    near, far, beyond = map(np.count_nonzero, (reach < low, reach > high, reach > _MAX_RANGE))
-    returns = len(reach) - near
+    near, far, beyond = map(np.count_nonzero, (extent < low, extent > high, extent > _MAX_RANGE))
+    returns = len(extent) - near
     require(
-        near <= 0.99 * len(reach) and far <= 0.5 * returns and beyond <= 0.01 * returns,
-        f"{near + far} of the {len(reach)} points are under {low} or over {high} from the sensor, "
+        near <= 0.99 * len(extent) and far <= 0.5 * returns and beyond <= 0.01 * returns,
+        f"{near + far} of the {len(extent)} points are under {low} or over {high} from the sensor, "
         "though they must be in metres",
     )
 
 
 def check_intervals(microseconds: np.ndarray, between: str) -> None:
-    """Takes the times from one record of a chain to the next. Other units are a thousand times off."""
+    """Refuse times between successive records that are in another unit, and so a thousand times off."""
     usual = np.median(microseconds) / 1e6 if len(microseconds) else 1
     require(
         0.002 < usual < 20,

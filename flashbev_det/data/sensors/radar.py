@@ -49,6 +49,13 @@ _LARGEST = (  # Far beyond any radar, so that only damage or a wrong unit is cau
     (AGE, MAX_AGE, "age", "seconds"),
 )
 
+TOLERANCE = 0.5  # A point counts as static within this many m/s of the curve.
+
+# The vehicle's speeds that are tried, in m/s. Some radars count an approach as positive.
+_SPEEDS = np.arange(-45, 45, 0.25, dtype=np.float32)
+_VOTERS = 100  # The points that choose among them.
+_FEWEST = 8
+
 
 @dataclass(frozen=True)
 class RadarFormat:
@@ -62,7 +69,7 @@ class RadarFormat:
 SELF_DESCRIBED = RadarFormat()
 
 
-def read_format(entry: Mapping[Any, Any]) -> RadarFormat:
+def read_format(entry: Mapping[str, Any]) -> RadarFormat:
     """Read the `FORMAT_KEYS` of a radar's entry, which are all optional."""
     columns = entry.get("columns")
     require(
@@ -197,7 +204,7 @@ def _add_velocities(
 
 
 def as_points(values: ArrayLike) -> np.ndarray:
-    """Takes rows of x, y, z, rcs, vx_comp and vy_comp, or of all `FIELDS`; either may end in an age."""
+    """Check rows of x, y, z, rcs, vx_comp and vy_comp, or of all `FIELDS`; either may end in an age."""
     try:
         rows = np.asarray(values)
     except ValueError:
@@ -211,7 +218,7 @@ def as_points(values: ArrayLike) -> np.ndarray:
 
 
 def is_trusted(points: np.ndarray) -> np.ndarray:
-    """(P,): which points pass the devkit's default filters."""
+    """Tell which points (P,) pass the devkit's default filters."""
     passes = [(points[:, [COLUMNS.index(name)]] == states).any(1) for name, states in _TRUSTED.items()]
     return np.logical_and.reduce(passes)
 
@@ -227,7 +234,7 @@ def _assembled(fields: Mapping[str, np.ndarray]) -> np.ndarray:
 
 
 def _checked(points: np.ndarray) -> np.ndarray:
-    """Without the points that are not finite."""
+    """Leave out the points that are not finite, and refuse values that no radar gives."""
     points = points[np.isfinite(points).all(1)]
     for columns, limit, name, unit in _LARGEST:
         largest = np.abs(points[:, columns]).max(initial=0)
@@ -235,22 +242,14 @@ def _checked(points: np.ndarray) -> np.ndarray:
     return points
 
 
-TOLERANCE = 0.5  # A point counts as static within this many m/s of the curve.
-
-# The vehicle's speeds that are tried, in m/s. Some radars count an approach as positive.
-_SPEEDS = np.arange(-45, 45, 0.25, dtype=np.float32)
-_VOTERS = 100  # The points that choose among them.
-_FEWEST = 8
-
-
 def radial_velocities(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For points (P, 19) in the radar's frame, x and y (P, 2) of their unit rays, and the velocities (P,)."""
+    """Give x and y (P, 2) of the unit rays of points (P, 19) in the radar's frame, and their speeds (P,)."""
     rays = points[:, :2] / np.linalg.norm(points[:, :3], axis=1, keepdims=True).clip(min=1e-6)
     return rays, (points[:, RELATIVE_VELOCITY] * rays).sum(1) / (rays * rays).sum(1).clip(min=1e-6)
 
 
 def without_own_motion(points: np.ndarray, forward: np.ndarray, span: float) -> np.ndarray:
-    """A sweep's points (P, 19) with their velocities over the ground, as the sweep itself gives them.
+    """Give a sweep's points (P, 19) the velocities over the ground that the sweep itself shows.
 
     Args:
         points: In the radar's frame.

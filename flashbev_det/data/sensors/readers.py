@@ -1,4 +1,4 @@
-"""One reader for each sensor. It reads a sample's recording, and prepares that as a field of `Frame`.
+"""Each sensor has a reader, which reads a sample's recording and prepares that as a field of `Frame`.
 
 A recording's poses are in some common "world" frame: the global one for a dataset, and the caller's own for
 `Predictor`. Both prepare their recordings here, so a model gets the same input from either. A reader's
@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -40,14 +39,17 @@ Rng = np.random.Generator | None  # None stands for no augmentation.
 Size = tuple[int, int]  # Width and height.
 
 # SimpleBEV pads its lists to so many points a sweep. The padding is zeros, so it lies at the ego origin.
-_RADAR_ROOM, _LIDAR_ROOM = 700, 30_000
+_RADAR_CAPACITY = 700
+_LIDAR_CAPACITY = 30_000
 
 
 @dataclass(frozen=True)
 class CameraImage:
-    """One camera's image. It is opened late, because a JPEG decodes faster once its final size is known."""
+    """A camera's image is opened late, because a JPEG decodes faster once its final size is known."""
 
-    open: Callable[..., AbstractContextManager[Any]] | None  # Gives the Pillow image; None if it was dropped.
+    open: (
+        Callable[..., AbstractContextManager[Image]] | None
+    )  # Gives the Pillow image; None if it was dropped.
     intrinsics: np.ndarray  # (3, 3)
     world_from_camera: np.ndarray  # (4, 4)
     lens: Lens | None = None
@@ -55,6 +57,8 @@ class CameraImage:
 
 @dataclass(frozen=True)
 class Cloud:
+    """A cloud holds the points of a frame's LiDARs and of their sweeps."""
+
     points: np.ndarray  # (P, 5) float32: x, y and z in the LiDAR's frame, intensity, and age in seconds
     world_from_lidar: np.ndarray  # (4, 4)
     world_from_ego: np.ndarray | None = None  # (4, 4), if that is not the LiDAR's frame
@@ -63,7 +67,7 @@ class Cloud:
 
 @dataclass(frozen=True)
 class RadarSweeps:
-    """All radars' sweeps for one frame."""
+    """These are all radars' sweeps for one frame."""
 
     sweeps: Sequence[Sweep]
     world_from_ego: np.ndarray  # (4, 4)
@@ -71,6 +75,8 @@ class RadarSweeps:
 
 @dataclass(frozen=True)
 class CameraReader:
+    """This reader gives a model its images, with the matrices that project the grid into them."""
+
     settings: DataSettings
 
     def read(self, split: Split, sample: int) -> list[CameraImage]:
@@ -85,19 +91,22 @@ class CameraReader:
         ]
         return list(map(CameraImage, openers, frames.intrinsics[sample], poses, frames.lenses(sample)))
 
-    def prepare(self, shots: Sequence[CameraImage], grid_from_world: np.ndarray, rng: Rng = None) -> Cameras:
+    def prepare(
+        self, cameras: Sequence[CameraImage], grid_from_world: np.ndarray, rng: Rng = None
+    ) -> Cameras:
         """A camera with a lens gives one image for each of its pinhole views."""
-        check_views([shot.lens for shot in shots])
+        check_views([camera.lens for camera in cameras])
         in_mirror = bool(rng and np.linalg.det(grid_from_world) < 0)
         calls = [
-            partial(self._view, shot, number, rng, in_mirror)
-            for shot in shots
-            for number in range(view_count(shot.lens))
+            partial(self._view, camera, number, rng, in_mirror)
+            for camera in cameras
+            for number in range(view_count(camera.lens))
         ]
         views = [call() for call in calls] if rng else results_of(calls)  # Random numbers are drawn in turn.
         images, intrinsics, poses = zip(*views, strict=True)
         camera_from_grid = np.linalg.inv(grid_from_world @ np.stack(poses))
-        ranges, mirrored = self.settings.augmentation, None
+        ranges = self.settings.augmentation
+        mirrored = None
         if rng and ranges.image_flip and ranges.undo_flips:
             mirrored = torch.from_numpy(rng.random(len(views)) < 0.5)
         projections = torch.from_numpy(np.stack(intrinsics) @ camera_from_grid[:, :3]).float()
@@ -107,18 +116,20 @@ class CameraReader:
         return self.prepare([CameraImage(None, np.eye(3), np.eye(4))], np.eye(4))
 
     def _view(
-        self, shot: CameraImage, number: int, rng: Rng, in_mirror: bool
+        self, camera: CameraImage, number: int, rng: Rng, in_mirror: bool
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The encoder's input (H, W, 3), and the intrinsics and the pose that belong to it."""
+        """Give the encoder's input (H, W, 3), and the intrinsics and the pose that belong to it."""
         assert self.settings.image_size is not None
-        (height, width), pose = self.settings.image_size, shot.world_from_camera
-        if shot.open is None:  # It keeps its place in the batch, but a matrix of zeros sees no voxel.
+        height, width = self.settings.image_size
+        pose = camera.world_from_camera
+        if camera.open is None:  # It keeps its place in the batch, but a matrix of zeros sees no voxel.
             return np.zeros((height, width, 3), np.uint8), np.zeros((3, 3)), pose
-        with shot.open() as image:
-            intrinsics, undistortion = shot.intrinsics, None
-            if shot.lens:
-                intrinsics, camera_from_view = shot.lens.pinholes(shot.intrinsics, image.size)[number]
-                undistortion = Undistortion(shot.lens, shot.intrinsics, intrinsics, camera_from_view)
+        with camera.open() as image:
+            intrinsics = camera.intrinsics
+            undistortion = None
+            if camera.lens:
+                intrinsics, camera_from_view = camera.lens.pinholes(camera.intrinsics, image.size)[number]
+                undistortion = Undistortion(camera.lens, camera.intrinsics, intrinsics, camera_from_view)
                 pose = pose @ affine(camera_from_view, 0)
             resize = (
                 self._stretched
@@ -159,6 +170,8 @@ class CameraReader:
 
 @dataclass(frozen=True)
 class LidarReader:
+    """This reader gives a model the LiDARs' points (P, 5), in the grid's frame."""
+
     settings: DataSettings
 
     def read(self, split: Split, sample: int) -> Cloud:
@@ -169,12 +182,13 @@ class LidarReader:
         return Cloud(points, scans.global_from_lidar[0], split.keyframes.global_from_ego[sample], keyframe)
 
     def prepare(self, cloud: Cloud, grid_from_world: np.ndarray, rng: Rng = None) -> torch.Tensor:
-        """Shuffles the points, because a voxel keeps its first ones and VoxelNeXt expects a random choice."""
+        """Shuffle the points, because a voxel keeps its first ones and VoxelNeXt expects a random choice."""
         order = (rng or np.random.default_rng(0)).permutation(len(cloud.points))
-        points, grid_from_lidar = cloud.points.take(order, axis=0), grid_from_world @ cloud.world_from_lidar
+        points = cloud.points.take(order, axis=0)
+        grid_from_lidar = grid_from_world @ cloud.world_from_lidar
         if not np.allclose(grid_from_lidar, np.eye(4), rtol=0, atol=1e-9):
             points[:, :3] = transform(grid_from_lidar, points[:, :3])
-        if self._as_simplebev and len(points) < _LIDAR_ROOM * (self.settings.sweeps or 1):
+        if self._as_simplebev and len(points) < _LIDAR_CAPACITY * (self.settings.sweeps or 1):
             world_from_ego = cloud.world_from_lidar if cloud.world_from_ego is None else cloud.world_from_ego
             points = _with_origin(points, grid_from_world @ world_from_ego)
         return torch.from_numpy(points)
@@ -189,11 +203,15 @@ class LidarReader:
 
 @dataclass(frozen=True)
 class RadarReader:
+    """This reader gives a model the radars' points (P, 19), in the grid's frame."""
+
     settings: DataSettings
 
     def read(self, split: Split, sample: int) -> RadarSweeps:
-        frames, radars = split.keyframes, split.radars
-        world_from_ego, now = frames.global_from_ego[sample], frames.timestamp[sample]
+        frames = split.keyframes
+        radars = split.radars
+        world_from_ego = frames.global_from_ego[sample]
+        now = frames.timestamp[sample]
         world_from_global = np.eye(4)
         if self.settings.static_calibration:  # The first radar's moment is taken for the sample's.
             row = radars.find(frames.token[sample])
@@ -202,17 +220,18 @@ class RadarReader:
         sweeps = recorded_sweeps(split, sample, self.settings.radar_sweeps or 1, now, world_from_global)
         return RadarSweeps(sweeps, world_from_ego)
 
-    def prepare(self, echoes: RadarSweeps, grid_from_world: np.ndarray, rng: Rng = None) -> torch.Tensor:
-        """(P, 19) float32. In training the points are shuffled, since SimpleBEV keeps one for each cell."""
-        settings, rules = self.settings, self.settings.point_rules or "own"
-        sweeps = echoes.sweeps
+    def prepare(self, recorded: RadarSweeps, grid_from_world: np.ndarray, rng: Rng = None) -> torch.Tensor:
+        """Gather the points, and in training shuffle them, since SimpleBEV keeps one for each cell."""
+        settings = self.settings
+        rules = self.settings.point_rules or "own"
+        sweeps = recorded.sweeps
         if settings.radar_span:
-            sweeps = [compensated(sweep, echoes.world_from_ego, settings.radar_span) for sweep in sweeps]
+            sweeps = [compensated(sweep, recorded.world_from_ego, settings.radar_span) for sweep in sweeps]
         points = gathered(sweeps, grid_from_world, settings.radar_filters is not False, rules)
         if rng:
             points = rng.permutation(points)
-        if rules == "simplebev" and len(points) < _RADAR_ROOM * (settings.radar_sweeps or 1):
-            points = _with_origin(points, grid_from_world @ echoes.world_from_ego)
+        if rules == "simplebev" and len(points) < _RADAR_CAPACITY * (settings.radar_sweeps or 1):
+            points = _with_origin(points, grid_from_world @ recorded.world_from_ego)
         return torch.from_numpy(points).float()
 
     def nothing(self) -> torch.Tensor:
@@ -220,7 +239,7 @@ class RadarReader:
 
 
 def _with_origin(points: np.ndarray, grid_from_ego: np.ndarray) -> np.ndarray:
-    """One point stands for all of SimpleBEV's padding. It comes last, and so wins its cell."""
+    """Append one point that stands for all of SimpleBEV's padding. As the last, it wins its cell."""
     padded = np.pad(points, [(0, 1), (0, 0)])
     padded[-1, :3] = grid_from_ego[:3, 3]
     return padded

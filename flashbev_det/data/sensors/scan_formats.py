@@ -1,4 +1,4 @@
-"""Scan files that describe themselves: PCD, PLY and NPY. They are known by their content, not their name."""
+"""PCD, PLY and NPY files describe their own fields. They are known by their content, not by their name."""
 
 import io
 import re
@@ -19,12 +19,12 @@ _MAX_PCD_NUMBERS = 4096  # Of one point. PCL's longest descriptor has 1,980.
 
 
 def format_of(content: bytes) -> str | None:
-    """None for bare numbers."""
+    """Name a file's format, or give None for bare numbers."""
     return next((name for name, start in _STARTS.items() if re.match(start, content[:4096])), None)
 
 
 def all_fields(content: bytes, kind: str, columns: Sequence[str] = ()) -> Fields:
-    """By names in lower case. `columns` names those of an NPY array, if it has no names of its own."""
+    """Read all fields, by their names in lower case. `columns` names those of a plain NPY array."""
     readers: dict[str, Callable[[], Fields]] = {
         "PCD": lambda: _pcd(content),
         "PLY": lambda: _ply(content),
@@ -39,7 +39,7 @@ def all_fields(content: bytes, kind: str, columns: Sequence[str] = ()) -> Fields
 
 
 def read_fields(content: bytes, kind: str, columns: Sequence[str]) -> Fields:
-    """x, y, z and any intensity."""
+    """Read a LiDAR's fields, which are x, y, z and any intensity."""
     fields = all_fields(content, kind, columns)
     require({*"xyz"} <= set(fields), f"it needs the fields x, y and z, but has {', '.join(fields)}")
     chosen = {axis: fields[axis] for axis in "xyz"}
@@ -108,7 +108,7 @@ def _named(records: np.ndarray) -> Fields:
 
 
 def _counted(fields: Fields, stated: int) -> Fields:
-    """Both readers accept some files that were cut off."""
+    """Refuse a file that was cut off, which both libraries' readers sometimes accept."""
     found = min(map(len, fields.values()))
     require(found == stated, f"it has {found} points, but its header states {stated}")
     return fields

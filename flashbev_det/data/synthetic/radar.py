@@ -1,4 +1,4 @@
-"""Five radars like nuScenes': few points, in a plane, with noise, misses and clutter."""
+"""Five radars like nuScenes' give few points, in a plane, with noise, misses and clutter."""
 
 import numpy as np
 
@@ -7,13 +7,16 @@ from flashbev_det.data.synthetic.scene import GeneratedScene
 from flashbev_det.data.tables.index import RADARS
 from flashbev_det.data.tables.writer import RADAR_POINT
 
-INTERVAL, LEAD = 1 / 13, 0.014  # Seconds between two sweeps, and from the last one to its keyframe.
+INTERVAL = 1 / 13  # Seconds between two sweeps.
+LEAD = 0.014  # Seconds from the last sweep to its keyframe.
 
 _PLACES = ((3.41, 0, 0.5), (2.42, 0.8, 0.78), (2.42, -0.8, 0.78), (-0.56, 0.63, 0.53), (-0.56, -0.62, 0.53))
 _MOUNTS = affine(yaw_matrices(np.radians([0, 88, -91, 174, -176])), _PLACES)
 EGO_FROM_RADAR = dict(zip(RADARS, _MOUNTS, strict=True))
 
-_RAYS, _HALF_FIELD, _RANGE = 90, np.radians(60), 80.0
+_RAYS = 90
+_HALF_FIELD = np.radians(60)
+_RANGE = 80.0
 _NOISE = np.array([0.15, np.radians(0.5), 0.1, 3.0])  # Of range, azimuth, radial velocity and cross-section.
 _HALF_GAP = 8.0  # Metres: at this distance, every other ray that meets a large object gives no point.
 _BEHIND = 0.3  # What is left of the chance of a point behind each nearer object, as waves pass under cars.
@@ -22,13 +25,15 @@ _STEP = 0.01  # Seconds, over which velocities are taken.
 
 
 def sweep_all(scene: GeneratedScene, time: float, rng: np.random.Generator) -> list[np.ndarray]:
-    """For each of `RADARS`, the records of its points, in its own frame."""
+    """Give the records of the points that each of `RADARS` sees, in its own frame."""
     poses, later = [scene.global_from_ego(moment) @ _MOUNTS for moment in (time, time + _STEP)]
     boxes = scene.boxes(time)
     # Places and directions in the plane are complex numbers, so that a product turns them.
-    centre, heading = _complex(boxes.centre), _complex(boxes.axes[:, :, 0])
+    centre = _complex(boxes.centre)
+    heading = _complex(boxes.axes[:, :, 0])
     velocity = (_complex(scene.boxes(time + _STEP).centre) - centre) / _STEP
-    origin, axis = _complex(poses[:, :3, 3]), _complex(poses[:, :3, 0])
+    origin = _complex(poses[:, :3, 3])
+    axis = _complex(poses[:, :3, 0])
     own_velocity = (_complex(later[:, :3, 3]) - origin) / _STEP
 
     azimuth = _HALF_FIELD * (2 * (np.arange(_RAYS) + rng.random((len(RADARS), _RAYS))) / _RAYS - 1)
@@ -66,7 +71,7 @@ def _complex(vectors: np.ndarray) -> np.ndarray:
 def _meet(
     origin: np.ndarray, rays: np.ndarray, centre: np.ndarray, heading: np.ndarray, size: np.ndarray
 ) -> tuple[np.ndarray, ...]:
-    """The radar, the ray, the actor and the distance of each entry of rays (R, K) into a footprint."""
+    """Find the radar, the ray, the actor and the distance of each entry of rays (R, K) into a footprint."""
     offset = centre - origin[:, None]
     radar, actor = np.nonzero(np.abs(offset) < _RANGE)
     # A ray must pass through the circle around a footprint, which rules out nearly all pairs.
@@ -78,13 +83,14 @@ def _meet(
     middle, way = [each * heading[actor].conj() for each in (offset[radar, actor], rays[radar, ray])]
     middle, way = [np.column_stack([each.real, each.imag]) for each in (middle, way)]
     sides = np.stack([middle - size[actor, :2] / 2, middle + size[actor, :2] / 2]) / np.where(way, way, 1e-9)
-    enter, leave = sides.min(0).max(1), sides.max(0).min(1)
+    enter = sides.min(0).max(1)
+    leave = sides.max(0).min(1)
     met = (enter > 0) & (enter <= leave)
     return radar[met], ray[met], actor[met], enter[met]
 
 
 def _records(measured: np.ndarray, own_velocity: np.ndarray, doubted: np.ndarray) -> np.ndarray:
-    """From rows of range, azimuth, radial velocity over the ground and cross-section."""
+    """Make points from rows of range, azimuth, radial velocity over the ground and cross-section."""
     distance, azimuth, speed, rcs = measured.T
     ray = np.exp(1j * azimuth)
     points = np.zeros(len(measured), RADAR_POINT)

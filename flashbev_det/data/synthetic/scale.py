@@ -1,4 +1,4 @@
-"""Tables and detections as large as nuScenes' and laid out like them, of random boxes, to measure on."""
+"""Benchmarks run on these tables and detections of random boxes, which are as large as nuScenes'."""
 
 import json
 import os
@@ -23,7 +23,8 @@ from flashbev_det.data.tables.labels import SPLITS
 from flashbev_det.data.tables.writer import VERSION, pose_fields, token
 
 _SAMPLES = {"train": 28_130, "val": 6_019}
-_TRACKS, _DETECTIONS = 35, 500  # In a sample.
+_TRACKS = 35  # In a sample.
+_DETECTIONS = 500
 _RADARS = [f"RADAR_{number}" for number in range(5)]
 _SHARES = np.array([42, 7.5, 1.2, 1.4, 2.1, 13, 1.1, 1, 19, 8.4])  # Of the classes, near nuScenes'.
 _IMAGE = (64, 36)
@@ -77,7 +78,8 @@ def _chain(key: object, records: list[Record]) -> list[Record]:
 
 
 def _scene(name: str, frames: int, rng: np.random.Generator) -> Tables:
-    start, origin = 1_600_000_000_000_000 + int(name[-4:]) * 10**9, rng.uniform(200, 2000, 3) * (1, 1, 0)
+    start = 1_600_000_000_000_000 + int(name[-4:]) * 10**9
+    origin = rng.uniform(200, 2000, 3) * (1, 1, 0)
     tables: Tables = defaultdict(list)
     tables["log"] = [{"token": token(name, "log"), "vehicle": SYNTHETIC_VEHICLE}]
     tables["scene"] = [{"token": token(name), "name": name, "log_token": token(name, "log")}]
@@ -88,9 +90,8 @@ def _scene(name: str, frames: int, rng: np.random.Generator) -> Tables:
     tables["scene"][0].update(first_sample_token=samples[0]["token"], last_sample_token=samples[-1]["token"])
 
     lidar, *cameras = random_rig(_IMAGE[0], rng)
-    for channel, sensor in [(s.channel, s) for s in (lidar, *cameras)] + [
-        (radar, lidar) for radar in _RADARS
-    ]:
+    sensors = {sensor.channel: sensor for sensor in (lidar, *cameras)} | dict.fromkeys(_RADARS, lidar)
+    for channel, sensor in sensors.items():
         rig = {"sensor_token": token("sensor", channel), "camera_intrinsic": sensor.intrinsics.tolist()}
         tables["calibrated_sensor"].append(
             {"token": token(name, channel), **rig, **pose_fields(sensor.ego_from_sensor)}
@@ -98,7 +99,8 @@ def _scene(name: str, frames: int, rng: np.random.Generator) -> Tables:
         rate = 10 if channel == LIDAR else 6  # Captures a sample.
         captures = []
         for number in range(frames * rate):
-            is_key, time = number % rate == rate - 1, start + 500_000 * (number + 1 - rate) // rate
+            is_key = number % rate == rate - 1
+            time = start + 500_000 * (number + 1 - rate) // rate
             file = f"{'samples' if is_key else 'sweeps'}/{channel}/{_LOG_NAME}__{channel}__{time}"
             captures.append(
                 {
@@ -115,7 +117,8 @@ def _scene(name: str, frames: int, rng: np.random.Generator) -> Tables:
             )
         tables["sample_data"] += _chain((name, channel), captures)
     count = len(tables["sample_data"])
-    spots, turns = (origin + rng.normal(size=(count, 3)) * (1, 1, 0)).tolist(), _turns(count, rng)
+    spots = (origin + rng.normal(size=(count, 3)) * (1, 1, 0)).tolist()
+    turns = _turns(count, rng)
     tables["ego_pose"] = [
         {"token": capture["token"], "timestamp": capture["timestamp"], "rotation": turn, "translation": spot}
         for capture, spot, turn in zip(tables["sample_data"], spots, turns, strict=True)
@@ -131,13 +134,13 @@ def _scene(name: str, frames: int, rng: np.random.Generator) -> Tables:
             + np.outer(range(frames), rng.normal(0, 0.2, 3) * (1, 1, 0))
         )
         attribute = USUAL_ATTRIBUTES[kind][0]
+        visibility = str(rng.integers(1, 5))
+        size = np.sort(rng.uniform(0.5, 5, 3))[[1, 2, 0]]  # Long and low, as cars are.
         fixed = {
             "instance_token": token(name, "track", track),
-            "visibility_token": str(rng.integers(1, 5)),
+            "visibility_token": visibility,
             "attribute_tokens": [token("attribute", attribute)] if attribute else [],
-            "size": np.sort(rng.uniform(0.5, 5, 3))[[1, 2, 0]]
-            .round(3)
-            .tolist(),  # Long and low, as cars are.
+            "size": size.round(3).tolist(),
             "rotation": _turns(1, rng)[0],
             "num_lidar_pts": int(rng.integers(50)),
             "num_radar_pts": 0,
@@ -153,11 +156,11 @@ def _scene(name: str, frames: int, rng: np.random.Generator) -> Tables:
 def _detections(tables: Tables, rng: np.random.Generator) -> dict[str, msgspec.Raw]:
     """Each annotation is found twice, roughly. The rest is clutter with lower scores."""
     kind_of = {token("category", kind.category): name for name, kind in KINDS.items()}
-    kinds, frames = (
-        [kind_of[track["category_token"]] for track in tables["instance"]] * 2,
-        len(tables["sample"]),
-    )
-    origin, clutter, results = tables["ego_pose"][0]["translation"], _DETECTIONS - 2 * _TRACKS, {}
+    kinds = [kind_of[track["category_token"]] for track in tables["instance"]] * 2
+    frames = len(tables["sample"])
+    origin = tables["ego_pose"][0]["translation"]
+    clutter = _DETECTIONS - 2 * _TRACKS
+    results = {}
     for frame, sample in enumerate(tables["sample"]):
         near = [box["translation"] for box in tables["sample_annotation"][frame::frames]] * 2
         spots = np.vstack([rng.normal(near, 0.6), origin + rng.uniform(-40, 40, (clutter, 3)) * (1, 1, 0.02)])
@@ -182,8 +185,9 @@ def _kinds(count: int, rng: np.random.Generator) -> list[str]:
 
 
 def _turns(count: int, rng: np.random.Generator) -> list[list[float]]:
-    """Nearly level quaternions, with every digit in use."""
-    half_yaw, tilts = rng.uniform(-np.pi, np.pi, count), rng.normal(0, 0.01, (count, 2))
+    """Draw nearly level quaternions, with every digit in use."""
+    half_yaw = rng.uniform(-np.pi, np.pi, count)
+    tilts = rng.normal(0, 0.01, (count, 2))
     turns = np.column_stack([np.cos(half_yaw), tilts, np.sin(half_yaw)])
     return (turns / np.linalg.norm(turns, axis=1, keepdims=True)).tolist()
 

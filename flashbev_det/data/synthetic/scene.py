@@ -26,9 +26,34 @@ _FIXED_COLOURS = {
     "bark": (85, 62, 42),
 }
 
+# These are widths, from the centre line outwards.
+LANE = 3.6
+PARKING = 2.8
+PAVEMENT = 3.0
+_TEXEL = 0.125  # Metres.
+_TEXELS = 768  # So the texture repeats every 96 m.
+
+_RANGE = 62.0  # How far ahead of and behind the ego car there are objects.
+
+# Relative frequencies of what drives, is parked by the kerb, is on the pavement, and lies beyond it.
+_TRAFFIC = {"car": 70, "truck": 10, "bus": 7, "motorcycle": 8, "bicycle": 5}
+_PARKED = {"car": 50, "truck": 6, "trailer": 3, "motorcycle": 4, "barrier": 18, "traffic_cone": 19}
+_ON_PAVEMENT = {"pedestrian": 60, "bicycle": 10, "pole": 18, "traffic_cone": 12}
+_BEYOND = {
+    "car": 34,
+    "truck": 4,
+    "construction_vehicle": 7,
+    "trailer": 3,
+    "pedestrian": 8,
+    "tree": 26,
+    "hedge": 18,
+}
+
 
 @dataclass(frozen=True)
 class Kind:
+    """A kind describes what all objects of one class, or of one sort of scenery, are made of."""
+
     category: str  # In nuScenes; empty for scenery, which has no annotation.
     size: tuple[float, float, float]  # Typical length, width and height.
     blocks: tuple[Block, ...]  # As shares of the size, from the middle of the floor.
@@ -105,7 +130,7 @@ KINDS = {
 
 @dataclass(frozen=True)
 class Shape:
-    """One object's blocks in metres, about the centre of its box."""
+    """A shape holds one object's blocks in metres, about the centre of its box."""
 
     size: np.ndarray  # (3,)
     low: np.ndarray  # (P, 3)
@@ -137,12 +162,10 @@ def random_colour(rng: np.random.Generator, *hsv_ranges: tuple[float, float]) ->
     return 255 * red, 255 * green, 255 * blue
 
 
-LANE, PARKING, PAVEMENT = 3.6, 2.8, 3.0  # Widths, from the centre line outwards.
-_TEXELS, _TEXEL = 768, 0.125  # The texture repeats every 96 m.
-
-
 @dataclass(frozen=True)
 class Road:
+    """A road is an arc of a circle on flat ground."""
+
     pivot: np.ndarray  # (2,): the centre of its curve, in the global frame
     radius: float  # Positive if it bends left.
     heading: float  # At along = 0.
@@ -150,14 +173,15 @@ class Road:
     texture: np.ndarray  # (left, along, 3) uint8
 
     def to_global(self, along: np.ndarray, left: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The positions (..., 2) in the world, and the road's heading at each."""
+        """Give the positions (..., 2) in the world, and the road's heading at each."""
         heading = self.heading + along / self.radius
         outwards = np.stack([np.sin(heading), -np.cos(heading)], axis=-1)
         return self.pivot + (self.radius - left)[..., None] * outwards, heading
 
     def colours(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """(H, W, 3) uint8: the ground at the global positions (H, W)."""
-        cos, sin, side = float(np.cos(self.heading)), float(np.sin(self.heading)), float(np.sign(self.radius))
+        """Give the ground's colours (H, W, 3) in uint8, at the global positions (H, W)."""
+        cos, sin = float(np.cos(self.heading)), float(np.sin(self.heading))
+        side = float(np.sign(self.radius))
         x, y = (x - float(self.pivot[0])) * side, (y - float(self.pivot[1])) * side
         along = self.radius * np.arctan2(cos * x + sin * y, sin * x - cos * y)
         left = self.radius - side * np.sqrt(x * x + y * y)
@@ -193,25 +217,10 @@ def _random_texture(lanes: int, rng: np.random.Generator) -> np.ndarray:
     return texture.clip(0, 255).astype(np.uint8)
 
 
-_REACH = 62.0  # How far ahead of and behind the ego car there are objects.
-
-# Relative frequencies of what drives, is parked by the kerb, is on the pavement, and lies beyond it.
-_TRAFFIC = {"car": 70, "truck": 10, "bus": 7, "motorcycle": 8, "bicycle": 5}
-_PARKED = {"car": 50, "truck": 6, "trailer": 3, "motorcycle": 4, "barrier": 18, "traffic_cone": 19}
-_ON_PAVEMENT = {"pedestrian": 60, "bicycle": 10, "pole": 18, "traffic_cone": 12}
-_BEYOND = {
-    "car": 34,
-    "truck": 4,
-    "construction_vehicle": 7,
-    "trailer": 3,
-    "pedestrian": 8,
-    "tree": 26,
-    "hedge": 18,
-}
-
-
 @dataclass(frozen=True)
 class Actor:
+    """An actor is an object that stands by the road, or moves along it at a steady speed."""
+
     kind: str
     shape: Shape
     along: float  # At time 0.
@@ -222,6 +231,8 @@ class Actor:
 
 @dataclass(frozen=True)
 class GeneratedScene:
+    """A scene gives the place of the ego car and of every actor at any time, in seconds."""
+
     road: Road
     ego: Actor
     actors: list[Actor]
@@ -237,7 +248,7 @@ class GeneratedScene:
         return affine(box.axes[0] @ rotation_matrices([1, *tilt / 2, 0]), box.centre[0] * (1, 1, 0))
 
     def boxes(self, time: float) -> Cuboids:
-        """The actors in the global frame; their velocities are left to the annotations' reader."""
+        """Place the actors in the global frame; their velocities are left to the annotations' reader."""
         return self._place(self.actors, time)
 
     def _place(self, actors: list[Actor], time: float) -> Cuboids:
@@ -267,11 +278,12 @@ def random_scene(duration: float, rng: np.random.Generator) -> GeneratedScene:
     ) -> None:
         """Try a place every `spacing` metres on average, wherever the ego car will come near."""
         passed = (ego.speed - speed) * duration
-        start, stop = min(passed, 0) - _REACH, max(passed, 0) + _REACH
+        start, stop = min(passed, 0) - _RANGE, max(passed, 0) + _RANGE
         for _ in range(rng.poisson((stop - start) / spacing)):
             kind = str(rng.choice(list(kinds), p=np.divide(list(kinds.values()), sum(kinds.values()))))
             left = rng.uniform(min(lefts), max(lefts))
-            own_speed, yaw = speed, (np.pi if left > 0 else 0) + rng.uniform(-turn, turn)
+            own_speed = speed
+            yaw = (np.pi if left > 0 else 0) + rng.uniform(-turn, turn)
             if kind == "barrier":
                 yaw += np.pi / 2
             if kind == "pedestrian" and rng.random() < 0.6:
@@ -288,7 +300,8 @@ def random_scene(duration: float, rng: np.random.Generator) -> GeneratedScene:
     for left, speed in lane_speeds.items():
         scatter(_TRAFFIC, rng.uniform(25, 60), (left - 0.3, left + 0.3), speed, 0.03)
     for side in (1, -1):
-        parking, kerb = road.lanes * LANE + PARKING / 2, road.lanes * LANE + PARKING
+        parking = road.lanes * LANE + PARKING / 2
+        kerb = road.lanes * LANE + PARKING
         scatter(_PARKED, rng.uniform(10, 30), (side * parking, side * (parking + 0.3)), 0, 0.06)
         scatter(_ON_PAVEMENT, 18, (side * (kerb + 0.5), side * (kerb + PAVEMENT)), 0, np.pi)
         scatter({"building": 1}, 22, (side * (kerb + 22), side * (kerb + 32)), 0, 0.1)
@@ -302,7 +315,7 @@ def random_scene(duration: float, rng: np.random.Generator) -> GeneratedScene:
 
 
 def _footprint(actor: Actor, duration: float, clearance: float = 0.15) -> np.ndarray:
-    """(first along, last along, left, half length, half width) of a rectangle in line with the road."""
+    """Give (first along, last along, left, half length, half width) of a rectangle along the road."""
     length, width = np.abs(yaw_matrices(actor.yaw)[:2, :2]) @ actor.shape.size[:2] / 2
     # Distances along the road shrink on the inside of its curve, by up to a quarter.
     stretch = 1 + abs(actor.left) / 110

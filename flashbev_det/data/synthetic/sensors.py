@@ -1,4 +1,4 @@
-"""A rig like nuScenes', whose cameras and LiDAR see a scene by casting rays."""
+"""The cameras and the LiDAR of a rig like nuScenes' see a generated scene by casting rays."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -21,7 +21,9 @@ _CAMERA_MOUNTS = (
     (1.03, -0.48, 1.58, -110, 1260, 0.020),
 )
 _AHEAD_FROM_OPTICAL = np.array([[0, 0, 1], [-1, 0, 0], [0, -1, 0]])
-_BEAMS, _FIRINGS, _LIDAR_RANGE = 32, 1084, 80.0
+_BEAMS = 32
+_FIRINGS = 1084  # Of each beam in one turn.
+_LIDAR_RANGE = 80.0
 _FAR = 400.0  # Where a ray that meets nothing ends.
 
 Window = tuple[slice, slice | np.ndarray]  # The rows and columns of the rays that may meet an actor.
@@ -29,6 +31,8 @@ Window = tuple[slice, slice | np.ndarray]  # The rows and columns of the rays th
 
 @dataclass(frozen=True)
 class RaySensor:
+    """This is a generated camera or LiDAR, which casts a grid of rays."""
+
     channel: str
     ego_from_sensor: np.ndarray  # (4, 4)
     lead: float  # Seconds before the keyframe.
@@ -37,7 +41,7 @@ class RaySensor:
 
     @cached_property
     def rays(self) -> np.ndarray:
-        """(3, rows, columns) float32 unit vectors in the sensor's frame."""
+        """The rays are (3, rows, columns) float32 unit vectors in the sensor's frame."""
         if self.channel == LIDAR:
             azimuth, elevation = np.meshgrid(
                 np.arange(_FIRINGS) * 2 * np.pi / _FIRINGS, np.radians(np.linspace(-30.67, 10.67, _BEAMS))
@@ -51,6 +55,8 @@ class RaySensor:
 
 @dataclass(frozen=True)
 class Hits:
+    """Hits say where a sensor's rays end."""
+
     distance: np.ndarray  # (rows, columns)
     colour: np.ndarray  # (rows, columns, 3) float32
     visible: np.ndarray  # (actors,): how many rays end on each
@@ -58,7 +64,7 @@ class Hits:
 
 
 def random_rig(width: int, rng: np.random.Generator) -> list[RaySensor]:
-    """The LiDAR and six 16:9 cameras, each mounted slightly differently from one scene to the next."""
+    """Draw the LiDAR and six 16:9 cameras, each mounted slightly differently from one scene to the next."""
     rig = [RaySensor(LIDAR, affine(yaw_matrices(-np.pi / 2), (0.94, 0, 1.84)), 0, np.empty(0), (0, 0))]
     for channel, (*position, yaw, focal, lead) in zip(CAMERAS, _CAMERA_MOUNTS, strict=True):
         rotation = yaw_matrices(np.radians(yaw + rng.normal(0, 0.5))) @ _AHEAD_FROM_OPTICAL
@@ -70,7 +76,7 @@ def random_rig(width: int, rng: np.random.Generator) -> list[RaySensor]:
 
 
 def photograph(scene: GeneratedScene, camera: RaySensor, time: float) -> tuple[np.ndarray, Hits]:
-    """(H, W, 3) uint8 RGB."""
+    """Render an image (H, W, 3) in uint8 RGB."""
     hits = _cast(scene, camera, time)
     clear = np.exp(-np.square(hits.distance / 170))[..., None]  # Haze turns into the sky.
     sky = scene.sky.astype(np.float32)
@@ -79,7 +85,7 @@ def photograph(scene: GeneratedScene, camera: RaySensor, time: float) -> tuple[n
 
 
 def scan(scene: GeneratedScene, lidar: RaySensor, time: float) -> tuple[np.ndarray, Hits]:
-    """(P, 5) float32 of x, y, z, intensity and beam, in the LiDAR's frame."""
+    """Render a scan (P, 5) in float32 of x, y, z, intensity and beam, in the LiDAR's frame."""
     hits = _cast(scene, lidar, time)
     beam = np.indices(hits.distance.shape)[0]
     points = np.stack([*lidar.rays * hits.distance, (hits.colour.mean(-1) / 3).round(), beam], axis=-1)
@@ -98,16 +104,17 @@ def _cast(scene: GeneratedScene, sensor: RaySensor, time: float) -> Hits:
     local = boxes.moved(np.linalg.inv(global_from_sensor))
     unoccluded = np.zeros(len(boxes), int)
     for actor, window in _lidar_windows(local) if sensor.channel == LIDAR else _camera_windows(local, sensor):
-        shape, axes = scene.actors[actor].shape, local.axes[actor]
+        shape = scene.actors[actor].shape
+        axes = local.axes[actor]
         origin = transform(np.linalg.inv(affine(axes, local.centre[actor])), np.zeros(3))
         rays = np.einsum("ji,jhw->ihw", axes.astype(np.float32), sensor.rays[:, window[0], window[1]])
-        reach, block, face = _meet_blocks(shape.low - origin, shape.high - origin, rays)
-        unoccluded[actor] = np.isfinite(reach).sum()
-        nearer = reach < distance[window]
+        depth, block, face = _meet_blocks(shape.low - origin, shape.high - origin, rays)
+        unoccluded[actor] = np.isfinite(depth).sum()
+        nearer = depth < distance[window]
         facing = -np.sign(np.take_along_axis(rays, face[None], 0)[0])
         light = 0.62 + 0.45 * np.maximum(facing * (scene.sun @ boxes.axes[actor])[face], 0)
         colour[window] = np.where(nearer[..., None], shape.colours[block] * light[..., None], colour[window])
-        distance[window] = np.where(nearer, reach, distance[window])
+        distance[window] = np.where(nearer, depth, distance[window])
         owner[window] = np.where(nearer, actor, owner[window])
 
     counted = (owner >= 0) & (distance < (_LIDAR_RANGE if sensor.channel == LIDAR else _FAR))
@@ -117,11 +124,12 @@ def _cast(scene: GeneratedScene, sensor: RaySensor, time: float) -> Hits:
 def _meet_blocks(
     low: np.ndarray, high: np.ndarray, rays: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Where rays (3, h, w) from the origin first meet blocks (P, 3): distance or inf, block, face axis."""
+    """Find where rays (3, h, w) from the origin first meet blocks (P, 3): distance or inf, block, axis."""
     slowness = 1 / np.where(rays == 0, np.float32(1e-9), rays)
     to_low, to_high = (side.astype(np.float32)[..., None, None] * slowness for side in (low, high))
     entries = np.minimum(to_low, to_high)
-    enter, leave = entries.max(1), np.maximum(to_low, to_high).min(1)
+    enter = entries.max(1)
+    leave = np.maximum(to_low, to_high).min(1)
     enter[(enter > leave) | (enter <= 0)] = np.inf
     block = enter.argmin(0)
     return enter.min(0), block, np.take_along_axis(entries, block[None, None], 0)[0].argmax(0)
@@ -134,7 +142,8 @@ def _camera_windows(boxes: Cuboids, camera: RaySensor) -> Iterable[tuple[int, Wi
     # A box is out of sight if all its corners are beyond one side of the frustum.
     beyond = np.concatenate([scaled < -depth, scaled > size * depth, depth <= 0], axis=-1).all(1).any(-1)
     # One that reaches behind the camera may cover any pixel.
-    pixels, ahead = scaled / np.maximum(depth, 1e-6), (depth > 0).all(1)
+    pixels = scaled / np.maximum(depth, 1e-6)
+    ahead = (depth > 0).all(1)
     low = np.where(ahead, np.floor(pixels.min(1)), 0).clip(0, size).astype(int)
     high = np.where(ahead, np.ceil(pixels.max(1)) + 1, size).clip(0, size).astype(int)
     for actor in np.flatnonzero(~beyond & (low < high).all(-1)).tolist():

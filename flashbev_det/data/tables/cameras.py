@@ -5,7 +5,7 @@ import numpy as np
 from flashbev_det.core.errors import UserError, require
 from flashbev_det.core.files import read_json
 from flashbev_det.core.geometry.lens import view_count
-from flashbev_det.data.sensors.calibration import VIEWS, read_lens
+from flashbev_det.data.sensors.lenses import VIEWS, read_lens
 from flashbev_det.data.sensors.plausibility import check_camera
 from flashbev_det.data.tables.index import lens_text
 from flashbev_det.data.tables.schema import Calibration, Table

@@ -6,7 +6,8 @@ from lens_oracle import INTRINSIC, project
 
 from flashbev_det.core.errors import UserError
 from flashbev_det.core.geometry.lens import Lens, PinholeView
-from flashbev_det.data.sensors.calibration import lens_fields, parse_rig_file, read_lens
+from flashbev_det.data.sensors.calibration import parse_rig_file, warn_of_unused
+from flashbev_det.data.sensors.lenses import lens_fields, read_lens
 
 BARREL, FISHEYE = Lens((-0.3, 0.1, 0.001, 0.0, 0.02)), Lens((0.1, -0.02, 0.0, 0.003), fisheye=True)
 
@@ -33,14 +34,14 @@ def test_a_projection_is_opencvs(count, model):
     ],
 )
 def test_a_polynomial_is_not_followed_back_into_the_image(lens, fold, beyond):
-    assert lens.reach == pytest.approx(fold, abs=np.radians(1))
+    assert lens.max_angle == pytest.approx(fold, abs=np.radians(1))
     ghost = project(ray(beyond), INTRINSIC, lens.coefficients, "fisheye" if lens.fisheye else "pinhole")
     assert 0 < ghost[0, 0] < 640 and np.isnan(lens.project(ray(beyond), INTRINSIC)).all()
 
 
 def test_a_pole_that_a_zero_cancels_is_no_fold():
     for root in np.random.default_rng(0).uniform(1, 9, 20):
-        assert Lens((-root, 0, 0, 0, 0, -root * (1 + 1e-4), 0, 0)).reach > np.radians(89)
+        assert Lens((-root, 0, 0, 0, 0, -root * (1 + 1e-4), 0, 0)).max_angle > np.radians(89)
 
 
 def test_only_a_fisheye_sees_behind_itself():
@@ -81,6 +82,9 @@ def lens_of(text, folder):
         ("distortion: {type: Kannala-Brandt, coefficients: [0.1, -0.02, 0, 0.003]}", FISHEYE),
         ("{lens_model: fisheye, D: [0.1, -0.02, 0, 0.003]}", FISHEYE),
         ("{type: fisheye, D: [0.1, -0.02, 0, 0.003]}", FISHEYE),
+        ("{fisheye: true, D: [0.1, -0.02, 0, 0.003]}", FISHEYE),
+        ("{fisheye_model: 1, distortion_coefficients: [0.1, -0.02, 0, 0.003]}", FISHEYE),
+        ("{is_fisheye: no, D: [-0.3, 0.1, 0.001, 0, 0.02]}", BARREL),
         ("{model_type: PINHOLE, type: rgb, model: Blackfly, lens: wide, xi: 0}", None),
         ("distortion: fisheye", Lens((0, 0, 0, 0), fisheye=True)),
         ("pinhole_views: [{yaw: 5}]", Lens((0, 0, 0, 0), views=(PinholeView(5, 0, 90),))),
@@ -126,3 +130,19 @@ def test_spellings(tmp_path, text, want):
 def test_what_is_not_understood_is_refused(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
         lens_of(text, tmp_path)
+
+
+@pytest.mark.parametrize(("key", "meant"), [("distorsion", "distortion"), ("pinhole_view", "pinhole_views")])
+def test_a_misspelt_key_does_not_pass_for_an_ideal_camera(key, meant):
+    with pytest.raises(UserError, match=f"no key {key}; is that meant to be {meant}"):
+        warn_of_unused("front", {key: [0.1, 0, 0, 0]})
+
+
+def test_a_rig_file_is_unicode(tmp_path):
+    rig = tmp_path / "rig.yaml"
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        rig.write_text("# A camera.\nname: arrière", encoding)
+        assert parse_rig_file(rig) == {"name": "arrière"}
+    rig.write_text("# A camera.\nname: arrière", "cp1252")
+    with pytest.raises(UserError, match=r"rig\.yaml, line 2: .* save it as UTF-8"):
+        parse_rig_file(rig)

@@ -123,6 +123,13 @@ def test_a_file_that_is_cut_off_is_refused(read, name):
             read(content[:length])
 
 
+@pytest.mark.parametrize("ending", ["pcd", "ply", "npy"])
+def test_a_file_that_was_never_written_is_no_empty_scan(tmp_path, ending):
+    (path := tmp_path / f"0.{ending}").touch()
+    with pytest.raises(UserError, match="an empty file"):
+        read_scan(path)
+
+
 def test_the_columns_of_an_array(read):
     assert not read(npy(POINTS[:, :3]))[:, 3].any()
     layout = ScanLayout(("intensity", "x", "y", "z"))

@@ -177,4 +177,6 @@ def test_a_dataset_and_a_predictor_give_the_same_views(tables, checkpoint, cli):
         "trainer.accelerator=cpu",
         "output_dir=run",
     )
-    assert read_json(tables.parents[1] / "run/metrics.json")["mean_ap"] >= 0
+    trained = Predictor(tables.parents[1] / "run/checkpoints/last.ckpt", device="cpu")
+    assert all(weight.isfinite().all() for weight in trained.model.parameters())
+    assert set(read_json(tables.parents[1] / "run/metrics.json")["label_aps"]) == set(trained.classes.names)
