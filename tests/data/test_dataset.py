@@ -48,8 +48,8 @@ def test_boxes_project_where_the_devkit_puts_them(shared):
     for camera, got in zip(
         CAMERAS, project(item, item.targets["boxes"]["boxes"][:, :3].numpy()), strict=True
     ):
-        shot = devkit.get("sample", split.keyframes.token[0])["data"][camera]
-        _, boxes, intrinsics = devkit.get_sample_data(shot, BoxVisibility.NONE)
+        record = devkit.get("sample", split.keyframes.token[0])["data"][camera]
+        _, boxes, intrinsics = devkit.get_sample_data(record, BoxVisibility.NONE)
         # 1600 x 900 shrinks by 0.44 to 704 x 396, and loses its top 140 rows.
         resize = np.array([[0.44, 0, -0.28], [0, 0.44, -140.28], [0, 0, 1]])
         want = np.array([resize @ intrinsics @ box.center for box in boxes])[trained]

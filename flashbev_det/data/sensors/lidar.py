@@ -23,6 +23,7 @@ class ScanLayout:
     columns: tuple[str, ...] = (*_READ, "ring")
     dtype: str = "float32"
     intensity_gain: float = 1.0  # The factor from the files' intensities to a model's.
+    lidar_gains: tuple[float, ...] = ()  # Of several LiDARs, the factors that take all to one scale.
 
     @staticmethod
     def of(source: SensorSource) -> "ScanLayout":

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,9 +48,7 @@ _LIDAR_CAPACITY = 30_000
 class CameraImage:
     """A camera's image is opened late, because a JPEG decodes faster once its final size is known."""
 
-    open: (
-        Callable[..., AbstractContextManager[Image]] | None
-    )  # Gives the Pillow image; None if it was dropped.
+    open: Callable[..., AbstractContextManager[Any]] | None  # Gives the Pillow image; None if it was dropped.
     intrinsics: np.ndarray  # (3, 3)
     world_from_camera: np.ndarray  # (4, 4)
     lens: Lens | None = None

@@ -1,15 +1,23 @@
 """The scans that an index lists are read, and merged into one cloud over LiDARs and over time."""
 
+import logging
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
 
+from flashbev_det.core.errors import UserError
 from flashbev_det.core.geometry.frames import transform
+from flashbev_det.data.sensors.intensity import scale_of
 from flashbev_det.data.sensors.lidar import NUSCENES_LAYOUT, ScanLayout, read_scan
 from flashbev_det.data.tables.index import Scans
 
+log = logging.getLogger(__name__)
+
 _OWN_CAR = 1.0  # Metres from the sensor.
+_FRAMES_TRIED = 8
 
 
 def read_cloud(
@@ -22,7 +30,27 @@ def read_cloud(
 def read_scans(root: Path, scans: Scans, layout: ScanLayout) -> list[np.ndarray]:
     """Read each scan's points (P, 5), in its own LiDAR's frame. A dropped scan has none."""
     nothing = np.zeros((0, 5), np.float32)
-    return [read_scan(root / file.decode(), layout) if file else nothing for file in scans.file]
+    clouds = [read_scan(root / file.decode(), layout) if file else nothing for file in scans.file]
+    for cloud, gain in zip(clouds, cycle(layout.lidar_gains)):
+        cloud[:, 3] *= gain
+    return clouds
+
+
+def lidar_gains(root: Path, scans: Scans, keyframes: np.ndarray, layout: ScanLayout) -> tuple[float, ...]:
+    """Give `ScanLayout.lidar_gains`, from a few of each LiDAR's scans in these `keyframes`."""
+    scales = []
+    for files in scans.file[scans.history(keyframes, 1)].T:
+        intensities = [np.empty(0, np.float32)]
+        recorded = files[files != b""]
+        for file in recorded[:: len(recorded) // _FRAMES_TRIED + 1]:
+            with suppress(UserError):  # A damaged or missing scan is named by the run that needs it.
+                intensities.append(read_scan(root / file.decode(), layout)[:, 3])
+        scales.append(scale_of(np.concatenate(intensities)))
+    common = min(filter(None, scales), default=0)
+    if any(scale not in (0, common) for scale in scales):
+        listed = ", ".join(f"{scale:g}" for scale in scales)
+        log.info("The LiDARs' intensities run to %s, and are all scaled to %g.", listed, common)
+    return tuple(common / scale if scale else 1.0 for scale in scales)
 
 
 def merge_scans(scans: Scans, points: Sequence[np.ndarray], near: float | None = None) -> np.ndarray:

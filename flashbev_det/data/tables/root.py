@@ -17,7 +17,7 @@ from flashbev_det.core.errors import require
 from flashbev_det.core.geometry.region import Coverage, Region
 from flashbev_det.data.cache import CacheError, cached_folder, load_arrays, save_arrays
 from flashbev_det.data.sensors.lidar import NUSCENES_LAYOUT, ScanLayout
-from flashbev_det.data.tables.clouds import read_cloud
+from flashbev_det.data.tables.clouds import lidar_gains, read_cloud
 from flashbev_det.data.tables.index import Annotations, Contents, Keyframes, Radars, Scans
 from flashbev_det.data.tables.indexing import parse_tables
 from flashbev_det.data.tables.labelled import read_labelled
@@ -221,6 +221,9 @@ def open_dataset(
     remarks = tuple(contents.remarks.tolist())
     for remark in remarks:
         log.warning(remark)
+    if contents.scans.lidar_count > 1:
+        gains = lidar_gains(folder, contents.scans, keyframes.scan, scan_layout)
+        scan_layout = replace(scan_layout, lidar_gains=gains)
     stated = read_stated(path)
     return Index(
         root=folder,

@@ -99,6 +99,14 @@ def test_either_lidar_may_drop_a_frame(cli, imported, source):
     cli("check", "data.root=out")
 
 
+def test_intensities_on_different_scales_are_brought_to_one(imported, source):
+    for lidar, top in (("roof", 65535), ("corner", 255)):
+        for file in (source / lidar).iterdir():
+            points = np.load(file)
+            np.save(file, np.column_stack([points, np.full(len(points), 0.4 * top)]))
+    np.testing.assert_allclose(imported(source).read_scan(1)[:, 3], 0.4 * 255, rtol=1e-5)
+
+
 def test_a_change_of_any_lidars_scan_is_counted(imported, source, tmp_path):
     imported(source)
     np.save(source / "corner/1.npy", np.load(source / "corner/1.npy")[5:])

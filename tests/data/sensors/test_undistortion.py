@@ -15,7 +15,7 @@ from flashbev_det.core.errors import UserError
 from flashbev_det.core.geometry.frames import quaternions
 from flashbev_det.data.dataset import collate
 from flashbev_det.data.loader import build_dataset
-from flashbev_det.data.sensors import camera as undistortion
+from flashbev_det.data.sensors import camera as resizing
 from flashbev_det.data.sensors.readers import CameraImage, CameraReader
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.inference import Camera, Predictor
@@ -37,10 +37,12 @@ def camera(intrinsic, coefficients, model, **more):
 
 def prepared(reader, camera, seed=None, copies=1):
     """The images (N, H, W, 3) and their matrices (N, 3, 4)."""
-    shot = CameraImage(
+    recorded = CameraImage(
         partial(nullcontext, camera.image), camera.intrinsic, camera.ego_from_camera, camera.lens
     )
-    got = reader.prepare([shot] * copies, np.eye(4), None if seed is None else np.random.default_rng(seed))
+    got = reader.prepare(
+        [recorded] * copies, np.eye(4), None if seed is None else np.random.default_rng(seed)
+    )
     return got.images.permute(0, 2, 3, 1).numpy(), got.image_from_grid.numpy()
 
 
@@ -99,9 +101,9 @@ def test_beyond_a_fold_a_view_is_black(reader):
 
 
 def test_augmented_samples_share_one_map(reader):
-    undistortion._map.cache_clear()
+    resizing._map.cache_clear()
     prepared(reader, camera(*LENSES["fisheye"]), 0, copies=5)
-    assert undistortion._map.cache_info()[:2] == (4, 1)
+    assert resizing._map.cache_info()[:2] == (4, 1)
 
 
 def test_views_count_as_cameras(reader):

@@ -28,15 +28,15 @@ def test_scans_hold_the_points_that_the_annotations_count(devkit):
 
 def test_cones_are_drawn_where_the_devkit_projects_them(devkit):
     colours = []
-    for shot in (record for record in devkit.sample_data if record["sensor_modality"] == "camera"):
-        path, boxes, intrinsics = devkit.get_sample_data(shot["token"])
+    for record in (each for each in devkit.sample_data if each["sensor_modality"] == "camera"):
+        path, boxes, intrinsics = devkit.get_sample_data(record["token"])
         for box in boxes:
             visible = devkit.get("sample_annotation", box.token)["visibility_token"] == "4"
             if visible and "trafficcone" in box.name and 4 < box.center[2] < 16:
                 u, v, _ = view_points(box.center[:, None] + [[0], [0.25], [0]], intrinsics, True)[
                     :, 0
                 ].round()
-                if 0 <= u < shot["width"] and 0 <= v < shot["height"]:
+                if 0 <= u < record["width"] and 0 <= v < record["height"]:
                     colours.append(Image.open(path).getpixel((int(u), int(v))))
     assert len(colours) >= 3
     assert all(red > blue + 50 for red, _, blue in colours)

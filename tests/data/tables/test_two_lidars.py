@@ -8,7 +8,7 @@ from flashbev_det.data.tables.clouds import read_cloud
 from flashbev_det.data.tables.root import open_dataset
 
 
-def add_twin(tables, sample_without):
+def add_second_lidar(tables, sample_without):
     """Add a LiDAR that gives the first one's scans from 2 m above it, but drops one sample."""
     [lidar] = [row for row in read_json(tables / "sensor.json") if row["modality"] == "lidar"]
     rigs = [
@@ -19,17 +19,17 @@ def add_twin(tables, sample_without):
         row for row in read_json(tables / "sample_data.json") if row["calibrated_sensor_token"] in mounts
     ]
 
-    def twin(row, *links):
-        return row | {key: row[key] and f"{row[key]}-twin" for key in ("token", *links)}
+    def second(row, *links):
+        return row | {key: row[key] and f"{row[key]}-second" for key in ("token", *links)}
 
     added = {
-        "sensor": [twin(lidar) | {"channel": "LIDAR_MAST"}],
+        "sensor": [second(lidar) | {"channel": "LIDAR_MAST"}],
         "calibrated_sensor": [
-            twin(row, "sensor_token") | {"translation": np.add(row["translation"], [0, 0, 2]).tolist()}
+            second(row, "sensor_token") | {"translation": np.add(row["translation"], [0, 0, 2]).tolist()}
             for row in rigs
         ],
         "sample_data": [
-            twin(row, "calibrated_sensor_token", "prev", "next")
+            second(row, "calibrated_sensor_token", "prev", "next")
             for row in scans
             if row["sample_token"] != sample_without
         ],
@@ -46,11 +46,11 @@ def cloud(index, sample, sweeps):
 
 def test_a_second_lidar_joins_the_cloud(tables):
     alone = open_dataset(tables.parent, None)
-    add_twin(tables, alone.keyframes.token[-1])
+    add_second_lidar(tables, alone.keyframes.token[-1])
     both = open_dataset(tables.parent, None)
-    first, second = np.split(cloud(both, 1, 1), 2)
+    first, added = np.split(cloud(both, 1, 1), 2)
     np.testing.assert_array_equal(first, cloud(alone, 1, 1))
-    np.testing.assert_allclose(np.linalg.norm(second - first, axis=1), 2, atol=1e-4)
+    np.testing.assert_allclose(np.linalg.norm(added - first, axis=1), 2, atol=1e-4)
     assert len(cloud(both, 1, 3)) == 2 * len(cloud(alone, 1, 3))
     np.testing.assert_array_equal(cloud(both, -1, 3), cloud(alone, -1, 3))
     findings = check_files(both, [str(both.keyframes.scene[0])], 1)
