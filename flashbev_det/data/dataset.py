@@ -20,8 +20,9 @@ from flashbev_det.data.augment.dropout import Failure
 from flashbev_det.data.augment.geometric import mirror, random_world_warp
 from flashbev_det.data.augment.mix import ObjectPool, Placement
 from flashbev_det.data.augment.paste import ObjectBank, scan_stamps
+from flashbev_det.data.readers import READERS
 from flashbev_det.data.sample import Sample, Scan
-from flashbev_det.data.sensors.readers import READERS, Cloud
+from flashbev_det.data.sensors.lidar import Cloud
 from flashbev_det.data.tables.labels import Labels
 from flashbev_det.data.tables.splits import Split
 from flashbev_det.data.tables.usable import spread

@@ -17,8 +17,9 @@ from flashbev_det.core.device import choose_device
 from flashbev_det.core.errors import require
 from flashbev_det.core.geometry.frames import CAMERA_FROM_GRID
 from flashbev_det.core.result import Result
+from flashbev_det.data.readers import READERS, CameraImage, RadarSweeps
+from flashbev_det.data.sensors.lidar import Cloud
 from flashbev_det.data.sensors.plausibility import check_count, check_ranges
-from flashbev_det.data.sensors.readers import READERS, CameraImage, Cloud, RadarSweeps
 from flashbev_det.inference.inputs import (
     Camera,
     RadarInput,

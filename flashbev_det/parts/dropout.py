@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
 from flashbev_det.core.batch import Batch, Frame, Tree
-from flashbev_det.data.sensors.readers import READERS
+from flashbev_det.data.readers import READERS
 
 
 def with_dropout_copies(batch: Batch, lost: Collection[str]) -> Batch:

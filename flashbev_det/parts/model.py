@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from flashbev_det.core.batch import Batch, Frame, Memory, Motion, Prediction, Tensors
 from flashbev_det.core.errors import UserError, require
 from flashbev_det.data.dataset import Needs
-from flashbev_det.data.sensors.readers import READERS
+from flashbev_det.data.readers import READERS
 from flashbev_det.models.heads import CenterHead
 from flashbev_det.models.layers import flip
 from flashbev_det.parts.base import Branch, Features, Task, WithExtras

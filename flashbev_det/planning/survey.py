@@ -10,7 +10,7 @@ from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.core.geometry.lens import view_count
 from flashbev_det.core.geometry.radar import GROUND_VELOCITY
 from flashbev_det.data.sensors.radar import TOLERANCE, radial_velocities
-from flashbev_det.data.sensors.radar_sweeps import Sweep, compensated, recorded_sweeps
+from flashbev_det.data.sensors.radar_sweeps import Sweep, compensated
 from flashbev_det.data.tables.splits import Split
 from flashbev_det.data.tables.usable import spread
 from flashbev_det.evaluation.detection.protocol import protocol_for
@@ -128,7 +128,7 @@ class Survey:
         return [
             (sweep, frames.global_from_ego[sample])
             for sample in spread(self._radar_samples, _FRAMES_READ).tolist()
-            for sweep in recorded_sweeps(self.split, sample, 1, frames.timestamp[sample], np.eye(4))
+            for sweep in self.split.read_sweeps(sample, 1, frames.timestamp[sample], np.eye(4))
         ]
 
     @property

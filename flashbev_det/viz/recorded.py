@@ -12,7 +12,7 @@ from flashbev_det.core.errors import UserError
 from flashbev_det.core.geometry.frames import transform
 from flashbev_det.core.geometry.lens import Lens
 from flashbev_det.data.sensors.image_files import open_image
-from flashbev_det.data.sensors.radar_sweeps import gathered, recorded_sweeps
+from flashbev_det.data.sensors.radar_sweeps import gathered
 from flashbev_det.data.tables.splits import Split
 from flashbev_det.viz.scene import Objects, Scene, View
 
@@ -99,7 +99,7 @@ def _radar(split: Split, sample: int, ego_from_global: np.ndarray) -> np.ndarray
     if not any(files) or not all((split.root / file.decode()).is_file() for file in files if file):
         return None
     return gathered(
-        recorded_sweeps(split, sample, 1, split.keyframes.timestamp[sample], ego_from_global), np.eye(4)
+        split.read_sweeps(sample, 1, split.keyframes.timestamp[sample], ego_from_global), np.eye(4)
     )
 
 

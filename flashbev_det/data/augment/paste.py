@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.data.cache import cached_folder, damaged
-from flashbev_det.data.sensors.readers import Cloud
+from flashbev_det.data.sensors.lidar import Cloud
 from flashbev_det.data.tables.labels import Labels
 from flashbev_det.data.tables.splits import Split
 from flashbev_det.data.threads import start_method

@@ -34,6 +34,16 @@ class ScanLayout:
 NUSCENES_LAYOUT = ScanLayout()
 
 
+@dataclass(frozen=True)
+class Cloud:
+    """A cloud holds the points of a frame's LiDARs and of their sweeps."""
+
+    points: np.ndarray  # (P, 5) float32: x, y and z in the LiDAR's frame, intensity, and age in seconds
+    world_from_lidar: np.ndarray  # (4, 4)
+    world_from_ego: np.ndarray | None = None  # (4, 4), if that is not the LiDAR's frame
+    scan: np.ndarray | None = None  # (Q, 5): all points of a dataset's keyframe, without its sweeps
+
+
 def read_scan(path: Path, layout: ScanLayout = NUSCENES_LAYOUT) -> np.ndarray:
     """Read (P, 5) float32 of x, y, z, intensity and an age of zero, without the rays that are NaN."""
     try:

@@ -1,4 +1,4 @@
-"""The sweeps of a sample's radars are read with their poses, and gathered into one cloud."""
+"""The sweeps of several radars and moments are gathered into one cloud."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from flashbev_det.core.geometry import radar
-from flashbev_det.data.sensors.radar import is_trusted, read_sweep, without_own_motion
-from flashbev_det.data.tables.splits import Split
+from flashbev_det.data.sensors.radar import is_trusted, without_own_motion
 
 NEAR = {"own": 1.0, "simplebev": 2.2}  # Metres along a sensor's x and y, within which it sees its own car.
 
@@ -18,20 +17,6 @@ class Sweep:
 
     points: np.ndarray  # (P, 19) in the columns of `geometry.radar`, unfiltered
     world_from_radar: np.ndarray | None  # (4, 4); None for points that are in the world's frame already
-
-
-def recorded_sweeps(
-    split: Split, sample: int, count: int, now: float, world_from_global: np.ndarray
-) -> list[Sweep]:
-    """Read up to `count` sweeps of each radar in turn, newest first. `now` is in microseconds."""
-    rows = split.radars.history(split.keyframes.token[sample], count).T.ravel()
-    records = split.radars.sweeps[rows[rows >= 0]]
-    sweeps = []
-    for file, time, pose in zip(records.file, records.timestamp, records.global_from_radar, strict=True):
-        points = read_sweep(split.root / file.decode())
-        points[:, radar.AGE] = (now - time) / 1e6
-        sweeps.append(Sweep(points, world_from_global @ pose))
-    return sweeps
 
 
 def compensated(sweep: Sweep, world_from_ego: np.ndarray, span: float) -> Sweep:

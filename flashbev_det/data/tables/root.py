@@ -14,9 +14,12 @@ import numpy as np
 
 from flashbev_det.core.classes import NUSCENES, Classes, parse_classes
 from flashbev_det.core.errors import require
+from flashbev_det.core.geometry.radar import AGE
 from flashbev_det.core.geometry.region import Coverage, Region
 from flashbev_det.data.cache import CacheError, cached_folder, load_arrays, save_arrays
 from flashbev_det.data.sensors.lidar import NUSCENES_LAYOUT, ScanLayout
+from flashbev_det.data.sensors.radar import read_sweep
+from flashbev_det.data.sensors.radar_sweeps import Sweep
 from flashbev_det.data.tables.clouds import lidar_gains, read_cloud
 from flashbev_det.data.tables.index import Annotations, Contents, Keyframes, Radars, Scans
 from flashbev_det.data.tables.indexing import parse_tables
@@ -129,6 +132,17 @@ class Index:
         """Read a keyframe's points (P, 5) of all LiDARs, without sweeps, in the first LiDAR's frame."""
         rows = self.scans.history(self.keyframes.scan[sample], 1)
         return read_cloud(self.root, self.scans[rows], self.scan_layout)
+
+    def read_sweeps(self, sample: int, count: int, now: float, world_from_global: np.ndarray) -> list[Sweep]:
+        """Read up to `count` sweeps of each radar in turn, newest first, aged from the microsecond `now`."""
+        rows = self.radars.history(self.keyframes.token[sample], count).T.ravel()
+        records = self.radars.sweeps[rows[rows >= 0]]
+        sweeps = []
+        for file, time, pose in zip(records.file, records.timestamp, records.global_from_radar, strict=True):
+            points = read_sweep(self.root / file.decode())
+            points[:, AGE] = (now - time) / 1e6
+            sweeps.append(Sweep(points, world_from_global @ pose))
+        return sweeps
 
     @property
     def default_splits(self) -> tuple[str, str]:

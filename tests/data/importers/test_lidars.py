@@ -9,7 +9,7 @@ from helpers import read_json
 from scipy.spatial.transform import Rotation
 
 from flashbev_det.core.geometry.frames import transform
-from flashbev_det.data.sensors.readers import LidarReader
+from flashbev_det.data.readers import LidarReader
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.data.tables.splits import select_split
 from flashbev_det.settings.data import DataSettings

@@ -15,7 +15,7 @@ from scipy.spatial.transform import Rotation
 
 from flashbev_det.core.errors import UserError
 from flashbev_det.core.geometry.radar import AGE, GROUND_VELOCITY, RCS, RELATIVE_VELOCITY
-from flashbev_det.data.sensors.radar_sweeps import gathered, recorded_sweeps
+from flashbev_det.data.sensors.radar_sweeps import gathered
 from flashbev_det.data.tables.splits import select_split
 from flashbev_det.inference import Radar
 from flashbev_det.inference.frame_file import read_frame
@@ -91,7 +91,7 @@ def drive(tmp_path):
 
 def sweeps_of(index, sample, count=1):
     split = select_split(index, "train", radar_sweeps=count)
-    return recorded_sweeps(split, sample, count, split.keyframes.timestamp[sample], np.eye(4))
+    return split.read_sweeps(sample, count, split.keyframes.timestamp[sample], np.eye(4))
 
 
 def along_rays(points, speeds):

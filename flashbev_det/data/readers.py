@@ -29,8 +29,9 @@ from flashbev_det.data.sensors.camera import (
     warp_image,
 )
 from flashbev_det.data.sensors.image_files import open_image
+from flashbev_det.data.sensors.lidar import Cloud
 from flashbev_det.data.sensors.plausibility import check_views
-from flashbev_det.data.sensors.radar_sweeps import NEAR, Sweep, compensated, gathered, recorded_sweeps
+from flashbev_det.data.sensors.radar_sweeps import NEAR, Sweep, compensated, gathered
 from flashbev_det.data.tables.clouds import merge_scans, read_scans
 from flashbev_det.data.tables.splits import Split
 from flashbev_det.data.threads import results_of
@@ -52,16 +53,6 @@ class CameraImage:
     intrinsics: np.ndarray  # (3, 3)
     world_from_camera: np.ndarray  # (4, 4)
     lens: Lens | None = None
-
-
-@dataclass(frozen=True)
-class Cloud:
-    """A cloud holds the points of a frame's LiDARs and of their sweeps."""
-
-    points: np.ndarray  # (P, 5) float32: x, y and z in the LiDAR's frame, intensity, and age in seconds
-    world_from_lidar: np.ndarray  # (4, 4)
-    world_from_ego: np.ndarray | None = None  # (4, 4), if that is not the LiDAR's frame
-    scan: np.ndarray | None = None  # (Q, 5): all points of a dataset's keyframe, without its sweeps
 
 
 @dataclass(frozen=True)
@@ -216,7 +207,7 @@ class RadarReader:
             row = radars.find(frames.token[sample])
             world_from_global = world_from_ego @ np.linalg.inv(radars.global_from_ego[row])
             now = radars.timestamp[row]
-        sweeps = recorded_sweeps(split, sample, self.settings.radar_sweeps or 1, now, world_from_global)
+        sweeps = split.read_sweeps(sample, self.settings.radar_sweeps or 1, now, world_from_global)
         return RadarSweeps(sweeps, world_from_ego)
 
     def prepare(self, recorded: RadarSweeps, grid_from_world: np.ndarray, rng: Rng = None) -> torch.Tensor:
