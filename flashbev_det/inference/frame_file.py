@@ -13,15 +13,13 @@ from flashbev_det.core.errors import UserError, require
 from flashbev_det.core.geometry.frames import transform
 from flashbev_det.data.sensors.calibration import (
     CAMERA_KEYS,
-    VIEWS,
-    lens_fields,
     parse_rig_file,
-    read_lens,
     read_mount,
     require_keys,
     warn_of_unused,
 )
 from flashbev_det.data.sensors.intensity import intensity_gain
+from flashbev_det.data.sensors.lenses import VIEWS, lens_fields, read_lens
 from flashbev_det.data.sensors.lidar import ScanLayout, read_scan
 from flashbev_det.data.sensors.plausibility import check_count, check_size
 from flashbev_det.data.sensors.radar import FORMAT_KEYS, read_format, warn_of_unused_fields
