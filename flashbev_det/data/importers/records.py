@@ -9,7 +9,8 @@ import numpy as np
 
 from flashbev_det.core.errors import require
 from flashbev_det.data.importers.recordings import SCAN_GAP, RecordedFrame, Recordings
-from flashbev_det.data.tables.writer import TableWriter, box_fields, token
+from flashbev_det.data.tables.origin import token
+from flashbev_det.data.tables.writer import TableWriter, box_fields
 
 _NOMINAL_INTERVAL = 500_000  # Microseconds between frames without timestamps. They only order the frames.
 _BOX_GAP = 10_000_000  # The most microseconds between two linked boxes.

@@ -20,7 +20,8 @@ from flashbev_det.data.synthetic.sensors import random_rig
 from flashbev_det.data.synthetic.world import world_writer
 from flashbev_det.data.tables.index import LIDAR, SYNTHETIC_VEHICLE
 from flashbev_det.data.tables.labels import SPLITS
-from flashbev_det.data.tables.writer import VERSION, pose_fields, token
+from flashbev_det.data.tables.origin import token
+from flashbev_det.data.tables.writer import VERSION, pose_fields
 
 _SAMPLES = {"train": 28_130, "val": 6_019}
 _TRACKS = 35  # In a sample.

@@ -1,12 +1,12 @@
 """Before it is opened, a dataset tells its versions, its origin, and its own values for `data`."""
 
+import hashlib
 from pathlib import Path
 
 import msgspec
 
 from flashbev_det.core.errors import UserError, require
 from flashbev_det.core.files import read_json
-from flashbev_det.data.tables.writer import token
 from flashbev_det.settings.data import SensorSource
 from flashbev_det.settings.schema import parse
 
@@ -36,6 +36,11 @@ class _Log(msgspec.Struct):
     token: str
     logfile: str
     vehicle: str
+
+
+def token(*key: object) -> str:
+    """Derive a record's token from what the record stands for."""
+    return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 
 def is_imported(root: str | Path, version: str | None = None) -> bool:

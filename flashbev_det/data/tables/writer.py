@@ -3,7 +3,6 @@
 A caller chooses each record's token and what it says. Only this module knows the fields of the format.
 """
 
-import hashlib
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,6 +20,7 @@ from flashbev_det.core.files import replacing, write_file, writing
 from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.core.geometry.frames import quaternions
 from flashbev_det.core.geometry.radar import FIELDS
+from flashbev_det.data.tables.origin import token
 
 VERSION = "v1.0-trainval"  # The folder of tables.
 VISIBILITY_LEVELS = (0, 40, 60, 80, 100)  # Percent: the bounds of the levels "1" to "4".
@@ -36,11 +36,6 @@ _MAP_FILE = "maps/blank.png"
 _UNFINISHED = ".unfinished-world-"
 
 Record = dict[str, object]
-
-
-def token(*key: object) -> str:
-    """Derive a record's token from what the record stands for."""
-    return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 
 def pose_fields(a_from_b: np.ndarray) -> Record:
