@@ -8,7 +8,7 @@ device: auto
 cameras: 6
 batch_size: 1
 
-# Real frames. They fix the cameras' calibration, and size the room for points.
+# Real frames. They fix the cameras' calibration, and size the capacity for points.
 frame: null
 data:
   root: null
@@ -41,4 +41,4 @@ hydra:
 
       aoti writes model.pt2, which on a GPU holds the fused kernels; onnx writes model.onnx, of a camera model.
       model.json describes either. With frame= or data.*, the file is for that one calibration of the cameras,
-      unless fixed_rig=false, and its room for LiDAR and radar points is measured on those frames.
+      unless fixed_rig=false, and its capacity for LiDAR and radar points is measured on those frames.

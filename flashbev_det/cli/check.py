@@ -1,4 +1,4 @@
-"""`flashbev check`."""
+"""`flashbev check` lists a dataset's missing and undecodable files, and fails if one would stop a run."""
 
 import json
 from dataclasses import asdict
@@ -21,22 +21,19 @@ _MOST_PRINTED = 30
 
 
 def main(settings: Check, output_dir: Path) -> None:
-    data, index = settings.data, open_data(settings.data)
+    data = settings.data
+    index = open_data(data)
     check_classes(index)
     chosen = index if data.split is None else select_split(index, data.split)
-    frames, notes = chosen.keyframes, split_remarks(index) if data.split is None else []
+    frames = chosen.keyframes
+    notes = split_remarks(index) if data.split is None else []
     require(
         index.cameras or len(index.scans) or len(index.radars.channels),
         "data.cameras is empty, and there is no LiDAR or radar to check",
     )
     findings = check_files(index, sorted(set(frames.scene.tolist())), settings.workers)
     faulty = [finding for finding in findings if _lines(finding)]
-    report = output_dir / "check.json"
-    listed = json.dumps([asdict(finding) for finding in faulty], indent=2)
-    with replacing_together(output_dir, written.CHECK) as folder:
-        # The readers' messages have whole paths. The report names files from the dataset's root.
-        root = json.dumps(f"{index.root}/")[1:-1] if index.root.is_absolute() else ""
-        write_file(folder / report.name, listed.replace(root, ""))
+    report = _write_report(faulty, index.root, output_dir)
 
     print(f"{index.root / index.version}: {len(frames)} samples\n{_summary(findings)}")
     lines = [
@@ -56,7 +53,18 @@ def main(settings: Check, output_dir: Path) -> None:
     check_radar_times(chosen, np.arange(len(frames)))
 
 
+def _write_report(faults: list[FileFault], root: Path, output_dir: Path) -> Path:
+    """Write `check.json`. It names files from the dataset's root, where the readers give whole paths."""
+    listed = json.dumps([asdict(fault) for fault in faults], indent=2)
+    if root.is_absolute():
+        listed = listed.replace(json.dumps(f"{root}/")[1:-1], "")
+    with replacing_together(output_dir, written.CHECK) as folder:
+        write_file(folder / "check.json", listed)
+    return output_dir / "check.json"
+
+
 def _summary(findings: list[FileFault]) -> str:
+    """Count each sensor's files in a table."""
     rows = []
     for sensor in dict.fromkeys(finding.sensor for finding in findings):
         own = [
@@ -67,6 +75,7 @@ def _summary(findings: list[FileFault]) -> str:
 
 
 def _lines(finding: FileFault) -> list[str]:
+    """Describe each fault of one sensor in one scene."""
     faults = [*finding.miscalibrated, *finding.undecodable]
     if finding.absent and finding.missing:
         faults.append(f"all {finding.files} files are missing")

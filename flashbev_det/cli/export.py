@@ -30,7 +30,7 @@ from flashbev_det.inference.export.exporter import (
 )
 from flashbev_det.models.ops import describe_ops
 from flashbev_det.settings.schema import Config
-from flashbev_det.settings.verbs import Export, Room
+from flashbev_det.settings.verbs import Capacity, Export
 
 log = logging.getLogger(__name__)
 
@@ -103,8 +103,8 @@ def _refuse_idle_keys(settings: Export, sensors: Sequence[str]) -> None:
         "data.cameras": data.cameras and not may_fix,
         **{f"data.{name}": vars(data)[name] and not has_lidar for name in _LIDAR_KEYS},
         **{f"data.{name}": vars(data)[name] and not has_radar for name in ("radars", "radar_sweeps")},
-        "room.margin": room.margin != Room.margin and not has_points,
-        "room.samples": room.samples != Room.samples and not has_points,
+        "room.margin": room.margin != Capacity.margin and not has_points,
+        "room.samples": room.samples != Capacity.samples and not has_points,
         "room.lidar_points": room.lidar_points and not has_lidar,
         "room.radar_points": room.radar_points and not has_radar,
     }

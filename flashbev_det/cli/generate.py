@@ -1,4 +1,4 @@
-"""`flashbev generate`."""
+"""`flashbev generate` writes a synthetic dataset in nuScenes' format."""
 
 import shlex
 from pathlib import Path

@@ -1,9 +1,9 @@
-"""Which experiment a command line means: its default, the planned `experiment=auto`, or a user's file."""
+"""A command line's experiment is its default, the planned `experiment=auto`, or a user's file."""
 
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import hydra
 import yaml
@@ -15,8 +15,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from flashbev_det.core.errors import UserError, require
+from flashbev_det.core.files import read_text
 from flashbev_det.settings.omissions import KEY_OF_GROUP
 from flashbev_det.settings.scoring import ScoringRules
+from flashbev_det.settings.verbs import ShowTraining, Train
+
+if TYPE_CHECKING:
+    from flashbev_det.planning.recipe import Recipe
 
 AUTO = "auto"
 
@@ -44,11 +49,45 @@ def with_experiment(verb: str, arguments: Sequence[str]) -> list[str]:
     )
     # Hydra takes its overrides only in one run, with no option such as -m between them.
     first = next((place for place, each in enumerate(arguments) if "=" in each and each[0] != "-"), 0)
-    return [_for_hydra(each, is_auto) for each in (*arguments[:first], *implied, *arguments[first:])]
+    return [_rewritten(each, is_auto) for each in (*arguments[:first], *implied, *arguments[first:])]
+
+
+def planned(
+    config_name: str, settings: Train | ShowTraining, overrides: Sequence[str]
+) -> tuple[DictConfig, "Recipe"]:
+    """Plan a recipe for `settings`, which `experiment=auto` has composed, and compose that in their place.
+
+    Returns:
+        The new config, and the `Recipe`. It holds the command line's `overrides` too, so it repeats the run.
+    """
+    from flashbev_det.planning.recipe import Recipe
+    from flashbev_det.planning.rules import plan  # It loads torch.
+
+    groups = {}
+    keys = {}
+    others = []
+    known_groups = HydraConfig.get().runtime.choices
+    for override in OverridesParser.create().parse_overrides(list(overrides)):
+        key = override.key_or_group
+        value = None if override.is_delete() else override.value()
+        if key in _OF_ONE_RUN:
+            others.append(str(override.input_line))
+        elif key in known_groups or "/" in key:
+            groups[key] = value or None
+        else:
+            keys[key] = _from_home(value) if key in ("data.root", "init_from") else value
+    del groups["experiment"]
+    recipe = Recipe(keys, groups)
+    if isinstance(settings, Train):
+        plan(recipe, settings.data, settings.scoring, settings.trainer.accelerator)
+    else:
+        plan(recipe, settings.data, ScoringRules(), "auto")
+    name = _registered(recipe.text(), AUTO)
+    return hydra.compose(config_name, [f"experiment={name}", *others]), recipe
 
 
 def _default_experiment(arguments: Sequence[str], values: Mapping[str, str]) -> str | None:
-    """The experiment of a command line that names none, where that is not the config's own default."""
+    """Choose the experiment of a command line that names none, where that is not the config's own default."""
     if values.keys() & {"experiment", "resume"}:
         return None
     if values.get("model", "camera") != "camera":
@@ -56,8 +95,10 @@ def _default_experiment(arguments: Sequence[str], values: Mapping[str, str]) -> 
     return AUTO if not values.keys() & {"model", "data"} and _names_imported_data(arguments) else None
 
 
-def _for_hydra(argument: str, is_auto: bool) -> str:
-    key, value = _key(argument), argument.partition("=")[2]
+def _rewritten(argument: str, is_auto: bool) -> str:
+    """Put an override of the model or of the experiment in the way that Hydra needs it."""
+    key = _key(argument)
+    value = argument.partition("=")[2]
     if key.startswith("model/") and value == "null":
         return f"{key}=[]"  # That is how Hydra leaves a config group out.
     # A model's keys need no +, since we check them against its classes. Only Hydra can tell that a part
@@ -68,36 +109,8 @@ def _for_hydra(argument: str, is_auto: bool) -> str:
     if key == "experiment" and value.strip("'\"").endswith((".yaml", ".yml")):
         file = Path(_values(argument)[0]).expanduser()
         if file.exists() or len(file.parts) > 1 or file.stem == "recipe":  # Hydra takes demo.yaml for demo.
-            require(file.is_file(), f"experiment: {file} is not a file")
-            return f"experiment={_registered(file.read_bytes(), file)}"
+            return f"experiment={_registered(_read_recipe(file), file)}"
     return argument
-
-
-def planned(config_name: str, settings: Any, overrides: Sequence[str]) -> tuple[DictConfig, Any]:
-    """Plan a recipe for `settings`, which `experiment=auto` has composed, and compose that in their place.
-
-    Returns:
-        The new config, and the `Recipe`. It holds the command line's `overrides` too, so it repeats the run.
-    """
-    from flashbev_det.planning.recipe import Recipe
-    from flashbev_det.planning.rules import plan  # It loads torch.
-
-    groups, keys, others = {}, {}, []
-    known_groups = HydraConfig.get().runtime.choices
-    for override in OverridesParser.create().parse_overrides(list(overrides)):
-        key, value = override.key_or_group, None if override.is_delete() else override.value()
-        if key in _OF_ONE_RUN:
-            others.append(str(override.input_line))
-        elif key in known_groups or "/" in key:
-            groups[key] = value or None
-        else:
-            keys[key] = _from_home(value) if key in ("data.root", "init_from") else value
-    del groups["experiment"]
-    recipe = Recipe(keys, groups)
-    accelerator = settings.trainer.accelerator if hasattr(settings, "trainer") else "auto"
-    plan(recipe, settings.data, getattr(settings, "scoring", ScoringRules()), accelerator)
-    name = _registered(recipe.text(), AUTO)
-    return hydra.compose(config_name, [f"experiment={name}", *others]), recipe
 
 
 def _from_home(value: Any) -> Any:
@@ -109,7 +122,19 @@ def _from_home(value: Any) -> Any:
     return value
 
 
-def _registered(text: str | bytes, origin: object) -> str:
+def _read_recipe(file: Path) -> str:
+    """Refuse what a rig file is refused for: a repeated key, or aliases that stand for billions of values."""
+    from flashbev_det.data.sensors.calibration import parse_rig_file  # It loads NumPy.
+
+    require(file.is_file(), f"experiment: {file} is not a file")
+    try:
+        parse_rig_file(file, "recipe")
+    except UserError as error:
+        raise UserError(f"experiment: {error}") from None
+    return read_text(file)
+
+
+def _registered(text: str, origin: object) -> str:
     """Make an experiment of YAML, and return its name."""
     try:
         content = yaml.safe_load(text)
@@ -140,7 +165,7 @@ def _key(argument: str) -> str:
 
 
 def _values(argument: str) -> list[Any]:
-    """The value of `key=value`, or each one of a sweep."""
+    """List the value of `key=value`, or each one of a sweep."""
     override = OverridesParser.create().parse_overrides([argument])[0]
     if override.is_sweep_override():
         return [getattr(each, "text", each) for each in override.sweep_iterator()]

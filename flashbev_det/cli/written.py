@@ -1,4 +1,4 @@
-"""The files that each verb writes into `output_dir`, and how it tells its earlier ones from a user's."""
+"""Each verb lists the files that it writes into `output_dir`, and tells its earlier ones from a user's."""
 
 import re
 from pathlib import Path

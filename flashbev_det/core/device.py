@@ -1,4 +1,4 @@
-"""The device that a verb runs on, and why a GPU that is there cannot be used."""
+"""A verb's device is chosen here, and the user is told why a GPU that is there cannot be used."""
 
 import logging
 import os
@@ -12,12 +12,47 @@ import torch
 
 from flashbev_det.core.errors import UserError, require
 
+log = logging.getLogger(__name__)
+
 _ROOT = Path("/")
 _NO_DEVICES = 6  # nvidia-smi's exit code if the driver works, but a scheduler has given us no GPU.
 
 
+def choose_device(device: str | torch.device | None) -> torch.device:
+    """Check the value of `device=`. With auto or None, take a GPU if one works."""
+    if device in (None, "auto"):
+        return torch.device("cpu" if _falls_back([0], "device") or not torch.cuda.is_available() else "cuda")
+    try:
+        chosen = torch.device(device)
+    except (RuntimeError, TypeError):
+        raise UserError(f"device must be auto, cpu or cuda, not {device}") from None
+    require(chosen.type in ("cpu", "cuda"), f"device must be auto, cpu or cuda, not {device}")
+    if chosen.type == "cuda":
+        cause = why_unusable([chosen.index or 0])
+        require(not cause, f"device={device}, but {cause}")
+        require(
+            (chosen.index or 0) < torch.cuda.device_count(), f"device={device}, but torch finds no such GPU"
+        )
+    return chosen
+
+
+def choose_accelerator(accelerator: str, strategy: str) -> str:
+    """Choose for Lightning, which would take the CPU in silence, or a GPU that then fails."""
+    # Asking for a GPU's architecture starts CUDA, after which a forked process cannot use it.
+    gpus = [] if "fork" in strategy or "notebook" in strategy else range(torch.cuda.device_count())
+    if accelerator in ("gpu", "cuda"):
+        cause = why_unusable(gpus)
+        require(not cause, f"trainer.accelerator={accelerator}, but {cause}")
+    return "cpu" if accelerator == "auto" and _falls_back(gpus, "trainer.accelerator") else accelerator
+
+
+def allow_tf32(allowed: bool) -> None:
+    """Allow or forbid TF32. Without it, both op sets give the same boxes."""
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+
+
 def why_unusable(gpus: Sequence[int]) -> str | None:
-    """The cause and its remedy. None if one of `gpus` works, or if the machine has no GPU for us."""
+    """Give the cause and its remedy, or None if one of `gpus` works or the machine has no GPU for us."""
     if torch.cuda.is_available():
         faults = [_architecture_fault(gpu) for gpu in gpus if gpu < torch.cuda.device_count()]
         return faults[0] if faults and all(faults) else None
@@ -35,6 +70,17 @@ def why_unusable(gpus: Sequence[int]) -> str | None:
         f"Install a driver for CUDA {torch.version.cuda}, or a build of torch for the CUDA version that "
         "nvidia-smi shows. A container also needs --gpus all."
     )
+
+
+def _falls_back(gpus: Sequence[int], key: str) -> bool:
+    """Say whether the machine's GPU is of no use, and then tell the user so."""
+    if cause := why_unusable(gpus):
+        rule = "!" * 80
+        advice = f"If you want the CPU, say so with {key}=cpu."
+        log.warning(
+            "%s\nWARNING: running on the CPU, far slower, because %s\n%s\n%s", rule, cause, advice, rule
+        )
+    return bool(cause)
 
 
 def _architecture_fault(gpu: int) -> str | None:
@@ -61,7 +107,7 @@ def _are_hidden() -> bool:
 
 
 def _find_gpu() -> str | None:
-    """Asks the driver. If that is missing or broken, the kernel still knows of the hardware."""
+    """Ask the driver for a GPU. If that is missing or broken, the kernel still knows of the hardware."""
     with suppress(OSError, subprocess.TimeoutExpired):
         query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
         answer = subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=10)
@@ -74,55 +120,8 @@ def _find_gpu() -> str | None:
 
 
 def _is_gpu(device: Path) -> bool:
-    """Whether a PCI device has NVIDIA's vendor number and the class of display controllers."""
+    """Say whether a PCI device has NVIDIA's vendor number and the class of display controllers."""
     with suppress(OSError):
-        return (device / "vendor").read_text().startswith("0x10de") and (device / "class").read_text()[
-            :4
-        ] == "0x03"
+        vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
+        return vendor.startswith("0x10de") and kind.startswith("0x03")
     return False
-
-
-log = logging.getLogger(__name__)
-
-
-def choose_device(device: str | torch.device | None) -> torch.device:
-    if device in (None, "auto"):
-        return torch.device("cpu" if _falls_back([0], "device") or not torch.cuda.is_available() else "cuda")
-    try:
-        chosen = torch.device(device)
-    except (RuntimeError, TypeError):
-        raise UserError(f"device must be auto, cpu or cuda, not {device}") from None
-    require(chosen.type in ("cpu", "cuda"), f"device must be auto, cpu or cuda, not {device}")
-    if chosen.type == "cuda":
-        cause = why_unusable([chosen.index or 0])
-        require(not cause, f"device={device}, but {cause}")
-        require(
-            (chosen.index or 0) < torch.cuda.device_count(), f"device={device}, but torch finds no such GPU"
-        )
-    return chosen
-
-
-def choose_accelerator(accelerator: str, strategy: str) -> str:
-    """What to give to Lightning, which takes the CPU in silence, or a GPU that then fails."""
-    # Asking for a GPU's architecture starts CUDA, after which a forked process cannot use it.
-    gpus = [] if "fork" in strategy or "notebook" in strategy else range(torch.cuda.device_count())
-    if accelerator in ("gpu", "cuda"):
-        cause = why_unusable(gpus)
-        require(not cause, f"trainer.accelerator={accelerator}, but {cause}")
-    return "cpu" if accelerator == "auto" and _falls_back(gpus, "trainer.accelerator") else accelerator
-
-
-def allow_tf32(allowed: bool) -> None:
-    """Without it, both op sets give the same boxes."""
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
-
-
-def _falls_back(gpus: Sequence[int], key: str) -> bool:
-    """Whether the machine's GPU is of no use, in which case the user is told so."""
-    if cause := why_unusable(gpus):
-        rule = "!" * 80
-        advice = f"If you want the CPU, say so with {key}=cpu."
-        log.warning(
-            "%s\nWARNING: running on the CPU, far slower, because %s\n%s\n%s", rule, cause, advice, rule
-        )
-    return bool(cause)

@@ -1,6 +1,6 @@
-"""Mistakes that a user can mend, and short messages for running out of memory.
+"""A mistake that a user can mend is a `UserError`, and running out of memory is turned into one.
 
-torch reports most of these as a plain RuntimeError, and a worker's error arrives as text, so they are
+torch reports most shortages as a plain RuntimeError, and a worker's error arrives as text, so they are
 told apart by their messages.
 """
 
@@ -8,16 +8,7 @@ import errno
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-
-class UserError(Exception):
-    """Bad input. The command line prints the message, which names the cause, without a traceback."""
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise UserError(message)
-
+from typing import Literal
 
 _SIGNS = {  # The first that matches counts: a worker that lacks shared memory is killed too.
     "shared": r"shared memory ?\(shm\)|out of shared memory|unable to (write to|resize) file </torch_",
@@ -42,9 +33,19 @@ _WORKERS = {
 _ON_THE_CPU = {"eval": "trainer.accelerator=cpu", **dict.fromkeys(("predict", "ablate"), "device=cpu")}
 
 
+class UserError(Exception):
+    """The input is bad. The command line prints the message, which names the cause, without a traceback."""
+
+
+def require(condition: object, message: str) -> None:
+    """Raise a `UserError` unless `condition` holds."""
+    if not condition:
+        raise UserError(message)
+
+
 @contextmanager
 def memory_errors(verb: str) -> Iterator[None]:
-    """Turns these failures into a `UserError` that says which of the verb's keys to change."""
+    """Turn a shortage of memory into a `UserError` that says which of the verb's keys to change."""
     try:
         yield
     except UserError:
@@ -56,7 +57,7 @@ def memory_errors(verb: str) -> Iterator[None]:
 
 
 def shortage(error: BaseException | None) -> str | None:
-    """Which entry of `_SIGNS` describes the error, or else one that led to it."""
+    """Name the entry of `_SIGNS` that describes the error, or else one that led to it."""
     if error is None:
         return None
     if isinstance(error, OSError) and error.errno:  # Its text may hold a user's path.
@@ -68,13 +69,14 @@ def shortage(error: BaseException | None) -> str | None:
 
 
 def _message(verb: str, kind: str, details: str) -> str:
-    smaller, workers = _SMALLER.get(verb), _WORKERS.get(verb)
+    smaller = _SMALLER.get(verb)
+    workers = _WORKERS.get(verb)
     fewer = workers and f"Use fewer workers, as in {workers}=1."
     without = workers == "data.num_workers" and f"{workers}=0 loads the data without workers."
     request = re.search(r"(?:[Tt]ried|Unable) to allocate ([\d.]+ \w+)", details)
     asked = f" when {request[1]} more were needed" if request else ""
     more = "Or give the job more memory." if smaller or fewer else "Give the job more memory."
-    lines: dict[str, list] = {
+    lines: dict[str, list[str | Literal[False] | None]] = {
         "gpu": [
             f"the GPU ran out of memory{asked}.",
             smaller,

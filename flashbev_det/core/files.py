@@ -27,7 +27,7 @@ _opened: set[str | bytes | os.PathLike] | None = None  # What the command has re
 
 @dataclass(frozen=True)
 class Outputs:
-    """The files that one run writes into its folder.
+    """These are the files that one run writes into its folder.
 
     Attributes:
         patterns: Globs for every file that such a run may write.
@@ -150,7 +150,7 @@ def _identity(path: str | bytes | os.PathLike) -> tuple[int, int] | None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path of the same name to write to. That file replaces `path` once it is on the disk, whole.
+    """Give a path of the same name to write to. That file replaces `path` once it is on the disk, whole.
 
     `np.save`, `tofile` and Pillow's JPEG writer can cut a file off without an error. Encode such a file
     in memory, and give it to `write_file`.
@@ -163,7 +163,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_file(path: Path, content: str | bytes) -> None:
-    """Text is written as UTF-8. A file name's bytes that are no UTF-8 become escapes, as in JSON."""
+    """Replace a file whole, with text as UTF-8. A file name's bytes that are no UTF-8 become escapes."""
     with replacing(path) as partial:
         partial.write_bytes(
             content.encode(errors="backslashreplace") if isinstance(content, str) else content
@@ -172,7 +172,7 @@ def write_file(path: Path, content: str | bytes) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Names `path` if writing fails, which the system's error for a full disk does not."""
+    """Name `path` if writing fails, which the system's error for a full disk does not."""
     try:
         yield
     except OSError as error:
@@ -188,7 +188,7 @@ def lease(path: Path, on_loss: Callable[[LeaseCompromise], None] | None = None) 
 
 
 def remove_partial_files(folder: Path) -> None:
-    """Removes what a killed process was writing. Only the holder of the folder's lock may call this."""
+    """Remove what a killed process was writing. Only the holder of the folder's lock may call this."""
     for partial in folder.glob(f"{_PARTIAL}*"):
         shutil.rmtree(partial, ignore_errors=True)
 

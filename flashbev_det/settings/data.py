@@ -1,4 +1,4 @@
-"""The `data` group: which samples a verb reads, and how they are prepared."""
+"""The `data` group says which samples a verb reads, and how they are prepared."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -86,7 +86,7 @@ class Augmentation:
     drop_radar: float = key("The chance that a sample loses all its radars.", 0.0, limits=(0, 0.9))
 
     def dropout(self, sensor: str) -> float:
-        """The chance that a sample loses this field of `Frame`."""
+        """Return the chance that a sample loses this field of `Frame`."""
         return float(getattr(self, f"drop_{sensor}"))
 
 
@@ -139,7 +139,8 @@ class DataSettings(SourceWithRadar):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.train_split, size = _split("train_split", self.train_split), self.image_size
+        self.train_split = _split("train_split", self.train_split)
+        size = self.image_size
         require(
             size is None or (len(size) == 2 and size[0] % 16 == size[1] % 16 == 0),
             f"data.image_size must be [height, width], in multiples of 16, not {size}",
@@ -156,9 +157,10 @@ class DataSettings(SourceWithRadar):
         _fill(self.augmentation, undo_flips=simplebev, normal_shift=self.pipeline == "lidar")
 
     def check_for(self, sensors: Collection[str], frame: str) -> None:
-        """Refuses settings that a model with these sensors and this frame lacks, or would ignore."""
-        cameras, lidar, ranges = "cameras" in sensors, "lidar" in sensors, self.augmentation
-        crops, radar = cameras and self.resize == "crop", "radar" in sensors
+        """Refuse settings that a model with these sensors and this frame lacks, or would ignore."""
+        cameras, lidar, radar = [each in sensors for each in ("cameras", "lidar", "radar")]
+        crops = cameras and self.resize == "crop"
+        ranges = self.augmentation
         require(
             self.sensors is None or set(self.sensors) == set(sensors),
             f"data.sensors chooses the sensors of experiment=auto. This model reads {' and '.join(sensors)}",
@@ -178,7 +180,9 @@ class DataSettings(SourceWithRadar):
                 "pasted only into samples that have lost every sensor but the LiDAR",
             )
 
-    def idle_keys(self, sensors: Collection[str], frame: str) -> Iterator[tuple[str, Any, str]]:
+    def idle_keys(
+        self, sensors: Collection[str], frame: str
+    ) -> Iterator[tuple[str, "DataSettings | Augmentation", str]]:
         """Yield each key that is set although such a model ignores it, with its group and what it needs."""
         cameras, lidar, radar = [each in sensors for each in ("cameras", "lidar", "radar")]
         crops = cameras and self.resize == "crop"
@@ -204,7 +208,8 @@ class DataSettings(SourceWithRadar):
         }
         for need, (met, names) in needs.items():
             for name in names.split():
-                path, group = ("data", self) if hasattr(self, name) else ("data.augmentation", ranges)
+                group = self if hasattr(self, name) else ranges
+                path = "data" if group is self else "data.augmentation"
                 value = getattr(group, name)
                 is_set = value is not None if name in ("crop_top", "radar_filters") else value
                 if is_set and not met:
@@ -212,7 +217,7 @@ class DataSettings(SourceWithRadar):
 
 
 def as_in_training(name: str) -> Any:
-    """A key of `DataSettings`, for which None keeps the checkpoint's value."""
+    """Declare a key of `DataSettings` again, for which None keeps the checkpoint's value."""
     metadata = DataSettings.__dataclass_fields__[name].metadata
     description = f"{metadata['description'].partition(';')[0].rstrip('.')}; by default as in training."
     return key(description, None, limits=metadata["limits"], choices=metadata["choices"])
@@ -220,7 +225,7 @@ def as_in_training(name: str) -> Any:
 
 @dataclass(kw_only=True)
 class StoredData(SourceWithRadar):
-    """What a verb that starts from a checkpoint may change of the checkpoint's `data`."""
+    """A verb that starts from a checkpoint may change these keys of the checkpoint's `data`."""
 
     root: str | None = as_in_training("root")
     version: str | None = as_in_training("version")
@@ -237,10 +242,11 @@ class StoredData(SourceWithRadar):
     radar_filters: bool | None = as_in_training("radar_filters")
 
     def given(self) -> dict[str, Any]:
+        """Return the keys that are not None."""
         return {each.name: value for each in fields(self) if (value := getattr(self, each.name)) is not None}
 
     def over(self, stored: DataSettings) -> DataSettings:
-        """The split is never the stored one, and the stored version is only preferred (see `open_data`)."""
+        """Lay these keys over `stored`, whose split is dropped, and whose version is only preferred."""
         given = {name: value for name, value in self.given().items() if hasattr(stored, name)}
         if self.classes is not None:
             _check_renaming(parse_classes(stored.classes).names, parse_classes(self.classes).names)
@@ -255,7 +261,7 @@ class StoredBatches(StoredData):
 
 @dataclass(kw_only=True)
 class StoredSamples(StoredData, SampleChoice):
-    """The same, with a choice of samples."""
+    """A verb that starts from a checkpoint may also choose its samples."""
 
 
 def _is_sector(sector: object) -> bool:
@@ -278,6 +284,7 @@ def _check_renaming(stored: Sequence[str], given: Sequence[str]) -> None:
 
 
 def _fill(settings: object, **preset: object) -> None:
+    """Set those of the keys that are None."""
     vars(settings).update({name: value for name, value in preset.items() if getattr(settings, name) is None})
 
 

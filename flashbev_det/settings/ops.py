@@ -1,4 +1,4 @@
-"""The `ops` group: which implementation of each op runs. Weights do not depend on it."""
+"""The `ops` group says which implementation of each op runs. Weights do not depend on it."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -33,8 +33,8 @@ class Ops:
 TENSORIZED = Ops(**dict.fromkeys(SWITCHES, "tensorized"), row_selective=False)
 
 
-def tuned_mode(value: Any) -> bool | str:
-    """Checks `tuned=`, which takes what any other switch takes, or GRAPH_ONLY."""
+def tuned_mode(value: object) -> bool | str:
+    """Check `tuned=`, which takes what any other switch takes, or GRAPH_ONLY."""
     if not isinstance(value, str):
         return bool(value)
     try:

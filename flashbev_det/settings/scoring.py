@@ -1,4 +1,4 @@
-"""The `scoring` group. On nuScenes its defaults are the official protocol."""
+"""The `scoring` group sets the rules of the scores. On nuScenes its defaults are the official protocol."""
 
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -6,12 +6,13 @@ from typing import Any
 from flashbev_det.core.errors import require
 from flashbev_det.settings.schema import key
 
-_FARTHEST, _MOST_DISTANCES = 10_000, 10
+_FARTHEST = 10_000  # Metres.
+_MOST_DISTANCES = 10
 
 
 @dataclass(kw_only=True)
 class ScoringRules:
-    """What a run stores. None keeps a checkpoint's value, or else the official one."""
+    """A run stores these. None keeps a checkpoint's value, or else the official one."""
 
     max_distance: Any = key(
         "Metres within which boxes count, as one number or {class:metres}; by default 30 to 50.", None
@@ -24,17 +25,18 @@ class ScoringRules:
     )
 
     def __post_init__(self) -> None:
-        reach, distances = self.max_distance, self.match_distances
-        if isinstance(reach, dict):  # Hydra makes a number of a class called 7.
-            self.max_distance = {str(name): metres for name, metres in reach.items()}
-        if isinstance(reach, dict | list):
-            is_valid = all(map(_is_range, reach.values() if isinstance(reach, dict) else reach))
+        ranges = self.max_distance
+        distances = self.match_distances
+        if isinstance(ranges, dict):  # Hydra makes a number of a class called 7.
+            self.max_distance = {str(name): metres for name, metres in ranges.items()}
+        if isinstance(ranges, dict | list):
+            is_valid = all(map(_is_range, ranges.values() if isinstance(ranges, dict) else ranges))
         else:
-            is_valid = reach is None or (_is_range(reach) and reach > 0)
+            is_valid = ranges is None or (_is_range(ranges) and ranges > 0)
         require(
             is_valid,
             f"scoring.max_distance must be a positive number of metres up to {_FARTHEST:,}, or one for each "
-            f"class, in quotes, as in '{{car:30,bus:40}}', not {reach}",
+            f"class, in quotes, as in '{{car:30,bus:40}}', not {ranges}",
         )
         require(
             distances is None or 1 <= len(set(distances)) == len(distances) <= _MOST_DISTANCES,
@@ -59,16 +61,18 @@ class ScoringRules:
         )
 
     def given(self) -> dict[str, Any]:
+        """Return the rules that are not None."""
         values = {each.name: getattr(self, each.name) for each in fields(ScoringRules)}
         return {name: value for name, value in values.items() if value is not None}
 
     def over(self, stored: "ScoringRules") -> "ScoringRules":
+        """Return `stored`, with the rules that are given here in place of its own."""
         return replace(stored, **self.given())
 
 
 @dataclass(kw_only=True)
 class Scoring(ScoringRules):
-    """For the verbs that have a submission file, which the devkit can read."""
+    """The verbs that have a submission file can also hand it to the devkit."""
 
     official: bool = key("Whether to run the nuScenes devkit too, and print the largest difference.", False)
 

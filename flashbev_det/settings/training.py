@@ -1,4 +1,4 @@
-"""The `optimizer` and `trainer` groups, and the settings that a training run stores."""
+"""A training run stores these settings, among them the groups `optimizer` and `trainer`."""
 
 import math
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ def _unlisted(limits: tuple[int, ...] = ()) -> Any:
 
 @dataclass(kw_only=True)
 class OptimizerSettings:
-    """AdamW or Muon, on a one-cycle schedule."""
+    """The optimizer is AdamW or Muon, on a one-cycle schedule."""
 
     method: str = key(
         "The optimizer. Muon leaves all but convolutions to AdamW.", "adamw", choices=("adamw", "muon")
@@ -121,7 +121,7 @@ class TrainerSettings(EvalTrainer):
 
 @dataclass(kw_only=True)
 class RunSettings:
-    """A training run, as its checkpoints and its `config.yaml` store it."""
+    """These are a training run's settings, as its checkpoints and its `config.yaml` store them."""
 
     data: DataSettings
     model: Config  # Constructors' arguments. `settings.model` checks and describes them.
@@ -144,7 +144,7 @@ class RunSettings:
 
 
 def _factors(path: str, value: object, example: str) -> dict[str, float] | None:
-    """By dotted names, of which Hydra may have made nested groups."""
+    """Check factors, and return them by their dotted names, of which Hydra may have made nested groups."""
     if value is None or value == {}:
         return None
     factors = dict(flatten(value))

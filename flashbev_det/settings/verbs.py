@@ -1,4 +1,4 @@
-"""The settings of each verb."""
+"""Each verb has a dataclass of its settings, which `VERBS` lists."""
 
 from dataclasses import dataclass, fields
 from typing import Any
@@ -19,6 +19,29 @@ from flashbev_det.settings.ops import Ops, tuned_mode
 from flashbev_det.settings.schema import Config, key
 from flashbev_det.settings.scoring import Scoring, ScoringRules
 from flashbev_det.settings.training import EvalTrainer, RunSettings
+
+MOST_POINTS = 2**24
+MAX_GAP = 3.25  # Seconds. At 2 Hz, that bridges five missed frames.
+
+VIEW_EXPERIMENTS = ("paper", "variants", "heights", "depth", "yardsticks")
+_LONG_EXPERIMENTS = ("start", "sensors", "sparse_conv", "training", "evaluation", "scale", "tracking")
+USUAL_EXPERIMENTS = (*VIEW_EXPERIMENTS, "tail", "frame", "centerpoint", "cross_attention")
+
+
+def _trusted_targets() -> Any:
+    return key("Your own classes that the checkpoint may name.", [])
+
+
+def _without() -> Any:
+    return key("Sensors to leave out: cameras, lidar, radar, or single cameras and radars by name.", [])
+
+
+def _device() -> Any:
+    return key("Where to run: auto, cpu, cuda or cuda:N.", "auto")
+
+
+def _video() -> Any:
+    return key("The video of a scene's pictures; null for none.", None, choices=("gif", "mp4"))
 
 
 @dataclass(kw_only=True)
@@ -78,9 +101,6 @@ class Import:
         self.data.source()  # This checks the columns.
 
 
-MOST_POINTS = 2**24
-
-
 @dataclass(kw_only=True)
 class RigSample:
     """Any of these keys names a dataset."""
@@ -104,9 +124,9 @@ class RigSample:
 
 
 @dataclass(kw_only=True)
-class Room:
+class Capacity:
     margin: float = key(
-        "The spare room for points, voxels and sites, as a share of the most that were measured.",
+        "The spare capacity for points, voxels and sites, as a share of the most that were measured.",
         0.5,
         limits=(0, 20),
     )
@@ -119,14 +139,10 @@ class Room:
     )
 
 
-def video_key() -> Any:
-    return key("The film of a scene's pictures; null for none.", None, choices=("gif", "mp4"))
-
-
 @dataclass(kw_only=True)
 class Show:
     data: SampleChoice
-    video: str | None = video_key()
+    video: str | None = _video()
 
 
 @dataclass(kw_only=True)
@@ -137,7 +153,7 @@ class TrainingSamples(DataSettings, SampleChoice):
 
 @dataclass(kw_only=True)
 class ShowTraining:
-    """The other form of the verb, which has those keys of `flashbev train` that decide what a model gets."""
+    """This form of `show` has those keys of `flashbev train` that decide what a model gets."""
 
     data: TrainingSamples
     model: Config
@@ -145,14 +161,11 @@ class ShowTraining:
     samples: int | None = key(
         "How many pictures to draw; by default one batch, or each chosen sample once.", None, limits=(1, 1000)
     )
-    video: str | None = video_key()
+    video: str | None = _video()
 
     def __post_init__(self) -> None:
         require(self.data.split is None, "data.split has no effect on training samples: set data.train_split")
         check_limits(self.model)
-
-
-MAX_GAP = 3.25  # Seconds. At 2 Hz, that bridges five missed frames.
 
 
 @dataclass(kw_only=True)
@@ -162,31 +175,6 @@ class Track:
         "The most seconds between two successive boxes of a track.", MAX_GAP, limits=(0.001, 60)
     )
     data: LabelSource
-
-
-VIEW_EXPERIMENTS = ("paper", "variants", "heights", "depth", "yardsticks")
-_LONG_EXPERIMENTS = (
-    "start",
-    "sensors",
-    "sparse_conv",
-    "training",
-    "evaluation",
-    "scale",
-    "tracking",
-)
-USUAL_EXPERIMENTS = (*VIEW_EXPERIMENTS, "tail", "frame", "centerpoint", "cross_attention")
-
-
-def _trusted_targets() -> Any:
-    return key("Your own classes that the checkpoint may name.", [])
-
-
-def _without() -> Any:
-    return key("Sensors to leave out: cameras, lidar, radar, or single cameras and radars by name.", [])
-
-
-def _device() -> Any:
-    return key("Where to run: auto, cpu, cuda or cuda:N.", "auto")
 
 
 @dataclass(kw_only=True)
@@ -231,13 +219,13 @@ class Train(RunSettings):
 
     @property
     def starts(self) -> list[str]:
-        """The files of `init_from`."""
+        """List the files of `init_from`."""
         if isinstance(self.init_from, list):
             return self.init_from
         return [self.init_from] if self.init_from else []
 
     def stored(self) -> RunSettings:
-        """Without the keys that say where the run starts from."""
+        """Return the settings without the keys that say where the run starts from."""
         return RunSettings(**{each.name: getattr(self, each.name) for each in fields(RunSettings)})
 
 
@@ -286,7 +274,7 @@ class Predict(FromCheckpoint):
     draw_above: float = key(
         "The least score of a box in the pictures. detections.json has all boxes.", limits=(0, 1)
     )
-    video: str | None = video_key()
+    video: str | None = _video()
 
     def __post_init__(self) -> None:
         self.tuned = tuned_mode(self.tuned)
@@ -316,7 +304,7 @@ class Export(FromCheckpoint):
     frame: str | None = key("A frame file, as for predict, whose calibration and points to export for.", None)
     data: RigSample
     fixed_rig: bool = key("Whether the calibration of frame or data is fixed in the file.", True)
-    room: Room
+    room: Capacity
 
     def __post_init__(self) -> None:
         of_a_dataset = set(self.data.as_samples().given()) - {"scan_columns", "scan_dtype"}
@@ -372,7 +360,7 @@ VERBS: dict[str, tuple[type, str]] = {
     "predict": (Predict, "predict on a sample, a scene or your own rig, with pictures"),
     "show": (Show, "draw a dataset's labels"),
     "ablate": (Ablate, "compare a checkpoint's fused and tensorized ops"),
-    "export": (Export, "write a camera model for AOTInductor or ONNX Runtime"),
+    "export": (Export, "write a model for AOTInductor or ONNX Runtime"),
     "convert": (Convert, "import a published SimpleBEV or VoxelNeXt checkpoint"),
     "import": (Import, "write your own recordings as a dataset"),
     "check": (Check, "list a dataset's missing and undecodable files"),

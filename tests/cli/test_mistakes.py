@@ -163,3 +163,10 @@ def test_a_truncated_checkpoint_is_named(cli, checkpoint, tmp_path):
     (tmp_path / "cut.ckpt").write_bytes(checkpoint.read_bytes()[:100_000])
     with pytest.raises(SystemExit, match=r"cut\.ckpt is damaged"):
         cli("eval", "checkpoint=cut.ckpt")
+
+
+def test_a_recipe_whose_aliases_stand_for_billions_of_values_is_refused(cli, tmp_path):
+    levels = [f"a{level}: &a{level} [{', '.join([f'*a{level - 1}'] * 9)}]" for level in range(1, 12)]
+    (tmp_path / "recipe.yaml").write_text("\n".join(["a0: &a0 1", *levels]))
+    with pytest.raises(SystemExit, match=r"experiment: recipe\.yaml: its aliases stand for over"):
+        cli("train", "experiment=recipe.yaml")
