@@ -23,7 +23,7 @@ from flashbev_det.data.sensors.lidar import NUSCENES_LAYOUT, ScanLayout, read_sc
 from flashbev_det.data.tables.labelled import LABELLED, labelled_json
 from flashbev_det.data.tables.origin import DEFAULTS, Defaults
 from flashbev_det.data.tables.point_counts import COUNTED, count_inside, stamp
-from flashbev_det.data.tables.root import Index, open_dataset
+from flashbev_det.data.tables.root import Index, open_dataset, with_lidar_gains
 from flashbev_det.data.tables.writer import VERSION
 
 # The rules for a dataset speak of its tables. This is what they mean to someone who wrote none.
@@ -95,7 +95,8 @@ def index_in_place(
             write_sweep(capture, Path(filename(frame, sensor)))
     tables = ImportedTables(recordings, np.empty((0, 2)), filename)
     _write_tables(scratch, tables, _defaults(recordings))
-    return replace(_open(scratch, tables, classes, layout, cameras), root=source, version="")
+    index = _open(scratch, tables, classes, layout, cameras)
+    return with_lidar_gains(replace(index, root=source, version=""))  # Only this root has the scans.
 
 
 def _count_points(recordings: Recordings, layout: ScanLayout) -> np.ndarray:

@@ -235,11 +235,8 @@ def open_dataset(
     remarks = tuple(contents.remarks.tolist())
     for remark in remarks:
         log.warning(remark)
-    if contents.scans.lidar_count > 1:
-        gains = lidar_gains(folder, contents.scans, keyframes.scan, scan_layout)
-        scan_layout = replace(scan_layout, lidar_gains=gains)
     stated = read_stated(path)
-    return Index(
+    index = Index(
         root=folder,
         version=version,
         synthetic=bool(contents.synthetic),
@@ -258,6 +255,15 @@ def open_dataset(
         labelled=labelled,
         coverage=coverage,
     )
+    return with_lidar_gains(index)
+
+
+def with_lidar_gains(index: Index) -> Index:
+    """Bring the intensities of several LiDARs to one scale, which takes a look at a few of their files."""
+    if index.scans.lidar_count == 1:
+        return index
+    gains = lidar_gains(index.root, index.scans, index.keyframes.scan, index.scan_layout)
+    return replace(index, scan_layout=replace(index.scan_layout, lidar_gains=gains))
 
 
 def _with_present_counts(tables: Path, contents: Contents) -> Contents:

@@ -8,8 +8,12 @@ import yaml
 from helpers import read_json
 from scipy.spatial.transform import Rotation
 
+from flashbev_det.core.classes import NUSCENES
 from flashbev_det.core.geometry.frames import transform
+from flashbev_det.data.importers.dataset import index_in_place
+from flashbev_det.data.importers.folder import read_folder
 from flashbev_det.data.readers import LidarReader
+from flashbev_det.data.sensors.lidar import ScanLayout
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.data.tables.splits import select_split
 from flashbev_det.settings.data import DataSettings
@@ -99,12 +103,15 @@ def test_either_lidar_may_drop_a_frame(cli, imported, source):
     cli("check", "data.root=out")
 
 
-def test_intensities_on_different_scales_are_brought_to_one(imported, source):
+def test_intensities_on_different_scales_are_brought_to_one(imported, source, tmp_path):
     for lidar, top in (("roof", 65535), ("corner", 255)):
         for file in (source / lidar).iterdir():
             points = np.load(file)
             np.save(file, np.column_stack([points, np.full(len(points), 0.4 * top)]))
-    np.testing.assert_allclose(imported(source).read_scan(1)[:, 3], 0.4 * 255, rtol=1e-5)
+    recordings = read_folder(source, labels=False)
+    as_predicted = index_in_place(source, recordings, NUSCENES, ScanLayout(), None, tmp_path / "scratch")
+    for index in (imported(source), as_predicted):
+        np.testing.assert_allclose(index.read_scan(1)[:, 3], 0.4 * 255, rtol=1e-5)
 
 
 def test_a_change_of_any_lidars_scan_is_counted(imported, source, tmp_path):
