@@ -25,7 +25,7 @@ hydra:
       format=folder needs only the boxes and one sensor:
 
         rig.yaml              cameras as in a frame file, without image; lidar: {name, translation, rotation};
-                              radars: a list of such; optionally stationary:, labelled: and scenes:
+                              lidars:, radars: lists of such; optionally stationary:, labelled: and scenes:
         <sensor>/<frame>.jpg  or .png; scans as .pcd, .ply, .npy or .bin
         boxes.csv             frame, class, x, y, z, length, width, height, yaw [, vx, vy, track]
         frames.csv            frame [, scene, split, timestamp, x, y, z, qw, qx, qy, qz]

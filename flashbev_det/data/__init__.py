@@ -1,1 +1,1 @@
-"""nuScenes as downloaded: its tables, splits and samples."""
+"""Datasets in nuScenes' format are imported, generated, indexed and served to a model here."""

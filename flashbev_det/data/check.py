@@ -61,7 +61,8 @@ def check_files(index: Index, scenes: list[str], workers: int) -> list[FileFault
     present = {kind(finding) for finding in findings if len(finding.missing) < finding.files}
     faults = Parallel(workers or -1, prefer="threads", return_as="generator")(jobs)
     for finding, messages in zip(findings, tqdm(faults, "Decoding", len(jobs), disable=None), strict=True):
-        finding.undecodable, finding.absent = messages, kind(finding) not in present
+        finding.undecodable = messages
+        finding.absent = kind(finding) not in present
     return findings
 
 

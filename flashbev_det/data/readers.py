@@ -84,7 +84,7 @@ class CameraReader:
     def prepare(
         self, cameras: Sequence[CameraImage], grid_from_world: np.ndarray, rng: Rng = None
     ) -> Cameras:
-        """A camera with a lens gives one image for each of its pinhole views."""
+        """Resize and augment the images. A camera with a lens gives one for each of its pinhole views."""
         check_views([camera.lens for camera in cameras])
         in_mirror = bool(rng and np.linalg.det(grid_from_world) < 0)
         calls = [

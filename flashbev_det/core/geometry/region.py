@@ -51,7 +51,7 @@ class Coverage(Rows):
     frusta: np.ndarray  # (S, K, 3, 4): projections that take an unlabelled frustum to the unit square, or 0
 
     def moved(self, a_from_b: np.ndarray) -> "Coverage":
-        """The result tests points of frame a, where this one tests those of frame b."""
+        """Give the coverage that tests points of frame a, where this one tests those of frame b."""
         return replace(self, ego_from_frame=self.ego_from_frame @ np.linalg.inv(a_from_b))
 
     def is_everywhere(self, sample: int) -> bool:

@@ -30,7 +30,8 @@ def image_size(path: Path) -> tuple[int, int]:
     """Read an image's width and height from its header, and refuse one that a dataset would misread."""
     try:
         with Image.open(path, formats=["JPEG", "PNG"]) as image:
-            size, mode = image.size, image.mode
+            size = image.size
+            mode = image.mode
             # Without this condition, Pillow would decode every PNG file to look for late metadata.
             turn = image.getexif().get(ExifTags.Base.Orientation) if "exif" in image.info else None
     except Image.UnidentifiedImageError:

@@ -97,9 +97,11 @@ def _records(measured: np.ndarray, own_velocity: np.ndarray, doubted: np.ndarray
     relative = speed - (own_velocity * ray.conj()).real
     for x, y, length in (("x", "y", distance), ("vx", "vy", relative), ("vx_comp", "vy_comp", speed)):
         points[x], points[y] = length * ray.real, length * ray.imag
-    points["rcs"], points["invalid_state"] = np.round(2 * rcs) / 2, doubted
+    points["rcs"] = np.round(2 * rcs) / 2
+    points["invalid_state"] = doubted
     points["dyn_prop"] = np.select([speed > 0.5, speed < -0.5], [0, 2], 1)  # Moving, oncoming, stationary.
-    points["is_quality_valid"], points["ambig_state"], points["pdh0"] = 1, 3, 1
+    points["is_quality_valid"] = points["pdh0"] = 1
+    points["ambig_state"] = 3
     # These codes of the deviations are the usual ones in nuScenes.
     points["x_rms"], points["y_rms"], points["vx_rms"], points["vy_rms"] = 19, 19, 16, 3
     return points

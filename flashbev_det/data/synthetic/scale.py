@@ -155,7 +155,7 @@ def _scene(name: str, frames: int, rng: np.random.Generator) -> Tables:
 
 
 def _detections(tables: Tables, rng: np.random.Generator) -> dict[str, msgspec.Raw]:
-    """Each annotation is found twice, roughly. The rest is clutter with lower scores."""
+    """Find each annotation twice, roughly, and add clutter with lower scores."""
     kind_of = {token("category", kind.category): name for name, kind in KINDS.items()}
     kinds = [kind_of[track["category_token"]] for track in tables["instance"]] * 2
     frames = len(tables["sample"])

@@ -242,7 +242,7 @@ class GeneratedScene:
     sway_phase: np.ndarray  # (2,)
 
     def global_from_ego(self, time: float) -> np.ndarray:
-        """The ego car rolls and pitches a little on its springs."""
+        """Give the pose (4, 4) of the ego car, which rolls and pitches a little on its springs."""
         box = self._place([self.ego], time)
         tilt = 0.002 * np.sin(4 * time + self.sway_phase)
         return affine(box.axes[0] @ rotation_matrices([1, *tilt / 2, 0]), box.centre[0] * (1, 1, 0))

@@ -138,7 +138,8 @@ def _meet_blocks(
 def _camera_windows(boxes: Cuboids, camera: RaySensor) -> Iterable[tuple[int, Window]]:
     corners = boxes.corners() @ camera.intrinsics.T
     size = np.array(camera.size)
-    scaled, depth = corners[..., :2], corners[..., 2:]
+    scaled = corners[..., :2]
+    depth = corners[..., 2:]
     # A box is out of sight if all its corners are beyond one side of the frustum.
     beyond = np.concatenate([scaled < -depth, scaled > size * depth, depth <= 0], axis=-1).all(1).any(-1)
     # One that reaches behind the camera may cover any pixel.

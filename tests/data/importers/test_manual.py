@@ -31,7 +31,8 @@ def test_the_examples_import(imported, tmp_path):
 
 
 def test_the_optional_keys_import(imported, source):
-    shutil.copytree(source / "roof", source / "nose")
+    for sensor in ("nose", "corner"):
+        shutil.copytree(source / "roof", source / sensor)
     (source / "bow").rename(source / "front")
     for name, old, new in (("rig.yaml", "bow", "front"), ("frames.csv", "yard 10", "north")):
         (source / name).write_text((source / name).read_text().replace(old, new))
@@ -39,6 +40,7 @@ def test_the_optional_keys_import(imported, source):
         file.write(*blocks("import.md", "yml"))
     index = imported(source)
     assert index.radars.channels.tolist() == ["nose"] and index.labelled.range == 80
+    assert index.scans.lidar_count == 2
     assert index.keyframes.ego_from_camera[:, 0, 0, 3].tolist() == [1.72, 1.7, 1.7]
 
 
