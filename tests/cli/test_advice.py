@@ -16,57 +16,57 @@ STORED = "eval predict ablate export"
 MODELS = "train eval predict ablate"  # These run a model on a dataset.
 SENSORS = f"{MODELS} check show"
 
-# The verbs that can print a module's advice, or its advice on one key. A command's is its own verb's.
+# The verbs that can print a module's advice, or its advice on one key. A verb's module needs no entry.
 PRINTED_BY = {
     "checkpoints/files": f"train {STORED}",
-    "commands/convert checkpoint": "eval",  # It prints whole commands of other verbs.
-    "commands/convert": "train",
-    "commands/rig": "export",
-    "commands/room": "export",
-    "evaluation/detection/kitti_report": "score",
-    "commands/generate": f"{SENSORS} score",
-    "data/balance": "train",
+    "cli/convert checkpoint": "eval",  # It prints whole commands of other verbs.
+    "cli/convert": "train",
+    "cli/generate": f"{SENSORS} score",
+    "core/device trainer.accelerator": "train eval",
+    "core/device": "predict ablate export bench",
+    "data/building": "train",  # With a checkpoint, it only names the setting that the model was trained with.
     "data/dataset": "train",
-    "data/module": "train",  # With a checkpoint, it only names the setting that the model was trained with.
-    "data/reach": "train",  # Its remedies are those of a new run.
-    "data/recordings data.cameras": SENSORS,
-    "data/recordings data.sweeps": MODELS,
-    "data/recordings data.radar_sweeps": MODELS,
-    "data/root": f"{SENSORS} score track",
-    "data/scans": f"{SENSORS} import",
-    "data/splits": f"{SENSORS} score track",
-    "deploy/cloud": "eval predict",
-    "deploy/device trainer.accelerator": "train eval",
-    "deploy/device": "predict ablate export bench",
-    "deploy/export": "export",
-    "deploy/frame": "eval predict",
-    "importing/folder": "import",
-    "importing/rig": "import",
-    "importing/summary": "train",
-    "evaluation/submission": "score",  # It prints whole commands.
+    "data/grid_check": "train",  # Its remedies are those of a new run.
+    "data/importers/folder": "import",
+    "data/importers/splits": "import",
+    "data/importers/summary": "train",
+    "data/loader": "train",
+    "data/sensors/lidar": f"{SENSORS} import",
+    "data/tables/root": f"{SENSORS} score track",
+    "data/tables/splits": f"{SENSORS} score track",
+    "data/tables/usable data.cameras": SENSORS,
+    "data/tables/usable": MODELS,
+    "evaluation/detection/kitti_report": "score",
     "evaluation/detection/range_notes": "train eval ablate",
-    "models/encoder": "train",
+    "evaluation/submission": "score",  # It prints whole commands.
+    "inference/export/aoti": "export",
+    "inference/export/capacities": "export",
+    "inference/export/examples": "export",
+    "inference/tuned/graphs": "eval predict",
+    "models/camera/encoder": "train",
     "models/sparse/spconv": "train eval predict",
-    "parts/branches": "train",
+    "parts/branches/camera": "train",
     "planning/rules": "train",
     "settings/data data.sample": "predict show",
     "settings/data data.scene": "predict show",
     "settings/data": "train",
+    "settings/omissions": "train",
     "settings/verbs frame": "predict export",
     "settings/verbs frames": "score",
     "settings/verbs labels": "score",
     "settings/verbs task": "score",
     "settings/verbs source": "predict",
     "settings/verbs": "train",
+    "training/build": "train",
+    "training/callbacks": "train",
     "training/cluster": "train eval",
-    "training/guards": "train",
     "training/saving": "train",
-    "training/starting": "train",
     "viz/video": "predict show",
 }
-# Hydra's overrides, tables' labels, and descriptions. test_memory.py tries the advice of `memory`.
-NO_MESSAGES = ("cli/", "bench/", "settings/ops", "memory")
-NO_MESSAGES += ("inference/stream", "planning/recipe")  # Arguments in Python, and a file's header.
+# These hold Hydra's overrides, tables' labels, descriptions, arguments in Python, or a file's header.
+NO_MESSAGES = ["cli/bench", "cli/composing", "cli/experiment", "cli/help", "cli/main", "cli/program"]
+NO_MESSAGES += ["cli/quoting", "cli/recipes", "settings/ops", "inference/stream", "planning/recipe"]
+NO_MESSAGES += ["core/errors"]  # test_memory.py tries its advice.
 
 # These rule out other keys, so each is tried by itself.
 EXCLUSIVE = ("data.sample=", "experiment=auto", "frame=", "resume=", "source=")
@@ -108,9 +108,9 @@ def collect_advice():
     package, advice = ROOT / "flashbev_det", defaultdict(set)
     for file in package.rglob("*.py"):
         module = file.relative_to(package).with_suffix("").as_posix()
-        texts = [] if module.startswith(NO_MESSAGES) else messages(file.read_text("utf-8"))
-        for key, value in re.findall(r"(?<![\w./-])([a-z][\w./]*)=([\w-]*)", " ".join(texts)):
-            own = module.removeprefix("commands/")
+        texts = [] if module.startswith(tuple(NO_MESSAGES)) else messages(file.read_text("utf-8"))
+        for key, value in re.findall(r"(?<![\w./-])([a-z][\w./]*)=((?:\d\.\d|[\w-])*)", " ".join(texts)):
+            own = module.removeprefix("cli/")
             verbs = PRINTED_BY.get(f"{module} {key}") or PRINTED_BY.get(module, own)
             assert set(verbs.split()) <= set(VERBS), f"list the verbs that print {key}= of {module}"
             for verb in verbs.split():
@@ -122,7 +122,7 @@ def test_each_verb_takes_the_keys_that_its_messages_recommend(cli, monkeypatch, 
     advice, reached = collect_advice(), []
     assert {"data.sweeps=1", "ops.sparse_conv=fused"} <= advice["eval"] and "video=gif" in advice["show"]
     for verb, overrides in advice.items():
-        monkeypatch.setattr(f"flashbev_det.commands.{verb}.main", lambda *given, **_: reached.append(given))
+        monkeypatch.setattr(f"flashbev_det.cli.{verb}.main", lambda *given, **_: reached.append(given))
         needed = [*NEEDED.get(verb, []), *["checkpoint=a"] * (verb in STORED.split())]
         alone = {override for override in overrides if override.startswith(EXCLUSIVE)}
         kitti = {
