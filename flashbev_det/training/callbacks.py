@@ -112,7 +112,7 @@ class Speed(Callback):
         self.waiting += self._lap()
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Batch, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: Batch, batch_idx: int
     ) -> None:
         self.working += self._lap()
         self.samples += len(batch.samples) * trainer.world_size
@@ -147,7 +147,7 @@ class LogSample(Callback):
     """This callback draws the split's first sample after each validation, to show the run's progress."""
 
     def on_validation_batch_end(
-        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Batch, batch_idx: int, *_: object
+        self, trainer: Trainer, pl_module: Any, outputs: object, batch: Batch, batch_idx: int, *_: object
     ) -> None:
         boards = [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
         if batch_idx or not trainer.is_global_zero or not boards:

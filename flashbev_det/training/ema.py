@@ -62,6 +62,8 @@ class Averaging(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        if trainer.state.fn != "fit":  # A validation is of the stored average.
+            return
         self.step = checkpoint["global_step"]
         self.spare = checkpoint["state_dict"] if self.decay else {}
         pl_module.load_state_dict(checkpoint.get("trained_weights", {}), strict=False)

@@ -64,7 +64,7 @@ class Muon(AdamW):
     PyTorch's own Muon takes only matrices, and only one at a time.
     """
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         loss = closure() if closure else None
         gradients: dict[Tensor, Tensor] = {}
         for group in self.param_groups:

@@ -81,6 +81,8 @@ class ExactResume(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        if trainer.state.fn != "fit":
+            return
         data = self.data
         accumulated = trainer.accumulate_grad_batches
         length = _epoch_length(data, trainer.limit_train_batches)

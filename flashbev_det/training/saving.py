@@ -18,6 +18,7 @@ from flashbev_det.core.errors import UserError, require
 from flashbev_det.core.files import remove_if_empty, remove_partial_files, replacing, writing
 from flashbev_det.evaluation.detection.report import headlines, numbers, selection_key
 from flashbev_det.parts.base import Report
+from flashbev_det.training.module import BEVModule
 
 log = logging.getLogger(__name__)
 
@@ -79,9 +80,10 @@ class KeepBest(Callback):
             self.step = best["global_step"]
             self.key = best.get("best_by")
 
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
         if trainer.sanity_checking or trainer.fast_dev_run:
             return
+        assert isinstance(pl_module, BEVModule)
         key, score = self._deciding_score(trainer, pl_module)
         if key and trainer.is_global_zero and not self.is_announced:
             self._go_by(key, pl_module.scores)
@@ -97,7 +99,7 @@ class KeepBest(Callback):
                 trainer.should_stop = True
                 log.info("Stopping early: %d validations have not beaten step %d.", waited, self.step)
 
-    def _deciding_score(self, trainer: Trainer, module: Any) -> tuple[str | None, float]:
+    def _deciding_score(self, trainer: Trainer, module: BEVModule) -> tuple[str | None, float]:
         """Give the key of the last pass's deciding score, and its value, negated if lower is better."""
         scores = numbers(module.scores)
         naming = [task for task in module.model.tasks.values() if task.best_by]

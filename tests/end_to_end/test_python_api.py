@@ -77,6 +77,9 @@ def test_a_plain_trainer_gives_the_commands_weights_and_resumes_exactly(cli, tin
     trainer.validate(module, data, verbose=False)
     assert module.scores["vehicle_iou"] == read_json(tmp_path / "run/metrics.json")["vehicle_iou"]
     assert_same_weights(fb.load_model("own/weights.ckpt"), fb.load_model("own/whole.ckpt"))
+    trainer.validate(module, data, ckpt_path="own/whole.ckpt", verbose=False)
+    assert_same_weights(module.model, fb.load_model("own/whole.ckpt"))
+    assert trainer.global_step == 6
 
     other, data = built("resume=own/whole.ckpt")
     trainer.validate(other, data, verbose=False)  # The first module's average must not reach this one.

@@ -20,7 +20,7 @@ def load(path):
 
 def test_a_run_leaves_a_plain_checkpoint_scores_and_logs(checkpoint):
     content, folder = load(checkpoint), checkpoint.parents[1]
-    assert (content["flashbev"]["format"], content["global_step"]) == (2, 4)
+    assert (content["flashbev"]["format"], content["global_step"]) == (3, 4)
     assert content["flashbev"]["config"] == OmegaConf.to_container(OmegaConf.load(folder / "config.yaml"))
     metrics = read_json(folder / "metrics.json")
     assert (metrics["samples"], metrics["split"], metrics["synthetic"]) == (6, "val", True)
