@@ -184,7 +184,7 @@ def test_a_killed_run_resumes_on_another_node(cli, checkpoint, tmp_path, monkeyp
             die()
 
     def start():
-        monkeypatch.setattr("flashbev_det.cli.train._fit", lambda *_: die_while_saving())
+        monkeypatch.setattr("flashbev_det.cli.train.build_model", lambda *_: die_while_saving())
         cli(*resume)
 
     resume = ["train", "resume=run/checkpoints/last.ckpt", "trainer.max_steps=5", "output_dir=run"]
