@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from flashbev_det.core.batch import Batch, Detections, Frame
+from flashbev_det.data.building import build_dataset
 from flashbev_det.data.dataset import collate
-from flashbev_det.data.loader import build_dataset
 from flashbev_det.data.synthetic.world import generate_world
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.models.heads.center import CenterHead

@@ -13,8 +13,8 @@ from PIL import Image
 
 from flashbev_det.core.errors import UserError
 from flashbev_det.core.geometry.frames import quaternions
+from flashbev_det.data.building import build_dataset
 from flashbev_det.data.dataset import collate
-from flashbev_det.data.loader import build_dataset
 from flashbev_det.data.readers import CameraImage, CameraReader
 from flashbev_det.data.sensors import camera as resizing
 from flashbev_det.data.tables.root import open_dataset
