@@ -113,8 +113,9 @@ def _orthogonalise(kernels: list[Tensor]) -> None:
         ]
         torch._foreach_copy_(slots, own)
         matrices = stack / torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True).clamp(min=1e-12)
-        matrices = matrices.bfloat16() if matrices.is_cuda else matrices
-        for _ in range(5):  # This is the Newton-Schulz iteration.
+        # The Newton-Schulz iteration stays in float32. In bfloat16, on a Hopper GPU that was shared, one of
+        # cuBLAS 13's kernels for these shapes ended runs with an illegal instruction.
+        for _ in range(5):
             gram = matrices @ matrices.mT
             polynomial = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
             matrices = torch.baddbmm(matrices, polynomial, matrices, beta=linear)
