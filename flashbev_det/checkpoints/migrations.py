@@ -77,6 +77,8 @@ def _to_format_3(content: Content) -> None:
     model = config["model"]
     for _, part in list(parts_of(model)):
         _modernise(part)
+        if _built_in_name(part) in ("SparseHead", "DenseHead") and not part.get("objective"):
+            part["equal_shares"] = True  # So it finds the boxes that it always did.
     # A user's subclass of a former model has that one's keys, and no tasks.
     has_former_keys = "tasks" not in model and any(model.keys() >= keys for keys in _FORMER_KEYS)
     is_former = has_former_keys or _built_in_name(model) in _FORMER_MODELS

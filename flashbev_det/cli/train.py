@@ -104,7 +104,10 @@ def resumed_run(settings: Train) -> Train:
     if {"experiment", "model"} & set(typed_keys()):  # These choose a whole model.
         run.model = given.model
     require(run.data.classes == stored.data.classes, f"resume= keeps the classes of {path}")
-    changed = ", ".join(differing_keys(run.model, stored.model)[:3])
+    converted = {"model.head.equal_shares", "model.encoder.legacy"} - set(
+        typed_keys()
+    )  # No experiment has them.
+    changed = ", ".join([key for key in differing_keys(run.model, stored.model) if key not in converted][:3])
     require(not changed, f"resume= keeps the model settings of {path}; to change {changed}, use init_from=")
     require(
         run.optimizer == stored.optimizer,

@@ -34,6 +34,10 @@ GridFrame = Annotated[
 AlsoWithout = Annotated[
     Sequence[str], Argument("also_without", "Each sample is learned a second time without these sensors.")
 ]
+Norm = Annotated[
+    Literal["instance", "batch"],
+    Argument("norm", "instance normalises each map by itself, as in SimpleBEV; batch is batch norm."),
+]
 
 # Cameras
 TimmModel = Annotated[
@@ -95,6 +99,9 @@ PointKind = Annotated[
 # Stages
 Widths = Annotated[Sequence[int], Argument("widths", "Each stage's width. A stage halves the map.", WIDTH)]
 Blocks = Annotated[int, Argument("blocks", "Residual blocks in a stage.", (0, 32))]
+DropPath = Annotated[
+    float, Argument("drop_path", "The chance that a training sample skips a residual block.")
+]
 Frames = Annotated[int, Argument("frames", "How many earlier frames the stage sees.", (1, 16))]
 MaxGap = Annotated[float, Argument("max_gap", "The most seconds after which earlier frames still count.")]
 
@@ -112,6 +119,9 @@ PeakWindow = Annotated[
 MinDistance = Annotated[
     float | Mapping[str, float] | None,
     Argument("min_distance", "The metres within which a box yields to a better one: a number, or by class."),
+]
+EqualShares = Annotated[
+    bool, Argument("equal_shares", "Whether a class group may fill only its share of a sample's 500 boxes.")
 ]
 VelocityWeight = Annotated[
     float, Argument("velocity_weight", "The weight of the velocity's error against the rest of a box's.")

@@ -58,6 +58,7 @@ class CenterHead(nn.Module):
     logit_limit = math.inf  # A score's logit is not trained beyond this.
     code_weights: tuple[float, ...] = CODE_WEIGHTS
     velocity_beta = 0.0
+    equal_shares = True  # As in CenterPoint, a class group may fill only its own share of a sample's boxes.
     _proved: Dataflow | None = None
     distances: Tensor | None
     group_of: Tensor
@@ -195,9 +196,9 @@ class CenterHead(nn.Module):
         return decode_boxes(codes, candidates.rows, cells, *self._frame, ops.backend("decode"))
 
     def suppress(self, boxes: Tensor, valid: Tensor, candidates: Candidates, ops: Ops) -> Detections:
-        """With an objective, a sample keeps its best boxes of any group. Else each group has equal room."""
+        """Run NMS in each class group, and keep each sample's best boxes."""
         _, labels, scores = candidates
-        limit = min(MAX_BOXES, valid.shape[-1]) if self.objective else MAX_BOXES // len(self.group_sizes)
+        limit = MAX_BOXES // len(self.group_sizes) if self.equal_shares else min(MAX_BOXES, valid.shape[-1])
         kept = Detections(
             *keep_best(boxes, valid, scores, labels, self.nms_threshold, limit, ops.backend("nms"))
         )

@@ -10,6 +10,7 @@ from flashbev_det.models.heads.objective import IoUObjective
 from flashbev_det.models.layers import BatchNorm
 from flashbev_det.models.ops import Ops
 from flashbev_det.settings.arguments import (
+    EqualShares,
     HeadChannels,
     InChannels,
     MinDistance,
@@ -44,8 +45,10 @@ class DenseHead(CenterHead):
         velocity_weight: VelocityWeight = 0.2,
         velocity_beta: VelocityBeta = 0.0,
         objective: IoUObjective | None = None,
+        equal_shares: EqualShares = False,
     ) -> None:
         super().__init__(grid, score_threshold, nms_threshold, classes, peak_window, min_distance, objective)
+        self.equal_shares = equal_shares
         self.set_velocity_loss(velocity_weight, velocity_beta)
         self.shared = nn.Sequential(
             nn.Conv2d(in_channels, channels, 3, padding=1, bias=False),

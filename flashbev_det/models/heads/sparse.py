@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flashbev_det.core.batch import Detections
@@ -13,6 +14,7 @@ from flashbev_det.models.losses import focal_loss
 from flashbev_det.models.ops import Ops
 from flashbev_det.models.sparse import SubmanifoldConv
 from flashbev_det.settings.arguments import (
+    EqualShares,
     HeadChannels,
     InChannels,
     MinDistance,
@@ -43,8 +45,10 @@ class SparseHead(CenterHead):
         velocity_weight: VelocityWeight = 0.2,
         velocity_beta: VelocityBeta = 0.0,
         objective: IoUObjective | None = None,
+        equal_shares: EqualShares = False,
     ) -> None:
         super().__init__(grid, score_threshold, nms_threshold, classes, peak_window, min_distance, objective)
+        self.equal_shares = equal_shares
         self.set_velocity_loss(velocity_weight, velocity_beta)
         if rows < 2:
             raise ValueError(f"rows must be at least 2, not {rows}")
@@ -82,7 +86,10 @@ class SparseHead(CenterHead):
         """
         targets = self.dense_targets(boxes, classes, labelled)
         foreground, any_heat = self.foreground(bev).flatten(1), targets.heat.amax(-1)
-        indices = self._activate(foreground.detach().masked_fill(any_heat == 1, math.inf))
+        promise = foreground.detach()
+        if labelled is not None:  # No loss keeps the others' scores down, so they would take all the rows.
+            promise = promise.where(_widened(labelled).flatten(1), -math.inf)
+        indices = self._activate(promise.masked_fill(any_heat == 1, math.inf))
         assigned = torch.searchsorted(indices, targets.indices).clamp(max=self.rows - 1)
         is_active = indices.gather(1, assigned) == targets.indices  # A centre is, unless there are too many.
         on_active = targets._replace(
@@ -104,6 +111,11 @@ class SparseHead(CenterHead):
         cells = torch.stack([indices // Y, indices % Y], dim=-1)
         rows = _take(bev.flatten(2).mT, indices)
         return self.conv.on_cells(rows, indices, (X, Y), self.norm, ops.sparse_conv), cells
+
+
+def _widened(cells: Tensor) -> Tensor:
+    """Add a border of two cells to the masks (B, X, Y), for the objects on their edge."""
+    return F.max_pool2d(cells[:, None].float(), 5, stride=1, padding=2)[:, 0] > 0
 
 
 def _take(rows: Tensor, index: Tensor) -> Tensor:

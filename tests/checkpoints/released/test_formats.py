@@ -101,6 +101,8 @@ def test_its_command_line_still_resumes_it_and_starts_from_it(cli, name, world):
     further = [f"trainer.max_steps={STEPS + 1}", "trainer.limit_val_batches=0"]
     cli("train", *command, f"resume={stored(name)}", *further, "output_dir=resumed")
     assert torch.load("resumed/checkpoints/last.ckpt", weights_only=True)["global_step"] == STEPS + 1
+    if read_checkpoint(stored(name)).config["model"].get("head", {}).get("equal_shares"):
+        command.append("model.head.equal_shares=true")  # A new run's class groups would share their boxes.
     cli("train", *command, f"init_from={stored(name)}", "trainer.max_steps=0", "output_dir=started")
     assert_holds(read_json(Path("started/metrics.json")), OUTPUTS[name]["evaluation"]["scores"])
 

@@ -125,6 +125,17 @@ def test_nothing_outside_the_labelled_region_is_background(kind, objective):
     assert gradient(outside, labelled)[13:].all()  # A label out there is still learned.
 
 
+def test_cells_without_labels_take_none_of_the_rows_in_training():
+    head = _head(SparseHead, IoUObjective()).eval()
+    head.rows = 40
+    labelled = (torch.arange(16) < 5)[None, :, None].expand(1, 16, 12)
+    calm = torch.randn(1, 16, 16, 12)
+    wild = calm + 50 * torch.randn_like(calm) * (torch.arange(16) > 8)[:, None]
+    labels = _boxes((-3, 3, 0)), torch.zeros(1, 1).long()
+    got, want = [head.losses(bev, *labels, TENSORIZED, labelled) for bev in (wild, calm)]
+    torch.testing.assert_close(got, want)
+
+
 @pytest.mark.parametrize("count", [0, 1])
 def test_a_batch_without_boxes_has_a_finite_gradient(count):
     head = _head(SparseHead, IoUObjective())
@@ -135,9 +146,10 @@ def test_a_batch_without_boxes_has_a_finite_gradient(count):
     assert all(weight.grad.isfinite().all() for weight in head.parameters())
 
 
-def test_a_crowd_of_one_class_may_take_all_of_a_samples_boxes():
+@pytest.mark.parametrize("objective", [None, IoUObjective(iou_power=0)])
+def test_a_crowd_of_one_class_may_take_all_of_a_samples_boxes(objective):
     grid, classes = BEVGrid((0, 90, 30), (0, 90, 30), (0, 2, 1)), parse_classes([f"c{n}" for n in range(20)])
-    head = SparseHead(grid, 4, 4, 900, 0.1, 0.2, classes, objective=IoUObjective(iou_power=0)).eval()
+    head = SparseHead(grid, 4, 4, 900, 0.1, 0.2, classes, objective=objective).eval()
     head.heat.bias.data[0, 7] = 3
     found, _ = head(torch.randn(1, 4, 30, 30), Ops())
     assert found.classes.tolist() == [[7] * 500]

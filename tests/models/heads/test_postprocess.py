@@ -18,7 +18,11 @@ both = pytest.mark.parametrize("ops", [Ops(), TENSORIZED], ids=["fused", "tensor
 
 def small_head(device):
     grid = BEVGrid((-54, 54, 180), (-54, 54, 180), (0, 1, 1))
-    return SparseHead(grid, 8, 8, 100, score_threshold=0.1, nms_threshold=0.2).to(device).eval()
+    return (
+        SparseHead(grid, 8, 8, 100, score_threshold=0.1, nms_threshold=0.2, equal_shares=True)
+        .to(device)
+        .eval()
+    )
 
 
 @pytest.mark.reference
