@@ -37,12 +37,17 @@ augmentation:
   bev_zoom: 0.0
   bev_shift: 0.0
   bev_rotation: 0.0
+  bev_tilt: 0.0
   bev_flip: false
   flip_axes: [x, y]
   flip_together: false
   any_reference: false
   paste: 0
   mix: 0
+  mix_until: 1.0
+  point_dropout: 0.0
+  point_noise: 0.0
+  lidar_gain: 0.0
   normal_shift: null
   undo_flips: null
   drop_cameras: 0.0

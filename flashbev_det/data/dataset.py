@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any
@@ -17,7 +17,7 @@ from flashbev_det.core.batch import Batch, Frame, motion_between
 from flashbev_det.core.errors import require
 from flashbev_det.core.geometry.frames import CAMERA_FROM_GRID
 from flashbev_det.data.augment.dropout import Failure
-from flashbev_det.data.augment.geometric import mirror, random_world_warp
+from flashbev_det.data.augment.geometric import mirror, random_points, random_world_warp
 from flashbev_det.data.augment.mix import ObjectPool, Placement
 from flashbev_det.data.augment.paste import ObjectBank, scan_stamps
 from flashbev_det.data.readers import READERS
@@ -116,9 +116,13 @@ class FrameDataset(Dataset[Batch]):
         frame = self._frame(sample, recordings, sensors_from_global, rng)
         if self.pool:
             drawn = self.pool.draw(warp, ranges, rng)
-            frame, labels, placed = self.pool.add(frame, labels, drawn, ranges, rng)
+            position = self._lidar_position(sample, grid_from_global)
+            frame, labels, placed = self.pool.add(frame, labels, drawn, position, ranges, rng)
             earlier = zip(self._earlier(sample), past, strict=True)
             past = tuple(self._mixed_past(sample, *each, warp, placed, rng) for each in earlier)
+        if self.augment:
+            frame, *earlier_frames = [random_points(ranges, each, rng) for each in (frame, *past)]
+            past = tuple(earlier_frames)
         frame = failure.applied(frame)
         frame = frame._replace(flipped=flipped, past=tuple(map(failure.applied, past)))
 
@@ -140,6 +144,12 @@ class FrameDataset(Dataset[Batch]):
             for task, build in self.needs.targets.items()
         }
         return Batch(frame, torch.tensor(sample), targets)
+
+    def unmixed(self) -> "FrameDataset":
+        """Give the same samples without the objects of other frames."""
+        other = copy(self)
+        other.pool = None
+        return other
 
     @cached_property
     def global_from_grid(self) -> np.ndarray:
@@ -239,7 +249,14 @@ class FrameDataset(Dataset[Batch]):
         earlier_from_grid = grid_from_global @ self.global_from_grid[sample] @ np.linalg.inv(warp)
         before = self.pool.earlier(placed, earlier_from_grid, self._seconds(earlier, sample))
         labels = replace(self.split.labels(earlier), coverage=None).moved(grid_from_global)
-        return self.pool.add(frame, labels, before, self.settings.augmentation, rng)[0]
+        position = self._lidar_position(earlier, grid_from_global)
+        return self.pool.add(frame, labels, before, position, self.settings.augmentation, rng)[0]
+
+    def _lidar_position(self, sample: int, grid_from_global: np.ndarray) -> np.ndarray:
+        """Find where the LiDAR is on the grid. A dataset without one has no points that it could hide."""
+        scans = self.split.scans
+        pose = scans.global_from_lidar[self.split.keyframes.scan[sample]] if len(scans) else np.eye(4)
+        return (grid_from_global @ pose)[:3, 3]
 
     def _previous(self, sample: int) -> int:
         """A scene's first sample is its own predecessor. No time passes then, which empties a memory."""

@@ -3,6 +3,7 @@
 Each sample depends only on the seed and its position, so a run can start anywhere.
 """
 
+import math
 import os
 import random
 import signal
@@ -73,8 +74,9 @@ def seed_generators(stream: str, *numbers: int) -> int:
 class ShuffledEpochs(Dataset[Batch]):
     """Epochs of `samples` follow one another. The length is one epoch's, but any later position is valid."""
 
-    def __init__(self, dataset: Dataset[Batch], samples: np.ndarray, seed: int) -> None:
+    def __init__(self, dataset: FrameDataset, samples: np.ndarray, seed: int) -> None:
         self.dataset = dataset
+        self.end_of_mixing = math.inf  # Samples from this position on get no objects of other frames.
         self.samples = samples
         self.seed = seed
         self.epoch = -1
@@ -89,9 +91,10 @@ class ShuffledEpochs(Dataset[Batch]):
             rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=[epoch]))
             self.order = rng.permutation(self.samples)
             self.epoch = epoch
+        dataset = self.dataset if position < self.end_of_mixing else self.dataset.unmixed()
         with isolate_rng(include_cuda=False):  # Without workers, the generators are the caller's own.
             seed_generators("sample", self.seed, position)
-            return self.dataset[int(self.order[offset])]
+            return dataset[int(self.order[offset])]
 
 
 class Positions(DistributedSampler[int]):
@@ -226,8 +229,20 @@ class NuScenesData(LightningDataModule):
         return self.settings.batch_size * self.shard[0]
 
     def train_dataloader(self) -> DataLoader[Batch]:
+        if (share := self.settings.augmentation.mix_until) < 1:
+            self.epochs.end_of_mixing = share * self._samples_of_run() if share else 0
         positions = Positions(self.epochs, *self.shard, self.start)
         return self.loader(self.epochs, training=True, sampler=positions)
+
+    def _samples_of_run(self) -> float:
+        """Count the samples that the trainer will take. A loop without a trainer has no known end."""
+        limits = [math.inf]
+        if (trainer := self.trainer) is not None:
+            if trainer.max_steps >= 0:
+                limits.append(trainer.max_steps * trainer.accumulate_grad_batches * self.samples_per_batch)
+            if trainer.max_epochs is not None and trainer.max_epochs >= 0:
+                limits.append(trainer.max_epochs * len(self.epochs))
+        return min(limits)
 
     def val_dataloader(self) -> DataLoader[Batch]:
         return self.first_of_val(len(self.val))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from flashbev_det.core.errors import require
+from flashbev_det.settings.arguments import Norm
 
 
 class BatchNorm(nn.BatchNorm2d):
@@ -61,11 +62,18 @@ def guard_strided_convolutions(network: nn.Module) -> None:
             layer.__class__ = StridedPointwise
 
 
-def conv_block(in_channels: int, out_channels: int) -> nn.Sequential:
-    """SimpleBEV's 3 x 3 convolution, instance norm and ReLU."""
+def norm_layer(norm: Norm, channels: int) -> nn.Module:
+    """Build the norm of a map. An instance norm's statistics depend on how full the scene is."""
+    if norm not in ("instance", "batch"):
+        raise ValueError(f"norm must be instance or batch, not {norm}")
+    return BatchNorm(channels) if norm == "batch" else InstanceNorm(channels)
+
+
+def conv_block(in_channels: int, out_channels: int, norm: Norm = "instance") -> nn.Sequential:
+    """Build a 3 x 3 convolution with its norm and ReLU."""
     return nn.Sequential(
         nn.Conv2d(in_channels, out_channels, 3, padding=1, bias=False),
-        InstanceNorm(out_channels),
+        norm_layer(norm, out_channels),
         nn.ReLU(inplace=True),
     )
 

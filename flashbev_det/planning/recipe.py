@@ -48,6 +48,10 @@ class Recipe:
         """Tell whether the command line names this key, or any in its group."""
         return any(f"{typed}.".startswith(f"{key}.") for typed in self._typed_keys)
 
+    def has_typed_group(self, group: str) -> bool:
+        """Tell whether the command line chooses this config group's option."""
+        return group in self._typed_groups
+
     def choose(self, values: Mapping[str, Any], reason: str) -> None:
         """Set some keys for one reason."""
         self._keys |= {key: _Choice(value, reason) for key, value in values.items()}

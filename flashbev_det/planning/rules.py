@@ -33,6 +33,8 @@ _CLOUD_SECONDS, _LONGEST_SWEEP_GAP, _MOST_POINTS = 0.5, 0.15, 300_000
 _LONGEST_FRAME_GAP = 1.5  # In seconds, as for model/time=aligned.
 _ONE_SIDED = 0.1  # With a smaller share of the labels on one side, the world is not mirrored to that side.
 _KEPT = 0.95  # The share of the labels that a turn of the world must leave on the grid.
+_POINTS_OF_BATCH = 250_000
+_BATCH_NORM = "Batch norm treats a crowded scene as it does an empty one, unlike instance norm."
 _OBJECTS = 24  # Mixing draws what a frame lacks of so many objects.
 
 
@@ -77,6 +79,14 @@ class _Rules:
     def is_large(self) -> bool:
         return self.survey.frames >= _LARGE_DATASET
 
+    @property
+    def is_lidar_alone(self) -> bool:
+        return self.sensors == ["lidar"]
+
+    @cached_property
+    def scan_points(self) -> int:
+        return max(int(np.median([len(scan) for scan in self.survey.scans])), 1)
+
     @cached_property
     def boxes(self) -> Cuboids:
         """The labels that the grid should hold."""
@@ -96,9 +106,16 @@ class _Rules:
         recipe.choose({"data.sensors": self.sensors}, reason)
         if not recipe.has_typed_below("model.tasks.masks"):
             recipe.choose({"model.tasks.masks": None}, reason)
-        width = 128 if self.is_large else 64
-        reason = f"The network's width suits {self.survey.frames:,} training frames."
+        width = 128 if self.is_large else 96 if self.is_lidar_alone else 64
+        reason = f"The network's width suits its sensors, and {self.survey.frames:,} training frames."
         recipe.choose({"model.channels": width, "model.head.channels": width}, reason)
+        if self._has_built_in("decoder"):
+            recipe.choose({"model.decoder.norm": "batch"}, _BATCH_NORM)
+            if self.is_lidar_alone:
+                reason = "The decoder is all of a LiDAR's network, so it is wide, and skips blocks at random."
+                recipe.choose(
+                    {"model.decoder.widths": [128, 192, 256], "model.decoder.drop_path": 0.1}, reason
+                )
 
     def head(self) -> None:
         recipe, survey = self.recipe, self.survey
@@ -121,7 +138,7 @@ class _Rules:
         narrowest = min(size[:2].min() for size in survey.sizes.values())
         thresholds = {
             "model.head.score_threshold": 0.01,
-            "model.head.nms_threshold": 0.1,
+            "model.head.nms_threshold": 0.2,
             "model.head.min_distance": _rounded(0.6 * narrowest),
         }
         reason = f"Solid objects hardly overlap, and the narrowest class is {narrowest:.2f} m wide."
@@ -180,18 +197,22 @@ class _Rules:
             "model.encoder.backbone": "resnet50.a1_in1k" if self.is_large else "resnet18.a1_in1k",
             "model.encoder.neck_channels": 256 if self.is_large else 128,
         }
-        if not recipe.has_typed_below("model.encoder._target_"):  # A user's own may have no backbone.
+        if self._has_built_in("encoder"):  # A user's own may have no backbone.
+            recipe.choose({"model.encoder.norm": "batch"}, _BATCH_NORM)
             encoder["optimizer.lr_factors"] = {"encoder.backbone": 0.25}
         recipe.choose(encoder, "The encoder suits the dataset's size, and keeps what ImageNet taught.")
         reason = "Heights are stacked, and the labels teach each object's depth, as far as the grid reaches."
-        recipe.use("model/view", "sampling_stack", reason)
+        if recipe.use(
+            "model/view", "sampling_stack", reason
+        ) == "sampling_stack" and not recipe.has_typed_below("model.view"):
+            recipe.choose({"model.view.norm": "batch"}, _BATCH_NORM)
         if recipe.use("model/depth", "objects", reason):
             far = math.ceil(1.15 * np.abs(self._extent()).max())
             recipe.choose({"model.depth.depth_range": [_rounded(far / 64), far]}, reason)
 
     def lidar(self) -> None:
         scans = self.survey.scans
-        count = max(int(np.median([len(scan) for scan in scans])), 1)
+        count = self.scan_points
         sweeps, why = _sweeps(self.survey.scan_interval, min(max(_MOST_POINTS // count, 1), 10))
         self.recipe.choose({"data.sweeps": sweeps}, f"The LiDAR's scans have {count:,} points. {why}")
         own = scale_of(dataset_intensities(self.survey.split))
@@ -253,10 +274,15 @@ class _Rules:
         if self.sensors != ["cameras"]:  # Cameras alone judge distance by usual sizes, and by the ground.
             shift = _rounded(np.median(self.boxes.size[:, 2]) / 10)
             reason = "Points show an object's true size and height, so the world is scaled and shifted."
-            choose(reason, bev_zoom=0.05, bev_shift=shift, normal_shift=True)
+            choose(reason, bev_zoom=0.05 if has_cameras else 0.1, bev_shift=shift, normal_shift=True)
         if has_cameras:
             reason = "Images vary in light. They are not zoomed, since size tells distance."
             choose(reason, image_colour=0.3, image_shift=0.02)
+        else:
+            reason = "A model of points alone soon knows its frames by heart, so the points vary."
+            choose(reason, point_dropout=0.3, point_noise=0.02, bev_tilt=0.7)
+            if "lidar" in self.sensors:
+                choose(reason, lidar_gain=0.35)
         if len(self.sensors) > 1:
             chances = {f"drop_{sensor}": 0.15 for sensor in self.sensors}
             choose("Each sensor fails at times, so that the model relies on none alone.", **chances)
@@ -264,6 +290,8 @@ class _Rules:
         if round(usual) < _OBJECTS and self.recipe.option("model/depth") != "bins":
             reason = f"A frame has only {usual:.1f} labels, so it gets objects from other frames too."
             choose(reason, mix=_OBJECTS - round(usual))
+            if self.is_lidar_alone:  # The other sensors' models would overfit meanwhile.
+                choose("The run ends on frames as they are, to learn where objects stand.", mix_until=0.85)
 
     def schedule(self) -> None:
         recipe, frames = self.recipe, self.survey.frames
@@ -280,7 +308,11 @@ class _Rules:
         cheapness = 1.0 if len(self.sensors) > 1 else 1.3
         cheapness *= 1.0 if "cameras" in self.sensors else 1.4
         steps = 100 * math.ceil(cheapness * math.sqrt(frames))
-        batch_size = min(8, frames)
+        batch_size = 8
+        if self.is_lidar_alone:  # Thin clouds leave a GPU idle.
+            cloud = self.scan_points * recipe["data.sweeps"]
+            batch_size = int(np.clip(_POINTS_OF_BATCH // cloud, 8, 24))
+        batch_size = min(batch_size, frames)
         reason = (
             "The schedule grows with the root of the dataset's size, and is longer for a model with cheap "
             f"steps. This one makes {steps * batch_size / frames:.0f} passes, and is validated four times."
@@ -303,6 +335,11 @@ class _Rules:
             settings = {"trainer.precision": "32-true", "data.num_workers": cores // 8}
             reason = f"On {cores} cores and no GPU the run takes hours. To try it, lower trainer.max_steps."
             self.recipe.choose(settings, reason)
+
+    def _has_built_in(self, part: str) -> bool:
+        """Tell whether a part is the usual one, and so takes the keys that the rules know."""
+        is_replaced = self.recipe.has_typed_below(f"model.{part}._target_")
+        return not (is_replaced or self.recipe.has_typed_group(f"model/{part}"))
 
     def _has_sweeps(self) -> bool:
         return "lidar" in self.sensors and self.recipe["data.sweeps"] > 1

@@ -2,7 +2,10 @@
 
 import cv2
 import numpy as np
+import torch
+from torch import Tensor
 
+from flashbev_det.core.batch import Frame
 from flashbev_det.core.geometry.frames import affine, yaw_matrices
 from flashbev_det.settings.data import Augmentation
 from flashbev_ops import BEVGrid
@@ -52,7 +55,27 @@ def random_world_warp(ranges: Augmentation, rng: np.random.Generator) -> np.ndar
     flips = flip and "x" in ranges.flip_axes, flip and "y" in ranges.flip_axes
     linear = _random_similarity(ranges.bev_zoom, ranges.bev_rotation, flips, rng)
     shift = rng.normal(size=3) if ranges.normal_shift else rng.uniform(-1, 1, 3) * (1, 1, 0)
+    if ranges.bev_tilt:
+        pitch_and_roll = ranges.bev_tilt * rng.uniform(-1, 1, 3) * (1, 1, 0)
+        linear = cv2.Rodrigues(np.radians(pitch_and_roll))[0] @ linear
     return affine(linear, ranges.bev_shift * shift)
+
+
+def random_points(ranges: Augmentation, frame: Frame, rng: np.random.Generator) -> Frame:
+    """Drop some of the LiDAR's and the radars' points, shift the others, and scale the LiDAR's intensity."""
+    if not (ranges.point_dropout or ranges.point_noise or ranges.lidar_gain):
+        return frame
+
+    def changed(cloud: Tensor, gain: float = 1.0) -> Tensor:
+        is_kept = rng.random(len(cloud)) >= rng.uniform(0, ranges.point_dropout)
+        points = cloud.numpy().compress(is_kept, axis=0)
+        points[:, :3] += ranges.point_noise * rng.standard_normal((len(points), 3), np.float32)
+        points[:, 3] *= gain
+        return torch.from_numpy(points)
+
+    if frame.lidar is not None:
+        frame = frame._replace(lidar=changed(frame.lidar, 1 + ranges.lidar_gain * rng.uniform(-1, 1)))
+    return frame if frame.radar is None else frame._replace(radar=changed(frame.radar))
 
 
 def mirror(grid: BEVGrid, flipped: np.ndarray) -> np.ndarray:

@@ -34,7 +34,10 @@ log = logging.getLogger(__name__)
 _MOST_FRAMES = 1000  # So many frames lend their objects, which bounds the memory and the wait.
 _RARITY = 0.25  # An object's chance falls with this power of its class's count.
 _MOST_TURN = np.radians(12)
-_MOST_STRETCH = 1.3  # An object's distance changes by up to this factor.
+# An object's distance changes by up to this factor, but not for a LiDAR: its points would lie between the
+# beams, by which alone a network could tell an added object from the background.
+_MOST_STRETCH = 1.3
+_OPAQUE = (0.92, 0.92, 0.8)  # This share of a box's length, width and height stops a LiDAR's beams.
 _GAP = 0.4  # The least metres between an added box and any other.
 
 # Metres around a box whose points go with it. A radar's points scatter further than a LiDAR's, above all in
@@ -79,13 +82,16 @@ class ObjectPool:
         self.cutouts: list[_Cutout] = [cutout for own in cutouts for cutout in own]
         weights = np.bincount(self.labels.classes)[self.labels.classes] ** -_RARITY
         self.chances = weights / weights.sum()
+        has_lidar = any("lidar" in cutout.points for cutout in self.cutouts)
+        self.stretch = 1.0 if has_lidar else _MOST_STRETCH
         log.info("%d objects of %d frames are mixed into others.", len(self.cutouts), len(lenders))
 
     def draw(self, warp: np.ndarray, ranges: Augmentation, rng: np.random.Generator) -> Placement:
         """Choose objects and their places, for a sample whose world has had this `warp`."""
         count = rng.integers(2 * ranges.mix + 1) if self.cutouts else 0
         objects = rng.choice(len(self.cutouts), count, p=self.chances) if count else np.empty(0, int)
-        return Placement(objects, warp @ _random_moves(self.labels.cuboids.centre[objects], ranges, rng))
+        moves = _random_moves(self.labels.cuboids.centre[objects], self.stretch, ranges, rng)
+        return Placement(objects, warp @ moves)
 
     def earlier(self, placed: Placement, earlier_from_grid: np.ndarray, seconds: float) -> Placement:
         """The same objects some `seconds` before, on that frame's grid. Without a velocity, one stands."""
@@ -95,7 +101,13 @@ class ObjectPool:
         return Placement(placed.objects, earlier_from_grid @ moves)
 
     def add(
-        self, frame: Frame, labels: Labels, drawn: Placement, ranges: Augmentation, rng: np.random.Generator
+        self,
+        frame: Frame,
+        labels: Labels,
+        drawn: Placement,
+        lidar_position: np.ndarray,
+        ranges: Augmentation,
+        rng: np.random.Generator,
     ) -> tuple[Frame, Labels, Placement]:
         """Add those of the `drawn` objects that find room to a frame and its labels, and say which did."""
         added = self.labels[drawn.objects]
@@ -115,6 +127,8 @@ class ObjectPool:
             kept = np.ones(len(points), bool)
             for covered in _inside(added.cuboids[rows], sensor, points):
                 kept[covered] = False
+            if sensor == "lidar":
+                kept[_in_shadow(added.cuboids[rows], points, lidar_position)] = False
             clouds = [_moved(sensor, cutouts[row].points[sensor], drawn.moves[row]) for row in rows]
             joined = np.concatenate([*clouds, points.compress(kept, axis=0)])
             changed[sensor] = torch.from_numpy(joined)
@@ -141,13 +155,15 @@ def _has_points(cutout: _Cutout) -> bool:
     return any(map(len, cutout.points.values()))
 
 
-def _random_moves(centres: np.ndarray, ranges: Augmentation, rng: np.random.Generator) -> np.ndarray:
+def _random_moves(
+    centres: np.ndarray, stretch: float, ranges: Augmentation, rng: np.random.Generator
+) -> np.ndarray:
     """(M, 4, 4): for objects at `centres` (M, 3), a turn and a mirror about the origin, and a shift."""
     count = len(centres)
     may_flip = [ranges.bev_flip and axis in ranges.flip_axes for axis in "xyz"]
     signs = np.where(may_flip, rng.choice([-1, 1], (count, 1, 3)), 1)
     linear = yaw_matrices(rng.uniform(-_MOST_TURN, _MOST_TURN, count)) * signs
-    stretches = _MOST_STRETCH ** rng.uniform(-1, 1, (count, 1))
+    stretches = stretch ** rng.uniform(-1, 1, (count, 1))
     return affine(linear, (stretches - 1) * rotate(linear, centres) * (1, 1, 0))
 
 
@@ -171,6 +187,25 @@ def _inside(cuboids: Cuboids, sensor: str, points: np.ndarray) -> list[np.ndarra
     """List the rows of the points that go with each box."""
     widened = replace(cuboids, size=cuboids.size + np.multiply(2, _MARGINS[sensor]))
     return points_inside(widened.flat(), points)
+
+
+def _in_shadow(boxes: Cuboids, points: np.ndarray, origin: np.ndarray) -> np.ndarray:
+    """List the rows of the points whose rays from `origin` pass through a box."""
+    rays = points[:, :3] - origin.astype(points.dtype)
+    directions = rays.T / np.linalg.norm(rays, axis=1).clip(min=1e-6)
+    hidden = [np.empty(0, int)]
+    for centre, axes, half in zip(boxes.centre - origin, boxes.axes, boxes.size * _OPAQUE / 2, strict=True):
+        # Only the rays that meet the sphere around the box need the exact test.
+        tangent = centre @ centre - half @ half
+        rows = np.flatnonzero(
+            centre.astype(rays.dtype) @ directions > (tangent**0.5 if tangent > 0 else -np.inf)
+        )
+        per_ray = 1 / (rays[rows] @ axes + 1e-9)
+        middle = centre @ axes * per_ray
+        enters = (middle - half * np.abs(per_ray)).max(1)
+        leaves = (middle + half * np.abs(per_ray)).min(1)
+        hidden.append(rows[(enters > 0) & (enters < leaves.clip(max=1))])
+    return np.concatenate(hidden)
 
 
 def _moved(sensor: str, points: np.ndarray, a_from_b: np.ndarray) -> np.ndarray:

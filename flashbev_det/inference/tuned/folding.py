@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from timm.layers import DropPath
 from timm.models import FeatureListNet
 from timm.models import resnet as timm_resnet
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from flashbev_det.models.layers import BatchNorm, StridedPointwise
 _BLOCKS = timm_resnet.BasicBlock, timm_resnet.Bottleneck, torchvision_resnet.BasicBlock
 _CONVOLUTIONS = (nn.Conv2d, StridedPointwise)
 _NORMS = (nn.BatchNorm2d, BatchNorm)
+_IDLE = (nn.Identity, DropPath)  # These do nothing in evaluation.
 _STEM_OWNERS = timm_resnet.ResNet, FeatureListNet  # These call their first three layers once each, in order.
 
 
@@ -43,7 +45,7 @@ def _is_plain_block(block: nn.Module) -> bool:
             return False
         pairs.append((steps[0], steps[1]))
     return all(_is_plain_pair(*pair) for pair in pairs) and all(
-        type(layer) is (nn.ReLU if name.startswith(("act", "relu")) else nn.Identity)
+        type(layer) in ((nn.ReLU,) if name.startswith(("act", "relu")) else _IDLE)
         for name, layer in layers.items()
     )
 

@@ -9,7 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flashbev_det.models.layers import BatchNorm, conv_block, guard_strided_convolutions, upsample
-from flashbev_det.settings.arguments import Channels, Legacy, NeckChannels, Pretrained, Pyramid, TimmModel
+from flashbev_det.settings.arguments import (
+    Channels,
+    Legacy,
+    NeckChannels,
+    Norm,
+    Pretrained,
+    Pyramid,
+    TimmModel,
+)
 
 _ANY_SIZE = {"dynamic_img_size": True, "strict_img_size": False}  # How timm's transformers are told so.
 
@@ -33,6 +41,7 @@ class ImageEncoder(nn.Module):
         channels: Channels,
         pyramid: Pyramid = False,
         legacy: Legacy = False,
+        norm: Norm = "instance",
     ) -> None:
         super().__init__()
         if min(neck_channels, channels) < 1:
@@ -58,8 +67,8 @@ class ImageEncoder(nn.Module):
         takes_any_size = options.keys() & _ANY_SIZE.keys() or not trained_on.get("fixed_input_size")
         self.fixed_size = None if takes_any_size or legacy else tuple(trained_on["input_size"][1:])
         self.neck = _Neck(
-            conv_block(fine + coarse, neck_channels),
-            conv_block(neck_channels, neck_channels),
+            conv_block(fine + coarse, neck_channels, norm),
+            conv_block(neck_channels, neck_channels, norm),
             nn.Conv2d(neck_channels, channels, 1),
         )
         self.coarse = nn.Conv2d(coarse, channels, 1) if pyramid else None

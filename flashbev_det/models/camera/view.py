@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flashbev_det.models.layers import InstanceNorm
+from flashbev_det.models.layers import norm_layer
 from flashbev_det.models.ops import Ops
-from flashbev_det.settings.arguments import Activate, Channels, Height, Pixels
+from flashbev_det.settings.arguments import Activate, Channels, Height, Norm, Pixels
 from flashbev_ops import BEVGrid, view_transform
 
 
@@ -25,20 +25,21 @@ class SamplingView(nn.Module):
         height: Height,
         pixels: Pixels = "centred",
         activate: Activate = True,
+        norm: Norm = "instance",
     ) -> None:
         super().__init__()
         if height not in ("sum", "stack"):
             raise ValueError(f"height must be sum or stack, not {height}")
         if pixels not in ("centred", "simplebev"):
             raise ValueError(f"pixels must be centred or simplebev, not {pixels}")
-        if not (activate or height == "stack"):
-            raise ValueError("activate has no effect unless height is stack")
+        if height == "sum" and not (activate and norm == "instance"):
+            raise ValueError("activate and norm have no effect unless height is stack")
         self.grid, self.height, self.pixels = grid, height, pixels
         self.op: Callable[..., Tensor] = view_transform  # An export for a fixed rig replaces it.
         if height == "stack":
             self.compressor = nn.Sequential(
                 nn.Conv2d(channels * grid.shape[2], channels, 3, padding=1, bias=False),
-                *([InstanceNorm(channels), nn.GELU()] if activate else []),
+                *([norm_layer(norm, channels), nn.GELU()] if activate else []),
             )
 
     def forward(

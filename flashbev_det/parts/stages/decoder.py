@@ -1,33 +1,45 @@
 """The decoder is the dense network on the bird's-eye view."""
 
+from functools import partial
 from itertools import pairwise
 
+from timm import layers
+from timm.models.resnet import BasicBlock
 from torch import Tensor, nn
-from torchvision.models.resnet import BasicBlock
 
 from flashbev_det.core.errors import UserError
-from flashbev_det.models.layers import BatchNorm, InstanceNorm, StridedPointwise, upsample
+from flashbev_det.models.layers import BatchNorm, StridedPointwise, norm_layer, upsample
 from flashbev_det.parts.base import Stage
-from flashbev_det.settings.arguments import Blocks, Channels, Widths
+from flashbev_det.settings.arguments import Blocks, Channels, DropPath, Norm, Widths
 
 
 class UNetDecoder(Stage):
     """This stage is SimpleBEV's U-Net of ResNet-18 stages."""
 
-    def __init__(self, channels: Channels, widths: Widths, blocks: Blocks) -> None:
+    def __init__(
+        self,
+        channels: Channels,
+        widths: Widths,
+        blocks: Blocks,
+        norm: Norm = "instance",
+        drop_path: DropPath = 0.0,
+    ) -> None:
         super().__init__()
+        if not (type(drop_path) in (int, float) and 0 <= drop_path < 1):
+            raise ValueError(f"drop_path must be from 0 to under 1, not {drop_path}")
+        block = partial(_block, drop_path=drop_path)
         stem = nn.Sequential(
             nn.Conv2d(channels, widths[0], 7, stride=2, padding=3, bias=False),
             BatchNorm(widths[0]),
             nn.ReLU(inplace=True),
         )
         self.down = nn.ModuleList(
-            [nn.Sequential(stem, *[_block(widths[0], widths[0], 1) for _ in range(blocks)])]
+            [nn.Sequential(stem, *[block(widths[0], widths[0], 1) for _ in range(blocks)])]
         )
         for finer, width in pairwise(widths):
-            rest = [_block(width, width, 1) for _ in range(blocks - 1)]
-            self.down.append(nn.Sequential(_block(finer, width, 2), *rest))
-        self.up = nn.ModuleList(map(_UpSkip, widths, [channels, *widths]))
+            rest = [block(width, width, 1) for _ in range(blocks - 1)]
+            self.down.append(nn.Sequential(block(finer, width, 2), *rest))
+        self.up = nn.ModuleList(map(partial(_UpSkip, norm=norm), widths, [channels, *widths]))
         self.channels = channels
 
     def forward(self, bev: Tensor) -> Tensor:
@@ -45,22 +57,23 @@ class UNetDecoder(Stage):
 
 
 class _UpSkip(nn.Module):
-    def __init__(self, in_channels: int, out_channels: int) -> None:
+    def __init__(self, in_channels: int, out_channels: int, norm: Norm) -> None:
         super().__init__()
         self.conv = nn.Conv2d(in_channels, out_channels, 1, bias=False)
-        self.norm = InstanceNorm(out_channels)
+        self.norm = norm_layer(norm, out_channels)
 
     def forward(self, coarse: Tensor, skip: Tensor) -> Tensor:
         # The 1 x 1 convolution commutes with upsampling, and costs a quarter before it.
         return skip + self.norm(upsample(self.conv(coarse), skip))
 
 
-def _block(in_channels: int, out_channels: int, stride: int) -> nn.Module:
+def _block(in_channels: int, out_channels: int, stride: int, drop_path: float) -> nn.Module:
     shortcut = None
     if stride > 1:
         shortcut = nn.Sequential(
             StridedPointwise(in_channels, out_channels, 1, stride, bias=False), BatchNorm(out_channels)
         )
-    block = BasicBlock(in_channels, out_channels, stride, shortcut, norm_layer=BatchNorm)
-    nn.init.zeros_(block.bn2.weight)
+    skipping = layers.DropPath(drop_path) if drop_path else None
+    block = BasicBlock(in_channels, out_channels, stride, shortcut, norm_layer=BatchNorm, drop_path=skipping)
+    block.zero_init_last()
     return block
