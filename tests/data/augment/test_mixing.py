@@ -190,10 +190,13 @@ def test_mixing_ends_after_its_share_of_the_run(world, length):
         return {"count": len(sample.classes)}
 
     settings = data_settings(
-        "data.augmentation.mix=60", "data.augmentation.mix_until=0.5", "data.batch_size=1", "data.sweeps=1"
+        "data.augmentation.mix=60", "data.augmentation.mix_until=0.5", "data.batch_size=1", *ALL_SENSORS
     )
     data = NuScenesData(
-        open_dataset(world, None), settings, Needs(("lidar",), "ego", GRID, {"a": targets}), 0
+        open_dataset(world, None),
+        settings,
+        Needs(("cameras", "lidar", "radar"), "ego", GRID, {"a": targets}),
+        0,
     )
     data.trainer = Trainer(accelerator="cpu", logger=False, **length)
     epochs = data.train_dataloader().dataset
