@@ -26,6 +26,7 @@ from flashbev_det.settings.scoring import ScoringRules
 
 _LARGE_DATASET = 5000  # From so many frames on, the network is a wide one.
 _SIZE_RATIO = 1.5  # Classes whose sides differ by less than this factor share their box branches.
+_LABELS_OF_GROUP = 100  # Rare classes with fewer labels cannot train box branches of their own.
 _COMMON = 0.1  # A class with this share of the labels must be resolved by the grid.
 _USUAL_CELLS, _MOST_CELLS = 20_000, 65_000
 _PIXELS_OF_IMAGE, _PIXELS_OF_SAMPLE = 350_000, 1_100_000
@@ -126,9 +127,12 @@ class _Rules:
                 groups[int(np.argmin(ratios))].append(name)
             else:
                 groups.append([name])
-        if unseen := [name for name in survey.split.classes.names if name not in survey.sizes]:
-            groups.append(unseen)
-        recipe.choose({"data.classes": groups}, "Classes of about one size share their box branches.")
+        least = min(_COMMON, _LABELS_OF_GROUP / (survey.split.annotations.boxes.label >= 0).sum())
+        groups = [own for own in groups if sum(survey.shares[name] for name in own) >= least]
+        if rare := [name for name in survey.split.classes.names if not any(name in own for own in groups)]:
+            groups.append(rare)
+        reason = "Classes of about one size share their box branches, and so do all rare ones."
+        recipe.choose({"data.classes": groups}, reason)
 
         most = int(np.bincount(survey.split.annotations.boxes.sample).max())
         reason = f"The sparse head has room for frames of {most} labels, and ranks boxes by their overlap."

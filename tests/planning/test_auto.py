@@ -82,7 +82,7 @@ def test_the_plan_fits_real_frames_that_are_labelled_only_ahead(planned, astyx, 
     assert -8 < grid["x"][0] < 2 and 50 < grid["x"][1] < 60 and grid["y"][0] == -grid["y"][1] < -25
     assert ranges.flip_axes == ["y"] and ranges.flip_together and 5 <= ranges.bev_rotation <= 20
     assert data.radar_span == pytest.approx(10.4, abs=0.1) and data.sweeps == data.radar_sweeps == 1
-    assert run.model["time"] is None and ["truck"] in data.classes
+    assert run.model["time"] is None and len(data.classes) == 2 and {"truck", "person"} < set(data.classes[1])
     assert "labelled in the cameras' view" in capsys.readouterr().out
 
 
