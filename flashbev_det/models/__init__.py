@@ -1,4 +1,4 @@
-"""The networks that branches and tasks are made of. Configs and checkpoints name them by these paths."""
+"""Branches and tasks are made of these networks. Configs and checkpoints name them by these paths."""
 
 from flashbev_det.models.camera.attention import CrossAttentionView
 from flashbev_det.models.camera.depth import DepthNet

@@ -1,4 +1,4 @@
-"""The losses. They take logits, and are computed in float32 whatever the network's precision."""
+"""The losses take logits, and are computed in float32 whatever the network's precision."""
 
 from collections.abc import Sequence
 
@@ -12,18 +12,19 @@ CODE_WEIGHTS = (1.0,) * 8 + (0.2, 0.2)  # One frame hardly shows speed, so it mu
 
 
 def check_weights(**weights: object) -> None:
+    """Refuse a loss weight that is not a number from 0, and name it by its keyword."""
     for name, weight in weights.items():
         if not (isinstance(weight, int | float) and weight >= 0):
             raise ValueError(f"{name} must be a number from 0, not {weight}")
 
 
 def focal_loss(logits: Tensor, heat: Tensor, labelled: Tensor | None = None) -> Tensor:
-    """CornerNet's loss on a heat map, divided by the number of peaks."""
+    """Compute CornerNet's loss on a heat map, divided by the number of peaks."""
     return focal_terms(logits, heat, labelled).sum() / (heat == 1).sum().clamp(min=1)
 
 
 def focal_terms(logits: Tensor, heat: Tensor, labelled: Tensor | None) -> Tensor:
-    """Each cell's part of `focal_loss`. A cell that is not `labelled` counts only beside a known object."""
+    """Compute each cell's part of `focal_loss`. An unlabelled cell counts only beside a known object."""
     logits = logits.float()
     score = logits.sigmoid()
     on_peak = (1 - score) ** 2 * F.logsigmoid(logits)
@@ -39,7 +40,7 @@ def box_loss(
     weights: Sequence[float] = CODE_WEIGHTS,
     velocity_beta: float = 0.0,
 ) -> Tensor:
-    """The absolute error of codes (B, M, 10) for each `used` box. Unknown (NaN) targets cost nothing.
+    """Average the absolute error of codes (B, M, 10) over the `used` boxes. NaN targets cost nothing.
 
     A velocity's error is squared below `velocity_beta` m/s, as in the smooth L1 loss. Most objects stand
     still, and under the absolute error their pull towards zero can silence the velocity branch for good.
@@ -55,20 +56,20 @@ def box_loss(
 
 
 def mask_loss(logits: Tensor, mask: Tensor, valid: Tensor) -> Tensor:
-    """Binary cross-entropy, as a mean over the valid cells."""
+    """Average the binary cross-entropy over the valid cells."""
     logits = logits.float()
     loss = -torch.where(mask, _POSITIVE_WEIGHT * F.logsigmoid(logits), F.logsigmoid(-logits))
     return _mean_over(loss, valid)
 
 
 def centre_loss(logits: Tensor, centre: Tensor) -> Tensor:
-    """The squared error, with the cells near a centre weighing as much as all others."""
+    """Average the squared error, with the cells near a centre weighing as much as all others."""
     error = (logits.float().sigmoid() - centre).square()
     return (_mean_over(error, centre > 0.5) + _mean_over(error, centre < 0.5)) / 2
 
 
 def offset_loss(offsets: Tensor, targets: Tensor, used: Tensor) -> Tensor:
-    """The absolute error of (B, 2, X, Y), as a mean over the `used` cells."""
+    """Average the absolute error of the offsets (B, 2, X, Y) over the `used` cells."""
     return _mean_over((offsets.float() - targets).abs().sum(1), used)
 
 

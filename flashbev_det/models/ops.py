@@ -1,4 +1,4 @@
-"""What the `ops` settings come to on a device."""
+"""Which form of an op runs depends on the `ops` settings and on the device."""
 
 import torch
 
@@ -10,7 +10,7 @@ __all__ = ["TENSORIZED", "Ops", "describe_ops"]
 
 
 def describe_ops(ops: Ops, device: torch.device) -> str:
-    """The implementation of each op that really runs on `device`."""
+    """Name the implementation of each op that really runs on `device`."""
     forms = {}
     for op in SWITCHES:
         if getattr(ops, op) == "spconv":

@@ -1,19 +1,20 @@
-"""The model, and the parts that it is made of. The names below are the public interface."""
+"""A model is made of branches, stages and tasks. The names below are the public interface."""
 
 from flashbev_det.core.batch import Frame, Prediction
 from flashbev_det.data.sample import Sample
 from flashbev_det.data.tables.labels import Labels
 from flashbev_det.models.layers import MaskedBatchNorm
 from flashbev_det.parts.base import Branch, Stage, Task, WithExtras
-from flashbev_det.parts.branches.camera import AddMaps, CameraBranch, LidarBranch
-from flashbev_det.parts.branches.lidar import DenseLidarBranch
+from flashbev_det.parts.branches.camera import CameraBranch
+from flashbev_det.parts.branches.lidar import DenseLidarBranch, LidarBranch
 from flashbev_det.parts.branches.pillars import LidarPillars, RadarPillars
 from flashbev_det.parts.branches.radar import RadarBranch
-from flashbev_det.parts.branches.simplebev import SimpleBEVJoin, SimpleBEVPoints
+from flashbev_det.parts.branches.simplebev import SimpleBEVPoints
 from flashbev_det.parts.model import BEVModel
 from flashbev_det.parts.own_decoder import OwnDecoderModel
 from flashbev_det.parts.stages.bearing import BearingStage
 from flashbev_det.parts.stages.decoder import UNetDecoder
+from flashbev_det.parts.stages.join import AddMaps, SimpleBEVJoin
 from flashbev_det.parts.stages.temporal import TemporalStage
 from flashbev_det.parts.tasks.boxes import AttributeBoxTask, BoxTask
 from flashbev_det.parts.tasks.depth import DepthTask, ObjectDepthTask

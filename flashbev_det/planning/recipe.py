@@ -1,11 +1,11 @@
-"""A recipe: settings with the reason for each, as a table for people and as an experiment's YAML file."""
+"""A recipe holds settings with the reason for each, and writes them as a table or as an experiment's file."""
 
 import math
 import re
 import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import yaml
 
@@ -18,29 +18,31 @@ _HEADER = """\
 """
 _WIDTH = 110
 
+_Value = TypeVar("_Value", covariant=True)
+
 
 @dataclass(frozen=True)
-class _Choice:
-    value: Any
+class _Choice(Generic[_Value]):
+    value: _Value
     reason: str
 
 
 class Recipe:
-    """Collects choices. A key or a config group that was typed on the command line keeps its typed value.
+    """A recipe collects choices. A key or a config group that was typed keeps its typed value.
 
     Args:
         typed_keys: The command line's values, by dotted key.
         typed_groups: Its options, by config group, such as "model/head".
     """
 
-    def __init__(self, typed_keys: Mapping[str, Any], typed_groups: Mapping[str, Any]) -> None:
+    def __init__(self, typed_keys: Config, typed_groups: Config) -> None:
         self._typed_keys = {key: _Choice(value, _TYPED) for key, value in typed_keys.items()}
         self._typed_groups = {group: _Choice(option, _TYPED) for group, option in typed_groups.items()}
-        self._keys: dict[str, _Choice] = {}
-        self._groups: dict[str, _Choice] = {}
+        self._keys: dict[str, _Choice[object]] = {}
+        self._groups: dict[str, _Choice[str | None]] = {}
 
     def typed(self, key: str) -> Any:
-        """The command line's value for a key, or None."""
+        """Return the command line's value for a key, or None."""
         choice = self._typed_keys.get(key)
         return choice.value if choice else None
 
@@ -52,7 +54,7 @@ class Recipe:
         """Tell whether the command line chooses this config group's option."""
         return group in self._typed_groups
 
-    def choose(self, values: Mapping[str, Any], reason: str) -> None:
+    def choose(self, values: Mapping[str, object], reason: str) -> None:
         """Set some keys for one reason."""
         self._keys |= {key: _Choice(value, reason) for key, value in values.items()}
 
@@ -62,12 +64,12 @@ class Recipe:
         return self.option(group)
 
     def option(self, group: str) -> str | None:
-        """The option that holds for a config group, if any was chosen or typed."""
+        """Return the option that holds for a config group, if any was chosen or typed."""
         choice = (self._groups | self._typed_groups).get(group)
         return choice.value if choice else None
 
     def __getitem__(self, key: str) -> Any:
-        """The value that holds for a key that was chosen."""
+        """Return the value that holds for a key that was chosen. Its type depends on the key."""
         node: Any = self._tree()
         for name in key.split("."):
             node = node[name]
@@ -94,7 +96,7 @@ class Recipe:
         return "\n".join([*lines, "", *_tree_lines(self._tree(), ""), ""])
 
     def _tree(self) -> Config:
-        """The choices in nested dictionaries."""
+        """Nest the choices in dictionaries, by the parts of their keys."""
         tree: Config = {}
         for key, choice in (self._keys | self._typed_keys).items():
             _insert(tree, key.split("."), choice)
@@ -102,7 +104,7 @@ class Recipe:
 
 
 def _insert(tree: Config, path: list[str], choice: _Choice) -> None:
-    """A dictionary is merged into the keys that are there, as Hydra does with one on the command line."""
+    """Put a choice into the tree. A dictionary is merged with the keys there, as on a command line."""
     name, *rest = path
     present = tree.get(name)
     if isinstance(present, _Choice) and isinstance(present.value, dict) and rest:
@@ -118,7 +120,8 @@ def _insert(tree: Config, path: list[str], choice: _Choice) -> None:
 
 
 def _tree_lines(tree: Config, indent: str) -> list[str]:
-    lines, reason = [], None
+    lines = []
+    reason = None
     for name, node in tree.items():
         if isinstance(node, dict):
             lines += [f"{indent}{_flow(name)}:", *_tree_lines(node, f"{indent}  ")]
@@ -136,6 +139,6 @@ def _wrapped(text: str, indent: str) -> list[str]:
     )
 
 
-def _flow(value: Any) -> str:
+def _flow(value: object) -> str:
     """Write a value as YAML on one line."""
     return yaml.safe_dump([value], default_flow_style=True, width=math.inf, allow_unicode=True)[1:-2]

@@ -1,4 +1,4 @@
-"""What the planner measures of a dataset. It looks only at the training split, and reads few files."""
+"""The planner measures a dataset here. It looks only at the training split, and reads few files."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ _FRAMES_READ = 32
 
 @dataclass(frozen=True)
 class Survey:
+    """A survey measures each property of a split when it is first asked for."""
+
     split: Split
     scoring: ScoringRules
 
@@ -30,7 +32,7 @@ class Survey:
 
     @cached_property
     def sensors(self) -> list[str]:
-        """The kinds of sensor that recorded any of the frames."""
+        """List the kinds of sensor that recorded any of the frames."""
         split = self.split
         has = {
             "cameras": (split.keyframes.image_file != b"").any(),
@@ -41,13 +43,13 @@ class Survey:
 
     @cached_property
     def boxes(self) -> Cuboids:
-        """All labels, each in the ego frame of its own sample."""
+        """Give all labels, each in the ego frame of its own sample."""
         boxes = self.split.annotations.boxes
         return boxes.cuboids.moved(np.linalg.inv(self.split.keyframes.global_from_ego)[boxes.sample])
 
     @cached_property
     def is_scored(self) -> np.ndarray:
-        """(M,): the labels that are of a class, and within that class's range."""
+        """Mark the labels (M,) that are of a class, and within that class's range."""
         names = self.split.classes.names
         ranges = protocol_for(names, self.scoring, self.split.ground_truth()).class_range
         by_label = np.array([*(ranges.get(name, 0) for name in names), 0])
@@ -55,7 +57,7 @@ class Survey:
 
     @cached_property
     def shares(self) -> dict[str, float]:
-        """The share of the labels of each class that has any, the most common first."""
+        """Give each class that has labels its share of them, the most common first."""
         labels = self.split.annotations.boxes.label
         counts = Counter(labels[labels >= 0].tolist())
         return {
@@ -64,13 +66,14 @@ class Survey:
 
     @cached_property
     def sizes(self) -> dict[str, np.ndarray]:
-        """The median length, width and height of those classes."""
-        names, labels = self.split.classes.names, self.split.annotations.boxes.label
+        """Give each class that has labels its median length, width and height."""
+        names = self.split.classes.names
+        labels = self.split.annotations.boxes.label
         return {name: np.median(self.boxes.size[labels == names.index(name)], axis=0) for name in self.shares}
 
     @cached_property
     def frame_interval(self) -> float | None:
-        """The usual seconds between a scene's frames, if the dataset has their times and their poses."""
+        """Find the usual seconds between a scene's frames, if the dataset has their times and their poses."""
         frames = self.split.keyframes
         in_one_scene = frames.scene[1:] == frames.scene[:-1]
         if not (self.split.has_motion and np.diff(frames.global_from_ego, axis=0)[in_one_scene].any()):
@@ -79,20 +82,21 @@ class Survey:
 
     @property
     def views(self) -> int:
-        """The images of a sample. A wide lens gives several."""
+        """Count the images of a sample. A wide lens gives several."""
         return sum(map(view_count, self.split.keyframes.lenses(0)))
 
     @cached_property
     def image_size(self) -> tuple[float, float]:
-        """The usual width and height of an image."""
+        """Find the usual width and height of an image."""
         frames = self.split.keyframes
         width, height = np.median(frames.image_size[frames.image_file != b""], axis=0).tolist()
         return width, height
 
     @property
     def object_rows(self) -> tuple[float, float]:
-        """Where nearly all scored labels lie in the images, from 0 at the top to 1 at the bottom."""
-        frames, boxes = self.split.keyframes, self.split.annotations.boxes[self.is_scored]
+        """Find where nearly all scored labels lie in the images, from 0 at the top to 1 at the bottom."""
+        frames = self.split.keyframes
+        boxes = self.split.annotations.boxes[self.is_scored]
         if (frames.lens != b"").any():  # An undistorted view has other rows than its image.
             return 0.0, 1.0
         corners = np.pad(boxes.cuboids.corners(), [(0, 0), (0, 0), (0, 1)], constant_values=1)
@@ -111,19 +115,19 @@ class Survey:
 
     @cached_property
     def scans(self) -> list[np.ndarray]:
-        """The LiDAR's points (P, 5) of some frames."""
+        """Read the LiDAR's points (P, 5) of some frames."""
         split = self.split
         return list(map(split.read_scan, spread(np.flatnonzero(split.has_scan), _FRAMES_READ)))
 
     @property
     def scan_interval(self) -> float | None:
-        """The usual seconds between the LiDAR's scans, if they can serve as each other's sweeps."""
+        """Find the usual seconds between the LiDAR's scans, if they can serve as each other's sweeps."""
         scans = self.split.scans
         return _interval(scans.timestamp, scans.previous, scans.previous != np.arange(len(scans)))
 
     @cached_property
     def sweeps(self) -> list[tuple[Sweep, np.ndarray]]:
-        """The radars' newest sweeps of some frames, each with its frame's pose."""
+        """Read the radars' newest sweeps of some frames, each with its frame's pose."""
         frames = self.split.keyframes
         return [
             (sweep, frames.global_from_ego[sample])
@@ -133,17 +137,18 @@ class Survey:
 
     @property
     def sweep_interval(self) -> float | None:
+        """Find the usual seconds between a radar's sweeps, if they are linked."""
         sweeps = self.split.radars.sweeps
         return _interval(sweeps.timestamp, sweeps.previous, sweeps.previous >= 0)
 
     @cached_property
     def velocity_span(self) -> float:
-        """The m/s from the lowest radial velocity that could be seen to the highest, which mirrors it."""
+        """Measure the m/s from the lowest radial velocity that could be seen to the highest, its mirror."""
         radial = np.concatenate([radial_velocities(sweep.points)[1] for sweep, _ in self.sweeps])
         return 2 * float(np.abs(radial).max(initial=0))
 
     def static_share(self, span: float | None) -> float:
-        """The share of the radar's points that stand still: as they come, or compensated within `span`."""
+        """Measure the share of radar points that stand still, as they come or compensated within `span`."""
         sweeps = [compensated(sweep, pose, span) if span else sweep for sweep, pose in self.sweeps]
         velocities = np.concatenate([sweep.points[:, GROUND_VELOCITY] for sweep in sweeps])
         return np.count_nonzero(np.linalg.norm(velocities, axis=1) < TOLERANCE) / max(len(velocities), 1)

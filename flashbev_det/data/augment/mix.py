@@ -1,7 +1,7 @@
-"""Mixing frames: objects of other frames are put into every sensor of a training sample.
+"""Mixing puts objects of other frames into every sensor of a training sample.
 
 An object is turned about the vehicle and moved along its ray, so the sensors still see the same sides of it.
-The objects are kept in memory. `pasting` is VoxelNeXt's way, for a LiDAR alone, with a database on the disk.
+The objects are kept in memory. `paste` is VoxelNeXt's way, for a LiDAR alone, with a database on the disk.
 """
 
 import logging
@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
-from typing import Any
 
 import cv2
 import numpy as np
@@ -31,12 +30,12 @@ from flashbev_ops import BEVGrid
 
 log = logging.getLogger(__name__)
 
-_MOST_FRAMES = 1000  # So many frames lend their objects, which bounds the memory and the wait.
+_MAX_FRAMES = 1000  # So many frames lend their objects, which bounds the memory and the wait.
 _RARITY = 0.25  # An object's chance falls with this power of its class's count.
-_MOST_TURN = np.radians(12)
+_MAX_TURN = np.radians(12)
 # An object's distance changes by up to this factor, but not for a LiDAR: its points would lie between the
 # beams, by which alone a network could tell an added object from the background.
-_MOST_STRETCH = 1.3
+_MAX_STRETCH = 1.3
 _OPAQUE = (0.92, 0.92, 0.8)  # This share of a box's length, width and height stops a LiDAR's beams.
 _GAP = 0.4  # The least metres between an added box and any other.
 
@@ -45,13 +44,13 @@ _GAP = 0.4  # The least metres between an added box and any other.
 _MARGINS = {"lidar": (0.2, 0.2, 0.0), "radar": (0.5, 0.5, 1.0)}
 
 _NEAREST = 0.5  # A box has an outline only if its corners are this many metres before the camera.
-_MOST_HIDDEN = 0.5  # The share of its outline that an added box may have in common with another.
-_MOST_SURROUND = 0.3  # A patch reaches beyond its box's outline, which its edge would else give away.
+_MAX_HIDDEN = 0.5  # The share of its outline that an added box may have in common with another.
+_MAX_SURROUND = 0.3  # A patch reaches beyond its box's outline, which its edge would else give away.
 
 
 @dataclass(frozen=True)
 class _Cutout:
-    """What the sensors recorded of one object."""
+    """A cutout holds what the sensors recorded of one object."""
 
     points: dict[str, np.ndarray]  # By sensor, in the frame of its own sample's grid.
     patch: np.ndarray | None = None  # (H, W, 3), if a camera saw the whole object
@@ -60,14 +59,14 @@ class _Cutout:
 
 @dataclass(frozen=True)
 class Placement(Rows):
-    """Some objects of a pool, and where they go."""
+    """A placement names some objects of a pool, and says where they go."""
 
     objects: np.ndarray  # (M,): their rows in the pool
     moves: np.ndarray  # (M, 4, 4): from the grid of each one's own sample to that of the new one
 
 
 class ObjectPool:
-    """The objects of a split that lie on the grid, and that some sensor shows.
+    """The pool holds the objects of a split that lie on the grid, and that some sensor shows.
 
     Args:
         read: Gives a sample without augmentation and without a batch axis, and its labels.
@@ -75,7 +74,7 @@ class ObjectPool:
     """
 
     def __init__(self, read: Callable[[int], tuple[Frame, Labels]], samples: int, grid: BEVGrid) -> None:
-        lenders = spread(np.arange(samples), _MOST_FRAMES).tolist()
+        lenders = spread(np.arange(samples), _MAX_FRAMES).tolist()
         jobs = (delayed(lambda sample: _cut_out(*read(sample), grid))(sample) for sample in lenders)
         labels, cutouts = zip(*Parallel(4, prefer="threads")(jobs), strict=True)
         self.labels: Labels = reduce(add, labels)
@@ -83,7 +82,7 @@ class ObjectPool:
         weights = np.bincount(self.labels.classes)[self.labels.classes] ** -_RARITY
         self.chances = weights / weights.sum()
         has_lidar = any("lidar" in cutout.points for cutout in self.cutouts)
-        self.stretch = 1.0 if has_lidar else _MOST_STRETCH
+        self.stretch = 1.0 if has_lidar else _MAX_STRETCH
         log.info("%d objects of %d frames are mixed into others.", len(self.cutouts), len(lenders))
 
     def draw(self, warp: np.ndarray, ranges: Augmentation, rng: np.random.Generator) -> Placement:
@@ -94,7 +93,7 @@ class ObjectPool:
         return Placement(objects, warp @ moves)
 
     def earlier(self, placed: Placement, earlier_from_grid: np.ndarray, seconds: float) -> Placement:
-        """The same objects some `seconds` before, on that frame's grid. Without a velocity, one stands."""
+        """Place the same objects `seconds` earlier, on that frame's grid. One without a velocity stands."""
         velocity = rotate(placed.moves, np.nan_to_num(self.labels.cuboids.velocity[placed.objects]))
         moves = placed.moves.copy()
         moves[:, :3, 3] -= seconds * velocity
@@ -109,19 +108,19 @@ class ObjectPool:
         ranges: Augmentation,
         rng: np.random.Generator,
     ) -> tuple[Frame, Labels, Placement]:
-        """Add those of the `drawn` objects that find room to a frame and its labels, and say which did."""
+        """Add those of the `drawn` objects that fit to a frame and its labels, and say which did."""
         added = self.labels[drawn.objects]
         added = replace(added, cuboids=added.cuboids.moved(drawn.moves))
         touches = _touching(added.cuboids, added.cuboids + labels.cuboids)
         rows = np.flatnonzero(without_conflicts(labels.is_labelled(added.cuboids.centre), touches))
         cutouts = [self.cutouts[each] for each in drawn.objects]
-        changed: dict[str, Any] = {}
 
         if frame.cameras is not None and len(rows):
             patches = [cutouts[row] for row in rows]
-            fits, changed["cameras"] = _into_images(
+            fits, cameras = _into_images(
                 frame.cameras, labels.cuboids, added.cuboids[rows], patches, ranges, rng
             )
+            frame = frame._replace(cameras=cameras)
             rows = rows[fits]
         for sensor, points in _clouds(frame).items():
             kept = np.ones(len(points), bool)
@@ -131,12 +130,13 @@ class ObjectPool:
                 kept[_in_shadow(added.cuboids[rows], points, lidar_position)] = False
             clouds = [_moved(sensor, cutouts[row].points[sensor], drawn.moves[row]) for row in rows]
             joined = np.concatenate([*clouds, points.compress(kept, axis=0)])
-            changed[sensor] = torch.from_numpy(joined)
-        return frame._replace(**changed), labels + added[rows], drawn[rows]
+            cloud = torch.from_numpy(joined)
+            frame = frame._replace(lidar=cloud) if sensor == "lidar" else frame._replace(radar=cloud)
+        return frame, labels + added[rows], drawn[rows]
 
 
 def _cut_out(frame: Frame, labels: Labels, grid: BEVGrid) -> tuple[Labels, list[_Cutout]]:
-    """Where no sensor shows an object, its label would only be noise in another frame."""
+    """Cut out a frame's objects. One that no sensor shows is left, since its label would only be noise."""
     x, y, _ = labels.cuboids.centre.T
     on_grid = (x >= grid.x[0]) & (x < grid.x[1]) & (y >= grid.y[0]) & (y < grid.y[1])
     labels = replace(labels[is_detectable(labels) & on_grid], coverage=None)
@@ -158,17 +158,17 @@ def _has_points(cutout: _Cutout) -> bool:
 def _random_moves(
     centres: np.ndarray, stretch: float, ranges: Augmentation, rng: np.random.Generator
 ) -> np.ndarray:
-    """(M, 4, 4): for objects at `centres` (M, 3), a turn and a mirror about the origin, and a shift."""
+    """Draw moves (M, 4, 4) for objects at `centres`: a turn and a mirror about the origin, and a shift."""
     count = len(centres)
     may_flip = [ranges.bev_flip and axis in ranges.flip_axes for axis in "xyz"]
     signs = np.where(may_flip, rng.choice([-1, 1], (count, 1, 3)), 1)
-    linear = yaw_matrices(rng.uniform(-_MOST_TURN, _MOST_TURN, count)) * signs
+    linear = yaw_matrices(rng.uniform(-_MAX_TURN, _MAX_TURN, count)) * signs
     stretches = stretch ** rng.uniform(-1, 1, (count, 1))
     return affine(linear, (stretches - 1) * rotate(linear, centres) * (1, 1, 0))
 
 
 def _touching(first: Cuboids, second: Cuboids) -> np.ndarray:
-    """(M, K): which two boxes nearly touch, seen from above. Otherwise a side of one separates them."""
+    """Mark the pairs (M, K) of boxes that nearly touch from above, so that no side of one separates them."""
     apart = second.centre[None, :, :2] - first.centre[:, None, :2]
     axes = np.broadcast_arrays(first.axes[:, None, :2, :2], second.axes[None, :, :2, :2])
     normals = np.concatenate(axes, -1)  # (M, K, 2, 4)
@@ -215,7 +215,7 @@ def _moved(sensor: str, points: np.ndarray, a_from_b: np.ndarray) -> np.ndarray:
 
 
 def _projected(cameras: Cameras, boxes: Cuboids) -> tuple[np.ndarray, np.ndarray]:
-    """The pixels (N, M, 8, 2) and the depths (N, M, 8) of the boxes' corners."""
+    """Project the boxes' corners to pixels (N, M, 8, 2) and depths (N, M, 8)."""
     matrices = cameras.image_from_grid.numpy()[:, None]
     scaled = boxes.corners() @ matrices[..., :3].swapaxes(-1, -2) + matrices[..., None, :, 3]
     return scaled[..., :2] / scaled[..., 2:].clip(min=_NEAREST), scaled[..., 2]
@@ -227,12 +227,13 @@ def _surrounded(corners: np.ndarray, share: float | np.ndarray) -> np.ndarray:
 
 
 def _patch(cameras: Cameras, box: Cuboids) -> tuple[np.ndarray, ...]:
-    """The patch and the corners of a `_Cutout`, from the first image that holds the whole box, if any."""
+    """Cut a `_Cutout`'s patch and corners from the first image that holds the whole box, if any does."""
     size = cameras.images.shape[:1:-1]
     for image, pixels, depths in zip(cameras.images.numpy(), *_projected(cameras, box), strict=True):
         if (depths > _NEAREST).all() and ((pixels >= 0) & (pixels < size)).all():
-            outline = _surrounded(pixels[0], _MOST_SURROUND).clip(min=0)
-            (left, top), (right, bottom) = outline.min(0), outline.max(0) + 1
+            outline = _surrounded(pixels[0], _MAX_SURROUND).clip(min=0)
+            left, top = outline.min(0)
+            right, bottom = outline.max(0) + 1
             return image[:, top:bottom, left:right].transpose(1, 2, 0).copy(), pixels[0] - (left, top)
     return ()
 
@@ -250,13 +251,15 @@ def _into_images(
     Returns:
         Which of the added boxes fit into every image that sees them (M,), and the new images.
     """
-    count, size = len(added), cameras.images.shape[:1:-1]
+    count = len(added)
+    size = cameras.images.shape[:1:-1]
     pixels, depths = _projected(cameras, added + present)
-    low, high = pixels.min(2).clip(0, size), pixels.max(2).clip(0, size)
+    low = pixels.min(2).clip(0, size)
+    high = pixels.max(2).clip(0, size)
     areas = (high - low).prod(-1) * (depths > _NEAREST).any(-1)  # (N, M + K)
     common = np.minimum(high[:, :count, None], high[:, None]) - np.maximum(low[:, :count, None], low[:, None])
     smaller = np.minimum(areas[:, :count, None], areas[:, None])
-    hides = (common.clip(min=0).prod(-1) > _MOST_HIDDEN * smaller) & (smaller > 0)
+    hides = (common.clip(min=0).prod(-1) > _MAX_HIDDEN * smaller) & (smaller > 0)
     is_seen = areas[:, :count] > 0
     can_be_drawn = (depths[:, :count] > _NEAREST).all(-1) & np.array(
         [each.patch is not None for each in cutouts]
@@ -264,8 +267,9 @@ def _into_images(
     is_shown = is_seen.any(0) | list(map(_has_points, cutouts))
     fits = without_conflicts(is_shown & (can_be_drawn | ~is_seen).all(0), hides.any(0))
 
-    shares = np.pad(rng.uniform(0, _MOST_SURROUND, (count, 8, 1)), [(0, len(present)), (0, 0), (0, 0)])
-    outlines, images = _surrounded(pixels, shares), cameras.images.numpy().copy()
+    shares = np.pad(rng.uniform(0, _MAX_SURROUND, (count, 8, 1)), [(0, len(present)), (0, 0), (0, 0)])
+    outlines = _surrounded(pixels, shares)
+    images = cameras.images.numpy().copy()
     for view, image in enumerate(images):
         drawn = np.flatnonzero((areas[view] > 0) & np.pad(fits, (0, len(present)), constant_values=True))
         owners = np.full(image.shape[1:], -1, np.int16)

@@ -1,4 +1,4 @@
-"""From image features to the bird's-eye view, by BEVFormer's spatial cross-attention."""
+"""BEVFormer's spatial cross-attention lifts image features into the bird's-eye view."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -41,7 +41,9 @@ class CrossAttentionView(nn.Module):
             )
         if channels > heads * MAX_HEAD_CHANNELS:
             raise ValueError(f"a head has at most {MAX_HEAD_CHANNELS} channels: {channels} need more heads")
-        self.grid, (X, Y, Z), levels = grid, grid.shape, 2 if pyramid else 1
+        self.grid = grid
+        X, Y, Z = grid.shape
+        levels = 2 if pyramid else 1
         self.register_buffer(
             "anchors", torch.cartesian_prod(*grid.centres()).view(X * Y, Z, 3), persistent=False
         )
@@ -54,7 +56,7 @@ class CrossAttentionView(nn.Module):
     def forward(
         self, levels: list[Tensor], image_from_grid: Tensor, image_size: Sequence[int], ops: Ops
     ) -> Tensor:
-        """As `SamplingView.forward`."""
+        """Lift the features into a map (B, C, X, Y). The arguments are those of `SamplingView.forward`."""
         u, v, depth = image_from_grid.unbind(-2)
         projections = torch.stack(
             [(u + depth / 2) / image_size[1], (v + depth / 2) / image_size[0], depth], dim=-2
@@ -72,13 +74,14 @@ class CrossAttentionView(nn.Module):
 
 
 class CrossAttention(nn.Module):
-    """BEVFormer's four linear maps around the op, and its residual connection."""
+    """This layer puts BEVFormer's four linear maps and its residual connection around the op."""
 
     def __init__(self, channels: int, heads: int, levels: int, points: int, anchors: int) -> None:
         super().__init__()
         self.layout = heads, levels, points
         self.op: Callable[..., Tensor] = spatial_cross_attention  # An export for a fixed rig replaces it.
-        self.value, self.output = nn.Linear(channels, channels), nn.Linear(channels, channels)
+        self.value = nn.Linear(channels, channels)
+        self.output = nn.Linear(channels, channels)
         self.offsets = nn.Linear(channels, heads * levels * points * 2)
         self.logits = nn.Linear(channels, heads * levels * points)
         for weight in (self.value.weight, self.output.weight):
@@ -86,9 +89,11 @@ class CrossAttention(nn.Module):
         for weight in (self.value.bias, self.output.bias, self.offsets.weight, self.logits.weight):
             nn.init.zeros_(weight)
         # Each head starts out looking in its own direction, and mostly at its own height.
-        head, point = torch.arange(heads)[:, None, None], torch.arange(points).expand(levels, -1)
-        angle, reach = 2 * math.pi * head / heads, point // anchors + 0.25
-        self.offsets.bias.data = torch.stack([reach * angle.cos(), reach * angle.sin()], dim=-1).flatten()
+        head = torch.arange(heads)[:, None, None]
+        point = torch.arange(points).expand(levels, -1)
+        angle = 2 * math.pi * head / heads
+        radius = point // anchors + 0.25
+        self.offsets.bias.data = torch.stack([radius * angle.cos(), radius * angle.sin()], dim=-1).flatten()
         self.logits.bias.data = 3.0 * (point % anchors * heads // anchors == head).flatten()
 
     def forward(
@@ -100,7 +105,7 @@ class CrossAttention(nn.Module):
         projections: Tensor,
         backend: Backend,
     ) -> Tensor:
-        """Queries (B, Q, C) and features (B, N, S, C) to (B, Q, C). The rest is the op's."""
+        """Update the queries (B, Q, C) from the features (B, N, S, C). The other arguments go to the op."""
         value = self.value(features).unflatten(-1, (self.layout[0], -1))
         offsets = self.offsets(queries).unflatten(-1, (*self.layout, 2))
         logits = self.logits(queries).unflatten(-1, self.layout)
@@ -114,7 +119,8 @@ class _Layer(nn.Module):
         self.feed_forward = nn.Sequential(
             nn.Linear(channels, 2 * channels), nn.ReLU(), nn.Linear(2 * channels, channels)
         )
-        self.first_norm, self.second_norm = nn.LayerNorm(channels), nn.LayerNorm(channels)
+        self.first_norm = nn.LayerNorm(channels)
+        self.second_norm = nn.LayerNorm(channels)
 
     def forward(self, queries: Tensor, *context: object) -> Tensor:
         queries = self.first_norm(self.attention(queries, *context))

@@ -1,4 +1,4 @@
-"""Each feature pixel's depth, as a distribution over evenly spaced bins."""
+"""The depth network gives each feature pixel a distribution over evenly spaced depths."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _RAY_FEATURES = 4
 
 
 class DepthNet(nn.Module):
-    """Predicts depth from the image features and from each pixel's ray.
+    """This network predicts depth from the image features and from each pixel's ray.
 
     An object's size in pixels gives its depth only together with the focal length, so the network is told
     that. It starts out even, with a weight of 1 for every depth, and so close to a model without depth.
@@ -38,33 +38,34 @@ class DepthNet(nn.Module):
             nn.init.zeros_(weight)
 
     def forward(self, features: Tensor, image_from_grid: Tensor, image_size: Sequence[int]) -> Tensor:
-        """From a map (B, N, C, h, w) and its images' projections (B, N, 3, 4) to logits (B, N, D, h, w)."""
+        """Predict logits (B, N, D, h, w) from a map (B, N, C, h, w) and its projections (B, N, 3, 4)."""
         rays = ray_features(image_from_grid, image_size, features.shape[-2:]).to(features.dtype)
         joined = torch.cat([features, rays], 2).flatten(0, 1).contiguous(memory_format=torch.channels_last)
         return self.layers(joined).unflatten(0, features.shape[:2])
 
 
 def bin_weights(logits: Tensor, size: Sequence[int]) -> Tensor:
-    """The view transform's weights for a map of `size`. Their mean along a ray is 1."""
+    """Turn logits into the view transform's weights for a map of `size`. Their mean along a ray is 1."""
     return resized(logits, size).float().softmax(2) * logits.shape[2]
 
 
 def mean_depth(logits: Tensor, depth_range: tuple[float, float]) -> Tensor:
-    """(B, N, h, w) in metres."""
-    (near, far), bins = depth_range, logits.shape[2]
+    """Return each pixel's expected depth (B, N, h, w), in metres."""
+    near, far = depth_range
+    bins = logits.shape[2]
     depths = near + (far - near) / (bins - 1) * torch.arange(bins, device=logits.device)
     return (logits.float().softmax(2) * depths[:, None, None]).sum(2)
 
 
 def resized(maps: Tensor, size: Sequence[int]) -> Tensor:
-    """From (B, N, C, h, w) to maps of `size` that span the same images."""
+    """Resize maps (B, N, C, h, w) to `size`, so that they span the same images."""
     if tuple(maps.shape[-2:]) == tuple(size):
         return maps
     return F.interpolate(maps.flatten(0, 1), tuple(size), mode="bilinear").unflatten(0, maps.shape[:2])
 
 
 def ray_features(image_from_grid: Tensor, image_size: Sequence[int], map_size: Sequence[int]) -> Tensor:
-    """(B, N, 4, h, w): the log focal length, the camera's height, and each ray's slope and length.
+    """Describe each pixel (B, N, 4, h, w) by log focal length, camera height, and ray slope and length.
 
     A ray is taken at a depth of 1, so minus the height over the slope is the depth of flat ground. All four
     come from the projection alone, and so follow every augmentation of the image. A camera whose matrix
@@ -84,14 +85,15 @@ class Rays(NamedTuple):
 
 
 def pixel_rays(image_from_grid: Tensor, image_size: Sequence[int], map_size: Sequence[int]) -> Rays:
-    """The rays of a map's pixels in the grid's frame. It avoids matrix products, which autocast rounds."""
+    """Find the rays of a map's pixels in the grid's frame, without matrix products, which autocast rounds."""
     across, down, forward = image_from_grid[..., :3].unbind(-2)
     # These are the columns of the inverse, times the determinant.
     columns = torch.stack([_cross(down, forward), _cross(forward, across), _cross(across, down)], -2)
     determinant = (across * columns[..., 0, :]).sum(-1)
     works = determinant.abs() > 0
     # The world's augmentation scales all rows alike, and the last one is otherwise a unit vector.
-    scale, determinant = forward.norm(dim=-1).where(works, 1.0), determinant.where(works, 1.0)
+    scale = forward.norm(dim=-1).where(works, 1.0)
+    determinant = determinant.where(works, 1.0)
     columns = columns * (scale / determinant)[..., None, None]
     v, u = [
         (torch.arange(cells, device=columns.device) + 0.5) * (pixels / cells) - 0.5
@@ -105,5 +107,6 @@ def pixel_rays(image_from_grid: Tensor, image_size: Sequence[int], map_size: Seq
 
 
 def _cross(a: Tensor, b: Tensor) -> Tensor:
-    (ax, ay, az), (bx, by, bz) = a.unbind(-1), b.unbind(-1)
+    ax, ay, az = a.unbind(-1)
+    bx, by, bz = b.unbind(-1)
     return torch.stack([ay * bz - az * by, az * bx - ax * bz, ax * by - ay * bx], -1)

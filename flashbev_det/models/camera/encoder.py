@@ -1,4 +1,4 @@
-"""The image encoder."""
+"""The image encoder turns each camera's image into feature maps."""
 
 import inspect
 from typing import Any
@@ -23,13 +23,13 @@ _ANY_SIZE = {"dynamic_img_size": True, "strict_img_size": False}  # How timm's t
 
 
 class ImageEncoder(nn.Module):
-    """A timm backbone, and SimpleBEV's neck, which joins two of its maps into one at stride 8.
+    """This is a timm backbone with SimpleBEV's neck, which joins two of its maps into one at stride 8.
 
     A backbone with stages gives its maps at strides 8 and 16, and its later stages are dropped. A plain
     vision transformer gives its middle and its last block, and the neck works at twice their resolution.
     """
 
-    backbone: Any
+    backbone: nn.Module
     mean: Tensor
     std: Tensor
 
@@ -49,20 +49,22 @@ class ImageEncoder(nn.Module):
         if not timm.is_model(backbone):  # This also keeps out the paths and URLs that timm would open.
             raise ValueError(f"backbone {backbone!r} is not a timm model")
         options = {"out_indices": (2, 3), "norm_layer": BatchNorm} if legacy else _options(backbone)
-        try:
-            self.backbone = timm.create_model(backbone, pretrained, features_only=True, **options)
+        try:  # timm's wrappers have their attributes in common, but no class.
+            network: Any = timm.create_model(backbone, pretrained, features_only=True, **options)
         except OSError as error:
             raise ValueError(
                 f"the pretrained weights of {backbone} cannot be downloaded: fetch them where there is a "
                 f"network and share HF_HOME, or set model.encoder.pretrained=false ({error})"
             ) from error
+        self.backbone = network
         for layer in self.backbone.modules():
             if type(layer) is nn.BatchNorm2d:
                 layer.__class__ = BatchNorm  # The same norm and weights, with a faster kernel at inference.
         guard_strided_convolutions(self.backbone)
 
-        trained_on, (fine, coarse) = self.backbone.pretrained_cfg, self.backbone.feature_info.channels()
-        self.strides = self.backbone.feature_info.reduction()
+        trained_on = network.pretrained_cfg
+        fine, coarse = network.feature_info.channels()
+        self.strides = network.feature_info.reduction()
         self.channels_last = getattr(self.backbone, "output_fmt", None) == "NHWC"
         takes_any_size = options.keys() & _ANY_SIZE.keys() or not trained_on.get("fixed_input_size")
         self.fixed_size = None if takes_any_size or legacy else tuple(trained_on["input_size"][1:])
@@ -77,7 +79,7 @@ class ImageEncoder(nn.Module):
         self.register_buffer("std", 255 * torch.tensor(trained_on["std"]).view(3, 1, 1))
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        """From uint8 RGB images (B, N, 3, H, W) to a map (B, N, C, h, w) for each level."""
+        """Encode uint8 RGB images (B, N, 3, H, W) as a map (B, N, C, h, w) for each level."""
         if torch.compiler.is_exporting():  # TensorRT can only convert a uint8 input, and not even reshape it.
             images = images.to(self.mean.dtype)
         flat = (images.flatten(0, 1).contiguous(memory_format=torch.channels_last) - self.mean) / self.std
@@ -94,10 +96,11 @@ class ImageEncoder(nn.Module):
 
 
 def _options(backbone: str) -> dict[str, Any]:
-    """The arguments for which timm gives the two maps that we need, from images of any size if it can."""
+    """Choose the arguments for which timm gives the two maps that we need, at any image size if it can."""
     try:
         with torch.device("meta"):  # These two models are only looked at, so they get no weights.
-            whole, wrapped = timm.create_model(backbone), timm.create_model(backbone, features_only=True)
+            whole = timm.create_model(backbone)
+            wrapped = timm.create_model(backbone, features_only=True)
     except (RuntimeError, AssertionError, AttributeError) as error:
         raise ValueError(f"timm gives no feature maps of the backbone {backbone!r}: {error}") from error
     strides = [stage["reduction"] for stage in wrapped.feature_info.info]  # type: ignore[union-attr]
@@ -114,7 +117,7 @@ def _options(backbone: str) -> dict[str, Any]:
 
 
 class _Neck(nn.Sequential):
-    """Takes both maps, so that their upsampling is compiled with it."""
+    """The neck takes both maps, so that their upsampling is compiled with it."""
 
     def forward(self, fine: Tensor, coarse: Tensor) -> Tensor:  # type: ignore[override]
         return super().forward(torch.cat([fine, upsample(coarse, fine)], dim=1))

@@ -1,7 +1,6 @@
-"""From image features to the bird's-eye view."""
+"""The view transform lifts image features into the bird's-eye view by sampling them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,7 @@ from flashbev_ops import BEVGrid, view_transform
 
 
 class SamplingView(nn.Module):
-    """Samples each voxel in the cameras that see it: the FlashBEV view transform.
+    """This is the FlashBEV view transform, which samples each voxel in the cameras that see it.
 
     With SimpleBEV's `pixels`, a camera counts wherever one of its four taps is on the map.
     """
@@ -34,7 +33,9 @@ class SamplingView(nn.Module):
             raise ValueError(f"pixels must be centred or simplebev, not {pixels}")
         if height == "sum" and not (activate and norm == "instance"):
             raise ValueError("activate and norm have no effect unless height is stack")
-        self.grid, self.height, self.pixels = grid, height, pixels
+        self.grid = grid
+        self.height = height
+        self.pixels = pixels
         self.op: Callable[..., Tensor] = view_transform  # An export for a fixed rig replaces it.
         if height == "stack":
             self.compressor = nn.Sequential(
@@ -43,9 +44,14 @@ class SamplingView(nn.Module):
             )
 
     def forward(
-        self, levels: list[Tensor], image_from_grid: Tensor, image_size: Sequence[int], ops: Ops, **depth: Any
+        self,
+        levels: list[Tensor],
+        image_from_grid: Tensor,
+        image_size: Sequence[int],
+        ops: Ops,
+        **depth: object,
     ) -> Tensor:
-        """From feature maps (B, N, C, h, w) and their images' projections (B, N, 3, 4) to (B, C, X, Y).
+        """Lift feature maps (B, N, C, h, w) into a map (B, C, X, Y), by their projections (B, N, 3, 4).
 
         Any further keywords are the op's `depth` and `depth_range`.
         """
@@ -64,7 +70,7 @@ class SamplingView(nn.Module):
 def _to_feature_pixels(
     image_from_grid: Tensor, image_size: Sequence[int], map_size: Sequence[int], pixels: Pixels
 ) -> Tensor:
-    """Rescales the projections to a feature map. It avoids a matrix product, which autocast would round."""
+    """Rescale the projections to a feature map, without a matrix product, which autocast would round."""
     u, v, depth = image_from_grid.unbind(-2)
     rows = []
     for row, image, size in zip((v, u), image_size, map_size, strict=True):

@@ -1,4 +1,4 @@
-"""Detection heads. They differ in the cells that they look at, and share the way from there to boxes."""
+"""The detection heads differ in the cells that they look at, and share the way from there to boxes."""
 
 from flashbev_det.models.heads.center import CenterHead
 from flashbev_det.models.heads.dense import DenseHead

@@ -1,4 +1,4 @@
-"""A head's branches, packed so that one product or one kernel serves them all."""
+"""A head's branches are packed, so that one product or one kernel serves them all."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ MAX_CHANNELS = 256  # A cell's hidden values must fit the kernel's registers.
 
 
 class Branches(nn.Module):
-    """`groups` sets of branches with `widths` outputs. Each is a layer, batch norm, ReLU and a layer.
+    """This holds `groups` sets of branches with `widths` outputs, each a layer, a norm, a ReLU and a layer.
 
     The layers are pointwise on cells (B, R, C), or with `windows`, 3 x 3 convolutions on a map (B, C, X, Y).
     The first has no bias, which the norm would remove.
@@ -22,7 +22,7 @@ class Branches(nn.Module):
 
     running_mean: Tensor
     running_var: Tensor
-    synchronised = False  # See `norms.synchronise`.
+    synchronised = False  # `layers.synchronise` sets it.
 
     def __init__(
         self, channels: int, groups: int, widths: Sequence[int], bias: float = 0.0, windows: bool = False
@@ -30,7 +30,8 @@ class Branches(nn.Module):
         super().__init__()
         if not 1 <= channels <= MAX_CHANNELS:
             raise ValueError(f"channels must be from 1 to {MAX_CHANNELS}, not {channels}")
-        self.widths, units = tuple(widths), len(widths) * channels
+        self.widths = tuple(widths)
+        units = len(widths) * channels
 
         def layer(outputs: int) -> nn.Parameter:
             weight = torch.empty(
@@ -48,14 +49,15 @@ class Branches(nn.Module):
         self.bias = nn.Parameter(torch.full((groups, sum(widths)), bias))
 
     def forward(self, features: Tensor) -> Tensor:
-        """(B, G, R, outputs), with a gradient. For a map, R is X * Y."""
+        """Compute all outputs (B, G, R, outputs), with a gradient. For a map, R is X * Y."""
         return train_branches(features, self._weights(), self.widths, self._norm if self.training else None)
 
     def infer(self, features: Tensor, selected: Tensor | None, backend: Backend) -> Tensor:
+        """Compute the outputs without a gradient, in the `selected` cells or in all."""
         return infer_branches(features, self._weights(), self.widths, selected, backend)
 
     def traced(self, features: Tensor) -> Tensor:
-        """`infer` on all cells, as one step of a traced dataflow."""
+        """Run `infer` on all cells, as one step of a traced dataflow."""
         return primitives.branches(features, list(self._weights()), list(self.widths), None)
 
     def _norm(self, hidden: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What the centre-based heads share: their branches, their losses, and the post-processing to final boxes.
+"""The centre-based heads share their branches, their losses, and the post-processing to final boxes.
 
 Each class group has six small branches: one for its classes' scores, and five for its boxes. They read one
 feature vector for each of R cells. Post-processing selects the best cells, decodes their boxes, and runs NMS.
@@ -7,7 +7,6 @@ feature vector for each of R cells. Post-processing selects the best cells, deco
 import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from flashbev_det.core.batch import Detections
 from flashbev_det.core.classes import Classes
 from flashbev_det.core.errors import require
-from flashbev_det.models.heads import peaks as thinning
+from flashbev_det.models.heads import peaks
 from flashbev_det.models.heads.branches import Branches
 from flashbev_det.models.heads.objective import EXTRA_WIDTHS, IoUObjective
 from flashbev_det.models.heads.targets import Targets, around_centres, build_targets
@@ -46,7 +45,7 @@ _HEIGHT_LIMIT = 10.0  # A box is dropped this many metres above or below the ori
 
 
 class CenterHead(nn.Module):
-    """A head that finds each box at the cell of its centre. A subclass ends its setup with `add_branches`.
+    """This head finds each box at the cell of its centre. A subclass ends its setup with `add_branches`.
 
     Args:
         grid: The map's cells.
@@ -79,13 +78,18 @@ class CenterHead(nn.Module):
             raise ValueError("objective must be null, or have the _target_ flashbev_det.models.IoUObjective")
         if not (0 <= score_threshold < 1 and 0 <= nms_threshold <= 1):
             raise ValueError("score_threshold and nms_threshold must be from 0 to 1")
-        self.grid, self.score_threshold, self.nms_threshold = grid, score_threshold, nms_threshold
+        self.grid = grid
+        self.score_threshold = score_threshold
+        self.nms_threshold = nms_threshold
         x, y = [max(-low, high) + self.overhang for low, high, _ in (grid.x, grid.y)]
-        self._frame = grid.low[:2], grid.cell[:2], (x, y, _HEIGHT_LIMIT)  # As `decode_boxes` takes them.
-        self.group_sizes, self.class_names = classes.sizes, classes.names
+        self._decoding = grid.low[:2], grid.cell[:2], (x, y, _HEIGHT_LIMIT)  # As `decode_boxes` takes them.
+        self.group_sizes = classes.sizes
+        self.class_names = classes.names
         self.register_buffer("distances", None, persistent=False)
         self.register_buffer("searched", None, persistent=False)
-        self.peak_window, self.min_distance, self.objective = peak_window, min_distance, objective
+        self.peak_window = peak_window
+        self.min_distance = min_distance
+        self.objective = objective
         groups = [group for group, size in enumerate(classes.sizes) for _ in range(size)]
         self.register_buffer("group_of", torch.tensor(groups), persistent=False)
 
@@ -106,7 +110,7 @@ class CenterHead(nn.Module):
     @min_distance.setter
     def min_distance(self, metres: MinDistance) -> None:
         self._min_distance = metres
-        self.distances = None if metres is None else thinning.distances_by_label(metres, self.class_names)
+        self.distances = None if metres is None else peaks.distances_by_label(metres, self.class_names)
 
     def search_only(self, sectors: Sequence[Sequence[float]]) -> None:
         """Look for boxes only in and beside these sectors of [from degrees, to degrees, metres].
@@ -118,21 +122,23 @@ class CenterHead(nn.Module):
             self.grid.low[n] + (torch.arange(self.grid.shape[n]) + 0.5) * self.grid.cell[n] for n in (0, 1)
         ]
         x, y = torch.cartesian_prod(*axes).unbind(1)
-        distance, bearing = x.hypot(y), y.atan2(x).rad2deg()
+        distance = x.hypot(y)
+        bearing = y.atan2(x).rad2deg()
         margin = (_SECTOR_MARGIN / distance).clamp(max=1).asin().rad2deg()
         searched = distance < _SECTOR_MARGIN
-        for first, last, reach in sectors:
+        for first, last, max_range in sectors:
             is_between = (bearing - first + margin) % 360 <= last - first + 2 * margin
-            searched |= is_between & (distance <= reach + _SECTOR_MARGIN)
+            searched |= is_between & (distance <= max_range + _SECTOR_MARGIN)
         require(searched.sum() >= 2, f"data.sectors leaves out the whole of model.grid: {sectors}")
         self.searched = searched.to(self.group_of.device)
 
     def set_velocity_loss(self, weight: float, beta: float) -> None:
         check_weights(velocity_weight=weight, velocity_beta=beta)
-        self.code_weights, self.velocity_beta = (*self.code_weights[:-2], weight, weight), beta
+        self.code_weights = (*self.code_weights[:-2], weight, weight)
+        self.velocity_beta = beta
 
     def add_branches(self, channels: int, windows: bool) -> None:
-        """The branches are pointwise on (B, R, C), or with `windows` are 3 x 3 on a map (B, C, X, Y)."""
+        """Add branches that are pointwise on (B, R, C), or with `windows` 3 x 3 on a map (B, C, X, Y)."""
         self.heat = Branches(channels, 1, self.group_sizes, PRIOR, windows)
         widths = BOX_WIDTHS + (EXTRA_WIDTHS if self.objective else ())
         self.box = Branches(channels, len(self.group_sizes), widths, 0.0, windows)
@@ -140,11 +146,11 @@ class CenterHead(nn.Module):
 
     @property
     def plan(self) -> Plan:
-        """Which branches must run on every cell, and which wait for the selection."""
+        """The plan says which branches must run on every cell, and which wait for the selection."""
         return self.prove().plan
 
     def prove(self) -> Dataflow:
-        """Traces `dataflow` and proves its plan, at first use. Call it before you compile the head."""
+        """Trace `dataflow` and prove its plan, at first use. Call this before you compile the head."""
         if self._proved is None:
             features = self.heat.bias.new_empty(self._example)
             counts = features.new_empty(len(features), dtype=torch.int32)
@@ -153,22 +159,23 @@ class CenterHead(nn.Module):
         return self._proved
 
     def dataflow(self, features: Tensor, counts: Tensor) -> tuple[Candidates, Tensor]:
-        """The candidates and their box codes (B, G, K, 10), written with every branch on every cell.
+        """Give the candidates and their box codes (B, G, K, 10), with every branch on every cell.
 
         This method is only traced. The proof finds out which branches can wait for the selection.
         """
-        logits, codes = self.heat.traced(features).squeeze(1), self.box.traced(features)
+        logits = self.heat.traced(features).squeeze(1)
+        codes = self.box.traced(features)
         candidates = Candidates(*primitives.select(logits, counts, [len(self.group_sizes), CANDIDATES]))
         return candidates, primitives.take_selected(codes, candidates.rows)
 
     def candidates(self, features: Tensor, counts: Tensor | None, ops: Ops) -> tuple[Candidates, Tensor]:
-        """Runs `dataflow`, as it is written or as its plan allows."""
+        """Run `dataflow`, as it is written or as its plan allows."""
         program = self.prove().selective if ops.row_selective else self.prove().as_written
         rows, labels, scores, codes = program.forward(self, ops, features, counts)
         return Candidates(rows, labels, scores), codes
 
     def detect(self, features: Tensor, cells: Tensor, ops: Ops, counts: Tensor | None = None) -> Detections:
-        """From the features of `cells` (B, R, 2) to final boxes. Those past `counts` (B,) are padding."""
+        """Find the final boxes from the features of `cells` (B, R, 2). Those past `counts` are padding."""
         candidates, codes = self.candidates(features, counts, ops)
         if self.objective:
             candidates, codes = self.objective.ranked(candidates, codes)
@@ -180,20 +187,22 @@ class CenterHead(nn.Module):
             rows = candidates.rows.long().clamp(min=0).flatten(1)
             valid = valid & is_searched.gather(1, rows).view_as(valid)
         if self.peak_window > 1:
-            near = thinning.in_one_window(candidates, cells, self.peak_window)
-            valid = thinning.unbeaten(candidates, valid, near)
+            near = peaks.in_one_window(candidates, cells, self.peak_window)
+            valid = peaks.unbeaten(candidates, valid, near)
         if self.distances is not None:
-            near = thinning.too_close(candidates, boxes, self.distances)
-            valid = thinning.unbeaten(candidates, valid, near)
+            near = peaks.too_close(candidates, boxes, self.distances)
+            valid = peaks.unbeaten(candidates, valid, near)
         return self.suppress(boxes, valid, candidates, ops)
 
     def select(self, logits: Tensor, counts: Tensor | None, ops: Ops) -> Candidates:
+        """Pick each class group's best cells."""
         return select_candidates(
             logits, counts, self.group_sizes, CANDIDATES, self.score_threshold, ops.backend("decode")
         )
 
     def decode(self, codes: Tensor, candidates: Candidates, cells: Tensor, ops: Ops) -> tuple[Tensor, Tensor]:
-        return decode_boxes(codes, candidates.rows, cells, *self._frame, ops.backend("decode"))
+        """Turn the candidates' codes into boxes (B, G, K, 9), and say which of them are valid."""
+        return decode_boxes(codes, candidates.rows, cells, *self._decoding, ops.backend("decode"))
 
     def suppress(self, boxes: Tensor, valid: Tensor, candidates: Candidates, ops: Ops) -> Detections:
         """Run NMS in each class group, and keep each sample's best boxes."""
@@ -208,18 +217,18 @@ class CenterHead(nn.Module):
         return Detections(kept.boxes.take_along_dim(best[..., None], 1), scores, kept.classes.gather(1, best))
 
     def best_scores(self, features: Tensor, ops: Ops) -> Tensor:
-        """(B, R): each cell's highest score, for pictures."""
+        """Return each cell's highest score (B, R), for pictures."""
         return self.heat.infer(features, None, ops.backend("branches"))[:, 0].amax(-1).sigmoid()
 
     def dense_targets(self, boxes: Tensor, classes: Tensor, labelled: Tensor | None) -> Targets:
-        """The targets on all cells of the grid, as the head's objective takes them."""
+        """Build the targets on all cells of the grid, as the head's objective takes them."""
         targets = build_targets(boxes, classes, self.grid, len(self.group_of), labelled)
         if self.objective is None:
             return targets
         return around_centres(targets, self.group_of[classes.clamp(min=0)], self.grid)
 
     def branch_losses(self, features: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
-        """The heat-map and box losses, each summed over the class groups."""
+        """Compute the heat-map loss and the box loss, each summed over the class groups."""
         logits = self.heat(features)[:, 0].clamp(-self.logit_limit, self.logit_limit)
         if self.objective:
             velocity = self.code_weights[-1], self.velocity_beta
@@ -241,13 +250,18 @@ class CenterHead(nn.Module):
         ]
         return heat_loss, torch.stack(box_losses).sum()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """A traced graph cannot be pickled, so a copy of the head proves its own plan when it needs one."""
         return {**self.__dict__, "_proved": None}
 
 
 def _branches(
-    head: CenterHead, ops: Ops, features: Tensor, weights: list[Tensor], widths: list[int], selected: Any
+    head: CenterHead,
+    ops: Ops,
+    features: Tensor,
+    weights: list[Tensor],
+    widths: list[int],
+    selected: Tensor | None,
 ) -> Tensor:
     return infer_branches(features, BranchWeights(*weights), widths, selected, ops.backend("branches"))
 

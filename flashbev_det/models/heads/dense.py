@@ -1,4 +1,4 @@
-"""CenterPoint's dense head."""
+"""CenterPoint's dense head looks at every cell of a map."""
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +25,7 @@ from flashbev_ops.lowlevel import Candidates
 
 
 class DenseHead(CenterHead):
-    """A shared 3 x 3 convolution, then branches of two more. It looks at every cell.
+    """This head has a shared 3 x 3 convolution, then branches of two more. It looks at every cell.
 
     It takes and gives what `SparseHead` does.
     """

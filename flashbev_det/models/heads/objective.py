@@ -1,4 +1,4 @@
-"""How our own heads learn boxes: by their axis and direction, by their overlap, and from several cells.
+"""Our own heads learn boxes by their axis and direction, by their overlap, and from several cells.
 
 CenterPoint's objective, which the published models keep, is in `CenterHead.branch_losses`.
 """
@@ -22,7 +22,7 @@ _DIRECTION_WEIGHT = 0.5
 
 @dataclass(frozen=True)
 class IoUObjective:
-    """Trains a head for the overlap of its boxes, and ranks them by the overlap that it predicts."""
+    """This objective trains a head for its boxes' overlap, and ranks them by the overlap that it predicts."""
 
     iou_weight: IouWeight = 2.0
     iou_power: IouPower = 2.0
@@ -34,7 +34,8 @@ class IoUObjective:
         """Blend each candidate's score with its predicted IoU, and sort them and their codes again."""
         scores = (candidates.scores * codes[..., -1].sigmoid() ** self.iou_power).sqrt()
         scores, order = scores.where(candidates.rows >= 0, 0.0).nan_to_num().sort(dim=-1, descending=True)
-        rows, labels = candidates.rows.gather(2, order), candidates.labels.gather(2, order)
+        rows = candidates.rows.gather(2, order)
+        labels = candidates.labels.gather(2, order)
         return Candidates(rows, labels, scores), codes.take_along_dim(order[..., None], 2)
 
     def losses(
@@ -73,13 +74,13 @@ class IoUObjective:
 
 
 def _axis(codes: Tensor) -> Tensor:
-    """The cosine and sine (..., 2) of twice the yaw, which are the same for a box that is turned around."""
+    """Return the cosine and sine (..., 2) of twice the yaw, which turning a box around does not change."""
     cos, sin = codes[..., 6], codes[..., 7]
     return torch.stack([cos * cos - sin * sin, 2 * cos * sin], -1)
 
 
 def _code_errors(found: Tensor, wanted: Tensor, velocity_weight: float, velocity_beta: float) -> Tensor:
-    """(B, M): the L1 loss of each box's codes, but a logistic loss for its direction.
+    """Compute the L1 loss (B, M) of each box's codes, but a logistic loss for its direction.
 
     Where front and back look alike, the L1 loss of a heading vector is the same all the way between the two,
     so it teaches not even the axis.
@@ -95,7 +96,7 @@ def _code_errors(found: Tensor, wanted: Tensor, velocity_weight: float, velocity
 
 
 def estimated_iou(found: Tensor, wanted: Tensor, grid: BEVGrid) -> Tensor:
-    """(B, M): an estimate of the 3D IoU of two boxes' codes, with a gradient, and far cheaper than clipping.
+    """Estimate the 3D IoU (B, M) of two boxes' codes, with a gradient, and far more cheaply than clipping.
 
     The boxes are overlapped as if they were parallel. The sine of the angle between them then shrinks the
     overlap, down to the square that two crossed boxes share.

@@ -1,4 +1,4 @@
-"""Two ways to drop candidates before NMS, for boxes so small that duplicates need not overlap."""
+"""Peak NMS and circle NMS drop the duplicates of boxes so small that they need not overlap."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from flashbev_ops.lowlevel import Candidates
 
 
 def distances_by_label(metres: float | Mapping[str, float], names: Sequence[str]) -> Tensor:
-    """One number serves all classes. A class that a mapping does not name gets 0, which drops nothing."""
+    """Give each class its least distance. A class that a mapping does not name gets 0, and keeps all."""
     if not isinstance(metres, Mapping):
         is_number = type(metres) in (int, float)
         require(is_number, f"min_distance must be metres, or metres by class as in {{car:2}}, not {metres}")
@@ -24,7 +24,7 @@ def distances_by_label(metres: float | Mapping[str, float], names: Sequence[str]
 
 
 def in_one_window(candidates: Candidates, cells: Tensor, window: int) -> Tensor:
-    """(B, G, K, K): which two candidates' `cells` (B, R, 2) lie within half a `window` of each other."""
+    """Mark the pairs (B, G, K, K) of candidates whose `cells` (B, R, 2) lie within half a `window`."""
     if not cells.shape[1]:
         cells = cells.new_zeros(len(cells), 1, 2)
     rows = candidates.rows.long().clamp(min=0).flatten(1)[..., None].expand(-1, -1, 2)
@@ -33,17 +33,18 @@ def in_one_window(candidates: Candidates, cells: Tensor, window: int) -> Tensor:
 
 
 def too_close(candidates: Candidates, boxes: Tensor, distances: Tensor) -> Tensor:
-    """(B, G, K, K): which two `boxes` (B, G, K, 9) are nearer than the first one's class allows."""
+    """Mark the pairs (B, G, K, K) of `boxes` (B, G, K, 9) that are nearer than the first's class allows."""
     least = distances[candidates.labels.long().clamp(min=0)]
     return _differences(boxes[..., 0]) ** 2 + _differences(boxes[..., 1]) ** 2 < least[..., None] ** 2
 
 
 def unbeaten(candidates: Candidates, valid: Tensor, near: Tensor) -> Tensor:
-    """(B, G, K): the `valid` candidates that are `near` no better one of their class.
+    """Mark the `valid` candidates (B, G, K) that are `near` no better one of their class.
 
     The better one counts even if it is dropped itself. That is what max pooling does, and it needs no loop.
     """
-    rank, labels = torch.arange(valid.shape[-1], device=valid.device), candidates.labels
+    rank = torch.arange(valid.shape[-1], device=valid.device)
+    labels = candidates.labels
     rivals = near & (labels[..., None] == labels[..., None, :]) & valid[..., None, :] & (rank < rank[:, None])
     return valid & (rivals.float().amax(-1) == 0)  # TensorRT reduces no booleans.
 

@@ -1,4 +1,4 @@
-"""VoxelNeXt's sparse head, on the most promising cells of a dense map."""
+"""VoxelNeXt's sparse head runs here on the most promising cells of a dense map."""
 
 import math
 
@@ -29,7 +29,7 @@ from flashbev_ops import BEVGrid
 
 
 class SparseHead(CenterHead):
-    """Picks a fixed number of active cells, mixes them by a submanifold convolution, and finds boxes."""
+    """This head picks a fixed number of cells, mixes them by a submanifold convolution, and finds boxes."""
 
     def __init__(
         self,
@@ -60,12 +60,12 @@ class SparseHead(CenterHead):
         self.add_branches(channels, windows=False)
 
     def forward(self, bev: Tensor, ops: Ops) -> tuple[Detections, Tensor]:
-        """From a map (B, C, X, Y) to detections, and to the mask (B, X, Y) of the active cells."""
+        """Detect boxes in a map (B, C, X, Y), and return them with the mask (B, X, Y) of active cells."""
         rows, cells, active = self.active_cells(bev, ops)
         return self.detect(rows, cells, ops), active
 
     def active_cells(self, bev: Tensor, ops: Ops) -> tuple[Tensor, Tensor, Tensor]:
-        """The active cells' features (B, R, C), their coordinates (B, R, 2), and their mask (B, X, Y)."""
+        """Return the active cells' features (B, R, C), coordinates (B, R, 2) and mask (B, X, Y)."""
         foreground = self.foreground(bev)[:, 0]
         scores = foreground.flatten(1)
         indices = self._activate(scores if self.searched is None else scores.where(self.searched, -math.inf))
@@ -73,19 +73,20 @@ class SparseHead(CenterHead):
         return *self._mix(bev, indices, ops), active.view_as(foreground)
 
     def heat_map(self, bev: Tensor, ops: Ops) -> Tensor:
-        """(B, X, Y) of `best_scores`; 0 in inactive cells."""
+        """Lay out `best_scores` as a map (B, X, Y), with 0 in inactive cells."""
         rows, _, active = self.active_cells(bev, ops)
         return active.float().masked_scatter(active, self.best_scores(rows, ops))
 
     def losses(
         self, bev: Tensor, boxes: Tensor, classes: Tensor, ops: Ops, labelled: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The foreground, heat-map and box losses for flat boxes (B, M, 9) of `classes` (B, M).
+        """Compute the foreground, heat-map and box losses for flat boxes (B, M, 9) of `classes` (B, M).
 
         `labelled` (B, X, Y) marks the cells in which every object has a label. No other is background.
         """
         targets = self.dense_targets(boxes, classes, labelled)
-        foreground, any_heat = self.foreground(bev).flatten(1), targets.heat.amax(-1)
+        foreground = self.foreground(bev).flatten(1)
+        any_heat = targets.heat.amax(-1)
         promise = foreground.detach()
         if labelled is not None:  # No loss keeps the others' scores down, so they would take all the rows.
             promise = promise.where(_widened(labelled).flatten(1), -math.inf)
@@ -103,7 +104,7 @@ class SparseHead(CenterHead):
         return foreground_loss, *self.branch_losses(features, on_active)
 
     def _activate(self, foreground: Tensor) -> Tensor:
-        """The indices of the best cells of (B, X * Y). They are sorted, so near-ties cannot reorder them."""
+        """Index the best cells of (B, X * Y), in ascending order, so that near-ties cannot reorder them."""
         return foreground.topk(self.rows, sorted=False).indices.sort().values
 
     def _mix(self, bev: Tensor, indices: Tensor, ops: Ops) -> tuple[Tensor, Tensor]:
@@ -119,5 +120,5 @@ def _widened(cells: Tensor) -> Tensor:
 
 
 def _take(rows: Tensor, index: Tensor) -> Tensor:
-    """Gathers (B, K, C) from (B, R, C), at the indices (B, K)."""
+    """Gather (B, K, C) from (B, R, C), at the indices (B, K)."""
     return rows.gather(1, index[..., None].expand(-1, -1, rows.shape[-1]))

@@ -1,4 +1,4 @@
-"""The training targets of a centre-based head: a heat map for each class, and a code for each box.
+"""A centre-based head is trained on a heat map for each class, and a code for each box.
 
 They are built on the device, for a whole batch at once. A head sees R cells of each sample: all cells of a
 dense map, where cell (x, y) has the index x * Y + y, or the active cells of a sparse one.
@@ -13,7 +13,8 @@ from torch import Tensor
 
 from flashbev_ops import BEVGrid
 
-MIN_RADIUS, MAX_RADIUS = 2, 8  # The radius of a peak, in cells. With 0.5 m cells a 20 m trailer gets 5.
+MIN_RADIUS = 2  # The radius of a peak, in cells. With 0.5 m cells a 20 m trailer gets 5.
+MAX_RADIUS = 8
 _OVERLAP = 0.1  # The IoU that a box must keep when it is moved by the radius.
 
 
@@ -29,7 +30,7 @@ class Targets(NamedTuple):
 def build_targets(
     boxes: Tensor, classes: Tensor, grid: BEVGrid, count: int, labelled: Tensor | None = None
 ) -> Targets:
-    """The targets on a dense map, for boxes (B, M, 9) and their `classes` (B, M), of `count` in all.
+    """Build the targets on a dense map, for boxes (B, M, 9) and their `classes` (B, M), of `count` in all.
 
     `labelled` (B, X, Y) marks the cells in which every object has a label.
     """
@@ -48,7 +49,8 @@ def around_centres(targets: Targets, groups: Tensor, grid: BEVGrid) -> Targets:
     X, Y, _ = grid.shape
     step = torch.arange(-1, 2, device=groups.device)
     steps = torch.cartesian_prod(step, step)
-    used, offsets = targets.classes >= 0, targets.codes[..., :2]
+    used = targets.classes >= 0
+    offsets = targets.codes[..., :2]
     own_cells = torch.stack([targets.indices // Y, targets.indices % Y], -1)
     cells = own_cells[:, :, None] + steps  # (B, M, 9, 2)
     squared = (cells[:, :, :, None] + 0.5 - (own_cells + offsets)[:, None, None]).square().sum(-1)
@@ -70,7 +72,7 @@ def around_centres(targets: Targets, groups: Tensor, grid: BEVGrid) -> Targets:
 def nearest_cell_targets(
     boxes: Tensor, classes: Tensor, samples: Tensor, cells: Tensor, grid: BEVGrid, count: int
 ) -> Targets:
-    """VoxelNeXt's targets for the active `cells` (R, 2), each of which belongs to one of `samples` (R,).
+    """Build VoxelNeXt's targets for the active `cells` (R, 2), each of which is of one of `samples` (R,).
 
     A box is assigned to its sample's nearest active cell, however far that is, and an unknown velocity is
     taught as 0. The result treats the whole batch as one sample with B * M boxes.
@@ -80,11 +82,12 @@ def nearest_cell_targets(
     to_centre = (cells[:, None] - centres[samples]).square().sum(-1)  # (R, M) squared distances
 
     def least(values: Tensor, if_empty: float) -> Tensor:
-        """From (R, M) to (B, M): the minimum over each sample's cells."""
+        """Reduce (R, M) to the minimum (B, M) over each sample's cells."""
         owner = samples[:, None].long().expand_as(values)
         return values.new_full(classes.shape, if_empty).scatter_reduce_(0, owner, values, "amin")
 
-    is_nearest, none = to_centre == least(to_centre, math.inf)[samples], len(cells)
+    is_nearest = to_centre == least(to_centre, math.inf)[samples]
+    none = len(cells)
     indices = least(torch.arange(none, device=cells.device)[:, None].where(is_nearest, none), none)
     used = (classes >= 0) & (indices < none) & (boxes[..., 3:6] > 0).all(-1)
     assigned = F.pad(cells, (0, 0, 0, 1))[indices]
@@ -100,7 +103,7 @@ def nearest_cell_targets(
 
 
 def locate(boxes: Tensor, classes: Tensor, grid: BEVGrid) -> tuple[Tensor, Tensor, Tensor]:
-    """The index (B, M) of the cell that holds each centre, `Targets.classes`, and the offset (B, M, 2)."""
+    """Return the index (B, M) of each centre's cell, `Targets.classes`, and the offset (B, M, 2) in it."""
     X, Y, _ = grid.shape
     x, y = [(boxes[..., axis] - grid.low[axis]) / grid.cell[axis] for axis in (0, 1)]
     used = (classes >= 0) & (x >= 0) & (x < X) & (y >= 0) & (y < Y) & (boxes[..., 3:6] > 0).all(-1)
@@ -109,12 +112,13 @@ def locate(boxes: Tensor, classes: Tensor, grid: BEVGrid) -> tuple[Tensor, Tenso
 
 
 def _codes(boxes: Tensor, offsets: Tensor) -> Tensor:
-    size, yaw = boxes[..., 3:6], boxes[..., 6:7]
+    size = boxes[..., 3:6]
+    yaw = boxes[..., 6:7]
     return torch.cat([offsets, boxes[..., 2:3], size.log(), yaw.cos(), yaw.sin(), boxes[..., 7:]], dim=-1)
 
 
 def _radius(boxes: Tensor, grid: BEVGrid) -> Tensor:
-    """CenterPoint takes the least of three candidate radii. This one is always the least."""
+    """Compute each peak's radius in cells. Of CenterPoint's three candidates, this is always the least."""
     length, width = boxes[..., 3] / grid.cell[0], boxes[..., 4] / grid.cell[1]
     half_perimeter = _OVERLAP * (length + width)
     radius = (half_perimeter**2 + 4 * length * width * _OVERLAP * (1 - _OVERLAP)).sqrt() - half_perimeter
@@ -127,11 +131,13 @@ def _gaussian(squared_distance: Tensor, radius: Tensor) -> Tensor:
 
 
 def _heat(indices: Tensor, classes: Tensor, radius: Tensor, grid: BEVGrid, count: int) -> Tensor:
-    """Draws a window of the largest radius for every box, and keeps each cell's highest value."""
+    """Draw a window of the largest radius for every box, and keep each cell's highest value."""
     X, Y, _ = grid.shape
     step = torch.arange(-MAX_RADIUS, MAX_RADIUS + 1, device=indices.device)
     dx, dy = step[:, None], step
-    indices, classes, radius = indices[..., None, None], classes[..., None, None], radius[..., None, None]
+    indices = indices[..., None, None]
+    classes = classes[..., None, None]
+    radius = radius[..., None, None]
     x, y = indices // Y + dx, indices % Y + dy
     drawn = (classes >= 0) & (x >= 0) & (x < X) & (y >= 0) & (y < Y) & (dx.abs().maximum(dy.abs()) <= radius)
     value = _gaussian(dx**2 + dy**2, radius).where(drawn, 0.0)

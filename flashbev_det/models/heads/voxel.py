@@ -1,4 +1,4 @@
-"""VoxelNeXt's sparse head as published, on the cells that a sparse backbone leaves active."""
+"""VoxelNeXt's head runs here as published, on the cells that a sparse backbone leaves active."""
 
 import math
 
@@ -25,7 +25,7 @@ from flashbev_ops import BEVGrid
 
 
 class VoxelHead(CenterHead):
-    """A submanifold convolution, then pointwise branches. Each sample has its own number of cells.
+    """This head has a submanifold convolution, then pointwise branches. Samples differ in their cell count.
 
     Args:
         grid: The voxels. A cell of the head is eight of them wide.
@@ -58,14 +58,15 @@ class VoxelHead(CenterHead):
             min_distance,
         )
         self.voxel_grid = grid
-        self.conv, self.norm = SparseConv(2, in_channels, channels), MaskedBatchNorm(channels)
+        self.conv = SparseConv(2, in_channels, channels)
+        self.norm = MaskedBatchNorm(channels)
         self.add_branches(channels, windows=False)
         nn.init.constant_(self.heat.bias, -2.19)
         for weight in (self.box.hidden, self.box.output):
             nn.init.normal_(weight, std=(2 / channels) ** 0.5)
 
     def forward(self, rows: Tensor, sites: Sites, ops: Ops) -> Detections:
-        """From the features (R, C) of sites (sample, y, x), sorted by sample, to detections."""
+        """Detect boxes from the features (R, C) of sites (sample, y, x), which are sorted by sample."""
         features, cells, counts = by_sample(self.mix(rows, sites, ops), sites)
         return self.detect(features, cells, ops, counts)
 
@@ -78,7 +79,7 @@ class VoxelHead(CenterHead):
         ops: Ops,
         labelled: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The heat-map and box losses for flat boxes (B, M, 9) of `classes` (B, M)."""
+        """Compute the heat-map and box losses for flat boxes (B, M, 9) of `classes` (B, M)."""
         # All samples go as one, so that no padding enters the norms' statistics.
         targets = nearest_cell_targets(
             boxes, classes, sites.indices[:, 0], _cells(sites), self.grid, sum(self.group_sizes)
@@ -89,7 +90,7 @@ class VoxelHead(CenterHead):
         return self.branch_losses(self.mix(rows, sites, ops)[None], targets)
 
     def heat_map(self, rows: Tensor, sites: Sites, ops: Ops) -> Tensor:
-        """(B, X, Y) of `best_scores`; 0 in inactive cells."""
+        """Lay out `best_scores` as a map (B, X, Y), with 0 in inactive cells."""
         scores = self.best_scores(self.mix(rows, sites, ops)[None], ops)[0]
         return scores.new_zeros(sites.batch, *sites.shape).index_put(tuple(sites.indices.T), scores).mT
 
@@ -98,9 +99,10 @@ class VoxelHead(CenterHead):
 
 
 def by_sample(rows: Tensor, sites: Sites) -> tuple[Tensor, Tensor, Tensor]:
-    """Splits a batch into padded features (B, R, C), their cells (B, R, 2), and each sample's count (B,)."""
+    """Split a batch into padded features (B, R, C), their cells (B, R, 2), and each sample's count (B,)."""
     if not len(rows):
-        rows, cells = rows.new_zeros(1, rows.shape[1]), sites.indices.new_zeros(1, 2, dtype=torch.int64)
+        rows = rows.new_zeros(1, rows.shape[1])
+        cells = sites.indices.new_zeros(1, 2, dtype=torch.int64)
     else:
         cells = _cells(sites)
     samples = torch.arange(sites.batch + 1, device=rows.device, dtype=torch.int32)
@@ -108,12 +110,12 @@ def by_sample(rows: Tensor, sites: Sites) -> tuple[Tensor, Tensor, Tensor]:
     counts = starts.diff()
     if sites.batch == 1:
         return rows[None], cells[None], counts
-    # Nothing may be read from the device for padded sites, so a sample gets room for the most there can be.
+    # Nothing may be read from the device for padded sites, so a sample gets the most rows there can be.
     longest = min(len(rows), math.prod(sites.shape)) if sites.padded else max(int(counts.max()), 1)
     source = (starts[:-1, None] + torch.arange(longest, device=rows.device)).clamp(max=len(rows) - 1)
     return rows[source], cells[source], counts
 
 
 def _cells(sites: Sites) -> Tensor:
-    """(R, 2) along x and y."""
+    """Return the sites' coordinates (R, 2) along x and y."""
     return sites.indices[:, 1:].flip(-1).long()

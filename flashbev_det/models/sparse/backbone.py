@@ -15,11 +15,15 @@ from flashbev_ops.lowlevel import marked_indices, site_keys, sites_from_keys, vo
 
 log = logging.getLogger(__name__)
 
+POINT_FEATURES = 5  # x, y, z, intensity and time lag.
+_OUTPUT_STAGE = 3
+STRIDE = 2**_OUTPUT_STAGE  # Voxels along the side of an output cell.
+
 
 class Voxelizer(nn.Module):
     """A voxel's features are the mean of its first points."""
 
-    capacity: int | None = None  # As a `SparseConv`'s.
+    capacity: int | None = None  # The fixed number of output rows, for a static graph.
     dropped: Tensor | None = None  # How many voxels the last call left out, for the warning.
     _has_warned = False
 
@@ -29,10 +33,13 @@ class Voxelizer(nn.Module):
         super().__init__()
         if not all(isinstance(limit, int) and limit >= 1 for limit in (points, training_voxels, voxels)):
             raise ValueError("points, training_voxels and voxels must be whole numbers from 1")
-        self.grid, self.points, self.training_voxels, self.voxels = grid, points, training_voxels, voxels
+        self.grid = grid
+        self.points = points
+        self.training_voxels = training_voxels
+        self.voxels = voxels
 
     def forward(self, points: Tensor, backend: str = "fused") -> tuple[Tensor, Sites]:
-        """From points (B, P, C), with x, y and z first, to voxels (R, C), sorted by (sample, z, y, x).
+        """Gather points (B, P, C), with x, y and z first, into voxels (R, C), sorted by (sample, z, y, x).
 
         A point that is outside the grid or not finite, such as padding, is left out.
         """
@@ -45,6 +52,7 @@ class Voxelizer(nn.Module):
         return voxels, sites
 
     def warn(self, dropped: int) -> None:
+        """Warn of the first cloud that lost voxels."""
         if dropped and not self._has_warned:
             self._has_warned = True
             log.warning(
@@ -53,13 +61,8 @@ class Voxelizer(nn.Module):
             )
 
 
-POINT_FEATURES = 5  # x, y, z, intensity and time lag.
-_OUTPUT_STAGE = 3
-STRIDE = 2**_OUTPUT_STAGE  # Voxels along the side of an output cell.
-
-
 class VoxelBackbone(nn.Module):
-    """Residual stages, each at half the resolution of the one before, then height compression.
+    """The backbone has residual stages, each at half the last one's resolution, then height compression.
 
     The fourth stage and all later ones are added, so their widths are equal.
     """
@@ -76,7 +79,7 @@ class VoxelBackbone(nn.Module):
         self.out = ConvNorm(2, widths[-1], widths[-1], stride=1)  # Not submanifold: it grows the active set.
 
     def forward(self, voxels: Tensor, sites: Sites, backend: str) -> tuple[Tensor, Sites]:
-        """From voxels (R, 5) at (sample, z, y, x) to BEV cells (R', C), sorted by (sample, y, x)."""
+        """Turn voxels (R, 5) at (sample, z, y, x) into BEV cells (R', C), sorted by (sample, y, x)."""
         with torch.autocast(voxels.device.type, enabled=False):  # In bfloat16, x would step by 25 cm.
             rows, sites = self.stem(voxels, sites, backend)
         maps = []
@@ -92,13 +95,15 @@ class VoxelBackbone(nn.Module):
 
 
 class HeightCompression(nn.Module):
-    """Adds all voxels that lie in one column of the first map. Each later map is half as fine."""
+    """This layer adds all voxels that lie in one column of the first map. Each later map is half as fine."""
 
-    capacity: int | None = None  # As a `SparseConv`'s.
+    capacity: int | None = None  # The fixed number of output rows, for a static graph.
 
     def forward(self, maps: list[tuple[Tensor, Sites]], backend: str) -> tuple[Tensor, Sites]:
-        (_, height, width), batch = maps[0][1].shape, maps[0][1].batch
-        volume, device = batch * height * width, maps[0][0].device
+        _, height, width = maps[0][1].shape
+        batch = maps[0][1].batch
+        volume = batch * height * width
+        device = maps[0][0].device
         steps = _key_steps(height, width, len(maps), device)
         keys = torch.cat([sites.indices * step for (_, sites), step in zip(maps, steps, strict=True)]).sum(1)
         # On so coarse a map, a flag for each cell costs less than a sort. The last flag is padding's.
@@ -117,15 +122,8 @@ class HeightCompression(nn.Module):
         )
 
 
-@cache
-def _key_steps(height: int, width: int, levels: int, device: torch.device) -> tuple[Tensor, ...]:
-    """For each level, what a site's sample, z, y and x each add to the key of its column."""
-    steps = [[height * width, 0, width * 2**level, 2**level] for level in range(levels)]
-    return torch.tensor(steps, device=device).unbind()
-
-
 class ConvNorm(nn.Module):
-    """A convolution and its batch norm, then any residual, then ReLU."""
+    """This layer runs a convolution and its batch norm, adds any residual, and ends with a ReLU."""
 
     def __init__(self, axes: int, in_channels: int, out_channels: int, stride: int | None = None) -> None:
         super().__init__()
@@ -141,7 +139,8 @@ class ConvNorm(nn.Module):
 class _Stage(nn.Module):
     def __init__(self, entry: ConvNorm | None, width: int, blocks: int) -> None:
         super().__init__()
-        self.entry, self.blocks = entry, nn.ModuleList(_Block(width) for _ in range(blocks))
+        self.entry = entry
+        self.blocks = nn.ModuleList(_Block(width) for _ in range(blocks))
 
     def forward(self, rows: Tensor, sites: Sites, backend: str) -> tuple[Tensor, Sites]:
         if self.entry is not None:
@@ -154,8 +153,16 @@ class _Stage(nn.Module):
 class _Block(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.first, self.second = ConvNorm(3, width, width), ConvNorm(3, width, width)
+        self.first = ConvNorm(3, width, width)
+        self.second = ConvNorm(3, width, width)
 
     def forward(self, rows: Tensor, sites: Sites, backend: str) -> Tensor:
         hidden, _ = self.first(rows, sites, backend)
         return self.second(hidden, sites, backend, rows)[0]
+
+
+@cache
+def _key_steps(height: int, width: int, levels: int, device: torch.device) -> tuple[Tensor, ...]:
+    """List, for each level, what a site's sample, z, y and x each add to the key of its column."""
+    steps = [[height * width, 0, width * 2**level, 2**level] for level in range(levels)]
+    return torch.tensor(steps, device=device).unbind()

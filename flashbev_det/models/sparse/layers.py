@@ -1,6 +1,4 @@
-"""Sparse convolutions of size 3 whose `backend` is the value of `ops.sparse_conv`. They have no bias."""
-
-from typing import Any
+"""These sparse convolutions have size 3 and no bias. Their `backend` is the value of `ops.sparse_conv`."""
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +10,13 @@ from flashbev_ops.lowlevel import conv_epilogue, convolve_by_table, sites_from_k
 
 
 def own_backend(backend: str) -> Backend:
-    """The backend of the steps that spconv does not do for us, such as voxelisation."""
+    """Choose the backend of the steps that spconv does not do for us, such as voxelisation."""
     return "tensorized" if backend == "tensorized" else "fused"
 
 
 class SparseConv(flashbev_ops.SparseConv):
+    """This extends the ops' layer of the same name by the backend "spconv"."""
+
     def __init__(self, axes: int, in_channels: int, out_channels: int, stride: int | None = None) -> None:
         super().__init__(axes, in_channels, out_channels, 3, stride)
 
@@ -28,17 +28,17 @@ class SparseConv(flashbev_ops.SparseConv):
         norm: nn.Module | None = None,
         residual: Tensor | None = None,
         relu: bool = False,
-        backend: Any = "fused",
+        backend: str = "fused",
     ) -> tuple[Tensor, Sites]:
         if backend == "spconv" and len(features):  # spconv fails on a map without sites.
             features, sites = spconv.convolve(features, sites, self.weight, self.window)
             return conv_epilogue(features, norm, residual, relu), sites
-        backend = own_backend(backend)
-        return super().forward(features, sites, norm=norm, residual=residual, relu=relu, backend=backend)
+        form = own_backend(backend)
+        return super().forward(features, sites, norm=norm, residual=residual, relu=relu, backend=form)
 
 
 class SubmanifoldConv(SparseConv):
-    """A 2D one for samples of equally many sites. Every shape is static, so it compiles and exports."""
+    """This 2D layer takes samples of equally many sites. With static shapes, it compiles and exports."""
 
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__(2, in_channels, out_channels)
@@ -46,9 +46,10 @@ class SubmanifoldConv(SparseConv):
     def on_cells(
         self, features: Tensor, cells: Tensor, shape: tuple[int, int], norm: nn.Module, backend: str
     ) -> Tensor:
-        """From (B, R, C) at the ascending linear indices `cells` (B, R) to (B, R, C'), with norm and ReLU."""
+        """Convolve (B, R, C) at the ascending linear indices `cells` (B, R), then apply `norm` and a ReLU."""
         batch, count = cells.shape
-        sample, features = torch.arange(batch, device=cells.device)[:, None], features.flatten(0, 1)
+        sample = torch.arange(batch, device=cells.device)[:, None]
+        features = features.flatten(0, 1)
         if uses_kernels(own_backend(backend), cells.device) or backend == "spconv":
             keys = (sample * shape[0] * shape[1] + cells).flatten()
             sites = sites_from_keys(keys, shape, batch, None, own_backend(backend))
@@ -62,7 +63,9 @@ class SubmanifoldConv(SparseConv):
 def _neighbours_on_small_map(sample: Tensor, cells: Tensor, shape: tuple[int, int]) -> Tensor:
     """Find the row under each tap by a dense table, because ONNX has no operator for a binary search."""
     # The maps get a border, and an inactive cell leads to the extra row of zeros.
-    height, width, total = shape[0] + 2, shape[1] + 2, cells.numel()
+    height = shape[0] + 2
+    width = shape[1] + 2
+    total = cells.numel()
     position = ((sample * height + cells // shape[1] + 1) * width + cells % shape[1] + 1).flatten()
     row_at = position.new_full((len(cells) * height * width,), total)
     row_at[position] = torch.arange(total, device=cells.device)

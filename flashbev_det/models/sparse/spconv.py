@@ -1,4 +1,4 @@
-"""Sparse convolution by spconv, for `ops.sparse_conv=spconv`. Nothing else imports that library."""
+"""With `ops.sparse_conv=spconv`, that library convolves. Nothing else imports it."""
 
 import logging
 import re
@@ -18,7 +18,7 @@ _REMEDY = "or use ops.sparse_conv=fused"
 
 @cache
 def check_spconv(device_type: str) -> None:
-    """Refuses the cases in which spconv is missing, would crash, or would give wrong results."""
+    """Refuse the cases in which spconv is missing, would crash, or would give wrong results."""
     try:
         import spconv
     except ImportError as error:
@@ -34,7 +34,7 @@ def check_spconv(device_type: str) -> None:
 
 
 def convolve(features: Tensor, sites: Sites, weight: Tensor, window: Window) -> tuple[Tensor, Sites]:
-    """As `sparse_conv`, but there must be a site, and new sites come in no particular order."""
+    """Convolve as `sparse_conv` does, but there must be a site, and new sites come in no particular order."""
     check_spconv(features.device.type)
     # We convert, because spconv does so only in training, and then to float16 even for bfloat16, whose
     # unscaled gradients would vanish.
@@ -54,7 +54,7 @@ def convolve(features: Tensor, sites: Sites, weight: Tensor, window: Window) -> 
 
 @cache
 def _layer(window: Window, in_channels: int, out_channels: int) -> nn.Module:
-    """A layer to lend our weights to, so that checkpoints are the same with and without spconv."""
+    """Build a layer to lend our weights to, so that checkpoints are the same with and without spconv."""
     sizes = len(window.kernel), in_channels, out_channels, *map(list, window[:3])
     kind = {"subm": True, "indice_key": "submanifold"} if window.submanifold else {}
     with torch.random.fork_rng(devices=[]):  # Its unused weights must not move the run's random stream.

@@ -1,4 +1,4 @@
-"""Branches that turn a LiDAR's or a radar's points into a dense map, by pillars as in PointPillars."""
+"""These branches turn a LiDAR's or a radar's points into a dense map, by pillars as in PointPillars."""
 
 from abc import abstractmethod
 from dataclasses import replace
@@ -11,18 +11,18 @@ from flashbev_det.core.geometry.radar import AGE, GROUND_VELOCITY, RCS
 from flashbev_det.models.cells import as_map, cell_numbers, cell_places
 from flashbev_det.models.layers import BatchNorm
 from flashbev_det.parts.base import Branch
+from flashbev_det.parts.branches.radar import USUAL_AGE, USUAL_SPEED, present_positions
 from flashbev_det.settings.arguments import Channels, Intensity, PillarChannels, Pillars
 from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
 
 _SHARED_FEATURES = 8
-_USUAL_AGE, _USUAL_SPEED = 0.2, 5.0  # In seconds and m/s. They scale a feature to about 1.
 _WALKING_SPEED = 0.7  # A static point's velocity is noise, well below this.
-_MOST = 4.0  # A scaled height or strength is clipped here, so that a stray point cannot swamp its pillar.
+_CLIP = 4.0  # A scaled height or strength is clipped here, so that a stray point cannot swamp its pillar.
 
 
 class PillarBranch(Branch):
-    """Encodes each point, keeps each pillar's maximum, and convolves the pillars into the grid's cells.
+    """This branch encodes each point, keeps each pillar's maximum, and convolves the pillars into cells.
 
     Every shape is static and no point is dropped, however many there are.
 
@@ -44,7 +44,8 @@ class PillarBranch(Branch):
         numbers = intensity if isinstance(intensity, list | tuple) else ()
         if len(numbers) != 2 or any(type(each) not in (int, float) for each in numbers) or not numbers[1] > 0:
             raise ValueError(f"intensity must be [usual value, positive spread], not {intensity}")
-        self.grid, self.intensity = grid, tuple(intensity)
+        self.grid = grid
+        self.intensity = tuple(intensity)
         x, y = [(low, high, cells * pillars) for low, high, cells in (grid.x, grid.y)]
         self.pillar_grid = replace(grid, x=x, y=y)
         self.points = nn.Sequential(
@@ -64,26 +65,27 @@ class PillarBranch(Branch):
 
     @abstractmethod
     def columns(self, frame: Frame) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
-        """The points' positions (B, P, 3), intensities and ages (B, P, 1), and the sensor's own features."""
+        """Return the positions (B, P, 3), intensities and ages (B, P, 1), and the sensor's own features."""
 
     def forward(self, frame: Frame, ops: Ops) -> Tensor:
         return self.spread(self.pillars(frame))
 
     def pillars(self, frame: Frame) -> Tensor:
-        """(B, C, X', Y'): the maximum of each pillar's encoded points, and the logarithm of their count."""
+        """Build a map (B, C, X', Y') of each pillar's maximum over its encoded points, and its log count."""
         position, intensity, age, own = self.columns(frame)
-        grid, (low, high, _) = self.pillar_grid, self.grid.z
+        grid = self.pillar_grid
+        low, high, _ = self.grid.z
         count = grid.shape[0] * grid.shape[1]
         places = cell_places(position[..., :2], grid)
         numbers = cell_numbers(places, grid)[..., None]
         distance = position[..., :2].norm(dim=-1, keepdim=True)
         features = [
             2 * places.frac() - 1,
-            ((position[..., 2:] - (low + high) / 2) * (4 / (high - low))).clamp(-_MOST, _MOST),
+            ((position[..., 2:] - (low + high) / 2) * (4 / (high - low))).clamp(-_CLIP, _CLIP),
             position[..., :2] / distance.clamp(min=1),  # The ray tells which of an object's sides are seen.
             distance / max(map(abs, (*grid.x[:2], *grid.y[:2]))),
-            ((intensity - self.intensity[0]) / self.intensity[1]).clamp(-_MOST, _MOST),
-            age / _USUAL_AGE,
+            ((intensity - self.intensity[0]) / self.intensity[1]).clamp(-_CLIP, _CLIP),
+            age / USUAL_AGE,
             *own,
         ]
         # Padding and points off the grid become zeros, which change no maximum. They are spread over all
@@ -98,7 +100,7 @@ class PillarBranch(Branch):
 
 
 class LidarPillars(PillarBranch):
-    """The LiDAR's points as pillars."""
+    """This branch makes pillars of the LiDAR's points."""
 
     sensors = ("lidar",)
 
@@ -108,7 +110,7 @@ class LidarPillars(PillarBranch):
 
 
 class RadarPillars(PillarBranch):
-    """The radars' points as pillars. An earlier sweep's point is first moved on by its own velocity."""
+    """This branch makes pillars of the radars' points, each first moved on to the present by its velocity."""
 
     sensors = ("radar",)
     own_features = 3
@@ -116,7 +118,8 @@ class RadarPillars(PillarBranch):
     def columns(self, frame: Frame) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
         assert frame.radar is not None
         points = frame.radar
-        velocity, age = points[..., GROUND_VELOCITY], points[..., AGE, None]
-        position = torch.cat([points[..., :2] + age * velocity, points[..., 2:3]], -1)
+        velocity = points[..., GROUND_VELOCITY]
+        age = points[..., AGE, None]
+        position = torch.cat([present_positions(points), points[..., 2:3]], -1)
         is_moving = (velocity.norm(dim=-1, keepdim=True) / _WALKING_SPEED).tanh()
-        return position, points[..., RCS, None], age, [velocity / _USUAL_SPEED, 2 * is_moving]
+        return position, points[..., RCS, None], age, [velocity / USUAL_SPEED, 2 * is_moving]
