@@ -30,6 +30,9 @@ tuned: false
 pictures: true
 draw_above: 0.25
 video: gif
+rerun: false
+labels: null
+label_above: 0.25
 
 hydra:
   help:
@@ -39,6 +42,7 @@ hydra:
         flashbev predict checkpoint=last.ckpt data.root=/data/nuscenes data.scene=scene-0103
         flashbev predict checkpoint=last.ckpt frame=rig.yaml
         flashbev predict checkpoint=last.ckpt source=recordings video=mp4
+        flashbev predict checkpoint=last.ckpt source=recordings labels=sustechpoints rerun=true
 
       source= is a folder as for flashbev import, without labels. There and in a scene, each box has a track.
 

@@ -15,6 +15,7 @@ data:
   scan_columns: null
   scan_dtype: null
 video: gif
+rerun: false
 
 hydra:
   help:

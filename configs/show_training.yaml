@@ -8,6 +8,7 @@ data:
   scene: null
 samples: null
 video: gif
+rerun: false
 
 hydra:
   help:

@@ -4,6 +4,7 @@ defaults:
 
 results: ???
 max_gap: 3.25
+refine: false
 
 data:
   root: ???
@@ -20,3 +21,4 @@ hydra:
         flashbev track results=results_nusc.json data.root=/data/nuscenes
 
       Only the tables are read, and no labels are needed. Score the tracks with flashbev score task=tracking.
+      refine=true also mends the detections by their whole tracks, as predict labels= does.

@@ -15,6 +15,7 @@ from flashbev_det.data.importers.folder import read_folder, without_unlabelled
 from flashbev_det.data.importers.radars import prepare_radars
 from flashbev_det.data.importers.recordings import Recordings
 from flashbev_det.data.importers.splits import split_scenes
+from flashbev_det.data.importers.sustechpoints import read_sustechpoints
 from flashbev_det.data.sensors.lidar import ScanLayout
 from flashbev_det.data.tables.labelled import parse_region
 from flashbev_det.data.tables.root import Index
@@ -28,7 +29,7 @@ from flashbev_det.viz.recorded import recorded_scenes
 
 def main(settings: Import, output_dir: Path) -> None:
     scans = settings.data.source()
-    if settings.format == "kitti":
+    if settings.format in ("kitti", "sustechpoints"):
         scans.scan_columns = scans.scan_columns or kitti.SCAN_COLUMNS
     recordings = _read(settings)
     splits = split_scenes(recordings, settings.val_share)
@@ -46,8 +47,12 @@ def main(settings: Import, output_dir: Path) -> None:
 
 def _read(settings: Import) -> Recordings:
     source = Path(settings.source).expanduser()
-    is_kitti = settings.format == "kitti"
-    recordings = kitti.read_kitti(source, settings.lidar_height) if is_kitti else read_folder(source)
+    if settings.format == "kitti":
+        recordings = kitti.read_kitti(source, settings.lidar_height)
+    elif settings.format == "sustechpoints":
+        recordings = read_sustechpoints(source)
+    else:
+        recordings = read_folder(source)
     kinds = {each.modality for frame in recordings.frames for each in frame.captures.values()}
     require(
         "lidar" in kinds or settings.data.source() == SensorSource(),
@@ -60,8 +65,9 @@ def _read(settings: Import) -> Recordings:
         )
         recordings = replace(recordings, labelled=region)
     prepare_radars(recordings.frames)
-    # In KITTI's layout, an empty label file tells a frame without objects from an unlabelled one.
-    return recordings if is_kitti or settings.empty_frames else without_unlabelled(recordings)
+    # In the other layouts, an empty label file tells a frame without objects from an unlabelled one.
+    is_settled = settings.format != "folder" or settings.empty_frames
+    return recordings if is_settled else without_unlabelled(recordings)
 
 
 def _draw_fullest_frame(index: Index) -> Image.Image:

@@ -1,4 +1,4 @@
-"""`flashbev predict` writes a checkpoint's boxes, masks and pictures for the frames of one source."""
+"""`flashbev predict` writes a checkpoint's boxes, masks, pictures and labels for the frames of one source."""
 
 import io
 import json
@@ -15,10 +15,12 @@ from tqdm import tqdm
 from flashbev_det.cli import written
 from flashbev_det.cli.program import run_verb
 from flashbev_det.core.device import allow_tf32
+from flashbev_det.core.errors import require
 from flashbev_det.core.files import replacing, replacing_together, write_file
 from flashbev_det.data.importers.folder import read_folder
 from flashbev_det.inference import Predictor, Result
 from flashbev_det.inference.frame_file import read_frame
+from flashbev_det.inference.prelabels import LABEL_FORMATS, PreLabels
 from flashbev_det.inference.sources import (
     PredictedFrames,
     predict_dataset,
@@ -27,13 +29,17 @@ from flashbev_det.inference.sources import (
 )
 from flashbev_det.settings.schema import Config
 from flashbev_det.settings.verbs import Predict
-from flashbev_det.viz.frame_writer import FrameWriter
+from flashbev_det.viz.frame_writer import VIEWER_FILE, FrameWriter, frame_writer, require_viewer
 from flashbev_det.viz.marks import write_picture
 
 
 @torch.no_grad()
 def main(settings: Predict, output_dir: Path) -> None:
     # A user's files are read before the slower model, so that a mistake in them shows at once.
+    if settings.rerun:
+        require_viewer()
+    if settings.labels:
+        LABEL_FORMATS[settings.labels].refuse_to_replace(output_dir)
     frame_file = read_frame(Path(settings.frame)) if settings.frame else None
     source = Path(settings.source or "").expanduser()
     recordings = read_folder(source, labels=False) if settings.source else None
@@ -46,7 +52,11 @@ def main(settings: Predict, output_dir: Path) -> None:
         trusted_targets=settings.trusted_targets,
         **vars(settings.model.head),
     )
-    expected = ["detections.json", *(["000.png"] if settings.pictures else [])]
+    require(
+        not settings.labels or predictor.model.box_head is not None,
+        "labels= needs boxes, and this model gives none",
+    )
+    expected = ["detections.json", *["000.png"] * settings.pictures, *[VIEWER_FILE] * settings.rerun]
     with (
         replacing_together(output_dir, written.PREDICT, expected) as folder,
         tempfile.TemporaryDirectory() as scratch,
@@ -58,14 +68,30 @@ def main(settings: Predict, output_dir: Path) -> None:
         else:
             frames = predict_dataset(predictor, settings.data)
 
-        writer = FrameWriter.for_count(folder, settings.video, frames.count, frames.rate)
-        boxes = _write_detections(folder / "detections.json", _entries(predictor, frames, settings, writer))
-        writer.finish()
-    print(f"Frames: {frames.count}, boxes: {boxes}\nOutputs: {output_dir}")
+        labels = _prelabels(predictor, frames, settings)
+        with frame_writer(folder, settings.video, frames.count, frames.rate, rerun=settings.rerun) as writer:
+            entries = _entries(predictor, frames, settings, writer, labels)
+            counts = (
+                f"Frames: {frames.count}, boxes: {_write_detections(folder / 'detections.json', entries)}"
+            )
+        if labels:
+            counts += f", labels: {labels.write(folder)}"
+    print(f"{counts}\nOutputs: {output_dir}")
+
+
+def _prelabels(predictor: Predictor, frames: PredictedFrames, settings: Predict) -> PreLabels | None:
+    if not settings.labels or frames.split is None:
+        return None
+    form = LABEL_FORMATS[settings.labels]
+    return PreLabels(form, frames.split, frames.samples, predictor.classes, settings.label_above)
 
 
 def _entries(
-    predictor: Predictor, frames: PredictedFrames, settings: Predict, writer: FrameWriter
+    predictor: Predictor,
+    frames: PredictedFrames,
+    settings: Predict,
+    writer: FrameWriter,
+    labels: PreLabels | None,
 ) -> Iterator[Config]:
     """Yield each frame's entry in `detections.json`, once its other files are written."""
     threshold = None if predictor.model.box_head is None else settings.draw_above
@@ -75,6 +101,10 @@ def _entries(
         if settings.pictures:
             heat = predictor.model.heat_map(predictor.batched(each.frame), predictor.ops)
             entry["picture"] = writer.add(each.draw(each.result, heat, threshold))
+        elif settings.rerun:
+            writer.add_to_viewer(each.draw(each.result, None, threshold))
+        if labels:
+            labels.add(each.result.boxes)
         yield entry
 
 

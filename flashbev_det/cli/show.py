@@ -13,22 +13,31 @@ from flashbev_det.data.tables.splits import select_split
 from flashbev_det.data.tables.usable import check_lenses
 from flashbev_det.settings.data import SampleChoice
 from flashbev_det.settings.verbs import Show, ShowTraining
-from flashbev_det.viz.frame_writer import FrameWriter, chosen_samples, chosen_scenes
+from flashbev_det.viz.frame_writer import (
+    VIEWER_FILE,
+    chosen_samples,
+    chosen_scenes,
+    frame_writer,
+    require_viewer,
+)
 from flashbev_det.viz.recorded import recorded_scenes
 from flashbev_det.viz.scene import Scene
 from flashbev_det.viz.video import USUAL_RATE, frame_rate
 
 
 def main(settings: Show | ShowTraining, output_dir: Path) -> None:
+    if settings.rerun:
+        require_viewer()
     if isinstance(settings, ShowTraining):
         scenes, count, rate = _training_samples(settings)
     else:
         scenes, count, rate = _recorded_samples(settings.data)
-    with replacing_together(output_dir, written.SHOW, ["000.png"]) as folder:
-        writer = FrameWriter.for_count(folder, settings.video, count, rate)
+    with (
+        replacing_together(output_dir, written.SHOW, ["000.png", *[VIEWER_FILE] * settings.rerun]) as folder,
+        frame_writer(folder, settings.video, count, rate, rerun=settings.rerun) as writer,
+    ):
         for scene in tqdm(scenes, "Drawing", count, unit="sample", disable=None):
             writer.add(scene)
-        writer.finish()
     print(f"Outputs: {output_dir}")
 
 

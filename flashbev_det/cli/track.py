@@ -13,6 +13,7 @@ from flashbev_det.data.tables.root import open_data
 from flashbev_det.data.tables.splits import select_split
 from flashbev_det.evaluation.submission import BARE_DETECTIONS, read_results, write_submission
 from flashbev_det.evaluation.tracking.offline import track_submission
+from flashbev_det.evaluation.tracking.refining import refine_submission
 from flashbev_det.settings.verbs import Track
 
 
@@ -32,6 +33,9 @@ def main(settings: Track, output_dir: Path) -> None:
         raise UserError(f"{path}: {error}") from None
     with replacing_together(output_dir, written.TRACK) as folder:
         write_submission(folder / "results_tracking.json", tracks, split.keyframes.token, split.classes)
+        if settings.refine:
+            refined = refine_submission(detections, split, settings.max_gap)
+            write_submission(folder / "results_refined.json", refined, split.keyframes.token, split.classes)
 
     count = len(np.unique(np.asarray(tracks.identities)))
     print(f"{split.name}, samples: {len(tracks.samples)}, boxes: {len(tracks.boxes):,}, tracks: {count:,}")

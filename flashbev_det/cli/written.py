@@ -15,7 +15,7 @@ def score_files(scoring: Scoring) -> list[str]:
 
 
 def _is_of_frames(file: Path) -> bool:
-    """Pictures and videos carry our mark, and arrays lie beside their `detections.json`."""
+    """Pictures, videos and Rerun files carry our mark, and arrays lie beside their `detections.json`."""
     if file.suffix in (".json", ".npz"):
         return file.with_name("detections.json").exists()
     is_named = file.stem == "scene" or re.fullmatch(r"\d{3,}(_.+)?", file.stem)
@@ -59,7 +59,7 @@ def _is_of_analysis(file: Path) -> bool:
     return b"<title>Detection report: " in start or start.startswith(b'{\n "findings": [')
 
 
-_PICTURES = ("[0-9]*.png", "scene.gif", "scene.mp4")
+_PICTURES = ("[0-9]*.png", "scene.gif", "scene.mp4", "scene.rrd")
 _PASS = (*SCORES.patterns, "results_nusc.json")
 _KITTI = "results_kitti/*.txt"
 
@@ -73,5 +73,5 @@ EXPORT = Outputs(("model.pt2", "model.onnx", "model.json"), _is_of_export)
 ANALYZE = Outputs(("analysis.json", "report.html"), _is_of_analysis)
 ABLATE = Outputs(("ablation.md", "ablation.csv", "ablation.png"))
 BENCH = Outputs(("bench.json", "bench.md", "bench.png"))
-TRACK = Outputs(("results_tracking.json",))
+TRACK = Outputs(("results_tracking.json", "results_refined.json"))
 CHECK = Outputs(("check.json",))

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from flashbev_det.data.importers.recordings import Recordings
 from flashbev_det.data.sensors.lidar import ScanLayout
 from flashbev_det.data.tables.origin import MOTION
 from flashbev_det.data.tables.root import Index, open_stored
+from flashbev_det.data.tables.splits import Split
 from flashbev_det.inference import Camera, Predictor, Result
 from flashbev_det.inference.frame_file import PointSensors, read_points
 from flashbev_det.inference.inputs import as_sweeps
@@ -47,6 +48,8 @@ class PredictedFrames:
     items: Iterator[PredictedFrame]
     count: int
     rate: float = USUAL_RATE  # Frames a second.
+    split: Split | None = None  # What the frames are samples of; None for a frame file.
+    samples: list[int] = field(default_factory=list)  # Their positions in it.
 
 
 def predict_frame_file(
@@ -165,4 +168,4 @@ def _predict_samples(
             draw = partial(predicted_scene, dataset, sample)
             yield PredictedFrame(str(frames.token[sample]), str(scenes[number]), frame, result, draw)
 
-    return PredictedFrames(items(), len(samples), frame_rate(scenes, seconds))
+    return PredictedFrames(items(), len(samples), frame_rate(scenes, seconds), dataset.split, samples)

@@ -44,6 +44,10 @@ def _video() -> Any:
     return key("The video of a scene's pictures; null for none.", None, choices=("gif", "mp4"))
 
 
+def _rerun() -> Any:
+    return key("Whether to write scene.rrd too, for Rerun's 3D viewer.", False)
+
+
 @dataclass(kw_only=True)
 class Analyze:
     results: str = key("A submission file in the official format.")
@@ -71,7 +75,7 @@ class BinaryScans:
 @dataclass(kw_only=True)
 class Import:
     source: str = key("The folder of your recordings.")
-    format: str = key("Its layout.", "folder", choices=("folder", "kitti"))
+    format: str = key("Its layout.", "folder", choices=("folder", "kitti", "sustechpoints"))
     val_share: float | None = key(
         "The share of scenes for validation, if the source names no splits; by default 0.2.",
         None,
@@ -96,7 +100,7 @@ class Import:
         )
         require(
             not self.empty_frames or self.format == "folder",
-            "empty_frames is for the folder format: in KITTI's layout, such a frame has an empty label file",
+            "empty_frames is for the folder format: in the others, such a frame has an empty label file",
         )
         self.data.source()  # This checks the columns.
 
@@ -143,6 +147,7 @@ class Capacity:
 class Show:
     data: SampleChoice
     video: str | None = _video()
+    rerun: bool = _rerun()
 
 
 @dataclass(kw_only=True)
@@ -162,6 +167,7 @@ class ShowTraining:
         "How many pictures to draw; by default one batch, or each chosen sample once.", None, limits=(1, 1000)
     )
     video: str | None = _video()
+    rerun: bool = _rerun()
 
     def __post_init__(self) -> None:
         require(self.data.split is None, "data.split has no effect on training samples: set data.train_split")
@@ -174,6 +180,7 @@ class Track:
     max_gap: float = key(
         "The most seconds between two successive boxes of a track.", MAX_GAP, limits=(0.001, 60)
     )
+    refine: bool = key("Whether to write results_refined.json too: detections mended by whole tracks.", False)
     data: LabelSource
 
 
@@ -275,9 +282,19 @@ class Predict(FromCheckpoint):
         "The least score of a box in the pictures. detections.json has all boxes.", limits=(0, 1)
     )
     video: str | None = _video()
+    rerun: bool = _rerun()
+    labels: str | None = key(
+        "The format in which to write labels too, for people to correct.",
+        None,
+        choices=("csv", "kitti", "sustechpoints"),
+    )
+    label_above: float = key(
+        "The least score of a track that becomes labels, or of a box if there is no log.", 0.25, limits=(0, 1)
+    )
 
     def __post_init__(self) -> None:
         self.tuned = tuned_mode(self.tuned)
+        require(not (self.labels and self.frame), "labels= needs source= or a dataset, and not frame=")
         of_a_dataset = set(self.data.given()) - {"scan_columns", "scan_dtype"}
         require(not (self.frame and of_a_dataset), "give frame= or data.*, not both")
         require(not (self.source and self.frame), "give source= or frame=, not both")

@@ -1,7 +1,11 @@
 """`predict` and `show` choose their samples here, and write their pictures as numbered files."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,6 +17,11 @@ from flashbev_det.viz.marks import write_picture
 from flashbev_det.viz.picture import draw_scene
 from flashbev_det.viz.scene import Scene
 from flashbev_det.viz.video import USUAL_RATE, write_video
+
+if TYPE_CHECKING:
+    from flashbev_det.viz.viewer import ViewerFile
+
+VIEWER_FILE = "scene.rrd"
 
 
 def chosen_scenes(choice: SampleChoice, index: Index) -> str | list[str] | None:
@@ -36,29 +45,44 @@ def chosen_samples(choice: SampleChoice, split: Split) -> list[int]:
 
 @dataclass
 class FrameWriter:
-    """A frame writer draws scenes into numbered pictures, and at the end joins them into a video."""
+    """A frame writer draws scenes into numbered pictures, and adds them to any file for the 3D viewer."""
 
     folder: Path
-    video: str | None
+    digits: int  # Of a picture's number, so that the files sort by it.
+    viewer: "ViewerFile | None" = None
     files: list[Path] = field(default_factory=list)
-    digits: int = 3  # Of a picture's number, so that the files sort by it.
-    rate: float = USUAL_RATE  # The video's frames a second.
-
-    @staticmethod
-    def for_count(folder: Path, video: str | None, count: int, rate: float = USUAL_RATE) -> "FrameWriter":
-        """Return a writer whose numbers have enough digits for `count` pictures."""
-        return FrameWriter(folder, video, digits=max(3, len(str(count - 1))), rate=rate)
 
     def stem(self, number: int) -> str:
         return f"{number:0{self.digits}d}"
 
     def add(self, scene: Scene) -> str:
         """Write the next picture, and return its file's name."""
+        self.add_to_viewer(scene)
         self.files.append(self.folder / f"{self.stem(len(self.files))}.png")
         write_picture(self.files[-1], draw_scene(scene))
         return self.files[-1].name
 
-    def finish(self) -> None:
-        """Write the video, if one is wanted and there are several pictures."""
-        if self.video and len(self.files) > 1:
-            write_video(self.folder / f"scene.{self.video}", self.files, self.rate)
+    def add_to_viewer(self, scene: Scene) -> None:
+        if self.viewer:
+            self.viewer.add(scene)
+
+
+@contextmanager
+def frame_writer(
+    folder: Path, video: str | None, count: int, rate: float = USUAL_RATE, *, rerun: bool = False
+) -> Iterator[FrameWriter]:
+    """Give a writer for `count` frames. At the end, several pictures are joined into any wanted `video`."""
+    writer = FrameWriter(folder, digits=max(3, len(str(count - 1))))
+    with ExitStack() as stack:
+        if rerun:
+            from flashbev_det.viz.viewer import viewer_file
+
+            writer.viewer = stack.enter_context(viewer_file(folder / VIEWER_FILE))
+        yield writer
+    if video and len(writer.files) > 1:
+        write_video(folder / f"scene.{video}", writer.files, rate)
+
+
+def require_viewer() -> None:
+    """Refuse `rerun=true` without its extra, before any work is done."""
+    require(find_spec("rerun"), "rerun=true needs Rerun's library: pip install 'flashbev-det[rerun]'")

@@ -54,7 +54,8 @@ def with_result(scene: Scene, result: Result, heat: Tensor | None, threshold: fl
         shown = [box for box in result.boxes if box.score >= threshold]
         flat = np.array([[*box.centre, *box.size, box.yaw, *box.velocity] for box in shown]).reshape(-1, 9)
         labels = np.array([scene.classes.index(box.name) for box in shown], int)
-        predicted = Objects(Cuboids.from_flat(flat), labels, [box.track for box in shown])
+        tracks = [box.track for box in shown]
+        predicted = Objects(Cuboids.from_flat(flat), labels, tracks, [box.score for box in shown])
     return replace(
         scene,
         radius=grid_radius(result.grid),

@@ -1,4 +1,4 @@
-"""Our pictures and videos carry a mark, by which a later run tells them from a user's of the same names."""
+"""Our pictures, videos and Rerun files carry a mark, by which a later run tells them from a user's."""
 
 from pathlib import Path
 
@@ -20,7 +20,7 @@ def write_picture(path: Path, picture: Image.Image) -> None:
 
 
 def has_our_mark(path: Path) -> bool:
-    """Say whether we wrote the file. The mark follows a PNG's or a GIF's header, and ends an MP4 file."""
+    """Say whether we wrote the file. The mark ends an MP4 file, and follows any other's header."""
     with path.open("rb") as file:
         if path.suffix == ".mp4":
             file.seek(max(path.stat().st_size - _MARKED, 0))

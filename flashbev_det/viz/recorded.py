@@ -14,7 +14,7 @@ from flashbev_det.core.geometry.lens import Lens
 from flashbev_det.data.sensors.image_files import open_image
 from flashbev_det.data.sensors.radar_sweeps import gathered
 from flashbev_det.data.tables.splits import Split
-from flashbev_det.viz.scene import Objects, Scene, View
+from flashbev_det.viz.scene import Moment, Objects, Scene, View
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +58,9 @@ def sample_scene(
         labelled=labelled,
         coverage=labels.coverage,
         radar=_radar(split, sample, ego_from_global) if "radar" in needs else None,
+        moment=Moment(
+            str(frames.scene[sample]), frames.timestamp[sample] / 1e6, frames.global_from_ego[sample]
+        ),
     )
 
 

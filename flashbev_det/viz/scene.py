@@ -26,12 +26,22 @@ class Objects:
     cuboids: Cuboids
     labels: np.ndarray  # (M,) in the scene's classes
     tags: Sequence[Tag | None] = ()  # One for each box, or none at all.
+    scores: Sequence[float] = ()  # Likewise.
 
 
 @dataclass(frozen=True)
 class Raster:
     values: np.ndarray  # (X, Y) from 0 to 1
     ego_from_cell: np.ndarray  # (2, 3), with the cells' centres at integers
+
+
+@dataclass(frozen=True)
+class Moment:
+    """A moment says when and where a frame of a log was recorded."""
+
+    log: str  # The name of the dataset's scene.
+    seconds: float
+    global_from_ego: np.ndarray  # (4, 4)
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,7 @@ class Scene:
     radar: np.ndarray | None = None  # (P, 19), in the columns of `geometry.radar`
     depth: np.ndarray | None = None  # (N, h, w) metres, for the images as the model got them
     coverage: Coverage | None = None  # Where objects are labelled; None stands for everywhere.
+    moment: Moment | None = None
 
     @property
     def has_plan(self) -> bool:

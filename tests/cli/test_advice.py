@@ -42,6 +42,7 @@ PRINTED_BY = {
     "inference/export/aoti": "export",
     "inference/export/capacities": "export",
     "inference/export/examples": "export",
+    "inference/prelabels": "predict",
     "inference/tuned/graphs": "eval predict",
     "models/camera/encoder": "train",
     "models/sparse/spconv": "train eval predict",
@@ -61,7 +62,9 @@ PRINTED_BY = {
     "training/callbacks": "train",
     "training/cluster": "train eval",
     "training/saving": "train",
+    "viz/frame_writer": "predict show",
     "viz/video": "predict show",
+    "viz/viewer": "predict show",
 }
 # These hold Hydra's overrides, tables' labels, descriptions, arguments in Python, or a file's header.
 NO_MESSAGES = ["cli/bench", "cli/composing", "cli/experiment", "cli/help", "cli/main", "cli/program"]

@@ -115,3 +115,26 @@ def test_a_rotation_of_zeros_is_refused(cli, world):
     every(results)[-1]["rotation"] = [0] * 4
     with pytest.raises(SystemExit, match=f"sample {list(results)[-1]} has a rotation of zero length"):
         track(cli, world, results)
+
+
+def test_refining_lifts_a_noisy_detector_on_real_tracks(cli, root, tmp_path):
+    """The boxes are nuScenes' labels, of which some are lost and all are displaced, among stray ones."""
+    rng = np.random.default_rng(0)
+    results = without_identities(true_tracks(root))
+    for token, boxes in results.items():
+        strays = [box | {"translation": rng.normal(box["translation"], (9, 9, 0))} for box in boxes[::4]]
+        results[token] = [
+            box
+            | {"translation": rng.normal(box["translation"], (0.3, 0.3, 0)).tolist()}
+            | {"velocity": [0, 0], "detection_score": rng.uniform(0.3, 0.9)}
+            for box in boxes + strays
+            if rng.random() > 0.15
+        ]
+    track(cli, root, results, "refine=true")
+
+    def mean_ap(file):
+        cli("score", f"results={file}", f"data.root={root}", "output_dir=scored")
+        return read_json(tmp_path / "scored/metrics.json")["mean_ap"]
+
+    before, after = map(mean_ap, ("results.json", "tracked/results_refined.json"))
+    assert after > before + 0.1

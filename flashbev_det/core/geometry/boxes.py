@@ -15,6 +15,7 @@ from flashbev_det.core.geometry.rows import Rows
 
 _OUTLINE = [(1, 1), (-1, 1), (-1, -1), (1, -1)]
 _CORNERS = np.array([(x, y, z) for z in (1, -1) for x, y in _OUTLINE]) / 2
+_NEAR = 0.1  # Metres. What is nearer to the camera's plane, or behind it, is cut off a box.
 
 
 @dataclass(frozen=True)
@@ -83,3 +84,19 @@ class GroundTruth:
         if self.coverage is None:
             return np.ones(len(centres), bool)
         return self.coverage.contains(samples, centres)
+
+
+def image_rectangles(corners: np.ndarray, projection: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Bound (M, 4) boxes' corners (M, 8, 3) in the image of a projection (3, 4). Unseen ones are empty."""
+    projected = transform(projection, corners)
+    # The lines between any two corners lie in the box, and its edges are among them.
+    start, end = [projected[:, corner] for corner in np.triu_indices(8, 1)]
+    crosses = (start[..., 2] < _NEAR) != (end[..., 2] < _NEAR)
+    share = (_NEAR - start[..., 2]) / np.where(crosses, end[..., 2] - start[..., 2], 1)
+    points = np.concatenate([projected, start + share[..., None] * (end - start)], 1)
+    is_ahead = np.concatenate([projected[..., 2] >= _NEAR, crosses], 1)[..., None]
+    pixels = points[..., :2] / np.where(is_ahead, points[..., 2:], 1)
+    low = pixels.min(1, where=is_ahead, initial=np.inf)
+    high = pixels.max(1, where=is_ahead, initial=-np.inf)
+    last = np.subtract(size, 1)
+    return np.column_stack([low.clip(0, last), high.clip(0, last)])

@@ -1,5 +1,6 @@
 """A dataclass of arrays becomes a table by deriving from `Rows`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
@@ -30,8 +31,13 @@ class Rows:
 
     def __add__(self: AnyRows, other: AnyRows) -> AnyRows:
         """Give the rows of both tables in turn, with the shared fields of this one."""
-        joined = {}
-        for name, own in self._columns():
-            added = getattr(other, name)
-            joined[name] = own + added if isinstance(own, Rows) else np.concatenate([own, added])
-        return replace(self, **joined)
+        return self.joined([self, other])
+
+    @staticmethod
+    def joined(tables: Sequence[AnyRows]) -> AnyRows:
+        """Give the rows of one or more tables in turn, with the shared fields of the first."""
+        columns = {}
+        for name, first in tables[0]._columns():
+            parts = [getattr(table, name) for table in tables]
+            columns[name] = Rows.joined(parts) if isinstance(first, Rows) else np.concatenate(parts)
+        return replace(tables[0], **columns)

@@ -40,13 +40,13 @@ from flashbev_det.data.tables.writer import pose_fields
 log = logging.getLogger(__name__)
 
 SCAN_COLUMNS = ["x", "y", "z", "intensity"]
+UPRIGHT_FROM_CAMERA = np.array([[0.0, 0, 1], [-1, 0, 0], [0, -1, 0]])  # To x forward, y left and z up.
 
 _LIDAR_HEIGHT = 1.73  # Metres, on KITTI's car.
 _LEVEL_CAMERA = 1.5  # Degrees. KITTI's own is tilted by under 1 against its LiDAR.
 _RIG_LABELS = 30  # A rig with fewer labels gets the ground of all the labels.
 # As the tracking set calls them.
 _OTHER_KEYS = {"R_rect": "R0_rect", "Tr_velo_cam": "Tr_velo_to_cam"}
-_UPRIGHT_FROM_CAMERA = np.array([[0.0, 0, 1], [-1, 0, 0], [0, -1, 0]])  # To x forward, y left and z up.
 _VISIBILITY: dict[float, str] = {
     0: "4",
     1: "3",
@@ -113,7 +113,7 @@ class _Calibration:
     def lidar_from_rectified(self, *, has_scan: bool) -> np.ndarray:
         """Give the transform (4, 4). Without a LiDAR, the camera stands in, with x forward and z up."""
         if not (has_scan or "Tr_velo_to_cam" in self.entries):
-            return affine(_UPRIGHT_FROM_CAMERA, np.zeros(3))
+            return affine(UPRIGHT_FROM_CAMERA, np.zeros(3))
         pose = np.linalg.inv(self._rigid("R0_rect", 3) @ self._rigid("Tr_velo_to_cam", 4))
         require(
             pose[2, 1] < -0.5,
@@ -368,17 +368,22 @@ def _dont_cares(frame: str, path: Path, view: _View) -> Iterator[Frustum]:
             yield Frustum(frame, image_from_ego.tolist(), (left, top, right, bottom))
 
 
-def _boxes(labels: list[_Label], ego_from_rectified: np.ndarray) -> LabelledBoxes:
-    """Move the labels into their ego frames, by their transforms (M, 4, 4).
+def label_axes(ego_from_rectified: np.ndarray) -> np.ndarray:
+    """Give the axes (M, 3, 3) of a label that heads where the camera looks, for its poses (M, 4, 4).
 
     A label is upright in the rectified frame if the camera is level, as KITTI's is, and else on the ground.
     """
+    camera_axes = ego_from_rectified[:, :3, :3] @ UPRIGHT_FROM_CAMERA.T
+    is_level = camera_axes[:, 2, 2] > np.cos(np.radians(_LEVEL_CAMERA))
+    return np.where(is_level[:, None, None], camera_axes, yaw_matrices(headings(camera_axes)))
+
+
+def _boxes(labels: list[_Label], ego_from_rectified: np.ndarray) -> LabelledBoxes:
+    """Move the labels into their ego frames, by their transforms (M, 4, 4)."""
     size = np.array([label.size for label in labels])
     floor = np.array([label.floor for label in labels])
     rotation_y = np.array([label.rotation_y for label in labels])
-    camera_axes = ego_from_rectified[:, :3, :3] @ _UPRIGHT_FROM_CAMERA.T
-    is_level = camera_axes[:, 2, 2] > np.cos(np.radians(_LEVEL_CAMERA))
-    upright = np.where(is_level[:, None, None], camera_axes, yaw_matrices(headings(camera_axes)))
+    upright = label_axes(ego_from_rectified)
     axes = upright @ yaw_matrices(-rotation_y - np.pi / 2)
     axes /= np.linalg.norm(axes, axis=1, keepdims=True)
     centre = transform(ego_from_rectified, floor) + upright[:, :, 2] * size[:, 2:] / 2

@@ -152,6 +152,16 @@ class Undistortion:
         return cv2.remap(pixels, positions, None, cv2.INTER_NEAREST if nearest else cv2.INTER_LINEAR)  # type: ignore[call-overload, unused-ignore]
 
 
+def pinhole_images(
+    image: Image.Image, intrinsic: np.ndarray, lens: Lens
+) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Give each view's pixels (H, W, 3) at the camera's size, its intrinsic and its `camera_from_view`."""
+    return [
+        (Undistortion(lens, intrinsic, *view).warp(image, image.size, np.eye(3)), *view)
+        for view in lens.pinholes(intrinsic, image.size)
+    ]
+
+
 @lru_cache(maxsize=128)  # At most 1.2 MB each.
 def _map(
     lens: Lens, size: tuple[int, int], intrinsic: tuple[float, ...], ray_from_view: tuple[float, ...]

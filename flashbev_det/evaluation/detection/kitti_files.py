@@ -10,8 +10,7 @@ import numpy as np
 
 from flashbev_det.core.errors import UserError, require
 from flashbev_det.core.files import read_json, read_text, writing
-from flashbev_det.core.geometry.boxes import Cuboids, WorldBoxes
-from flashbev_det.core.geometry.frames import transform
+from flashbev_det.core.geometry.boxes import Cuboids, WorldBoxes, image_rectangles
 from flashbev_det.core.geometry.rows import Rows
 
 LEAST_IOU = {"Car": 0.7, "Pedestrian": 0.5, "Cyclist": 0.5}  # A match must exceed it.
@@ -20,7 +19,6 @@ DONT_CARE = "dontcare"
 
 _NUMBERS = 14  # On a label's line. A result's line has a score besides.
 _USUAL_IMAGE = (1242, 375)  # Of a frame that was imported without its image.
-_NEAR = 0.1  # Metres. What is nearer to the camera's plane, or behind it, is cut off a box.
 _LINE = "%s -1 -1 %.4f" + " %.2f" * 4 + " %.4f" * 7 + " %.8g\n"  # Truncation and occlusion are unknown.
 
 
@@ -152,7 +150,7 @@ def result_text(
     zero = np.zeros(len(boxes))
     axes = np.stack([cos, sin, zero, zero, zero, zero - 1, -sin, cos, zero], 1).reshape(-1, 3, 3)
     upright = Cuboids(moved.centre, boxes.cuboids.size, axes, moved.velocity)
-    rectangles = _rectangles(upright.corners(), camera)
+    rectangles = image_rectangles(upright.corners(), np.array(camera.P2), camera.image_size or _USUAL_IMAGE)
 
     length, width, height = upright.size.T
     x, y, z = (moved.centre - moved.axes[:, :, 2] * height[:, None] / 2).T  # The middle of the box's floor.
@@ -169,19 +167,3 @@ def write_results(folder: Path, texts: Mapping[str, str]) -> None:
         folder.mkdir()
         for frame, text in texts.items():
             (folder / f"{frame}.txt").write_text(text, "utf-8")
-
-
-def _rectangles(corners: np.ndarray, camera: FrameCalibration) -> np.ndarray:
-    """Return the bounds (M, 4) of boxes' corners (M, 8, 3) in the image. An unseen box's are empty."""
-    projected = transform(np.array(camera.P2), corners)
-    # The lines between any two corners lie in the box, and its edges are among them.
-    start, end = [projected[:, corner] for corner in np.triu_indices(8, 1)]
-    crosses = (start[..., 2] < _NEAR) != (end[..., 2] < _NEAR)
-    share = (_NEAR - start[..., 2]) / np.where(crosses, end[..., 2] - start[..., 2], 1)
-    points = np.concatenate([projected, start + share[..., None] * (end - start)], 1)
-    is_ahead = np.concatenate([projected[..., 2] >= _NEAR, crosses], 1)[..., None]
-    pixels = points[..., :2] / np.where(is_ahead, points[..., 2:], 1)
-    low = pixels.min(1, where=is_ahead, initial=np.inf)
-    high = pixels.max(1, where=is_ahead, initial=-np.inf)
-    last = np.subtract(camera.image_size or _USUAL_IMAGE, 1)
-    return np.column_stack([low.clip(0, last), high.clip(0, last)])
