@@ -29,9 +29,10 @@ from flashbev_det.viz.recorded import recorded_scenes
 
 def main(settings: Import, output_dir: Path) -> None:
     scans = settings.data.source()
-    if settings.format in ("kitti", "sustechpoints"):
-        scans.scan_columns = scans.scan_columns or kitti.SCAN_COLUMNS
     recordings = _read(settings)
+    has_bare_scans = any(scan.path.suffix == ".bin" for scan in recordings.frames[0].lidars.values())
+    if settings.format == "kitti" or (settings.format == "sustechpoints" and has_bare_scans):
+        scans.scan_columns = scans.scan_columns or kitti.SCAN_COLUMNS
     splits = split_scenes(recordings, settings.val_share)
 
     picture = output_dir / "import.png"
