@@ -13,7 +13,8 @@ from flashbev_det.settings.verbs import Convert
 
 
 def main(settings: Convert, output_dir: Path) -> None:
-    source, target = Path(settings.source), output_dir / "checkpoints" / "last.ckpt"
+    source = Path(settings.source)
+    target = output_dir / "checkpoints" / "last.ckpt"
     require(not target.exists(), f"{target} exists: choose another output_dir")
     model, experiment = import_published(source, settings.model, experiment_settings)
     run = experiment_settings(experiment)

@@ -23,7 +23,7 @@ class Box:
 
 @dataclass(frozen=True)
 class Result:
-    """It lies in the frame that the cameras' poses, or the points, were given in."""
+    """A result lies in the frame that the cameras' poses, or the points, were given in."""
 
     boxes: list[Box]  # Best first.
     vehicle: np.ndarray | None  # The same as `masks["vehicle"]`, if the model has that mask.

@@ -35,7 +35,7 @@ _RADAR_OPTIONS = ("age", "ego_velocity", *FORMAT_KEYS)
 
 @dataclass(frozen=True)
 class PointSensors:
-    """The LiDAR and the radars of a frame file."""
+    """These are the LiDAR and the radars of a frame file."""
 
     scan: Path | None  # It is read later, in a layout that the checkpoint knows.
     ego_from_lidar: np.ndarray | None  # (4, 4); None if the scan is in the ego frame

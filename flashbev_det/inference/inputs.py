@@ -22,7 +22,7 @@ _MAX_PIXELS = 2**28  # Of all cameras together.
 
 
 class Camera:
-    """An image as it was recorded, and its calibration. The camera's frame has x right, y down and z forward.
+    """This is an image as recorded, with its calibration. Its frame has x right, y down and z forward.
 
     Args:
         name: For messages and pictures.
@@ -70,7 +70,7 @@ class Camera:
 
 
 class Radar:
-    """A sweep as it was recorded, and where the radar was. Its frame has x forward, y left and z up.
+    """This is a sweep as recorded, with the radar's pose. Its frame has x forward, y left and z up.
 
     Args:
         name: For messages.

@@ -41,7 +41,7 @@ _ARGUMENTS = {"cameras": "cameras", "lidar": "points", "radar": "radar"}  # By t
 
 
 class Predictor:
-    """Call it with the cameras, the points or the radar that its model reads. Bad input raises `UserError`.
+    """A predictor takes the cameras, points or radar that its model reads. Bad input raises `UserError`.
 
     Args:
         checkpoint: A file from `flashbev train` or `flashbev convert`.

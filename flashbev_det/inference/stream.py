@@ -24,7 +24,7 @@ _MAX_SECONDS = 1e11  # Today's Unix time is under this in seconds, and over it i
 
 
 class Stream:
-    """Call it like its `Predictor`, with one rig's frames in order.
+    """A stream is called like its `Predictor`, with one rig's frames in order.
 
     Each box then has a `track`, and a temporal model remembers the frames before. Streams share nothing but
     the model. A stream starts afresh after a gap in time, and when time runs backwards. Even then it never
@@ -121,7 +121,7 @@ class Stream:
 
 @dataclass(frozen=True)
 class _Previous:
-    """What a stream keeps of the frame before."""
+    """A stream keeps this of the frame before."""
 
     seconds: float
     global_from_grid: np.ndarray  # (4, 4)

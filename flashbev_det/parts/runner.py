@@ -13,7 +13,7 @@ Predict = Callable[[Frame], Prediction]  # A `Runner`, or a wrapper of one, such
 
 
 class Runner:
-    """Runs a model eagerly, on the device that it and the frames share.
+    """A runner runs a model eagerly, on the device that it and the frames share.
 
     The caller chooses the gradient mode, autocast and TF32. Where neither of the last two may round, the
     large dense convolutions run on tensor cores at float32's accuracy.

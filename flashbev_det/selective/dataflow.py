@@ -12,7 +12,7 @@ from flashbev_det.selective.rewrite import Bindings, rewrite
 
 
 class Dataflow:
-    """Compiles a method of `owner` into two programs: `as_written`, and `selective`, which defers branches.
+    """A dataflow compiles a method of `owner` twice: `as_written`, and `selective`, which defers branches.
 
     `rewrite` gives their signature. The method's graph must not depend on its inputs' sizes, so that one
     proof serves every call, calls need no guards, and `torch.compile` sees only the functions in `bindings`.
@@ -29,7 +29,7 @@ class Dataflow:
 
 
 class _Method(nn.Module):
-    """Wraps a method as `forward`, which is what export traces. The owner's layers keep their names."""
+    """This module has a method as its `forward`, for export to trace. The owner's layers keep their names."""
 
     def __init__(self, owner: nn.Module, method: Callable[..., Any]) -> None:
         super().__init__()

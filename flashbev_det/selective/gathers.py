@@ -137,7 +137,7 @@ def _earliest(index: Node) -> Node:
 
 
 class Selections:
-    """Follows each selection's indices, and each threshold's mask, forward through the graph."""
+    """This pass follows each selection's indices, and each threshold's mask, forward through the graph."""
 
     def __init__(self, nodes: list[Node], inputs: list[Node]) -> None:
         self.origin: dict[Node, Node] = {}  # Maps an index to the selection that it comes from.

@@ -23,7 +23,7 @@ Size: TypeAlias = int | sympy.Expr
 
 
 class Refusal(Exception):
-    """Raised when a value cannot be deferred and must be computed on every row. The message says why."""
+    """This is raised when a value cannot be deferred, and so needs every row. The message says why."""
 
 
 def operation(node: Node) -> str:
@@ -151,7 +151,7 @@ def _guard(inputs: list[Node]) -> Callable[[Sequence[Tensor]], bool]:
 
 
 class Writes:
-    """Finds which in-place writes can change which values, from the operators' alias annotations."""
+    """This finds which in-place writes can change which values, from the operators' alias annotations."""
 
     def __init__(self, nodes: list[Node]) -> None:
         self._position = {node: position for position, node in enumerate(nodes)}

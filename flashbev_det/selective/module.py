@@ -38,7 +38,7 @@ def optimize(module: nn.Module, example_inputs: Tensor | tuple[Any, ...]) -> "Se
 
 @dataclass(frozen=True)
 class _Variant:
-    """The outcome of the proof for one kind of call. If `program` is None, the original module runs."""
+    """A variant is the proof's outcome for one kind of call. Without a `program`, the original runs."""
 
     kind: object
     plan: Plan
@@ -47,7 +47,7 @@ class _Variant:
 
 
 class Selective(nn.Module):
-    """The result of `optimize`. A call that no earlier proof covers, such as a single row, gets a new one."""
+    """`optimize` returns this. A call that no earlier proof covers, such as a single row, gets a new one."""
 
     def __init__(self, module: nn.Module, example_inputs: tuple[Any, ...]) -> None:
         super().__init__()

@@ -14,7 +14,7 @@ from flashbev_det.selective.proof import Proof
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """How each branch is evaluated. A branch is a chain of layers, and is named after its submodule."""
+    """A plan says how each branch is evaluated. A branch is a chain of layers, named after its submodule."""
 
     ranking: dict[str, str] = field(default_factory=dict)  # Maps a branch to the selection that it feeds.
     deferred: list[str] = field(default_factory=list)  # These now run only on the selected rows.

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 @dataclass(frozen=True)
 class Call:
-    """A call that the rewritten graph will make. An argument may be a `Call`, `At`, `Node` or `Size`."""
+    """The rewritten graph will make this call. An argument may be a `Call`, `At`, `Node` or `Size`."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -23,12 +23,12 @@ class Call:
 
 @dataclass(frozen=True)
 class Shared(Call):
-    """A call that the rewritten graph makes only once, however many branches use its result."""
+    """The rewritten graph makes this call only once, however many branches use its result."""
 
 
 @dataclass(frozen=True)
 class Axis:
-    """An indexed axis: each point's index on it (N,), and the window's first and last offset from there."""
+    """An indexed axis has each point's index (N,), and the window's first and last offset from there."""
 
     index: Shared
     first: int = 0
@@ -44,7 +44,7 @@ Read = tuple[Axis | None, ...]  # One entry per axis of a value; None if that ax
 
 @dataclass(frozen=True)
 class At:
-    """A node's value at some points. A bare `Node` stands for its full value."""
+    """This is a node's value at some points. A bare `Node` stands for its full value."""
 
     node: Node
     read: Read

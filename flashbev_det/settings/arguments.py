@@ -1,4 +1,4 @@
-"""The arguments of the built-in parts, each with its limits and the description that `--help` prints.
+"""The built-in parts' arguments are declared here, each with its limits and its line for `--help`.
 
 Constructors use these as annotations. They stand apart from the classes, which import torch, so that the
 command line can describe and check a model at once.
@@ -11,7 +11,7 @@ from typing import Annotated, Literal, get_args
 
 @dataclass(frozen=True)
 class Argument:
-    """What is known of a constructor's argument without its class.
+    """This is what is known of a constructor's argument without its class.
 
     Args:
         name: The argument's name. As in `Head.channels`, it can be kept to the classes whose names end so.

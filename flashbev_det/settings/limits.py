@@ -1,4 +1,4 @@
-"""How large a model and a batch may be. Settings past a limit are refused before anything is allocated.
+"""A model and a batch may be only so large. Settings past a limit are refused before any allocation.
 
 The limits lie far above what a GPU can train. They catch a slip, or a damaged checkpoint, that would
 otherwise fill the machine's memory. A single argument's limits are in its declaration in `arguments`.

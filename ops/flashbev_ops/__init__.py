@@ -1,4 +1,4 @@
-"""Fused ops for bird's-eye-view perception. They depend on torch and Triton only.
+"""This package holds fused ops for bird's-eye-view perception. They depend on torch and Triton only.
 
 The names below and those of `flashbev_ops.lowlevel` are the public interface. Other submodules are internal.
 """

@@ -1,4 +1,4 @@
-"""Chooses which implementation of an op runs, and holds the small helpers that every op needs."""
+"""This module chooses which form of an op runs, and holds the small helpers that every op needs."""
 
 import importlib.util
 import os

@@ -1,4 +1,4 @@
-"""Encodes runs of consecutive columns, such as class groups, as one compile-time integer for a kernel.
+"""Runs of consecutive columns, such as class groups, become one compile-time integer for a kernel.
 
 A lookup table on the device would need a copy from the host, which a CUDA graph cannot capture.
 """

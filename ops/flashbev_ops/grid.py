@@ -1,4 +1,4 @@
-"""The metric grid of a bird's-eye view."""
+"""A bird's-eye view lies on a metric grid."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ Axis = tuple[float, float, int]
 
 @dataclass(frozen=True)
 class BEVGrid:
-    """A box of voxels. Each axis is (low, high, cells) in metres, sampled at the cells' centres."""
+    """A grid is a box of voxels. Each axis is (low, high, cells) in metres, sampled at the cells' centres."""
 
     x: Axis
     y: Axis
@@ -34,17 +34,17 @@ class BEVGrid:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Cells along x, y and z."""
+        """The shape counts the cells along x, y and z."""
         return self.x[2], self.y[2], self.z[2]
 
     @property
     def low(self) -> tuple[float, float, float]:
-        """The grid's lowest corner."""
+        """This is the grid's lowest corner."""
         return self.x[0], self.y[0], self.z[0]
 
     @property
     def cell(self) -> tuple[float, float, float]:
-        """A cell's size along x, y and z."""
+        """This is a cell's size along x, y and z."""
         x, y, z = [(high - low) / cells for low, high, cells in (self.x, self.y, self.z)]
         return x, y, z
 

@@ -1,4 +1,4 @@
-"""Launches kernels with little work for the host, which is what an eager caller mostly waits for.
+"""Kernels are launched with little work for the host, which is what an eager caller mostly waits for.
 
 Triton's search for a compiled kernel costs several times the launch itself.
 """
@@ -18,7 +18,7 @@ _CHECKED_TRITONS = ("3.6.",)
 
 
 def wrap_triton(kernel: Any, out: Tensor) -> Any:
-    """What to launch `kernel` through, on the GPU of its result `out`, which is fake during a trace.
+    """Return what launches `kernel` on the GPU of its result `out`, which is fake during a trace.
 
     The kernel's first parameters must be its tensors and then its `do_not_specialize` integers, all given by
     position. This has torch's name, by which torch finds the kernels for its cache keys.
@@ -32,7 +32,7 @@ def wrap_triton(kernel: Any, out: Tensor) -> Any:
 
 
 class _Launcher:
-    """Remembers Triton's compiled kernel for each set of dtypes and of the arguments that it specialises."""
+    """A launcher keeps Triton's compiled kernel for each set of dtypes and of specialised arguments."""
 
     def __init__(self, kernel: Any, device: int) -> None:
         import triton

@@ -1,4 +1,4 @@
-"""Registers functions as PyTorch operators for compilers, and lets eager calls go around the dispatcher.
+"""Functions are registered as PyTorch operators for compilers, and eager calls skip the dispatcher.
 
 The way through the dispatcher and its autograd wrapper costs the host more than most kernels cost the GPU.
 """
@@ -23,7 +23,7 @@ _PLAIN = Tensor, nn.Parameter
 
 
 class Gradient(NamedTuple):
-    """An operator's backward pass.
+    """This describes an operator's backward pass.
 
     Attributes:
         learned: The positions of the arguments that get a gradient. Each is a tensor or a list of them.

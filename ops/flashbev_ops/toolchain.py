@@ -1,4 +1,4 @@
-"""What Triton needs of the machine. It builds the C extension that launches kernels at their first call."""
+"""Triton needs a C toolchain, since it builds the extension that launches kernels at their first call."""
 
 import os
 import shutil

@@ -44,7 +44,7 @@ class CenterPointResult:
 
 
 class PlainHead(nn.Module):
-    """The branches of a `DenseHead` as 36 modules, written as CenterPoint's own code reads them."""
+    """This head has a `DenseHead`'s branches as 36 modules, as CenterPoint's own code reads them."""
 
     def __init__(self, head: DenseHead) -> None:
         super().__init__()

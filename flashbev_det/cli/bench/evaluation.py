@@ -63,7 +63,7 @@ def format_evaluation(evaluation: EvaluationResult) -> list[str]:
 
 
 class _Marks(Callback):
-    """Marks each batch's start and end on the device's own clock, so that the host never waits for it."""
+    """This marks each batch's start and end on the device's own clock, so that the host never waits."""
 
     def __init__(self) -> None:
         self.marks: list[Any] = []

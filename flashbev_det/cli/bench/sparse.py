@@ -50,7 +50,7 @@ class CloudResult:
 
 @dataclass(frozen=True)
 class _Timed:
-    """A cloud's calls and their latencies, which still lack the device's times."""
+    """This holds a cloud's calls and their latencies, which still lack the device's times."""
 
     result: CloudResult
     errors: dict[str, float]

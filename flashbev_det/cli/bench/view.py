@@ -30,7 +30,7 @@ class CaseResult:
 
 @dataclass(frozen=True)
 class Yardsticks:
-    """Further baselines for the forward pass in the paper's setting."""
+    """These are further baselines for the forward pass in the paper's setting."""
 
     compiled: Measurement  # `torch.compile` of the tensorized form.
     gathered: Measurement  # The plain PyTorch form that reads only the visible samples, as on a CPU.

@@ -95,7 +95,7 @@ def exported_ops(kind: str, device: torch.device) -> Ops:
 
 
 class _Flat(nn.Module):
-    """Runs a model with its ops chosen, from plain tensors to a plain tuple.
+    """This module runs a model with its ops chosen, from plain tensors to a plain tuple.
 
     Args:
         inputs: The keys of `named_inputs`, whose values it takes.

@@ -51,7 +51,7 @@ def _fixed_view(*arguments: Any, **depth: Any) -> nn.Module:
 
 
 class FixedSampling(nn.Module):
-    """Does `view_transform` as a weighted gather of pixels. It is built from, and takes, its arguments."""
+    """This is `view_transform` as a weighted gather of pixels. It is built from, and takes, its arguments."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class FixedSampling(nn.Module):
 
 
 class FixedDepthSampling(nn.Module):
-    """Does what `FixedSampling` does, with depth weights.
+    """This does what `FixedSampling` does, with depth weights.
 
     Those change with every frame, so each pair of a voxel and a camera that sees it keeps a row of its own
     until it has been weighted.
@@ -136,7 +136,7 @@ def _pixel_rows(level: Tensor) -> Tensor:
 
 
 class FixedAttention(nn.Module):
-    """Does `spatial_cross_attention`, with each camera sampling only for the queries that it sees.
+    """This is `spatial_cross_attention`, with each camera sampling only for the queries that it sees.
 
     The samples' positions depend on the images, so they cannot be computed beforehand too.
     """
@@ -174,7 +174,7 @@ class FixedAttention(nn.Module):
 
 
 class SparseProduct(nn.Module):
-    """Multiplies a constant sparse matrix of `size` rows with a dense one, by gathers alone.
+    """This multiplies a constant sparse matrix of `size` rows with a dense one, by gathers alone.
 
     Rows are sorted by their number of entries and taken in blocks, so that a block is a small dense table
     with little padding. Entries at the same place add up.

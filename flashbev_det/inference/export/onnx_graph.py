@@ -68,7 +68,7 @@ def rewrite_for_tensorrt(model: ir.Model) -> None:
 
 
 class _Builder(ir.tape.Tape):
-    """Records the nodes that replace one node."""
+    """A builder records the nodes that replace one node."""
 
     def __call__(self, operator: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
         return self.op(operator, inputs, attributes)

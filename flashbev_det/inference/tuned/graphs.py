@@ -35,7 +35,7 @@ _RADAR_CAPACITY = 4096  # Six sweeps of nuScenes' five radars have at most 3,750
 
 
 class TunedRunner:
-    """Does what `runner` does, as one CUDA graph for each number of cameras. `mode` is that of `tuned=`."""
+    """This replays `runner` as one CUDA graph for each number of cameras. `mode` is that of `tuned=`."""
 
     def __init__(self, runner: Runner, mode: bool | str = True) -> None:
         self.model = runner.model
@@ -74,7 +74,7 @@ def check_tuned(model: BEVModel, device: torch.device, ops: Ops) -> None:
 
 
 class FrameGraph:
-    """Runs a copy of a camera model in bfloat16 and channels-last, `compiled` or not, as one CUDA graph.
+    """This runs a copy of a camera model in bfloat16 and channels-last, `compiled` or not, as one graph.
 
     The first call builds the graph, and fixes the images' size and the largest batch. Calibration is an input
     like the images, so it may change every frame.
@@ -114,7 +114,7 @@ class FrameGraph:
 
 
 class CloudGraph:
-    """Runs a copy of a model in bfloat16, with a fixed capacity for the points and for each set of sites.
+    """This runs a copy of a model in bfloat16, with a fixed capacity for the points and each set of sites.
 
     The counts stay on the device. After a replay, one read says whether any of them overflowed. The frame
     is then captured again with larger ones, and rerun. Capacities never shrink, so that soon stops happening.

@@ -22,7 +22,7 @@ BATCH_NORMS = ("batch_norm", "native_batch_norm")
 
 @dataclass(frozen=True)
 class Layer:
-    """One deferred operation with a single deferred operand."""
+    """A layer is one deferred operation with a single deferred operand."""
 
     source: At
     result: At
@@ -43,18 +43,18 @@ class Layer:
 
 @dataclass(frozen=True)
 class Chain:
-    """Layers that begin and end with a linear layer or a convolution."""
+    """A chain is a run of layers that begins and ends with a linear layer or a convolution."""
 
     layers: tuple[Layer, ...]
 
     @property
     def channel_axis(self) -> int:
-        """The axis of channels, which is the same in every layer."""
+        """The axis of channels is the same in every layer."""
         return _channel_axis(self.layers[0].node)
 
     @property
     def width(self) -> int:
-        """The number of output channels."""
+        """The width is the number of output channels."""
         return int(shape(self.layers[-1].node)[self.channel_axis])
 
     @property

@@ -1,4 +1,4 @@
-"""FlashSCA: BEVFormer's spatial cross-attention."""
+"""FlashSCA computes BEVFormer's spatial cross-attention."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The cross-attention kernels as a differentiable operator."""
+"""The cross-attention kernels are registered here as a differentiable operator."""
 
 from collections.abc import Sequence
 from typing import Any

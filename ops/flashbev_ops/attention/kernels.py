@@ -1,4 +1,4 @@
-"""Triton kernels of spatial cross-attention.
+"""These Triton kernels compute spatial cross-attention and its gradients.
 
 A program handles one head of a block of consecutive queries, which are close in space and so read nearby
 pixels. A tile has one row per query, and per-query values have the shape (BLOCK_Q, 1). TURNS threads share a

@@ -1,4 +1,4 @@
-"""Spatial cross-attention in plain PyTorch. As in BEVFormer, each camera gets a padded list of queries."""
+"""This is spatial cross-attention in plain PyTorch. As in BEVFormer, a camera's queries are padded."""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,4 @@
-"""Evaluates many two-layer branches of a head at once, on all cells or only on selected ones."""
+"""This op evaluates many two-layer branches of a head at once, on all cells or only on selected ones."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Registers the pointwise branch kernel as a PyTorch operator."""
+"""The pointwise branch kernel is registered here as a PyTorch operator."""
 
 from functools import lru_cache
 

@@ -1,4 +1,4 @@
-"""The Triton kernel that evaluates all of a head's pointwise branches in one launch."""
+"""This Triton kernel evaluates all of a head's pointwise branches in one launch."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""The weights of a head's branches, packed into one tensor per kind of parameter."""
+"""The weights of a head's branches are packed into one tensor for each kind of parameter."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ BRANCH_NORM_EPS = 1e-5  # Batch norm's epsilon.
 
 
 class BranchWeights(NamedTuple):
-    """G groups of n branches. A branch is linear (C to H), batch norm, ReLU, and linear (H to its width)."""
+    """Each of G groups' n branches is linear (C to H), batch norm, ReLU, and linear (H to its width)."""
 
     hidden: Tensor  # (G, n * H, C)
     scale: Tensor  # (G * n * H,), as are batch norm's shift, mean and variance

@@ -1,4 +1,4 @@
-"""Packed branches of two 3 x 3 convolutions, on a whole map or only around selected cells."""
+"""Packed branches of two 3 x 3 convolutions run on a whole map, or only around selected cells."""
 
 from collections.abc import Sequence
 

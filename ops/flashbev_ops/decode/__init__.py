@@ -1,4 +1,4 @@
-"""Decodes the regression outputs of a centre-based head into boxes."""
+"""This op decodes the regression outputs of a centre-based head into boxes."""
 
 from torch import Tensor
 

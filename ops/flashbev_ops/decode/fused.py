@@ -1,4 +1,4 @@
-"""Registers the box decoding kernel as a PyTorch operator."""
+"""The box decoding kernel is registered here as a PyTorch operator."""
 
 import torch
 from torch import Tensor

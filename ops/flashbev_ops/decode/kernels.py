@@ -1,4 +1,4 @@
-"""The Triton kernel that decodes boxes."""
+"""This Triton kernel decodes boxes."""
 
 import triton
 import triton.language as tl

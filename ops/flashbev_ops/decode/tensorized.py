@@ -1,4 +1,4 @@
-"""Box decoding in plain PyTorch."""
+"""This is box decoding in plain PyTorch."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Overlap and non-maximum suppression of rotated boxes in the ground plane."""
+"""These ops overlap and suppress rotated boxes in the ground plane."""
 
 import torch
 from torch import Tensor

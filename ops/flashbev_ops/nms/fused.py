@@ -1,4 +1,4 @@
-"""Registers the rotated IoU and NMS kernels as PyTorch operators."""
+"""The rotated IoU and NMS kernels are registered here as PyTorch operators."""
 
 import math
 

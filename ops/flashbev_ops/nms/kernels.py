@@ -1,4 +1,4 @@
-"""Triton kernels for rotated overlap and greedy suppression. `tensorized.py` explains the overlap.
+"""These Triton kernels do rotated overlap and greedy suppression. `tensorized.py` explains the overlap.
 
 A box is the tuple (x, y, length, width, yaw).
 """
@@ -59,8 +59,8 @@ def _iou(a: tl.tuple, b: tl.tuple) -> tl.tensor:
 def _tile_iou(a: tl.tuple, b: tl.tuple, wanted: tl.tensor) -> tl.tensor:
     """Return the IoU of the `wanted` pairs, skipping a tile in which no two circumscribed circles meet."""
     dx, dy = a[0] - b[0], a[1] - b[1]
-    reach = 0.5 * (tl.sqrt(a[2] * a[2] + a[3] * a[3]) + tl.sqrt(b[2] * b[2] + b[3] * b[3]))
-    near = wanted & (dx * dx + dy * dy < reach * reach)
+    radii = 0.5 * (tl.sqrt(a[2] * a[2] + a[3] * a[3]) + tl.sqrt(b[2] * b[2] + b[3] * b[3]))
+    near = wanted & (dx * dx + dy * dy < radii * radii)
     iou = tl.zeros(near.shape, tl.float32)
     if tl.max(near.to(tl.int32)) > 0:
         iou = tl.where(near, _iou(a, b), 0.0)

@@ -1,4 +1,4 @@
-"""Finds the pairs of boxes that may overlap, without looking at every pair.
+"""The pairs of boxes that may overlap are found without looking at every pair.
 
 A box's level is the least power of two above its diagonal. Each level has a grid with cells of that size, so
 a box can meet one of the same or a higher level only within the 3 x 3 cells around it on that level's grid.
@@ -13,7 +13,7 @@ from torch import Tensor
 
 
 class Circles(NamedTuple):
-    """The circles around N boxes. Only those of the same set are paired."""
+    """These are the circles around N boxes. Only those of the same set are paired."""
 
     x: Tensor
     y: Tensor

@@ -1,4 +1,4 @@
-"""Rotated IoU and greedy NMS in plain PyTorch.
+"""These are rotated IoU and greedy NMS in plain PyTorch.
 
 Box a is moved into the frame of box b, where b is the rectangle |x| <= p, |y| <= q. Clamping a's outline to
 that rectangle gives a closed curve around exactly the intersection, whose area is the integral of x dy along
@@ -24,8 +24,8 @@ def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
     step = _block_rows(b)
     for start in range(0, a.shape[-2], step):
         first, second = a[..., start : start + step, None, :], b[..., None, :, :]
-        reach = (first[..., 2].hypot(first[..., 3]) + second[..., 2].hypot(second[..., 3])) / 2
-        near = (first[..., 0] - second[..., 0]).hypot(first[..., 1] - second[..., 1]) < reach
+        radii = (first[..., 2].hypot(first[..., 3]) + second[..., 2].hypot(second[..., 3])) / 2
+        near = (first[..., 0] - second[..., 0]).hypot(first[..., 1] - second[..., 1]) < radii
         pairs = near.nonzero(as_tuple=True)
         first, second = torch.broadcast_tensors(first, second)
         iou[..., start : start + step, :][pairs] = _iou(first[pairs], second[pairs])

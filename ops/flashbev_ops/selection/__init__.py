@@ -1,4 +1,4 @@
-"""Top-k selection: finds the best-scoring (cell, class) pairs in each group of classes."""
+"""Top-k selection finds the best-scoring (cell, class) pairs in each group of classes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Registers the top-k selection kernel as a PyTorch operator."""
+"""The top-k selection kernel is registered here as a PyTorch operator."""
 
 import torch
 from torch import Tensor

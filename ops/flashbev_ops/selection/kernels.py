@@ -1,4 +1,4 @@
-"""The Triton kernel that selects candidates."""
+"""This Triton kernel selects candidates."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Candidate selection in plain PyTorch, which sorts every score."""
+"""This is candidate selection in plain PyTorch, which sorts every score."""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,4 @@
-"""Sparse convolution: a convolution that reads and writes only the active cells of a map."""
+"""A sparse convolution reads and writes only the active cells of a map."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -67,7 +67,7 @@ def sparse_conv(
 
 
 class SparseConv(nn.Module):
-    """`sparse_conv` as a module. Its `weight` and `bias` are those of spconv's layers, by name and layout.
+    """This is `sparse_conv` as a module. Its `weight` and `bias` have spconv's names and layout.
 
     Args:
         axes: 2 or 3.

@@ -1,4 +1,4 @@
-"""Sparse convolution's Triton products as operators, and their gradients."""
+"""Sparse convolution's Triton products are registered here as operators, with their gradients."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""The active cells, or sites, of a sparse map.
+"""The active cells of a sparse map are its sites.
 
 A site's key is its linear index in the dense map (batch, *shape). Keys are int64, and padding has the key
 `volume`, so it sorts last. Sites that an op makes are in the order of their keys, and their padding has the
@@ -16,7 +16,7 @@ MAX_SITES = 2**31 - 2**16  # Rows are numbered in 32 bits, with room for a kerne
 
 
 class Sites:
-    """Where the rows of a feature matrix lie. It also keeps the neighbour tables that convolutions share.
+    """Sites say where a feature matrix's rows lie, and keep the neighbour tables that convolutions share.
 
     Args:
         indices: (R, 1 + D) integers: each site's sample, then its cell along each of 2 or 3 axes. The sites

@@ -1,4 +1,4 @@
-"""Finds sites and neighbours on a second CUDA stream, beside the products of the layers before.
+"""Sites and neighbours are found on a second CUDA stream, beside the products of the layers before.
 
 They depend only on earlier sites. On the caller's stream, reading a count would wait for all those products,
 and the GPU would then idle while the host launches the next ones. In a CUDA graph the stream is a branch.

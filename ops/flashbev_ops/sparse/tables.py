@@ -1,4 +1,4 @@
-"""Finds output sites and neighbour tables on the device. The memory needed grows with the sites."""
+"""Output sites and neighbour tables are found on the device. The memory needed grows with the sites."""
 
 import math
 from collections.abc import Sequence

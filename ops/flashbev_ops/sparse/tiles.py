@@ -1,4 +1,4 @@
-"""The tile sizes and the arithmetic of the matrix products. They were tuned by sweeps on an H100."""
+"""The matrix products' tile sizes and arithmetic are chosen here. They were tuned by sweeps on an H100."""
 
 from functools import cache
 from typing import NamedTuple

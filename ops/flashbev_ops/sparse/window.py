@@ -1,4 +1,4 @@
-"""The geometry of a convolution."""
+"""A window is the geometry of a convolution."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

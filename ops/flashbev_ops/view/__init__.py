@@ -1,4 +1,4 @@
-"""The FlashBEV view transform: camera features to a bird's-eye view."""
+"""The FlashBEV view transform turns camera features into a bird's-eye view."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The view transform's Triton kernels as differentiable operators."""
+"""The view transform's Triton kernels are registered here as differentiable operators."""
 
 import math
 from collections.abc import Sequence
@@ -97,7 +97,7 @@ def depth_view_transform(
 
 
 class _Weighting(NamedTuple):
-    """What the backward kernel takes about the depth weights. The last three are for their own gradient."""
+    """The backward kernel takes these of the depth weights. The last three are for their own gradient."""
 
     depth: Tensor | None = None
     near: float = 0.0

@@ -1,4 +1,4 @@
-"""The fused view transform without a GPU: a weighted sum over the visible samples alone."""
+"""Without a GPU, the fused view transform is a weighted sum over the visible samples alone."""
 
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ _BLOCK = 1 << 12  # The hits whose samples are held at once in the backward pass
 
 
 class _Hits(NamedTuple):
-    """One sample's T pairs of a voxel and a camera that sees it, sorted by output cell."""
+    """Hits are one sample's T pairs of a voxel and a camera that sees it, sorted by output cell."""
 
     cells: Tensor  # (T,)
     pixels: Tensor  # (4T,): the bilinear taps, as indices into (N, H, W).

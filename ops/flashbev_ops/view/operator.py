@@ -1,4 +1,4 @@
-"""Code shared by the view transform's `torch.library` operators, in `fused` (GPU) and `gather` (CPU).
+"""The view transform's `torch.library` operators, in `fused` (GPU) and `gather` (CPU), share this code.
 
 All take `(features, projections, axes, stack, margin)`, where `axes` is (low, high, cells) for x, y and z in
 one list. All return a channels-last volume: (B, Z, X, Y, C) if `stack`, else (B, X, Y, C).

@@ -1,4 +1,4 @@
-"""The view transform in plain PyTorch, which stores a sample for every camera and voxel."""
+"""This is the view transform in plain PyTorch, which stores a sample for every camera and voxel."""
 
 import torch
 import torch.nn.functional as F

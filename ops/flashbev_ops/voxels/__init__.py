@@ -1,4 +1,4 @@
-"""Turns points into voxels, on the points' device."""
+"""This op turns points into voxels, on the points' device."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""Voxelisation by Triton kernels around one sort."""
+"""The fused voxelisation runs Triton kernels around one sort."""
 
 import math
 
@@ -19,7 +19,9 @@ def voxelize(
     points: Tensor, grid: BEVGrid, shape: tuple[int, ...], members: int, limit: int, capacity: int | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return the voxels' means, their keys, and the count of voxels that the limit dropped."""
-    points, length, volume = points.contiguous(), points.shape[1], len(points) * math.prod(shape)
+    points = points.contiguous()
+    length = points.shape[1]
+    volume = len(points) * math.prod(shape)
     keys, numbers = point_keys(points, shape[0], list(grid.shape), [*grid.low, *grid.cell]).sort(stable=True)
     opened = None
     if length > limit:

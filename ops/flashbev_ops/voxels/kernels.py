@@ -1,4 +1,4 @@
-"""The Triton kernels of voxelisation. A stable sort of the points by their voxels' keys runs between them."""
+"""These Triton kernels voxelise. A stable sort of the points by their voxels' keys runs between them."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Voxelisation in plain PyTorch."""
+"""This is voxelisation in plain PyTorch."""
 
 import math
 

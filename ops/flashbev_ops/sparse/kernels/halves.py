@@ -1,4 +1,4 @@
-"""Splits float32 numbers into two float16 halves, whose products a tensor core makes twice as fast as TF32's.
+"""A float32 splits into two float16 halves, whose products a tensor core makes twice as fast as TF32's.
 
 The halves' sum has 22 bits of the number. float16 has a narrow range, so each row is first scaled by the
 power of two that brings its largest number to between 2**14 and 2**15.

@@ -1,4 +1,4 @@
-"""The matrix products of sparse convolution, which gather their rows as they go (implicit GEMM)."""
+"""The matrix products of sparse convolution gather their rows as they go (implicit GEMM)."""
 
 import triton
 import triton.language as tl

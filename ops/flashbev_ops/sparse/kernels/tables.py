@@ -1,4 +1,4 @@
-"""The kernels that find a convolution's output sites, and each output's neighbours."""
+"""These kernels find a convolution's output sites, and each output's neighbours."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Triton kernels of the view transform. A tap is one of the four pixels of a bilinear sample.
+"""These are the view transform's Triton kernels. A tap is one of the four pixels of a bilinear sample.
 
 A tile of the forward pass has one row per BEV cell. Its TILE_C channels are split into CHUNKS
 chunks of LANES, and it is held as a tuple of one (rows, LANES) tensor per chunk, because each version of

@@ -1,4 +1,4 @@
-"""Triton functions for the depth weights, shared by the forward and backward kernels.
+"""The forward and backward kernels share these Triton functions for the depth weights.
 
 `volume` describes one sample's (N, D, H, W) weights as (pointer, strides, bins), where `bins` is D, the first
 bin's depth and the bins per metre. A weight is one number for all of a sample's channels, so the thread that

@@ -1,4 +1,4 @@
-"""The view transform's forward kernel, which gathers image features into the grid."""
+"""The view transform's forward kernel gathers image features into the grid."""
 
 import triton
 import triton.language as tl

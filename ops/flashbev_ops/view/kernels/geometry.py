@@ -1,4 +1,4 @@
-"""Triton functions for projection and visibility, shared by the forward and backward kernels.
+"""The forward and backward kernels share these Triton functions for projection and visibility.
 
 `matrices` points at one sample's (N, 3, 4) projections. A set of cameras is a bit mask in one integer. `view`
 is (low, u_high, v_high), the open interval of pixel positions that a camera sees.
@@ -55,7 +55,7 @@ def apply_row(row: tl.tuple, x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.ten
 
 @triton.jit
 def project(matrix: tl.tuple, x: tl.tensor, y: tl.tensor, z: tl.tensor, view: tl.tuple) -> tl.tuple:
-    """A point's pixel (u, v), its depth, and whether it is seen. NaN fails every comparison."""
+    """Return a point's pixel (u, v), its depth, and whether it is seen. NaN fails every comparison."""
     depth = apply_row(matrix[2], x, y, z)
     u, v = apply_row(matrix[0], x, y, z) / depth, apply_row(matrix[1], x, y, z) / depth
     return u, v, depth, (depth > 0) & (u > view[0]) & (u < view[1]) & (v > view[0]) & (v < view[2])
@@ -89,7 +89,7 @@ def nth_sighting(
 
 @triton.jit
 def _reaches(row: tl.tuple, depth: tl.tuple, sign: tl.constexpr, edge: tl.tensor, box: tl.tuple) -> tl.tensor:
-    """Whether any part of `box` is on the visible side of one image edge.
+    """Say whether any part of `box` is on the visible side of one image edge.
 
     That holds where `sign * (pixel - edge) * depth` is positive, and this expression is linear in the point.
     """

@@ -1,4 +1,4 @@
-"""The view transform's backward kernel, which scatters the grid's gradient onto the features and depths.
+"""The view transform's backward kernel scatters the grid's gradient onto the features and depths.
 
 A program is one warp. Each of its threads holds the geometry of one cell, and a few channels of four sums.
 The sums are "slots", one for each parity of a pixel's (row, column), so a sample has one tap in each.

@@ -1,4 +1,4 @@
-"""Triton helpers that divide the volume into tiles, one per program, and work on those tiles."""
+"""These Triton helpers divide the volume into tiles, one per program, and work on those tiles."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""The kernel that copies features into channels-last layout, one tile per program."""
+"""This kernel copies features into channels-last layout, one tile per program."""
 
 import triton
 import triton.language as tl
