@@ -68,7 +68,7 @@ PRINTED_BY = {
 }
 # These hold Hydra's overrides, tables' labels, descriptions, arguments in Python, or a file's header.
 NO_MESSAGES = ["cli/bench", "cli/composing", "cli/experiment", "cli/help", "cli/main", "cli/program"]
-NO_MESSAGES += ["cli/quoting", "cli/recipes", "settings/ops", "inference/stream", "planning/recipe"]
+NO_MESSAGES += ["cli/quoting", "cli/recipes", "settings/ops", "inference/predictor", "planning/recipe"]
 NO_MESSAGES += ["core/errors"]  # test_memory.py tries its advice.
 
 # These rule out other keys, so each is tried by itself.

@@ -36,7 +36,7 @@ _RADAR_SWEEP = 625  # The most points that nuScenes' five radars give at once. G
 
 
 @dataclass(frozen=True)
-class Counts:
+class Sizes:
     points: dict[str, int]  # By the field of `Frame`.
     sites: dict[str, int]  # By the name of the layer that makes them.
 
@@ -51,7 +51,7 @@ class MeasuredFrames:
 @dataclass(frozen=True)
 class MeasuredCapacities:
     frames: MeasuredFrames
-    measured: Counts  # The most of any one frame.
+    measured: Sizes  # The most of any one frame.
     points: dict[str, int]  # The rows of each input, for one sample.
     sites: dict[str, int]  # Each layer's capacity, for the whole batch.
 
@@ -118,7 +118,7 @@ def padded(clouds: list[Tensor], rows: int) -> Tensor:
 
 
 @torch.no_grad()
-def _largest_counts(model: BEVModel, frames: Iterable[Frame], ops: Ops) -> Counts:
+def _largest_counts(model: BEVModel, frames: Iterable[Frame], ops: Ops) -> Sizes:
     """Find the most that any of `frames` has. They have no batch axis, and the model has no capacities."""
     names = {layer: name for name, layer in model.named_modules()}
     device = next(model.parameters()).device
@@ -144,7 +144,7 @@ def _largest_counts(model: BEVModel, frames: Iterable[Frame], ops: Ops) -> Count
     require(
         not unmeasured, f"only sites from a LiDAR can be exported, and not those of {', '.join(unmeasured)}"
     )
-    return Counts(dict(points), dict(sites))
+    return Sizes(dict(points), dict(sites))
 
 
 def _of_dataset(predictor: Predictor, settings: Export) -> MeasuredFrames:
