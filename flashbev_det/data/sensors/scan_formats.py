@@ -1,5 +1,6 @@
 """PCD, PLY and NPY files describe their own fields. They are known by their content, not by their name."""
 
+import codecs
 import io
 import re
 import struct
@@ -20,11 +21,13 @@ _MAX_PCD_NUMBERS = 4096  # Of one point. PCL's longest descriptor has 1,980.
 
 def format_of(content: bytes) -> str | None:
     """Name a file's format, or give None for bare numbers."""
-    return next((name for name, start in _STARTS.items() if re.match(start, content[:4096])), None)
+    header = content[:4096].removeprefix(codecs.BOM_UTF8)
+    return next((name for name, start in _STARTS.items() if re.match(start, header)), None)
 
 
 def all_fields(content: bytes, kind: str, columns: Sequence[str] = ()) -> Fields:
     """Read all fields, by their names in lower case. `columns` names those of a plain NPY array."""
+    content = content.removeprefix(codecs.BOM_UTF8)  # An editor may put it before a file of text.
     readers: dict[str, Callable[[], Fields]] = {
         "PCD": lambda: _pcd(content),
         "PLY": lambda: _ply(content),

@@ -97,6 +97,12 @@ def read(tmp_path):
     return read
 
 
+@pytest.mark.parametrize("name", ["pcd_ascii", "pcd_windows", "ply_ascii", "ply_windows"])
+def test_a_byte_order_mark_changes_nothing(read, name):
+    marked = WRITERS[name](POINTS).decode().encode("utf-8-sig")
+    np.testing.assert_array_equal(read(marked)[:, :4], POINTS)
+
+
 @pytest.mark.parametrize("name", WRITERS)
 def test_every_format_gives_the_same_points(read, name):
     for count in (300, 1, 0):
