@@ -24,7 +24,7 @@ from omegaconf.errors import OmegaConfBaseException
 from flashbev_det.cli.composing import Form, as_dictionary, job_overrides, typed_settings
 from flashbev_det.cli.folders import Folders
 from flashbev_det.cli.help import describe_keys, explain_error
-from flashbev_det.cli.quoting import is_valid_interpolation, quote_arguments
+from flashbev_det.cli.quoting import GROUPS, is_valid_interpolation, quote_arguments
 from flashbev_det.cli.recipes import AUTO, planned, with_experiment
 from flashbev_det.core.errors import UserError, memory_errors, require
 from flashbev_det.core.files import protecting_inputs
@@ -58,7 +58,7 @@ def run_verb(verb: str, arguments: Sequence[str] | None = None) -> None:
 
 def for_hydra(form: Form, arguments: Sequence[str]) -> list[str]:
     """Turn a user's arguments into those that mean the same to Hydra."""
-    for group in ("experiment", "model", "data", "ops", "trainer", "scoring"):
+    for group in GROUPS:
         require(f"{group}=null" not in arguments, f"{group} cannot be null: leave it out for its default")
     # `+trainer.NAME=` must go on working when NAME joins the listed ones.
     quoted = quote_arguments(arguments, form.schema)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import ChoiceSweep, Quote, QuotedString
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from omegaconf import Container, OmegaConf
@@ -16,6 +16,7 @@ from omegaconf.errors import GrammarParseError
 
 from flashbev_det.settings.schema import escaped, keys_of
 
+GROUPS = ("experiment", "model", "data", "ops", "trainer", "scoring")  # These pick a config file by its name.
 _FOLDERS = ("output_dir", "hydra.run.dir", "hydra.sweep.dir")
 _NAME_OR_LIST = ("split", "train_split", "classes", "init_from")  # OmegaConf has no type for these.
 
@@ -37,6 +38,7 @@ def quote_arguments(arguments: Sequence[str], schema: type) -> list[str]:
         key, value = override.group("key", "value")
         is_single = types.get(key) in (str, str | None)
         is_names = types.get(key) in (list[str], list[str] | None) or key.split(".")[-1] in _NAME_OR_LIST
+        is_names |= (key in GROUPS or "/" in key) and _has_number(value)
         if (is_sweep and "," in value) or (not is_single and re.fullmatch(r"([\[{]|\w+\().*[\]})]", value)):
             value = _items(value, is_single or is_names)
         else:
@@ -90,6 +92,13 @@ def _key_or_text(key: str, *, _parent_: Container) -> object:
     key = key.removesuffix("?")
     node = _parent_ if key.startswith(".") else _parent_._get_root()
     return OmegaConf.select(node, key, default=f"${{{key}}}")
+
+
+def _has_number(value: str) -> bool:
+    """Say whether Hydra makes a number or a boolean of `value`, or of an item of its list or sweep."""
+    parsed = _parsed(value)
+    items = parsed.list if isinstance(parsed, ChoiceSweep) else parsed
+    return any(isinstance(each, int | float) for each in (items if isinstance(items, list) else [items]))
 
 
 def _parsed(value: str) -> object:

@@ -29,6 +29,9 @@ def parse(schema: type[Settings], values: Mapping[str, Any], prefix: str = "") -
     declared = dict(keys_of(schema, prefix))
     lists = tuple(f"{name}." for name, each in declared.items() if "list[" in str(each.type))
     for name, value in flatten(values, prefix):  # OmegaConf would speak of its nodes, or name no key.
+        if isinstance(value, str | int | float | list) and value != "???":
+            inner = next((each for each in declared if each.startswith(f"{name}.")), None)
+            require(inner is None, f"{name} is a group, and takes no value: set its keys, such as {inner}")
         if f"{name}.".startswith(lists) and value not in (None, "???"):
             require(isinstance(value, list | tuple), f"{name} must be a list, as in [{value}]")
     try:
