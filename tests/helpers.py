@@ -28,10 +28,10 @@ from flashbev_det.data.building import build_dataset
 from flashbev_det.data.dataset import Needs, collate
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.models import SparseHead
-from flashbev_det.models.ops import TENSORIZED
 from flashbev_det.parts import BoxTask
 from flashbev_det.parts.build import build_model
 from flashbev_det.settings.model import model_settings
+from flashbev_det.settings.ops import TENSORIZED
 from flashbev_det.settings.schema import parse
 from flashbev_det.settings.verbs import Train
 

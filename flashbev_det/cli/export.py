@@ -28,7 +28,7 @@ from flashbev_det.inference.export.exporter import (
     exported_ops,
     named_inputs,
 )
-from flashbev_det.models.ops import describe_ops
+from flashbev_det.parts.runner import describe_ops
 from flashbev_det.settings.schema import Config
 from flashbev_det.settings.verbs import Capacity, Export
 

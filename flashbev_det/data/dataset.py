@@ -18,7 +18,7 @@ from flashbev_det.core.errors import require
 from flashbev_det.core.geometry.frames import CAMERA_FROM_GRID
 from flashbev_det.data.augment.dropout import Failure
 from flashbev_det.data.augment.geometric import mirror, random_points, random_world_warp
-from flashbev_det.data.augment.mix import ObjectPool, Placement
+from flashbev_det.data.augment.mix import MixedObjects, ObjectPool
 from flashbev_det.data.augment.paste import ObjectBank, scan_stamps
 from flashbev_det.data.readers import READERS
 from flashbev_det.data.sample import Sample, Scan
@@ -240,7 +240,7 @@ class FrameDataset(Dataset[Batch]):
         earlier: int,
         frame: Frame,
         warp: np.ndarray,
-        placed: Placement,
+        placed: MixedObjects,
         rng: np.random.Generator,
     ) -> Frame:
         """Add the objects that were `placed` into `sample` to the `frame` of an `earlier` one."""

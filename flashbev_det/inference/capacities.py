@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from flashbev_det.core.batch import Frame, Prediction
 from flashbev_det.models import Voxelizer
-from flashbev_det.models.ops import Ops
 from flashbev_det.models.sparse.backbone import HeightCompression
 from flashbev_det.parts import BEVModel
+from flashbev_det.settings.ops import Ops
 from flashbev_ops import Sites, SparseConv
 
 SparseLayer = SparseConv | Voxelizer | HeightCompression  # Each has a `capacity`, and gives rows and sites.

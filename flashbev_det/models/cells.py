@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from flashbev_det.models.ops import Ops
+from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid, view_transform
 from flashbev_ops.lowlevel import visible_voxels
 

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flashbev_det.models.ops import Ops
+from flashbev_det.settings.ops import Ops
 from flashbev_ops import Sites, sparse_conv
 from flashbev_ops.lowlevel import MAX_KERNEL, is_traced, sites_from_keys, uses_kernels
 

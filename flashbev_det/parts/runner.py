@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 
+import torch
 from torch.utils._pytree import tree_leaves
 
 from flashbev_det.core.batch import Frame, Prediction
+from flashbev_det.models.sparse.spconv import check_spconv
 from flashbev_det.models.tensor_cores import on_tensor_cores
 from flashbev_det.parts.model import BEVModel
-from flashbev_det.settings.ops import Ops
+from flashbev_det.settings.ops import SWITCHES, Ops
+from flashbev_ops.lowlevel import uses_kernels
 
 Predict = Callable[[Frame], Prediction]  # A `Runner`, or a wrapper of one, such as the tuned mode.
 
@@ -27,3 +30,18 @@ class Runner:
         device = next(leaf for leaf in tree_leaves(frame) if leaf is not None).device
         with on_tensor_cores(self.model, self.ops, device):
             return self.model(frame, self.ops)
+
+
+def describe_ops(ops: Ops, device: torch.device) -> str:
+    """Name the implementation of each op that really runs on `device`."""
+    forms = {}
+    for op in SWITCHES:
+        if getattr(ops, op) == "spconv":
+            check_spconv(device.type)
+            forms[op] = "spconv"
+        else:
+            forms[op] = "Triton" if uses_kernels(ops.backend(op), device) else "PyTorch"
+    if ops.view_transform == "fused" and forms["view_transform"] == "PyTorch":
+        forms["view_transform"] = "gather of visible samples"
+    forms["row_selective"] = str(ops.row_selective).lower()
+    return ", ".join(f"{op}: {form}" for op, form in forms.items())

@@ -30,12 +30,12 @@ from flashbev_det.evaluation.detection.report import (
 )
 from flashbev_det.models import DenseHead, DepthNet, ImageEncoder, SparseHead
 from flashbev_det.models.layers import synchronise
-from flashbev_det.models.ops import Ops, describe_ops
 from flashbev_det.models.tensor_cores import forget_tables
 from flashbev_det.parts import BEVModel, BoxTask, CameraBranch, MaskTask, UNetDecoder
 from flashbev_det.parts.base import Report
 from flashbev_det.parts.model import merged
-from flashbev_det.parts.runner import Predict, Runner
+from flashbev_det.parts.runner import Predict, Runner, describe_ops
+from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.scoring import ScoringRules
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.training.callbacks import StopOnDivergence, data_of

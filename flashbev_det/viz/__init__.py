@@ -1,1 +1,1 @@
-"""Pictures, drawn without a display."""
+"""This package draws pictures, videos and the 3D viewer's file, without a display."""

@@ -24,9 +24,8 @@ PRINTED_BY = {
     "cli/generate": f"{SENSORS} score",
     "core/device trainer.accelerator": "train eval",
     "core/device": "predict ablate export bench",
-    "data/building": "train",  # With a checkpoint, it only names the setting that the model was trained with.
+    "data/building": "train",  # Its remedies are those of a new run.
     "data/dataset": "train",
-    "data/grid_check": "train",  # Its remedies are those of a new run.
     "data/importers/folder": "import",
     "data/importers/splits": "import",
     "data/importers/summary": "train",

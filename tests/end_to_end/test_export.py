@@ -21,7 +21,7 @@ from flashbev_det.inference.comparison import compare
 from flashbev_det.inference.export import exporter as export
 from flashbev_det.inference.export.tensorrt import beyond_limits
 from flashbev_det.inference.frame_file import read_frame
-from flashbev_det.models.ops import Ops
+from flashbev_det.settings.ops import Ops
 
 RUNTIMES = {
     "aoti": """

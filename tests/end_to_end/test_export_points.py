@@ -23,7 +23,7 @@ from flashbev_det.core.batch import map_tensors
 from flashbev_det.core.geometry import radar
 from flashbev_det.data.tables.origin import DEFAULTS
 from flashbev_det.inference.export import exporter as export
-from flashbev_det.models.ops import Ops
+from flashbev_det.settings.ops import Ops
 
 BOXES = "model.head.score_threshold=0"
 LIDAR = [*TINY_VOXELNEXT, BOXES, "model.voxels.voxels=1000"]

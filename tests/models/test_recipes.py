@@ -13,9 +13,9 @@ from flashbev_det.data.tables.splits import select_split
 from flashbev_det.evaluation.detection.scoring import score_detections
 from flashbev_det.evaluation.submission import to_world
 from flashbev_det.models.heads.targets import build_targets
-from flashbev_det.models.ops import Ops
 from flashbev_det.parts import BoxTask
 from flashbev_det.settings.model import resolved
+from flashbev_det.settings.ops import Ops
 
 RECIPES = ["flashbev_r50", "flashbev_r50_temporal", "flashbev_r101", "flashbev_radar", "flashbev_fusion"]
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from helpers import TINY_SIMPLEBEV, model_and_batch, open_residual_blocks
 
-from flashbev_det.models.ops import Ops
+from flashbev_det.settings.ops import Ops
 
 
 def test_flips_are_undone_before_the_heads(world):

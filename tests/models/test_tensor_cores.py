@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from flashbev_det.models import tensor_cores
-from flashbev_det.models.ops import TENSORIZED, Ops
+from flashbev_det.settings.ops import TENSORIZED, Ops
 
 
 @pytest.fixture

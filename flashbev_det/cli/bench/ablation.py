@@ -22,9 +22,9 @@ from flashbev_det.core.files import replacing, write_file
 from flashbev_det.data.loader import NuScenesData, Remembering
 from flashbev_det.evaluation.detection.report import headlines
 from flashbev_det.inference.comparison import Deviation, compare
-from flashbev_det.models.ops import Ops, describe_ops
 from flashbev_det.parts import BEVModel
-from flashbev_det.parts.runner import Runner
+from flashbev_det.parts.runner import Runner, describe_ops
+from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.scoring import ScoringRules
 from flashbev_det.training.module import Scores
 

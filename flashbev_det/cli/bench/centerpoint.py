@@ -16,8 +16,8 @@ from flashbev_det.models import DenseHead
 from flashbev_det.models.heads.branches import Branches
 from flashbev_det.models.heads.center import CANDIDATES
 from flashbev_det.models.layers import BatchNorm
-from flashbev_det.models.ops import Ops
 from flashbev_det.selective import optimize
+from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
 
 SIDE = 180

@@ -26,10 +26,10 @@ from flashbev_det.cli.bench.workload import (
 )
 from flashbev_det.core.batch import Cameras, Frame, Prediction, map_tensors
 from flashbev_det.inference.tuned.graphs import FrameGraph, TunedRunner
-from flashbev_det.models.ops import Ops, describe_ops
 from flashbev_det.parts import BEVModel
 from flashbev_det.parts.build import build_model
-from flashbev_det.parts.runner import Runner
+from flashbev_det.parts.runner import Runner, describe_ops
+from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.training import RunSettings
 
 SENSOR_MODELS = ("plain_r50", "plain_r50 model/time=aligned", "voxelnext", "plain_r50 model/lidar=voxelnext")

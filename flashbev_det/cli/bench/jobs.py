@@ -14,10 +14,9 @@ from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 
-def _index(root: Path) -> Callable[[], Any]:
+def _index(root: Path) -> Callable[[], object]:
     from flashbev_det.data.tables.root import open_dataset
     from flashbev_det.data.tables.splits import select_split
 
@@ -31,13 +30,13 @@ def _index(root: Path) -> Callable[[], Any]:
     return start
 
 
-def _score(root: Path) -> Callable[[], Any]:
+def _score(root: Path) -> Callable[[], object]:
     from flashbev_det.data.tables.root import open_dataset
     from flashbev_det.data.tables.splits import select_split
     from flashbev_det.evaluation.detection.scoring import score_detections
     from flashbev_det.evaluation.submission import read_submission
 
-    def score() -> dict[str, Any]:
+    def score() -> dict[str, object]:
         split = select_split(open_dataset(root, None), "val")
         submission, _ = read_submission(root / "results.json", split.keyframes.token)
         return dict(score_detections(submission.boxes, split.ground_truth(), submission.samples))
@@ -45,7 +44,7 @@ def _score(root: Path) -> Callable[[], Any]:
     return score
 
 
-def _analyze(root: Path, *, against: bool = False) -> Callable[[], Any]:
+def _analyze(root: Path, *, against: bool = False) -> Callable[[], object]:
     """Do all that `flashbev analyze` does, from the tables to its files."""
     from flashbev_det.cli.analyze import main
     from flashbev_det.settings.schema import parse
@@ -66,13 +65,13 @@ def _analyze(root: Path, *, against: bool = False) -> Callable[[], Any]:
     return quietly
 
 
-def _devkit_index(root: Path) -> Callable[[], Any]:
+def _devkit_index(root: Path) -> Callable[[], object]:
     from nuscenes import NuScenes
 
     return lambda: NuScenes("v1.0-trainval", str(root), verbose=False)
 
 
-def _devkit_score(root: Path) -> Callable[[], Any]:
+def _devkit_score(root: Path) -> Callable[[], object]:
     from nuscenes.eval.common.config import config_factory
     from nuscenes.eval.detection.evaluate import DetectionEval
 
@@ -85,7 +84,7 @@ def _devkit_score(root: Path) -> Callable[[], Any]:
     return lambda: DetectionEval(*arguments, str(root / "devkit"), verbose=False).evaluate()[0].serialize()
 
 
-def _epoch(root: Path) -> Callable[[], Any]:
+def _epoch(root: Path) -> Callable[[], object]:
     import torch
 
     from flashbev_det.data.loader import NuScenesData
@@ -116,7 +115,7 @@ def _mib(file: str, field: str) -> float:
     return int(kilobytes) / 1024
 
 
-_JOBS: dict[str, Callable[[Path], Callable[[], Any]]] = {
+_JOBS: dict[str, Callable[[Path], Callable[[], object]]] = {
     "index": _index,
     "score": _score,
     "analyze": _analyze,

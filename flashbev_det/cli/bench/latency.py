@@ -10,7 +10,7 @@ from torch.autograd import DeviceType
 from torch.autograd.profiler_util import FunctionEvent
 
 from flashbev_det.cli.bench.measure import median_and_spread, peak_bytes, wall_times
-from flashbev_det.models.ops import TENSORIZED, Ops
+from flashbev_det.settings.ops import TENSORIZED, Ops
 
 _TURN = 5  # Timed calls in a row.
 _GPU = torch.device("cuda")

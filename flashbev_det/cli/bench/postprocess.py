@@ -21,7 +21,7 @@ from flashbev_det.cli.bench.workload import box_difference, make_busy
 from flashbev_det.core.batch import Detections
 from flashbev_det.inference.tuned.graphs import capture
 from flashbev_det.models import SparseHead
-from flashbev_det.models.ops import TENSORIZED, Ops
+from flashbev_det.settings.ops import TENSORIZED, Ops
 from flashbev_ops import BEVGrid
 
 _ROWS = 15_000

@@ -16,9 +16,9 @@ from flashbev_det.cli.bench.tables import table, time_cell
 from flashbev_det.cli.bench.workload import busy_lidar_model, first_sample, generated_sample
 from flashbev_det.core.batch import Batch, Frame, map_tensors
 from flashbev_det.inference.tuned.graphs import CloudGraph
-from flashbev_det.models.ops import Ops
 from flashbev_det.parts import BEVModel
 from flashbev_det.settings.model import parts_of
+from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.training.optimizer import build_optimizer
 from flashbev_ops import Sites

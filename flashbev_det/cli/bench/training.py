@@ -15,9 +15,9 @@ from flashbev_det.core.errors import UserError
 from flashbev_det.data.loader import NuScenesData
 from flashbev_det.data.synthetic.world import generate_world
 from flashbev_det.data.tables.root import open_data
-from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_det.parts import BEVModel
 from flashbev_det.parts.build import build_model
+from flashbev_det.settings.ops import TENSORIZED, Ops
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.settings.verbs import Generate
 from flashbev_det.training.callbacks import Speed, StopOnDivergence

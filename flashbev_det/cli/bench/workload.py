@@ -14,9 +14,9 @@ from flashbev_det.data.synthetic.world import generate_world
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.models.heads.center import CenterHead
 from flashbev_det.models.layers import MaskedBatchNorm
-from flashbev_det.models.ops import Ops
 from flashbev_det.parts import BEVModel
 from flashbev_det.parts.build import build_model
+from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.settings.verbs import Generate
 

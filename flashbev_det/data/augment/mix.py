@@ -58,8 +58,8 @@ class _Cutout:
 
 
 @dataclass(frozen=True)
-class Placement(Rows):
-    """A placement names some objects of a pool, and says where they go."""
+class MixedObjects(Rows):
+    """These are some objects of a pool, and where they go."""
 
     objects: np.ndarray  # (M,): their rows in the pool
     moves: np.ndarray  # (M, 4, 4): from the grid of each one's own sample to that of the new one
@@ -85,29 +85,29 @@ class ObjectPool:
         self.stretch = 1.0 if has_lidar else _MAX_STRETCH
         log.info("%d objects of %d frames are mixed into others.", len(self.cutouts), len(lenders))
 
-    def draw(self, warp: np.ndarray, ranges: Augmentation, rng: np.random.Generator) -> Placement:
+    def draw(self, warp: np.ndarray, ranges: Augmentation, rng: np.random.Generator) -> MixedObjects:
         """Choose objects and their places, for a sample whose world has had this `warp`."""
         count = rng.integers(2 * ranges.mix + 1) if self.cutouts else 0
         objects = rng.choice(len(self.cutouts), count, p=self.chances) if count else np.empty(0, int)
         moves = _random_moves(self.labels.cuboids.centre[objects], self.stretch, ranges, rng)
-        return Placement(objects, warp @ moves)
+        return MixedObjects(objects, warp @ moves)
 
-    def earlier(self, placed: Placement, earlier_from_grid: np.ndarray, seconds: float) -> Placement:
+    def earlier(self, placed: MixedObjects, earlier_from_grid: np.ndarray, seconds: float) -> MixedObjects:
         """Place the same objects `seconds` earlier, on that frame's grid. One without a velocity stands."""
         velocity = rotate(placed.moves, np.nan_to_num(self.labels.cuboids.velocity[placed.objects]))
         moves = placed.moves.copy()
         moves[:, :3, 3] -= seconds * velocity
-        return Placement(placed.objects, earlier_from_grid @ moves)
+        return MixedObjects(placed.objects, earlier_from_grid @ moves)
 
     def add(
         self,
         frame: Frame,
         labels: Labels,
-        drawn: Placement,
+        drawn: MixedObjects,
         lidar_position: np.ndarray,
         ranges: Augmentation,
         rng: np.random.Generator,
-    ) -> tuple[Frame, Labels, Placement]:
+    ) -> tuple[Frame, Labels, MixedObjects]:
         """Add those of the `drawn` objects that fit to a frame and its labels, and say which did."""
         added = self.labels[drawn.objects]
         added = replace(added, cuboids=added.cuboids.moved(drawn.moves))

@@ -23,8 +23,8 @@ from flashbev_det.inference.export.examples import (
     generated_radars,
 )
 from flashbev_det.inference.frame_file import PointSensors, read_frame, read_points
-from flashbev_det.models.ops import Ops
 from flashbev_det.parts import BEVModel
+from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.verbs import Export
 from flashbev_det.viz.frame_writer import chosen_samples
 from flashbev_ops import Sites, SparseConv

@@ -18,8 +18,8 @@ from flashbev_det.inference.comparison import Deviation, compare, errors
 from flashbev_det.inference.export.aoti import package
 from flashbev_det.inference.export.fixed_rig import with_fixed_rig
 from flashbev_det.models import Voxelizer
-from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_det.parts import BEVModel
+from flashbev_det.settings.ops import TENSORIZED, Ops
 
 FILES = {"aoti": "model.pt2", "onnx": "model.onnx"}
 CALIBRATION = "image_from_ego"  # A file's name for `Cameras.image_from_grid`.

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from flashbev_det.core.batch import Frame
 from flashbev_det.models.camera.attention import CrossAttention
 from flashbev_det.models.camera.view import SamplingView
-from flashbev_det.models.ops import Ops
 from flashbev_det.parts import BEVModel
+from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid, Height, spatial_cross_attention
 from flashbev_ops.lowlevel import view_depth_taps, view_taps, visible_queries
 

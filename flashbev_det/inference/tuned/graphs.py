@@ -23,10 +23,9 @@ from flashbev_det.inference.capacities import (
 from flashbev_det.inference.tuned.compile_cache import keeping_compiled
 from flashbev_det.inference.tuned.folding import fold_blocks
 from flashbev_det.models import Voxelizer
-from flashbev_det.models.ops import Ops
 from flashbev_det.parts import BEVModel
 from flashbev_det.parts.runner import Runner
-from flashbev_det.settings.ops import GRAPH_ONLY
+from flashbev_det.settings.ops import GRAPH_ONLY, Ops
 from flashbev_ops import Sites
 
 Outputs = TypeVar("Outputs")

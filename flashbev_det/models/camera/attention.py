@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from flashbev_det.models.ops import Ops
 from flashbev_det.settings.arguments import Channels, Heads, Layers, Pyramid, SampledPoints
+from flashbev_det.settings.ops import Ops
 from flashbev_ops import Backend, BEVGrid, spatial_cross_attention
 from flashbev_ops.lowlevel import MAX_HEAD_CHANNELS, MAX_SAMPLING_POINTS
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from flashbev_det.models.layers import norm_layer
-from flashbev_det.models.ops import Ops
 from flashbev_det.settings.arguments import Activate, Channels, Height, Norm, Pixels
+from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid, view_transform
 
 

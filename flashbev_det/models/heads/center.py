@@ -19,11 +19,11 @@ from flashbev_det.models.heads.branches import Branches
 from flashbev_det.models.heads.objective import EXTRA_WIDTHS, IoUObjective
 from flashbev_det.models.heads.targets import Targets, around_centres, build_targets
 from flashbev_det.models.losses import CODE_WEIGHTS, box_loss, check_weights, focal_loss
-from flashbev_det.models.ops import Ops
 from flashbev_det.selective import Plan, primitives
 from flashbev_det.selective.dataflow import Dataflow
 from flashbev_det.selective.rewrite import Bindings
 from flashbev_det.settings.arguments import MinDistance, NmsThreshold, PeakWindow, ScoreThreshold
+from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
 from flashbev_ops.lowlevel import (
     BranchWeights,

@@ -8,7 +8,6 @@ from flashbev_det.core.classes import NUSCENES, Classes
 from flashbev_det.models.heads.center import CenterHead
 from flashbev_det.models.heads.objective import IoUObjective
 from flashbev_det.models.layers import BatchNorm
-from flashbev_det.models.ops import Ops
 from flashbev_det.settings.arguments import (
     EqualShares,
     HeadChannels,
@@ -20,6 +19,7 @@ from flashbev_det.settings.arguments import (
     VelocityBeta,
     VelocityWeight,
 )
+from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
 from flashbev_ops.lowlevel import Candidates
 

@@ -11,7 +11,6 @@ from flashbev_det.core.classes import NUSCENES, Classes
 from flashbev_det.models.heads.center import PRIOR, CenterHead
 from flashbev_det.models.heads.objective import IoUObjective
 from flashbev_det.models.losses import focal_loss
-from flashbev_det.models.ops import Ops
 from flashbev_det.models.sparse import SubmanifoldConv
 from flashbev_det.settings.arguments import (
     EqualShares,
@@ -25,6 +24,7 @@ from flashbev_det.settings.arguments import (
     VelocityBeta,
     VelocityWeight,
 )
+from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
 
 

@@ -10,8 +10,7 @@ from flashbev_det.core.classes import NUSCENES, Classes
 from flashbev_det.models.heads.center import CenterHead
 from flashbev_det.models.heads.targets import nearest_cell_targets
 from flashbev_det.models.layers import MaskedBatchNorm
-from flashbev_det.models.ops import Ops
-from flashbev_det.models.sparse import Sites, SparseConv
+from flashbev_det.models.sparse import Sites, SwitchableConv
 from flashbev_det.models.sparse.backbone import STRIDE
 from flashbev_det.settings.arguments import (
     HeadChannels,
@@ -21,6 +20,7 @@ from flashbev_det.settings.arguments import (
     PeakWindow,
     ScoreThreshold,
 )
+from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
 
 
@@ -58,7 +58,7 @@ class VoxelHead(CenterHead):
             min_distance,
         )
         self.voxel_grid = grid
-        self.conv = SparseConv(2, in_channels, channels)
+        self.conv = SwitchableConv(2, in_channels, channels)
         self.norm = MaskedBatchNorm(channels)
         self.add_branches(channels, windows=False)
         nn.init.constant_(self.heat.bias, -2.19)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from flashbev_det.models.layers import MaskedBatchNorm
-from flashbev_det.models.sparse.layers import SparseConv, own_backend
+from flashbev_det.models.sparse.layers import SwitchableConv, own_backend
 from flashbev_det.settings.arguments import Blocks, TrainingVoxels, VoxelPoints, Voxels, VoxelWidths
 from flashbev_ops import BEVGrid, Sites
 from flashbev_ops.lowlevel import marked_indices, site_keys, sites_from_keys, voxelize
@@ -127,7 +127,7 @@ class ConvNorm(nn.Module):
 
     def __init__(self, axes: int, in_channels: int, out_channels: int, stride: int | None = None) -> None:
         super().__init__()
-        self.conv = SparseConv(axes, in_channels, out_channels, stride)
+        self.conv = SwitchableConv(axes, in_channels, out_channels, stride)
         self.norm = MaskedBatchNorm(out_channels, eps=1e-3, momentum=0.01)
 
     def forward(

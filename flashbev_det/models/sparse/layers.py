@@ -14,8 +14,8 @@ def own_backend(backend: str) -> Backend:
     return "tensorized" if backend == "tensorized" else "fused"
 
 
-class SparseConv(flashbev_ops.SparseConv):
-    """This extends the ops' layer of the same name by the backend "spconv"."""
+class SwitchableConv(flashbev_ops.SparseConv):
+    """This is the ops' `SparseConv`, which can also be switched to the backend "spconv"."""
 
     def __init__(self, axes: int, in_channels: int, out_channels: int, stride: int | None = None) -> None:
         super().__init__(axes, in_channels, out_channels, 3, stride)
@@ -37,7 +37,7 @@ class SparseConv(flashbev_ops.SparseConv):
         return super().forward(features, sites, norm=norm, residual=residual, relu=relu, backend=form)
 
 
-class SubmanifoldConv(SparseConv):
+class SubmanifoldConv(SwitchableConv):
     """This 2D layer takes samples of equally many sites. With static shapes, it compiles and exports."""
 
     def __init__(self, in_channels: int, out_channels: int) -> None:

@@ -16,10 +16,10 @@ from flashbev_det.data.dataset import collate
 from flashbev_det.data.loader import NuScenesData
 from flashbev_det.data.tables.index import CAMERAS
 from flashbev_det.data.tables.root import open_dataset
-from flashbev_det.models.ops import Ops
 from flashbev_det.parts import SimpleBEVTask
 from flashbev_det.parts.build import build_model
 from flashbev_det.settings.model import parts_of
+from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
 
 pytestmark = pytest.mark.reference

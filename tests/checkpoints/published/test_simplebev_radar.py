@@ -14,9 +14,9 @@ from flashbev_det.checkpoints.files import read_checkpoint
 from flashbev_det.data.building import build_dataset
 from flashbev_det.data.dataset import Needs
 from flashbev_det.data.tables.root import open_dataset
-from flashbev_det.models.ops import Ops
 from flashbev_det.parts import SimpleBEVPoints
 from flashbev_det.settings.model import resolved
+from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
 
 pytestmark = pytest.mark.reference

@@ -16,7 +16,7 @@ from flashbev_det.data.tables.clouds import read_cloud
 from flashbev_det.data.tables.index import Scans
 from flashbev_det.evaluation.submission import Submission, to_world, write_submission
 from flashbev_det.models.heads.targets import nearest_cell_targets
-from flashbev_det.models.ops import TENSORIZED, Ops
+from flashbev_det.settings.ops import TENSORIZED, Ops
 from flashbev_ops.sparse.sites import site_keys
 
 pytestmark = pytest.mark.reference

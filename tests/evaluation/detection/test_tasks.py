@@ -15,8 +15,8 @@ from flashbev_det.data.tables.splits import select_split
 from flashbev_det.evaluation.detection.report import headlines, numbers
 from flashbev_det.evaluation.submission import to_world
 from flashbev_det.models.heads.targets import build_targets
-from flashbev_det.models.ops import Ops
 from flashbev_det.parts import MaskTask
+from flashbev_det.settings.ops import Ops
 from flashbev_det.training.module import Scores
 from flashbev_ops import BEVGrid
 

@@ -10,7 +10,7 @@ from exporting import assert_as_eager, inputs_for, local_folders_in, scattered, 
 from helpers import ALL_SENSORS, TINY_SIMPLEBEV, TINY_VOXELNEXT, read_json, to_device
 
 from flashbev_det.core.batch import map_tensors
-from flashbev_det.models.ops import Ops
+from flashbev_det.settings.ops import Ops
 
 pytestmark = pytest.mark.gpu
 

@@ -9,7 +9,7 @@ from helpers import TINY_VOXELNEXT, model_and_batch, rerun
 from flashbev_det.cli.bench.latency import count_syncs
 from flashbev_det.core.batch import Frame
 from flashbev_det.inference.tuned import graphs as cloud
-from flashbev_det.models.ops import Ops
+from flashbev_det.settings.ops import Ops
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

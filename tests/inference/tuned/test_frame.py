@@ -14,8 +14,8 @@ from flashbev_det.cli.bench.latency import count_syncs
 from flashbev_det.core.batch import Cameras, Frame, map_tensors
 from flashbev_det.core.errors import UserError
 from flashbev_det.inference.tuned.graphs import FrameGraph, capture, check_tuned, tuning
-from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_det.models.tensor_cores import on_tensor_cores
+from flashbev_det.settings.ops import TENSORIZED, Ops
 
 
 def test_tuning_keeps_a_precision_that_the_caller_has_set(monkeypatch):

@@ -3,7 +3,7 @@ import torch
 from helpers import TINY, model_and_batch, to_device, train_config, with_boxes
 
 from flashbev_det.models.camera.view import SamplingView
-from flashbev_det.models.ops import TENSORIZED, Ops
+from flashbev_det.settings.ops import TENSORIZED, Ops
 from flashbev_ops import BEVGrid
 
 

@@ -11,8 +11,8 @@ from flashbev_det.cli.bench.centerpoint import PlainHead
 from flashbev_det.inference.tuned.graphs import capture
 from flashbev_det.models import DenseHead, SparseHead
 from flashbev_det.models.heads import center
-from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_det.selective import optimize, primitives
+from flashbev_det.settings.ops import TENSORIZED, Ops
 from flashbev_ops import BEVGrid
 from flashbev_ops.selection import Candidates
 

@@ -12,7 +12,7 @@ from flashbev_det.core.classes import parse_classes
 from flashbev_det.models import DenseHead, IoUObjective, SparseHead
 from flashbev_det.models.heads.objective import estimated_iou
 from flashbev_det.models.heads.targets import around_centres, build_targets
-from flashbev_det.models.ops import TENSORIZED, Ops
+from flashbev_det.settings.ops import TENSORIZED, Ops
 from flashbev_ops import BEVGrid
 
 GRID = BEVGrid((-4, 4, 16), (0, 6, 12), (0, 2, 1))

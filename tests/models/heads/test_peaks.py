@@ -10,7 +10,7 @@ from flashbev_det.core.classes import parse_classes
 from flashbev_det.core.errors import UserError
 from flashbev_det.inference import Predictor
 from flashbev_det.models import DenseHead
-from flashbev_det.models.ops import Ops
+from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
 
 CLASSES = parse_classes(["car", ["walker", "cone"]])

@@ -10,7 +10,7 @@ from flashbev_det.cli.bench.workload import box_difference
 from flashbev_det.core.classes import NUSCENES
 from flashbev_det.inference.tuned.graphs import capture
 from flashbev_det.models import SparseHead
-from flashbev_det.models.ops import TENSORIZED, Ops
+from flashbev_det.settings.ops import TENSORIZED, Ops
 from flashbev_ops import BEVGrid
 
 both = pytest.mark.parametrize("ops", [Ops(), TENSORIZED], ids=["fused", "tensorized"])

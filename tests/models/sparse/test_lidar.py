@@ -5,7 +5,7 @@ from helpers import TINY_VOXELNEXT, model_and_batch, to_device, with_boxes
 
 from flashbev_det.core.batch import Frame
 from flashbev_det.models import Voxelizer
-from flashbev_det.models.ops import TENSORIZED, Ops
+from flashbev_det.settings.ops import TENSORIZED, Ops
 from flashbev_ops import BEVGrid
 
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -9,8 +9,9 @@ import torch
 from helpers import TINY, TINY_VOXELNEXT, model_and_batch, to_device
 
 from flashbev_det.core.errors import UserError
-from flashbev_det.models.ops import TENSORIZED, Ops, describe_ops
 from flashbev_det.models.sparse.spconv import check_spconv
+from flashbev_det.parts.runner import describe_ops
+from flashbev_det.settings.ops import TENSORIZED, Ops
 
 
 @pytest.mark.parametrize(

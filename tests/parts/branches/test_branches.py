@@ -32,11 +32,11 @@ from flashbev_det.inference.tuned import graphs as cloud
 from flashbev_det.inference.tuned import graphs as frame_graph
 from flashbev_det.inference.tuned import graphs as tuned
 from flashbev_det.models import VoxelBackbone, Voxelizer
-from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_det.parts import DenseLidarBranch, RadarBranch
 from flashbev_det.parts.build import build_model
 from flashbev_det.parts.runner import Runner
 from flashbev_det.settings.model import resolved
+from flashbev_det.settings.ops import TENSORIZED, Ops
 from flashbev_det.training.build import starting_model
 from flashbev_ops import BEVGrid, Sites
 

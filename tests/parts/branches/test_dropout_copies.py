@@ -11,8 +11,8 @@ from flashbev_det.data.augment.dropout import Failure
 from flashbev_det.data.building import build_dataset
 from flashbev_det.data.dataset import collate
 from flashbev_det.data.tables.root import open_dataset
-from flashbev_det.models.ops import Ops
 from flashbev_det.parts.build import build_model
+from flashbev_det.settings.ops import Ops
 
 
 def failed(item, *sensors):

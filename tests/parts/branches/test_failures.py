@@ -31,9 +31,9 @@ from flashbev_det.data.building import build_dataset
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.inference import Camera, Predictor, Radar, UserError
 from flashbev_det.inference.frame_file import read_frame
-from flashbev_det.models.ops import Ops
 from flashbev_det.parts.build import build_model
 from flashbev_det.settings.data import Augmentation
+from flashbev_det.settings.ops import Ops
 
 STILL = [0, 0, 0], [1, 0, 0, 0]
 

@@ -7,8 +7,8 @@ import torch
 
 from flashbev_det.core.batch import Frame
 from flashbev_det.core.geometry.radar import AGE, GROUND_VELOCITY
-from flashbev_det.models.ops import Ops
 from flashbev_det.parts import LidarPillars, RadarPillars
+from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
 
 GRID = BEVGrid((0, 8, 4), (-3, 3, 3), (-1, 3, 4))

@@ -8,8 +8,8 @@ import torch
 from helpers import TINY, model_and_batch
 
 from flashbev_det.core.errors import UserError
-from flashbev_det.models.ops import Ops
 from flashbev_det.parts import BearingStage
+from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
 
 GRID = BEVGrid((-30, 20, 5), (-12, 24, 3), (0, 1, 1))  # Off centre, so that the origin is not its middle.

@@ -10,8 +10,8 @@ from flashbev_det.core.classes import ATTRIBUTES
 from flashbev_det.data.building import build_dataset
 from flashbev_det.data.dataset import collate
 from flashbev_det.data.tables.root import open_dataset
-from flashbev_det.models.ops import Ops
 from flashbev_det.parts.build import build_model
+from flashbev_det.settings.ops import Ops
 from flashbev_det.training.module import Scores
 
 LEARNED = [*TINY, "model/attributes=learned"]

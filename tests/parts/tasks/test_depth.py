@@ -28,10 +28,10 @@ from flashbev_det.data.building import build_dataset
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.inference.export.fixed_rig import with_fixed_rig
 from flashbev_det.models.camera.depth import DepthNet, bin_weights, mean_depth, ray_features
-from flashbev_det.models.ops import TENSORIZED, Ops
 from flashbev_det.parts import DepthTask
 from flashbev_det.parts.build import build_model
 from flashbev_det.parts.tasks.depth import DepthLogits, ObjectDepthTask, centre_depths
+from flashbev_det.settings.ops import TENSORIZED, Ops
 
 DEPTH = ["model/depth=bins", "model.depth.bins=12"]
 SMALL = [*TINY, *DEPTH, "model.grid.x=[-48,48,24]", "model.grid.y=[-32,32,16]"]

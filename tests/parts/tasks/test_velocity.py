@@ -12,9 +12,9 @@ from helpers import TINY, model_and_batch, train_settings
 from flashbev_det.data.building import build_dataset
 from flashbev_det.data.dataset import collate
 from flashbev_det.data.tables.root import open_dataset
-from flashbev_det.models.ops import Ops
 from flashbev_det.parts import VelocityTask
 from flashbev_det.parts.build import build_model
+from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
 
 WITH_MAP = [*TINY, "model/time=aligned", "model/velocity=map"]
