@@ -169,7 +169,7 @@ def test_runs_of_one_second_get_a_folder_each(cli, generated, monkeypatch):
 def test_a_mistake_leaves_no_folder_and_removes_none(cli, tmp_path, command):
     (tmp_path / "mine").mkdir()
     for folder in ([], ["output_dir=mine"], ["output_dir=mine/a/b"]):
-        with pytest.raises(SystemExit):
+        with pytest.raises(SystemExit, match=f"^flashbev {command.split()[0]}: "):
             cli(*command.split(), *folder)
         assert list(files_of(tmp_path)) == ["mine"]
 

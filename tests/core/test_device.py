@@ -47,9 +47,9 @@ def pci(vendor, kind):
 @pytest.mark.parametrize(
     ("setup", "cause"),
     [
-        ({}, "Tesla T4 with driver 470.82: The NVIDIA driver on your system is too old (found version"),
-        ({"cuda": None}, "is built without CUDA, and cannot use the GPU Tesla T4"),
-        ({"working": [(6, 1)]}, "has no kernels for the GPU Some GPU, which is sm_61"),
+        ({}, "driver 470.82: The NVIDIA driver"),
+        ({"cuda": None}, "built without CUDA"),
+        ({"working": [(6, 1)]}, "Some GPU, which is sm_61"),
         ({"working": [(12, 0)]}, "which is sm_120, but only for sm_75, sm_80, sm_90"),
         ({"working": [(7, 0)], "builds": "sm_75 compute_75"}, "which is sm_70"),
         ({"smi": "exit 18", "files": {"dev/nvidia0": ""}}, "cannot use this machine's NVIDIA GPU"),

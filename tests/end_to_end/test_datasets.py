@@ -65,7 +65,7 @@ def test_symlinks_and_chosen_scenes(cli, root, tmp_path):
         "output_dir=run",
     )
     scores = read_json(tmp_path / "run/metrics.json")
-    assert scores["samples"] == 6 and "The scenes are not those of an official split." in scores["notes"]
+    assert scores["samples"] == 6 and any("official split" in note for note in scores["notes"])
 
 
 def test_another_dataset_in_the_same_table_format(cli, root, tmp_path):

@@ -47,6 +47,23 @@ def test_trains_and_then_validates(cli, world, tmp_path, capsys, name, device, p
     assert [got[key] for key in scores] == pytest.approx([want[key] for key in scores], abs=1e-3)
 
 
+@pytest.mark.parametrize("backbone", ["test_vit", "test_convnext"])
+def test_any_backbone_learns_and_predicts_at_another_image_size(cli, tiny_run, tmp_path, backbone):
+    for steps in (0, 2):
+        chosen = [f"model.encoder.backbone={backbone}", "optimizer.weight_decay=0"]
+        cli("train", *tiny_run, *chosen, f"trainer.max_steps={steps}", f"output_dir={steps}")
+    before, after = (read_checkpoint(f"{run}/checkpoints/last.ckpt").weights for run in "02")
+    first = next(key for key in before if ".backbone." in key and key.endswith("weight"))
+    assert after[first].isfinite().all() and not torch.equal(before[first], after[first])
+
+    found = []
+    for folder, size in (("same", "[32,64]"), ("larger", "[48,96]")):
+        given = ["pictures=false", f"data.image_size={size}", f"output_dir={folder}"]
+        cli("predict", "checkpoint=2/checkpoints/last.ckpt", *given)
+        found.append(read_json(tmp_path / folder / "detections.json")["frames"][0]["boxes"])
+    assert all(found) and found[0] != found[1]
+
+
 def test_a_model_needs_its_own_pipeline(cli, world):
     with pytest.raises(SystemExit, match=r"the model reads cameras, so it needs data\.image_size"):
         cli(

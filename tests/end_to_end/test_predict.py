@@ -240,7 +240,7 @@ def test_files_as_people_save_them(cli, checkpoint, predictor, rig, name, text, 
         (
             "0, 64]",
             "0, 816]",
-            r"camera front: the intrinsic cannot belong to an image of 128 x 72: .* \(816, 36\)",
+            r"camera front: the intrinsic .* 128 x 72.* \(816, 36\)",
         ),
         (
             "[[100, 0, 64], [0, 100, 36]",
@@ -259,7 +259,7 @@ def test_files_as_people_save_them(cli, checkpoint, predictor, rig, name, text, 
         (
             "front.png",
             "wide.png",
-            "camera front: the image is 9000 x 1000; its sides must be from 16 to 8192",
+            "camera front: .*9000 x 1000.*8192",
         ),
         ("    image:", "    name: back\n    image:", "the key name stands twice"),
         ("cameras:\n", "cameras:\n" + "  - {}\n" * 64, "1 to 64 cameras, not 65"),

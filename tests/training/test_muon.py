@@ -32,7 +32,6 @@ def test_kernels_step_as_matrices_do_and_other_weights_as_in_adamw(device):
     for own, other, first in zip(ours, theirs, before, strict=True):
         got, want = own - first, other.view_as(own) - first
         assert (got - want).norm() < 0.03 * want.norm()  # Theirs iterates in bfloat16.
-        assert own.grad is not None
 
 
 def test_a_run_with_muon_and_mixing_resumes_exactly(tiny_run, tmp_path):

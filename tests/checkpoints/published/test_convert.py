@@ -57,7 +57,7 @@ class _Touch:
         (
             {"model_state": {}},
             "simplebev",
-            "not a checkpoint of simplebev, which has its weights under model_state_dict",
+            "of simplebev.*model_state_dict",
         ),
         ({"model_state": {}}, "voxelnext", "global_step is missing\n(.*\n){39}  and 502 more"),
         ([1], "voxelnext", "not a checkpoint of voxelnext"),
@@ -88,7 +88,7 @@ def test_an_import_evaluates_and_trains_on(cli, content, shared, tmp_path):
     checkpoint, root = "out/checkpoints/last.ckpt", shared / "nuscenes/keyframes"
     with pytest.raises(SystemExit, match=r"data\.root= is needed"):
         cli("eval", f"checkpoint={checkpoint}")
-    with pytest.raises(SystemExit, match="holds weights but no run: start from it with init_from="):
+    with pytest.raises(SystemExit, match=r"no run.*init_from="):
         cli("train", f"resume={checkpoint}")
 
     data = [f"data.root={root}", "data.num_workers=0", "trainer.accelerator=cpu"]

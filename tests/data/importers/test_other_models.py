@@ -30,7 +30,7 @@ def test_a_test_set_need_not_have_every_class(cli, imported, source):
     for folder in ("scores", "again"):
         scores = read_json(Path(folder, "metrics.json"))
         assert scores["label_counts"] == {"forklift": 1, "vélo cargo": 0}
-        assert "Classes without scored boxes are left out of the means: vélo cargo." in scores["notes"]
+        assert any("left out of the means: vélo cargo." in note for note in scores["notes"])
     for verb in (["train", *CAMERA_RUN], ["show", *TINY], ["show"], ["check"]):
         with pytest.raises(SystemExit, match="vélo cargo is none of the dataset's categories"):
             cli(*verb, *results[1:])

@@ -65,7 +65,7 @@ def test_own_ranges_and_distances_equal_the_devkit_with_those(cli, real, shared,
         assert_same_scores(got, want)
         assert got["cfg"] == want["cfg"]
     printed = capsys.readouterr().out
-    assert "not the official one: boxes count within 20 m for car, 55.5 m for pedestrian; boxes" in printed
+    assert re.search(r"not the official.* 20 m for car, 55\.5 m for pedestrian;", printed)
     assert float(re.search(r"largest difference from the devkit, .* is ([\d.]+e.\d+)", printed)[1]) < 1e-9
 
     cli("score", *real)

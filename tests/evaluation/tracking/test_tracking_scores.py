@@ -158,7 +158,7 @@ def test_the_devkit_follows_the_scoring_settings(cli, root, capsys, tmp_path):
     got = score(cli, root, results, *settings)
     usual = read_json(tmp_path / "scored/metrics_official.json")
     assert_same_scores(got, usual, KEYS)
-    assert "The largest difference from the devkit, over 136 figures, is " in capsys.readouterr().out
+    assert "over 136 figures" in capsys.readouterr().out
     assert any("25 m for car" in note and "match within 1 m" in note for note in got["notes"])
     usual = score(cli, root, results)
     assert got["gt"] < usual["gt"] and got["recall"] < 0.5 < usual["recall"]

@@ -71,12 +71,6 @@ def test_the_coarse_map_is_the_whole_models_own(backbone):
     )
 
 
-@pytest.mark.parametrize("backbone", ["test_vit", "test_convnext"])
-def test_it_trains_and_evaluates_from_the_command_line(cli, tiny_run, backbone):
-    cli("train", *tiny_run, f"model.encoder.backbone={backbone}", "trainer.max_steps=2", "output_dir=run")
-    cli("predict", "checkpoint=run/checkpoints/last.ckpt", "pictures=false", "data.image_size=[48,96]")
-
-
 def test_pretrained_weights_are_downloaded_and_a_checkpoint_needs_no_download(cli, tiny_run, monkeypatch):
     name = "resnet18.a1_in1k"
     try:
