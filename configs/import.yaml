@@ -3,11 +3,21 @@ defaults:
   - _self_
 
 source: ???
-format: folder
+format: null
+labels: null
 val_share: null
-lidar_height: null
 labelled: null
 empty_frames: false
+rate: null
+tolerance: null
+lidar_height: null
+
+bag:
+  lidars: null
+  cameras: null
+  radars: null
+  ego_frame: null
+  poses: null
 
 data:
   scan_columns: null
@@ -16,13 +26,15 @@ data:
 hydra:
   help:
     header: |
-      Write your own recordings as a dataset in nuScenes' format into output_dir. Images and LiDAR scans
-      are linked, not copied.
+      Write your own recordings as a dataset in nuScenes' format into output_dir. A folder's images and LiDAR
+      scans are linked, and a bag's are unpacked. Labels may be added later.
 
+        flashbev import source=drive.mcap rate=2 output_dir=drive
+        flashbev import source=drive labels=boxes.csv output_dir=drive_labelled
         flashbev import source=recordings output_dir=yard
         flashbev import source=/data/kitti format=kitti output_dir=kitti
 
-      format=folder needs only the boxes and one sensor:
+      format=folder needs only one sensor:
 
         rig.yaml              cameras as in a frame file, without image; lidar: {name, translation, rotation};
                               lidars:, radars: lists of such; optionally stationary:, labelled: and scenes:

@@ -6,6 +6,16 @@ defaults:
 
 frame: null
 source: null
+rate: null
+tolerance: null
+lidar_height: null
+
+bag:
+  lidars: null
+  cameras: null
+  radars: null
+  ego_frame: null
+  poses: null
 
 data:
   root: null
@@ -44,7 +54,7 @@ hydra:
         flashbev predict checkpoint=last.ckpt source=recordings video=mp4
         flashbev predict checkpoint=last.ckpt source=recordings labels=sustechpoints rerun=true
 
-      source= is a folder as for flashbev import, without labels. There and in a scene, each box has a track.
+      source= is a folder or a bag, as for flashbev import. There and in a scene, each box has a track.
 
       A frame file lists cameras, with paths from its own folder and poses from camera to ego:
 

@@ -2,7 +2,6 @@
 
 import io
 import json
-import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -16,8 +15,8 @@ from flashbev_det.cli import written
 from flashbev_det.cli.program import run_verb
 from flashbev_det.core.device import allow_tf32
 from flashbev_det.core.errors import require
-from flashbev_det.core.files import replacing, replacing_together, write_file
-from flashbev_det.data.importers.folder import read_folder
+from flashbev_det.core.files import replacing, replacing_together, scratch_folder, write_file
+from flashbev_det.data.importers.formats import Request, format_of, read_recordings
 from flashbev_det.inference import Predictor, Result
 from flashbev_det.inference.frame_file import read_frame
 from flashbev_det.inference.prelabels import LABEL_FORMATS, PreLabels
@@ -33,8 +32,13 @@ from flashbev_det.viz.frame_writer import VIEWER_FILE, FrameWriter, frame_writer
 from flashbev_det.viz.marks import write_picture
 
 
-@torch.no_grad()
 def main(settings: Predict, output_dir: Path) -> None:
+    with scratch_folder(output_dir) as scratch:
+        _predict(settings, output_dir, scratch)
+
+
+@torch.no_grad()
+def _predict(settings: Predict, output_dir: Path, scratch: Path) -> None:
     # A user's files are read before the slower model, so that a mistake in them shows at once.
     if settings.rerun:
         require_viewer()
@@ -42,7 +46,8 @@ def main(settings: Predict, output_dir: Path) -> None:
         LABEL_FORMATS[settings.labels].refuse_to_replace(output_dir)
     frame_file = read_frame(Path(settings.frame)) if settings.frame else None
     source = Path(settings.source or "").expanduser()
-    recordings = read_folder(source, labels=False) if settings.source else None
+    request = Request(source, settings, scratch, labels=False)
+    recordings = read_recordings(format_of(source), request) if settings.source else None
     allow_tf32(False)
     predictor = Predictor(
         settings.checkpoint,
@@ -57,14 +62,11 @@ def main(settings: Predict, output_dir: Path) -> None:
         "labels= needs boxes, and this model gives none",
     )
     expected = ["detections.json", *["000.png"] * settings.pictures, *[VIEWER_FILE] * settings.rerun]
-    with (
-        replacing_together(output_dir, written.PREDICT, expected) as folder,
-        tempfile.TemporaryDirectory() as scratch,
-    ):
+    with replacing_together(output_dir, written.PREDICT, expected) as folder:
         if frame_file:
             frames = predict_frame_file(predictor, settings.data, Path(str(settings.frame)).name, *frame_file)
         elif recordings:
-            frames = predict_folder(predictor, settings.data, source, recordings, Path(scratch))
+            frames = predict_folder(predictor, settings.data, source, recordings, scratch)
         else:
             frames = predict_dataset(predictor, settings.data)
 

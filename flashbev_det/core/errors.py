@@ -44,6 +44,15 @@ def require(condition: object, message: str) -> None:
 
 
 @contextmanager
+def blamed(owner: object) -> Iterator[None]:
+    """Put `owner`, such as a file, before the message of a `UserError` that the block raises."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{owner}: {error}") from None
+
+
+@contextmanager
 def memory_errors(verb: str) -> Iterator[None]:
     """Turn a shortage of memory into a `UserError` that says which of the verb's keys to change."""
     try:

@@ -187,6 +187,15 @@ def lease(path: Path, on_loss: Callable[[LeaseCompromise], None] | None = None) 
     )
 
 
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """Give a hidden folder in an output folder, for files that may be too large for the system's own."""
+    with writing(parent):
+        scratch = tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=parent)
+    with scratch as name:
+        yield Path(name).absolute()
+
+
 def remove_partial_files(folder: Path) -> None:
     """Remove what a killed process was writing. Only the holder of the folder's lock may call this."""
     for partial in folder.glob(f"{_PARTIAL}*"):

@@ -91,9 +91,12 @@ def predict_folder(
 ) -> PredictedFrames:
     """Predict recordings through a dataset too, so that they get the boxes that they would after an import.
 
-    The empty folder `scratch` must last until the last frame has run.
+    The folder `scratch` must last until the last frame has run.
     """
-    data = given.over(predictor.settings)
+    stored = predictor.settings
+    if recordings.scan_columns:  # An earlier import knows its own files better than a checkpoint does.
+        stored = replace(stored, scan_columns=recordings.scan_columns, scan_dtype=recordings.scan_dtype)
+    data = given.over(stored)
     needs = predictor.model.needs().inputs_only().streamed()
     if "radar" in needs.sensors:
         prepare_radars(recordings.frames)

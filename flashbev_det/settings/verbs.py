@@ -16,6 +16,7 @@ from flashbev_det.settings.data import (
 )
 from flashbev_det.settings.limits import check_limits
 from flashbev_det.settings.ops import Ops, tuned_mode
+from flashbev_det.settings.recordings import RecordingSource
 from flashbev_det.settings.schema import Config, key
 from flashbev_det.settings.scoring import Scoring, ScoringRules
 from flashbev_det.settings.training import EvalTrainer, RunSettings
@@ -73,18 +74,20 @@ class BinaryScans:
 
 
 @dataclass(kw_only=True)
-class Import:
-    source: str = key("The folder of your recordings.")
-    format: str = key("Its layout.", "folder", choices=("folder", "kitti", "sustechpoints"))
+class Import(RecordingSource):
+    source: str = key("Your recordings: a folder, a bag, a folder of bags, or an earlier import.")
+    format: str | None = key(
+        "Its layout; by default a bag and an earlier import are told from the folder format.",
+        None,
+        choices=("folder", "rosbag", "dataset", "kitti", "sustechpoints"),
+    )
+    labels: str | None = key(
+        "A boxes.csv or a SUSTechPOINTS folder, whose labels replace their frames'.", None
+    )
     val_share: float | None = key(
         "The share of scenes for validation, if the source names no splits; by default 0.2.",
         None,
         limits=(0.01, 0.99),
-    )
-    lidar_height: float | None = key(
-        "For KITTI's layout, the LiDAR's height above the ground; by default as the labels show it.",
-        None,
-        limits=(0, 100),
     )
     labelled: Any = key(
         "Where objects are labelled: all, cameras or {bearing:[from,to],range:metres}; by default inferred.",
@@ -94,14 +97,6 @@ class Import:
     data: BinaryScans
 
     def __post_init__(self) -> None:
-        require(
-            self.lidar_height is None or self.format == "kitti",
-            "lidar_height is for KITTI's layout: here, the LiDAR's translation in rig.yaml gives its height",
-        )
-        require(
-            not self.empty_frames or self.format == "folder",
-            "empty_frames is for the folder format: in the others, such a frame has an empty label file",
-        )
         self.data.source()  # This checks the columns.
 
 
@@ -270,9 +265,11 @@ class Score:
 
 
 @dataclass(kw_only=True)
-class Predict(FromCheckpoint):
+class Predict(RecordingSource, FromCheckpoint):
     frame: str | None = key("A YAML or JSON file of sensors, in place of a dataset.")
-    source: str | None = key("A folder of recordings as for flashbev import, in place of a dataset.", None)
+    source: str | None = key(
+        "A folder of recordings or a bag, as for flashbev import, in place of a dataset.", None
+    )
     data: StoredSamples
     ops: Ops
     device: str = _device()
@@ -298,6 +295,7 @@ class Predict(FromCheckpoint):
         of_a_dataset = set(self.data.given()) - {"scan_columns", "scan_dtype"}
         require(not (self.frame and of_a_dataset), "give frame= or data.*, not both")
         require(not (self.source and self.frame), "give source= or frame=, not both")
+        require(self.source or not self.reading_keys(), f"{', '.join(self.reading_keys())} needs source=")
         unused = sorted(of_a_dataset - {"cameras", "image_size", "crop_top", "sweeps"})
         require(not (self.source and unused), f"data.{', data.'.join(unused)} has no effect with source=")
 

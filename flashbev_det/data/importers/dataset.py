@@ -17,7 +17,7 @@ from flashbev_det.core.files import write_file
 from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.data.importers.names import check_spellings
 from flashbev_det.data.importers.radars import read_radar_file, write_sweep
-from flashbev_det.data.importers.recordings import RecordedFrame, Recordings, SensorFile
+from flashbev_det.data.importers.recordings import ORIGINAL, LabelledBoxes, RecordedFrame, Recordings
 from flashbev_det.data.importers.records import ImportedTables
 from flashbev_det.data.sensors.lidar import NUSCENES_LAYOUT, ScanLayout, read_scan
 from flashbev_det.data.tables.labelled import LABELLED, labelled_json
@@ -36,7 +36,8 @@ _REWORDED = {
 
 def dataset_folders(recordings: Recordings) -> list[str]:
     """List what `write_dataset` makes, with the tables last."""
-    return ["samples", "maps", *{Path(file).parts[0] for file in recordings.files}, VERSION]
+    linked = [ORIGINAL] if recordings.original else []
+    return ["samples", "maps", *linked, *{Path(file).parts[0] for file in recordings.files}, VERSION]
 
 
 def write_dataset(
@@ -68,8 +69,8 @@ def write_dataset(
     write_file(root / VERSION / "splits.json", json.dumps(splits, indent=1, ensure_ascii=False))
     write_file(root / VERSION / LABELLED, labelled_json(recordings.labelled, recordings.unlabelled))
     index = _open(root, tables, parse_classes(defaults.classes), layout)
-    # Opening it has inferred the region, if none was given.
-    write_file(root / VERSION / LABELLED, labelled_json(index.labelled, recordings.unlabelled))
+    if len(boxes):  # Opening it has inferred the region, if none was given.
+        write_file(root / VERSION / LABELLED, labelled_json(index.labelled, recordings.unlabelled))
     return index
 
 
@@ -81,19 +82,20 @@ def index_in_place(
     cameras: list[str] | None,
     scratch: Path,
 ) -> Index:
-    """Open unlabelled recordings as the dataset that they would be imported as, leaving the files in place.
+    """Open recordings as the unlabelled dataset that they would be imported as, leaving the files in place.
 
-    The empty folder `scratch` gets the tables and the radars' sweeps, and must last as long as the index.
+    The folder `scratch` gets the tables and the radars' sweeps, and must last as long as the index.
     """
 
     def filename(frame: RecordedFrame, sensor: str) -> str:
         capture = frame.captures[sensor]
-        return str(scratch / _link_name(frame, sensor)) if capture.radar else f"{sensor}/{capture.path.name}"
+        path = scratch / _link_name(frame, sensor) if capture.radar else capture.path
+        return str(path.relative_to(source) if path.is_relative_to(source) else path.absolute())
 
-    for frame in recordings.frames:
+    for frame in recordings.moments:
         for sensor, capture in frame.radars.items():
             write_sweep(capture, Path(filename(frame, sensor)))
-    tables = ImportedTables(recordings, np.empty((0, 2)), filename)
+    tables = ImportedTables(replace(recordings, boxes=LabelledBoxes.none()), np.empty((0, 2)), filename)
     _write_tables(scratch, tables, _defaults(recordings))
     index = _open(scratch, tables, classes, layout, cameras)
     return with_lidar_gains(replace(index, root=source, version=""))  # Only this root has the scans.
@@ -123,33 +125,43 @@ def _count_points(recordings: Recordings, layout: ScanLayout) -> np.ndarray:
 def _count_in_frame(frame: RecordedFrame, cuboids: Cuboids, layout: ScanLayout) -> np.ndarray:
     counts = np.tile([0 if frame.lidars else -1, 0], (len(cuboids), 1))
     for scan in frame.lidars.values():
-        counts[:, 0] += _count_in_file(cuboids, scan, read_scan(scan.path, layout)[:, :3])
+        counts[:, 0] += _count_in_file(cuboids, frame.ego_from(scan), read_scan(scan.path, layout)[:, :3])
     for sweep in frame.radars.values():
         points = read_radar_file(sweep)[:, :3]
-        counts[:, 1] += _count_in_file(cuboids, sweep, points, is_flat=not points[:, 2].any())
+        counts[:, 1] += _count_in_file(cuboids, frame.ego_from(sweep), points, is_flat=not points[:, 2].any())
     return counts
 
 
 def _count_in_file(
-    cuboids: Cuboids, capture: SensorFile, points: np.ndarray, *, is_flat: bool = False
+    cuboids: Cuboids, ego_from_sensor: np.ndarray, points: np.ndarray, *, is_flat: bool = False
 ) -> np.ndarray:
     """Count a sensor's points (P, 3) in each box. If it measures no heights, those above and below count."""
-    cuboids = cuboids.moved(np.linalg.inv(capture.ego_from_sensor))
+    if not len(cuboids):
+        return np.zeros(0, int)
+    cuboids = cuboids.moved(np.linalg.inv(ego_from_sensor))
     if is_flat:
         cuboids.centre[:, 2] = 0
     return count_inside(cuboids, points)
 
 
 def _write_files(root: Path, recordings: Recordings) -> None:
-    """Link the images and the scans, convert the radars' files, and write what else is kept."""
+    """Link or move the images and the scans, convert the radars' files, and write what else is kept."""
     for sensor in {sensor for frame in recordings.moments for sensor in frame.captures}:
         (root / "samples" / sensor).mkdir(parents=True)
+    moved: dict[Path, Path] = {}
     for frame in recordings.moments:
         for sensor, capture in frame.captures.items():
+            path = root / _link_name(frame, sensor)
             if capture.radar:
-                write_sweep(capture, root / _link_name(frame, sensor))
+                write_sweep(capture, path)
+            elif not recordings.is_unpacked:
+                path.symlink_to(capture.path.resolve())
+            elif capture.path in moved:  # A slow sensor's file serves two frames.
+                path.symlink_to(moved[capture.path].name)
             else:
-                (root / _link_name(frame, sensor)).symlink_to(capture.path.resolve())
+                moved[capture.path] = capture.path.rename(path)
+    if recordings.original:
+        (root / ORIGINAL).symlink_to(recordings.original.resolve())
     for file, content in recordings.files.items():
         (root / file).parent.mkdir(parents=True, exist_ok=True)
         write_file(root / file, content)

@@ -2,15 +2,13 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 
-from flashbev_det.core.errors import UserError, require
+from flashbev_det.core.errors import UserError, blamed, require
 from flashbev_det.core.geometry.region import Region
 from flashbev_det.data.importers.names import (
     IMAGES,
@@ -21,7 +19,8 @@ from flashbev_det.data.importers.names import (
     in_natural_order,
 )
 from flashbev_det.data.importers.recordings import RecordedFrame, Recordings, SensorFile
-from flashbev_det.data.importers.sheets import ONLY_SCENE, read_boxes, read_frames
+from flashbev_det.data.importers.sheets import ONLY_SCENE, find_table, read_boxes, read_frames
+from flashbev_det.data.importers.timing import USUAL_TOLERANCE, report_gaps
 from flashbev_det.data.sensors.calibration import (
     Mount,
     parse_rig_file,
@@ -40,7 +39,6 @@ log = logging.getLogger(__name__)
 _KEYS = ("cameras", "lidar", "lidars", "radars", "scenes", "labelled", "stationary")
 _AT_ORIGIN = {"translation": [0, 0, 0], "rotation": [1, 0, 0, 0]}
 _NO_VALUE = (None, "", "null", "~")  # The file's values all stay text.
-_UNREAD_TABLES = ("xlsx", "xls", "ods", "numbers", "csv.txt", "csv.csv")
 
 Entry = dict[str, object]  # A mapping of the rig file.
 
@@ -66,7 +64,7 @@ class Rig:
 
     def add_captures(self, frames: list[RecordedFrame]) -> None:
         """Give each frame its sensors' files, with the calibration of its scene."""
-        with _blamed(self.path):
+        with blamed(self.path):
             unknown = sorted(self.scenes.keys() - {frame.scene for frame in frames})
             require(not unknown, f"scenes names {', '.join(unknown)}, which is no scene of frames.csv")
             for name, sensor in self.sensors.items():
@@ -84,7 +82,7 @@ class Rig:
         entry = sensor.entry | (self.scenes[scene][name] if scene else {})
         files = [sensor.files[frame.name] for frame in frames]
         owner = f"{sensor.kind} {name}"
-        with _blamed(f"scene {scene}") if scene else nullcontext(), _blamed(owner):
+        with blamed(f"scene {scene}") if scene else nullcontext(), blamed(owner):
             if sensor.kind == "camera":
                 return _images(name, entry, files)
             radar = read_format(entry) if sensor.kind == "radar" else None
@@ -93,13 +91,13 @@ class Rig:
             return [SensorFile(path, mount, radar=radar) for path in files]
 
 
-def read_folder(source: Path, *, labels: bool = True) -> Recordings:
+def read_folder(source: Path, tolerance: int = USUAL_TOLERANCE, *, labels: bool = True) -> Recordings:
     """Read the recordings in `source`. Without `labels`, any `boxes.csv` is left unread."""
     require(source.is_dir(), f"source: {source} is not a folder")
     rig = read_rig(source)
     recorded = in_natural_order({name for sensor in rig.sensors.values() for name in sensor.files})
     names = FrameNames(recorded)
-    if table := _table(source, "frames"):
+    if table := find_table(source, "frames"):
         frames = read_frames(table, names)
         if left_out := len(recorded) - len(frames):
             log.warning("%d recorded frames are not in %s, and are left out.", left_out, table.name)
@@ -112,58 +110,22 @@ def read_folder(source: Path, *, labels: bool = True) -> Recordings:
     if rig.is_stationary:
         _stand_still(frames)
     rig.add_captures(frames)
-    _check_gaps(source, frames, list(rig.sensors))
+    _check_gaps(source, frames, list(rig.sensors), tolerance)
     lidars = [name for name, sensor in rig.sensors.items() if sensor.kind == "lidar"]
-    recordings = Recordings(frames, is_stationary=rig.is_stationary, lidar_order=lidars)
-    if not labels:
+    recordings = Recordings(
+        frames, labelled=rig.labelled, is_stationary=rig.is_stationary, lidar_order=lidars
+    )
+    path = find_table(source, "boxes") if labels else None
+    if path is None:
         return recordings
 
-    path = _table(source, "boxes")
-    if path is None:
-        raise UserError(f"{source} has no boxes.csv. flashbev predict takes recordings without labels")
     boxes = read_boxes(path, names)
     listed = np.isin(boxes.frame, [frame.name for frame in frames])
     require(listed.any(), f"{path} has no boxes" + (" of the frames in frames.csv" if len(boxes) else ""))
     if not listed.all():
         first = boxes.origin[listed.argmin()]
         log.warning("%d boxes are of frames that are left out. The first is in %s.", (~listed).sum(), first)
-    return replace(recordings, boxes=boxes[listed], labelled=rig.labelled)
-
-
-def without_unlabelled(recordings: Recordings) -> Recordings:
-    """Leave out the frames without a box, which would be learned and scored as empty.
-
-    Their scans remain as the next frame's sweeps. A further split without any box, such as test, stays.
-    """
-    labelled = set(recordings.boxes.frame.tolist())
-    splits = {frame.scene: frame.split for frame in recordings.frames if frame.split}
-    used = {"", "train", "val", *(splits.get(f.scene) for f in recordings.frames if f.name in labelled)}
-    kept = []
-    for scene, frames in groupby(recordings.frames, lambda frame: frame.scene):
-        split = splits.get(scene, "")  # The row that names it may be among those left out.
-        sweeps: list[RecordedFrame] = []
-        for frame in frames:
-            if frame.name in labelled or split not in used:
-                kept.append(replace(frame, split=frame.split or split, sweeps=sweeps))
-                sweeps = []
-            elif recordings.has_motion:
-                scans = {name: each for name, each in frame.captures.items() if each.modality != "camera"}
-                sweeps += [replace(frame, captures=scans)] if scans else []
-    if left_out := len(recordings.frames) - len(kept):
-        log.warning(
-            "%d frames have no box, and are left out as unlabelled. "
-            "If they truly show no object, keep them with empty_frames=true.",
-            left_out,
-        )
-    return replace(recordings, frames=kept)
-
-
-def _table(source: Path, name: str) -> Path | None:
-    """Find a table. One in a format that is not read must not pass for none."""
-    path = entry_of(source, f"{name}.csv", f"{name}.tsv")
-    if not path and (other := entry_of(source, *(f"{name}.{ending}" for ending in _UNREAD_TABLES))):
-        raise UserError(f"{other} cannot be read: save it as {name}.csv")
-    return path
+    return replace(recordings, boxes=boxes[listed])
 
 
 def _stand_still(frames: list[RecordedFrame]) -> None:
@@ -175,16 +137,14 @@ def _stand_still(frames: list[RecordedFrame]) -> None:
         frame.global_from_ego = np.eye(4)
 
 
-def _check_gaps(source: Path, frames: list[RecordedFrame], sensors: list[str]) -> None:
+def _check_gaps(source: Path, frames: list[RecordedFrame], sensors: list[str], tolerance: int) -> None:
     """Report dropped files, and refuse sensors that each name their files by their own clock."""
     require(
         len(sensors) == 1 or any(len(frame.captures) > 1 for frame in frames),
         f"{source}: no two of {', '.join(sensors)} have a frame in common; "
         "the files of one frame must have the same name in each sensor's folder",
     )
-    for sensor in sensors:
-        if dropped := [frame.name for frame in frames if sensor not in frame.captures]:
-            log.warning("%s has no file of %d frames, such as %s.", sensor, len(dropped), dropped[0])
+    report_gaps(frames, sensors, tolerance)
 
 
 def read_rig(source: Path) -> Rig:
@@ -203,7 +163,7 @@ def read_rig(source: Path) -> Rig:
         )
         content = {"lidar": {}}
 
-    with _blamed(path):
+    with blamed(path):
         content = content if isinstance(content, dict) else {}
         content = {key: value for key, value in content.items() if value not in _NO_VALUE}
         others = [str(key) for key in content if key not in _KEYS]
@@ -255,7 +215,7 @@ def _sensors(source: Path, content: Entry, scanned: list[str]) -> dict[str, RigS
         for entry in entries:
             name = str(entry["name"])
             require(name not in sensors, f"two sensors are called {name}")
-            with _blamed(f"{kind} {name}"):
+            with blamed(f"{kind} {name}"):
                 files = files_by_frame(source / name, endings)
                 require(
                     files,
@@ -322,11 +282,3 @@ def _mount(owner: str, entry: Entry) -> Mount:
         log.warning("%s of the %s is not used.", ", ".join(others), owner)
     # Beside a key that we do not know, a missing pose is more likely misspelt than meant as the origin.
     return read_mount(entry if others else _AT_ORIGIN | entry)
-
-
-@contextmanager
-def _blamed(owner: object) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{owner}: {error}") from None

@@ -13,6 +13,13 @@ _ROUGHNESS = 0.3  # Metres by which labels' floors stray from a flat ground.
 _SCATTER = 1.5  # Metres by which a single far label may, as on a hill.
 _LEAST_LABELS = 4  # Any three fit a plane.
 
+_NEARBY = (2, 25)  # Metres from a LiDAR, between which its points show the ground that it stands on.
+_FLATNESS = 0.1  # Metres by which those stray from a plane.
+_STEEPEST = 45  # Degrees by which a LiDAR may lean.
+_TRIED_PLANES = 300
+_LEAST_CELLS = 20
+_LEAST_SHARE = 0.3  # Of the cells.
+
 
 @dataclass(frozen=True)
 class Ground:
@@ -47,6 +54,37 @@ def ground_under(floors: np.ndarray, usual_height: float) -> Ground:
     height = -float(np.median(floors @ up))
     is_usual = up is _UP and abs(height - usual_height) < _ROUGHNESS + _SCATTER / np.sqrt(len(floors))
     return Ground(up, usual_height if is_usual else height)
+
+
+def ground_in_scans(scans: list[np.ndarray], sensor: np.ndarray) -> Ground | None:
+    """Find the plane on which most of the lowest points around a `sensor` (3,) lie, if there is one.
+
+    The scans (P, 3) are in a frame whose z is roughly up, and the result is that frame's ground. Its
+    height is rounded to centimetres, and it counts as level unless it clearly is not.
+    """
+    lowest = np.concatenate([np.empty((0, 3)), *(_lowest_in_cells(scan, sensor) for scan in scans)])
+    if len(lowest) < _LEAST_CELLS:
+        return None
+    corners = lowest[np.random.default_rng(0).integers(len(lowest), size=(3, _TRIED_PLANES))]
+    normals = np.cross(corners[1] - corners[0], corners[2] - corners[0])
+    normals *= np.sign(normals[:, 2:]) / np.linalg.norm(normals, axis=1, keepdims=True).clip(min=1e-9)
+    levels = (normals * corners[0]).sum(1)
+    is_ground = (normals[:, 2] > np.cos(np.radians(_STEEPEST))) & (normals @ sensor > levels + _FLATNESS)
+    is_on = (np.abs(lowest @ normals.T - levels) < _FLATNESS) & is_ground
+    on_ground = lowest[is_on[:, is_on.sum(0).argmax()]]
+    if len(on_ground) < max(_LEAST_CELLS, _LEAST_SHARE * len(lowest)):
+        return None
+    fitted = Ground(_normal(on_ground), 0)
+    height = -float(np.median(on_ground @ fitted.up))
+    return Ground(fitted.up if fitted.tilt > _LEVEL else _UP, round(height, 2))
+
+
+def _lowest_in_cells(points: np.ndarray, sensor: np.ndarray) -> np.ndarray:
+    """Give the lowest point of each square metre, so that a wall or the vehicle's own roof counts little."""
+    distance = np.linalg.norm((points - sensor)[:, :2], axis=1)
+    points = points[(distance > _NEARBY[0]) & (distance < _NEARBY[1])]
+    points = points[points[:, 2].argsort()]
+    return points[np.unique(np.floor(points[:, :2]), axis=0, return_index=True)[1]]
 
 
 def _normal(points: np.ndarray) -> np.ndarray:

@@ -208,7 +208,13 @@ def read_kitti(source: Path, lidar_height: float | None) -> Recordings:
     kept["kitti/frames.json"] = json.dumps({name: view.record() for name, view in views.items()}).encode()
     region = _region(views[frames[0].name], boxes)
     return Recordings(
-        frames, boxes, region, unlabelled, kept, scenes="shuffled" if is_shuffled else "unknown"
+        frames,
+        boxes,
+        region,
+        unlabelled,
+        kept,
+        scan_columns=SCAN_COLUMNS,
+        scenes="shuffled" if is_shuffled else "unknown",
     )
 
 

@@ -41,7 +41,9 @@ def prepare_radars(frames: list[RecordedFrame]) -> None:
         scene = list(group)
         for number, frame in enumerate(scene):
             for name, capture in frame.radars.items():
-                velocity = _own_velocity(frame, scene[max(number - 1, 0) : number + 2], capture)
+                velocity = capture.velocity  # A bag's own poses are denser than its frames.
+                if velocity is None:
+                    velocity = _own_velocity(frame, scene[max(number - 1, 0) : number + 2], capture)
                 if velocity is not None:
                     frame.captures[name] = replace(capture, velocity=velocity)
                     moving[name].append(frame)

@@ -11,9 +11,12 @@ from flashbev_det.core.geometry.region import Region
 from flashbev_det.core.geometry.rows import Rows
 from flashbev_det.data.sensors.calibration import CameraCalibration, Mount
 from flashbev_det.data.sensors.radar import RadarFormat
+from flashbev_det.data.tables.index import in_camera_order
 from flashbev_det.data.tables.labelled import Frustum
 
 SCAN_GAP = 1_000_000  # The most microseconds between two scans that count as successive.
+NO_SPLIT = "-"  # The split of a scene that is kept out of all splits.
+ORIGINAL = "original"  # In a dataset that was made from another: the link to that.
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,9 @@ class SensorFile:
     size: tuple[int, int] = (0, 0)  # An image's width and height.
     radar: RadarFormat | None = None  # Only a radar has one.
     velocity: np.ndarray | None = None  # (3,): a radar's own over the ground, along its axes, if it is known
+    # A sensor that is not in step with its frame has a time of its own, and the vehicle's pose (4, 4) then.
+    microseconds: int | None = None
+    global_from_ego: np.ndarray | None = None
 
     @property
     def modality(self) -> str:
@@ -40,7 +46,7 @@ class SensorFile:
 
 @dataclass
 class RecordedFrame:
-    """A frame is one moment, at which some of the sensors each recorded a file."""
+    """A frame is one moment, at or near which some of the sensors each recorded a file."""
 
     name: str  # It becomes the sample's token.
     origin: str  # The file and line that describe it, for messages.
@@ -51,6 +57,13 @@ class RecordedFrame:
     global_from_ego: np.ndarray | None = None  # (4, 4). All frames have a pose, or none has.
     # The unlabelled frames before this one, with only their scans.
     sweeps: list["RecordedFrame"] = field(default_factory=list)
+    is_labelled: bool = False  # True if it is known to be, so that it counts even without a box.
+
+    def ego_from(self, capture: SensorFile) -> np.ndarray:
+        """Give where a sensor was when it recorded (4, 4), in the ego frame of this frame's own time."""
+        if capture.global_from_ego is None:
+            return capture.ego_from_sensor
+        return np.linalg.inv(self.pose) @ capture.global_from_ego @ capture.ego_from_sensor
 
     @property
     def pose(self) -> np.ndarray:
@@ -94,9 +107,11 @@ class Recordings:
     unlabelled: list[Frustum] = field(default_factory=list)
     files: dict[str, bytes] = field(default_factory=dict)  # More to keep, by path from the dataset's root.
     is_stationary: bool = False  # Whether the rig is declared to stand still.
-    lidar_order: list[str] = field(
-        default_factory=list
-    )  # Of several LiDARs, the first gives a cloud its frame.
+    lidar_order: list[str] = field(default_factory=list)  # The first LiDAR gives a cloud its frame.
+    scan_columns: list[str] | None = None  # Of raw scans, if the format has its own.
+    scan_dtype: str | None = None
+    is_unpacked: bool = False  # Whether the files were made for this import, and so move into the dataset.
+    original: Path | None = None  # The earlier import that has all these frames.
     # Unless it is "known" which frames were recorded together, each is a scene of its own. Their order may
     # then still be that of the recording ("unknown"), or evidently is not ("shuffled").
     scenes: Literal["known", "unknown", "shuffled"] = "known"
@@ -110,3 +125,13 @@ class Recordings:
     def has_motion(self) -> bool:
         """This is true if times and poses tell how the sensors moved from frame to frame."""
         return self.frames[0].microseconds is not None and self.frames[0].global_from_ego is not None
+
+
+def leading_sensor(modalities: dict[str, str]) -> str:
+    """Name the sensor whose time and ego frame are a frame's, as a dataset's reader takes them.
+
+    That is the first LiDAR of these sensors, or else the first camera by name, or else a radar.
+    """
+    lidars = [name for name, modality in modalities.items() if modality == "lidar"]
+    cameras = [name for name, modality in modalities.items() if modality == "camera"]
+    return [*lidars, *in_camera_order(cameras), *sorted(modalities)][0]

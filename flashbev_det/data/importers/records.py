@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import groupby, pairwise
+from typing import cast
 
 import numpy as np
 
@@ -50,17 +51,40 @@ class ImportedTables:
         recorded: dict[str, list[tuple[RecordedFrame, str, str]]] = defaultdict(list)
         for keyframe in frames:
             for frame in keyframe.moments:
-                pose = writer.add_ego_pose(token("ego_pose", frame.name), self._times[frame.name], frame.pose)
-                self.origins[pose] = frame.origin
+                self._add_pose(frame)
                 for sensor in frame.captures:
                     recorded[sensor].append((frame, keyframe.name, self._add_calibration(frame, sensor)))
 
         for sensor, entries in recorded.items():
-            files = {entry[0].name: self._add_file(sensor, *entry) for entry in entries}
+            files = [self._add_file(sensor, *entry) for entry in entries]
             if entries[0][0].captures[sensor].modality == "camera":
-                writer.link("sample_data", list(files.values()))
+                writer.link("sample_data", files)
             else:
-                self._link_in_motion("sample_data", files, SCAN_GAP)
+                self._link_sweeps(files)
+
+    def _add_pose(self, frame: RecordedFrame, sensor: str | None = None) -> tuple[str, int]:
+        """Add the vehicle's pose at a frame's time, or at a `sensor`'s own, and give its token and time."""
+        own = token("ego_pose", frame.name)
+        time = self._times[frame.name]
+        pose = frame.pose
+        if sensor and (capture := frame.captures[sensor]).microseconds not in (None, time):
+            own = token("ego_pose", frame.name, sensor)
+            time = capture.microseconds or 0
+            pose = pose if capture.global_from_ego is None else capture.global_from_ego
+        self.origins[own] = frame.origin
+        return self.writer.add_ego_pose(own, time, pose), time
+
+    def _link_sweeps(self, files: list[str]) -> None:
+        """Link a sensor's successive scans. A slow one serves two frames, and is no sweep of itself."""
+        records = self.writer.tables["sample_data"]
+        steps = [
+            (time, list(same))
+            for time, same in groupby(files, lambda own: cast(int, records[own]["timestamp"]))
+        ]
+        for (earlier, before), (later, same) in pairwise(steps):
+            if self._has_motion and later - earlier <= SCAN_GAP:
+                for own in reversed(same):
+                    self.writer.link("sample_data", [before[-1], own])
 
     def _add_calibration(self, frame: RecordedFrame, sensor: str) -> str:
         capture = frame.captures[sensor]
@@ -69,13 +93,14 @@ class ImportedTables:
         return self.writer.add_calibration(token("calibrated_sensor", (sensor, fields)), sensor, fields)
 
     def _add_file(self, sensor: str, frame: RecordedFrame, sample: str, calibration: str) -> str:
+        ego_pose, time = self._add_pose(frame, sensor)
         return self.writer.add_sensor_file(
             token("sample_data", frame.name, sensor),
             self._filename(frame, sensor),
             sample=sample,
-            ego_pose=token("ego_pose", frame.name),
+            ego_pose=ego_pose,
             calibration=calibration,
-            time=self._times[frame.name],
+            time=time,
             is_key_frame=frame.name == sample,
             image_size=frame.captures[sensor].size,
         )
@@ -102,7 +127,7 @@ class ImportedTables:
                 )
             self.writer.add_instance(instance, identity[0], list(members.values()))
             by_frame = {frames[row]: own for row, own in members.items()}
-            self._link_in_motion("sample_annotation", by_frame, _BOX_GAP)
+            self._link_boxes(by_frame)
 
     def _objects(self, recordings: Recordings) -> dict[tuple[str, ...], dict[int, str]]:
         """Group the boxes by their object's identity, which starts with its category.
@@ -130,11 +155,8 @@ class ImportedTables:
             members[row] = own
         return objects
 
-    def _link_in_motion(self, table: str, by_frame: dict[str, str], longest_gap: int) -> None:
-        """Link the records of successive frames that are at most `longest_gap` microseconds apart.
-
-        Linked scans serve as sweeps, and linked boxes give velocities. Both need true times and poses.
-        """
+    def _link_boxes(self, by_frame: dict[str, str]) -> None:
+        """Link an object's successive boxes. That gives them velocities, so it needs true times and poses."""
         for before, after in pairwise(by_frame):
-            if self._has_motion and self._times[after] - self._times[before] <= longest_gap:
-                self.writer.link(table, [by_frame[before], by_frame[after]])
+            if self._has_motion and self._times[after] - self._times[before] <= _BOX_GAP:
+                self.writer.link("sample_annotation", [by_frame[before], by_frame[after]])

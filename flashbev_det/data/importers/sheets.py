@@ -18,7 +18,7 @@ from flashbev_det.core.errors import UserError, require
 from flashbev_det.core.files import read_text
 from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.core.geometry.frames import affine, rotation_matrices
-from flashbev_det.data.importers.names import FrameNames, check_spellings
+from flashbev_det.data.importers.names import FrameNames, check_spellings, entry_of
 from flashbev_det.data.importers.recordings import LabelledBoxes, RecordedFrame
 from flashbev_det.data.sensors.plausibility import Implausible, check_rotations
 
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 ONLY_SCENE = "recording"  # The name of the scene, if the source has none.
 
 _DELIMITERS = ",;\t|"
+_UNREAD_TABLES = ("xlsx", "xls", "ods", "numbers", "csv.txt", "csv.csv")
 _TITLE_ROWS = 20  # The header is among so many first rows.
 _OUR_UNITS = re.compile(r"\s*[(\[](m|rad|m/s)[)\]]$")
 _TIME_UNIT = re.compile(r"^timestamp[\s_]*[(\[]?([mun]?s)[)\]]?$")
@@ -102,6 +103,14 @@ class Sheet:
     def _decimal_marks(self) -> dict[str, str | None]:
         """Each column has its own mark, since a spreadsheet leaves the points in one that is text."""
         return {column: _decimal_mark(self.columns.get(column, [])) for column in self.numeric}
+
+
+def find_table(folder: Path, name: str) -> Path | None:
+    """Find a table. One in a format that is not read must not pass for none."""
+    path = entry_of(folder, f"{name}.csv", f"{name}.tsv")
+    if not path and (other := entry_of(folder, *(f"{name}.{ending}" for ending in _UNREAD_TABLES))):
+        raise UserError(f"{other} cannot be read: save it as {name}.csv")
+    return path
 
 
 def is_blank(cell: str) -> bool:

@@ -3,7 +3,8 @@
 import logging
 
 from flashbev_det.core.errors import require
-from flashbev_det.data.importers.recordings import RecordedFrame, Recordings
+from flashbev_det.data.importers.recordings import NO_SPLIT, RecordedFrame, Recordings
+from flashbev_det.data.tables.origin import UNLABELLED
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +19,11 @@ def split_scenes(recordings: Recordings, val_share: float | None) -> dict[str, l
     splits = _stated_splits(recordings.frames)
     stated = {scene for scenes in splits.values() for scene in scenes}
     others = [frame for frame in recordings.frames if frame.scene not in stated]
-    if not others or "val" in splits:
+    splits.pop(NO_SPLIT, None)
+    if not len(recordings.boxes):  # Which frames get labels will decide how they are best split.
+        require(val_share is None, "val_share has no effect until there are labels")
+        found = {UNLABELLED: _scenes(others)} if others else {}
+    elif not others or "val" in splits:
         require(val_share is None, "val_share has no effect, since the source names its own splits")
         found = {"train": _scenes(others)} if others else {}
     elif len(others) == 1:

@@ -41,12 +41,15 @@ def describe(index: Index, splits: dict[str, list[str]]) -> str:
     header = ["class", *splits, "median length,\nwidth, height (m)", "farthest\n(m)", "median\npoints"]
     header += ["without\npoints", *["median\nof radar"] * has_radar, "with\nvelocity"]
     table = tabulate(rows, header, disable_numparse=True)
-    return "\n".join([*counts, "", table])
+    return "\n".join([*counts, "", table] if rows else counts)
 
 
-def remarks(recordings: Recordings, index: Index, splits: dict[str, list[str]]) -> list[str]:
+def remarks(root: Path, recordings: Recordings, index: Index, splits: dict[str, list[str]]) -> list[str]:
     """Say what a user would not expect of this dataset."""
     boxes = recordings.boxes
+    if not len(boxes):
+        command = shlex.join(["flashbev", "import", f"source={root}", "labels=boxes.csv"])
+        return [f"There are no labels yet. To add some: {command}"]
     notes = _region_remarks(recordings, index)
     if set(splits) == {"train"}:
         notes.append(
@@ -80,9 +83,11 @@ def _region_remarks(recordings: Recordings, index: Index) -> list[str]:
     return notes
 
 
-def next_command(root: Path, splits: dict[str, list[str]]) -> str:
+def next_command(root: Path, index: Index, splits: dict[str, list[str]]) -> str:
     """Give a command that runs on this dataset as it is."""
     words = [f"data.root={root}"]
+    if not len(index.annotations):
+        return shlex.join(["flashbev", "show", *words, f"data.scene={index.keyframes.scene[0]}"])
     if "val" not in splits:
         words.append(f"data.split={next((name for name in splits if name != 'train'), 'train')}")
     return shlex.join(["flashbev", "train" if "train" in splits else "show", *words])

@@ -25,6 +25,7 @@ from flashbev_det.core.files import read_json
 from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.core.geometry.frames import affine
 from flashbev_det.data.importers.ground import ground_under
+from flashbev_det.data.importers.kitti import SCAN_COLUMNS
 from flashbev_det.data.importers.names import IMAGES, SCANS, files_by_frame, in_natural_order
 from flashbev_det.data.importers.recordings import LabelledBoxes, RecordedFrame, Recordings, SensorFile
 from flashbev_det.data.sensors.calibration import read_calibration, read_mount
@@ -159,7 +160,12 @@ def read_sustechpoints(source: Path) -> Recordings:
     _agree_on_motion(frames)
     classes = [name for scene in scenes if scene.origin for name in scene.origin.classes]
     is_stationary = all(scene.origin and scene.origin.stationary for scene in scenes)
-    return Recordings(frames, _respelt(LabelledBoxes.joined(boxes), classes), is_stationary=is_stationary)
+    return Recordings(
+        frames,
+        _respelt(LabelledBoxes.joined(boxes), classes),
+        is_stationary=is_stationary,
+        scan_columns=SCAN_COLUMNS,
+    )
 
 
 def _respelt(boxes: LabelledBoxes, classes: list[str]) -> LabelledBoxes:

@@ -7,7 +7,7 @@ import numpy as np
 
 from flashbev_det.core.errors import UserError, require
 from flashbev_det.data.sensors.plausibility import check_ranges
-from flashbev_det.data.sensors.scan_formats import Fields, format_of, read_fields
+from flashbev_det.data.sensors.scan_formats import Fields, all_fields, format_of, lidar_fields
 from flashbev_det.settings.data import SensorSource
 
 _READ = ("x", "y", "z", "intensity")
@@ -56,7 +56,7 @@ def read_scan(path: Path, layout: ScanLayout = NUSCENES_LAYOUT) -> np.ndarray:
     )
     if kind := format_of(content):
         try:
-            points = _points(read_fields(content, kind, layout.columns))
+            points = _points(lidar_fields(all_fields(content, kind, layout.columns)))
         except UserError as error:
             raise UserError(f"the {kind} scan {path} cannot be used: {error}") from None
     else:

@@ -6,7 +6,7 @@ parked one. It needs no poses, and works for a radar whose velocities wrap aroun
 """
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -121,6 +121,11 @@ def needs_own_velocity(path: Path, stated: RadarFormat) -> bool:
     return bool(_find(fields, (*_RADIAL, "vx"))) and not is_over_ground
 
 
+def has_radar_fields(names: Iterable[str]) -> bool:
+    """Tell whether a cloud's fields, in lower case, hold a radial velocity or a radar cross-section."""
+    return bool(_find(names, (*_RADIAL, *_COMPENSATED, "vx", "vx_comp", "rcs", "rcs_dbsm")))
+
+
 def warn_of_unused_fields(path: Path, stated: RadarFormat) -> None:
     """Name a readable sweep's other fields if it gives no strength or no velocity, since one may be that."""
     fields = _fields(path.read_bytes(), stated)
@@ -161,7 +166,7 @@ def _fields(content: bytes, stated: RadarFormat) -> Fields:
     return dict(zip(map(str.lower, names), fields.values(), strict=True))
 
 
-def _find(fields: Fields, names: Sequence[str]) -> str | None:
+def _find(fields: Iterable[str], names: Sequence[str]) -> str | None:
     """Find the field that is the first of `names`. CloudCompare adds a prefix to each."""
     present = {name.removeprefix("scalar_").replace("_", ""): name for name in fields}
     return next(filter(None, (present.get(name.replace("_", "")) for name in names)), None)

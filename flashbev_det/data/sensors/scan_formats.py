@@ -41,9 +41,8 @@ def all_fields(content: bytes, kind: str, columns: Sequence[str] = ()) -> Fields
         raise UserError(f"it is damaged, cut off, or of a kind that is not supported ({reason})") from None
 
 
-def read_fields(content: bytes, kind: str, columns: Sequence[str]) -> Fields:
-    """Read a LiDAR's fields, which are x, y, z and any intensity."""
-    fields = all_fields(content, kind, columns)
+def lidar_fields(fields: Fields) -> Fields:
+    """Choose a LiDAR's fields, which are x, y, z and any intensity."""
     require({*"xyz"} <= set(fields), f"it needs the fields x, y and z, but has {', '.join(fields)}")
     chosen = {axis: fields[axis] for axis in "xyz"}
     if name := next((name for name in INTENSITY if name in fields), None):

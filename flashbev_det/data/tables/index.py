@@ -1,5 +1,6 @@
 """A dataset is held as flat arrays, which data workers share without copying."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -40,6 +41,11 @@ class Keyframes(Rows):
 
     def lenses(self, sample: int) -> list[Lens | None]:
         return [msgspec.json.decode(text, type=Lens) if text else None for text in self.lens[sample].tolist()]
+
+
+def in_camera_order(names: Collection[str]) -> list[str]:
+    """List those of `CAMERAS` in that order, and then any others by name."""
+    return [name for name in CAMERAS if name in names] + sorted(set(names) - set(CAMERAS))
 
 
 def lens_text(lens: Lens | None) -> bytes:

@@ -15,7 +15,15 @@ from flashbev_det.data.sensors.plausibility import check_mounts, check_rotations
 from flashbev_det.data.tables import schema
 from flashbev_det.data.tables.annotations import read_annotations
 from flashbev_det.data.tables.cameras import read_lenses
-from flashbev_det.data.tables.index import CAMERAS, LIDAR, SYNTHETIC_VEHICLE, Contents, Keyframes, Scans
+from flashbev_det.data.tables.index import (
+    CAMERAS,
+    LIDAR,
+    SYNTHETIC_VEHICLE,
+    Contents,
+    Keyframes,
+    Scans,
+    in_camera_order,
+)
 from flashbev_det.data.tables.origin import DEFAULTS, is_imported, read_stated
 from flashbev_det.data.tables.radars import is_radar
 from flashbev_det.data.tables.schema import Table, read_table
@@ -148,7 +156,7 @@ def _choose_channels(sensors: Table[schema.Sensor]) -> tuple[list[str], list[str
         each.channel for each in sensors if each.modality.lower() == "camera" or each.channel in CAMERAS
     }
     lidars = {each.channel for each in sensors if each.modality.lower() == "lidar" or each.channel == LIDAR}
-    ordered = [name for name in CAMERAS if name in cameras] + sorted(cameras - set(CAMERAS))
+    ordered = in_camera_order(cameras)
     chosen = read_stated(sensors.path.parent).lidars
     if chosen is None:
         return ordered, sorted(lidars, key=lambda name: (name != LIDAR, name))

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.spatial import KDTree
 from scipy.special import betainc
 
-from flashbev_det.core.errors import UserError, require
+from flashbev_det.core.errors import UserError, blamed, require
 from flashbev_det.core.files import read_json
 from flashbev_det.core.geometry.boxes import WorldBoxes
 from flashbev_det.core.geometry.frames import transform
@@ -86,17 +86,24 @@ def read_labelled(
 
     If the dataset states no region, it is all, or with `infer` the one that its labels show.
     """
+    region, unlabelled = stated_labelled(tables)
+    with blamed(tables / LABELLED):
+        region = region or (
+            infer_region(frames, boxes) if infer or (tables / LABELLED).is_file() else Region()
+        )
+        is_everywhere = region == Region() and not unlabelled
+        return region, None if is_everywhere else coverage_of(region, frames, unlabelled)
+
+
+def stated_labelled(tables: Path) -> tuple[Region | None, list[Frustum]]:
+    """Read the region that a dataset states, if it does, and the frusta that are cut out of it."""
     path = tables / LABELLED
     try:
-        stated = read_json(path, _Stated) if path.is_file() else _Stated(None if infer else "all")
+        stated = read_json(path, _Stated) if path.is_file() else _Stated(None)
     except msgspec.ValidationError as error:
         raise UserError(f"{path} is malformed: {error}".replace("`", "'")) from error
-    try:
-        region = infer_region(frames, boxes) if stated.labelled is None else parse_region(stated.labelled)
-        is_everywhere = region == Region() and not stated.unlabelled
-        return region, None if is_everywhere else coverage_of(region, frames, stated.unlabelled)
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None
+    with blamed(path):
+        return None if stated.labelled is None else parse_region(stated.labelled), stated.unlabelled
 
 
 def coverage_of(region: Region, frames: Keyframes, unlabelled: list[Frustum]) -> Coverage:

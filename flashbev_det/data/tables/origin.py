@@ -11,7 +11,11 @@ from flashbev_det.settings.data import SensorSource
 from flashbev_det.settings.schema import parse
 
 DEFAULTS = "flashbev.json"  # In the folder of tables.
-MOTION = "timestamps in frames.csv, and either poses there or `stationary: true` in rig.yaml"
+UNLABELLED = "unlabelled"  # The split of an import without labels.
+MOTION = (
+    "timestamps in frames.csv, and either poses there or `stationary: true` in rig.yaml "
+    "(in a bag, poses or bag.poses=stationary)"
+)
 
 # Each official version's training and validation split, in the order that they are looked for.
 VERSIONS = {

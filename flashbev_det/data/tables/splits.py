@@ -11,7 +11,7 @@ from flashbev_det.core.errors import UserError, require
 from flashbev_det.core.files import read_json
 from flashbev_det.core.geometry.boxes import GroundTruth
 from flashbev_det.data.tables.labels import SPLITS, Labels
-from flashbev_det.data.tables.origin import VERSIONS
+from flashbev_det.data.tables.origin import UNLABELLED, VERSIONS
 from flashbev_det.data.tables.root import Index
 from flashbev_det.data.tables.usable import with_any_sensor, with_images, with_radar, with_scans
 
@@ -74,7 +74,7 @@ def select_split(
     none of a sensor's files is left out, because nuScenes is downloaded in ten parts of whole scenes.
     Messages name the setting `key`.
     """
-    name, wanted, official = _scenes(index, index.default_splits[1] if choice is None else choice, key)
+    name, wanted, official = _scenes(index, _usual_split(index) if choice is None else choice, key)
     rows = np.flatnonzero(np.isin(index.keyframes.scene, wanted))
     gaps = [] if official else _unknown_scenes(index, name, wanted)
     if not len(rows):
@@ -111,6 +111,13 @@ def select_split(
     return Split(**vars(selected), name=name, notes=tuple(notes), is_unlabelled=is_unlabelled)
 
 
+def _usual_split(index: Index) -> str:
+    """Name the split for validation, unless the dataset has none because it has no labels yet."""
+    own = own_splits(index)
+    usual = index.default_splits[1]
+    return UNLABELLED if UNLABELLED in own and usual not in own else usual
+
+
 def _with_samples(index: Index, rows: np.ndarray) -> Index:
     """Keep only these keyframes and their annotations, and renumber what refers to them."""
     new_row = np.full(len(index.keyframes) + 1, -1)  # The extra entry keeps "no predecessor" at -1.
@@ -127,7 +134,7 @@ def _with_samples(index: Index, rows: np.ndarray) -> Index:
 
 def split_remarks(index: Index) -> list[str]:
     """Name the scenes of the dataset's own splits that do not exist."""
-    return [note for split in _own_splits(index).items() for note in _unknown_scenes(index, *split)]
+    return [note for split in own_splits(index).items() for note in _unknown_scenes(index, *split)]
 
 
 def _advice(index: Index, split: str, key: str) -> str:
@@ -144,12 +151,13 @@ def _scenes(index: Index, choice: str | list[str], key: str) -> tuple[str, list[
         unknown = sorted(set(choice) - set(index.keyframes.scene.tolist()))
         require(not unknown, f"{key}: {index.root / index.version} has no scene called {', '.join(unknown)}")
         return "listed scenes", choice, False
-    splits = {name: list(scenes) for name, scenes in SPLITS.items()} | _own_splits(index)
+    splits = {name: list(scenes) for name, scenes in SPLITS.items()} | own_splits(index)
     require(choice in splits, f"{key}: there is no split called {choice}; choose from {', '.join(splits)}")
     return choice, splits[choice], set(splits[choice]) == set(SPLITS.get(choice, ()))
 
 
-def _own_splits(index: Index) -> dict[str, list[str]]:
+def own_splits(index: Index) -> dict[str, list[str]]:
+    """Read the dataset's `splits.json`, which may be absent."""
     path = index.root / index.version / "splits.json"
     try:
         return read_json(path, dict[str, list[str]]) if path.exists() else {}

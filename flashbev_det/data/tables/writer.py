@@ -226,8 +226,7 @@ def new_dataset(root: Path, names: Sequence[str]) -> Iterator[Path]:
     with writing(root):
         for killed in root.glob(f"{_UNFINISHED}*"):
             _discard(killed, names)
-        for name in reversed(names):
-            require(not (root / name).exists(), f"{root / name} exists already: choose another output_dir")
+        require_unused(root, names)
         root.mkdir(parents=True, exist_ok=True)
         # A new name each time, because the workers of a killed run may still be writing.
         unfinished = Path(tempfile.mkdtemp(prefix=_UNFINISHED, dir=root))
@@ -237,6 +236,11 @@ def new_dataset(root: Path, names: Sequence[str]) -> Iterator[Path]:
                 (unfinished / name).rename(root / name)
         finally:
             _discard(unfinished, names)
+
+
+def require_unused(root: Path, names: Sequence[str]) -> None:
+    for name in reversed(names):
+        require(not (root / name).exists(), f"{root / name} exists already: choose another output_dir")
 
 
 def _discard(unfinished: Path, names: Sequence[str]) -> None:

@@ -261,7 +261,6 @@ def turned(file):
             r"0010\.npy cannot be used",
         ),
         ("roof", lambda own: [f.rename(own / f"1{f.name}") for f in [*own.iterdir()]], "no two of bow, roof"),
-        ("boxes.csv", Path.unlink, r"has no boxes\.csv"),
         ("rig.yaml", Path.unlink, r"has no rig\.yaml"),
         ("rig.yaml", ("name: bow", "name: ../bow"), r"rig\.yaml: camera 1 needs a name"),
         ("rig.yaml", ("name: bow", "name: aft"), r"rig\.yaml: camera aft: .*aft must be a folder"),
@@ -311,7 +310,7 @@ def test_a_full_disk_a_kill_and_an_existing_dataset(imported, source, monkeypatc
 
 
 def test_keys_without_effect_are_refused(imported, source):
-    with pytest.raises(SystemExit, match="lidar_height is for KITTI"):
+    with pytest.raises(SystemExit, match="lidar_height is for the format"):
         imported(source, "lidar_height=2")
     (source / "frames.csv").write_text("frame,scene,split\n8,a,train\n9,a,val")
     with pytest.raises(SystemExit, match=r"line 3: the scene a is in val here, and in train in .*line 2"):
