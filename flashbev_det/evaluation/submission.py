@@ -233,7 +233,7 @@ def _values(column: np.ndarray) -> Iterable[object]:
 
 
 class _SampleReader:
-    """Reads the samples of the file `path`. It numbers the identities in the order that it meets them."""
+    """This reads the samples of the file `path`, and numbers the identities as it meets them."""
 
     COLUMNS = 17
 

@@ -153,7 +153,7 @@ def _backbones(model: BEVModel, frame: Frame, backends: list[str]) -> Calls:
 def _without_tables(features: Tensor, sites: Sites) -> tuple[Tensor, Sites]:
     """Drop the sites' neighbour tables, which every timed call must build as for a new cloud."""
     sites = copy(sites)
-    sites._tables = {}
+    sites.tables = {}
     return features, sites
 
 

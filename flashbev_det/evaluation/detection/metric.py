@@ -27,7 +27,7 @@ _STATES = ("detections", "annotations", "origins", "ids")
 
 
 class DetectionMetric(Metric):
-    """Computes nuScenes' mAP, NDS and errors, and AP by overlap, as `flashbev score` does.
+    """This metric computes nuScenes' mAP, NDS and errors, and AP by overlap, as `flashbev score` does.
 
     `update(preds, target)` takes two lists with a dictionary for each sample. Their values are tensors of
     any dtype on any device, or arrays or lists. Other keys are passed over, and N may be 0.

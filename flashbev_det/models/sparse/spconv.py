@@ -44,10 +44,10 @@ def convolve(features: Tensor, sites: Sites, weight: Tensor, window: Window) -> 
     with torch.autocast("cuda", enabled=False), torch.cuda.device_of(features):
         layout = sites.indices, list(sites.shape), sites.batch
         tensor = import_module("spconv.pytorch").SparseConvTensor
-        sparse = tensor(features.to(dtype).contiguous(), *layout, indice_dict=sites._tables.get("spconv"))
+        sparse = tensor(features.to(dtype).contiguous(), *layout, indice_dict=sites.tables.get("spconv"))
         result = torch.func.functional_call(layer, {"weight": weight.to(dtype).contiguous()}, (sparse,))
     if window.submanifold:
-        sites._tables["spconv"] = result.indice_dict
+        sites.tables["spconv"] = result.indice_dict
         return result.features, sites
     return result.features, Sites(result.indices, result.spatial_shape, sites.batch)
 

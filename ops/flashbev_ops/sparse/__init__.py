@@ -130,10 +130,10 @@ def convolve(
     if torch.is_autocast_enabled(kind) and features.dtype != torch.float64:
         features = features.to(torch.get_autocast_dtype(kind))
     name = window, None if window.submanifold else capacity, kernels
-    if (found := sites._tables.get(name)) is None:
+    if (found := sites.tables.get(name)) is None:
         find = partial(_neighbours, sites, *name)
         found = beside_products(find, sites, not window.submanifold, features.dtype) if kernels else find()
-        sites._tables[name] = found
+        sites.tables[name] = found
     outputs = sites if found[0] is None else found[0]
     table = found[1]
     if residual is not None:

@@ -29,6 +29,7 @@ class Sites:
     Attributes:
         overflow: For the result of a convolution with a `capacity`, a boolean on the device that says
             whether there were more sites than that. Otherwise None.
+        tables: The neighbour tables that convolutions on these sites have made, and share.
     """
 
     def __init__(self, indices: Tensor, shape: Sequence[int], batch: int, padded: bool = False) -> None:
@@ -52,7 +53,7 @@ class Sites:
         self.indices = (indices.clamp(-1, 2**31 - 1).int() if wide else indices).contiguous()
         self.overflow: Tensor | None = None
         self._sorted: tuple[Tensor, Tensor | None] | None = None
-        self._tables: dict[Any, Any] = {}
+        self.tables: dict[Any, Any] = {}
         self._stream: int | None = None  # The handle of a second CUDA stream on which these sites are ready.
 
     def __len__(self) -> int:
