@@ -1,14 +1,21 @@
 """The manual's page on one's own recordings, command by command."""
 
-import csv
 import json
 import shlex
 import shutil
 
 import numpy as np
 import torch
+from bags import world_entries, write_bag
 from helpers import TINY, blocks, read_json
-from recordings import YARD_CLASSES, write_recordings
+from nuscenes import NuScenes
+from nuscenes.eval.detection.utils import category_to_detection_name
+from recordings import YARD_CLASSES
+
+from flashbev_det.data.synthetic.world import generate_world
+from flashbev_det.data.tables.root import open_data
+from flashbev_det.settings.data import SensorSource
+from flashbev_det.settings.verbs import Generate
 
 SMALL = {"train": [*TINY[1:], "trainer.max_steps=2", "model.head.score_threshold=0.001"]}
 
@@ -16,39 +23,42 @@ SMALL_PLAN = ["model.encoder.backbone=test_resnet", "model.encoder.pretrained=fa
 SMALL_PLAN += ["model.grid.x=[-56,56,56]", "model.grid.y=[-56,56,56]", "data.num_workers=0"]
 
 
-def correct(scenes, truth):
-    """Stand in for a person: put the true boxes, from the file `truth`, in place of the model's."""
-    with truth.open() as file:
-        rows = list(csv.DictReader(file))
-    for scene in scenes.iterdir():
-        origin = read_json(scene / "flashbev.json")
-        cloud_from_ego = np.linalg.inv(np.reshape(origin["ego_from_cloud"], (4, 4)))
-        turn = np.arctan2(cloud_from_ego[1, 0], cloud_from_ego[0, 0])
-        for stem, frame in origin["frames"].items():
-            labels = []
-            for row in (row for row in rows if row["frame"] == frame["name"]):
-                vectors = {
-                    "position": cloud_from_ego[:3] @ [*(float(row[axis]) for axis in "xyz"), 1],
-                    "scale": [float(row[side]) for side in ("length", "width", "height")],
-                    "rotation": [0, 0, float(row["yaw"]) + turn],
-                }
-                psr = {name: dict(zip("xyz", values, strict=True)) for name, values in vectors.items()}
-                labels.append({"psr": psr, "obj_type": row["class"], "obj_id": row["track"]})
-            assert (scene / f"label/{stem}.json").is_file()
-            (scene / f"label/{stem}.json").write_text(json.dumps(labels))
+def correct(scene, world):
+    """Stand in for a person, who puts the true boxes in place of the model's and skips the first frame."""
+    devkit = NuScenes("v1.0-trainval", str(world), verbose=False)
+    samples = [each for each in devkit.sample if each["scene_token"] == devkit.scene[0]["token"]]
+    files = sorted(scene.glob("label/*.json"))
+    for file, sample in zip(files, samples, strict=True):
+        labels = []
+        for box in devkit.get_sample_data(sample["data"]["LIDAR_TOP"])[1]:
+            if name := YARD_CLASSES.get(category_to_detection_name(box.name)):
+                turn = [0, 0, box.orientation.yaw_pitch_roll[0]]
+                vectors = {"position": box.center, "scale": box.wlh[[1, 0, 2]], "rotation": turn}
+                psr = {key: dict(zip("xyz", values, strict=True)) for key, values in vectors.items()}
+                track = devkit.get("sample_annotation", box.token)["instance_token"]
+                labels.append({"psr": psr, "obj_type": name, "obj_id": track})
+        file.write_text(json.dumps(labels))
+    files[0].unlink()
 
 
-def test_the_page_runs_from_a_log_to_the_next_logs_labels(cli, world, checkpoint, tmp_path):
-    truth = write_recordings(world, tmp_path / "monday") / "boxes.csv"
-    (write_recordings(world, tmp_path / "tuesday") / "boxes.csv").unlink()
+def test_the_page_runs_from_a_bag_to_the_next_bags_labels(cli, checkpoint, tmp_path):
+    world = tmp_path / "world"
+    sizes = {"train_scenes": 1, "val_scenes": 1, "frames": 6, "image_width": 256, "radar_sweeps": 0}
+    generate_world(world, Generate(seed=0, workers=1, **sizes))
+    for scene, day in enumerate(("monday", "tuesday")):
+        write_bag(f"{day}.mcap", world_entries(world, scene))
     shutil.copy(checkpoint, "pretrained.ckpt")
     for line in "".join(blocks("own-data.md", "sh")).replace("\\\n", "").splitlines():
         _, verb, *arguments = shlex.split(line)
-        if "format=sustechpoints" in arguments:
-            correct(tmp_path / "round1/sustechpoints", truth)
+        if "labels=round1/sustechpoints" in arguments:
+            correct(tmp_path / "round1/sustechpoints/monday", world)
         is_planned = verb == "train" and "experiment=demo" not in arguments
         cli(verb, *arguments, *SMALL.get(verb, []), *SMALL_PLAN * is_planned)
 
+    yard = open_data(SensorSource(root="yard"))
+    assert len(yard.keyframes) == 5 and yard.cameras == ("cam_back", "cam_front")
+    assert np.median(yard.annotations.lidar_points) > 5  # The corrected boxes lie on their points.
+    assert np.isfinite(yard.annotations.boxes.cuboids.velocity).any()
     before, after = [
         torch.load(file, weights_only=True)["state_dict"][
             "model.branches.camera.encoder.backbone.conv1.0.weight"
@@ -64,7 +74,7 @@ def test_the_page_runs_from_a_log_to_the_next_logs_labels(cli, world, checkpoint
     assert scores["label_counts"] == analysis["label_counts"] and scores["label_counts"]["tug"]
     assert "attr_err" in scores["unknown_errors"] and not any("grid" in note for note in scores["notes"])
     frames = read_json(tmp_path / "round2/detections.json")["frames"]
-    assert len(frames) == 15 and all(frame["boxes"][0]["name"] in YARD_CLASSES.values() for frame in frames)
+    assert len(frames) == 6 and all(frame["boxes"][0]["name"] in YARD_CLASSES.values() for frame in frames)
     for file in ("look/scene.rrd", "report/report.html", "round2/scene.mp4", "round2/scene.rrd"):
         assert (tmp_path / file).stat().st_size > 1000
-    assert len(list(tmp_path.glob("round2/sustechpoints/*/label/*.json"))) == 15
+    assert len(list(tmp_path.glob("round2/sustechpoints/*/label/*.json"))) == 6

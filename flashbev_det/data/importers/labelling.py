@@ -25,7 +25,7 @@ def with_labels(recordings: Recordings, path: Path) -> Recordings:
         require(len(boxes), f"{table} has no boxes")
         labelled = set(boxes.frame.tolist())
     else:
-        corrected = read_sustechpoints(path)
+        corrected = read_sustechpoints(path, needs_origin=True)
         boxes = corrected.boxes
         labelled = {frame.name for frame in corrected.frames}
         unknown = sorted(labelled - names.names)

@@ -121,8 +121,12 @@ class _Scene:
         return self.origin.frames[stem] if self.origin else FrameOrigin(stem)
 
 
-def read_sustechpoints(source: Path) -> Recordings:
-    """Read one scene's folder, or a folder of those. A frame without a label file has no boxes."""
+def read_sustechpoints(source: Path, *, needs_origin: bool = False) -> Recordings:
+    """Read one scene's folder, or a folder of those. A frame without a label file is left out.
+
+    Args:
+        needs_origin: Whether the boxes must lie in the ego frame of the recordings that they were made for.
+    """
     require(source.is_dir(), f"source: {source} is not a folder")
     folders = (
         [source] if (source / "lidar").is_dir() else [each.parent for each in source.glob("[!.]*/lidar")]
@@ -130,6 +134,12 @@ def read_sustechpoints(source: Path) -> Recordings:
     require(folders, f"{source} has no scene of SUSTechPOINTS, which is a folder with scans in lidar/")
     by_name = {folder.name: folder for folder in folders}
     scenes = [_Scene.read(by_name[name]) for name in in_natural_order(by_name)]
+    for scene in scenes:
+        require(
+            scene.origin or not needs_origin,
+            f"{scene.folder} has no {ORIGIN}, so it is unknown how its clouds lie on the source's vehicle: "
+            "import it by itself, with format=sustechpoints",
+        )
     # Logs that were pre-labelled apart may have one name, and their frames too.
     scene_counts = Counter(scene.name for scene in scenes)
     frame_counts = Counter(scene.frame(stem).name for scene in scenes for stem in scene.scans)
@@ -160,11 +170,13 @@ def read_sustechpoints(source: Path) -> Recordings:
     _agree_on_motion(frames)
     classes = [name for scene in scenes if scene.origin for name in scene.origin.classes]
     is_stationary = all(scene.origin and scene.origin.stationary for scene in scenes)
+    # A checkpoint keeps its dataset's layout, and would take a needless one to the next log.
+    has_bare_scans = any(path.suffix.lower() == ".bin" for scene in scenes for path in scene.scans.values())
     return Recordings(
         frames,
         _respelt(LabelledBoxes.joined(boxes), classes),
         is_stationary=is_stationary,
-        scan_columns=SCAN_COLUMNS,
+        scan_columns=SCAN_COLUMNS if has_bare_scans else None,
     )
 
 

@@ -169,6 +169,7 @@ def test_a_box_from_the_tools_menu_joins_the_models_class(cli, tmp_path):
     file.write_text(json.dumps([label, label | {"obj_type": "Car", "obj_id": ""}]))
     after = opened(cli, "data", "after", "format=sustechpoints")
     assert after.categories.tolist() == ["car"] and len(after.annotations) == 5
+    assert "scan_columns" not in (tmp_path / "after/v1.0-trainval/flashbev.json").read_text()
 
 
 def test_names_that_would_collide_or_leave_the_folder_are_changed():

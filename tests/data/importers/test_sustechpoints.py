@@ -63,6 +63,11 @@ def test_a_projection_and_a_frames_own_calibration_are_heeded(imported, scenes):
     np.testing.assert_allclose(index.keyframes.ego_from_camera[:3, 0, 1, 3], [0, 0.2, 0], atol=1e-9)
 
 
+def test_labels_of_unknown_clouds_are_not_added_to_other_recordings(imported, source, scenes):
+    with pytest.raises(SystemExit, match=r"north has no flashbev\.json"):
+        imported(source, f"labels={scenes}")
+
+
 @pytest.mark.parametrize(
     ("file", "content", "cause"),
     [
