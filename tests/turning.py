@@ -4,7 +4,9 @@ import io
 
 import bags
 import numpy as np
+import yaml
 from PIL import Image, ImageDraw
+from scipy.spatial.transform import Rotation
 
 SPEED = 20.0
 TURN = 0.5  # Radians a second.
@@ -101,13 +103,14 @@ def entries(frames=6, sensors=tuple(OFFSETS), poses="tf", base="base_link", firs
     return log
 
 
-def post_row(frame, name=None):
-    """Give the row of `boxes.csv` for a box of 30 cm around the post."""
-    x, y, z = seen(None, frame / 10, POST)[0]
-    return f"{name or nanoseconds(frame / 10) // 1000},post,{x},{y},{z},0.3,0.3,0.3,0\n"
-
-
-HEADER = "frame,class,x,y,z,length,width,height,yaw\n"
+def write_labels(path, frames, category="post", name=lambda seconds: nanoseconds(seconds) // 1000):
+    """Write a `boxes.csv` with a box of 30 cm around the post in these frames."""
+    rows = ["frame,class,x,y,z,length,width,height,yaw"]
+    for frame in frames:
+        x, y, z = seen(None, frame / 10, POST)[0]
+        rows.append(f"{name(frame / 10)},{category},{x},{y},{z},0.3,0.3,0.3,0")
+    path.write_text("\n".join(rows))
+    return path
 
 
 def check_geometry(index, pixels=0.8):
@@ -126,3 +129,35 @@ def check_geometry(index, pixels=0.8):
                 @ (np.linalg.inv(frames.global_from_camera[sample, camera]) @ [*POST, 1])[:3]
             )
             assert np.abs(projected[:2] / projected[2] - spot).max() < pixels
+
+
+def write_folder(
+    folder, name=lambda seconds: str(nanoseconds(seconds)), frames=6, sensors=("roof", "corner", "front")
+):
+    """Write the drive in the folder format, with each file named by its own time, and the roof's poses."""
+
+    def entry(sensor):
+        pose = placed(*MOUNTS[sensor]) @ (OPTICAL if sensor == "front" else np.eye(4))
+        rotation = np.roll(Rotation.from_matrix(pose[:3, :3]).as_quat(), 1)
+        return {"name": sensor, "translation": pose[:3, 3].tolist(), "rotation": rotation.tolist()}
+
+    for sensor in sensors:
+        (folder / sensor).mkdir(parents=True)
+        for seconds in np.arange(frames) / 10 + OFFSETS[sensor]:
+            if sensor == "front":
+                (folder / sensor / f"{name(seconds)}.png").write_bytes(picture(seconds))
+            else:
+                np.save(folder / sensor / f"{name(seconds)}.npy", scan(sensor, seconds))
+    rig = {
+        "cameras": [entry("front") | {"intrinsic": K.tolist()}],
+        "lidars": [entry(each) for each in sensors if each != "front"],
+    }
+    (folder / "rig.yaml").write_text(yaml.safe_dump(rig))
+    rows = ["frame,x,y,z,qw,qx,qy,qz"]
+    for seconds in np.arange(frames) / 10:
+        half = TURN * seconds / 2
+        rows.append(
+            ",".join(map(str, [name(seconds), *vehicle(seconds)[:3, 3], np.cos(half), 0, 0, np.sin(half)]))
+        )
+    (folder / "frames.csv").write_text("\n".join(rows))
+    return folder

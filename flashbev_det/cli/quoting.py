@@ -18,7 +18,7 @@ from flashbev_det.settings.schema import escaped, keys_of
 
 GROUPS = ("experiment", "model", "data", "ops", "trainer", "scoring")  # These pick a config file by its name.
 _FOLDERS = ("output_dir", "hydra.run.dir", "hydra.sweep.dir")
-_NAME_OR_LIST = ("split", "train_split", "classes", "init_from")  # OmegaConf has no type for these.
+_NAME_OR_LIST = ("root", "split", "train_split", "classes", "init_from")  # OmegaConf has no type for these.
 
 _OVERRIDE = re.compile(r"^(?P<signs>\+*)(?P<key>\w[\w./@-]*)=(?P<value>.+)", re.DOTALL)
 _QUOTED = r"""(?:'(?:\\.|[^\\'])*'|"(?:\\.|[^\\"])*")(?=\s*(?:[,\]}]|$))"""
@@ -36,7 +36,7 @@ def quote_arguments(arguments: Sequence[str], schema: type) -> list[str]:
 
     def quote(override: re.Match[str]) -> str:
         key, value = override.group("key", "value")
-        is_single = types.get(key) in (str, str | None)
+        is_single = types.get(key) in (str, str | None) or (key == "data.root" and os.path.lexists(value))
         is_names = types.get(key) in (list[str], list[str] | None) or key.split(".")[-1] in _NAME_OR_LIST
         is_names |= (key in GROUPS or "/" in key) and _has_number(value)
         if (is_sweep and "," in value) or (not is_single and re.fullmatch(r"([\[{]|\w+\().*[\]})]", value)):

@@ -157,7 +157,8 @@ def _names_imported_data(arguments: Sequence[str]) -> bool:
         return False
     from flashbev_det.data.tables.origin import is_imported  # It loads NumPy, which `--help` does without.
 
-    return all(is_imported(str(root)) for root in resolved or ())
+    listed = [each if isinstance(each, list) else [each] for each in resolved or ()]
+    return all(any(is_imported(str(root)) for root in each) for each in listed)
 
 
 def _key(argument: str) -> str:

@@ -3,23 +3,32 @@
 A grid is refused if it is tilted, or if it misses the dataset's labels or points.
 """
 
+import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from flashbev_det.core.errors import UserError, require
+from flashbev_det.core.geometry.radar import GROUND_VELOCITY, RELATIVE_VELOCITY
 from flashbev_det.data.augment.dropout import leave_out
 from flashbev_det.data.dataset import FrameDataset, Needs
 from flashbev_det.data.sensors.intensity import intensity_gain, scale_of
+from flashbev_det.data.sensors.radar_sweeps import static_share, velocity_span
 from flashbev_det.data.tables.origin import MOTION
 from flashbev_det.data.tables.root import Index
 from flashbev_det.data.tables.splits import select_split
-from flashbev_det.data.tables.usable import dataset_intensities, spread
+from flashbev_det.data.tables.usable import dataset_intensities, posed_sweeps, spread
 from flashbev_det.settings.data import DataSettings
 from flashbev_ops import BEVGrid
 
+log = logging.getLogger(__name__)
+
 _MAX_TILT = 5  # Degrees. nuScenes' LiDAR and front camera are within 2 of level.
+_SWEEPS_TRIED = 32
+_NO_WRAP = 2000.0  # A span in m/s that no velocity reaches.
+_MORE_STATIC = 0.1  # The share of a radar's points that its own motion must explain.
 
 
 def build_dataset(
@@ -60,11 +69,51 @@ def build_dataset(
     if "lidar" in needs.working:
         gain = intensity_gain(dataset_intensities(index), settings.intensity_scale, index.root)
         split = replace(split, scan_layout=replace(split.scan_layout, intensity_gain=gain))
+    if "radar" in needs.working and settings.radar_span is None:
+        settings.radar_span = _needed_span(index)  # A new model's checkpoints keep it.
     dataset = FrameDataset(split, settings, needs, augment=augment)
     if needs.frame == "lidar":
         _check_level(dataset)
     _check_points(dataset)
     return dataset
+
+
+def _needed_span(index: Index) -> float | None:
+    """Give a `data.radar_span` if an import lacked the motion to take out of its radars' velocities.
+
+    Such a sweep has the same velocities over the ground as relative to its radar.
+    """
+    spans = []
+    for own in [each for _, each in index.members] or [index]:
+        posed = []
+        if own.imported and not own.is_stationary:
+            with suppress(UserError):  # A damaged sweep is named by the run that needs it.
+                posed = [each for each in posed_sweeps(own, _SWEEPS_TRIED) if _is_as_measured(each[0].points)]
+        if not posed:
+            continue
+        span = max(round(velocity_span([sweep for sweep, _ in posed]), 2), 1)
+        if static_share(posed, span) < static_share(posed, _NO_WRAP) + _MORE_STATIC:
+            span = _NO_WRAP
+        if static_share(posed, span) > static_share(posed, None) + _MORE_STATIC:
+            spans.append(span)
+            log.warning(
+                "The radial velocities of %s are relative to its radars, and the model takes them over the "
+                "ground, so each sweep's static points give the radar's motion (data.radar_span=%g).",
+                own.root,
+                span,
+            )
+        elif not own.has_motion:
+            log.warning(
+                "The radial velocities of %s count as over the ground. Relative ones need %s.",
+                own.root,
+                MOTION,
+            )
+    return min(spans, default=None)
+
+
+def _is_as_measured(points: np.ndarray) -> bool:
+    velocities = points[:, GROUND_VELOCITY]
+    return bool(velocities.any() and (velocities == points[:, RELATIVE_VELOCITY]).all())
 
 
 def training_dataset(index: Index, settings: DataSettings, needs: Needs) -> FrameDataset:

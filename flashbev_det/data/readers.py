@@ -79,7 +79,9 @@ class CameraReader:
             partial(open_image, split.root / file.decode(), tuple(size)) if file else None
             for file, size in files
         ]
-        return list(map(CameraImage, openers, frames.intrinsics[sample], poses, frames.lenses(sample)))
+        cameras = list(map(CameraImage, openers, frames.intrinsics[sample], poses, frames.lenses(sample)))
+        spare = split.most_views - sum(view_count(camera.lens) for camera in cameras)  # Of joined datasets.
+        return cameras + [CameraImage(None, np.eye(3), frames.global_from_ego[sample])] * spare
 
     def prepare(
         self, cameras: Sequence[CameraImage], grid_from_world: np.ndarray, rng: Rng = None

@@ -8,11 +8,9 @@ import numpy as np
 
 from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.core.geometry.lens import view_count
-from flashbev_det.core.geometry.radar import GROUND_VELOCITY
-from flashbev_det.data.sensors.radar import TOLERANCE, radial_velocities
-from flashbev_det.data.sensors.radar_sweeps import Sweep, compensated
+from flashbev_det.data.sensors.radar_sweeps import Sweep, static_share, velocity_span
 from flashbev_det.data.tables.splits import Split
-from flashbev_det.data.tables.usable import spread
+from flashbev_det.data.tables.usable import posed_sweeps, spread
 from flashbev_det.evaluation.detection.protocol import protocol_for
 from flashbev_det.settings.scoring import ScoringRules
 
@@ -128,12 +126,7 @@ class Survey:
     @cached_property
     def sweeps(self) -> list[tuple[Sweep, np.ndarray]]:
         """Read the radars' newest sweeps of some frames, each with its frame's pose."""
-        frames = self.split.keyframes
-        return [
-            (sweep, frames.global_from_ego[sample])
-            for sample in spread(self._radar_samples, _FRAMES_READ).tolist()
-            for sweep in self.split.read_sweeps(sample, 1, frames.timestamp[sample], np.eye(4))
-        ]
+        return posed_sweeps(self.split, _FRAMES_READ)
 
     @property
     def sweep_interval(self) -> float | None:
@@ -144,14 +137,11 @@ class Survey:
     @cached_property
     def velocity_span(self) -> float:
         """Measure the m/s from the lowest radial velocity that could be seen to the highest, its mirror."""
-        radial = np.concatenate([radial_velocities(sweep.points)[1] for sweep, _ in self.sweeps])
-        return 2 * float(np.abs(radial).max(initial=0))
+        return velocity_span([sweep for sweep, _ in self.sweeps])
 
     def static_share(self, span: float | None) -> float:
         """Measure the share of radar points that stand still, as they come or compensated within `span`."""
-        sweeps = [compensated(sweep, pose, span) if span else sweep for sweep, pose in self.sweeps]
-        velocities = np.concatenate([sweep.points[:, GROUND_VELOCITY] for sweep in sweeps])
-        return np.count_nonzero(np.linalg.norm(velocities, axis=1) < TOLERANCE) / max(len(velocities), 1)
+        return static_share(self.sweeps, span)
 
     @cached_property
     def _radar_samples(self) -> np.ndarray:

@@ -12,16 +12,21 @@ from flashbev_det.settings.schema import key
 
 @dataclass(kw_only=True)
 class LabelSource:
-    root: str | None = key("The dataset's folder, which holds samples/ and v1.0-*/.", None)
+    root: Any = key("The dataset's folder, which holds samples/ and v1.0-*/, or a list of such.", None)
     version: str | None = key("The folder of tables; by default the first official one that is there.", None)
     split: Any = key("A split's name or a list of scenes; by default the version's validation split.", None)
     classes: Any = key("The box classes, where an inner list is a group; by default the dataset's.", None)
     class_map: Any = key("New names for labels, as in {Person:pedestrian,Van:car}; equal ones merge.", None)
 
     def __post_init__(self) -> None:
+        self.root = _root(self.root)
         self.split = _split("split", self.split)
         self.class_map = parse_class_map(self.class_map)
         parse_classes(self.classes)
+
+    @property
+    def roots(self) -> list[str]:
+        return self.root if isinstance(self.root, list) else [] if self.root is None else [self.root]
 
 
 @dataclass(kw_only=True)
@@ -232,7 +237,7 @@ def as_in_training(name: str) -> Any:
 class StoredData(SourceWithRadar):
     """A verb that starts from a checkpoint may change these keys of the checkpoint's `data`."""
 
-    root: str | None = as_in_training("root")
+    root: Any = as_in_training("root")
     version: str | None = as_in_training("version")
     classes: Any = as_in_training("classes")
     class_map: Any = as_in_training("class_map")
@@ -267,6 +272,18 @@ class StoredBatches(StoredData):
 @dataclass(kw_only=True)
 class StoredSamples(StoredData, SampleChoice):
     """A verb that starts from a checkpoint may also choose its samples."""
+
+
+def _root(value: object) -> str | list[str] | None:
+    """Give one folder as text, and several as a list. A checkpoint has None for each that is unknown here."""
+    roots = list(value) if isinstance(value, list | tuple) else [value]
+    require(
+        roots and not any(isinstance(each, list | dict) for each in roots),
+        f"data.root must be a folder or a list of folders, not {value}",
+    )
+    if None in roots:
+        return None
+    return list(map(str, roots)) if roots[1:] else str(roots[0])
 
 
 def _is_sector(sector: object) -> bool:

@@ -20,7 +20,9 @@ class BagChoice:
 
 @dataclass(kw_only=True)
 class RecordingSource:
-    rate: float | None = key("The most frames a second to take from a bag.", None, limits=(0.001, 1000))
+    rate: float | None = key(
+        "The most frames a second to take from a bag or Argoverse 2.", None, limits=(0.001, 1000)
+    )
     tolerance: float | None = key(
         "The most seconds between a frame and a sensor's recording in it; by default 0.06.",
         None,

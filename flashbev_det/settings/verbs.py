@@ -79,7 +79,7 @@ class Import(RecordingSource):
     format: str | None = key(
         "Its layout; by default a bag and an earlier import are told from the folder format.",
         None,
-        choices=("folder", "rosbag", "dataset", "kitti", "sustechpoints"),
+        choices=("folder", "rosbag", "dataset", "kitti", "argoverse2", "sustechpoints"),
     )
     labels: str | None = key(
         "A boxes.csv or a SUSTechPOINTS folder, whose labels replace their frames'.", None
@@ -104,7 +104,7 @@ class Import(RecordingSource):
 class RigSample:
     """Any of these keys names a dataset."""
 
-    root: str | None = key("A dataset of the rig to export for; by default as in training.", None)
+    root: Any = key("A dataset of the rig to export for; by default as in training.", None)
     version: str | None = key("That dataset's folder of tables; by default as in training.", None)
     sample: str | None = key("The one sample to use; by default the first gives the calibration.", None)
     scene: str | None = key("The one scene to use, in place of a sample.", None)

@@ -84,8 +84,11 @@ def build_data(run: Train, model: BEVModel) -> NuScenesData:
     if settings.sectors is None and model.box_head is not None:
         settings.sectors = data.train.labelled_sectors() or origin.data.sectors
     model.search_only(settings.sectors)
-    settings.root = str(index.root.resolve())
-    settings.version = index.version
+    if index.members:
+        settings.root = [str(own.root.resolve()) for _, own in index.members]
+    else:
+        settings.root = str(index.root.resolve())
+        settings.version = index.version
     model.origin = replace(origin, data=settings)
     return data
 

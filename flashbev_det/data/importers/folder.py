@@ -10,6 +10,7 @@ import numpy as np
 
 from flashbev_det.core.errors import UserError, blamed, require
 from flashbev_det.core.geometry.region import Region
+from flashbev_det.data.importers.matching import Match, Matches, match_files
 from flashbev_det.data.importers.names import (
     IMAGES,
     SCANS,
@@ -18,7 +19,7 @@ from flashbev_det.data.importers.names import (
     files_by_frame,
     in_natural_order,
 )
-from flashbev_det.data.importers.recordings import RecordedFrame, Recordings, SensorFile
+from flashbev_det.data.importers.recordings import RecordedFrame, Recordings, SensorFile, leading_sensor
 from flashbev_det.data.importers.sheets import ONLY_SCENE, find_table, read_boxes, read_frames
 from flashbev_det.data.importers.timing import USUAL_TOLERANCE, report_gaps
 from flashbev_det.data.sensors.calibration import (
@@ -62,25 +63,29 @@ class Rig:
     labelled: Region | None
     is_stationary: bool  # Whether it stands still, as on a pole.
 
-    def add_captures(self, frames: list[RecordedFrame]) -> None:
+    def add_captures(self, frames: list[RecordedFrame], matches: Matches) -> None:
         """Give each frame its sensors' files, with the calibration of its scene."""
         with blamed(self.path):
             unknown = sorted(self.scenes.keys() - {frame.scene for frame in frames})
             require(not unknown, f"scenes names {', '.join(unknown)}, which is no scene of frames.csv")
-            for name, sensor in self.sensors.items():
+            for name, own in matches.items():
                 groups: dict[str | None, list[RecordedFrame]] = defaultdict(list)
                 for frame in frames:
-                    if frame.name in sensor.files:
+                    if frame.name in own:
                         is_own = name in self.scenes.get(frame.scene, {})
                         groups[frame.scene if is_own else None].append(frame)
                 for scene, group in groups.items():
-                    for frame, capture in zip(group, self._captures(name, scene, group), strict=True):
-                        frame.captures[name] = capture
+                    taken = [own[frame.name] for frame in group]
+                    for frame, capture in zip(group, self._captures(name, scene, taken), strict=True):
+                        match = own[frame.name]
+                        frame.captures[name] = replace(
+                            capture, microseconds=match.microseconds, global_from_ego=match.global_from_ego
+                        )
 
-    def _captures(self, name: str, scene: str | None, frames: list[RecordedFrame]) -> list[SensorFile]:
+    def _captures(self, name: str, scene: str | None, matches: list[Match]) -> list[SensorFile]:
         sensor = self.sensors[name]
         entry = sensor.entry | (self.scenes[scene][name] if scene else {})
-        files = [sensor.files[frame.name] for frame in frames]
+        files = [sensor.files[match.name] for match in matches]
         owner = f"{sensor.kind} {name}"
         with blamed(f"scene {scene}") if scene else nullcontext(), blamed(owner):
             if sensor.kind == "camera":
@@ -99,8 +104,6 @@ def read_folder(source: Path, tolerance: int = USUAL_TOLERANCE, *, labels: bool 
     names = FrameNames(recorded)
     if table := find_table(source, "frames"):
         frames = read_frames(table, names)
-        if left_out := len(recorded) - len(frames):
-            log.warning("%d recorded frames are not in %s, and are left out.", left_out, table.name)
     else:
         frames = [RecordedFrame(name, str(source), {}, ONLY_SCENE) for name in recorded]
 
@@ -109,7 +112,13 @@ def read_folder(source: Path, tolerance: int = USUAL_TOLERANCE, *, labels: bool 
     frames.sort(key=lambda frame: (scenes[frame.scene], frame.microseconds or 0, place[frame.name]))
     if rig.is_stationary:
         _stand_still(frames)
-    rig.add_captures(frames)
+    files = {name: sensor.files for name, sensor in rig.sensors.items()}
+    lead = leading_sensor({name: sensor.kind for name, sensor in rig.sensors.items()})
+    frames, matches = match_files(frames, files, lead, tolerance)
+    is_in_step = all(match.name == frame for own in matches.values() for frame, match in own.items())
+    if table and (left_out := len(recorded if is_in_step else files[lead]) - len(frames)):
+        log.warning("%d recorded frames are not in %s, and are left out.", left_out, table.name)
+    rig.add_captures(frames, matches)
     _check_gaps(source, frames, list(rig.sensors), tolerance)
     lidars = [name for name, sensor in rig.sensors.items() if sensor.kind == "lidar"]
     recordings = Recordings(
@@ -138,11 +147,12 @@ def _stand_still(frames: list[RecordedFrame]) -> None:
 
 
 def _check_gaps(source: Path, frames: list[RecordedFrame], sensors: list[str], tolerance: int) -> None:
-    """Report dropped files, and refuse sensors that each name their files by their own clock."""
+    """Report dropped files, and refuse sensors whose files match neither by name nor by time."""
     require(
         len(sensors) == 1 or any(len(frame.captures) > 1 for frame in frames),
         f"{source}: no two of {', '.join(sensors)} have a frame in common; "
-        "the files of one frame must have the same name in each sensor's folder",
+        "the files of one frame must have the same name in each sensor's folder, "
+        f"or be named by times that are within tolerance={tolerance / 1e6:g} seconds",
     )
     report_gaps(frames, sensors, tolerance)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flashbev_det.core.errors import require
+from flashbev_det.data.importers.argoverse2 import read_argoverse2
 from flashbev_det.data.importers.folder import read_folder
 from flashbev_det.data.importers.imported import read_imported
 from flashbev_det.data.importers.kitti import read_kitti
@@ -48,6 +49,10 @@ FORMATS = {
         lambda asked: read_kitti(asked.source, asked.keys.lidar_height),
         ("lidar_height",),
         lists_labelled=True,
+    ),
+    "argoverse2": Format(
+        lambda asked: read_argoverse2(asked.source, asked.keys.rate, tolerance_of(asked.keys)),
+        ("rate", "tolerance"),
     ),
     "sustechpoints": Format(lambda asked: read_sustechpoints(asked.source), lists_labelled=True),
 }

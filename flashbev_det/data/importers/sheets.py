@@ -25,6 +25,7 @@ from flashbev_det.data.sensors.plausibility import Implausible, check_rotations
 log = logging.getLogger(__name__)
 
 ONLY_SCENE = "recording"  # The name of the scene, if the source has none.
+UNIX_TIME = (1e9, 3e9)  # From 2001 to 2065.
 
 _DELIMITERS = ",;\t|"
 _UNREAD_TABLES = ("xlsx", "xls", "ods", "numbers", "csv.txt", "csv.csv")
@@ -45,7 +46,6 @@ _ROTATION = ("qw", "qx", "qy", "qz")
 _UNITS = ("seconds", "milliseconds", "microseconds", "nanoseconds")
 _STATED_TIMES = ("timestamp_s", "timestamp_ms", "timestamp_us", "timestamp_ns")  # In the order of `_UNITS`.
 _FRAME_NUMBERS = ("timestamp", *_STATED_TIMES, *_POSITION, *_ROTATION)
-_UNIX_TIME = (1e9, 3e9)  # From 2001 to 2065.
 _SHORTEST_INTERVAL = 0.009  # Seconds. From here to a thousand times as much, only one unit fits.
 _VIDEO_INTERVAL = 0.032  # Seconds. Frames that seem closer may as well be a thousand times as far apart.
 _SPLITS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
@@ -298,7 +298,7 @@ def _microseconds(sheet: Sheet, column: str, scenes: list[str]) -> list[int]:
     if column in _STATED_TIMES:
         power = _STATED_TIMES.index(column)
     else:
-        power = _unit(sheet.path, times, [times[row] - times[before] for before, row in successive])
+        power = time_unit(sheet.path, times, [times[row] - times[before] for before, row in successive])
     microseconds = (times * 1000.0 ** (2 - power)).round()
     sheet.check(np.abs(microseconds) < 2**53, column, f"the others are in {_UNITS[power]}")
     for before, row in successive:
@@ -311,12 +311,12 @@ def _microseconds(sheet: Sheet, column: str, scenes: list[str]) -> list[int]:
     return microseconds.astype(int).tolist()
 
 
-def _unit(path: Path, times: np.ndarray, intervals: list[float]) -> int:
+def time_unit(path: Path, times: np.ndarray, intervals: list[float]) -> int:
     """Find the position in `_UNITS` at which these are Unix times, or else frames at a camera's rate."""
     usual = np.median(intervals) if intervals else 0
     for power in range(len(_UNITS)):
         # Microseconds since power-on can look like Unix time in seconds, but for their long intervals.
-        if _UNIX_TIME[0] <= np.median(times) / 1000**power < _UNIX_TIME[1] and usual / 1000**power < 3600:
+        if UNIX_TIME[0] <= np.median(times) / 1000**power < UNIX_TIME[1] and usual / 1000**power < 3600:
             return power
     power = math.floor(math.log(usual / _SHORTEST_INTERVAL, 1000)) if usual > 0 else 0
     power = min(max(power, 0), len(_UNITS) - 1)
@@ -325,6 +325,6 @@ def _unit(path: Path, times: np.ndarray, intervals: list[float]) -> int:
     require(
         not power or not (seconds < _VIDEO_INTERVAL or in_whole_minutes),
         f"{path}: frames are {usual:g} apart, which may be {_UNITS[power - 1]} or {_UNITS[power]}; "
-        f"call the column {_STATED_TIMES[power - 1]} or {_STATED_TIMES[power]}",
+        f"in frames.csv, call the column {_STATED_TIMES[power - 1]} or {_STATED_TIMES[power]}",
     )
     return power

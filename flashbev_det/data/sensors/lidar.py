@@ -1,6 +1,6 @@
 """A LiDAR's file of any format becomes points, which are checked for a wrong layout or unit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,17 @@ class ScanLayout:
     dtype: str = "float32"
     intensity_gain: float = 1.0  # The factor from the files' intensities to a model's.
     lidar_gains: tuple[float, ...] = ()  # Of several LiDARs, the factors that take all to one scale.
+    members: tuple[
+        tuple[Path, "ScanLayout"], ...
+    ] = ()  # Of joined datasets, each one's folder and own layout.
+
+    def for_file(self, path: Path) -> "ScanLayout":
+        """Give the layout of one file, which among joined datasets is that of the innermost that holds it."""
+        owners = [member for member in self.members if path.is_relative_to(member[0])]
+        if not owners:
+            return self
+        _, own = max(owners, key=lambda member: len(member[0].parts))
+        return replace(own, intensity_gain=own.intensity_gain * self.intensity_gain)
 
     @staticmethod
     def of(source: SensorSource) -> "ScanLayout":
@@ -46,13 +57,15 @@ class Cloud:
 
 def read_scan(path: Path, layout: ScanLayout = NUSCENES_LAYOUT) -> np.ndarray:
     """Read (P, 5) float32 of x, y, z, intensity and an age of zero, without the rays that are NaN."""
+    layout = layout.for_file(path)
     try:
         content = path.read_bytes()
     except OSError as error:
         raise UserError(f"the scan {path} cannot be read: {error.strerror}") from error
     # Without its header, a file would pass for bare numbers, of which there may be none.
     require(
-        content or path.suffix.lower() not in (".pcd", ".ply", ".npy"), f"the scan {path} is an empty file"
+        content or path.suffix.lower() not in (".pcd", ".ply", ".npy", ".feather"),
+        f"the scan {path} is an empty file",
     )
     if kind := format_of(content):
         try:

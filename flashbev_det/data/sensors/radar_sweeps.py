@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from flashbev_det.core.geometry import radar
-from flashbev_det.data.sensors.radar import is_trusted, without_own_motion
+from flashbev_det.core.geometry.radar import GROUND_VELOCITY
+from flashbev_det.data.sensors.radar import TOLERANCE, is_trusted, radial_velocities, without_own_motion
 
 NEAR = {"own": 1.0, "simplebev": 2.2}  # Metres along a sensor's x and y, within which it sees its own car.
 
@@ -40,3 +41,19 @@ def gathered(
             pose = a_from_world @ sweep.world_from_radar
         clouds.append(radar.moved(points, pose, velocities=rules != "simplebev"))
     return np.concatenate(clouds)
+
+
+def velocity_span(sweeps: Sequence[Sweep]) -> float:
+    """Measure the m/s from the lowest radial velocity that could be seen to the highest, its mirror."""
+    radial = np.concatenate([radial_velocities(sweep.points)[1] for sweep in sweeps])
+    return 2 * float(np.abs(radial).max(initial=0))
+
+
+def static_share(posed: Sequence[tuple[Sweep, np.ndarray]], span: float | None) -> float:
+    """Measure the share of points that stand still, as they come or compensated within `span`.
+
+    Each sweep comes with its frame's `world_from_ego`.
+    """
+    sweeps = [compensated(sweep, pose, span) if span else sweep for sweep, pose in posed]
+    velocities = np.concatenate([sweep.points[:, GROUND_VELOCITY] for sweep in sweeps])
+    return np.count_nonzero(np.linalg.norm(velocities, axis=1) < TOLERANCE) / max(len(velocities), 1)

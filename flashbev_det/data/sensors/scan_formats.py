@@ -1,10 +1,11 @@
-"""PCD, PLY and NPY files describe their own fields. They are known by their content, not by their name."""
+"""PCD, PLY, NPY and Feather files describe their own fields. They are known by their content."""
 
 import codecs
 import io
 import re
 import struct
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 
 import numpy as np
 
@@ -12,7 +13,12 @@ from flashbev_det.core.errors import UserError, require
 
 Fields = dict[str, np.ndarray]  # One (P,) array for each name.
 
-_STARTS = {"PCD": rb"(\s*#[^\n]*\n)*\s*(VERSION|FIELDS)\s|# \.PCD", "PLY": rb"ply\s", "NPY": rb"\x93NUMPY"}
+_STARTS = {
+    "PCD": rb"(\s*#[^\n]*\n)*\s*(VERSION|FIELDS)\s|# \.PCD",
+    "PLY": rb"ply\s",
+    "NPY": rb"\x93NUMPY",
+    "Feather": rb"ARROW1",
+}
 # As drivers and editors call it, best first. CloudCompare adds the prefix.
 INTENSITY = ("intensity", "scalar_intensity", "i", "reflectivity", "reflectance", "remission")
 MAX_COLUMNS = 64
@@ -32,6 +38,7 @@ def all_fields(content: bytes, kind: str, columns: Sequence[str] = ()) -> Fields
         "PCD": lambda: _pcd(content),
         "PLY": lambda: _ply(content),
         "NPY": lambda: _npy(content, columns),
+        "Feather": lambda: _feather(content),
     }
     try:
         return {name.lower(): values for name, values in readers[kind]().items()}
@@ -103,6 +110,17 @@ def _npy(content: bytes, columns: Sequence[str]) -> Fields:
         f"its shape is {array.shape}, but it must have one row of x, y, z and so on for each point",
     )
     return dict(zip(columns, array.reshape(-1, array.shape[-1]).T, strict=False))
+
+
+def _feather(content: bytes) -> Fields:
+    require(find_spec("pyarrow"), "Feather files need pyarrow: pip install 'flashbev-det[argoverse2]'")
+    from pyarrow import ArrowException, ipc
+
+    try:  # A data worker that was forked must not wait for its parent's threads.
+        table = ipc.open_file(content, options=ipc.IpcReadOptions(use_threads=False)).read_all()
+    except (ArrowException, OSError) as error:
+        raise ValueError(error) from error
+    return {name: table[name].to_numpy() for name in table.column_names}
 
 
 def _named(records: np.ndarray) -> Fields:

@@ -31,13 +31,14 @@ def read_scans(root: Path, scans: Scans, layout: ScanLayout) -> list[np.ndarray]
     """Read each scan's points (P, 5), in its own LiDAR's frame. A dropped scan has none."""
     nothing = np.zeros((0, 5), np.float32)
     clouds = [read_scan(root / file.decode(), layout) if file else nothing for file in scans.file]
-    for cloud, gain in zip(clouds, cycle(layout.lidar_gains)):
+    own = layout.for_file(root / max(scans.file, default=b"").decode())  # All are of one dataset.
+    for cloud, gain in zip(clouds, cycle(own.lidar_gains)):
         cloud[:, 3] *= gain
     return clouds
 
 
-def lidar_gains(root: Path, scans: Scans, keyframes: np.ndarray, layout: ScanLayout) -> tuple[float, ...]:
-    """Give `ScanLayout.lidar_gains`, from a few of each LiDAR's scans in these `keyframes`."""
+def lidar_scales(root: Path, scans: Scans, keyframes: np.ndarray, layout: ScanLayout) -> list[float]:
+    """Give the top of each LiDAR's scale of intensities, from a few of its scans in these `keyframes`."""
     scales = []
     for files in scans.file[scans.history(keyframes, 1)].T:
         intensities = [np.empty(0, np.float32)]
@@ -46,6 +47,11 @@ def lidar_gains(root: Path, scans: Scans, keyframes: np.ndarray, layout: ScanLay
             with suppress(UserError):  # A damaged or missing scan is named by the run that needs it.
                 intensities.append(read_scan(root / file.decode(), layout)[:, 3])
         scales.append(scale_of(np.concatenate(intensities)))
+    return scales
+
+
+def lidar_gains(scales: Sequence[float]) -> tuple[float, ...]:
+    """Give the factors that take these scales to the smallest of them."""
     common = min(filter(None, scales), default=0)
     if any(scale not in (0, common) for scale in scales):
         listed = ", ".join(f"{scale:g}" for scale in scales)

@@ -67,6 +67,12 @@ class Scans(Rows):
     def lidar_count(self) -> int:
         return 1 + self.partners.shape[1]
 
+    def with_blanks(self, timestamp: np.ndarray, global_from_lidar: np.ndarray) -> "Scans":
+        """Append scans that have no file and no predecessor, and are their own partners."""
+        own = len(self) + np.arange(len(timestamp))
+        partners = np.repeat(own[:, None], self.lidar_count - 1, axis=1)
+        return self + Scans(np.full(len(own), b""), own, timestamp, global_from_lidar, partners)
+
     def is_recorded(self, rows: np.ndarray) -> np.ndarray:
         """Tell whether any of the LiDARs recorded each of the keyframes that have these `rows`."""
         return (self.file[self.history(rows, 1)] != b"").any(-1)

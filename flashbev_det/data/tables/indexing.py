@@ -271,10 +271,10 @@ def _scans(
     # Where the first LiDAR dropped a frame, a scan without a file still gives the cloud its frame and time.
     if len(dropped := np.flatnonzero(grid[:, 0] < 0)):
         keyframe[dropped, 0] = len(scans) + np.arange(len(dropped))
-        scans = _with_blanks(scans, timestamp[dropped], global_from_lidar[dropped, 0])
+        scans = scans.with_blanks(timestamp[dropped], global_from_lidar[dropped, 0])
     if len(files.lidars) > 1:  # One more stands for every frame that another LiDAR dropped.
         blank = len(scans)
-        scans = _with_blanks(scans, np.zeros(1), np.eye(4)[None])
+        scans = scans.with_blanks(np.zeros(1), np.eye(4)[None])
         partners = np.full((len(scans), len(files.lidars) - 1), blank)
         partners[keyframe[:, 0]] = np.where(grid[:, 1:] >= 0, keyframe[:, 1:], blank)
         scans = replace(scans, partners=partners)
@@ -294,10 +294,3 @@ def _recorded_scans(files: _SensorFiles, rows: np.ndarray, notes: list[str]) -> 
         global_from_lidar=files.global_from_ego[rows] @ files.ego_from_sensor[rows],
         partners=np.empty((len(rows), 0), int),
     )
-
-
-def _with_blanks(scans: Scans, timestamp: np.ndarray, global_from_lidar: np.ndarray) -> Scans:
-    """Append scans that have no file, no predecessor and no partners."""
-    count = len(timestamp)
-    own = len(scans) + np.arange(count)
-    return scans + Scans(np.full(count, b""), own, timestamp, global_from_lidar, np.empty((count, 0), int))

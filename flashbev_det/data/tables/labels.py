@@ -117,6 +117,14 @@ def renamed(category: str, class_map: Mapping[str, str]) -> str:
     return names[0] if names else category
 
 
+def united_classes(stated: Sequence[object]) -> list[str] | None:
+    """Give the default `data.classes` of several datasets, from each one's own. `Car` belongs to a `car`."""
+    if all(each is None for each in stated):
+        return None
+    names = list(dict.fromkeys(name for each in stated for name in parse_classes(each).names))
+    return [name for name in names if name == name.lower() or name.lower() not in names]
+
+
 def mapped_classes(classes: object, class_map: Mapping[str, str]) -> list[str | list[str]]:
     """Give the value of `data.classes` that a dataset's default `classes` become under `data.class_map`."""
 

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from operator import attrgetter
 from pathlib import Path
@@ -14,17 +14,27 @@ import numpy as np
 
 from flashbev_det.core.classes import NUSCENES, Classes, parse_classes
 from flashbev_det.core.errors import require
+from flashbev_det.core.geometry.lens import view_count
 from flashbev_det.core.geometry.radar import AGE
 from flashbev_det.core.geometry.region import Coverage, Region
 from flashbev_det.data.cache import CacheError, cached_folder, load_arrays, save_arrays
 from flashbev_det.data.sensors.lidar import NUSCENES_LAYOUT, ScanLayout
 from flashbev_det.data.sensors.radar import read_sweep
 from flashbev_det.data.sensors.radar_sweeps import Sweep
-from flashbev_det.data.tables.clouds import lidar_gains, read_cloud
+from flashbev_det.data.tables.clouds import lidar_gains, lidar_scales, read_cloud
 from flashbev_det.data.tables.index import Annotations, Contents, Keyframes, Radars, Scans
 from flashbev_det.data.tables.indexing import parse_tables
-from flashbev_det.data.tables.labelled import read_labelled
-from flashbev_det.data.tables.labels import mapped_classes, names_of, renamed
+from flashbev_det.data.tables.joined import (
+    Member,
+    join_annotations,
+    join_coverages,
+    join_radars,
+    join_samples,
+    members_of,
+    shared_places,
+)
+from flashbev_det.data.tables.labelled import coverage_of, read_labelled
+from flashbev_det.data.tables.labels import mapped_classes, names_of, renamed, united_classes
 from flashbev_det.data.tables.origin import VERSIONS, choose_version, is_imported, read_defaults, read_stated
 from flashbev_det.data.tables.point_counts import Counts, changed_scans, recount
 from flashbev_det.data.tables.radars import parse_radars
@@ -68,15 +78,11 @@ class RadarSource:
     folder: Path  # Of the tables.
     cached: bool
     chosen: tuple[str, ...] | None  # None stands for all.
+    members: tuple[tuple[Member, "RadarSource"], ...] = ()  # Of joined datasets, which have no folder.
 
     @cached_property
     def radars(self) -> Radars:
-        if self.cached and self.chosen != ():
-            radars = _cached(self.folder, "radars", Radars, parse_radars)
-        else:
-            radars = parse_radars(None if self.chosen == () else self.folder)
-        for remark in radars.remarks.tolist():
-            log.warning(remark)
+        radars = self._read() if self.chosen == () or not self.members else self._joined()
         if not self.chosen:
             return radars
         names = radars.channels.tolist()
@@ -86,6 +92,18 @@ class RadarSource:
         )
         columns = [names.index(name) for name in self.chosen]
         return replace(radars, channels=radars.channels[columns], latest=radars.latest[:, columns])
+
+    def _joined(self) -> Radars:
+        return join_radars([member for member, _ in self.members], [own.radars for _, own in self.members])
+
+    def _read(self) -> Radars:
+        if self.cached and self.chosen != ():
+            radars = _cached(self.folder, "radars", Radars, parse_radars)
+        else:
+            radars = parse_radars(None if self.chosen == () else self.folder)
+        for remark in radars.remarks.tolist():
+            log.warning(remark)
+        return radars
 
 
 @dataclass(frozen=True)
@@ -109,6 +127,9 @@ class Index:
     is_stationary: bool  # Whether its rig was declared to stand still.
     labelled: Region
     coverage: Coverage | None  # That region in each keyframe, for global points; None stands for everywhere.
+    # If several datasets were joined: each of them, and the most images that any of their samples gives.
+    members: tuple[tuple[Member, "Index"], ...] = field(default=(), kw_only=True)
+    most_views: int = field(default=0, kw_only=True)
 
     @property
     def radars(self) -> Radars:
@@ -158,21 +179,126 @@ def open_data(source: LabelSource, preferred: str | None = None, *, stored_map: 
     filled = with_defaults(source, preferred)
     # A model's classes were fixed when it was made, and None then meant nuScenes' ten.
     classes = parse_classes((source if isinstance(source, DataSettings) else filled).classes)
-    index = open_dataset(
-        str(source.root),
-        source.version,
-        preferred,
-        cameras=filled.cameras if isinstance(filled, SensorSource) else None,
-        radars=filled.radars if isinstance(filled, SourceWithRadar) else None,
-        classes=classes,
-        scan_layout=ScanLayout.of(filled) if isinstance(filled, SensorSource) else NUSCENES_LAYOUT,
-    )
+    if isinstance(source.root, list):
+        index = _open_several(filled, preferred, classes)
+    else:
+        index = open_dataset(
+            source.root,
+            source.version,
+            preferred,
+            cameras=filled.cameras if isinstance(filled, SensorSource) else None,
+            radars=filled.radars if isinstance(filled, SourceWithRadar) else None,
+            classes=classes,
+            scan_layout=ScanLayout.of(filled) if isinstance(filled, SensorSource) else NUSCENES_LAYOUT,
+        )
     if source.class_map:
         if not stored_map:
             _check_class_map(index, source.class_map)
         index = _with_class_map(index, source.class_map)
     _report_unclassed(index)
+    _report_lacking(index)
     return index
+
+
+def _open_several(source: LabelSource, preferred: str | None, classes: Classes) -> Index:
+    """Open each dataset with those of the chosen sensors that it has, and with any scan layout of its own."""
+    given = source if isinstance(source, SensorSource) else SensorSource()
+    radars = source.radars if isinstance(source, SourceWithRadar) else None
+    indexes = []
+    for root in source.root:
+        own = with_defaults(SensorSource(root=root, version=source.version), preferred)
+        layout = ScanLayout.of(own if own.scan_columns or is_imported(root, source.version) else given)
+        index = open_dataset(root, source.version, preferred, classes=classes, scan_layout=layout)
+        if given.cameras is not None:
+            names = tuple(name for name in given.cameras if name in index.cameras)
+            keyframes = index.keyframes.with_cameras([index.cameras.index(name) for name in names])
+            index = replace(index, cameras=names, keyframes=keyframes)
+        if radars is not None:
+            names = tuple(name for name in radars if name in index.radars.channels)
+            index = replace(index, radar_source=replace(index.radar_source, chosen=names))
+        indexes.append(index)
+    unknown = set(given.cameras or ()) - {name for index in indexes for name in index.cameras}
+    unknown |= set(radars or ()) - {name for index in indexes for name in index.radar_source.chosen or ()}
+    require(not unknown, f"none of the datasets of data.root has the sensor {', '.join(sorted(unknown))}")
+    for index in indexes:
+        require(
+            len(index.annotations) or not any(len(other.annotations) for other in indexes),
+            f"data.root: {index.root} has no labels, so beside the others its frames would count as empty",
+        )
+    return _joined(indexes)
+
+
+def _joined(indexes: list[Index]) -> Index:
+    root, members = members_of([index.root for index in indexes])
+    cameras, columns = shared_places([index.cameras for index in indexes])
+    frames = [index.keyframes for index in indexes]
+    keyframes, scans = join_samples(members, frames, [index.scans for index in indexes], columns)
+    categories, annotations = join_annotations(
+        [index.annotations for index in indexes],
+        [index.categories for index in indexes],
+        list(map(len, frames)),
+    )
+    coverage = None
+    if any(index.coverage is not None for index in indexes):
+        coverage = join_coverages(
+            [
+                coverage_of(Region(), index.keyframes, []) if index.coverage is None else index.coverage
+                for index in indexes
+            ]
+        )
+    folders = [root / member.folder for member in members]
+    _, rigs = np.unique(keyframes.lens, axis=0, return_index=True) if cameras else (None, [0])
+    return Index(
+        root=root,
+        version="",
+        synthetic=any(index.synthetic for index in indexes),
+        cameras=tuple(cameras),
+        classes=indexes[0].classes,
+        scan_layout=ScanLayout(
+            members=tuple(zip(folders, _on_one_scale(indexes, scans.lidar_count), strict=True))
+        ),
+        remarks=tuple(remark for index in indexes for remark in index.remarks),
+        categories=categories,
+        keyframes=keyframes,
+        scans=scans,
+        annotations=annotations,
+        radar_source=RadarSource(
+            root, False, None, tuple(zip(members, [each.radar_source for each in indexes], strict=True))
+        ),
+        imported=any(index.imported for index in indexes),
+        has_motion=all(index.has_motion for index in indexes),
+        is_stationary=all(index.is_stationary for index in indexes),
+        labelled=indexes[0].labelled if len({index.labelled for index in indexes}) == 1 else Region(),
+        coverage=coverage,
+        members=tuple(zip(members, indexes, strict=True)),
+        most_views=max(sum(map(view_count, keyframes.lenses(row))) for row in rigs),
+    )
+
+
+def _on_one_scale(indexes: list[Index], lidars: int) -> list[ScanLayout]:
+    """Give each dataset's layout, with the gains that take all their LiDARs' intensities to one scale."""
+    scales = [
+        lidar_scales(each.root, each.scans, each.keyframes.scan, each.scan_layout) if len(each.scans) else []
+        for each in indexes
+    ]
+    gains = lidar_gains([scale for own in scales for scale in [*own, *[0] * (lidars - len(own))]])
+    return [
+        replace(index.scan_layout, lidar_gains=gains[number * lidars : (number + 1) * lidars])
+        for number, index in enumerate(indexes)
+    ]
+
+
+def _report_lacking(index: Index) -> None:
+    """Name the classes that one of several datasets has no label of, which may have been left unlabelled."""
+    boxes = index.annotations.boxes
+    first = 0
+    for member, own in index.members:
+        labels = boxes.label[(boxes.sample >= first) & (boxes.sample < first + len(own.keyframes))]
+        first += len(own.keyframes)
+        if lacking := [index.classes.names[label] for label in np.setdiff1d(boxes.label, [*labels, -1])]:
+            log.warning(
+                "%s has no label of %s, so its frames count as showing none.", member.name, ", ".join(lacking)
+            )
 
 
 def open_stored(given: StoredData, stored: DataSettings) -> tuple[Index, DataSettings]:
@@ -192,8 +318,9 @@ def with_defaults(source: AnySource, preferred: str | None = None) -> AnySource:
     require(
         source.root is not None, "data.root= is needed: the nuScenes folder, or one from flashbev generate"
     )
-    folder = Path(str(source.root)).expanduser()
-    stated = vars(read_defaults(folder / choose_version(folder, source.version, preferred)))
+    folders = [Path(root).expanduser() for root in source.roots]
+    own = [read_defaults(folder / choose_version(folder, source.version, preferred)) for folder in folders]
+    stated = vars(own[0]) if len(own) == 1 else {"classes": united_classes([each.classes for each in own])}
     if source.class_map and source.classes is None:
         stated["classes"] = mapped_classes(stated["classes"], source.class_map)
     return replace(source, **{key: stated.get(key) for key, value in vars(source).items() if value is None})
@@ -262,7 +389,7 @@ def with_lidar_gains(index: Index) -> Index:
     """Bring the intensities of several LiDARs to one scale, which takes a look at a few of their files."""
     if index.scans.lidar_count == 1:
         return index
-    gains = lidar_gains(index.root, index.scans, index.keyframes.scan, index.scan_layout)
+    gains = lidar_gains(lidar_scales(index.root, index.scans, index.keyframes.scan, index.scan_layout))
     return replace(index, scan_layout=replace(index.scan_layout, lidar_gains=gains))
 
 

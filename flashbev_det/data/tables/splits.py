@@ -158,11 +158,27 @@ def _scenes(index: Index, choice: str | list[str], key: str) -> tuple[str, list[
 
 def own_splits(index: Index) -> dict[str, list[str]]:
     """Read the dataset's `splits.json`, which may be absent."""
+    if index.members:
+        return _joined_splits(index)
     path = index.root / index.version / "splits.json"
     try:
         return read_json(path, dict[str, list[str]]) if path.exists() else {}
     except msgspec.ValidationError as error:
         raise UserError(f"{path} must map each split's name to a list of scene names") from error
+
+
+def _joined_splits(index: Index) -> dict[str, list[str]]:
+    """Join the splits of several datasets by name. Each one's usual two are also its train and val."""
+    joined: dict[str, list[str]] = {}
+    for member, own in index.members:
+        splits = {name: list(scenes) for name, scenes in SPLITS.items()} | own_splits(own)
+        splits |= {
+            name: splits[usual] for name, usual in zip(index.default_splits, own.default_splits, strict=True)
+        }
+        for name, scenes in splits.items():
+            if present := np.intersect1d(scenes, own.keyframes.scene).tolist():
+                joined.setdefault(name, []).extend(member.named(present).tolist())
+    return joined
 
 
 def _unknown_scenes(index: Index, name: str, scenes: list[str]) -> list[str]:

@@ -9,6 +9,7 @@ from flashbev_det.core.errors import UserError, require
 from flashbev_det.data.sensors.image_files import open_image
 from flashbev_det.data.sensors.plausibility import check_count, check_intervals, check_views
 from flashbev_det.data.sensors.radar import MAX_AGE, read_sweep
+from flashbev_det.data.sensors.radar_sweeps import Sweep
 from flashbev_det.data.tables.root import Index
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,16 @@ def dataset_intensities(index: Index) -> np.ndarray:
         with suppress(UserError):  # A damaged scan is named by the run that needs it.
             found.append(index.read_scan(sample)[:, 3])
     return np.concatenate(found)
+
+
+def posed_sweeps(index: Index, most: int) -> list[tuple[Sweep, np.ndarray]]:
+    """Read the radars' newest sweeps of up to `most` frames, each with its frame's pose."""
+    frames = index.keyframes
+    return [
+        (sweep, frames.global_from_ego[sample])
+        for sample in spread(np.flatnonzero(index.radars.find(frames.token) >= 0), most).tolist()
+        for sweep in index.read_sweeps(sample, 1, frames.timestamp[sample], np.eye(4))
+    ]
 
 
 def with_images(index: Index, rows: np.ndarray, split: str, notes: list[str], alone: bool) -> np.ndarray:
@@ -50,7 +61,7 @@ def with_images(index: Index, rows: np.ndarray, split: str, notes: list[str], al
         if file:
             with open_image(index.root / file.decode(), tuple(size)):
                 pass
-    if len(dropped := np.argwhere(frames.image_file[rows] == b"")):
+    if len(dropped := np.argwhere((frames.image_file[rows] == b"") & frames.image_size[rows].any(-1))):
         row, camera = dropped[0]
         notes.append(
             f"{len(dropped)} camera frames of {split} were dropped, the first by {index.cameras[camera]} in "
@@ -93,7 +104,9 @@ def with_radar(
     require((latest >= 0).any(), f"{index.root / 'samples'} has no radar sweeps of the split {split}")
     check_radar_times(index, rows)
     read_sweep(index.root / radars.sweeps.file[latest[latest >= 0][0]].decode())
-    if len(dropped := np.argwhere((latest < 0) & (latest >= 0).any(1, keepdims=True))):
+    if len(
+        dropped := np.argwhere((latest < 0) & (latest >= 0).any(1, keepdims=True) & _has_radars(index, rows))
+    ):
         row, radar = dropped[0]
         notes.append(
             f"{len(dropped)} radar sweeps of {split} were dropped, the first by {radars.channels[radar]} in "
@@ -101,6 +114,17 @@ def with_radar(
         )
     notes += radars.remarks.tolist()
     return rows
+
+
+def _has_radars(index: Index, rows: np.ndarray) -> np.ndarray | bool:
+    """Tell which of the radars (S, R) each sample's rig has. Those of joined datasets may lack some."""
+    if not index.members:
+        return True
+    is_recorded = index.radars.history(index.keyframes.token, 1)[:, 0] >= 0
+    counts = [len(own.keyframes) for _, own in index.members]
+    return np.repeat([own.any(0) for own in np.split(is_recorded, np.cumsum(counts)[:-1])], counts, axis=0)[
+        rows
+    ]
 
 
 def with_any_sensor(

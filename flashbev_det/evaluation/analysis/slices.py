@@ -108,7 +108,7 @@ def _dimensions(run: Run) -> dict[str, Dimension]:
 
 def _conditions(run: Run) -> dict[str, Dimension]:
     """Return the dimensions of light and weather that the description of some covered scene mentions."""
-    scenes = read_table(run.split.root / run.split.version, "scene", _DescribedScene)
+    scenes = read_table(run.split.root / run.split.version, "scene", _DescribedScene, needed=False)
 
     def of_samples(parts: Sequence[str], part: np.ndarray) -> Dimension:
         return _measured(parts, lambda boxes: part[boxes.sample])

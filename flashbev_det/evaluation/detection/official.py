@@ -45,6 +45,7 @@ def require_devkit(split: str) -> None:
 
 def require_official_dataset(split: Split) -> None:
     """Refuse categories that the devkit would drop, and a split that it has another list of scenes for."""
+    require(not split.members, f"{CANNOT} several datasets at once")
     used = split.categories[np.unique(split.annotations.category[split.annotations.boxes.label >= 0])]
     foreign = ", ".join(name for name in used.tolist() if name not in DETECTION_CLASSES)
     require(not foreign, f"{CANNOT} the categories {foreign}: it knows only nuScenes', such as vehicle.car")

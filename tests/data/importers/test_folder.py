@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from PIL import Image
 from recordings import YARD_CAMERAS, YARD_CLASSES, write_recordings
 
 from flashbev_det.checkpoints.files import read_checkpoint
-from flashbev_det.data.importers.recordings import RecordedFrame, Recordings
+from flashbev_det.data.importers.recordings import LabelledBoxes, RecordedFrame, Recordings
 from flashbev_det.data.importers.splits import split_scenes
 from flashbev_det.data.tables.root import open_dataset
 
@@ -150,7 +151,8 @@ def test_frames_without_a_box_are_unlabelled_unless_they_are_called_empty(import
 @pytest.mark.parametrize(("step", "gap"), [(None, 10), (1, 5), (0.1, 20), (8, 0)])
 def test_a_lone_scene_is_cut_with_a_gap(step, gap):
     frames = [RecordedFrame(str(n), "", {}, "a", microseconds=step and n * step * 1e6) for n in range(100)]
-    assert split_scenes(Recordings(frames), None) == {"train": ["a-train"], "val": ["a-val"]}
+    boxes = replace(LabelledBoxes.none(), frame=np.array(["0"]))
+    assert split_scenes(Recordings(frames, boxes), None) == {"train": ["a-train"], "val": ["a-val"]}
     assert [each.scene for each in frames] == ["a-train"] * (80 - gap) + ["a-gap"] * gap + ["a-val"] * 20
 
 

@@ -115,7 +115,7 @@ class _Scene:
                 f"{sensors[lead].topic.name}; raise tolerance=, or choose bag.{sensor.modality}s=[...]",
             )
             with blamed(sensor.topic.name):
-                captures = self._captures(name, numbers[found[rows]], rising[found[rows]])
+                captures = list(self._captures(name, numbers[found[rows]], rising[found[rows]]))
             for row, capture in zip(rows, captures, strict=True):
                 if capture:
                     frames[row].captures[name] = capture

@@ -1,0 +1,141 @@
+"""The Sensor Dataset of Argoverse 2 has a folder for each log, within one for each split.
+
+Its scans and boxes are in the vehicle's frame, whose origin is the middle of the rear axle. Its images are
+undistorted already, so the coefficients beside their intrinsics do not apply.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from flashbev_det.core.errors import blamed, require
+from flashbev_det.core.geometry.boxes import Cuboids
+from flashbev_det.core.geometry.frames import affine, quaternions, rotation_matrices
+from flashbev_det.data.importers.names import IMAGES, files_by_frame
+from flashbev_det.data.importers.recordings import LabelledBoxes, RecordedFrame, Recordings, SensorFile
+from flashbev_det.data.importers.timing import Trajectory, at_rate, nearest, report_gaps
+from flashbev_det.data.sensors.calibration import CameraCalibration, Mount
+from flashbev_det.data.sensors.scan_formats import Fields, all_fields
+from flashbev_det.data.tables.index import LIDAR
+
+_POSES = "city_SE3_egovehicle.feather"
+_POSE = ("qw", "qx", "qy", "qz", "tx_m", "ty_m", "tz_m")
+_SIZE = ("length_m", "width_m", "height_m")
+_SPLITS = ("train", "val", "test")
+_EGO_FROM_VEHICLE = affine(np.eye(3), [0, 0, 0.33])  # Our ego frame is on the ground below the axle.
+
+
+def read_argoverse2(source: Path, rate: float | None, tolerance: int) -> Recordings:
+    """Read a log, a split or the whole dataset. Each log is a scene, and each scan is a frame."""
+    logs = sorted(path.parent for depth in range(4) for path in source.glob("*/" * depth + _POSES))
+    require(logs, f"source: {source} neither is nor holds a log of Argoverse 2, which has {_POSES}")
+    scenes = [_frames(log, rate, tolerance) for log in tqdm(logs, "Reading logs", unit="log", disable=None)]
+    frames = [frame for scene in scenes for frame in scene]
+    is_ambiguous = len({frame.name for frame in frames}) < len(frames)
+    boxes = [LabelledBoxes.none()]
+    for log, scene in zip(logs, scenes, strict=True):
+        by_time = {int(frame.name): frame for frame in scene}
+        for frame in scene if is_ambiguous else ():
+            frame.name = f"{frame.scene}-{frame.name}"
+        if (log / "annotations.feather").is_file():
+            boxes.append(_boxes(log / "annotations.feather", by_time))
+    report_gaps(frames, sorted({sensor for frame in frames for sensor in frame.captures}), tolerance)
+    return Recordings(frames, LabelledBoxes.joined(boxes))
+
+
+def _frames(log: Path, rate: float | None, tolerance: int) -> list[RecordedFrame]:
+    table = _table(log / _POSES, "timestamp_ns", *_POSE)
+    times, rows = np.unique(table["timestamp_ns"] // 1000, return_index=True)
+    trajectory = Trajectory(times, _poses(table)[rows] @ np.linalg.inv(_EGO_FROM_VEHICLE))
+    scans, moments = _files(log / "sensors/lidar", (".feather",))
+    require(scans, f"{log / 'sensors/lidar'} has no scans")
+    chosen = at_rate(moments, rate)
+    moments = moments[chosen]
+
+    folder = log.resolve()
+    split = folder.parent.name if folder.parent.name in _SPLITS else ""
+    frames = []
+    for row, time, pose in zip(chosen, moments.tolist(), trajectory.at(moments), strict=True):
+        scan = scans[row]
+        require(np.isfinite(pose).all(), f"{log / _POSES} has no pose at the time of {scan}")
+        captures = {LIDAR: SensorFile(scan, _mount(_EGO_FROM_VEHICLE))}
+        frames.append(RecordedFrame(scan.stem, str(scan), captures, folder.name, split, time, pose))
+
+    for name, camera in _ring_cameras(log).items():
+        images, times = _files(camera.path, IMAGES)
+        found = nearest(times, moments, tolerance) if images else np.empty(0, int)
+        for frame, row, pose in zip(frames, found, trajectory.at(times[found]), strict=False):
+            if row >= 0 and np.isfinite(pose).all():
+                time = int(times[row])
+                frame.captures[name] = replace(
+                    camera, path=images[row], microseconds=time, global_from_ego=pose
+                )
+    return frames
+
+
+def _ring_cameras(log: Path) -> dict[str, SensorFile]:
+    """Describe each ring camera whose images were downloaded. Its path is that of its folder."""
+    folders = {path.name: path for path in sorted(log.glob("sensors/cameras/ring_*"))}
+    if not folders:
+        return {}
+    placed = _table(log / "calibration/egovehicle_SE3_sensor.feather", "sensor_name", *_POSE)
+    mounts = dict(zip(placed["sensor_name"], _EGO_FROM_VEHICLE @ _poses(placed), strict=True))
+    columns = "sensor_name", "fx_px", "fy_px", "cx_px", "cy_px", "width_px", "height_px"
+    optics = _table(log / "calibration/intrinsics.feather", *columns)
+    cameras = {}
+    for name, fx, fy, cx, cy, width, height in zip(*optics.values(), strict=True):
+        if name in folders and name in mounts:
+            calibration = CameraCalibration(
+                np.array([[fx, 0, cx], [0, fy, cy], [0, 0, 1]]), _mount(mounts[name]), None
+            )
+            cameras[name] = SensorFile(folders[name], calibration, (int(width), int(height)))
+    require(
+        len(cameras) == len(folders), f"{log / 'calibration'} lacks {', '.join(folders.keys() - cameras)}"
+    )
+    return cameras
+
+
+def _boxes(path: Path, frames: dict[int, RecordedFrame]) -> LabelledBoxes:
+    """Read the boxes of the frames, which are given by their nanoseconds."""
+    table = _table(path, "timestamp_ns", "track_uuid", "category", *_SIZE, *_POSE)
+    rows = np.flatnonzero(np.isin(table["timestamp_ns"], list(frames)))
+    table = {name: values[rows] for name, values in table.items()}
+    poses = _EGO_FROM_VEHICLE @ _poses(table)
+    size = np.column_stack([table[name] for name in _SIZE])
+    return LabelledBoxes(
+        frame=np.array([frames[time].name for time in table["timestamp_ns"].tolist()], str),
+        origin=np.array([f"{path}, row {row}" for row in rows], object),
+        category=table["category"].astype(str),
+        cuboids=Cuboids(poses[:, :3, 3], size, poses[:, :3, :3], np.full((len(rows), 3), np.nan)),
+        track=table["track_uuid"].astype(str),
+        visibility=np.full(len(rows), ""),
+    )
+
+
+def _files(folder: Path, endings: tuple[str, ...]) -> tuple[list[Path], np.ndarray]:
+    """List a sensor's files in the order of time, and their microseconds."""
+    files = files_by_frame(folder, endings)
+    for name, path in files.items():
+        require(name.isdecimal(), f"{path} is not named by its time in nanoseconds")
+    names = sorted(files, key=int)
+    return [files[name] for name in names], np.array([int(name) // 1000 for name in names], int)
+
+
+def _table(path: Path, *columns: str) -> Fields:
+    require(path.is_file(), f"{path} is missing")
+    with blamed(path):
+        table = all_fields(path.read_bytes(), "Feather")
+        missing = [name for name in columns if name not in table]
+        require(not missing, f"it has no column {', '.join(missing)}")
+    return {name: table[name] for name in columns}
+
+
+def _poses(table: Fields) -> np.ndarray:
+    numbers = np.column_stack([table[name] for name in _POSE])
+    return affine(rotation_matrices(numbers[:, :4]), numbers[:, 4:])
+
+
+def _mount(pose: np.ndarray) -> Mount:
+    return Mount(pose[:3, 3], quaternions(pose[:3, :3]))
