@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flashbev_det.core.errors import require
 from flashbev_det.core.geometry.region import Coverage
@@ -104,7 +105,7 @@ def join_samples(
 
 def _with_places(frames: Keyframes, columns: np.ndarray) -> Keyframes:
     """Put the cameras at their places. A spare one has no file and no size, and sees nothing."""
-    spare = {
+    spare: dict[str, ArrayLike] = {
         "image_file": b"",
         "image_size": 0,
         "intrinsics": 0,

@@ -320,7 +320,7 @@ def with_defaults(source: AnySource, preferred: str | None = None) -> AnySource:
     )
     folders = [Path(root).expanduser() for root in source.roots]
     own = [read_defaults(folder / choose_version(folder, source.version, preferred)) for folder in folders]
-    stated = vars(own[0]) if len(own) == 1 else {"classes": united_classes([each.classes for each in own])}
+    stated = vars(SensorSource(classes=united_classes([each.classes for each in own])) if own[1:] else own[0])
     if source.class_map and source.classes is None:
         stated["classes"] = mapped_classes(stated["classes"], source.class_map)
     return replace(source, **{key: stated.get(key) for key, value in vars(source).items() if value is None})

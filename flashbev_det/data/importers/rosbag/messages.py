@@ -84,7 +84,8 @@ def radar_file(cloud: Message) -> bytes:
 
 
 def _npy(fields: Fields) -> bytes:
-    np.save(file := io.BytesIO(), np.rec.fromarrays(list(fields.values()), names=list(fields)))
+    dtype = np.dtype([(name, values.dtype) for name, values in fields.items()])
+    np.save(file := io.BytesIO(), np.rec.fromarrays(list(fields.values()), dtype))
     return file.getvalue()
 
 

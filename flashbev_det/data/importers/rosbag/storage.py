@@ -102,7 +102,10 @@ class Bag:
         elif wanted := [each for each in reader.connections if is_wanted(each.topic, each.msgtype)]:
             count = sum(each.msgcount for each in wanted)
             is_ros1 = isinstance(reader, rosbag1.Reader)
-            found = (RawMessage(c.topic, c.msgtype, is_ros1, *rest) for c, *rest in reader.messages(wanted))
+            found = (
+                RawMessage(c.topic, c.msgtype, is_ros1, time, data)
+                for c, time, data in reader.messages(wanted)
+            )
         else:
             return
         try:

@@ -159,5 +159,6 @@ def _sqlite_messages(path: Path) -> Iterator[RawMessage]:
         topics = {row[0]: row[1:] for row in database.execute("SELECT id, name, type FROM topics")}
         with suppress(apsw.CorruptError):
             for topic, logged, data in database.execute("SELECT topic_id, timestamp, data FROM messages"):
-                yield RawMessage(*topics[topic], False, logged, data)
+                name, kind = topics[topic]
+                yield RawMessage(name, kind, False, logged, data)
     raise CutOff
