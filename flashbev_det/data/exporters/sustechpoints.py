@@ -18,7 +18,7 @@ from flashbev_det.data.exporters.shared import LabelledSamples, add_file, file_n
 from flashbev_det.data.importers.recordings import LabelledBoxes
 from flashbev_det.data.importers.sustechpoints import (
     ORIGIN,
-    Calibration,
+    CameraFile,
     FrameOrigin,
     Label,
     Placement,
@@ -72,7 +72,7 @@ class _Cameras:
         self._folder = folder
         self._names = names
         self._ego_from_cloud = ego_from_cloud
-        self._firsts: dict[str, Calibration] = {}
+        self._firsts: dict[str, CameraFile] = {}
 
     def add(self, labelled: LabelledSamples, sample: int, stem: str) -> None:
         for camera, camera_name in enumerate(self._names):
@@ -80,7 +80,7 @@ class _Cameras:
                 name = camera_name + image.name.removeprefix(labelled.split.cameras[camera])
                 add_file(self._folder / f"camera/{name}/{stem}.jpg", image.content)
                 camera_from_cloud = np.linalg.inv(image.ego_from_camera) @ self._ego_from_cloud
-                calibration = Calibration(rounded(camera_from_cloud, 7), rounded(image.intrinsic))
+                calibration = CameraFile(rounded(camera_from_cloud, 7), rounded(image.intrinsic))
                 if name not in self._firsts:
                     self._firsts[name] = calibration
                     add_file(self._folder / f"calib/camera/{name}.json", _json(calibration))

@@ -54,8 +54,8 @@ class RigSensor:
 
 
 @dataclass(frozen=True)
-class Rig:
-    """A rig is the content of `rig.yaml`."""
+class RigFile:
+    """This is the content of `rig.yaml`."""
 
     path: Path
     sensors: dict[str, RigSensor]  # By name.
@@ -157,7 +157,7 @@ def _check_gaps(source: Path, frames: list[RecordedFrame], sensors: list[str], t
     report_gaps(frames, sensors, tolerance)
 
 
-def read_rig(source: Path) -> Rig:
+def read_rig(source: Path) -> RigFile:
     """Read `rig.yaml`. A single LiDAR needs none: its frame is then the ego frame."""
     path = entry_of(source, "rig.yaml", "rig.yml") or source / "rig.yaml"
     folders = _sensor_folders(source)
@@ -186,7 +186,9 @@ def read_rig(source: Path) -> Rig:
             not (labelled and labelled.cameras) or content.get("cameras"),
             "labelled is the cameras' view, but there are no cameras",
         )
-        rig = Rig(path, sensors, _scenes(content.get("scenes", {}), sensors), labelled, stationary == "true")
+        rig = RigFile(
+            path, sensors, _scenes(content.get("scenes", {}), sensors), labelled, stationary == "true"
+        )
     if others:
         log.warning("%s: %s is not used; its keys are %s.", path, ", ".join(others), ", ".join(_KEYS))
     if unused := [name for name in folders if name not in sensors]:

@@ -30,31 +30,31 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Format:
+class SourceFormat:
     read: Callable[[Request], Recordings]
     keys: tuple[str, ...] = ()  # Those of `RecordingSource` that have an effect.
     lists_labelled: bool = False  # Whether it gives only labelled frames, so that one without a box is empty.
 
 
 FORMATS = {
-    "folder": Format(
+    "folder": SourceFormat(
         lambda asked: read_folder(asked.source, tolerance_of(asked.keys), labels=asked.labels), ("tolerance",)
     ),
-    "rosbag": Format(
+    "rosbag": SourceFormat(
         lambda asked: read_rosbag(asked.source, asked.keys, asked.scratch),
         ("rate", "tolerance", "lidar_height", "bag"),
     ),
-    "dataset": Format(lambda asked: read_imported(asked.source)),
-    "kitti": Format(
+    "dataset": SourceFormat(lambda asked: read_imported(asked.source)),
+    "kitti": SourceFormat(
         lambda asked: read_kitti(asked.source, asked.keys.lidar_height),
         ("lidar_height",),
         lists_labelled=True,
     ),
-    "argoverse2": Format(
+    "argoverse2": SourceFormat(
         lambda asked: read_argoverse2(asked.source, asked.keys.rate, tolerance_of(asked.keys)),
         ("rate", "tolerance"),
     ),
-    "sustechpoints": Format(lambda asked: read_sustechpoints(asked.source), lists_labelled=True),
+    "sustechpoints": SourceFormat(lambda asked: read_sustechpoints(asked.source), lists_labelled=True),
 }
 
 

@@ -68,7 +68,7 @@ class _WrappedLabels(msgspec.Struct):
     objs: list[Label]
 
 
-class Calibration(msgspec.Struct, omit_defaults=True):
+class CameraFile(msgspec.Struct, omit_defaults=True):
     extrinsic: Matrix  # From the cloud's frame to the camera's.
     intrinsic: list[float]  # (3, 3), or a projection (3, 4)
     rect: Matrix | None = None  # A further turn after `extrinsic`, as KITTI has.
@@ -91,14 +91,14 @@ class SceneOrigin(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class _Scene:
+class _SceneFolder:
     folder: Path
     origin: SceneOrigin | None
     scans: dict[str, Path]  # By their files' names, in order.
     labels: dict[str, LabelledBoxes]  # Likewise, for the frames with a label file. In the cloud's frame.
 
     @staticmethod
-    def read(folder: Path) -> "_Scene":
+    def read(folder: Path) -> "_SceneFolder":
         origin = _read(folder / ORIGIN, SceneOrigin) if (folder / ORIGIN).is_file() else None
         scans = files_by_frame(folder / "lidar", SCANS)
         require(scans, f"{folder / 'lidar'} has no scans, which end in {', '.join(SCANS)}")
@@ -111,7 +111,7 @@ class _Scene:
                 require(stem in origin.frames, f"{scans[stem]} is not among the frames of {folder / ORIGIN}")
             stems = [stem for stem in origin.frames if stem in scans]
         labels = {stem: _read_labels(files[stem]) for stem in stems if stem in files}
-        return _Scene(folder, origin, {stem: scans[stem] for stem in stems}, labels)
+        return _SceneFolder(folder, origin, {stem: scans[stem] for stem in stems}, labels)
 
     @property
     def name(self) -> str:
@@ -133,7 +133,7 @@ def read_sustechpoints(source: Path, *, needs_origin: bool = False) -> Recording
     )
     require(folders, f"{source} has no scene of SUSTechPOINTS, which is a folder with scans in lidar/")
     by_name = {folder.name: folder for folder in folders}
-    scenes = [_Scene.read(by_name[name]) for name in in_natural_order(by_name)]
+    scenes = [_SceneFolder.read(by_name[name]) for name in in_natural_order(by_name)]
     for scene in scenes:
         require(
             scene.origin or not needs_origin,
@@ -201,7 +201,7 @@ def _agree_on_motion(frames: list[RecordedFrame]) -> None:
         frame.global_from_ego = None
 
 
-def _ego_from_cloud(scene: _Scene) -> np.ndarray:
+def _ego_from_cloud(scene: _SceneFolder) -> np.ndarray:
     if scene.origin:
         return _matrix(scene.origin.ego_from_cloud)
     cuboids = LabelledBoxes.joined([LabelledBoxes.none(), *scene.labels.values()]).cuboids
@@ -210,7 +210,7 @@ def _ego_from_cloud(scene: _Scene) -> np.ndarray:
     return ground_under(cuboids.corners()[:, 4:].mean(1), _LIDAR_HEIGHT).ego_from_sensor
 
 
-def _captures(scene: _Scene, ego_from_cloud: np.ndarray) -> dict[str, dict[str, SensorFile]]:
+def _captures(scene: _SceneFolder, ego_from_cloud: np.ndarray) -> dict[str, dict[str, SensorFile]]:
     """Give each frame's scan and images. The tool shows an image without a calibration, but we cannot."""
     mount = read_mount(pose_fields(ego_from_cloud))
     captures = {stem: {LIDAR: SensorFile(path, mount)} for stem, path in scene.scans.items()}
@@ -229,7 +229,7 @@ def _captures(scene: _Scene, ego_from_cloud: np.ndarray) -> dict[str, dict[str, 
 
 def _image(path: Path, calibration_file: Path, ego_from_cloud: np.ndarray) -> SensorFile:
     require(calibration_file.is_file(), f"{calibration_file} is missing, and {path} has no calibration")
-    stated = _read(calibration_file, Calibration)
+    stated = _read(calibration_file, CameraFile)
     size = image_size(path)
     try:
         require(len(stated.intrinsic) in (9, 12), "intrinsic must have 9 or 12 numbers")

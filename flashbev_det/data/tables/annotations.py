@@ -34,7 +34,7 @@ _NUMBERED_LEVELS = {"1": 40, "2": 60, "3": 80, "4": 100}  # nuScenes' tokens; Tr
 
 
 def read_annotations(
-    folder: Path, samples: Table[schema.Sample], keyframes: Keyframes, notes: list[str]
+    folder: Path, samples: Table[schema.SampleRecord], keyframes: Keyframes, notes: list[str]
 ) -> tuple[np.ndarray, Annotations]:
     """Read the categories' names, and the annotations of `samples`."""
     records = read_table(folder, "sample_annotation", schema.Annotation, needed=False)

@@ -36,7 +36,7 @@ def parse_tables(folder: Path) -> Contents:
     """Read and check all that we take from the tables in `folder`, except the radars' records."""
     notes: list[str] = []
     scenes = read_table(folder, "scene", schema.Named)
-    samples = read_table(folder, "sample", schema.Sample).within(scenes, "scene_token", notes)
+    samples = read_table(folder, "sample", schema.SampleRecord).within(scenes, "scene_token", notes)
     require(samples, f"{folder} has no samples")
     files = _read_sensor_files(folder, samples, notes)
     _check_calibrations(files)
@@ -101,7 +101,7 @@ class _SensorFiles:
         return self.calibrations.poses()
 
 
-def _read_sensor_files(folder: Path, samples: Table[schema.Sample], notes: list[str]) -> _SensorFiles:
+def _read_sensor_files(folder: Path, samples: Table[schema.SampleRecord], notes: list[str]) -> _SensorFiles:
     sensors = read_table(folder, "sensor", schema.Sensor)
     calibrations = read_table(folder, "calibrated_sensor", schema.Calibration)
     records = read_table(folder, "sample_data", schema.SampleData)
@@ -204,7 +204,7 @@ def _check_ego_poses(files: _SensorFiles) -> None:
 
 
 def _keyframes_and_scans(
-    samples: Table[schema.Sample], scene: np.ndarray, files: _SensorFiles, notes: list[str]
+    samples: Table[schema.SampleRecord], scene: np.ndarray, files: _SensorFiles, notes: list[str]
 ) -> tuple[Keyframes, Scans]:
     # A sensor that dropped a frame still has a place on the vehicle, which a model's grid may follow. It
     # takes its calibration from another sample, and its ego pose from its own sample's reference.

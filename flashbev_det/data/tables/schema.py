@@ -45,7 +45,7 @@ class Instance(Record):
     category_token: str
 
 
-class Sample(Record):
+class SampleRecord(Record):
     scene_token: str
     timestamp: Number
     prev: str | None = ""

@@ -21,7 +21,7 @@ from flashbev_det.core.geometry.frames import quaternions
 from flashbev_det.data.importers.recordings import RecordedFrame, Recordings, SensorFile, leading_sensor
 from flashbev_det.data.importers.rosbag import messages
 from flashbev_det.data.importers.rosbag.cameras import BODY_FROM_OPTICAL, is_body_frame
-from flashbev_det.data.importers.rosbag.rig import Rig, Sensor, choose_rig
+from flashbev_det.data.importers.rosbag.rig import BagRig, BagSensor, choose_rig
 from flashbev_det.data.importers.rosbag.storage import Bag, decode, find_bags
 from flashbev_det.data.importers.rosbag.survey import Drive, survey
 from flashbev_det.data.importers.rosbag.unindexed import RawMessage
@@ -206,7 +206,7 @@ class _Scene:
                 job.result()
 
 
-def _write(bag: Bag, raw: RawMessage, sensor: Sensor, path: Path) -> None:
+def _write(bag: Bag, raw: RawMessage, sensor: BagSensor, path: Path) -> None:
     with blamed(f"{bag.path}: {raw.topic} at {path.stem}"):
         message = decode(raw)
         if sensor.modality == "camera":
@@ -219,7 +219,7 @@ def _write(bag: Bag, raw: RawMessage, sensor: Sensor, path: Path) -> None:
         path.write_bytes(content)
 
 
-def _on_one_clock(rig: Rig) -> dict[str, np.ndarray]:
+def _on_one_clock(rig: BagRig) -> dict[str, np.ndarray]:
     """Give each sensor's times, which are its headers' stamps if those are by the same clock as the others'.
 
     That is the poses' clock, or else the one nearest to the recorder's. The recorder's relates them all.
@@ -242,7 +242,7 @@ def _on_one_clock(rig: Rig) -> dict[str, np.ndarray]:
     return times
 
 
-def _own_velocities(rig: Rig, radar: Sensor, times: np.ndarray) -> np.ndarray | None:
+def _own_velocities(rig: BagRig, radar: BagSensor, times: np.ndarray) -> np.ndarray | None:
     """Give a radar's velocities (N, 3) over the ground along its own axes, which are NaN where unknown."""
     poses = []
     for shift in (-_INSTANT, 0, _INSTANT):

@@ -22,7 +22,7 @@ _CONTENT = re.compile(r"compressed|(image|points|point_?cloud|cloud)\w*|raw|rect
 
 
 @dataclass(frozen=True)
-class Sensor:
+class BagSensor:
     modality: str  # "lidar", "camera" or "radar"
     topic: Topic
     info: CameraInfo | None = None  # Only a camera has one.
@@ -33,13 +33,13 @@ class Sensor:
 
 
 @dataclass
-class Rig:
+class BagRig:
     """A rig is what is taken from a drive."""
 
     tree: FrameTree
     base: str  # The frame that the ego frame is fixed to.
     ego_from_base: np.ndarray = field(default_factory=lambda: np.eye(4))
-    sensors: dict[str, Sensor] = field(default_factory=dict)  # By name, with the LiDARs first.
+    sensors: dict[str, BagSensor] = field(default_factory=dict)  # By name, with the LiDARs first.
     fixed: str | None = None  # The frame of the tree in which the poses are, if they are from the tree.
     odometry: Link | None = None  # Or else their source.
     notes: list[str] = field(default_factory=list)  # What was chosen, and what was left out.
@@ -61,13 +61,13 @@ class Rig:
         return next((link.lag for link in links or () if link.moves), None)
 
 
-def choose_rig(drive: Drive, choice: BagChoice, lidar_height: float | None) -> Rig:
+def choose_rig(drive: Drive, choice: BagChoice, lidar_height: float | None) -> BagRig:
     left_out: dict[str, str] = {}  # By topic, why.
     lidars, radars = _clouds(drive, choice, left_out)
     sensors = [*lidars, *_cameras(drive, choice.cameras, left_out), *radars]
-    rig = Rig(drive.tree, _base(drive, choice.ego_frame, sensors, left_out))
+    rig = BagRig(drive.tree, _base(drive, choice.ego_frame, sensors, left_out))
 
-    def is_mounted(sensor: Sensor) -> bool:
+    def is_mounted(sensor: BagSensor) -> bool:
         if drive.tree.path(rig.base, sensor.frame) is not None:
             return True
         reason = f"no transform leads from {rig.base} to its frame {sensor.frame}"
@@ -91,7 +91,7 @@ def choose_rig(drive: Drive, choice: BagChoice, lidar_height: float | None) -> R
     return rig
 
 
-def _require_some(sensors: list[Sensor], drive: Drive, left_out: dict[str, str]) -> None:
+def _require_some(sensors: list[BagSensor], drive: Drive, left_out: dict[str, str]) -> None:
     others = sorted({kind for bag in drive.bags for kind in bag.other_types})
     reasons = [f"{topic} is left out, since {reason}" for topic, reason in left_out.items()]
     reasons = reasons or [f"its other messages are {', '.join(others)}"] * bool(others)
@@ -110,7 +110,9 @@ def _named(drive: Drive, key: str, names: list[str], *, is_cloud: bool) -> list[
     return [topics[name] for name in wanted]
 
 
-def _clouds(drive: Drive, choice: BagChoice, left_out: dict[str, str]) -> tuple[list[Sensor], list[Sensor]]:
+def _clouds(
+    drive: Drive, choice: BagChoice, left_out: dict[str, str]
+) -> tuple[list[BagSensor], list[BagSensor]]:
     """Choose the LiDARs, of which the densest comes first, and the radars."""
     named = {
         key: _named(drive, key, getattr(choice, key) or [], is_cloud=True) for key in ("lidars", "radars")
@@ -132,8 +134,8 @@ def _clouds(drive: Drive, choice: BagChoice, left_out: dict[str, str]) -> tuple[
             left_out[topic.name] = f"it is of the same sensor as {original.name}"
         else:
             named[key].append(topic)
-    return [Sensor("lidar", each) for each in named["lidars"]], [
-        Sensor("radar", each) for each in named["radars"]
+    return [BagSensor("lidar", each) for each in named["lidars"]], [
+        BagSensor("radar", each) for each in named["radars"]
     ]
 
 
@@ -148,11 +150,11 @@ def _is_copy(cloud: Topic, other: Topic) -> bool:
     return cloud.frame == other.frame
 
 
-def _cameras(drive: Drive, names: list[str] | None, left_out: dict[str, str]) -> list[Sensor]:
+def _cameras(drive: Drive, names: list[str] | None, left_out: dict[str, str]) -> list[BagSensor]:
     """Choose one topic of images for each CameraInfo."""
     if names is not None:
         cameras = [
-            Sensor("camera", each, _info(drive, each))
+            BagSensor("camera", each, _info(drive, each))
             for each in _named(drive, "cameras", names, is_cloud=False)
         ]
         for camera in cameras:
@@ -172,7 +174,7 @@ def _cameras(drive: Drive, names: list[str] | None, left_out: dict[str, str]) ->
         elif original := next((each for each in cameras if each.info is info), None):
             left_out[topic.name] = f"it is of the same camera as {original.topic.name}"
         else:
-            cameras.append(Sensor("camera", topic, info))
+            cameras.append(BagSensor("camera", topic, info))
     return sorted(cameras, key=lambda each: each.topic.name)
 
 
@@ -212,7 +214,7 @@ def _names(topics: list[str]) -> list[str]:
     return [name if names.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(names, 1)]
 
 
-def _base(drive: Drive, named: str | None, sensors: list[Sensor], left_out: dict[str, str]) -> str:
+def _base(drive: Drive, named: str | None, sensors: list[BagSensor], left_out: dict[str, str]) -> str:
     """Choose the frame that the ego frame is fixed to."""
     _require_some(sensors, drive, left_out)
     frames = sorted({*drive.tree.frames, *(each.frame for each in sensors)})
@@ -232,7 +234,7 @@ def _base(drive: Drive, named: str | None, sensors: list[Sensor], left_out: dict
     return lidars[0].frame
 
 
-def _stand_on_ground(rig: Rig, is_named: bool, lidar_height: float | None) -> None:
+def _stand_on_ground(rig: BagRig, is_named: bool, lidar_height: float | None) -> None:
     """Put the ego frame on the ground below the rig's base, unless that is on it or a key named it."""
     lidar = next((each for each in rig.sensors.values() if each.modality == "lidar"), None)
     require(lidar or lidar_height is None, "it has no LiDAR, so lidar_height has no effect")
@@ -261,7 +263,7 @@ def _stand_on_ground(rig: Rig, is_named: bool, lidar_height: float | None) -> No
     rig.notes.append(f"ego frame: on the ground, {ground.height:.2f} m below {rig.base}{level}")
 
 
-def _choose_poses(rig: Rig, drive: Drive, choice: BagChoice) -> None:
+def _choose_poses(rig: BagRig, drive: Drive, choice: BagChoice) -> None:
     """Take the poses from a frame of the tree in which the vehicle moves, or else from an Odometry."""
     tree = drive.tree
     above = tree.ancestors(rig.base)
