@@ -28,9 +28,13 @@ _LARGE_DATASET = 5000  # From so many frames on, the network is a wide one.
 _SIZE_RATIO = 1.5  # Classes whose sides differ by less than this factor share their box branches.
 _LABELS_OF_GROUP = 100  # Rare classes with fewer labels cannot train box branches of their own.
 _COMMON = 0.1  # A class with this share of the labels must be resolved by the grid.
-_USUAL_CELLS, _MOST_CELLS = 20_000, 65_000
-_PIXELS_OF_IMAGE, _PIXELS_OF_SAMPLE = 350_000, 1_100_000
-_CLOUD_SECONDS, _LONGEST_SWEEP_GAP, _MOST_POINTS = 0.5, 0.15, 300_000
+_USUAL_CELLS = 20_000
+_MOST_CELLS = 65_000
+_PIXELS_OF_IMAGE = 350_000
+_PIXELS_OF_SAMPLE = 1_100_000
+_CLOUD_SECONDS = 0.5  # The sweeps of so long make one cloud.
+_LONGEST_SWEEP_GAP = 0.15  # In seconds.
+_MOST_POINTS = 300_000  # Of one cloud.
 _LONGEST_FRAME_GAP = 1.5  # In seconds, as for model/time=aligned.
 _ONE_SIDED = 0.1  # With a smaller share of the labels on one side, the world is not mirrored to that side.
 _KEPT = 0.95  # The share of the labels that a turn of the world must leave on the grid.
@@ -90,12 +94,12 @@ class _Rules:
 
     @cached_property
     def boxes(self) -> Cuboids:
-        """The labels that the grid should hold."""
+        """These are the labels that the grid should hold."""
         return self.survey.boxes[self.survey.is_scored]
 
     @cached_property
     def two_sided(self) -> list[str]:
-        """The axes along which there are labels on both sides of the vehicle."""
+        """These are the axes along which there are labels on both sides of the vehicle."""
         shares = (self.boxes.centre[:, :2] > 0).mean(0)
         return [axis for axis, share in zip("xy", shares, strict=True) if min(share, 1 - share) >= _ONE_SIDED]
 
@@ -119,7 +123,8 @@ class _Rules:
                 )
 
     def head(self) -> None:
-        recipe, survey = self.recipe, self.survey
+        recipe = self.recipe
+        survey = self.survey
         groups: list[list[str]] = []
         for name, size in survey.sizes.items():
             ratios = [np.exp(np.abs(np.log(size / survey.sizes[group[0]])).max()) for group in groups]
@@ -154,7 +159,8 @@ class _Rules:
         length, width, _ = np.transpose(common or list(survey.sizes.values()))
         low, high = np.quantile(self.boxes.centre[:, :2], [0.001, 0.999], axis=0)
         margin = 0.05 * (high - low).max() + length.max() / 2
-        low, high = low - margin, high + margin
+        low -= margin
+        high += margin
         for number in map("xy".index, self.two_sided):
             high[number] = max(high[number], -low[number])
             low[number] = -high[number]
@@ -173,7 +179,8 @@ class _Rules:
         self.recipe.choose(axes, reason)
 
     def heights(self) -> None:
-        middles, heights = self.boxes.centre[:, 2], self.boxes.size[:, 2]
+        middles = self.boxes.centre[:, 2]
+        heights = self.boxes.size[:, 2]
         bottom = math.floor(10 * np.quantile(middles - heights / 2, 0.01)) / 10
         top = math.ceil(10 * np.quantile(middles + heights / 2, 0.97)) / 10
         levels = int(np.clip(round(3 * (top - bottom) / np.median(heights)), 4, 8))
@@ -181,7 +188,8 @@ class _Rules:
         self.recipe.choose({"model.grid.z": [bottom, top, levels]}, reason)
 
     def cameras(self) -> None:
-        recipe, survey = self.recipe, self.survey
+        recipe = self.recipe
+        survey = self.survey
         width, height = survey.image_size
         top, bottom = survey.object_rows
         rows = height * min(bottom - top + 0.2, 1)
@@ -206,9 +214,8 @@ class _Rules:
             encoder["optimizer.lr_factors"] = {"encoder.backbone": 0.25}
         recipe.choose(encoder, "The encoder suits the dataset's size, and keeps what ImageNet taught.")
         reason = "Heights are stacked, and the labels teach each object's depth, as far as the grid reaches."
-        if recipe.use(
-            "model/view", "sampling_stack", reason
-        ) == "sampling_stack" and not recipe.has_typed_below("model.view"):
+        view = recipe.use("model/view", "sampling_stack", reason)
+        if view == "sampling_stack" and not recipe.has_typed_below("model.view"):
             recipe.choose({"model.view.norm": "batch"}, _BATCH_NORM)
         if recipe.use("model/depth", "objects", reason):
             far = math.ceil(1.15 * np.abs(self._extent()).max())
@@ -233,7 +240,8 @@ class _Rules:
         self._pillars("radar", np.concatenate(strengths))
         span = round(survey.velocity_span, 2)
         if span >= 1:
-            before, after = survey.static_share(None), survey.static_share(span)
+            before = survey.static_share(None)
+            after = survey.static_share(span)
             if after > max(before + 0.1, 0.5):
                 reason = (
                     f"Radial velocities span {span:g} m/s. Once the radar's own motion is estimated, "
@@ -252,7 +260,8 @@ class _Rules:
             self.recipe.choose({f"model.branches.{sensor}.intensity": scale}, reason)
 
     def time(self) -> None:
-        recipe, interval = self.recipe, self.survey.frame_interval
+        recipe = self.recipe
+        interval = self.survey.frame_interval
         if interval is not None and interval <= _LONGEST_FRAME_GAP:
             reason = f"Frames have poses and come every {interval:.2g} s, so the model gets the one before."
             recipe.use("model/time", "aligned", reason)
@@ -298,7 +307,8 @@ class _Rules:
                 choose("The run ends on frames as they are, to learn where objects stand.", mix_until=0.85)
 
     def schedule(self) -> None:
-        recipe, frames = self.recipe, self.survey.frames
+        recipe = self.recipe
+        frames = self.survey.frames
         reason = "Muon learns much in few steps. Weight decay and averaging guard against overfitting."
         optimizer = {
             "optimizer.method": "muon",
@@ -349,11 +359,11 @@ class _Rules:
         return "lidar" in self.sensors and self.recipe["data.sweeps"] > 1
 
     def _extent(self) -> np.ndarray:
-        """(2, 2): the grid's lowest x and y, and its highest."""
+        """Give the grid's lowest x and y, and its highest, as (2, 2)."""
         return np.transpose([self.recipe[f"model.grid.{axis}"][:2] for axis in "xy"])
 
     def _kept(self, degrees: float) -> float:
-        """The share of the labels that stay on the grid when the world is turned by up to `degrees`."""
+        """Find the share of the labels that stay on the grid when the world turns by up to `degrees`."""
         turns = yaw_matrices(np.radians(np.linspace(-degrees, degrees, 9)))
         places = (self.boxes.centre @ turns)[..., :2]
         low, high = self._extent()
@@ -361,7 +371,7 @@ class _Rules:
 
 
 def _sweeps(interval: float | None, most: int) -> tuple[int, str]:
-    """How many scans or sweeps make a cloud, and why."""
+    """Choose how many scans or sweeps make a cloud, and say why."""
     if interval is None:
         return 1, "Without times and poses, a frame has only its own."
     if interval > _LONGEST_SWEEP_GAP:

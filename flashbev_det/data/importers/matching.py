@@ -58,13 +58,11 @@ def match_files(
                 (name for name in own if name in times and scenes.get(name, scene) == scene),
                 key=times.__getitem__,
             )
-            found = (
-                nearest(np.array([times[name] for name in names]), moments[numbers], tolerance)
-                if names
-                else []
-            )
+            if not names:
+                continue
+            found = nearest(np.array([times[name] for name in names]), moments[numbers], tolerance)
             by_time[sensor] |= {
-                frames[n].name: Match(names[at]) for n, at in zip(numbers, found, strict=False) if at >= 0
+                frames[n].name: Match(names[at]) for n, at in zip(numbers, found, strict=True) if at >= 0
             }
     if all(match.name in files[lead] for own in by_time.values() for match in own.values()):
         return rows, by_name
