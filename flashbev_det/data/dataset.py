@@ -126,24 +126,17 @@ class FrameDataset(Dataset[Batch]):
         frame = failure.applied(frame)
         frame = frame._replace(flipped=flipped, past=tuple(map(failure.applied, past)))
 
-        keyframes = self.split.keyframes
-        whole = Sample(
-            **vars(labels),
-            root=self.split.root,
-            token=str(keyframes.token[sample]),
-            scene=str(keyframes.scene[sample]),
-            global_from_ego=keyframes.global_from_ego[sample].copy(),
-            grid_from_global=grid_from_global.copy(),
-            augmentation=grid_from_global @ self.global_from_grid[sample],
-            frame=frame,
-            sensors_from_grid=sensors_from_grid,
-            read_scan=cache(partial(self._scan, sample, scan)),
-        )
+        whole = self._sample(sample, labels, grid_from_global, frame, sensors_from_grid, scan)
         targets = {
             task: {name: _as_tensor(each) for name, each in build(whole).items()}
             for task, build in self.needs.targets.items()
         }
         return Batch(frame, torch.tensor(sample), targets)
+
+    def without_sensors(self, sample: int) -> Sample:
+        """Give a sample without augmentation, and with an empty `frame`, so that no file is read."""
+        pose = self.grid_from_global[sample]
+        return self._sample(sample, self.split.labels(sample).moved(pose), pose, Frame())
 
     def unmixed(self) -> "FrameDataset":
         """Give the same samples without the objects of other frames."""
@@ -185,6 +178,31 @@ class FrameDataset(Dataset[Batch]):
             return None
         edges = np.flatnonzero(np.diff(is_labelled, prepend=False, append=False)) - 180
         return [[first, last, math.ceil(radius)] for first, last in edges.reshape(-1, 2).tolist()]
+
+    def _sample(
+        self,
+        sample: int,
+        labels: Labels,
+        grid_from_global: np.ndarray,
+        frame: Frame,
+        sensors_from_grid: np.ndarray | None = None,
+        scan: np.ndarray | None = None,
+    ) -> Sample:
+        dataset, scene, token = self.split.origin_of(sample)
+        return Sample(
+            **vars(labels),
+            root=dataset.root,
+            version=dataset.version,
+            token=token,
+            scene=scene,
+            settings=self.settings,
+            global_from_ego=self.split.keyframes.global_from_ego[sample].copy(),
+            grid_from_global=grid_from_global.copy(),
+            augmentation=grid_from_global @ self.global_from_grid[sample],
+            frame=frame,
+            sensors_from_grid=sensors_from_grid,
+            read_scan=cache(partial(self._scan, sample, scan)),
+        )
 
     def _read(self, sample: int) -> dict[str, Any]:
         """Read each working sensor's recording, whose type is its reader's own."""

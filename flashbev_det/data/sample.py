@@ -10,6 +10,7 @@ from flashbev_det.core.batch import Frame
 from flashbev_det.core.geometry.frames import transform
 from flashbev_det.core.geometry.rows import SHARED
 from flashbev_det.data.tables.labels import Labels
+from flashbev_det.settings.data import DataSettings
 
 Scan = tuple[np.ndarray, np.ndarray]  # The points (P, 3) in the LiDAR's frame, and `global_from_lidar`.
 
@@ -22,9 +23,11 @@ class Sample(Labels):
     objects, by indexing or with `of_class`, keeps the fields below.
     """
 
-    root: Path = field(metadata=SHARED)  # The dataset's folder.
+    root: Path = field(metadata=SHARED)  # The folder of its own dataset, if a run has several.
+    version: str = field(metadata=SHARED)  # The name of the folder of tables.
     token: str = field(metadata=SHARED)
     scene: str = field(metadata=SHARED)  # Its name, such as "scene-0061".
+    settings: DataSettings = field(metadata=SHARED, repr=False)  # The run's `data` group.
     global_from_ego: np.ndarray = field(metadata=SHARED)  # The vehicle's pose.
     grid_from_global: np.ndarray = field(metadata=SHARED)  # It includes the augmentation.
     augmentation: np.ndarray = field(metadata=SHARED)  # From the grid without augmentation to this one.

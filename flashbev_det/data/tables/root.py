@@ -45,7 +45,7 @@ log = logging.getLogger(__name__)
 _INDEX_VERSION = 9  # Raise it with any change to `Contents` or `Radars`, or to how the tables are read.
 
 AnySource = TypeVar("AnySource", bound=LabelSource)
-Arrays = TypeVar("Arrays", Contents, Radars, Counts)
+Arrays = TypeVar("Arrays")
 
 
 class FileListing:
@@ -98,7 +98,7 @@ class RadarSource:
 
     def _read(self) -> Radars:
         if self.cached and self.chosen != ():
-            radars = _cached(self.folder, "radars", Radars, parse_radars)
+            radars = cached_arrays(self.folder, "radars", Radars, parse_radars)
         else:
             radars = parse_radars(None if self.chosen == () else self.folder)
         for remark in radars.remarks.tolist():
@@ -148,6 +148,15 @@ class Index:
         files = self.scans.file[self.scans.history(self.keyframes.scan, 1)]
         exists = self.files.exist(files)
         return exists.any(1) & (exists | (files == b"")).all(1)
+
+    def origin_of(self, sample: int) -> tuple["Index", str, str]:
+        """Give the one of several datasets that a keyframe comes from, and its scene and its token there."""
+        scene = str(self.keyframes.scene[sample])
+        token = str(self.keyframes.token[sample])
+        for member, own in self.members:
+            if scene.startswith(prefix := member.named([""]).item()):
+                return own, scene.removeprefix(prefix), token.removeprefix(prefix)
+        return self, scene, token
 
     def read_scan(self, sample: int) -> np.ndarray:
         """Read a keyframe's points (P, 5) of all LiDARs, without sweeps, in the first LiDAR's frame."""
@@ -341,7 +350,7 @@ def open_dataset(
     folder = Path(root).expanduser()
     version = choose_version(folder, version, preferred)
     path = folder / version
-    contents = _cached(path, "index", Contents, parse_tables) if cached else parse_tables(path)
+    contents = cached_arrays(path, "index", Contents, parse_tables) if cached else parse_tables(path)
     imported = is_imported(folder, version)
     if imported and cached:
         contents = _with_present_counts(path, contents)
@@ -399,17 +408,17 @@ def _with_present_counts(tables: Path, contents: Contents) -> Contents:
         return contents
     layout = ScanLayout.of(read_defaults(tables))
     count = partial(recount, contents=contents, samples=list(changed), layout=layout)
-    lidar_points = _cached(tables, "counts", Counts, count, changed).lidar_points
+    lidar_points = cached_arrays(tables, "counts", Counts, count, changed).lidar_points
     annotations = contents.annotations
     points = np.where(lidar_points < 0, -1, lidar_points + annotations.radar_points)
     boxes = replace(annotations.boxes, points=points)
     return replace(contents, annotations=replace(annotations, boxes=boxes, lidar_points=lidar_points))
 
 
-def _cached(
+def cached_arrays(
     folder: Path, kind: str, schema: type[Arrays], parse: Callable[[Path], Arrays], inputs: object = None
 ) -> Arrays:
-    """Map what `parse` gives from the cache, under a name that changes when a table or other `inputs` do."""
+    """Map what `parse` gives from the cache, under a name that changes when a JSON file or `inputs` do."""
     stats = {table.name: table.stat() for table in folder.glob("*.json") if table.is_file()}
     state = {name: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()}
     family = f"{kind}-{_INDEX_VERSION}-{joblib.hash(str(folder.resolve()))}"
