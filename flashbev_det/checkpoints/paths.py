@@ -1,7 +1,7 @@
 """This computer's paths, which have the user's name, are kept out of the files that people share.
 
-A checkpoint has a digest in the place of each absolute path. Two local records turn it back into the path:
-one in the run's folder, which moves with the run, and one in the cache, for a checkpoint that was copied out.
+A checkpoint or a recipe has a digest in the place of each absolute path. Two local records turn it back: one
+in the run's folder, which moves with the run, and one in the cache, for a file that was copied out.
 """
 
 import hashlib
@@ -38,8 +38,13 @@ def without_paths(config: Config) -> tuple[Config, dict[str, str]]:
 
 
 def state_without_paths(state: Any) -> Any:
-    """Return the callbacks' states with a digest for each absolute path."""
+    """Return the callbacks' states, or a recipe's value, with a digest for each absolute path."""
     return _map_texts(lambda text: _remember(text) if _is_path(text) else text, state)
+
+
+def state_with_paths(state: Any, run_folder: Path) -> Any:
+    """Undo `state_without_paths`. A digest that is unknown on this computer stays."""
+    return _map_texts(lambda text: _recall(text, run_folder) or text, state)
 
 
 def restore_paths(content: dict[str, Any], file: Path) -> None:
@@ -53,9 +58,7 @@ def restore_paths(content: dict[str, Any], file: Path) -> None:
 
     stamp["config"] = _map_settings(restore, stamp["config"])
     if "callbacks" in content:
-        content["callbacks"] = _map_texts(
-            lambda text: _recall(text, run_folder) or text, content["callbacks"]
-        )
+        content["callbacks"] = state_with_paths(content["callbacks"], run_folder)
 
 
 def record_in_run(run_folder: Path, digests: dict[str, str]) -> None:

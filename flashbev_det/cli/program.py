@@ -25,7 +25,7 @@ from flashbev_det.cli.composing import Form, as_dictionary, job_overrides, typed
 from flashbev_det.cli.folders import Folders
 from flashbev_det.cli.help import describe_keys, explain_error
 from flashbev_det.cli.quoting import GROUPS, is_valid_interpolation, quote_arguments
-from flashbev_det.cli.recipes import AUTO, planned, with_experiment
+from flashbev_det.cli.recipes import AUTO, planned, shared_text, with_experiment
 from flashbev_det.core.errors import UserError, memory_errors, require
 from flashbev_det.core.files import protecting_inputs
 from flashbev_det.core.ranks import is_first_process
@@ -81,7 +81,7 @@ def _run_job(form: Form, config: DictConfig, folders: Folders | None) -> None:
             config, recipe = planned(form.config_name, settings, job_overrides("task"))
             settings = typed_settings(form.schema, config, overrides)
             if form.verb == "train":
-                extras["recipe"] = recipe.text()
+                extras["recipe"] = shared_text(recipe)
             if folders:
                 print(f"experiment=auto has planned this recipe:\n\n{recipe.table()}\n", flush=True)
         module.main(settings, folder, **extras)

@@ -82,8 +82,15 @@ def planned(
         plan(recipe, settings.data, settings.scoring, settings.trainer.accelerator)
     else:
         plan(recipe, settings.data, ScoringRules(), "auto")
-    name = _registered(recipe.text(), AUTO)
+    name = _registered(recipe.text())
     return hydra.compose(config_name, [f"experiment={name}", *others]), recipe
+
+
+def shared_text(recipe: "Recipe") -> str:
+    """Write a run's `recipe.yaml`. People share that file, so it holds no absolute path."""
+    from flashbev_det.checkpoints.paths import state_without_paths  # It loads NumPy.
+
+    return recipe.text(state_without_paths)
 
 
 def _default_experiment(arguments: Sequence[str], values: Mapping[str, str]) -> str | None:
@@ -114,7 +121,7 @@ def _rewritten(argument: str, is_auto: bool) -> str:
 
 
 def _from_home(value: Any) -> Any:
-    """People share recipes, so a path in the home folder does not spell out the user's name."""
+    """Spell a path in the home folder without the user's name, so that a shared recipe can show it."""
     if isinstance(value, list):
         return list(map(_from_home, value))
     if isinstance(value, str) and Path(value).is_relative_to(Path.home()):
@@ -134,10 +141,15 @@ def _read_recipe(file: Path) -> str:
     return read_text(file)
 
 
-def _registered(text: str, origin: object) -> str:
-    """Make an experiment of YAML, and return its name."""
+def _registered(text: str, file: Path | None = None) -> str:
+    """Make an experiment of YAML, which is a `file`'s or has just been planned, and return its name."""
+    from flashbev_det.checkpoints.paths import state_with_paths  # It loads NumPy.
+
+    origin = file or AUTO
     try:
         content = yaml.safe_load(text)
+        if file:
+            content = state_with_paths(content, file.parent)
         require(
             isinstance(content, dict), f"experiment: {origin} must hold keys, as a run's recipe.yaml does"
         )

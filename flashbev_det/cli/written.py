@@ -1,6 +1,7 @@
 """Each verb lists the files that it writes into `output_dir`, and tells its earlier ones from a user's."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from flashbev_det.core.files import Outputs
@@ -28,9 +29,6 @@ def _is_of_show(file: Path) -> bool:
 
 
 def _is_of_detection(file: Path) -> bool:
-    """Files in a subfolder count only if a run has left its scores or its submission too."""
-    if file.parent.name in ("plain", "results_kitti"):
-        return scored_task(file.parents[1]) == "model" or (file.parents[1] / "results_nusc.json").exists()
     return file.name == "results_nusc.json" or SCORES.is_ours(file)
 
 
@@ -60,14 +58,12 @@ def _is_of_analysis(file: Path) -> bool:
 
 
 _PICTURES = ("[0-9]*.png", "scene.gif", "scene.mp4", "scene.rrd")
-_PASS = (*SCORES.patterns, "results_nusc.json")
-_KITTI = "results_kitti/*.txt"
 
 PREDICT = Outputs((*_PICTURES, "[0-9]*_outputs.npz", "detections.json"), _is_of_frames)
 SHOW = Outputs(_PICTURES, _is_of_show)
-SCORE = Outputs((*SCORES.patterns, _KITTI), _is_of_detection)
+SCORE = replace(SCORES, subfolders=["results_kitti"])
 SCORE_TRACKING = Outputs(SCORES.patterns, lambda file: scored_task(file.parent) == "tracking")
-EVAL = Outputs((*_PASS, *(f"plain/{name}" for name in _PASS), _KITTI), _is_of_detection)
+EVAL = Outputs((*SCORES.patterns, "results_nusc.json"), _is_of_detection, ["plain", "results_kitti"])
 TRAIN = Outputs(("config.yaml", "recipe.yaml", *SCORES.patterns, "tensorboard/events.out.*"), _is_of_training)
 EXPORT = Outputs(("model.pt2", "model.onnx", "model.json"), _is_of_export)
 ANALYZE = Outputs(("analysis.json", "report.html"), _is_of_analysis)

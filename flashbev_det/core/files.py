@@ -1,5 +1,6 @@
 """Outputs are replaced whole and never replace an input. Users' text and JSON files are read here."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -32,17 +33,39 @@ class Outputs:
     Attributes:
         patterns: Globs for every file that such a run may write.
         is_ours: Whether a file that matches is from such a run, and not a user's or another verb's.
+        subfolders: Folders that such a run may fill. A user's own may have the same name and the same kind
+            of files, so the run lists what it puts there, and only that is ours while it is unchanged.
     """
 
     patterns: Sequence[str]
     is_ours: Callable[[Path], bool] = Path.is_file
+    subfolders: Sequence[str] = ()
 
     def found_in(self, folder: Path) -> set[Path]:
         """List the files that an earlier run has left. Those in a linked subfolder are somebody else's."""
         files = {file for pattern in self.patterns for file in folder.glob(pattern) if file.is_file()}
         with _recording(None):
-            own = {file for file in files if file.parent == folder or not file.parent.is_symlink()}
-            return set(filter(self.is_ours, own))
+            own = set(filter(self.is_ours, files))
+            own.update(*(_listed(folder / name) for name in self.subfolders))
+        return {file for file in own if file.parent == folder or not file.parent.is_symlink()}
+
+
+def _listing(subfolder: Path) -> Path:
+    """Name the file that has a digest of each file that a run wrote into this subfolder."""
+    return subfolder.with_name(f".{subfolder.name}.written.json")
+
+
+def _listed(subfolder: Path) -> list[Path]:
+    """Give a subfolder's listing, and those of its files that are still as they were written."""
+    if not _listing(subfolder).is_file():
+        return []
+    unchanged = _digests(subfolder).items() & read_json(_listing(subfolder), dict[str, str]).items()
+    return [_listing(subfolder), *(subfolder / name for name, _ in unchanged)]
+
+
+def _digests(folder: Path) -> dict[str, str]:
+    files = sorted(filter(Path.is_file, folder.glob("*")))
+    return {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
 
 
 @contextmanager
@@ -66,6 +89,9 @@ def replacing_together(folder: Path, outputs: Outputs, expected: Sequence[str] =
             yield staged
         except UserError as error:  # The user knows only the folder that the files were meant for.
             raise UserError(str(error).replace(str(staged), str(folder))) from error
+        for name in outputs.subfolders:
+            if digests := _digests(staged / name):
+                write_file(_listing(staged / name), msgspec.json.encode(digests))
         new = {file: folder / file.relative_to(staged) for file in staged.rglob("*") if file.is_file()}
         earlier -= _inputs_among(earlier)
         _refuse_obstacles([*new.values(), *(folder / name for name in expected)], earlier)

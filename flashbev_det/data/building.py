@@ -15,7 +15,7 @@ from flashbev_det.core.geometry.radar import GROUND_VELOCITY, RELATIVE_VELOCITY
 from flashbev_det.data.augment.dropout import leave_out
 from flashbev_det.data.dataset import FrameDataset, Needs
 from flashbev_det.data.sensors.intensity import intensity_gain, scale_of
-from flashbev_det.data.sensors.radar_sweeps import static_share, velocity_span
+from flashbev_det.data.sensors.radar_sweeps import needed_span
 from flashbev_det.data.tables.origin import MOTION
 from flashbev_det.data.tables.root import Index
 from flashbev_det.data.tables.splits import select_split
@@ -27,8 +27,6 @@ log = logging.getLogger(__name__)
 
 _MAX_TILT = 5  # Degrees. nuScenes' LiDAR and front camera are within 2 of level.
 _SWEEPS_TRIED = 32
-_NO_WRAP = 2000.0  # A span in m/s that no velocity reaches.
-_MORE_STATIC = 0.1  # The share of a radar's points that its own motion must explain.
 
 
 def build_dataset(
@@ -70,7 +68,7 @@ def build_dataset(
         gain = intensity_gain(dataset_intensities(index), settings.intensity_scale, index.root)
         split = replace(split, scan_layout=replace(split.scan_layout, intensity_gain=gain))
     if "radar" in needs.working and settings.radar_span is None:
-        settings.radar_span = _needed_span(index)  # A new model's checkpoints keep it.
+        settings.radar_span = _span_of_imports(index)  # A new model's checkpoints keep it.
     dataset = FrameDataset(split, settings, needs, augment=augment)
     if needs.frame == "lidar":
         _check_level(dataset)
@@ -78,7 +76,7 @@ def build_dataset(
     return dataset
 
 
-def _needed_span(index: Index) -> float | None:
+def _span_of_imports(index: Index) -> float | None:
     """Give a `data.radar_span` if an import lacked the motion to take out of its radars' velocities.
 
     Such a sweep has the same velocities over the ground as relative to its radar.
@@ -91,10 +89,7 @@ def _needed_span(index: Index) -> float | None:
                 posed = [each for each in posed_sweeps(own, _SWEEPS_TRIED) if _is_as_measured(each[0].points)]
         if not posed:
             continue
-        span = max(round(velocity_span([sweep for sweep, _ in posed]), 2), 1)
-        if static_share(posed, span) < static_share(posed, _NO_WRAP) + _MORE_STATIC:
-            span = _NO_WRAP
-        if static_share(posed, span) > static_share(posed, None) + _MORE_STATIC:
+        if span := needed_span(posed):
             spans.append(span)
             log.warning(
                 "The radial velocities of %s are relative to its radars, and the model takes them over the "

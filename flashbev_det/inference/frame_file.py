@@ -1,6 +1,7 @@
 """A frame file names one frame's images and scans, with their calibration, in YAML or JSON."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from flashbev_det.core.errors import UserError, require
+from flashbev_det.core.errors import UserError, blamed, require
 from flashbev_det.core.geometry.frames import transform
 from flashbev_det.data.sensors.calibration import (
     CAMERA_KEYS,
@@ -18,11 +19,12 @@ from flashbev_det.data.sensors.calibration import (
     require_keys,
     warn_of_unused,
 )
-from flashbev_det.data.sensors.intensity import intensity_gain
+from flashbev_det.data.sensors.intensity import intensity_gain, scale_of
 from flashbev_det.data.sensors.lenses import VIEWS, lens_fields, read_lens
 from flashbev_det.data.sensors.lidar import ScanLayout, read_scan
 from flashbev_det.data.sensors.plausibility import check_count, check_size
 from flashbev_det.data.sensors.radar import FORMAT_KEYS, read_format, warn_of_unused_fields
+from flashbev_det.data.tables.clouds import lidar_gains
 from flashbev_det.inference.inputs import Camera, Radar, check_total
 
 log = logging.getLogger(__name__)
@@ -35,16 +37,30 @@ _RADAR_OPTIONS = ("age", "ego_velocity", *FORMAT_KEYS)
 
 @dataclass(frozen=True)
 class PointSensors:
-    """These are the LiDAR and the radars of a frame file."""
+    """These are the LiDARs and the radars of a frame file."""
 
-    scan: Path | None  # It is read later, in a layout that the checkpoint knows.
-    ego_from_lidar: np.ndarray | None  # (4, 4); None if the scan is in the ego frame
-    radars: list[Radar] | None
+    # Each LiDAR's file and its `ego_from_lidar` (4, 4). They are read later, in the checkpoint's layout.
+    scans: Sequence[tuple[Path, np.ndarray]] = ()
+    radars: list[Radar] | None = None
+
+    @property
+    def ego_from_lidar(self) -> np.ndarray:
+        """This is the first LiDAR's pose (4, 4), which is that of the whole cloud."""
+        return self.scans[0][1] if self.scans else np.eye(4)
+
+    def read_cloud(self, layout: ScanLayout, intensity_scale: float | None) -> np.ndarray:
+        """Merge the scans (P, 5) as a dataset does, with intensities on the scale that a model learned."""
+        clouds = [read_scan(path, layout) for path, _ in self.scans]
+        gains = lidar_gains([scale_of(cloud[:, 3]) for cloud in clouds])
+        for cloud, gain, (_, mount) in zip(clouds, gains, self.scans, strict=True):
+            cloud[:, :3] = transform(np.linalg.solve(self.ego_from_lidar, mount), cloud[:, :3])
+            cloud[:, 3] *= gain
+        points = np.concatenate(clouds)
+        points[:, 3] *= intensity_gain(points[:, 3], intensity_scale, self.scans[0][0])
+        return points
 
     def in_ego_frame(self, points: np.ndarray) -> np.ndarray:
-        """Move the scan's points (P, 5) out of the LiDAR's frame."""
-        if self.ego_from_lidar is None:
-            return points
+        """Move the cloud's points (P, 5) out of the first LiDAR's frame."""
         return np.column_stack([transform(self.ego_from_lidar, points[:, :3]), points[:, 3:]])
 
 
@@ -62,29 +78,24 @@ def read_frame(path: Path) -> tuple[list[Camera], PointSensors]:
                 "%s: %s is not used; the sensors are %s.", path, ", ".join(others), ", ".join(_SENSORS)
             )
         cameras = _cameras(folder, content["cameras"]) if "cameras" in content else []
-        scan, mount = _scan(folder, content["points"]) if "points" in content else (None, None)
+        scans = _scans(folder, content["points"]) if "points" in content else []
         radars = _radars(folder, content["radars"]) if "radars" in content else None
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
-    return cameras, PointSensors(scan, mount, radars)
+    return cameras, PointSensors(scans, radars)
 
 
-def read_points(scan: Path, layout: ScanLayout, intensity_scale: float | None) -> np.ndarray:
-    """Read a scan, with its intensities on the scale that a model has learned."""
-    points = read_scan(scan, layout)
-    points[:, 3] *= intensity_gain(points[:, 3], intensity_scale, scan)
-    return points
-
-
-def _scan(folder: Path, entry: object) -> tuple[Path, np.ndarray | None]:
-    """Return the scan's path and any mount. `entry` is a file's path, or has one beside the mount."""
-    if not isinstance(entry, dict):
-        return _beside(folder, entry, "points"), None
-    try:
-        require_keys(entry, _MOUNTED)
-        return _beside(folder, entry["file"], "file"), read_mount(entry).ego_from_sensor
-    except UserError as error:
-        raise UserError(f"points: {error}") from None
+def _scans(folder: Path, entries: object) -> list[tuple[Path, np.ndarray]]:
+    """Read one LiDAR's entry or a list of them. Each is a file's path, or has one beside its mount."""
+    scans = []
+    for entry in entries if isinstance(entries, list) and entries else [entries]:
+        if not isinstance(entry, dict):
+            scans.append((_beside(folder, entry, "points"), np.eye(4)))
+            continue
+        with blamed("points"):
+            require_keys(entry, _MOUNTED)
+            scans.append((_beside(folder, entry["file"], "file"), read_mount(entry).ego_from_sensor))
+    return scans
 
 
 def _radars(folder: Path, entries: Any) -> list[Radar]:

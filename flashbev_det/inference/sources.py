@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from torch import Tensor
 
 from flashbev_det.core.batch import Frame
@@ -20,7 +21,7 @@ from flashbev_det.data.tables.origin import MOTION
 from flashbev_det.data.tables.root import Index, open_stored
 from flashbev_det.data.tables.splits import Split
 from flashbev_det.inference import Camera, Predictor, Result
-from flashbev_det.inference.frame_file import PointSensors, read_points
+from flashbev_det.inference.frame_file import PointSensors
 from flashbev_det.inference.inputs import as_sweeps
 from flashbev_det.settings.data import StoredSamples
 from flashbev_det.viz.frame_writer import chosen_samples, chosen_scenes
@@ -56,14 +57,14 @@ def predict_frame_file(
     predictor: Predictor, given: StoredSamples, name: str, cameras: list[Camera], others: PointSensors
 ) -> PredictedFrames:
     """Predict the frame that `read_frame` gave. `given` may state the layout of its scan."""
-    require(others.scan or not given.given(), f"{name} names no scan, so a scan's layout has no effect")
+    require(others.scans or not given.given(), f"{name} names no scan, so a scan's layout has no effect")
     model = predictor.model
     points = in_ego_frame = None
-    if others.scan:
+    if others.scans:
         layout = ScanLayout.of(given.over(predictor.settings))
-        points = read_points(others.scan, layout, predictor.settings.intensity_scale)
+        points = others.read_cloud(layout, predictor.settings.intensity_scale)
         in_ego_frame = others.in_ego_frame(points)
-    if model.frame == "lidar" and others.ego_from_lidar is not None:
+    if model.frame == "lidar" and not np.array_equal(others.ego_from_lidar, np.eye(4)):
         require(model.sensors == ("lidar",), f"{name}: this model takes all sensors in the LiDAR's frame")
         frame, _ = predictor.prepare(None, points)  # The grid follows the LiDAR, so its points stay.
         ego_from_grid = others.ego_from_lidar

@@ -3,7 +3,7 @@
 import math
 import re
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -15,6 +15,7 @@ _TYPED = "As on the command line."
 _HEADER = """\
 # @package _global_
 # Planned by experiment=auto. Edit it, and run it with: flashbev train experiment=recipe.yaml
+# A value that starts with path- stands for an absolute path. On another computer, give that key anew.
 """
 _WIDTH = 110
 
@@ -88,12 +89,12 @@ class Recipe:
             lines += _wrapped(" ".join(settings), "    ")
         return "\n".join(lines)
 
-    def text(self) -> str:
-        """Write an experiment's config file, with each reason as a comment."""
+    def text(self, spelled: Callable[[object], object] = lambda value: value) -> str:
+        """Write an experiment's config file, with each value as it is `spelled`, under its reason."""
         lines = [_HEADER, "defaults:"]
         for group, choice in (self._groups | self._typed_groups).items():
             lines += [*_wrapped(choice.reason, "  # "), f"  - override /{group}: {_flow(choice.value)}"]
-        return "\n".join([*lines, "", *_tree_lines(self._tree(), ""), ""])
+        return "\n".join([*lines, "", *_tree_lines(self._tree(), "", spelled), ""])
 
     def _tree(self) -> Config:
         """Nest the choices in dictionaries, by the parts of their keys."""
@@ -119,16 +120,16 @@ def _insert(tree: Config, path: list[str], choice: _Choice) -> None:
         tree[name] = choice
 
 
-def _tree_lines(tree: Config, indent: str) -> list[str]:
+def _tree_lines(tree: Config, indent: str, spelled: Callable[[object], object]) -> list[str]:
     lines = []
     reason = None
     for name, node in tree.items():
         if isinstance(node, dict):
-            lines += [f"{indent}{_flow(name)}:", *_tree_lines(node, f"{indent}  ")]
+            lines += [f"{indent}{_flow(name)}:", *_tree_lines(node, f"{indent}  ", spelled)]
             reason = None
         else:
             lines += [] if node.reason == reason else _wrapped(node.reason, f"{indent}# ")
-            lines.append(f"{indent}{_flow(name)}: {_flow(node.value)}")
+            lines.append(f"{indent}{_flow(name)}: {_flow(spelled(node.value))}")
             reason = node.reason
     return lines
 

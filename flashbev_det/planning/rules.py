@@ -16,6 +16,7 @@ from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.core.geometry.frames import yaw_matrices
 from flashbev_det.core.geometry.radar import RCS
 from flashbev_det.data.sensors.intensity import scale_of
+from flashbev_det.data.sensors.radar_sweeps import needed_span, static_share
 from flashbev_det.data.tables.root import check_classes, open_data, with_defaults
 from flashbev_det.data.tables.splits import select_split
 from flashbev_det.data.tables.usable import dataset_intensities
@@ -238,16 +239,13 @@ class _Rules:
         count = int(np.median(list(map(len, strengths))))
         self.recipe.choose({"data.radar_sweeps": sweeps}, f"A radar's sweeps have {count:,} points. {why}")
         self._pillars("radar", np.concatenate(strengths))
-        span = round(survey.velocity_span, 2)
-        if span >= 1:
-            before = survey.static_share(None)
-            after = survey.static_share(span)
-            if after > max(before + 0.1, 0.5):
-                reason = (
-                    f"Radial velocities span {span:g} m/s. Once the radar's own motion is estimated, "
-                    f"{after:.0%} of its points stand still, in place of {before:.0%}."
-                )
-                self.recipe.choose({"data.radar_span": span}, reason)
+        span = needed_span(survey.sweeps)
+        if span and (after := static_share(survey.sweeps, span)) > 0.5:
+            reason = (
+                f"Once the radar's own motion is estimated, {after:.0%} of its points stand still, in place "
+                f"of {static_share(survey.sweeps, None):.0%}. Its radial velocities lie within this span."
+            )
+            self.recipe.choose({"data.radar_span": span}, reason)
 
     def _pillars(self, sensor: str, intensities: np.ndarray) -> None:
         values = intensities if len(intensities) else np.zeros(1)

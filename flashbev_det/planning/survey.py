@@ -8,7 +8,7 @@ import numpy as np
 
 from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.core.geometry.lens import view_count
-from flashbev_det.data.sensors.radar_sweeps import Sweep, static_share, velocity_span
+from flashbev_det.data.sensors.radar_sweeps import Sweep
 from flashbev_det.data.tables.splits import Split
 from flashbev_det.data.tables.usable import posed_sweeps, spread
 from flashbev_det.evaluation.detection.protocol import protocol_for
@@ -133,15 +133,6 @@ class Survey:
         """Find the usual seconds between a radar's sweeps, if they are linked."""
         sweeps = self.split.radars.sweeps
         return _interval(sweeps.timestamp, sweeps.previous, sweeps.previous >= 0)
-
-    @cached_property
-    def velocity_span(self) -> float:
-        """Measure the m/s from the lowest radial velocity that could be seen to the highest, its mirror."""
-        return velocity_span([sweep for sweep, _ in self.sweeps])
-
-    def static_share(self, span: float | None) -> float:
-        """Measure the share of radar points that stand still, as they come or compensated within `span`."""
-        return static_share(self.sweeps, span)
 
     @cached_property
     def _radar_samples(self) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -202,12 +203,33 @@ def test_the_scores_of_one_task_do_not_replace_the_others(cli, world, results, o
     assert files_of("out") == before
 
 
+def write_subfolders(folder, outputs=written.EVAL):
+    with replacing_together(folder, outputs) as staged:
+        for name in ("results_kitti/000001.txt", "plain/metrics.json"):
+            (staged / name).parent.mkdir()
+            (staged / name).write_text("{}")
+
+
+def test_a_users_subfolders_stay_though_their_names_and_files_are_like_ours(cli, checkpoint, out):
+    evaluate = ["eval", f"checkpoint={checkpoint}", "trainer.accelerator=cpu", "trainer.limit_val_batches=1"]
+    write_subfolders(Path("out"))
+    Path("out/plain/metrics.json").unlink()
+    Path("out/results_kitti/000001.txt").write_text("corrected")
+    for _ in range(2):
+        cli(*evaluate, "output_dir=out/plain")
+    mine = files_of("out/plain")
+    for _ in range(2):
+        cli(*evaluate, "output_dir=out")
+    assert files_of("out/plain") == mine and files_of("out/results_kitti") == {"000001.txt": b"corrected"}
+    with pytest.raises(UserError, match="no output of an earlier run"):
+        write_subfolders(Path("out"))
+
+
 def test_the_verbs_of_one_job_share_a_folder(cli, checkpoint, world, out):
     shutil.copytree(checkpoint.parents[1], "out", dirs_exist_ok=True)
     last = "out/checkpoints/last.ckpt"
-    for stale in ("results_kitti/000001.txt", "plain/metrics.json", "metrics_official.json"):
-        Path("out", stale).parent.mkdir(exist_ok=True)
-        Path("out", stale).write_text("{}")
+    Path("out/metrics_official.json").write_text("{}")
+    write_subfolders(Path("out"), replace(written.EVAL, patterns=()))
     trained = set(files_of(checkpoint.parents[1]))
     cli("eval", f"checkpoint={last}", "trainer.accelerator=cpu", "output_dir=out")
     for verb in ("score", "track"):

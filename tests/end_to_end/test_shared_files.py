@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import turning
 from exporting import local_folders_in
 from helpers import read_json, writable_copy
 from PIL import Image
 
+import flashbev_det as fb
 from flashbev_det.checkpoints.files import load_upgraded, read_checkpoint
 from flashbev_det.inference.export.aoti import package
 from flashbev_det.viz.video import write_video
@@ -83,3 +85,28 @@ def test_a_video_has_a_codec_that_browsers_play(tmp_path):
     write_video(tmp_path / "scene.mp4", [tmp_path / "noise.png"] * 2)
     content = (tmp_path / "scene.mp4").read_bytes()
     assert b"vp09" in content[content.rindex(b"stsd") :][:32]  # The first sample description.
+
+
+def test_a_recipe_names_no_folder_outside_the_home_and_still_repeats_its_run(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("FLASHBEV_CACHE", str(tmp_path / "cache"))
+    folder = tmp_path / "ada_lovelace"
+    turning.write_labels(
+        turning.write_folder(Path("drive")) / "boxes.csv", range(6), name=turning.nanoseconds
+    )
+    cli("import", "source=drive", f"output_dir={folder}/data")
+    logger = f"trainer.logger={{_target_:pytorch_lightning.loggers.CSVLogger,save_dir:{folder}/logs}}"
+    small = [
+        "data.sensors=[lidar]",
+        "model.grid.x=[0,40,16]",
+        "model.grid.y=[-20,20,16]",
+        "trainer.max_steps=0",
+    ]
+    cli("train", f"data.root={folder}/data", logger, *small, *ONE_BATCH, f"output_dir={folder}/run")
+    assert folder.name not in (folder / "run/recipe.yaml").read_text()
+
+    shutil.copy(folder / "run/recipe.yaml", "copy.yaml")
+    assert fb.experiment("copy.yaml").data.root == str(folder / "data")
+    shutil.rmtree("cache")
+    moved = folder.rename(tmp_path / "moved")
+    assert fb.experiment("moved/run/recipe.yaml").data.root == str(moved / "data")
+    assert fb.experiment("copy.yaml", "data.root=moved/data").data.root == "moved/data"

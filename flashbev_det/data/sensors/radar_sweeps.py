@@ -11,6 +11,9 @@ from flashbev_det.data.sensors.radar import TOLERANCE, is_trusted, radial_veloci
 
 NEAR = {"own": 1.0, "simplebev": 2.2}  # Metres along a sensor's x and y, within which it sees its own car.
 
+_NO_WRAP = 2000.0  # A span in m/s that no velocity reaches.
+_MORE_STATIC = 0.1  # The share of a radar's points that its own motion must explain.
+
 
 @dataclass(frozen=True)
 class Sweep:
@@ -43,17 +46,21 @@ def gathered(
     return np.concatenate(clouds)
 
 
-def velocity_span(sweeps: Sequence[Sweep]) -> float:
-    """Measure the m/s from the lowest radial velocity that could be seen to the highest, its mirror."""
-    radial = np.concatenate([radial_velocities(sweep.points)[1] for sweep in sweeps])
-    return 2 * float(np.abs(radial).max(initial=0))
+def needed_span(posed: Sequence[tuple[Sweep, np.ndarray]]) -> float | None:
+    """Give a `data.radar_span` if these sweeps' velocities over the ground still hold their radars' motion.
+
+    Each sweep comes with its frame's `world_from_ego`. Velocities count as wrapping around at the highest
+    that was seen only if far more points then stand still.
+    """
+    radial = np.concatenate([radial_velocities(sweep.points)[1] for sweep, _ in posed])
+    seen = max(round(2 * float(np.abs(radial).max(initial=0)), 2), 1)
+    as_given, unwrapped, wrapped = (static_share(posed, span) for span in (None, _NO_WRAP, seen))
+    span, share = (seen, wrapped) if wrapped >= unwrapped + _MORE_STATIC else (_NO_WRAP, unwrapped)
+    return span if share > as_given + _MORE_STATIC else None
 
 
 def static_share(posed: Sequence[tuple[Sweep, np.ndarray]], span: float | None) -> float:
-    """Measure the share of points that stand still, as they come or compensated within `span`.
-
-    Each sweep comes with its frame's `world_from_ego`.
-    """
+    """Measure the share of points that stand still, as they come or compensated within `span`."""
     sweeps = [compensated(sweep, pose, span) if span else sweep for sweep, pose in posed]
     velocities = np.concatenate([sweep.points[:, GROUND_VELOCITY] for sweep in sweeps])
     return np.count_nonzero(np.linalg.norm(velocities, axis=1) < TOLERANCE) / max(len(velocities), 1)

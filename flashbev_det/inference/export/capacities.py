@@ -22,7 +22,7 @@ from flashbev_det.inference.export.examples import (
     generated_cloud,
     generated_radars,
 )
-from flashbev_det.inference.frame_file import PointSensors, read_frame, read_points
+from flashbev_det.inference.frame_file import PointSensors, read_frame
 from flashbev_det.parts import BEVModel
 from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.verbs import Export
@@ -160,13 +160,11 @@ def _of_file_or_generated(predictor: Predictor, settings: Export) -> MeasuredFra
     """Take any frame file's points, and generate those of each sensor that it lacks."""
     model = predictor.model
     data = predictor.settings
-    cameras, given = (
-        read_frame(Path(settings.frame)) if settings.frame else ([], PointSensors(None, None, None))
-    )
+    cameras, given = read_frame(Path(settings.frame)) if settings.frame else ([], PointSensors())
     if not cameras and ("cameras" in model.sensors or model.frame == "camera"):
         cameras = generated_cameras(1, np.random.default_rng(0))
     layout = ScanLayout.of(settings.data.as_samples().over(data))
-    points = read_points(given.scan, layout, data.intensity_scale) if given.scan else None
+    points = given.read_cloud(layout, data.intensity_scale) if given.scans else None
     if points is not None and model.frame != "lidar":
         points = given.in_ego_frame(points)
     real = {"lidar": points is not None, "radar": bool(given.radars)}

@@ -6,7 +6,7 @@ from nuscenes.utils.data_classes import LidarPointCloud
 
 from flashbev_det.core.errors import UserError
 from flashbev_det.data.sensors.lidar import NUSCENES_LAYOUT, ScanLayout, read_scan
-from flashbev_det.inference.frame_file import read_points
+from flashbev_det.inference.frame_file import PointSensors
 from flashbev_det.settings.data import SensorSource
 
 COLUMNS = ["x,y,z", "x,y,z,intensity", "x,y,z,intensity,ring", "intensity,x,y,z", "x,y,z,time,ring,intensity"]
@@ -76,7 +76,7 @@ def test_rays_without_a_return_are_no_fault(scan, tmp_path):
 def test_a_kitti_scan_is_brought_to_the_models_intensity(shared):
     file = shared / "kitti/training/velodyne/000001.bin"
     points = read_scan(file, ScanLayout(("x", "y", "z", "intensity")))
-    scaled = read_points(file, ScanLayout(("x", "y", "z", "intensity")), 255)
+    scaled = PointSensors([(file, np.eye(4))]).read_cloud(ScanLayout(("x", "y", "z", "intensity")), 255)
     assert len(points) == 30_204 and 0.5 < points[:, 3].max() <= 1
     np.testing.assert_allclose(scaled, points * (1, 1, 1, 255, 1), rtol=1e-6)
 

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from helpers import TINY_VOXELNEXT, read_json, writable_copy
 
+from flashbev_det.cli import written
+from flashbev_det.core.files import replacing_together
 from flashbev_det.core.geometry.boxes import Cuboids, WorldBoxes
 from flashbev_det.data.tables.root import open_data
 from flashbev_det.data.tables.splits import select_split
@@ -95,7 +97,9 @@ def test_eval_writes_the_files_and_their_table(cli, kitti, capsys):
     assert got["kitti"] == read_json(Path("again/metrics.json"))["kitti"] and "ap_3d" in got
     text = Path("out/results_kitti/000001.txt").read_text()
 
-    Path("out/results_kitti/000001.txt").rename("out/results_kitti/000009.txt")
+    with replacing_together(Path("out"), written.EVAL) as earlier:  # A run on other frames.
+        (earlier / "results_kitti").mkdir()
+        (earlier / "results_kitti/000009.txt").write_text(text)
     cli(*evaluate, "data.split=test")
     assert text and {file.name: file.read_text() for file in Path("out/results_kitti").iterdir()} == {
         "000001.txt": text

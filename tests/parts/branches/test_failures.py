@@ -28,6 +28,7 @@ from pyquaternion import Quaternion
 from flashbev_det.core.geometry.frames import quaternions
 from flashbev_det.data.augment.dropout import Failure
 from flashbev_det.data.building import build_dataset
+from flashbev_det.data.sensors.lidar import ScanLayout
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.inference import Camera, Predictor, Radar, UserError
 from flashbev_det.inference.frame_file import read_frame
@@ -128,6 +129,29 @@ def test_python_a_frame_file_and_the_dataset_give_the_same(
     cli("predict", f"checkpoint={fused}", "frame=frame.json", "device=cpu", "output_dir=out")
     scores = [box["score"] for box in read_json(tmp_path / "out/detections.json")["frames"][0]["boxes"]]
     assert scores[:20] == pytest.approx([box.score for box in predictor(**inputs).boxes[:20]], abs=1e-4)
+
+
+def test_a_frame_files_lidars_form_one_cloud_on_one_scale(cli, checkpoints, entries, tmp_path):
+    """Half of a scan is given as that of a second LiDAR, which faces left and has intensities up to 1."""
+    first = entries["points"]
+    points = np.fromfile(first["file"], "<f4").reshape(-1, 5)
+    ego_from_first = transform_matrix(first["translation"], Quaternion(first["rotation"]))
+    own, other = np.array_split(points, 2)
+    x, y, z = ego_from_first[:3, :3] @ other[:, :3].T + ego_from_first[:3, 3:]
+    np.save("own.npy", own[:, :4])
+    np.save("other.npy", np.column_stack([y - 1, 2 - x, z - 0.5, other[:, 3] / 255]))
+    second = {"file": "other.npy", "translation": [2, 1, 0.5], "rotation": [0.5**0.5, 0, 0, 0.5**0.5]}
+    (tmp_path / "frame.json").write_text(json.dumps({"points": [first | {"file": "own.npy"}, second]}))
+    cloud = read_frame(tmp_path / "frame.json")[1].read_cloud(ScanLayout(), 255)
+    np.testing.assert_allclose(cloud[:, :4], points[:, :4], atol=1e-4)
+    cli(
+        "predict",
+        f"checkpoint={checkpoints['lidar']}",
+        "frame=frame.json",
+        "pictures=false",
+        "output_dir=out",
+    )
+    assert read_json(tmp_path / "out/detections.json")["frames"][0]["boxes"]
 
 
 def test_a_lidar_models_boxes_follow_the_mount_of_a_frame_file(cli, checkpoints, entries, tmp_path):
