@@ -6,6 +6,7 @@ defaults:
   - _self_
 
 tuned: false
+tta: false
 tf32: false
 without: []
 

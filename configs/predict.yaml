@@ -37,6 +37,7 @@ data:
 
 device: auto
 tuned: false
+tta: false
 pictures: true
 draw_above: 0.25
 video: gif

@@ -21,7 +21,8 @@ from flashbev_det.evaluation.detection.report import write_report
 from flashbev_det.evaluation.submission import read_results
 from flashbev_det.inference.tuned.graphs import TunedRunner, check_tuned
 from flashbev_det.parts import BEVModel
-from flashbev_det.parts.runner import Runner
+from flashbev_det.parts.mirroring import MirroredRunner
+from flashbev_det.parts.runner import Predict, Runner
 from flashbev_det.settings.schema import parse
 from flashbev_det.settings.scoring import ScoringRules
 from flashbev_det.settings.verbs import Ablate, Eval
@@ -42,15 +43,22 @@ def main(settings: Eval, output_dir: Path) -> None:
         has_scores = model.box_head is not None and not split.is_unlabelled
         require(has_scores, "scoring.official needs a model that gives boxes, and a split with annotations")
         require_devkit_can_score(split, protocol_for(split.classes.names, rules))
+    runner: Predict = Runner(model, settings.ops)
+    if settings.tta:
+        runner = MirroredRunner(runner, model, settings.ops, data.settings)
     staging = replacing_together(output_dir, written.EVAL, written.score_files(settings.scoring))
     with staging if is_first_process() else nullcontext(output_dir) as folder:
         plain = folder / "plain" if settings.tuned else folder
         module = BEVModule(model, settings.ops, data.val, plain, scoring=rules)
+        module.runner = runner
+        module.notes = [str(runner)] if settings.tta else []
         if is_first_process():
             plain.mkdir(exist_ok=True)
         trainer.validate(module, data, verbose=False)
         if settings.tuned:
-            tuned = TunedRunner(Runner(model, settings.ops), settings.tuned)
+            tuned: Predict = TunedRunner(Runner(model, settings.ops), settings.tuned)
+            if settings.tta:
+                tuned = MirroredRunner(tuned, model, settings.ops, data.settings)
             module.switch_runner(tuned, "The tuned mode", folder)
             trainer.validate(module, data, verbose=False)
         if is_first_process() and model.box_head is not None and is_kitti(index):

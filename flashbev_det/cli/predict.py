@@ -54,6 +54,7 @@ def _predict(settings: Predict, output_dir: Path, scratch: Path) -> None:
         device=settings.device,
         ops=vars(settings.ops),
         tuned=settings.tuned,
+        tta=settings.tta,
         trusted_targets=settings.trusted_targets,
         **vars(settings.model.head),
     )
@@ -101,7 +102,7 @@ def _entries(
         entry: Config = {"name": each.name} | ({} if each.scene is None else {"scene": each.scene})
         entry |= _write_result(each.result, writer.folder, writer.stem(number))
         if settings.pictures:
-            heat = predictor.model.heat_map(predictor.batched(each.frame), predictor.ops)
+            heat = predictor.heat_map(each.frame)
             entry["picture"] = writer.add(each.draw(each.result, heat, threshold))
         elif settings.rerun:
             writer.add_to_viewer(each.draw(each.result, None, threshold))

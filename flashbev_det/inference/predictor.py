@@ -34,6 +34,7 @@ from flashbev_det.inference.inputs import (
     require_ground_velocities,
 )
 from flashbev_det.inference.tuned.graphs import TunedRunner, check_tuned
+from flashbev_det.parts.mirroring import MirroredRunner
 from flashbev_det.parts.runner import Predict, Runner
 from flashbev_det.settings.ops import TENSORIZED, Ops, tuned_mode
 from flashbev_det.settings.schema import parse
@@ -55,6 +56,7 @@ class Predictor:
         ops: "fused", "tensorized", or single switches such as `{"nms": "tensorized"}`.
         tuned: Whether a frame runs as one CUDA graph in bfloat16. With True, a camera model is compiled too,
             which takes about a minute the first time. "graph" leaves that out, and starts in seconds.
+        tta: Whether each frame also runs mirrored, and the predictions are merged.
         trusted_targets: Your own classes that the checkpoint may name.
         score_threshold: What a box's score must exceed. By default it is the checkpoint's.
         nms_threshold: The IoU above which NMS drops the weaker box. By default it is the checkpoint's.
@@ -69,6 +71,7 @@ class Predictor:
         device: str | torch.device | None = None,
         ops: str | dict[str, str | bool] = "fused",
         tuned: bool | str = False,
+        tta: bool = False,
         trusted_targets: Sequence[str] = (),
         score_threshold: float | None = None,
         nms_threshold: float | None = None,
@@ -92,6 +95,9 @@ class Predictor:
         if tuned := tuned_mode(tuned):
             check_tuned(self.model, self.device, self.ops)
         self._runner: Predict = TunedRunner(runner, tuned) if tuned else runner
+        require(isinstance(tta, bool), f"tta must be True or False, not {tta!r}")
+        if tta:
+            self._runner = MirroredRunner(self._runner, self.model, self.ops, self.settings, together=True)
         self._missed: set[str] = set()
 
     def __call__(
@@ -182,6 +188,13 @@ class Predictor:
     def predict(self, frame: Frame) -> Prediction:
         """Internal: return the model's output for a batch of this one frame."""
         return self._runner(self.batched(frame))
+
+    @torch.inference_mode()
+    def heat_map(self, frame: Frame) -> torch.Tensor | None:
+        """Internal: return the model's heat map for a batch of this one frame."""
+        if isinstance(self._runner, MirroredRunner):
+            return self._runner.heat_map(self.batched(frame))
+        return self.model.heat_map(self.batched(frame), self.ops)
 
 
 class Stream:

@@ -1,6 +1,7 @@
 """A model is made of branches, stages and tasks. The names below are the public interface."""
 
 from flashbev_det.core.batch import Frame, Prediction
+from flashbev_det.core.geometry.mirror import Mirror, mean_map
 from flashbev_det.data.sample import Sample
 from flashbev_det.data.tables.labels import Labels
 from flashbev_det.models.layers import MaskedBatchNorm
@@ -52,3 +53,4 @@ __all__ += ["AddMaps", "BEVModel", "BoxTask", "CameraBranch", "LidarBranch", "Ma
 __all__ += ["AttributeBoxTask", "BearingStage", "DenseLidarBranch", "DepthTask", "RadarBranch"]
 __all__ += ["SimpleBEVJoin", "SimpleBEVPoints", "TemporalStage", "UNetDecoder", "VelocityTask", "WithExtras"]
 __all__ += ["LidarPillars", "ObjectDepthTask", "RadarPillars"]
+__all__ += ["Mirror", "mean_map"]

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from flashbev_det.core.batch import Frame, Prediction, Tensors
+from flashbev_det.core.geometry.mirror import Mirrored
 from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.data.sample import Sample
 from flashbev_det.data.tables.root import Index
@@ -83,6 +84,13 @@ class Task(nn.Module, ABC):
     def heat_map(self, bev: Features, ops: Ops) -> Tensor | None:
         """Give a map (B, X, Y) from 0 to 1 for the pictures, if the task has one."""
         return None
+
+    def merge(self, mirrored: Mirrored, ops: Ops) -> Prediction:
+        """For test-time augmentation, merge the task's own outputs from the (mirror, prediction) pairs.
+
+        Masks are averaged anyway. An output that no task merges is that of the first, unmirrored frame.
+        """
+        return Prediction()
 
     def check_dataset(self, index: Index) -> None:
         """Refuse a dataset that the task cannot learn from. This hook is internal."""

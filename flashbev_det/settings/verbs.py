@@ -37,6 +37,10 @@ def _without() -> Any:
     return key("Sensors to leave out: cameras, lidar, radar, or single cameras and radars by name.", [])
 
 
+def _tta() -> Any:
+    return key("Whether each frame also runs mirrored, and the predictions are merged.", False)
+
+
 def _device() -> Any:
     return key("Where to run: auto, cpu, cuda or cuda:N.", "auto")
 
@@ -234,6 +238,7 @@ class Train(RunSettings):
 @dataclass(kw_only=True)
 class Eval(FromCheckpoint):
     tuned: Any = key("Whether to run the tuned mode too, and compare. The value graph skips torch.compile.")
+    tta: bool = _tta()
     tf32: bool = key("Whether to allow TF32. Without it, both op sets give the same boxes.")
     without: list[str] = _without()
     data: StoredBatches
@@ -274,6 +279,7 @@ class Predict(RecordingSource, FromCheckpoint):
     ops: Ops
     device: str = _device()
     tuned: Any = key("Whether a frame runs as one bfloat16 CUDA graph. The value graph skips torch.compile.")
+    tta: bool = _tta()
     pictures: bool = key("Whether to draw each frame.")
     draw_above: float = key(
         "The least score of a box in the pictures. detections.json has all boxes.", limits=(0, 1)

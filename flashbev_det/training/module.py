@@ -83,6 +83,7 @@ class BEVModule(LightningModule):
         self.loaded_step: int | None = None  # That of the checkpoint which a trainer has loaded.
         self.runner: Predict = Runner(model, ops)
         self.variant: str | None = None  # The name of the runner, if it is not the plain one.
+        self.notes: list[str] = []  # What every report says of the runner.
         self.compiled_batch: int | None = None
 
     def switch_runner(self, runner: Predict, name: str, output_dir: Path) -> None:
@@ -205,7 +206,7 @@ class BEVModule(LightningModule):
         for name, value in numbers(scores).items():
             self.log(f"val/{name}", value, rank_zero_only=True)
         if self.trainer.is_global_zero:
-            notes = [*split.notes, *notes]
+            notes = [*split.notes, *self.notes, *notes]
             report = build_report(scores, split.name, split.synthetic, len(split.keyframes), notes)
             if self.output_dir:
                 self._write(report, self.output_dir)

@@ -189,10 +189,23 @@ class CenterHead(nn.Module):
         if self.peak_window > 1:
             near = peaks.in_one_window(candidates, cells, self.peak_window)
             valid = peaks.unbeaten(candidates, valid, near)
-        if self.distances is not None:
-            near = peaks.too_close(candidates, boxes, self.distances)
-            valid = peaks.unbeaten(candidates, valid, near)
-        return self.suppress(boxes, valid, candidates, ops)
+        return self.suppress(boxes, self._apart(boxes, valid, candidates), candidates, ops)
+
+    def thinned(self, found: Detections, ops: Ops) -> Detections:
+        """Apply the head's least distances and NMS to finished boxes, which may come in any order."""
+        groups = torch.arange(len(self.group_sizes), device=found.classes.device)[:, None]
+        is_own = self.group_of[found.classes].where(found.classes >= 0, -1)[:, None] == groups
+        ranked = found.scores[:, None].where(is_own, -1).sort(descending=True, stable=True)
+        scores, rows = [each[..., :CANDIDATES].contiguous() for each in ranked]
+        boxes = found.boxes[:, None].take_along_dim(rows[..., None], 2)
+        candidates = Candidates(rows, found.classes[:, None].take_along_dim(rows, 2), scores)
+        return self.suppress(boxes, self._apart(boxes, scores >= 0, candidates), candidates, ops)
+
+    def _apart(self, boxes: Tensor, valid: Tensor, candidates: Candidates) -> Tensor:
+        """Mark the valid boxes that keep `min_distance` from all better ones."""
+        if self.distances is None:
+            return valid
+        return peaks.unbeaten(candidates, valid, peaks.too_close(candidates, boxes, self.distances))
 
     def select(self, logits: Tensor, counts: Tensor | None, ops: Ops) -> Candidates:
         """Pick each class group's best cells."""
@@ -211,10 +224,7 @@ class CenterHead(nn.Module):
         kept = Detections(
             *keep_best(boxes, valid, scores, labels, self.nms_threshold, limit, ops.backend("nms"))
         )
-        if kept.scores.shape[1] <= MAX_BOXES:
-            return kept
-        scores, best = kept.scores.topk(MAX_BOXES)
-        return Detections(kept.boxes.take_along_dim(best[..., None], 1), scores, kept.classes.gather(1, best))
+        return kept if kept.scores.shape[1] <= MAX_BOXES else best_boxes(kept, MAX_BOXES)
 
     def best_scores(self, features: Tensor, ops: Ops) -> Tensor:
         """Return each cell's highest score (B, R), for pictures."""
@@ -253,6 +263,12 @@ class CenterHead(nn.Module):
     def __getstate__(self) -> dict[str, object]:
         """A traced graph cannot be pickled, so a copy of the head proves its own plan when it needs one."""
         return {**self.__dict__, "_proved": None}
+
+
+def best_boxes(found: Detections, count: int) -> Detections:
+    """Keep the `count` slots of each sample that have the highest scores."""
+    scores, best = found.scores.topk(count)
+    return Detections(found.boxes.take_along_dim(best[..., None], 1), scores, found.classes.gather(1, best))
 
 
 def _branches(

@@ -15,6 +15,7 @@ from flashbev_det.core.batch import Detections, Prediction, Tensors
 from flashbev_det.core.classes import ATTRIBUTES, USUAL_ATTRIBUTES
 from flashbev_det.core.errors import require
 from flashbev_det.core.geometry.boxes import WorldBoxes
+from flashbev_det.core.geometry.mirror import Mirrored, mean_map
 from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.data.masks import labelled_cells
 from flashbev_det.data.sample import Sample
@@ -24,6 +25,9 @@ from flashbev_det.evaluation.detection.range_notes import beyond_grid
 from flashbev_det.evaluation.detection.scoring import score_detections
 from flashbev_det.evaluation.submission import Submission, submission_meta, to_world, write_submission
 from flashbev_det.models.cells import read_at
+from flashbev_det.models.heads import CenterHead
+from flashbev_det.models.heads.center import best_boxes
+from flashbev_det.models.heads.fusion import fuse_boxes
 from flashbev_det.models.heads.targets import locate
 from flashbev_det.models.layers import map_head
 from flashbev_det.models.losses import check_weights
@@ -85,6 +89,31 @@ class BoxTask(Task):
 
     def heat_map(self, bev: Features, ops: Ops) -> Tensor | None:
         return self.head.heat_map(*self._inputs(bev), ops) if hasattr(self.head, "heat_map") else None
+
+    def merge(self, mirrored: Mirrored, ops: Ops) -> Prediction:
+        """Fuse the boxes, and thin them as the head thins its own."""
+        reflected = [
+            found._replace(boxes=mirror.boxes(found.boxes))
+            for mirror, prediction in mirrored
+            if (found := prediction.detections) is not None
+        ]
+        passes = Detections(*(torch.stack(field, 1) for field in zip(*reflected, strict=True)))
+        searched = self._searched(passes.boxes, mirrored)
+        # A region that is only nearly symmetric has a reflection that juts out of it.
+        juts_out = searched.diagonal(dim1=1, dim2=3).mT & ~searched[..., 0]
+        passes = passes._replace(classes=passes.classes.masked_fill(juts_out, -1))
+        if isinstance(self.head, CenterHead):
+            return Prediction(self.head.thinned(fuse_boxes(passes, searched, self.head.score_threshold), ops))
+        return Prediction(best_boxes(fuse_boxes(passes, searched, 0), passes.scores.shape[2]))
+
+    def _searched(self, boxes: Tensor, mirrored: Mirrored) -> Tensor:
+        """Tell (B, V, K, V) whether the head searched, in each mirror, where each box (B, V, K, 9) lies."""
+        shape = *boxes.shape[:3], len(mirrored)
+        if not isinstance(self.head, CenterHead) or self.head.searched is None:
+            return boxes.new_ones(shape, dtype=torch.bool)
+        region = self.head.searched.view(self.head.grid.shape[:2])
+        regions = torch.stack([mirror.cells(region) for mirror, _ in mirrored])
+        return read_at(regions[None], boxes[..., :2].reshape(1, -1, 2), self.head.grid)[0].view(shape)
 
     def measure(self, prediction: Prediction, targets: Tensors) -> Tensors:
         assert prediction.detections is not None
@@ -164,6 +193,10 @@ class AttributeBoxTask(BoxTask):
         total = F.cross_entropy(logits.flatten(0, 1), truth.flatten(), ignore_index=-1, reduction="sum")
         mean = total / (truth >= 0).sum().clamp(min=1)
         return super().losses(bev, targets, ops) | {"attribute": self.attribute_weight * mean}
+
+    def merge(self, mirrored: Mirrored, ops: Ops) -> Prediction:
+        logits = mean_map(mirrored, "attribute_logits")
+        return super().merge(mirrored, ops)._replace(outputs={"attribute_logits": logits})
 
     def measure(self, prediction: Prediction, targets: Tensors) -> Tensors:
         assert prediction.detections is not None

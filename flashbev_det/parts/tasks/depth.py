@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from flashbev_det.core.batch import DEPTH_OUTPUT, Prediction, Tensors
+from flashbev_det.core.geometry.mirror import Mirrored
 from flashbev_det.data.sample import Sample
 from flashbev_det.data.tables.root import Index
 from flashbev_det.models.camera.depth import mean_depth, pixel_rays, resized
@@ -79,6 +80,10 @@ class DepthTask(_DepthTerm):
 
     def losses(self, depth: DepthLogits, targets: Tensors, ops: Ops) -> Tensors:
         return {"depth": self.weight * _depth_loss(depth, targets["depth"])}
+
+    def merge(self, mirrored: Mirrored, ops: Ops) -> Prediction:
+        depths = [mirror.pixels(prediction.outputs[DEPTH_OUTPUT]) for mirror, prediction in mirrored]
+        return Prediction(outputs={DEPTH_OUTPUT: torch.stack(depths).mean(0)})
 
     def measure(self, prediction: Prediction, targets: Tensors) -> Tensors:
         truth = targets["depth"]
