@@ -11,9 +11,9 @@ from flashbev_det.core.files import replacing_together
 from flashbev_det.data.tables.origin import MOTION
 from flashbev_det.data.tables.root import open_data
 from flashbev_det.data.tables.splits import select_split
-from flashbev_det.evaluation.submission import BARE_DETECTIONS, read_results, write_submission
-from flashbev_det.evaluation.tracking.offline import track_submission
-from flashbev_det.evaluation.tracking.refining import refine_submission
+from flashbev_det.evaluation.submission import BARE_DETECTIONS, read_split, submission_writer
+from flashbev_det.evaluation.tracking.offline import tracked_scenes, tracking_notes
+from flashbev_det.evaluation.tracking.refining import refined_scenes
 from flashbev_det.settings.verbs import Track
 
 
@@ -26,20 +26,26 @@ def main(settings: Track, output_dir: Path) -> None:
         split.has_motion or not (scenes[1:] == scenes[:-1]).any(),
         f"tracking must know how the sensors moved, so {index.root} needs {MOTION}",
     )
-    detections, notes = read_results(path, index, split, BARE_DETECTIONS)
-    try:
-        tracks, more_notes = track_submission(detections, split, settings.max_gap)
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None
+    detections, notes = read_split(path, index, split, BARE_DETECTIONS)
+    layout = detections.meta, split.keyframes.token, split.classes
+    boxes = tracks = 0
     with replacing_together(output_dir, written.TRACK) as folder:
-        write_submission(folder / "results_tracking.json", tracks, split.keyframes.token, split.classes)
+        with submission_writer(folder / "results_tracking.json", *layout) as write:
+            try:
+                for scene in tracked_scenes(detections, split, settings.max_gap):
+                    write(scene)
+                    boxes += len(scene.boxes)
+                    tracks += len(np.unique(np.asarray(scene.identities)))
+            except UserError as error:
+                raise UserError(f"{path}: {error}") from None
         if settings.refine:
-            refined = refine_submission(detections, split, settings.max_gap)
-            write_submission(folder / "results_refined.json", refined, split.keyframes.token, split.classes)
+            with submission_writer(folder / "results_refined.json", *layout) as write:
+                for scene in refined_scenes(detections, split, settings.max_gap):
+                    write(scene)
 
-    count = len(np.unique(np.asarray(tracks.identities)))
-    print(f"{split.name}, samples: {len(tracks.samples)}, boxes: {len(tracks.boxes):,}, tracks: {count:,}")
-    print("".join(f"Note: {note}\n" for note in [*notes, *more_notes]) + f"Outputs: {output_dir}")
+    notes += tracking_notes(detections, split, settings.max_gap, boxes)
+    print(f"{split.name}, samples: {len(detections.tables)}, boxes: {boxes:,}, tracks: {tracks:,}")
+    print("".join(f"Note: {note}\n" for note in notes) + f"Outputs: {output_dir}")
 
 
 if __name__ == "__main__":

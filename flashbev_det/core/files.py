@@ -248,13 +248,18 @@ def read_json(path: Path, schema: Any) -> Any:
     """Read a JSON file, or raise `msgspec.ValidationError` if it is no `schema`. A NaN becomes None."""
     text = read_text(path)
     try:
-        try:
-            return msgspec.json.decode(text, type=schema, strict=False)
-        except msgspec.DecodeError:  # Python writes these, though JSON has none. Looking takes seconds.
-            for constant in ("NaN", "-Infinity", "Infinity"):
-                text = re.sub(constant + r"(?=\s*[,\]}])", "null", text)
-            return msgspec.json.decode(text, type=schema, strict=False)
+        return decode_json(text, schema)
     except msgspec.ValidationError:
         raise
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON ({error}); was it written to its end?") from error
+
+
+def decode_json(text: str, schema: Any) -> Any:
+    """Decode JSON as a `schema`, or raise a `ValueError`. A NaN becomes None."""
+    try:
+        return msgspec.json.decode(text, type=schema, strict=False)
+    except msgspec.DecodeError:  # Python writes these, though JSON has none. Looking takes seconds.
+        for constant in ("NaN", "-Infinity", "Infinity"):
+            text = re.sub(constant + r"(?=\s*[,\]}])", "null", text)
+        return msgspec.json.decode(text, type=schema, strict=False)

@@ -1,11 +1,15 @@
 """The official submission files are read, checked and written here.
 
-A full one has three million boxes, so it is handled a sample at a time.
+A full one has three million boxes in over a gigabyte of text, which is therefore never held whole.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import re
+import struct
+from codecs import BOM_UTF8
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, repeat
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -15,7 +19,7 @@ import numpy as np
 
 from flashbev_det.core.classes import ATTRIBUTES, MOVING_SPEED, NUSCENES, USUAL_ATTRIBUTES, Classes
 from flashbev_det.core.errors import UserError, require
-from flashbev_det.core.files import read_json, write_file
+from flashbev_det.core.files import decode_json, read_json, replacing
 from flashbev_det.core.geometry.boxes import Cuboids, WorldBoxes
 from flashbev_det.core.geometry.frames import quaternions, rotation_matrices
 from flashbev_det.data.tables.root import Index
@@ -25,6 +29,10 @@ from flashbev_det.evaluation.tracking.protocol import tracked_names
 
 _Pair = tuple[float | None, float | None]
 _NUMBERS = {"translation": 3, "size": 3, "rotation": 4, "velocity": 2}
+_SCORE, _LABEL, _COLUMNS = 12, 13, 17  # Of a sample's table: the `_NUMBERS`, the score, and four integers.
+
+_BLOCK = 1 << 21  # Bytes that are read at once.
+_BETWEEN_SAMPLES = re.compile(rb"\}\s*\]\s*,")
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,42 @@ class Submission:
     boxes: WorldBoxes  # by sample
     meta: dict[str, bool]  # Which inputs the detector used.
     identities: np.ndarray | None = None  # (M,) integers, in a tracking submission
+
+
+@dataclass(frozen=True)
+class SubmissionFile:
+    """This holds a file's boxes as they were read, in less memory than a `Submission` needs."""
+
+    tables: dict[int, np.ndarray]  # By sample, from `_SampleReader.table`.
+    meta: dict[str, bool]
+    has_identities: bool
+
+    def labels(self) -> set[int]:
+        """Give the classes that have a box."""
+        return {int(label) for table in self.tables.values() for label in np.unique(table[:, _LABEL])}
+
+    def labels_with_velocity(self) -> set[int]:
+        """Give the classes that have a box which moves."""
+        labels = [table[is_moving(table[:, _SCORE - 2 : _SCORE]), _LABEL] for table in self.tables.values()]
+        return {int(label) for each in labels for label in np.unique(each)}
+
+    def submission(self, samples: Iterable[int] | None = None) -> Submission:
+        """Give the boxes of those `samples` that the file covers, or else all in the file's order."""
+        covered = [each for each in (self.tables if samples is None else samples) if each in self.tables]
+        tables = [self.tables[sample] for sample in covered]
+        table = np.concatenate([np.empty((0, _COLUMNS)), *tables])
+        centre, size, rotation, velocity, score, whole = np.split(table, [3, 6, 10, _SCORE, _LABEL], axis=1)
+        # A size or a rotation matters only in a box that matches, so it is the scorer that refuses a bad one.
+        unturnable = np.linalg.norm(rotation, axis=1) == 0
+        rotation[unturnable] = 1
+        axes = rotation_matrices(rotation)
+        axes[unturnable] = np.nan
+        cuboids = Cuboids(centre.copy(), size[:, [1, 0, 2]], axes, np.pad(velocity, [(0, 0), (0, 1)]))
+        label, attribute, points, identity = whole.astype(int).T
+        rows = np.array(covered, dtype=int)
+        sample = rows.repeat(np.array([*map(len, tables)], dtype=int))
+        boxes = WorldBoxes(sample, cuboids, label, attribute, score[:, 0].copy(), points)
+        return Submission(rows, boxes, self.meta, identity if self.has_identities else None)
 
 
 class _File(msgspec.Struct):
@@ -114,6 +158,11 @@ def to_world(
     return WorldBoxes(sample, cuboids, label, attribute, score.astype(float), np.full(len(sample), -1))
 
 
+def is_moving(velocity: np.ndarray) -> np.ndarray:
+    """Tell which velocities (M, 2) are known and not zero. A detector without any writes zeros."""
+    return np.isfinite(velocity).all(1) & velocity.any(1)
+
+
 def labelled_split(index: Index, choice: str | list[str] | None) -> Split:
     """Select the split to score against, and refuse one without annotations."""
     split = select_split(index, choice)
@@ -124,65 +173,83 @@ def labelled_split(index: Index, choice: str | list[str] | None) -> Split:
 def read_results(
     path: Path, index: Index, split: Split, form: Format = DETECTIONS
 ) -> tuple[Submission, list[str]]:
+    """Return a file's part that is about `split`, and notes for its scores."""
+    file, notes = read_split(path, index, split, form)
+    submission = file.submission()
+    return submission, [*notes, *_unfound(submission, split)]
+
+
+def read_split(path: Path, index: Index, split: Split, form: Format) -> tuple[SubmissionFile, list[str]]:
     """Return a file's part that is about `split`, and notes. A file without samples covers them all."""
     tokens = split.keyframes.token
     limit = np.inf if split.imported else PROTOCOL.max_boxes_per_sample
-    submission, others = read_submission(path, tokens, split.classes, form, limit)
-    require(len(submission.samples) or not others, f"{path} has no sample of {split.name}: check data.split")
+    file, others = _read(path, tokens, _SampleReader(path, split.classes, form, limit))
+    require(file.tables or not others, f"{path} has no sample of {split.name}: check data.split")
     # Tables that are an excerpt, as v1.0-mini is, lack most samples of a file for the whole dataset.
     unknown = sorted(set(others) - set(index.keyframes.token.tolist()))
     require(
-        not unknown or len(tokens) == len(submission.samples) <= len(unknown),
+        not unknown or len(tokens) == len(file.tables) <= len(unknown),
         f"{path} has sample tokens that {index.root / index.version} does not know ({len(unknown)}, such as "
         f"{' '.join(unknown[:1])}): remove them, or check data.root and data.version",
     )
-    if not len(submission.samples):
-        submission = replace(submission, samples=np.arange(len(tokens)))
+    if not file.tables:
+        file = replace(file, tables=dict.fromkeys(range(len(tokens)), np.empty((0, _COLUMNS))))
     ignored = f"{len(others)} samples of the file are not in {split.name}, and are left out."
-    notes = [ignored] if others else []
-    return submission, notes if form is BARE_DETECTIONS else [*notes, *_unfound(submission, split)]
+    return file, [ignored] if others else []
 
 
 def read_submission(
-    path: Path,
-    tokens: np.ndarray,
-    classes: Classes = NUSCENES,
-    form: Format = DETECTIONS,
-    limit: float = PROTOCOL.max_boxes_per_sample,
+    path: Path, tokens: np.ndarray, form: Format = DETECTIONS
 ) -> tuple[Submission, list[str]]:
-    """Return the part of a file that is about `tokens`, and its other tokens. `limit` is for one sample."""
-    require(path.is_file(), f"results: {path} is not a file")
-    try:
-        content = read_json(path, _File)
-    except msgspec.ValidationError as error:
-        raise UserError(
-            f'{path} is not a nuScenes submission, which maps sample tokens to boxes under "results"'
-        ) from error
-    row_of = {token: row for row, token in enumerate(tokens.tolist())}
-    covered, others = [
-        [token for token in content.results if (token in row_of) == own] for own in (True, False)
-    ]
-    reader = _SampleReader(path, classes, form, limit)
-    tables = [reader.table(token, content.results[token]) for token in covered]
-    counts = np.array([len(table) for table in tables], dtype=int)
-    # The format has only flags here. Anything else, such as a checkpoint's path, is not passed on.
-    declared = content.meta if isinstance(content.meta, dict) else {}
-    meta = {key: value for key, value in declared.items() if isinstance(value, bool)}
-    del content  # Its text is most of the memory.
-    table = np.concatenate([np.empty((0, reader.COLUMNS)), *tables])
-    del tables
+    """Return the part of a file of nuScenes' classes that is about `tokens`, and its other tokens."""
+    file, others = _read(path, tokens, _SampleReader(path, NUSCENES, form, PROTOCOL.max_boxes_per_sample))
+    return file.submission(), others
 
-    samples = np.array([row_of[token] for token in covered], dtype=int)
-    centre, size, rotation, velocity, score, whole = np.split(table, [3, 6, 10, 12, 13], axis=1)
-    # A size or a rotation matters only in a box that matches, so it is the scorer that refuses a bad one.
-    unturnable = np.linalg.norm(rotation, axis=1) == 0
-    rotation[unturnable] = 1
-    axes = rotation_matrices(rotation)
-    axes[unturnable] = np.nan
-    cuboids = Cuboids(centre, size[:, [1, 0, 2]], axes, np.pad(velocity, [(0, 0), (0, 1)]))
-    label, attribute, points, identity = whole.astype(int).T
-    boxes = WorldBoxes(samples.repeat(counts), cuboids, label, attribute, score[:, 0], points)
-    return Submission(samples, boxes, meta, identity if form is TRACKS else None), others
+
+def _read(path: Path, tokens: np.ndarray, reader: "_SampleReader") -> tuple[SubmissionFile, list[str]]:
+    require(path.is_file(), f"results: {path} is not a file")
+    row_of = {token: row for row, token in enumerate(tokens.tolist())}
+    tables = {}
+    others = set()
+    meta = {}
+    for piece in _pieces(path):
+        for token, text in piece.results.items():
+            if token in row_of:
+                tables[row_of[token]] = reader.table(token, text)
+            else:
+                others.add(token)
+        # The format has only flags here. Anything else, such as a checkpoint's path, is not passed on.
+        if isinstance(piece.meta, dict):
+            meta = {key: value for key, value in piece.meta.items() if isinstance(value, bool)}
+    return SubmissionFile(tables, meta, reader.form is TRACKS), sorted(others)
+
+
+def _pieces(path: Path) -> Iterator[_File]:
+    """Give a file as smaller ones of a few samples each. A sample may come twice, and is then the same.
+
+    The text is cut where a sample's boxes seem to end, and each piece is completed to a whole file. A mark
+    that is added at the cut proves it right, since it turns up among the samples only then.
+    """
+    try:
+        with path.open("rb") as file:
+            held = [file.read(_BLOCK).removeprefix(BOM_UTF8)]
+            while block := file.read(_BLOCK):
+                if cut := _BETWEEN_SAMPLES.search(block):
+                    piece = decode_json(
+                        b"".join([*held, block[: cut.end()], rb'"\u0000":0}}']).decode(), _File
+                    )
+                    del piece.results["\0"]
+                    yield piece
+                    held = [b'{"results":{']
+                held.append(block[cut.end() :] if cut else block)
+            yield decode_json(b"".join(held).decode(), _File)
+    except (ValueError, KeyError, RecursionError):  # It is in UTF-16, or has a fault that the whole explains.
+        try:
+            yield read_json(path, _File)
+        except msgspec.ValidationError as error:
+            raise UserError(
+                f'{path} is not a nuScenes submission, which maps sample tokens to boxes under "results"'
+            ) from error
 
 
 def _unfound(submission: Submission, split: Split) -> list[str]:
@@ -201,6 +268,29 @@ def write_submission(
     path: Path, submission: Submission, tokens: np.ndarray, classes: Classes = NUSCENES
 ) -> None:
     """Write the official file: of tracks if the boxes have identities, and else of detections."""
+    with submission_writer(path, submission.meta, tokens, classes) as write:
+        write(submission)
+
+
+@contextmanager
+def submission_writer(
+    path: Path, meta: Mapping[str, bool], tokens: np.ndarray, classes: Classes
+) -> Iterator[Callable[[Submission], None]]:
+    """Give a function that adds samples to the official file, which is complete after the `with` block."""
+    separators = chain([b""], repeat(b","))
+
+    def write(submission: Submission) -> None:
+        for sample, boxes in zip(submission.samples, _encoded(submission, tokens, classes), strict=True):
+            file.writelines([next(separators), msgspec.json.encode(str(tokens[sample])), b":", boxes])
+
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.write(b'{"meta":%b,"results":{' % msgspec.json.encode(meta))
+        yield write
+        file.write(b"}}")
+
+
+def _encoded(submission: Submission, tokens: np.ndarray, classes: Classes) -> Iterator[bytes]:
+    """Give the list of each sample's boxes as JSON."""
     boxes = submission.boxes
     cuboids = submission.boxes.cuboids
     columns = {
@@ -217,14 +307,12 @@ def write_submission(
     else:
         identities = np.array([*map(str, submission.identities.tolist())], dtype=object)
         columns |= {"tracking_id": identities, "tracking_name": names, "tracking_score": boxes.score}
-    starts = np.searchsorted(boxes.sample, np.arange(len(tokens) + 1))
-    results = {}
+    starts, ends = [np.searchsorted(boxes.sample, submission.samples, side) for side in ("left", "right")]
     # A dictionary for each box would take most of the time, and keep the garbage collector busy.
     entry = msgspec.defstruct("Entry", list(columns), gc=False)
-    for sample in submission.samples.tolist():
-        own = [_values(column[starts[sample] : starts[sample + 1]]) for column in columns.values()]
-        results[str(tokens[sample])] = msgspec.Raw(msgspec.json.encode([*map(entry, *own)]))
-    write_file(path, msgspec.json.encode({"meta": submission.meta, "results": results}))
+    for start, end in zip(starts, ends, strict=True):
+        own = [_values(column[start:end]) for column in columns.values()]
+        yield msgspec.json.encode([*map(entry, *own)])
 
 
 def _values(column: np.ndarray) -> Iterable[object]:
@@ -232,15 +320,21 @@ def _values(column: np.ndarray) -> Iterable[object]:
     return column.tolist() if column.ndim == 1 else zip(*column.T.tolist(), strict=True)
 
 
+def _floats(values: list[float | None]) -> np.ndarray:
+    """Make an array in which None is NaN. `struct` is three times as fast as NumPy, but takes no None."""
+    try:
+        return np.frombuffer(struct.pack(f"{len(values)}d", *values))
+    except struct.error:
+        return np.array(values, dtype=float)
+
+
 class _SampleReader:
     """This reads the samples of the file `path`, and numbers the identities as it meets them."""
-
-    COLUMNS = 17
 
     def __init__(self, path: Path, classes: Classes, form: Format, limit: float) -> None:
         self._limit = limit  # Of a sample's boxes.
         self._path = path
-        self._form = form
+        self.form = form
         self._classes = classes
         names = tracked_names(classes) if form is TRACKS else classes.names
         self._labels = {name: classes.names.index(name) for name in names}
@@ -250,7 +344,7 @@ class _SampleReader:
     def table(self, token: str, text: msgspec.Raw) -> np.ndarray:
         """Return (M, 17): the `_NUMBERS`, score, label, attribute, points (0 or -1) and identity."""
         path = self._path
-        task = self._form.task
+        task = self.form.task
         limit = self._limit
         boxes = self._decoded(token, text)
         a_box = f"{path}: a box of sample {token} has"
@@ -273,16 +367,16 @@ class _SampleReader:
         lists = {field: values(field) for field in _NUMBERS}
         lists["velocity"] = (box.velocity or (None, None) for box in boxes)
         numbers = {
-            field: np.array([*chain.from_iterable(lists[field])], dtype=float).reshape(-1, width)
+            field: _floats([*chain.from_iterable(lists[field])]).reshape(-1, width)
             for field, width in _NUMBERS.items()
         }
-        numbers[f"{task}_score"] = np.array([*values(f"{task}_score")], dtype=float)
+        numbers[f"{task}_score"] = _floats([*values(f"{task}_score")])
         for field, column in numbers.items():  # A velocity may be unknown.
             require(field == "velocity" or np.isfinite(column).all(), f"{a_box} a {field} that is not finite")
         label = positions(f"{task}_name", self._labels)
         none = np.zeros(len(boxes))
-        attribute = positions("attribute_name", self._attributes) if self._form is DETECTIONS else none
-        identity = self._numbered(token, values("tracking_id")) if self._form is TRACKS else none
+        attribute = positions("attribute_name", self._attributes) if self.form is DETECTIONS else none
+        identity = self._numbered(token, values("tracking_id")) if self.form is TRACKS else none
         points = [0 if box.num_pts == 0 else -1 for box in boxes]
         return np.column_stack([*numbers.values(), label, attribute, points, identity])
 
@@ -294,9 +388,9 @@ class _SampleReader:
 
     def _decoded(self, token: str, text: msgspec.Raw) -> list[_Box]:
         try:
-            return self._form.decoder.decode(text)
+            return self.form.decoder.decode(text)
         except msgspec.ValidationError as error:
-            other, mistake = _OTHER_TASK[self._form.task]
+            other, mistake = _OTHER_TASK[self.form.task]
             try:
                 other.decoder.decode(text)
             except msgspec.ValidationError:

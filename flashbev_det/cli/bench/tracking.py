@@ -5,20 +5,24 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
-
-import numpy as np
 
 from flashbev_det.cli.bench.tables import table
 from flashbev_det.core.classes import NUSCENES
 from flashbev_det.data.synthetic.scale import write_scale_dataset
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.data.tables.splits import select_split
-from flashbev_det.evaluation.submission import TRACKS, read_submission, write_submission
-from flashbev_det.evaluation.tracking.offline import track_scenes
-from flashbev_det.evaluation.tracking.protocol import tracked_names, tracking_protocol
+from flashbev_det.evaluation.submission import (
+    BARE_DETECTIONS,
+    TRACKS,
+    read_split,
+    read_submission,
+    submission_writer,
+)
+from flashbev_det.evaluation.tracking.offline import tracked_scenes
+from flashbev_det.evaluation.tracking.protocol import tracking_protocol
 from flashbev_det.evaluation.tracking.report import (
     devkit_tracking,
     require_tracking_devkit,
@@ -57,12 +61,12 @@ def run_tracking() -> TrackingResult:
         with timed("index the tables, once"):
             open_dataset(root, None)
         with timed("track"):
-            frames = select_split(open_dataset(root, None), "val").keyframes
-            found, _ = read_submission(root / "results.json", frames.token)
-            boxes = found.boxes[np.isin(NUSCENES.names, tracked_names(NUSCENES))[found.boxes.label]]
-            boxes = boxes[np.argsort(boxes.sample, kind="stable")]
-            boxes, identities = track_scenes(boxes, frames.scene, frames.timestamp, MAX_GAP)
-            write_submission(file, replace(found, boxes=boxes, identities=identities), frames.token)
+            split = select_split(index := open_dataset(root, None), "val")
+            frames = split.keyframes
+            found, _ = read_split(root / "results.json", index, split, BARE_DETECTIONS)
+            with submission_writer(file, found.meta, frames.token, NUSCENES) as write:
+                for scene in tracked_scenes(found, split, MAX_GAP):
+                    write(scene)
         with timed("score"):
             split = select_split(open_dataset(root, None), "val")
             tracks, _ = read_submission(file, frames.token, form=TRACKS)
@@ -75,7 +79,7 @@ def run_tracking() -> TrackingResult:
     if difference > 1e-6:
         raise RuntimeError("our scores are not the devkit's, so their times are not reported")
     speedup = seconds["devkit's load and score"] / seconds["score"]
-    return TrackingResult(len(frames), len(boxes), seconds, speedup, difference)
+    return TrackingResult(len(frames), len(tracks.boxes), seconds, speedup, difference)
 
 
 def format_tracking(result: TrackingResult) -> list[str]:

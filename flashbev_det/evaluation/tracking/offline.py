@@ -1,6 +1,8 @@
-"""The tracker is run over the scenes of a whole submission file."""
+"""The tracker is run over the scenes of a whole submission file, one scene at a time."""
 
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 from tqdm import tqdm
@@ -8,34 +10,40 @@ from tqdm import tqdm
 from flashbev_det.core.errors import require
 from flashbev_det.core.geometry.boxes import WorldBoxes
 from flashbev_det.data.tables.splits import Split
-from flashbev_det.evaluation.submission import Submission
+from flashbev_det.evaluation.submission import Submission, SubmissionFile
 from flashbev_det.evaluation.tracking.protocol import tracked_names
 from flashbev_det.evaluation.tracking.tracker import Tracker
 
 
-def track_submission(detections: Submission, split: Split, max_gap: float) -> tuple[Submission, list[str]]:
-    """Return the tracking submission for a file's detections, and notes on it."""
+def tracked_scenes(detections: SubmissionFile, split: Split, max_gap: float) -> Iterator[Submission]:
+    """Give the tracks of each scene in turn. No two scenes share an identity."""
     frames = split.keyframes
-    names = split.classes.names
+    is_tracked = np.isin(split.classes.names, tracked_names(split.classes))
+    with_velocity = detections.labels_with_velocity()
+    tracker = Tracker(max_gap)
+    for samples in scenes_of(frames.scene, "Tracking"):
+        scene = detections.submission(samples)
+        boxes = scene.boxes[is_tracked[scene.boxes.label]]
+        unturned = frames.token[boxes.sample[np.isnan(boxes.cuboids.axes[:, 0, 0])]]
+        require(not len(unturned), f"a box of sample {' '.join(unturned[:1])} has a rotation of zero length")
+        boxes, identities = track_scene(tracker, boxes, samples, frames.timestamp, with_velocity)
+        # nuScenes' scorers skip a box whose num_pts is 0, and the output has no num_pts.
+        is_scored = (boxes.points != 0) | split.imported
+        yield replace(scene, boxes=boxes[is_scored], identities=identities[is_scored])
+
+
+def tracking_notes(detections: SubmissionFile, split: Split, max_gap: float, boxes: int) -> list[str]:
+    """Say what a user should know of the tracks of a file, which have this many `boxes`."""
+    frames = split.keyframes
     notes = []
-
-    boxes = detections.boxes
-    is_tracked = np.isin(names, tracked_names(split.classes))
-    if left_out := [names[label] for label in np.unique(boxes.label) if not is_tracked[label]]:
+    found = [split.classes.names[label] for label in sorted(detections.labels())]
+    if left_out := [name for name in found if name not in tracked_names(split.classes)]:
         notes.append(f"Classes that the nuScenes tracking task lacks are left out: {', '.join(left_out)}.")
-    rows = np.flatnonzero(is_tracked[boxes.label])
-    boxes = boxes[rows[np.argsort(boxes.sample[rows], kind="stable")]]
-    unturned = frames.token[boxes.sample[np.isnan(boxes.cuboids.axes[:, 0, 0])]]
-    require(not len(unturned), f"a box of sample {' '.join(unturned[:1])} has a rotation of zero length")
-
-    boxes, identities = track_scenes(boxes, frames.scene, frames.timestamp, max_gap)
-    # nuScenes' scorers skip a box whose num_pts is 0, and the output has no num_pts.
-    is_scored = (boxes.points != 0) | split.imported
-    tracks = Submission(np.sort(detections.samples), boxes[is_scored], detections.meta, identities[is_scored])
-
-    if len(tracks.samples) < len(frames):
-        notes.append(f"Only {len(tracks.samples)} of the {len(frames)} samples of {split.name} are covered.")
-    if not len(tracks.boxes):
+    if len(detections.tables) < len(frames):
+        notes.append(
+            f"Only {len(detections.tables)} of the {len(frames)} samples of {split.name} are covered."
+        )
+    if not boxes:
         notes.append("There are no predicted boxes.")
     intervals = np.diff(frames.timestamp)[frames.scene[1:] == frames.scene[:-1]] / 1e6
     if not (intervals <= max_gap).any():
@@ -43,40 +51,38 @@ def track_submission(detections: Submission, split: Split, max_gap: float) -> tu
         notes.append(
             f"No track can continue, since samples {reason if len(intervals) else 'share no scene'}."
         )
-    return tracks, notes
+    return notes
 
 
-def track_scenes(
-    boxes: WorldBoxes, scene: np.ndarray, timestamp: np.ndarray, max_gap: float
+def scenes_of(scene: np.ndarray, work: str) -> Iterator[range]:
+    """Give the samples of each scene, with a progress bar. The samples' `scene` (S,) must be in order."""
+    bounds = [0, *(np.flatnonzero(scene[1:] != scene[:-1]) + 1).tolist(), len(scene)]
+    for start, end in tqdm([*pairwise(bounds)], work, unit="scene", leave=False, disable=None):
+        yield range(start, end)
+
+
+def track_scene(
+    tracker: Tracker, boxes: WorldBoxes, samples: range, timestamp: np.ndarray, with_velocity: Collection[int]
 ) -> tuple[WorldBoxes, np.ndarray]:
     """Return the boxes, where one without a velocity now has its track's, and their identities (M,).
 
     Args:
-        boxes: By sample.
-        scene: (S,) of the samples, which are in order of scene and time.
-        timestamp: (S,) microseconds.
+        boxes: Of the scene's `samples`, by sample.
+        timestamp: (S,) microseconds, of all samples.
+        with_velocity: The classes whose velocities count. The format needs one, so the others' are zeros.
     """
     flat = boxes.cuboids.flat()
-    tracker = Tracker(max_gap)
-    unknown = _lacks_velocity(flat[:, 7:], boxes.label)
+    unknown = ~np.isfinite(flat[:, 7:]).all(1) | ~np.isin(boxes.label, list(with_velocity))
     flat[unknown, 7:] = np.nan
     identities = np.empty(len(boxes), dtype=int)
     estimates = np.zeros((len(boxes), 3))
-    starts = np.searchsorted(boxes.sample, np.arange(len(scene) + 1))
-    for sample in tqdm(range(len(scene)), "Tracking", unit="sample", leave=False, disable=None):
-        continues = sample and scene[sample] == scene[sample - 1]
-        if not continues:
-            tracker.reset()
-        elapsed = (timestamp[sample] - timestamp[sample - 1]) / 1e6 if continues else 0.0
-        own = slice(starts[sample], starts[sample + 1])
+    starts = np.searchsorted(boxes.sample, np.arange(samples.start, samples.stop + 1))
+    times = timestamp[samples]
+    tracker.reset()
+    for (start, end), elapsed in zip(pairwise(starts), np.diff(times, prepend=times[:1]) / 1e6, strict=True):
+        own = slice(start, end)
         identities[own], estimates[own, :2] = tracker.update(
             flat[own], boxes.label[own], boxes.score[own], elapsed
         )
     velocity = np.where(unknown[:, None], estimates, boxes.cuboids.velocity)
     return replace(boxes, cuboids=replace(boxes.cuboids, velocity=velocity)), identities
-
-
-def _lacks_velocity(velocity: np.ndarray, label: np.ndarray) -> np.ndarray:
-    """Say which velocities are unknown. The format needs one, so a detector without any writes zeros."""
-    is_finite = np.isfinite(velocity).all(1)
-    return ~is_finite | ~np.isin(label, label[is_finite & velocity.any(1)])

@@ -1,21 +1,24 @@
 """A whole log's boxes are refined into labels, by what each object's past and future say of it.
 
 The tracker runs without classes. Each track then gets one class, one size, one score and a smooth path.
+All tracks of a scene are refined at once, as rows in order of track and time.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 from scipy.spatial import KDTree
-from tqdm import tqdm
 
 from flashbev_det.core.geometry.boxes import Cuboids, WorldBoxes
+from flashbev_det.core.geometry.rows import Rows
 from flashbev_det.data.tables.splits import Split
 from flashbev_det.evaluation.detection.overlap import box_ious
 from flashbev_det.evaluation.detection.protocol import PROTOCOL
-from flashbev_det.evaluation.submission import Submission, to_world
-from flashbev_det.evaluation.tracking.offline import track_scenes
+from flashbev_det.evaluation.submission import Submission, SubmissionFile, is_moving, to_world
+from flashbev_det.evaluation.tracking.offline import scenes_of, track_scene
+from flashbev_det.evaluation.tracking.tracker import Tracker
 
 _SAME_OBJECT = 0.2  # The IoU from above at which two boxes of a frame are guesses at one object.
 _LONGEST_FILL = 1.6  # Seconds between two boxes, up to which the frames between them get one too.
@@ -25,31 +28,33 @@ _MOST_DOUBT = 0.25  # The share of its scene's length to which that is cut.
 _SPREADS = (0.15, 0.3, 0.6, 1.2, 2.4)  # Seconds: the windows in which a path may count as straight.
 _NEIGHBOURS = 40  # The most boxes to either side that a window holds.
 _DRIVING = 1.5  # Metres a second, from which an object is taken to head where it moves.
+_BLOCK = 1 << 11  # The places that are fitted at once, whose windows then stay in the cache.
 
 
 @dataclass(frozen=True)
-class Tracks:
+class Tracks(Rows):
     boxes: WorldBoxes  # By sample.
     identities: np.ndarray  # (M,), counted from 1
 
 
-def refine_submission(detections: Submission, split: Split, max_gap: float) -> Submission:
-    """Refine a file's detections. Every track stays, since a score is the better for the weak ones too."""
+def refined_scenes(detections: SubmissionFile, split: Split, max_gap: float) -> Iterator[Submission]:
+    """Refine a file's scenes in turn. Every track stays, since the weak ones raise a score too."""
     frames = split.keyframes
-    boxes = detections.boxes[np.argsort(detections.boxes.sample, kind="stable")]
-    boxes = boxes[~np.isnan(boxes.cuboids.axes[:, 0, 0])]  # A rotation of zero length has no yaw.
-    boxes = refine_scenes(boxes, frames.scene, frames.timestamp, max_gap).boxes
-    boxes = boxes[np.lexsort((-boxes.score, boxes.sample))]
-    rank = np.arange(len(boxes)) - np.searchsorted(boxes.sample, boxes.sample)
-    boxes = boxes[(rank < PROTOCOL.max_boxes_per_sample) & np.isin(boxes.sample, detections.samples)]
-    # This sets each attribute by the refined speed.
     unmoved = np.broadcast_to(np.eye(4), frames.global_from_ego.shape)
-    boxes = to_world(boxes.sample, boxes.cuboids.flat(), boxes.score, boxes.label, unmoved, split.classes)
-    return replace(detections, boxes=boxes)
+    for samples in scenes_of(frames.scene, "Refining"):
+        scene = detections.submission(samples)
+        boxes = scene.boxes[~np.isnan(scene.boxes.cuboids.axes[:, 0, 0])]  # Those have no yaw.
+        boxes = _refine_scene(boxes, samples, frames.timestamp, max_gap, 0).boxes
+        boxes = boxes[np.lexsort((-boxes.score, boxes.sample))]
+        rank = np.arange(len(boxes)) - np.searchsorted(boxes.sample, boxes.sample)
+        boxes = boxes[(rank < PROTOCOL.max_boxes_per_sample) & np.isin(boxes.sample, scene.samples)]
+        # This sets each attribute by the refined speed.
+        boxes = to_world(boxes.sample, boxes.cuboids.flat(), boxes.score, boxes.label, unmoved, split.classes)
+        yield replace(scene, boxes=boxes)
 
 
 def refine_scenes(
-    boxes: WorldBoxes, scene: np.ndarray, timestamp: np.ndarray, max_gap: float, least_score: float = 0.0
+    boxes: WorldBoxes, scene: np.ndarray, timestamp: np.ndarray, max_gap: float, least_score: float
 ) -> Tracks:
     """Refine a detector's boxes, and drop the tracks whose score is under `least_score`.
 
@@ -59,35 +64,61 @@ def refine_scenes(
         timestamp: (S,) microseconds.
         max_gap: The most seconds between two successive boxes of a track.
     """
-    leader = _leaders(boxes, len(scene))
+    parts = []
+    issued = 0
+    for samples in scenes_of(scene, "Refining"):
+        own = slice(*np.searchsorted(boxes.sample, [samples.start, samples.stop]))
+        tracks = _refine_scene(boxes[own], samples, timestamp, max_gap, least_score)
+        parts.append(replace(tracks, identities=tracks.identities + issued))
+        issued += tracks.identities.max(initial=0)
+    return Tracks.joined(parts)
+
+
+def _refine_scene(
+    boxes: WorldBoxes, samples: range, timestamp: np.ndarray, max_gap: float, least_score: float
+) -> Tracks:
+    leader = _leaders(boxes, samples)
     is_leader = leader == np.arange(len(boxes))
     classless = replace(boxes[is_leader], label=np.zeros(is_leader.sum(), int))
-    identities = np.zeros(len(boxes), int)
-    identities[is_leader] = track_scenes(classless, scene, timestamp, max_gap)[1]
-    identities = identities[leader]
+    with_velocity = [0] if is_moving(boxes.cuboids.velocity[:, :2]).any() else []
+    track = np.zeros(len(boxes), int)
+    track[is_leader] = track_scene(Tracker(max_gap), classless, samples, timestamp, with_velocity)[1] - 1
+    track = track[leader]
 
-    seconds = (timestamp - timestamp[0]) / 1e6
-    doubts = _doubts(scene, seconds)
-    order = np.argsort(identities, kind="stable")
-    members = np.split(order, np.flatnonzero(np.diff(identities[order])) + 1) if len(boxes) else []
-    tracks = [boxes[:0]]
-    for rows in tqdm(members, "Refining", unit="track", leave=False, disable=None):
-        seen = rows[is_leader[rows]]
-        samples = _with_gaps_filled(boxes.sample[seen], seconds)
-        score = boxes.score[seen].sum() / (len(samples) + doubts[samples[0]])
-        if score >= least_score:
-            tracks.append(_refined(boxes[seen], boxes[rows], samples, seconds, score))
-    joined = WorldBoxes.joined(tracks)
-    by_sample = np.argsort(joined.sample, kind="stable")
-    return Tracks(joined[by_sample], np.repeat(np.arange(len(tracks)), list(map(len, tracks)))[by_sample])
+    seen = np.flatnonzero(is_leader)[np.argsort(track[is_leader], kind="stable")]
+    spans = _spans(track[seen], boxes.sample[seen], timestamp)
+    lengths = np.bincount(track[seen], spans)
+    scores = np.bincount(track[seen], boxes.score[seen]) / (lengths + _doubt(timestamp[samples]))
+    is_kept = scores >= least_score
+    if not is_kept.any():
+        return Tracks(boxes[:0], track[:0])
+    number = is_kept.cumsum() - 1  # Of each track, among those that are kept.
+    seen, spans = [each[is_kept[track[seen]]] for each in (seen, spans)]
+
+    # Each box that was seen gives its own row, and one for each frame of a short gap after it.
+    source, step = _ragged(spans)
+    sample = boxes.sample[seen][source] + step
+    seconds = (timestamp - timestamp[samples.start]) / 1e6
+    leaders = boxes[seen]
+    paths = _Paths(number[track[seen]], seconds[leaders.sample], leaders.cuboids.flat(), _trust(leaders))
+    own = paths.track[source]
+    centres, velocities, yaws = paths.at(own, source + (step > 0), seconds[sample], paths.spreads())
+    yaws = _headings(paths, own, step == 0, velocities, yaws)
+    best, sizes = _classes_and_sizes(boxes[is_kept[track]], number[track[is_kept[track]]])
+    refined = replace(
+        best[own],
+        sample=sample,
+        cuboids=Cuboids.from_flat(np.column_stack([centres, sizes[own], yaws, velocities[:, :2]])),
+        score=scores[is_kept][own] * np.where(step == 0, 1, _FILLED_SCORE),
+    )
+    return Tracks(refined, own + 1)[np.argsort(sample, kind="stable")]
 
 
-def _leaders(boxes: WorldBoxes, samples: int) -> np.ndarray:
+def _leaders(boxes: WorldBoxes, samples: range) -> np.ndarray:
     """Give for each box the row of the strongest guess at its object, of any class. That may be itself."""
     flat = boxes.cuboids.flat()
-    leader = np.arange(len(boxes))
-    starts = np.searchsorted(boxes.sample, np.arange(samples + 1))
-    for start, end in pairwise(starts):
+    leader = list(range(len(boxes)))
+    for start, end in pairwise(np.searchsorted(boxes.sample, np.arange(samples.start, samples.stop + 1))):
         ranked = start + np.argsort(-boxes.score[start:end], kind="stable")
         radius = flat[ranked, 3:5].max(initial=0)
         pairs = KDTree(flat[ranked, :2]).query_pairs(radius, output_type="ndarray")
@@ -96,49 +127,55 @@ def _leaders(boxes: WorldBoxes, samples: int) -> np.ndarray:
         for strong, weak in pairs[overlap > _SAME_OBJECT].tolist():
             if leader[strong] == strong and leader[weak] == weak:
                 leader[weak] = strong
-    return leader
+    return np.array(leader, dtype=int)
 
 
-def _doubts(scene: np.ndarray, seconds: np.ndarray) -> np.ndarray:
-    """Give `_DOUBT` for each sample (S,), as a number of its scene's frames."""
-    doubts = np.zeros(len(scene))
-    for own in np.split(np.arange(len(scene)), np.flatnonzero(scene[1:] != scene[:-1]) + 1):
-        if duration := seconds[own[-1]] - seconds[own[0]]:
-            doubts[own] = (len(own) - 1) * min(_DOUBT / duration, _MOST_DOUBT)
-    return doubts
+def _doubt(timestamp: np.ndarray) -> float:
+    """Give `_DOUBT` as a number of frames, for a scene that has these timestamps."""
+    duration = (timestamp[-1] - timestamp[0]) / 1e6
+    return (len(timestamp) - 1) * min(_DOUBT / duration, _MOST_DOUBT) if duration else 0.0
 
 
-def _with_gaps_filled(seen: np.ndarray, seconds: np.ndarray) -> np.ndarray:
-    """List the samples in which a track was `seen`, and those in its short gaps."""
-    span = np.arange(seen[0], seen[-1] + 1)
-    before = seen[np.searchsorted(seen, span, "right") - 1]
-    after = seen[np.searchsorted(seen, span)]
-    return span[seconds[after] - seconds[before] <= _LONGEST_FILL]
+def _spans(track: np.ndarray, sample: np.ndarray, timestamp: np.ndarray) -> np.ndarray:
+    """Count the frames that each box stands for: its own, and those of a short gap after it."""
+    spans = np.ones(len(track), int)
+    is_short = (np.diff(track) == 0) & (np.diff(timestamp[sample]) <= _LONGEST_FILL * 1e6)
+    spans[:-1][is_short] = np.diff(sample)[is_short]
+    return spans
 
 
-def _refined(
-    seen: WorldBoxes, guesses: WorldBoxes, samples: np.ndarray, seconds: np.ndarray, score: float
-) -> WorldBoxes:
-    """Give a track's boxes in `samples`. Its `guesses` vote on the class, and that class's on the size."""
-    alike = guesses[guesses.label == np.bincount(guesses.label, _trust(guesses)).argmax()]
-    sizes = np.tile(np.average(alike.cuboids.size, 0, _trust(alike)), (len(samples), 1))
+def _ragged(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For groups of `counts` items, give each item's group and its place in that."""
+    group = np.repeat(np.arange(len(counts)), counts)
+    return group, np.arange(len(group)) - (counts.cumsum() - counts)[group]
 
-    path = _Path(seconds[seen.sample], seen.cuboids.flat(), _trust(seen))
-    spread = min(_SPREADS, key=path.surprise) if len(seen) > 2 else _SPREADS[0]
-    centres, velocities, yaws = path.at(seconds[samples], spread)
-    # A detector often mistakes an object's rear for its front. Its motion tells, or else most of its boxes.
-    yaws = np.unwrap(yaws, period=np.pi)
+
+def _classes_and_sizes(guesses: WorldBoxes, track: np.ndarray) -> tuple[WorldBoxes, np.ndarray]:
+    """Give each track's best box of the class that its `guesses` vote for, and that class's mean size."""
+    trust = _trust(guesses)
+    votes = np.zeros((track.max() + 1, guesses.label.max() + 1))
+    np.add.at(votes, (track, guesses.label), trust)
+    alike = np.flatnonzero(guesses.label == votes.argmax(1)[track])
+    alike = alike[np.lexsort((-guesses.score[alike], track[alike]))]
+    starts = np.searchsorted(track[alike], np.arange(len(votes)))
+    sizes = np.add.reduceat(guesses.cuboids.size[alike] * trust[alike, None], starts)
+    return guesses[alike[starts]], sizes / votes.max(1, keepdims=True)
+
+
+def _headings(
+    paths: "_Paths", track: np.ndarray, is_seen: np.ndarray, velocities: np.ndarray, yaws: np.ndarray
+) -> np.ndarray:
+    """Settle which way each track faces, since a detector often mistakes an object's rear for its front.
+
+    Its motion tells, or else most of its boxes. The other arguments have a row for each refined box.
+    """
+    unwrapped = np.unwrap(yaws, period=np.pi)
+    yaws = unwrapped - (unwrapped - yaws)[np.searchsorted(track, track)]
     courses = np.arctan2(velocities[:, 1], velocities[:, 0])
-    by_motion = np.cos(courses - yaws) @ (np.linalg.norm(velocities[:, :2], axis=1) > _DRIVING)
-    by_vote = np.cos(path.boxes[:, 6] - yaws[np.searchsorted(samples, seen.sample)]) @ path.trust
-    yaws += np.pi * ((by_motion if len(seen) > 2 and by_motion else by_vote) < 0)
-
-    return replace(
-        alike[np.full(len(samples), alike.score.argmax())],
-        sample=samples,
-        cuboids=Cuboids.from_flat(np.column_stack([centres, sizes, yaws, velocities[:, :2]])),
-        score=score * np.where(np.isin(samples, seen.sample), 1, _FILLED_SCORE),
-    )
+    by_motion = np.bincount(track, np.cos(courses - yaws) * (np.hypot(*velocities[:, :2].T) > _DRIVING))
+    by_vote = np.bincount(paths.track, np.cos(paths.boxes[:, 6] - yaws[is_seen]) * paths.trust)
+    forwards = np.where((np.bincount(paths.track) > 2) & (by_motion != 0), by_motion, by_vote)
+    return yaws + np.pi * (forwards[track] < 0)
 
 
 def _trust(boxes: WorldBoxes) -> np.ndarray:
@@ -146,39 +183,76 @@ def _trust(boxes: WorldBoxes) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class _Path:
-    """A track's path is smoothed by fitting a steady motion to the boxes in a Gaussian window."""
+class _Paths:
+    """A track's path is smoothed by fitting a steady motion to its boxes in a Gaussian window."""
 
-    times: np.ndarray  # (N,) seconds, rising
+    track: np.ndarray  # (N,) rising from 0
+    times: np.ndarray  # (N,) seconds, rising within a track
     boxes: np.ndarray  # (N, 9) flat
     trust: np.ndarray  # (N,) weights
 
+    def spreads(self) -> np.ndarray:
+        """Give each track the window in which the others predict its boxes best. A turn gets a short one."""
+        lengths = np.bincount(self.track)
+        rows = np.flatnonzero(lengths[self.track] > 2)
+        surprises = []
+        for spread in _SPREADS:
+            spreads = np.full(len(lengths), spread)
+            centres, _, _ = self.at(self.track[rows], rows, self.times[rows], spreads, blind=True)
+            misses = np.hypot(*(centres[:, :2] - self.boxes[rows, :2]).T)
+            surprises.append(np.bincount(self.track[rows], self.trust[rows] * misses, len(lengths)))
+        return np.take(_SPREADS, np.argmin(surprises, axis=0))
+
     def at(
-        self, times: np.ndarray, spread: float, *, blind: bool = False
+        self, track: np.ndarray, rows: np.ndarray, times: np.ndarray, spreads: np.ndarray, blind: bool = False
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Give centres (T, 3), velocities (T, 3) and yaws (T,), which are known only up to a half turn.
 
-        If the fit is `blind`, it does without any box of the very time that it is for.
+        Args:
+            track: (T,) the track that each of them is wanted for.
+            rows: (T,) the first box of that track which is not before that time.
+            times: (T,) seconds.
+            spreads: The window of each track.
+            blind: Whether a fit does without any box of the very time that it is for.
         """
-        count = min(_NEIGHBOURS, len(self.times))
-        wanted = np.searchsorted(self.times, times)[:, None] + np.arange(-count, count + 1)
-        rows = wanted.clip(0, len(self.times) - 1)
-        offsets = self.times[rows] - times[:, None]
-        # The floor lets far boxes count where no near one does, as across a gap.
-        weights = self.trust[rows] * (np.exp(-((offsets / spread) ** 2) / 2) + 1e-6 / (1 + offsets**4))
-        weights *= (rows == wanted) & ((offsets != 0) | (not blind))
-        weights /= weights.sum(1, keepdims=True).clip(1e-300)
+        first = np.maximum(rows - _NEIGHBOURS, np.searchsorted(self.track, track))
+        counts = np.minimum(rows + _NEIGHBOURS + 1, np.searchsorted(self.track, track, "right")) - first
+        yaw = self.boxes[:, 6]
+        values = np.vstack([self.boxes.T[:3], np.cos(2 * yaw), np.sin(2 * yaw)])
+        fits = [np.empty((8, 0))]
+        for start in range(0, len(track), _BLOCK):
+            block = slice(start, start + _BLOCK)
+            window, step = _ragged(counts[block])
+            near = first[block][window] + step
+            offsets = self.times[near] - times[block][window]
+            weights = np.exp(-((offsets / spreads[track[block]][window]) ** 2) / 2)
+            weights += 1e-6 / (1 + np.square(offsets**2))  # Far boxes count where no near one does.
+            weights *= self.trust[near] * ((offsets != 0) | (not blind))
+            fits.append(_steady_motions(window, offsets, weights, values.take(near, 1)))
+        centres, velocities, (cos, sin) = np.split(np.concatenate(fits, axis=1), [3, 6])
+        return centres.T, velocities.T, np.arctan2(sin, cos) / 2
 
-        places = self.boxes[rows, :3]
-        mean_time = (weights * offsets).sum(1, keepdims=True)
-        mean_place = np.einsum("tk,tkc->tc", weights, places)
-        lags = offsets - mean_time
-        variance = (weights * lags**2).sum(1, keepdims=True).clip(1e-15)
-        velocities = np.einsum("tk,tkc->tc", weights * lags, places - mean_place[:, None]) / variance
-        yaws = np.angle((weights * np.exp(2j * self.boxes[rows, 6])).sum(1)) / 2
-        return mean_place - mean_time * velocities, velocities, yaws
 
-    def surprise(self, spread: float) -> float:
-        """Say how far the boxes lie from where the others put them. A turn thus gets a short window."""
-        centres, _, _ = self.at(self.times, spread, blind=True)
-        return float(self.trust @ np.linalg.norm(centres[:, :2] - self.boxes[:, :2], axis=1))
+def _steady_motions(
+    window: np.ndarray, offsets: np.ndarray, weights: np.ndarray, values: np.ndarray
+) -> np.ndarray:
+    """Fit (8, W) by weighted least squares: each window's place at offset 0, its velocity, and other means.
+
+    Args:
+        window: (P,) rising from 0.
+        offsets: (P,) seconds.
+        weights: (P,)
+        values: (5, P): x, y, z, and two of which only the mean is wanted.
+    """
+    starts = np.flatnonzero(np.diff(window, prepend=-1))
+
+    def total(terms: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(terms, starts, axis=-1)
+
+    weights = weights / total(weights).clip(1e-300)[window]
+    mean_time = total(weights * offsets)
+    means = total(weights * values)
+    lags = offsets - mean_time[window]
+    variance = total(weights * lags**2).clip(1e-15)
+    velocities = total(weights * lags * (values[:3] - means[:3].take(window, 1))) / variance
+    return np.vstack([means[:3] - mean_time * velocities, velocities, means[3:]])

@@ -1,14 +1,15 @@
 """The tracker takes one frame at a time and never looks ahead. It sees only boxes, and no appearance."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
-from scipy.spatial.distance import cdist
 
 from flashbev_det.core.geometry.rows import Rows
 from flashbev_det.settings.verbs import MAX_GAP
 
+_LEAST_DEVIATION = 0.35  # Metres, of a detected centre.
 _ACCELERATION = 0.5  # The spectral density of an object's random acceleration, in m^2/s^3.
 _SIDEWAYS_SPEED = 1.5  # m/s
 _NEW_OBJECTS = 3e-4  # Per square metre. A box starts a track unless an old one makes it likelier than this.
@@ -31,41 +32,37 @@ class KalmanStates(Rows):
         along = np.column_stack([np.cos(boxes[:, 6]), np.sin(boxes[:, 6])])
         speed = np.clip(4 * boxes[:, 3], _SIDEWAYS_SPEED, 10)
         covariance = np.zeros((len(boxes), 4, 4))
-        covariance[:, :2, :2] = position_noise(boxes)
+        covariance[:, 0, 0] = covariance[:, 1, 1] = position_noise(boxes)
         covariance[:, 2:, 2:] = _SIDEWAYS_SPEED**2 * np.eye(2) + (
             (speed**2 - _SIDEWAYS_SPEED**2)[:, None, None] * along[:, :, None] * along[:, None]
         )
-        return KalmanStates(np.pad(boxes[:, :2], [(0, 0), (0, 2)]), covariance)
+        return KalmanStates(np.column_stack([boxes[:, :2], np.zeros((len(boxes), 2))]), covariance)
 
     def after(self, seconds: float) -> "KalmanStates":
         """Predict the states that many `seconds` later."""
-        step = np.kron([[1, seconds], [0, 1]], np.eye(2))
-        drift = np.kron([[seconds**3 / 3, seconds**2 / 2], [seconds**2 / 2, seconds]], np.eye(2))
-        return KalmanStates(self.mean @ step.T, step @ self.covariance @ step.T + _ACCELERATION * drift)
+        step = np.eye(4) + seconds * np.eye(4, k=2)
+        drift = np.diag(np.repeat([seconds**3 / 3, seconds], 2))
+        drift += seconds**2 / 2 * (np.eye(4, k=2) + np.eye(4, k=-2))
+        # This is step @ covariance @ step.T, as one product for all rows.
+        moved = self.covariance.reshape(-1, 16) @ np.einsum("ik,jl->klij", step, step).reshape(16, 16)
+        return KalmanStates(self.mean @ step.T, moved.reshape(-1, 4, 4) + _ACCELERATION * drift)
+
+    def spread(self, noise: np.ndarray | float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Give the covariances xx, xy and yy of where a box is seen, if its own variance is `noise`."""
+        return self.covariance[:, 0, 0] + noise, self.covariance[:, 0, 1], self.covariance[:, 1, 1] + noise
 
     def corrected(self, boxes: np.ndarray) -> "KalmanStates":
         """Update each row by its flat box."""
-        spread = self.covariance[:, :2, :2] + position_noise(boxes)
-        gain = self.covariance[:, :, :2] @ np.linalg.inv(spread)
+        xx, xy, yy = self.spread(position_noise(boxes))
+        inverse = (np.array([[yy, -xy], [-xy, xx]]) / (xx * yy - xy**2)).T
+        gain = self.covariance[:, :, :2] @ inverse
         shift = gain @ (boxes[:, :2] - self.mean[:, :2])[:, :, None]
         return KalmanStates(self.mean + shift[:, :, 0], self.covariance - gain @ self.covariance[:, :2])
 
 
 def position_noise(boxes: np.ndarray) -> np.ndarray:
-    """Return the covariance (M, 2, 2) of each detected centre. A long object's is harder to place."""
-    deviation = 0.35 + 0.05 * np.clip(boxes[:, 3], 0, 20)
-    return deviation[:, None, None] ** 2 * np.eye(2)
-
-
-def log_density(offset: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-    """Return the log density of offsets (P, 2) under centred Gaussians (P, 2, 2)."""
-    x, y = offset.T
-    xx = covariance[:, 0, 0]
-    xy = covariance[:, 0, 1]
-    yy = covariance[:, 1, 1]
-    determinant = xx * yy - xy**2
-    squared = (yy * x**2 - 2 * xy * x * y + xx * y**2) / determinant
-    return -(squared + np.log(determinant)) / 2 - np.log(2 * np.pi)
+    """Return the variance (M,) of each detected centre along any axis. A long object's is harder to place."""
+    return (_LEAST_DEVIATION + 0.05 * boxes[:, 3].clip(0, 20)) ** 2
 
 
 @dataclass(frozen=True)
@@ -112,7 +109,7 @@ class Tracker:
         old = self._tracks[self._tracks.unseen + elapsed <= self.max_gap]
         old = replace(old, unseen=old.unseen + elapsed, motion=old.motion.after(elapsed))
         track, found = _associate(old, boxes, labels, scores, elapsed)
-        new = np.setdiff1d(np.arange(len(boxes)), found)
+        new = np.delete(np.arange(len(boxes)), found)
 
         identity = np.empty(len(boxes), dtype=int)
         identity[found] = old.identity[track]
@@ -121,7 +118,7 @@ class Tracker:
         rows = np.concatenate([found, new])
         motion = old.motion[track].corrected(boxes[found]) + KalmanStates.first_seen(boxes[new])
         seen = _Tracks(identity[rows], labels[rows], boxes[rows], scores[rows], np.zeros(len(rows)), motion)
-        self._tracks = seen + old[np.setdiff1d(np.arange(len(old)), track)]
+        self._tracks = seen + old[np.delete(np.arange(len(old)), track)]
         return identity, motion.mean[np.argsort(rows), 2:]
 
 
@@ -129,54 +126,126 @@ def _associate(
     tracks: _Tracks, boxes: np.ndarray, labels: np.ndarray, scores: np.ndarray, elapsed: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the rows of tracks and of boxes that belong together, with the most evidence in all."""
-    track, found = _candidates(tracks, boxes, labels)
-    evidence = _evidence(tracks[track], boxes[found]) - _FADING * (tracks.unseen[track] - elapsed)
+    faded = _FADING * (tracks.unseen - elapsed)
+    track, found = _candidates(tracks, boxes, labels, faded)
+    evidence = _evidence(tracks, boxes, track, found) - faded[track]
     track = track[evidence > 0]
     found = found[evidence > 0]
     evidence = evidence[evidence > 0]
     # Detectors surround an object with weak boxes, which must not take its track from the strong one.
     evidence *= np.sqrt(np.clip(np.minimum(tracks.score[track], scores[found]), 1e-4, 1))
 
-    (track, row), (found, column) = (np.unique(each, return_inverse=True) for each in (track, found))
-    table = np.zeros((len(track), len(found)))
-    table[row, column] = evidence
-    row, column = linear_sum_assignment(table, maximize=True)
-    paired = table[row, column] > 0
-    return track[row[paired]], found[column[paired]]
+    # The pairs come by class. The solver's time grows so fast that several small tables are quicker.
+    bounds = [0, *np.flatnonzero(np.diff(labels[found])) + 1, len(found)]
+    chosen = [
+        start + _best_pairs(track[start:end], found[start:end], evidence[start:end])
+        for start, end in pairwise(bounds)
+    ]
+    return track[np.concatenate(chosen)], found[np.concatenate(chosen)]
 
 
-def _candidates(tracks: _Tracks, boxes: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Find the pairs of one class within four deviations of the filter's guess, or of the velocity's."""
-    spread = tracks.motion.covariance[:, :2, :2] + position_noise(tracks.box)
-    radius = 4 * np.sqrt(spread[:, 0, 0] + spread[:, 1, 1])
+def _best_pairs(track: np.ndarray, found: np.ndarray, evidence: np.ndarray) -> np.ndarray:
+    """Choose the pairs that have the most evidence in all, of which no two share a track or a box."""
+    row, column = [(np.bincount(each) > 0).cumsum()[each] - 1 for each in (track, found)]
+    table = np.zeros((row.max(initial=0) + 1, column.max(initial=0) + 1))
+    table[row, column] = -evidence
+    partner = np.full(len(table), -1)
+    np.put(partner, *linear_sum_assignment(table))
+    return np.flatnonzero(partner[row] == column)
+
+
+def _candidates(
+    tracks: _Tracks, boxes: np.ndarray, labels: np.ndarray, faded: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Find the pairs of one class within four deviations of the filter's guess, or of the velocity's.
+
+    Those beyond `_evidence_radius` are left out too, which changes no result and spares most of the work.
+    """
+    guess = tracks.motion.mean[:, :2]
+    xx, _, yy = tracks.motion.spread(position_noise(tracks.box))
     carried = tracks.box[:, :2] + tracks.box[:, 7:] * tracks.unseen[:, None]
-    radius = np.fmax(radius, np.linalg.norm(carried - tracks.motion.mean[:, :2], axis=1) + 4)
-    near = cdist(tracks.motion.mean[:, :2], boxes[:, :2], "sqeuclidean") < radius[:, None] ** 2
-    track, found = np.nonzero(near & (tracks.label[:, None] == labels))
+    radius = np.fmax(4 * np.sqrt(xx + yy), _lengths(carried - guess) + 4)
+    radius = np.minimum(radius, _evidence_radius(tracks, boxes, labels, faded))
+    # The product of these rows and columns is the squared radius less the squared distance.
+    origin = guess[:1].sum(0)
+    centres = guess - origin
+    places = boxes[:, :2] - origin
+    rows = np.column_stack([2 * centres, radius**2 - _lengths(centres) ** 2, np.ones(len(tracks))])
+    columns = np.vstack([places.T, np.ones(len(boxes)), -(_lengths(places) ** 2)])
+    pairs = [np.empty((2, 0), dtype=int)]
+    for label in set(labels.tolist()):
+        [track] = (tracks.label == label).nonzero()
+        [found] = (labels == label).nonzero()
+        [cell] = (rows.take(track, 0) @ columns.take(found, 1) > 0).ravel().nonzero()
+        row = cell // len(found)
+        pairs.append(np.array([track[row], found[cell - row * len(found)]]))
+    track, found = np.concatenate(pairs, axis=1)
     return track, found
 
 
-def _evidence(tracks: _Tracks, boxes: np.ndarray) -> np.ndarray:
-    """Return for each pair the log of how much likelier the box is the track's than a new object's.
+def _evidence_radius(tracks: _Tracks, boxes: np.ndarray, labels: np.ndarray, faded: np.ndarray) -> np.ndarray:
+    """Bound how far (T,) from the filter's guess a box may lie whose `_evidence` is more than `faded`."""
+
+    def most_in_class(values: np.ndarray) -> np.ndarray:
+        most = np.zeros(max(labels.max(initial=0), tracks.label.max(initial=0)) + 1)
+        np.maximum.at(most, labels, values)
+        return most[tracks.label]
+
+    def within(log_peak: np.ndarray, variance: np.ndarray) -> np.ndarray:
+        """Give the distance at which a Gaussian has no evidence left."""
+        return np.sqrt(2 * variance * np.maximum(log_peak - np.log(2 * np.pi * _NEW_OBJECTS) - faded, 0))
+
+    least_noise = _LEAST_DEVIATION**2
+    most_noise = most_in_class(position_noise(boxes))
+    own_speed = _lengths(tracks.box[:, 7:])
+    xx, xy, yy = tracks.motion.spread(least_noise)
+    widest = (xx + yy) / 2 + np.sqrt((xx - yy) ** 2 / 4 + xy**2)
+    share = np.where(np.isnan(own_speed), 1, _WRONG_VELOCITIES)
+    by_past = within(np.log(share**2 / (xx * yy - xy**2)) / 2, widest + most_noise)
+
+    drift = (_VELOCITY_NOISE * tracks.unseen) ** 2
+    most_speed = np.fmax(most_in_class(np.fmax(_lengths(boxes[:, 7:]), 0)), own_speed)
+    travel = (np.fmin(own_speed, most_speed) + most_speed) / 2 * tracks.unseen
+    by_velocity = within(-np.log(2 * least_noise + drift), 2 * most_noise + drift) + travel
+    return np.maximum(by_past, by_velocity + _lengths(tracks.box[:, :2] - tracks.motion.mean[:, :2]))
+
+
+def _evidence(tracks: _Tracks, boxes: np.ndarray, track: np.ndarray, found: np.ndarray) -> np.ndarray:
+    """Return for each pair of rows the log of how much likelier the box is the track's than a new object's.
 
     Either the two boxes' velocities or the track's own past may explain where the box is. So velocities help
     where they are right, and do little harm where they are not, as with a camera model that sees one frame.
     """
-    noise = position_noise(boxes)
-    seconds = tracks.unseen[:, None]
-    by_past = log_density(
-        boxes[:, :2] - tracks.motion.mean[:, :2], tracks.motion.covariance[:, :2, :2] + noise
-    )
-    before = tracks.box[:, 7:]
-    now = boxes[:, 7:]
+    # Each array has the pairs along its last axis, which NumPy computes on several times as fast.
+    last, last_sides = [each.take(track, 1) for each in _columns(tracks.box)]
+    box, sides = [each.take(found, 1) for each in _columns(boxes)]
+    noise = position_noise(boxes)[found]
+    seconds = tracks.unseen[track]
+
+    x, y = box[:2] - tracks.motion.mean.T[:2].take(track, 1)
+    xx, xy, yy = [each[track] for each in tracks.motion.spread(0)]
+    xx += noise
+    yy += noise
+    determinant = xx * yy - xy**2
+    by_past = -((yy * x**2 - 2 * xy * x * y + xx * y**2) / determinant + np.log(determinant)) / 2
+
+    before = last[2:]
+    now = box[2:]
     velocity = (np.where(np.isnan(before), now, before) + np.where(np.isnan(now), before, now)) / 2
-    by_velocity = log_density(
-        boxes[:, :2] - tracks.box[:, :2] - velocity * seconds,
-        2 * noise + (_VELOCITY_NOISE * seconds[:, :, None]) ** 2 * np.eye(2),
-    )
+    variance = 2 * noise + (_VELOCITY_NOISE * seconds) ** 2
+    by_velocity = -np.square(box[:2] - last[:2] - velocity * seconds).sum(0) / variance / 2 - np.log(variance)
+
     place = np.where(
         np.isnan(by_velocity), by_past, np.maximum(by_velocity, by_past + np.log(_WRONG_VELOCITIES))
     )
-    sides = [np.log(np.maximum(each[:, 3:6], 0.01)) for each in (tracks.box, boxes)]
-    size = -np.log1p(np.square((sides[0] - sides[1]) / _SIZE_NOISE).sum(1))
-    return place + size - np.log(_NEW_OBJECTS)
+    size = -np.log1p(np.square((last_sides - sides) / _SIZE_NOISE).sum(0))
+    return place + size - np.log(2 * np.pi * _NEW_OBJECTS)
+
+
+def _lengths(vectors: np.ndarray) -> np.ndarray:
+    return np.sqrt(vectors[:, 0] ** 2 + vectors[:, 1] ** 2)
+
+
+def _columns(boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Give x, y, vx and vy (4, M) of flat boxes, and the logarithms of their sides (3, M)."""
+    return boxes.T[[0, 1, 7, 8]], np.log(np.maximum(boxes.T[[3, 4, 5]], 0.01))

@@ -144,3 +144,21 @@ def test_a_bad_box_is_explained(tmp_path, boxes, message):
     (path := tmp_path / "results.json").write_text(json.dumps({"results": {"b": [], "a": boxes}}))
     with pytest.raises(UserError, match=message):
         read_submission(path, np.array(["a", "b"]))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("decoy", ["none", "in a box", "in a string", "before", "after"])
+@pytest.mark.parametrize("block", [7, 150, 900])
+def test_a_file_is_read_in_pieces_wherever_its_text_is_cut(monkeypatch, tmp_path, block, decoy, encoding):
+    """A decoy looks like the end of a sample's boxes."""
+    monkeypatch.setattr("flashbev_det.evaluation.submission._BLOCK", block)
+    lists = {str(number): [{}] for number in range(200)}
+    extra = {"in a box": {"parts": lists}, "in a string": {"note": "}]," * 400}}.get(decoy, {})
+    box = BOX | extra | {"velocity": [float("nan"), 1]}
+    results = {str(n): [box | {"sample_token": str(n), "detection_score": n / 9}] * (n % 3) for n in range(9)}
+    meta = {"use_lidar": True} | (lists if decoy in ("before", "after") else {})
+    content = {"results": results, "meta": meta} if decoy == "after" else {"meta": meta, "results": results}
+    (path := tmp_path / "results.json").write_text(json.dumps(content), encoding)
+    found, others = read_submission(path, np.arange(8).astype(str))
+    assert others == ["8"] and found.meta == {"use_lidar": True} and found.samples.tolist() == [*range(8)]
+    assert found.boxes.sample.tolist() == [1, 2, 2, 4, 5, 5, 7] == (9 * found.boxes.score).round().tolist()

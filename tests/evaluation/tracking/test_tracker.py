@@ -65,3 +65,16 @@ def test_noisy_traffic_in_any_order_keeps_its_identities(seed, seconds):
         frames.append(rng.normal(boxes, 0.15) * ([1] * 7 + [np.nan if seed % 2 else 1] * 2))
     pairs = set(zip(np.concatenate(objects), np.concatenate(run(frames, seconds=seconds)), strict=True))
     assert len(pairs) == len({identity for _, identity in pairs}) == count
+
+
+@pytest.mark.parametrize(("seconds", "unknown"), [(0.5, 0), (0.5, 0.5), (0.5, 1), (0.1, 0.2)])
+def test_the_bound_on_a_tracks_reach_changes_no_identity(monkeypatch, seconds, unknown):
+    rng = np.random.default_rng(0)
+    frames = rng.uniform([-40, -40, 0, 0.3, 1, 1, -3, -1, -1], [40, 40, 1, 4, 2, 2, 3, 1, 1], (25, 150, 9))
+    labels = rng.integers(3, size=(25, 150))
+    frames[..., 3] *= 1 + 2 * labels
+    frames[..., 7:] *= (1 + 10 * labels)[..., None]
+    frames[rng.random((25, 150)) < unknown, 7:] = np.nan
+    bounded = run(frames, labels.tolist(), seconds=seconds)
+    monkeypatch.setattr("flashbev_det.evaluation.tracking.tracker._evidence_radius", lambda *_: np.inf)
+    assert bounded == run(frames, labels.tolist(), seconds=seconds) and np.max(bounded) < 3000
