@@ -9,6 +9,8 @@ frames: 2
 sweeps: 2
 radar_sweeps: 3
 image_width: 400
+roads: arc
+occupancy: false
 workers: 0
 
 hydra:
@@ -18,3 +20,4 @@ hydra:
 
         flashbev generate output_dir=world
         flashbev generate output_dir=large train_scenes=700 frames=10 image_width=1600
+        flashbev generate output_dir=town roads=town occupancy=true

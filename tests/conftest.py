@@ -116,6 +116,14 @@ def world(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def town(tmp_path_factory):
+    """Two training and two validation keyframes on streets that bend and cross, with occupancy labels."""
+    root = tmp_path_factory.mktemp("town")
+    generate_world(root, Generate(0, 2, 2, 1, 128, 1, radar_sweeps=0, roads="town", occupancy=True))
+    return root
+
+
+@pytest.fixture(scope="session")
 def tiny_run(world):
     from helpers import TINY
 

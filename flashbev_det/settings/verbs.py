@@ -359,6 +359,12 @@ class Generate:
     workers: int = key("Processes that draw scenes; 0 takes every core.", limits=(0, 256))
     sweeps: int = key("LiDAR scans between two keyframes. nuScenes has nine.", 0, limits=(0, 9))
     radar_sweeps: int = key("Each radar's sweeps for a keyframe, at 13 Hz; 0 for no radar.", 3, limits=(0, 6))
+    roads: str = key(
+        "arc is one gentle curve; a town's streets bend and cross, and have every layer of a map.",
+        "arc",
+        choices=("arc", "town"),
+    )
+    occupancy: bool = key("Whether to write occupancy labels, in Occ3D's format.", False)
 
 
 @dataclass(kw_only=True)

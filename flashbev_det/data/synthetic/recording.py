@@ -9,9 +9,13 @@ from PIL import Image
 
 from flashbev_det.core.classes import MOVING_SPEED, USUAL_ATTRIBUTES
 from flashbev_det.core.files import write_file
+from flashbev_det.data.occupancy import labels_file
 from flashbev_det.data.synthetic import radar
 from flashbev_det.data.synthetic.scene import KINDS, GeneratedScene, random_scene
 from flashbev_det.data.synthetic.sensors import Hits, RaySensor, photograph, random_rig, scan
+from flashbev_det.data.synthetic.town import city_of, random_town_scene
+from flashbev_det.data.synthetic.voxels import occupancy_labels
+from flashbev_det.data.tables.expansion import Layers
 from flashbev_det.data.tables.index import LIDAR, RADARS, SYNTHETIC_VEHICLE
 from flashbev_det.data.tables.writer import (
     VISIBILITY_LEVELS,
@@ -26,18 +30,30 @@ from flashbev_det.settings.verbs import Generate
 KEYFRAME_INTERVAL = 0.5  # Seconds.
 
 
-def record_scene(name: str, root: Path, settings: Generate) -> TableWriter:
-    """Write the files of the scene called `name`, which depends on nothing but its name and the settings."""
+def record_scene(name: str, root: Path, settings: Generate) -> tuple[TableWriter, str, Layers]:
+    """Write the files of the scene called `name`, which depends on nothing but its name and the settings.
+
+    Returns:
+        Its records, its location, and its part of that location's map.
+    """
     number = int(name.removeprefix("scene-"))
     rng = np.random.default_rng([settings.seed, number])
-    scene = random_scene((settings.frames - 1) * KEYFRAME_INTERVAL, rng)
+    duration = (settings.frames - 1) * KEYFRAME_INTERVAL
+    if settings.roads == "town":
+        scene = random_town_scene(number, duration, rng)
+        location = city_of(number)
+    else:  # Such roads lie across each other, so each has a map of its own.
+        scene = random_scene(duration, rng)
+        location = name
     rig = random_rig(settings.image_width, rng)
     recorder = _Recorder(root, name, settings.seed, 1_600_000_000_000_000 + number * 3_600_000_000, scene)
     for frame in range(settings.frames):
-        recorder.add_keyframe(frame * KEYFRAME_INTERVAL, rig, settings.sweeps if frame else 0)
+        recorder.add_keyframe(
+            frame * KEYFRAME_INTERVAL, rig, settings.sweeps if frame else 0, settings.occupancy
+        )
     if settings.radar_sweeps:  # With random numbers of their own, so that all else is the same without them.
         recorder.add_radars(settings.radar_sweeps, np.random.default_rng([settings.seed, number, 1]))
-    return recorder.finish(rig)
+    return recorder.finish(rig, location), location, scene.ground.layers
 
 
 class _Recorder:
@@ -55,7 +71,7 @@ class _Recorder:
         self.files: dict[str, list[str]] = defaultdict(list)
         self.annotations: dict[int, list[str]] = defaultdict(list)
 
-    def add_keyframe(self, time: float, rig: list[RaySensor], sweeps: int) -> None:
+    def add_keyframe(self, time: float, rig: list[RaySensor], sweeps: int, occupancy: bool) -> None:
         """Record a sample, after so many `sweeps` of the LiDAR, which is the first of the `rig`."""
         sample = self._next_token("sample", None, self.samples)
         self.writer.add_sample(sample, self._token("scene"), self._timestamp(time))
@@ -63,6 +79,10 @@ class _Recorder:
             earlier = time - KEYFRAME_INTERVAL * before / (sweeps + 1)
             self._capture(rig[0], earlier, sample, is_key_frame=False)
         lidar, *cameras = [self._capture(sensor, time - sensor.lead, sample) for sensor in rig]
+        if occupancy:
+            file = labels_file(self.root, None, self.name, sample)
+            file.parent.mkdir(parents=True)
+            write_file(file, occupancy_labels(self.scene, time, rig, [lidar, *cameras]))
 
         visible = sum(hits.visible for hits in cameras)
         unoccluded = sum(hits.unoccluded for hits in cameras)
@@ -92,10 +112,10 @@ class _Recorder:
                 self._token("calibrated_sensor", channel), channel, pose_fields(mount)
             )
 
-    def finish(self, rig: list[RaySensor]) -> TableWriter:
+    def finish(self, rig: list[RaySensor], location: str) -> TableWriter:
         """Add the records that span the whole scene."""
         writer = self.writer
-        log = writer.add_log(self._token("log"), self.name, SYNTHETIC_VEHICLE, "2020-09-13", "synthetic")
+        log = writer.add_log(self._token("log"), self.name, SYNTHETIC_VEHICLE, "2020-09-13", location)
         writer.add_scene(self._token("scene"), self.name, log, self.samples, "Synthetic")
         for sensor in rig:
             fields = {"camera_intrinsic": sensor.intrinsics.tolist(), **pose_fields(sensor.ego_from_sensor)}

@@ -5,12 +5,16 @@ Places on it are (along, left) in metres from its centre line.
 
 import colorsys
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
 
 import cv2
 import numpy as np
+import shapely
 
 from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.core.geometry.frames import affine, rotation_matrices, yaw_matrices
+from flashbev_det.data.tables.expansion import Layers
 
 Block = tuple[float, float, float, float, float, str]  # back, front, half width, bottom, top, material
 
@@ -34,12 +38,14 @@ _TEXEL = 0.125  # Metres.
 _TEXELS = 768  # So the texture repeats every 96 m.
 
 _RANGE = 62.0  # How far ahead of and behind the ego car there are objects.
+_MAPPED = 100.0  # Likewise for the map.
+_FASTEST = 12  # In m/s.
 
 # Relative frequencies of what drives, is parked by the kerb, is on the pavement, and lies beyond it.
-_TRAFFIC = {"car": 70, "truck": 10, "bus": 7, "motorcycle": 8, "bicycle": 5}
+TRAFFIC = {"car": 70, "truck": 10, "bus": 7, "motorcycle": 8, "bicycle": 5}
 _PARKED = {"car": 50, "truck": 6, "trailer": 3, "motorcycle": 4, "barrier": 18, "traffic_cone": 19}
-_ON_PAVEMENT = {"pedestrian": 60, "bicycle": 10, "pole": 18, "traffic_cone": 12}
-_BEYOND = {
+ON_PAVEMENT = {"pedestrian": 60, "bicycle": 10, "pole": 18, "traffic_cone": 12}
+BEYOND = {
     "car": 34,
     "truck": 4,
     "construction_vehicle": 7,
@@ -162,24 +168,68 @@ def random_colour(rng: np.random.Generator, *hsv_ranges: tuple[float, float]) ->
     return 255 * red, 255 * green, 255 * blue
 
 
-@dataclass(frozen=True)
+def random_kind(frequencies: dict[str, int], rng: np.random.Generator) -> str:
+    return str(
+        rng.choice(list(frequencies), p=np.divide(list(frequencies.values()), sum(frequencies.values())))
+    )
+
+
+class Ground(Protocol):
+    """The ground of a scene is flat, and has a map."""
+
+    @property
+    def layers(self) -> Layers: ...
+
+    def colours(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """Give the ground's colours (H, W, 3) in uint8, at the global positions (H, W)."""
+
+
+class Course(Protocol):
+    """A course is a line on the ground that actors follow, or stand beside."""
+
+    def to_global(self, along: np.ndarray, left: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Give the positions (..., 2) in the world, and the line's heading at each."""
+
+
+@dataclass(frozen=True, eq=False)
 class Road:
-    """A road is an arc of a circle on flat ground."""
+    """A road is an arc of a circle. It is the ground of its scene, and the course of every actor."""
 
     pivot: np.ndarray  # (2,): the centre of its curve, in the global frame
     radius: float  # Positive if it bends left.
     heading: float  # At along = 0.
     lanes: int  # In each direction.
     texture: np.ndarray  # (left, along, 3) uint8
+    length: float  # The most that the ego car drives.
+
+    @cached_property
+    def layers(self) -> Layers:
+        along = np.arange(-_MAPPED, self.length + _MAPPED + 5, 5)
+        edge = self.lanes * LANE
+        kerb = edge + PARKING
+
+        def line(left: float) -> np.ndarray:
+            return self.to_global(along, np.array(left))[0]
+
+        def strip(right: float, left: float) -> shapely.Polygon:
+            return shapely.Polygon(np.concatenate([line(right), line(left)[::-1]]))
+
+        return {
+            "drivable_area": [strip(-kerb, kerb)],
+            "walkway": [strip(side * kerb, side * (kerb + PAVEMENT)) for side in (1, -1)],
+            "carpark_area": [strip(side * edge, side * kerb) for side in (1, -1)],
+            "road_divider": [shapely.LineString(line(0))],
+            "lane_divider": [
+                shapely.LineString(line(lane * LANE)) for lane in range(1 - self.lanes, self.lanes) if lane
+            ],
+        }
 
     def to_global(self, along: np.ndarray, left: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Give the positions (..., 2) in the world, and the road's heading at each."""
         heading = self.heading + along / self.radius
         outwards = np.stack([np.sin(heading), -np.cos(heading)], axis=-1)
         return self.pivot + (self.radius - left)[..., None] * outwards, heading
 
     def colours(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """Give the ground's colours (H, W, 3) in uint8, at the global positions (H, W)."""
         cos, sin = float(np.cos(self.heading)), float(np.sin(self.heading))
         side = float(np.sign(self.radius))
         x, y = (x - float(self.pivot[0])) * side, (y - float(self.pivot[1])) * side
@@ -192,12 +242,12 @@ class Road:
         return cv2.remap(self.texture, whole, fraction, cv2.INTER_LINEAR, borderMode=cv2.BORDER_WRAP)
 
 
-def random_road(rng: np.random.Generator) -> Road:
+def random_road(length: float, rng: np.random.Generator) -> Road:
     lanes = int(rng.integers(1, 3))
     radius = float(rng.choice([-1, 1]) / rng.uniform(1 / 1000, 1 / 150))
     heading = rng.uniform(-np.pi, np.pi)
     pivot = rng.uniform(400, 1600, 2) + radius * np.array([-np.sin(heading), np.cos(heading)])
-    return Road(pivot, radius, heading, lanes, _random_texture(lanes, rng))
+    return Road(pivot, radius, heading, lanes, _random_texture(lanes, rng), length)
 
 
 def _random_texture(lanes: int, rng: np.random.Generator) -> np.ndarray:
@@ -219,21 +269,22 @@ def _random_texture(lanes: int, rng: np.random.Generator) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Actor:
-    """An actor is an object that stands by the road, or moves along it at a steady speed."""
+    """An actor is an object that stands by its course, or moves along it at a steady speed."""
 
     kind: str
     shape: Shape
     along: float  # At time 0.
     left: float
-    speed: float  # Along the road; negative against it.
-    yaw: float  # From the road's heading.
+    speed: float  # Along the course; negative against it.
+    yaw: float  # From the course's heading.
+    course: Course
 
 
 @dataclass(frozen=True)
 class GeneratedScene:
     """A scene gives the place of the ego car and of every actor at any time, in seconds."""
 
-    road: Road
+    ground: Ground
     ego: Actor
     actors: list[Actor]
     sun: np.ndarray  # (3,) unit vector towards it
@@ -254,23 +305,27 @@ class GeneratedScene:
     def _place(self, actors: list[Actor], time: float) -> Cuboids:
         along, left, yaw = np.array([(a.along + a.speed * time, a.left, a.yaw) for a in actors]).T
         size = np.array([actor.shape.size for actor in actors])
-        position, heading = self.road.to_global(along, left)
+        position = np.empty((len(actors), 2))
+        heading = np.empty(len(actors))
+        for course in {actor.course for actor in actors}:
+            own = np.array([actor.course is course for actor in actors])
+            position[own], heading[own] = course.to_global(along[own], left[own])
         centre = np.column_stack([position, size[:, 2] / 2 + 0.01])  # Clear of the ground's LiDAR points.
         return Cuboids(centre, size, yaw_matrices(heading + yaw), np.full_like(centre, np.nan))
 
 
 def random_scene(duration: float, rng: np.random.Generator) -> GeneratedScene:
-    road = random_road(rng)
+    road = random_road(_FASTEST * duration, rng)
     lane_speeds = {
-        -direction * (lane + 0.5) * LANE: direction * rng.uniform(3, 12)
+        -direction * (lane + 0.5) * LANE: direction * rng.uniform(3, _FASTEST)
         for lane in range(road.lanes)
         for direction in (1, -1)
     }
     ego_left = -(rng.integers(road.lanes) + 0.5) * LANE
     ego_shape = random_shape(KINDS["car"], rng)
-    ego = Actor("car", ego_shape, 0, ego_left, lane_speeds[ego_left], rng.normal(0, 0.03))
+    ego = Actor("car", ego_shape, 0, ego_left, lane_speeds[ego_left], rng.normal(0, 0.03), road)
     # The ego frame's origin is the rear axle, so the car's own place is further ahead.
-    taken = [_footprint(Actor("car", ego_shape, 1.4, ego.left, ego.speed, 0), duration, clearance=1.2)]
+    taken = [_footprint(Actor("car", ego_shape, 1.4, ego.left, ego.speed, 0, road), duration, clearance=1.2)]
     actors = []
 
     def scatter(
@@ -280,7 +335,7 @@ def random_scene(duration: float, rng: np.random.Generator) -> GeneratedScene:
         passed = (ego.speed - speed) * duration
         start, stop = min(passed, 0) - _RANGE, max(passed, 0) + _RANGE
         for _ in range(rng.poisson((stop - start) / spacing)):
-            kind = str(rng.choice(list(kinds), p=np.divide(list(kinds.values()), sum(kinds.values()))))
+            kind = random_kind(kinds, rng)
             left = rng.uniform(min(lefts), max(lefts))
             own_speed = speed
             yaw = (np.pi if left > 0 else 0) + rng.uniform(-turn, turn)
@@ -290,7 +345,7 @@ def random_scene(duration: float, rng: np.random.Generator) -> GeneratedScene:
                 own_speed = rng.choice([-1, 1]) * rng.uniform(0.8, 1.7)
                 yaw = 0 if own_speed > 0 else np.pi
             actor = Actor(
-                kind, random_shape(KINDS[kind], rng), rng.uniform(start, stop), left, own_speed, yaw
+                kind, random_shape(KINDS[kind], rng), rng.uniform(start, stop), left, own_speed, yaw, road
             )
             footprint = _footprint(actor, duration)
             if not _collides(footprint, np.array(taken)):
@@ -298,19 +353,23 @@ def random_scene(duration: float, rng: np.random.Generator) -> GeneratedScene:
                 actors.append(actor)
 
     for left, speed in lane_speeds.items():
-        scatter(_TRAFFIC, rng.uniform(25, 60), (left - 0.3, left + 0.3), speed, 0.03)
+        scatter(TRAFFIC, rng.uniform(25, 60), (left - 0.3, left + 0.3), speed, 0.03)
     for side in (1, -1):
         parking = road.lanes * LANE + PARKING / 2
         kerb = road.lanes * LANE + PARKING
         scatter(_PARKED, rng.uniform(10, 30), (side * parking, side * (parking + 0.3)), 0, 0.06)
-        scatter(_ON_PAVEMENT, 18, (side * (kerb + 0.5), side * (kerb + PAVEMENT)), 0, np.pi)
+        scatter(ON_PAVEMENT, 18, (side * (kerb + 0.5), side * (kerb + PAVEMENT)), 0, np.pi)
         scatter({"building": 1}, 22, (side * (kerb + 22), side * (kerb + 32)), 0, 0.1)
-        scatter(_BEYOND, 13, (side * (kerb + PAVEMENT + 4), side * (kerb + 20)), 0, np.pi)
+        scatter(BEYOND, 13, (side * (kerb + PAVEMENT + 4), side * (kerb + 20)), 0, np.pi)
+    return lit_scene(road, ego, actors, rng)
 
+
+def lit_scene(ground: Ground, ego: Actor, actors: list[Actor], rng: np.random.Generator) -> GeneratedScene:
+    """Complete a scene with random weather."""
     sun = np.array([*rng.normal(size=2), rng.uniform(0.6, 2)])
     sky = np.array(random_colour(rng, (0.52, 0.64), (0.05, 0.5), (0.7, 1)))
     return GeneratedScene(
-        road, ego, actors, sun / np.linalg.norm(sun), sky, rng.uniform(0.8, 1.15), rng.uniform(0, 7, 2)
+        ground, ego, actors, sun / np.linalg.norm(sun), sky, rng.uniform(0.8, 1.15), rng.uniform(0, 7, 2)
     )
 
 

@@ -22,6 +22,7 @@ _CAMERA_MOUNTS = (
 )
 _AHEAD_FROM_OPTICAL = np.array([[0, 0, 1], [-1, 0, 0], [0, -1, 0]])
 _BEAMS = 32
+_ELEVATIONS = (-30.67, 10.67)  # Of the lowest and the highest beam, in degrees.
 _FIRINGS = 1084  # Of each beam in one turn.
 _LIDAR_RANGE = 80.0
 _FAR = 400.0  # Where a ray that meets nothing ends.
@@ -44,13 +45,30 @@ class RaySensor:
         """The rays are (3, rows, columns) float32 unit vectors in the sensor's frame."""
         if self.channel == LIDAR:
             azimuth, elevation = np.meshgrid(
-                np.arange(_FIRINGS) * 2 * np.pi / _FIRINGS, np.radians(np.linspace(-30.67, 10.67, _BEAMS))
+                np.arange(_FIRINGS) * 2 * np.pi / _FIRINGS, np.radians(np.linspace(*_ELEVATIONS, _BEAMS))
             )
             rays = np.stack([np.cos(azimuth), np.sin(azimuth), np.tan(elevation)])
         else:
             u, v = np.meshgrid(*map(np.arange, self.size))
             rays = np.tensordot(np.linalg.inv(self.intrinsics), np.stack([u, v, np.ones_like(u)]), 1)
         return (rays / np.linalg.norm(rays, axis=0)).astype(np.float32)
+
+    def rays_towards(self, points: np.ndarray) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray]]:
+        """Find which of the points (3, P) are in view, and the row and column of each one's ray."""
+        x, y, z = points
+        if self.channel == LIDAR:
+            lowest, highest = _ELEVATIONS
+            rows = (np.degrees(np.arctan2(z, np.hypot(x, y))) - lowest) * ((_BEAMS - 1) / (highest - lowest))
+            columns = np.rint(np.arctan2(y, x) * (_FIRINGS / (2 * np.pi))) % _FIRINGS
+        else:
+            (focal, _, across), (_, _, down), _ = self.intrinsics.tolist()
+            scale = focal / np.where(z > 0, z, np.nan)
+            rows = y * scale + down
+            columns = np.rint(x * scale + across)
+        rows = np.rint(rows)
+        _, height, width = self.rays.shape
+        in_view = np.flatnonzero((rows >= 0) & (rows < height) & (columns >= 0) & (columns < width))
+        return in_view, (rows[in_view].astype(int), columns[in_view].astype(int))
 
 
 @dataclass(frozen=True)
@@ -59,6 +77,7 @@ class Hits:
 
     distance: np.ndarray  # (rows, columns)
     colour: np.ndarray  # (rows, columns, 3) float32
+    owner: np.ndarray  # (rows, columns): the actor that a ray ends on, or -1
     visible: np.ndarray  # (actors,): how many rays end on each
     unoccluded: np.ndarray  # (actors,): how many would, were it alone
 
@@ -97,7 +116,7 @@ def _cast(scene: GeneratedScene, sensor: RaySensor, time: float) -> Hits:
     x, y, height = global_from_sensor[:3, 3].tolist()
     east, north, up = np.einsum("ij,jhw->ihw", global_from_sensor[:3, :3].astype(np.float32), sensor.rays)
     distance = height / np.maximum(-up, height / _FAR)
-    colour = scene.road.colours(x + east * distance, y + north * distance).astype(np.float32)
+    colour = scene.ground.colours(x + east * distance, y + north * distance).astype(np.float32)
     owner = np.full(distance.shape, -1)
 
     boxes = scene.boxes(time)
@@ -118,7 +137,7 @@ def _cast(scene: GeneratedScene, sensor: RaySensor, time: float) -> Hits:
         owner[window] = np.where(nearer, actor, owner[window])
 
     counted = (owner >= 0) & (distance < (_LIDAR_RANGE if sensor.channel == LIDAR else _FAR))
-    return Hits(distance, colour, np.bincount(owner[counted], minlength=len(boxes)), unoccluded)
+    return Hits(distance, colour, owner, np.bincount(owner[counted], minlength=len(boxes)), unoccluded)
 
 
 def _meet_blocks(

@@ -1,15 +1,19 @@
 """Many generated scenes are written as one dataset in nuScenes' format."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 import cv2
+import shapely
 from joblib import Parallel, delayed
 from tqdm import tqdm
 
+from flashbev_det.data import occupancy
 from flashbev_det.data.synthetic.recording import record_scene
 from flashbev_det.data.synthetic.scene import KINDS
+from flashbev_det.data.tables.expansion import write_maps
 from flashbev_det.data.tables.index import CAMERAS, LIDAR, RADARS
 from flashbev_det.data.tables.labels import SPLITS
 from flashbev_det.data.tables.writer import VERSION, TableWriter, new_dataset
@@ -20,7 +24,7 @@ _FOLDERS = ("samples", "sweeps", "maps", VERSION)  # The tables come last, since
 
 def generate_world(root: Path, settings: Generate) -> None:
     """Write a world into a hidden folder, and move it into `root` once it is whole."""
-    with new_dataset(root, _FOLDERS) as unfinished:
+    with new_dataset(root, [occupancy.FOLDER] * settings.occupancy + list(_FOLDERS)) as unfinished:
         _write_world(unfinished, settings)
 
 
@@ -47,9 +51,13 @@ def _write_world(root: Path, settings: Generate) -> None:
     pool = Parallel(settings.workers or -1, return_as="generator", initializer=_on_one_thread)
     scenes = pool(delayed(record_scene)(name, root, settings) for name in names)
     writer = world_writer(radars)
-    for scene in tqdm(scenes, "Generating", len(names), unit="scene", disable=None):
+    maps: dict[str, dict[str, list[shapely.Geometry]]] = defaultdict(lambda: defaultdict(list))
+    for scene, location, layers in tqdm(scenes, "Generating", len(names), unit="scene", disable=None):
         writer.include(scene)
+        for layer, shapes in layers.items():
+            maps[location][layer] += shapes
     writer.write(root, json.dumps)
+    write_maps(root, maps)
 
 
 def _on_one_thread() -> None:
