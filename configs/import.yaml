@@ -18,6 +18,7 @@ bag:
   radars: null
   ego_frame: null
   poses: null
+  mounts: null
 
 data:
   scan_columns: null

@@ -16,6 +16,7 @@ bag:
   radars: null
   ego_frame: null
   poses: null
+  mounts: null
 
 data:
   root: null

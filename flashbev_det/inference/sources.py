@@ -15,7 +15,7 @@ from flashbev_det.data.building import build_dataset
 from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.data.importers.dataset import index_in_place
 from flashbev_det.data.importers.radars import prepare_radars
-from flashbev_det.data.importers.recordings import Recordings
+from flashbev_det.data.importers.recordings import RecordedFrame, Recordings
 from flashbev_det.data.sensors.lidar import ScanLayout
 from flashbev_det.data.tables.origin import MOTION
 from flashbev_det.data.tables.root import Index, open_stored
@@ -138,11 +138,14 @@ def _lacking(index: Index, sensors: Sequence[str], source: Path) -> list[str]:
 
 
 def _without_radars(recordings: Recordings) -> Recordings:
-    frames = [
-        replace(frame, captures={name: each for name, each in frame.captures.items() if not each.radar})
-        for frame in recordings.frames
-    ]
-    return replace(recordings, frames=[frame for frame in frames if frame.captures])
+    def stripped(frames: list[RecordedFrame]) -> list[RecordedFrame]:
+        return [
+            replace(frame, captures=others, sweeps=stripped(frame.sweeps))
+            for frame in frames
+            if (others := {name: each for name, each in frame.captures.items() if not each.radar})
+        ]
+
+    return replace(recordings, frames=stripped(recordings.frames))
 
 
 def _predict_samples(

@@ -16,6 +16,7 @@ class BagChoice:
         "Its frame on the ground with x forward and z up; by default base_link.", None
     )
     poses: str | None = key("Its fixed frame, such as odom, or its topic of Odometry, or stationary.", None)
+    mounts: str | None = key("A YAML file of mounts that its transforms lack, or have wrong.", None)
 
 
 @dataclass(kw_only=True)

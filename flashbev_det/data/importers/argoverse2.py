@@ -14,8 +14,14 @@ from flashbev_det.core.errors import blamed, require
 from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.core.geometry.frames import affine, quaternions, rotation_matrices
 from flashbev_det.data.importers.names import IMAGES, files_by_frame
-from flashbev_det.data.importers.recordings import LabelledBoxes, RecordedFrame, Recordings, SensorFile
-from flashbev_det.data.importers.timing import Trajectory, at_rate, nearest, report_gaps
+from flashbev_det.data.importers.recordings import (
+    LabelledBoxes,
+    RecordedFrame,
+    Recordings,
+    SensorFile,
+    name_apart,
+)
+from flashbev_det.data.importers.timing import Trajectory, nearest, report_gaps, thinned
 from flashbev_det.data.sensors.calibration import CameraCalibration, Mount
 from flashbev_det.data.sensors.scan_formats import Fields, all_fields
 from flashbev_det.data.tables.index import LIDAR
@@ -29,49 +35,48 @@ _EGO_FROM_VEHICLE = affine(np.eye(3), [0, 0, 0.33])  # Our ego frame is on the g
 
 def read_argoverse2(source: Path, rate: float | None, tolerance: int) -> Recordings:
     """Read a log, a split or the whole dataset. Each log is a scene, and each scan is a frame."""
-    logs = sorted(path.parent for depth in range(4) for path in source.glob("*/" * depth + _POSES))
+    logs = find_logs(source)
     require(logs, f"source: {source} neither is nor holds a log of Argoverse 2, which has {_POSES}")
-    scenes = [_frames(log, rate, tolerance) for log in tqdm(logs, "Reading logs", unit="log", disable=None)]
+    progress = tqdm(logs, "Reading logs", unit="log", disable=None)
+    scenes = [thinned(_frames(log, tolerance), rate) for log in progress]
+    by_time = [{int(frame.name): frame for frame in scene} for scene in scenes]
     frames = [frame for scene in scenes for frame in scene]
-    is_ambiguous = len({frame.name for frame in frames}) < len(frames)
-    boxes = [LabelledBoxes.none()]
-    for log, scene in zip(logs, scenes, strict=True):
-        by_time = {int(frame.name): frame for frame in scene}
-        for frame in scene if is_ambiguous else ():
-            frame.name = f"{frame.scene}-{frame.name}"
-        if (log / "annotations.feather").is_file():
-            boxes.append(_boxes(log / "annotations.feather", by_time))
+    name_apart(frames)
+    tables = [log / "annotations.feather" for log in logs]
+    boxes = [_boxes(table, own) for table, own in zip(tables, by_time, strict=True) if table.is_file()]
     report_gaps(frames, sorted({sensor for frame in frames for sensor in frame.captures}), tolerance)
-    return Recordings(frames, LabelledBoxes.joined(boxes))
+    return Recordings(frames, LabelledBoxes.joined([LabelledBoxes.none(), *boxes]))
 
 
-def _frames(log: Path, rate: float | None, tolerance: int) -> list[RecordedFrame]:
+def find_logs(source: Path) -> list[Path]:
+    """List the logs that `source` is or holds."""
+    return sorted(path.parent for depth in range(4) for path in source.glob("*/" * depth + _POSES))
+
+
+def _frames(log: Path, tolerance: int) -> list[RecordedFrame]:
     table = _table(log / _POSES, "timestamp_ns", *_POSE)
     times, rows = np.unique(table["timestamp_ns"] // 1000, return_index=True)
     trajectory = Trajectory(times, _poses(table)[rows] @ np.linalg.inv(_EGO_FROM_VEHICLE))
     scans, moments = _files(log / "sensors/lidar", (".feather",))
     require(scans, f"{log / 'sensors/lidar'} has no scans")
-    chosen = at_rate(moments, rate)
-    moments = moments[chosen]
 
     folder = log.resolve()
     split = folder.parent.name if folder.parent.name in _SPLITS else ""
     frames = []
-    for row, time, pose in zip(chosen, moments.tolist(), trajectory.at(moments), strict=True):
-        scan = scans[row]
+    for scan, time, pose in zip(scans, moments.tolist(), trajectory.at(moments), strict=True):
         require(np.isfinite(pose).all(), f"{log / _POSES} has no pose at the time of {scan}")
         captures = {LIDAR: SensorFile(scan, _mount(_EGO_FROM_VEHICLE))}
         frames.append(RecordedFrame(scan.stem, str(scan), captures, folder.name, split, time, pose))
 
     for name, camera in _ring_cameras(log).items():
         images, times = _files(camera.path, IMAGES)
-        found = nearest(times, moments, tolerance) if images else np.empty(0, int)
-        for frame, row, pose in zip(frames, found, trajectory.at(times[found]), strict=False):
+        if not images:
+            continue
+        found = nearest(times, moments, tolerance)
+        for frame, row, pose in zip(frames, found, trajectory.at(times[found]), strict=True):
             if row >= 0 and np.isfinite(pose).all():
-                time = int(times[row])
-                frame.captures[name] = replace(
-                    camera, path=images[row], microseconds=time, global_from_ego=pose
-                )
+                own = replace(camera, path=images[row], microseconds=int(times[row]), global_from_ego=pose)
+                frame.captures[name] = own
     return frames
 
 

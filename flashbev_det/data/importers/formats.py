@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flashbev_det.core.errors import require
-from flashbev_det.data.importers.argoverse2 import read_argoverse2
+from flashbev_det.data.importers.argoverse2 import find_logs, read_argoverse2
 from flashbev_det.data.importers.folder import read_folder
 from flashbev_det.data.importers.imported import read_imported
 from flashbev_det.data.importers.kitti import read_kitti
@@ -59,11 +59,14 @@ FORMATS = {
 
 
 def format_of(source: Path) -> str:
-    """Tell a bag and an earlier import from the folder format, whose folder may also keep its bags."""
+    """Tell bags, Argoverse 2 and an import from the folder format, whose folder may also keep its bags."""
     if is_imported(source):
         return "dataset"
-    is_folder = any(entry_of(source, name) for name in ("rig.yaml", "rig.yml", "boxes.csv", "frames.csv"))
-    return "rosbag" if not is_folder and find_bags(source) else "folder"
+    if any(entry_of(source, name) for name in ("rig.yaml", "rig.yml", "boxes.csv", "frames.csv")):
+        return "folder"
+    if find_bags(source):
+        return "rosbag"
+    return "argoverse2" if find_logs(source) else "folder"
 
 
 def read_recordings(name: str, request: Request) -> Recordings:

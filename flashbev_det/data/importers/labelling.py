@@ -64,8 +64,7 @@ def without_unlabelled(recordings: Recordings) -> Recordings:
                 kept.append(replace(frame, split=frame.split or split, sweeps=sweeps))
                 sweeps = []
             elif recordings.has_motion:
-                scans = {name: each for name, each in frame.captures.items() if each.modality != "camera"}
-                sweeps += [replace(frame, captures=scans, sweeps=[])] if scans else []
+                sweeps += frame.as_sweep()
     if left_out := len(recordings.frames) - len(kept):
         log.warning(
             "%d frames have no box, and are left out as unlabelled. "

@@ -55,7 +55,7 @@ def prepare_radars(frames: list[RecordedFrame]) -> None:
                 name,
                 meaning,
             )
-            for frame in frames:
+            for frame in (moment for each in frames for moment in each.moments):
                 if (sweep := frame.radars.get(name)) and sweep.radar and not sweep.radar.radial_velocity:
                     frame.captures[name] = replace(sweep, radar=replace(sweep.radar, radial_velocity=meaning))
 

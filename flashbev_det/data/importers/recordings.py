@@ -1,6 +1,6 @@
 """An importer reads its own layout into these recordings. Splitting and writing them is shared."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -55,7 +55,7 @@ class RecordedFrame:
     split: str = ""
     microseconds: int | None = None  # All frames have a time, or none has.
     global_from_ego: np.ndarray | None = None  # (4, 4). All frames have a pose, or none has.
-    # The unlabelled frames before this one, with only their scans.
+    # The frames before this one that are unlabelled or beyond the wanted rate, with only their scans.
     sweeps: list["RecordedFrame"] = field(default_factory=list)
     is_labelled: bool = False  # True if it is known to be, so that it counts even without a box.
 
@@ -64,6 +64,11 @@ class RecordedFrame:
         if capture.global_from_ego is None:
             return capture.ego_from_sensor
         return np.linalg.inv(self.pose) @ capture.global_from_ego @ capture.ego_from_sensor
+
+    def as_sweep(self) -> list["RecordedFrame"]:
+        """Give this frame with only its scans, to precede a later one. The list is empty if it has none."""
+        scans = {name: each for name, each in self.captures.items() if each.modality != "camera"}
+        return [replace(self, captures=scans, sweeps=[])] if scans else []
 
     @property
     def pose(self) -> np.ndarray:
@@ -125,6 +130,14 @@ class Recordings:
     def has_motion(self) -> bool:
         """This is true if times and poses tell how the sensors moved from frame to frame."""
         return self.frames[0].microseconds is not None and self.frames[0].global_from_ego is not None
+
+
+def name_apart(frames: list[RecordedFrame]) -> None:
+    """Put its scene's name before that of each frame and sweep, if two scenes share such a name."""
+    moments = [moment for frame in frames for moment in frame.moments]
+    if len({moment.name for moment in moments}) < len(moments):
+        for moment in moments:
+            moment.name = f"{moment.scene}-{moment.name}"
 
 
 def leading_sensor(modalities: dict[str, str]) -> str:

@@ -1,7 +1,7 @@
 """Sensors that are not in step are matched by their times, and the vehicle's pose is found for each time."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 USUAL_TOLERANCE = 60_000
 
 _LONGEST_GAP = 1_000_000  # Microseconds between two poses that are interpolated, unless all are that rare.
+_CLOUD = 500_000  # Microseconds that a model's sweeps span, in nuScenes' recipes and in the planned ones.
 _OVERHANG = 100_000  # Microseconds for which a motion is continued past its first and last pose.
 
 
@@ -60,6 +61,22 @@ def at_rate(microseconds: np.ndarray, rate: float | None) -> np.ndarray:
     # Half an interval's head start keeps a clock's jitter from moving a time into the period before.
     elapsed = microseconds - microseconds[0] + 0.45 * np.median(np.diff(microseconds))
     return np.unique(elapsed * rate // 1e6, return_index=True)[1]
+
+
+def thinned(frames: list[RecordedFrame], rate: float | None) -> list[RecordedFrame]:
+    """Keep `rate` of a scene's frames a second. With poses, each has the scans just before it as its sweeps.
+
+    A model that takes several sweeps thus gets the same cloud at any rate.
+    """
+    times = np.array([frame.microseconds for frame in frames])
+    kept = []
+    first = 0
+    for row in at_rate(times, rate).tolist():
+        first = max(first, int(np.searchsorted(times, times[row] - _CLOUD)))
+        earlier = [frame for frame in frames[first:row] if frame.global_from_ego is not None]
+        kept.append(replace(frames[row], sweeps=[sweep for frame in earlier for sweep in frame.as_sweep()]))
+        first = row + 1
+    return kept
 
 
 @dataclass(frozen=True)

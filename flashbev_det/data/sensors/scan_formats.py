@@ -4,6 +4,7 @@ import codecs
 import io
 import re
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 
@@ -23,6 +24,8 @@ _STARTS = {
 INTENSITY = ("intensity", "scalar_intensity", "i", "reflectivity", "reflectance", "remission")
 MAX_COLUMNS = 64
 _MAX_PCD_NUMBERS = 4096  # Of one point. PCL's longest descriptor has 1,980.
+# NumPy reads a header with Python's parser, which early releases of 3.11 cannot run in two threads at once.
+_PARSING = threading.Lock()
 
 
 def format_of(content: bytes) -> str | None:
@@ -102,7 +105,8 @@ def _ply(content: bytes) -> Fields:
 
 
 def _npy(content: bytes, columns: Sequence[str]) -> Fields:
-    array = np.load(io.BytesIO(content), allow_pickle=False)
+    with _PARSING:
+        array = np.load(io.BytesIO(content), allow_pickle=False)
     if array.dtype.names:
         return _named(array)
     require(

@@ -70,3 +70,17 @@ def test_without_pyarrow_the_command_to_install_it_is_given(monkeypatch):
     monkeypatch.setattr(scan_formats, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"pip install 'flashbev-det\[argoverse2\]'"):
         scan_formats.all_fields(b"ARROW1", "Feather")
+
+
+def test_the_format_is_told_and_a_lower_rate_keeps_the_scans_as_sweeps(imported, log, tmp_path):
+    copy = tmp_path / "log"
+    (copy / "sensors/lidar").mkdir(parents=True)
+    for name in ("annotations.feather", "city_SE3_egovehicle.feather"):
+        (copy / name).symlink_to(log / name)
+    times = sorted({row["timestamp_ns"] for row in rows(log / "annotations.feather")})[:11]
+    for time in times:
+        (copy / f"sensors/lidar/{time}.feather").symlink_to(log / f"sensors/lidar/{FIRST}.feather")
+    index = imported(copy, "rate=2")
+    assert sorted(index.keyframes.token) == list(map(str, times[::5]))
+    scans = index.scans[index.scans.history(index.keyframes.scan[index.keyframes.token.argsort()[1]], 6)]
+    assert scans.timestamp.tolist() == [time // 1000 for time in times[5::-1]]

@@ -89,7 +89,7 @@ RAW = {
 @pytest.mark.parametrize("encoding", RAW)
 def test_a_raw_image_with_padded_rows(message, encoding):
     entry = bags.image("/a", 0, "a", RAW[encoding], encoding, padding=5, height=16)
-    assert_colour(image_file(message(entry), (24, 16)), 77 if "mono" in encoding else COLOUR)
+    assert_colour(image_file(message(entry)), 77 if "mono" in encoding else COLOUR)
 
 
 @pytest.mark.parametrize(
@@ -102,6 +102,6 @@ def test_a_raw_image_with_padded_rows(message, encoding):
 )
 def test_a_compressed_image_keeps_its_bytes_unless_its_colours_are_not_true(message, stated, pixels):
     Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
-    content = image_file(message(bags.compressed("/a", 0, "a", file.getvalue(), stated)), (24, 16))
+    content = image_file(message(bags.compressed("/a", 0, "a", file.getvalue(), stated)))
     assert_colour(content)
     assert (content == file.getvalue()) == stated.endswith("bgr8")

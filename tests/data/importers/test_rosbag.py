@@ -4,16 +4,21 @@ import shutil
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import bags
 import numpy as np
 import pytest
 import turning
+import yaml
+from backports import zstd
 from scipy.spatial.transform import Rotation
 from turning import SIZE, K, check_geometry, entries, nanoseconds
 
 from flashbev_det.core.geometry.radar import GROUND_VELOCITY, RELATIVE_VELOCITY
+from flashbev_det.data.importers.rosbag.storage import Bag
+from flashbev_det.data.tables.clouds import read_cloud
 
 
 def names(frames):
@@ -53,6 +58,56 @@ def test_poses_from_odometry_and_a_lower_rate(from_bag):
     index = from_bag(entries(11, poses="/wheel/odom"), "rate=2")
     assert index.keyframes.token.tolist() == names([0, 5, 10])
     check_geometry(index)
+    # The scans in between are sweeps, each with the pose of its own time. The images are not kept.
+    scans = index.scans[index.scans.history(index.keyframes.scan[2], 10)]
+    points = read_cloud(index.root, scans)
+    post = points[points[:, 3] == 200]
+    assert len(post) == 400 and np.abs(post[:, :3] - turning.seen("roof", 1, turning.POST)).max() < 0.08
+    np.testing.assert_allclose(np.unique(post[:, 4])[1::2], np.arange(10) / 10, atol=1e-6)
+    sweeps = index.read_sweeps(2, 5, 0, np.eye(4))
+    assert len(sweeps) == 5 and max(np.abs(each.points[:, GROUND_VELOCITY]).max() for each in sweeps) < 0.01
+    assert len(list(index.root.glob("samples/front/*"))) == 3
+
+
+def test_a_file_of_mounts_adds_one_and_corrects_another(from_bag, tmp_path, printed):
+    log = without(entries(2, ("roof", "front")), "/tf_static")
+    wrong = {("base_link", "roof"): turning.placed(0, 0, 1.9, 0)}
+    log.append(bags.transforms("/tf_static", bags.START, wrong))
+    assert not from_bag(log).cameras and "bag.mounts= can add one" in printed()
+    shutil.rmtree(tmp_path / "out")
+
+    roof, front = (turning.placed(*turning.MOUNTS[name]) for name in ("roof", "front"))
+    poses = {
+        ("base_link", "roof"): roof,
+        ("roof", "front_optical"): np.linalg.inv(roof) @ front @ turning.OPTICAL,
+    }
+    mounts = [
+        {
+            "parent": parent,
+            "child": child,
+            "translation": pose[:3, 3].tolist(),
+            "rotation": np.roll(Rotation.from_matrix(pose[:3, :3]).as_quat(), 1).tolist(),
+        }
+        for (parent, child), pose in poses.items()
+    ]
+    (tmp_path / "mounts.yaml").write_text(yaml.safe_dump(mounts))
+    index = from_bag(log, "bag.mounts=mounts.yaml")
+    assert index.cameras == ("front",)
+    check_geometry(index)
+
+
+def test_damaged_messages_and_unread_sensors_are_named_and_left_out(from_bag, printed, monkeypatch):
+    log = entries(6, ("roof", "front"))
+    for topic, number in (("/roof/points", 2), ("/front/image_raw/compressed", 0)):
+        [entry for entry in log if entry[0] == topic][number][2]["data"] = b""
+    monkeypatch.setitem(bags._FIELDS, "velodyne_msgs/VelodyneScan", "string data")
+    index = from_bag([*log, ("/packets", "velodyne_msgs/VelodyneScan", {"data": ""}, bags.START)])
+    assert index.keyframes.token.tolist() == names([0, 1, 3, 4, 5])
+    assert (index.keyframes.image_file[:, 0] != b"").tolist() == [False, True, True, True, True]
+    check_geometry(replace(index, keyframes=index.keyframes[1:]))
+    said = printed()
+    assert "1 messages of /roof/points" in said and "1 messages of /front/image_raw/compressed" in said
+    assert "/packets, since its type velodyne_msgs/msg/VelodyneScan is not read" in said
 
 
 def test_keys_choose_the_topics(from_bag):
@@ -193,6 +248,43 @@ def test_a_bag_that_was_cut_off_gives_its_whole_frames(imported, tmp_path, print
     assert 9 <= count <= 13 and index.keyframes.token.tolist() == names(range(count))
     check_geometry(index)
     assert printed().count("was cut off") == 1
+
+
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_a_database_that_is_cut_anywhere_gives_all_its_earlier_messages_unchanged(tmp_path, has_zeros):
+    """Its tree of pages has three levels, so most cuts remove a page that SQLite needs to find any row."""
+    rng = np.random.default_rng(0)
+    sizes = rng.integers(1, 600, 900)
+    path = bags.write_bag(
+        tmp_path / "a.db3", [bags.cloud("/a", n, "a", rng.random((size, 4))) for n, size in enumerate(sizes)]
+    )
+    with closing(sqlite3.connect(path)) as database:
+        rows = database.execute("SELECT timestamp, data FROM messages").fetchall()
+    content = path.read_bytes()
+    for length in rng.integers(len(content) - 4096, size=12):
+        path.write_bytes(content[:length].ljust(len(content) * has_zeros, b"\0"))
+        with ExitStack() as stack:
+            [bag] = Bag.open(path, stack, tmp_path)
+            got = sorted((raw.nanoseconds, raw.data) for raw in bag.messages(""))
+        assert bag.is_cut_off and set(got) <= set(rows)
+        assert abs(len(got) / len(rows) - length / len(content)) < 0.03
+
+
+@pytest.mark.parametrize("mode", ["file", "message"])
+def test_a_compressed_ros2_bag_without_its_metadata(imported, tmp_path, mode):
+    log = sorted(entries(6), key=lambda entry: entry[3])
+    first = bags.write_bag(tmp_path / "log/log_0.db3", log[:20])
+    bags.write_bag(tmp_path / "log/log_1.db3", log[20:])
+    if mode == "file":
+        first.with_suffix(".db3.zstd").write_bytes(zstd.compress(first.read_bytes()))
+        first.unlink()
+    else:
+        with closing(sqlite3.connect(first, isolation_level=None)) as database:
+            database.create_function("compressed", 1, zstd.compress)
+            database.execute("UPDATE messages SET data = compressed(data)")
+    index = imported(first.parent)
+    assert index.keyframes.token.tolist() == names(range(6))
+    check_geometry(index)
 
 
 def test_messages_in_sqlites_write_ahead_log_are_not_lost(imported, tmp_path):

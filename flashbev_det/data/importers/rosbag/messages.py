@@ -11,9 +11,8 @@ from flashbev_det.core.errors import UserError, require
 from flashbev_det.data.importers.rosbag.storage import Message
 from flashbev_det.data.sensors.scan_formats import Fields, lidar_fields
 
-_NUMBERS = dict(
-    enumerate(("i1", "u1", "i2", "u2", "i4", "u4", "f4", "f8", "i8", "u8", "?"), 1)
-)  # PointField's.
+# PointField's types, by their numbers.
+_NUMBERS = dict(enumerate(("i1", "u1", "i2", "u2", "i4", "u4", "f4", "f8", "i8", "u8", "?"), 1))
 
 # For each encoding, its numbers in a pixel, and OpenCV's conversion to BGR if it needs one. OpenCV names a
 # Bayer pattern from the second pixel of its second row, and ROS from the first of the first.
@@ -64,6 +63,12 @@ def cloud_fields(cloud: Message) -> Fields:
     return fields
 
 
+def check_cloud(cloud: Message) -> None:
+    """Refuse a cloud that lacks some of its bytes, or its coordinates. An empty one needs no fields."""
+    if cloud.width * cloud.height:
+        lidar_fields(cloud_fields(cloud))
+
+
 def lidar_points(cloud: Message) -> np.ndarray:
     """Give a scan's x, y, z and any intensity (P, 3 or 4), without the rays that returned nothing."""
     if not cloud.width * cloud.height:
@@ -101,10 +106,12 @@ def image_format(image: Message) -> tuple[tuple[int, int], str]:
             f"its encoding {image.encoding} is not read; those are mono, rgb, bgr, rgba, bgra and bayer "
             "of 8 or 16 bits, yuv422, yuv422_yuy2, nv12 and nv21",
         )
+        _raw_pixels(image)  # This refuses one that lacks some of its bytes.
         return (image.width, image.height), ".jpg"
     start = image.data[:4].tobytes()
     ending = next((ending for magic, ending in _STARTS.items() if start.startswith(magic)), None)
     if ending is None:
+        require(start, "an image is empty")
         raise UserError(f"its format {image.format} is not read; those are JPEG and PNG")
     try:
         with Image.open(io.BytesIO(image.data)) as opened:
@@ -113,10 +120,8 @@ def image_format(image: Message) -> tuple[tuple[int, int], str]:
         raise UserError(f"an image is damaged: {error}") from error
 
 
-def image_file(image: Message, size: tuple[int, int]) -> bytes:
+def image_file(image: Message) -> bytes:
     """Give an image's file, which is the message's own if that shows the true colours, and else a JPEG."""
-    own, _ = image_format(image)
-    require(own == size, f"its images are {size[0]} x {size[1]} at first, and later {own[0]} x {own[1]}")
     if not hasattr(image, "format"):
         return _jpeg(_raw_pixels(image), _ENCODINGS[image.encoding.lower()][1])
     with Image.open(io.BytesIO(image.data)) as opened:

@@ -17,6 +17,8 @@ _BASES = ("base_footprint", "base_link")  # The first is on the ground, where th
 _FIXED = ("odom", "map", "world")  # The first does not jump when the vehicle finds itself on a map.
 _RADAR_POINTS = 20_000  # A larger cloud with velocities is of an FMCW LiDAR.
 _OFF_THE_GROUND = 0.5  # Metres. A base_link at an axle's height serves as it is.
+# Other types that carry a sensor's data, such as a LiDAR's packets or a video.
+_SENSOR_TYPE = re.compile("packet|scan|point_?cloud|image|video|livox|radar", re.IGNORECASE)
 # The words of a topic that say what it carries, and not which sensor it is of.
 _CONTENT = re.compile(r"compressed|(image|points|point_?cloud|cloud)\w*|raw|rect\w*", re.IGNORECASE)
 
@@ -62,7 +64,11 @@ class BagRig:
 
 
 def choose_rig(drive: Drive, choice: BagChoice, lidar_height: float | None) -> BagRig:
-    left_out: dict[str, str] = {}  # By topic, why.
+    left_out = {  # By topic, why.
+        topic: f"its type {kind} is not read"
+        for topic, kind in drive.other_topics.items()
+        if _SENSOR_TYPE.search(kind)
+    }
     lidars, radars = _clouds(drive, choice, left_out)
     sensors = [*lidars, *_cameras(drive, choice.cameras, left_out), *radars]
     rig = BagRig(drive.tree, _base(drive, choice.ego_frame, sensors, left_out))
@@ -70,7 +76,7 @@ def choose_rig(drive: Drive, choice: BagChoice, lidar_height: float | None) -> B
     def is_mounted(sensor: BagSensor) -> bool:
         if drive.tree.path(rig.base, sensor.frame) is not None:
             return True
-        reason = f"no transform leads from {rig.base} to its frame {sensor.frame}"
+        reason = f"no transform leads from {rig.base} to its frame {sensor.frame}; bag.mounts= can add one"
         require(getattr(choice, f"{sensor.modality}s") is None, f"{sensor.topic.name}: {reason}")
         left_out[sensor.topic.name] = reason
         return False
@@ -88,11 +94,14 @@ def choose_rig(drive: Drive, choice: BagChoice, lidar_height: float | None) -> B
     _stand_on_ground(rig, choice.ego_frame is not None, lidar_height)
     _choose_poses(rig, drive, choice)
     rig.notes += [f"left out: {topic}, since {reason}" for topic, reason in left_out.items()]
+    for topic in (each.topic for each in sensors if each.topic.faults):
+        reason = next(iter(topic.faults.values()))
+        rig.notes.append(f"left out: {len(topic.faults)} messages of {topic.name}, since {reason}")
     return rig
 
 
 def _require_some(sensors: list[BagSensor], drive: Drive, left_out: dict[str, str]) -> None:
-    others = sorted({kind for bag in drive.bags for kind in bag.other_types})
+    others = sorted(set(drive.other_topics.values()))
     reasons = [f"{topic} is left out, since {reason}" for topic, reason in left_out.items()]
     reasons = reasons or [f"its other messages are {', '.join(others)}"] * bool(others)
     require(sensors, "; ".join(["it has no PointCloud2, Image or CompressedImage to use", *reasons]))
@@ -134,9 +143,8 @@ def _clouds(
             left_out[topic.name] = f"it is of the same sensor as {original.name}"
         else:
             named[key].append(topic)
-    return [BagSensor("lidar", each) for each in named["lidars"]], [
-        BagSensor("radar", each) for each in named["radars"]
-    ]
+    lidars = [BagSensor("lidar", each) for each in named["lidars"]]
+    return lidars, [BagSensor("radar", each) for each in named["radars"]]
 
 
 def _is_base(frame: str) -> bool:
@@ -267,9 +275,8 @@ def _choose_poses(rig: BagRig, drive: Drive, choice: BagChoice) -> None:
     """Take the poses from a frame of the tree in which the vehicle moves, or else from an Odometry."""
     tree = drive.tree
     above = tree.ancestors(rig.base)
-    candidates = [frame for name in _FIXED for frame in above if frame.rpartition("/")[2] == name] + above[
-        ::-1
-    ]
+    usual = [frame for name in _FIXED for frame in above if frame.rpartition("/")[2] == name]
+    candidates = [*usual, *reversed(above)]
     moving = [frame for frame in candidates if any(link.moves for link in tree.path(frame, rig.base) or ())]
     usable = {
         topic: link

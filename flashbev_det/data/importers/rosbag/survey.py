@@ -1,5 +1,6 @@
 """A first pass over the bags notes each topic's times and the transforms, and keeps no sensor's data."""
 
+import sys
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from flashbev_det.core.errors import UserError
+from flashbev_det.core.errors import UserError, blamed, require
 from flashbev_det.data.importers.rosbag import messages
 from flashbev_det.data.importers.rosbag.cameras import CameraInfo
 from flashbev_det.data.importers.rosbag.storage import (
@@ -38,7 +39,7 @@ class Topic:
     frame: str = ""
     stamps: array = field(default_factory=lambda: array("q"))  # Microseconds, from the headers.
     logged: array = field(default_factory=lambda: array("q"))  # Microseconds, by the recorder's clock.
-    fault: str = ""  # Why it cannot be read.
+    faults: dict[int, str] = field(default_factory=dict)  # By a message's number, why it cannot be used.
 
     fields: tuple[str, ...] = ()  # A cloud's.
     points: int = 0  # The most in one cloud.
@@ -48,25 +49,55 @@ class Topic:
     size: tuple[int, int] = (0, 0)
     ending: str = ".npy"  # Of its files.
 
-    def add(self, message: Message, logged: int) -> None:
+    def add(self, raw: RawMessage, logged: int) -> None:
         number = len(self.stamps)
-        self.stamps.append(stamp_of(message))
         self.logged.append(logged)
-        self.frame = self.frame or frame_name(message.header.frame_id)
-        if self.is_cloud:
-            self.points = max(self.points, message.width * message.height)
-            self.fields = self.fields or tuple(each.name.lower() for each in message.fields)
-            if number.bit_count() <= 1:  # These are ever rarer, and do not depend on the rate of the frames.
-                points = messages.lidar_points(message)
-                self.samples.append(points[:: len(points) // _SAMPLED_POINTS | 1, :3].copy())
-        elif not number:
-            self.encoding = messages.encoding_of(message)
-            self.size, self.ending = messages.image_format(message)
+        self.stamps.append(logged)  # It stays if even the header cannot be read.
+        try:
+            message = decode(raw)
+            self.stamps[number] = stamp_of(message)
+            self.frame = self.frame or frame_name(message.header.frame_id)
+            if self.is_cloud:
+                self._add_cloud(message, number)
+            else:
+                self._add_image(message)
+        except UserError as error:
+            self.faults[number] = sys.intern(str(error))
+
+    def _add_cloud(self, cloud: Message, number: int) -> None:
+        messages.check_cloud(cloud)
+        self.points = max(self.points, cloud.width * cloud.height)
+        self.fields = self.fields or tuple(each.name.lower() for each in cloud.fields)
+        if number.bit_count() <= 1:  # These are ever rarer, and do not depend on the rate of the frames.
+            points = messages.lidar_points(cloud)
+            self.samples.append(points[:: len(points) // _SAMPLED_POINTS | 1, :3].copy())
+
+    def _add_image(self, image: Message) -> None:
+        self.encoding = self.encoding or messages.encoding_of(image)
+        size, ending = messages.image_format(image)
+        if not any(self.size):
+            self.size = size
+            self.ending = ending
+        first, later = (f"{width} x {height}" for width, height in (self.size, size))
+        require(size == self.size, f"its images are {first} at first, and later {later}")
 
     def extend(self, later: "Topic") -> None:
+        self.faults |= {len(self.stamps) + number: fault for number, fault in later.faults.items()}
         self.stamps.extend(later.stamps)
         self.logged.extend(later.logged)
-        self.fault = self.fault or later.fault
+        if later.size != self.size:
+            numbers = range(len(self.stamps) - len(later.stamps), len(self.stamps))
+            self.faults |= dict.fromkeys(numbers, "its images have another size in a later file")
+
+    @property
+    def sound(self) -> np.ndarray:
+        """These are the numbers of the messages that can be used."""
+        return np.delete(np.arange(len(self.stamps)), list(self.faults))
+
+    @property
+    def fault(self) -> str:
+        """This says why the topic cannot be read, unless most of its messages can."""
+        return next(iter(self.faults.values())) if 2 * len(self.faults) >= len(self.stamps) else ""
 
     @property
     def has_stamps(self) -> bool:
@@ -93,12 +124,8 @@ class Drive:
     def of(bag: Bag) -> "Drive":
         drive = Drive([bag])
         for raw in bag.messages("Surveying"):
-            try:
+            with blamed(f"{bag.path}: {raw.topic}"):
                 drive._add(raw)
-            except UserError as error:
-                if raw.topic not in drive.sensors:
-                    raise UserError(f"{bag.path}: {raw.topic}: {error}") from None
-                drive.sensors[raw.topic].fault = str(error)  # It matters only if that topic is chosen.
         return drive
 
     def _add(self, raw: RawMessage) -> None:
@@ -116,7 +143,12 @@ class Drive:
         else:
             if raw.topic not in self.sensors:
                 self.sensors[raw.topic] = Topic(raw.topic, raw.kind == CLOUD)
-            self.sensors[raw.topic].add(decode(raw), logged)
+            self.sensors[raw.topic].add(raw, logged)
+
+    @property
+    def other_topics(self) -> dict[str, str]:
+        """These are the types of the topics that we do not read."""
+        return {topic: kind for bag in self.bags for topic, kind in bag.other_topics.items()}
 
     @property
     def span(self) -> tuple[float, float]:

@@ -3,13 +3,15 @@
 from array import array
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
-from flashbev_det.core.errors import require
+from flashbev_det.core.errors import blamed, require
 from flashbev_det.core.geometry.frames import affine, rotation_matrices
 from flashbev_det.data.importers.rosbag.storage import Message
 from flashbev_det.data.importers.timing import Trajectory
+from flashbev_det.data.sensors.calibration import parse_rig_file, read_mount, require_keys
 
 
 def frame_name(frame_id: str) -> str:
@@ -78,6 +80,15 @@ class FrameTree:
                 self.links[ends] = Link(*ends, is_latched)
             self.links[ends].add(stamp_of(each), logged, each.transform.translation, each.transform.rotation)
 
+    def overrule(self, mounts: list[Link]) -> None:
+        """Add a user's mounts. Each takes the place of the one that the bag has for its child."""
+        children = {mount.child for mount in mounts}
+        reverse = {(mount.child, mount.parent) for mount in mounts}
+        for ends, link in list(self.links.items()):
+            if (link.child in children or ends in reverse) and not link.moves:
+                del self.links[ends]
+        self.links |= {(mount.parent, mount.child): mount for mount in mounts}
+
     @property
     def frames(self) -> list[str]:
         return sorted({frame for ends in self.links for frame in ends})
@@ -112,3 +123,21 @@ class FrameTree:
             poses = poses @ (step if link.parent == frame else np.linalg.inv(step))
             frame = link.child if link.parent == frame else link.parent
         return poses
+
+
+def read_mounts(path: Path) -> list[Link]:
+    """Read the file of `bag.mounts`, which lists poses of a `child` frame in its `parent`."""
+    require(path.is_file(), f"bag.mounts: {path} is not a file")
+    entries = parse_rig_file(path, "file of mounts")
+    require(
+        isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries),
+        f"{path} must be a list, whose entries have parent, child, translation and rotation",
+    )
+    links = []
+    for number, entry in enumerate(entries, 1):
+        with blamed(f"{path}, mount {number}"):
+            require_keys(entry, ("parent", "child"))
+            mount = read_mount(entry)
+        ends = frame_name(str(entry["parent"])), frame_name(str(entry["child"]))
+        links.append(Link(*ends, is_latched=True, rows=array("d", (0, *mount.translation, *mount.rotation))))
+    return links

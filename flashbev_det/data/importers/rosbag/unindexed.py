@@ -7,7 +7,6 @@ rosbags also refuses an MCAP file that holds anything but ROS 2's messages.
 import io
 import struct
 from collections.abc import Generator, Iterator
-from contextlib import closing, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -20,6 +19,7 @@ from rosbags.serde import SerdeError
 from rosbags.typesys.msg import normalize_msgtype
 
 from flashbev_det.core.errors import UserError, require
+from flashbev_det.data.importers.rosbag import sqlite
 
 # What the readers and their decompressors raise on a damaged file.
 DAMAGE = (
@@ -29,7 +29,6 @@ DAMAGE = (
 
 _ROS1_MAGIC = b"#ROSBAG V2.0\n"
 _MCAP_MAGIC = b"\x89MCAP0\r\n"
-_SQLITE_MAGIC = b"SQLite format 3\0"
 _SCHEMA, _CHANNEL, _MESSAGE, _CHUNK, _DATA_END = 3, 4, 5, 6, 15  # MCAP's opcodes.
 _BLOCK = 2**20
 
@@ -49,11 +48,12 @@ class CutOff(Exception):
 def read_unindexed(path: Path) -> Iterator[RawMessage]:
     """Yield the messages of a file of any of the three formats, and then raise `CutOff` if it ends early."""
     with path.open("rb") as file:
-        magic = file.read(len(_SQLITE_MAGIC))
+        magic = file.read(len(sqlite.MAGIC))
         end = _written_size(file)
-        if magic == _SQLITE_MAGIC:
-            yield from _sqlite_messages(path)
-            return
+        if magic == sqlite.MAGIC:
+            rows = sqlite.logged_rows(path) if sqlite.has_log(path) else sqlite.recovered_rows(file, end)
+            yield from (RawMessage(topic, kind, False, logged, data) for topic, kind, logged, data in rows)
+            raise CutOff
         is_ros1 = magic.startswith(_ROS1_MAGIC)
         # A recorder that has just begun its next file leaves an empty one.
         require(is_ros1 or magic.startswith(_MCAP_MAGIC) or not end, f"{path} is no ROS bag or MCAP file")
@@ -149,16 +149,3 @@ class _McapRecords:
             self.channels[number] = topic, normalize_msgtype(name), encoding == "ros1"
         else:  # It keeps its encoding's name, by which a file without any of ROS's messages is refused.
             self.channels[number] = topic, f"{name} in {encoding}", False
-
-
-def _sqlite_messages(path: Path) -> Iterator[RawMessage]:
-    has_log = path.with_name(f"{path.name}-wal").exists()
-    address = f"{path.resolve().as_uri()}?{'mode=ro' if has_log else 'immutable=1'}"
-    with closing(apsw.Connection(address, apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI)) as database:
-        database.pragma("writable_schema", True)  # Then SQLite opens a file that is shorter than it states.
-        topics = {row[0]: row[1:] for row in database.execute("SELECT id, name, type FROM topics")}
-        with suppress(apsw.CorruptError):
-            for topic, logged, data in database.execute("SELECT topic_id, timestamp, data FROM messages"):
-                name, kind = topics[topic]
-                yield RawMessage(name, kind, False, logged, data)
-    raise CutOff
