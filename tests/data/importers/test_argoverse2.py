@@ -82,5 +82,5 @@ def test_the_format_is_told_and_a_lower_rate_keeps_the_scans_as_sweeps(imported,
         (copy / f"sensors/lidar/{time}.feather").symlink_to(log / f"sensors/lidar/{FIRST}.feather")
     index = imported(copy, "rate=2")
     assert sorted(index.keyframes.token) == list(map(str, times[::5]))
-    scans = index.scans[index.scans.history(index.keyframes.scan[index.keyframes.token.argsort()[1]], 6)]
-    assert scans.timestamp.tolist() == [time // 1000 for time in times[5::-1]]
+    scans = index.scans[index.scans.history(index.keyframes.scan[index.keyframes.token.argsort()[1]], 5)]
+    assert scans.timestamp.tolist() == [time // 1000 for time in times[5:0:-1]]

@@ -68,10 +68,11 @@ class BagScene:
             rising, first = np.unique(times[name][sound], return_index=True)
             found = nearest(rising, moments, self._tolerance)
             rows = np.flatnonzero(found >= 0)
+            key = f"bag.{sensor.modality}s"
             require(
                 len(rows),
                 f"{sensor.topic.name} has no message within {self._tolerance / 1e6:g} s of one of "
-                f"{sensors[self._lead].topic.name}; raise tolerance=, or choose bag.{sensor.modality}s=[...]",
+                f"{sensors[self._lead].topic.name}; raise tolerance=, or choose {key}=[...]",
             )
             with blamed(sensor.topic.name):
                 captures = self._captures(name, rising[found[rows]])
