@@ -19,6 +19,7 @@ hydra:
       depth is paper with weights for 64 depths.
       The experiments tail (post-processing), frame, start, sensors, sparse_conv, cross_attention
       and training need a GPU.
+      So do spconv_triton and deformops, which time those libraries beside our kernels.
       evaluation times the loop of flashbev eval, which is very slow on a CPU.
       scale takes 20 minutes and 20 GB of memory, and needs Linux.
       tracking takes a few minutes, and needs the nuScenes devkit with motmetrics.

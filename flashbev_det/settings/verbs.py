@@ -26,6 +26,7 @@ MAX_GAP = 3.25  # Seconds. At 2 Hz, that bridges five missed frames.
 
 VIEW_EXPERIMENTS = ("paper", "variants", "heights", "depth", "yardsticks")
 _LONG_EXPERIMENTS = ("start", "sensors", "sparse_conv", "training", "evaluation", "scale", "tracking")
+_PEERS = ("spconv_triton", "deformops")
 USUAL_EXPERIMENTS = (*VIEW_EXPERIMENTS, "tail", "frame", "centerpoint", "cross_attention")
 
 
@@ -372,7 +373,7 @@ class Bench:
     device: str = key("Where to run.", choices=("auto", "cpu", "cuda"))
     experiments: list[str] | None = key(
         "What to measure; by default paper on a CPU, and on a GPU all that come before start.",
-        choices=(*USUAL_EXPERIMENTS, *_LONG_EXPERIMENTS),
+        choices=(*USUAL_EXPERIMENTS, *_LONG_EXPERIMENTS, *_PEERS),
     )
     repeats: int | None = key("Timed calls; by default 50 on a GPU and 5 on a CPU.", limits=(2, 100_000))
     root: str | None = key("A dataset for training, evaluation and sparse_conv, besides generated data.")

@@ -13,6 +13,7 @@ from flashbev_det.cli.bench import (
     centerpoint,
     evaluation,
     frame,
+    peers,
     postprocess,
     scale,
     sparse,
@@ -37,7 +38,17 @@ from flashbev_det.settings.verbs import USUAL_EXPERIMENTS, Bench
 
 Measured = TypeVar("Measured")
 
-_GPU_ONLY = ("tail", "frame", "start", "sensors", "sparse_conv", "cross_attention", "training")
+_GPU_ONLY = (
+    "tail",
+    "frame",
+    "start",
+    "sensors",
+    "sparse_conv",
+    "cross_attention",
+    "training",
+    *peers.INSTALLS,
+)
+_PROFILED = ("tail", "sparse_conv", *peers.INSTALLS)  # The profiler slows every launch after it.
 
 
 def main(settings: Bench, output_dir: Path) -> None:
@@ -46,7 +57,9 @@ def main(settings: Bench, output_dir: Path) -> None:
     repeats = settings.repeats or (50 if on_gpu else 5)
     names = settings.experiments or (USUAL_EXPERIMENTS if on_gpu else ["paper"])
     require(on_gpu or not set(_GPU_ONLY) & set(names), f"{', '.join(_GPU_ONLY)} need a CUDA GPU")
-    require(not {"sparse_conv", "tail"} <= set(names), "sparse_conv would slow tail: run them one at a time")
+    profiled = [name for name in _PROFILED if name in names]
+    require(len(profiled) < 2, f"{' and '.join(profiled)} would slow each other: run them one at a time")
+    peers.require_installed(names)
     torch.manual_seed(0)
     cases = {
         name: [view.run_case(case, device, repeats) for case in tqdm(own, name, leave=False, disable=None)]
@@ -98,7 +111,14 @@ def _other_experiments(
         ),
         "scale": section(lambda: scale.run_scale(recipe("plain_r101")), scale.format_scale),
         "tracking": section(tracking.run_tracking, tracking.format_tracking),
-        # These two end with the profiler, which slows every launch after it.
+        # These are `_PROFILED`, and so come last.
+        "spconv_triton": section(
+            lambda: peers.run_peers(peers.sparse_works(recipe("voxelnext"), root), repeats),
+            peers.format_peers,
+        ),
+        "deformops": section(
+            lambda: peers.run_peers(peers.attention_works(device), repeats), peers.format_peers
+        ),
         "sparse_conv": section(
             lambda: sparse.run_sparse(recipe("voxelnext"), root, repeats), sparse.format_sparse
         ),

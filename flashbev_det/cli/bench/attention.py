@@ -14,9 +14,11 @@ from flashbev_ops import spatial_cross_attention
 
 SIDE = 200
 SHAPES = [(116, 200), (58, 100), (29, 50), (15, 25)]
-_HEADS = 8
-_CHANNELS = 32
-_POINTS = 8, 16, 32
+CAMERAS = 6
+HEADS = 8
+CHANNELS = 32
+BASE_POINTS = 8
+_POINTS = BASE_POINTS, 16, 32
 
 
 @dataclass(frozen=True)
@@ -48,27 +50,31 @@ def format_attention(results: list[AttentionResult]) -> list[str]:
     ]
 
 
-def _inputs(points: int, device: torch.device) -> tuple[list[Tensor], partial[Tensor]]:
-    """Return the value, offsets and logits, and the op with the rest bound.
-
-    The offsets are BEVFormer's initial ones plus noise.
-    """
-    value = torch.randn(
-        1, 6, sum(height * width for height, width in SHAPES), _HEADS, _CHANNELS, device=device
-    )
-    logits = torch.randn(1, SIDE**2, _HEADS, len(SHAPES), points, device=device)
-    angle = torch.arange(_HEADS, device=device) * 2 * torch.pi / _HEADS
+def initial_offsets(points: int, device: torch.device) -> Tensor:
+    """Give BEVFormer's initial offsets (M, 1, P, 2), which lie along a ray for each head."""
+    angle = torch.arange(HEADS, device=device) * 2 * torch.pi / HEADS
     heading = torch.stack([angle.cos(), angle.sin()], dim=-1)
     steps = torch.arange(1, points + 1, device=device)[:, None]
-    offsets = (heading / heading.abs().amax(-1, keepdim=True))[:, None, None] * steps
-    offsets = offsets + torch.randn(*logits.shape, 2, device=device)
+    return (heading / heading.abs().amax(-1, keepdim=True))[:, None, None] * steps
 
+
+def geometry(device: torch.device) -> tuple[Tensor, Tensor]:
+    """Give the anchors and the projections, as the op takes them."""
     # BEVFormer's heights are from its LiDAR, which is 1.84 m above the ego frame's origin.
     along = (torch.arange(SIDE, device=device) + 0.5) / SIDE * 102.4 - 51.2
     anchors = torch.cartesian_prod(along, along, torch.linspace(-4.5, 2.5, 4, device=device) + 1.84)
-    u, v, depth = torch.tensor(rig(6, 900, 1600), device=device).float()[None].unbind(-2)
-    projections = torch.stack([u / 1600, v / 928, depth], dim=-2)
-    attend = partial(spatial_cross_attention, anchors=anchors.view(-1, 4, 3), projections=projections)
+    u, v, depth = torch.tensor(rig(CAMERAS, 900, 1600), device=device).float()[None].unbind(-2)
+    return anchors.view(-1, 4, 3), torch.stack([u / 1600, v / 928, depth], dim=-2)
+
+
+def _inputs(points: int, device: torch.device) -> tuple[list[Tensor], partial[Tensor]]:
+    """Return the value, offsets and logits, and the op with the rest bound."""
+    pixels = sum(height * width for height, width in SHAPES)
+    value = torch.randn(1, CAMERAS, pixels, HEADS, CHANNELS, device=device)
+    logits = torch.randn(1, SIDE**2, HEADS, len(SHAPES), points, device=device)
+    offsets = initial_offsets(points, device) + torch.randn(*logits.shape, 2, device=device)
+    anchors, projections = geometry(device)
+    attend = partial(spatial_cross_attention, anchors=anchors, projections=projections)
     return [tensor.requires_grad_() for tensor in (value, offsets, logits)], attend
 
 
@@ -77,7 +83,7 @@ def _both_passes(points: int, device: torch.device, repeats: int) -> list[Attent
     forms = [
         partial(attend, inputs[0], SHAPES, *inputs[1:], backend=name) for name in ("fused", "tensorized")
     ]
-    cotangent = torch.randn(1, SIDE**2, _HEADS * _CHANNELS, device=device)
+    cotangent = torch.randn(1, SIDE**2, HEADS * CHANNELS, device=device)
     outputs = [form() for form in forms]
     passes: dict[str, list[Callable[[], Sequence[Tensor]]]] = {
         "forward": [torch.no_grad()(lambda form=form: [form()]) for form in forms],

@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import read_json
 
-from flashbev_det.cli.bench import cases, centerpoint, jobs, scale, tracking, view
+from flashbev_det.cli.bench import attention, cases, centerpoint, jobs, peers, scale, tracking, view
 from flashbev_det.data.synthetic import scale as generated
 
 
@@ -93,3 +93,29 @@ def test_a_wrong_gradient_of_the_depth_alone_is_not_timed(monkeypatch):
     monkeypatch.setattr(view, "view_transform", wrong)
     with pytest.raises(RuntimeError, match="so it is not timed"):
         view.run_case(cases.EXPERIMENTS["depth"][1], torch.device("cpu"), 2)
+
+
+def deformable_attention(value, shapes, starts, places, logits, softmax):
+    """The operator that deformops computes, by its definition."""
+    weights = logits.flatten(3).softmax(-1).view_as(logits)
+    total = 0
+    for level, (height, width) in enumerate(shapes.tolist()):
+        planes = value.narrow(1, starts[level], height * width).permute(0, 2, 3, 1).flatten(0, 1)
+        grid = 2 * places[:, :, :, level].transpose(1, 2).flatten(0, 1) - 1
+        samples = torch.nn.functional.grid_sample(
+            planes.unflatten(2, (height, width)), grid, align_corners=False
+        )
+        total += torch.einsum(
+            "bmdqp,bqmp->bqmd", samples.unflatten(0, (len(value), -1)), weights[:, :, :, level]
+        )
+    return total.flatten(2)
+
+
+def test_the_layer_around_a_peers_attention_is_ours_and_a_wrong_peer_is_not_timed(monkeypatch):
+    monkeypatch.setattr(attention, "SIDE", 10)
+    monkeypatch.setattr(attention, "SHAPES", [(12, 20), (6, 10)])
+    for work in peers.layer_works({"peer": deformable_attention}, torch.float32, torch.device("cpu")):
+        assert peers.differences(work)["peer"] < 1e-3
+    wrong = {"peer": lambda value, *rest, softmax: deformable_attention(value.flip(0), *rest, softmax)}
+    with pytest.raises(RuntimeError, match=r"forward: peer differs from ours .* so it is not timed"):
+        peers.differences(next(peers.layer_works(wrong, torch.float32, torch.device("cpu"))))
