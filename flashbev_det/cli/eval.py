@@ -1,6 +1,7 @@
 """`flashbev eval` scores a checkpoint on a split, and writes its submission file."""
 
 import json
+import logging
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -12,12 +13,13 @@ from flashbev_det.core.files import replacing_together
 from flashbev_det.core.ranks import is_first_process
 from flashbev_det.data.loader import NuScenesData
 from flashbev_det.data.tables.root import Index, open_stored
-from flashbev_det.data.tables.splits import Split
+from flashbev_det.data.tables.splits import Split, noting_overlap
 from flashbev_det.evaluation.detection.kitti import format_kitti
 from flashbev_det.evaluation.detection.kitti_report import is_kitti, kitti_outputs
 from flashbev_det.evaluation.detection.official import check_detection, require_devkit_can_score
 from flashbev_det.evaluation.detection.protocol import protocol_for
 from flashbev_det.evaluation.detection.report import write_report
+from flashbev_det.evaluation.server import broken_rules, is_for_server, write_zip
 from flashbev_det.evaluation.submission import read_results
 from flashbev_det.inference.tuned.graphs import TunedRunner, check_tuned
 from flashbev_det.parts import BEVModel
@@ -26,8 +28,11 @@ from flashbev_det.parts.runner import Predict, Runner
 from flashbev_det.settings.schema import parse
 from flashbev_det.settings.scoring import ScoringRules
 from flashbev_det.settings.verbs import Ablate, Eval
+from flashbev_det.training.logs import log_settings
 from flashbev_det.training.module import BEVModule
 from flashbev_det.training.trainer import build_trainer, trainer_errors
+
+log = logging.getLogger(__name__)
 
 
 @trainer_errors()
@@ -46,7 +51,9 @@ def main(settings: Eval, output_dir: Path) -> None:
     runner: Predict = Runner(model, settings.ops)
     if settings.tta:
         runner = MirroredRunner(runner, model, settings.ops, data.settings)
-    staging = replacing_together(output_dir, written.EVAL, written.score_files(settings.scoring))
+    log_settings(trainer.loggers, settings)
+    zips = ["results_nusc.zip"] if model.box_head is not None and is_for_server(split) else []
+    staging = replacing_together(output_dir, written.EVAL, [*written.score_files(settings.scoring), *zips])
     with staging if is_first_process() else nullcontext(output_dir) as folder:
         plain = folder / "plain" if settings.tuned else folder
         module = BEVModule(model, settings.ops, data.val, plain, scoring=rules)
@@ -63,6 +70,13 @@ def main(settings: Eval, output_dir: Path) -> None:
             trainer.validate(module, data, verbose=False)
         if is_first_process() and model.box_head is not None and is_kitti(index):
             _add_kitti(index, split, folder)
+        if is_first_process() and zips:
+            write_zip(folder / "results_nusc.json")
+            print(f"For the test server: {output_dir / zips[0]}")
+            for fault in broken_rules(
+                split, module.scores["samples"], data.settings, model.needs().past or 0
+            ):
+                log.warning(fault)
     if is_first_process():
         if settings.scoring.official:
             results = output_dir / "results_nusc.json"
@@ -87,6 +101,8 @@ def stored_run(settings: Eval | Ablate) -> tuple[BEVModel, Index, NuScenesData, 
     stored = parse(ScoringRules, checkpoint.config.get("scoring", {}), "scoring.")
     index, data = open_stored(settings.data, checkpoint.data)
     batches = NuScenesData(index, data, model.needs(), without=settings.without)
+    if data.root == checkpoint.data.root and data.train_split:
+        batches.val.split = noting_overlap(batches.val.split, index, data.train_split)
     return model, index, batches, settings.scoring.over(stored)
 
 

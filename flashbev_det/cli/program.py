@@ -18,6 +18,7 @@ import hydra
 from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
@@ -26,6 +27,7 @@ from flashbev_det.cli.folders import Folders
 from flashbev_det.cli.help import describe_keys, explain_error
 from flashbev_det.cli.quoting import GROUPS, is_valid_interpolation, quote_arguments
 from flashbev_det.cli.recipes import AUTO, planned, shared_text, with_experiment
+from flashbev_det.cli.sweep import Sweep
 from flashbev_det.core.errors import UserError, memory_errors, require
 from flashbev_det.core.files import protecting_inputs
 from flashbev_det.core.ranks import is_first_process
@@ -38,6 +40,7 @@ def run_verb(verb: str, arguments: Sequence[str] | None = None) -> None:
     arguments = command_line if arguments is None else arguments
     form = Form.of(verb, arguments)
     folders = Folders()
+    sweep = Sweep()
     # Of a distributed run's processes, only the first writes files and holds a folder.
     writes = verb not in ("train", "eval") or is_first_process()
 
@@ -47,6 +50,9 @@ def run_verb(verb: str, arguments: Sequence[str] | None = None) -> None:
     def run_jobs(config: DictConfig) -> None:
         sys.argv[1:] = command_line  # Lightning starts the other processes of a distributed run with these.
         _run_job(form, config, folders if writes else None)
+        job = HydraConfig.get()
+        if writes and job.mode == RunMode.MULTIRUN and verb in ("train", "eval", "score"):
+            sweep.add(Path(job.sweep.dir), str(job.sweep.subdir), job_overrides("task"))
 
     _set_up_hydra(form, folders if writes else None)
     if isinstance(sys.stdout, TextIOWrapper):  # A name need not fit the terminal's encoding.
@@ -54,6 +60,8 @@ def run_verb(verb: str, arguments: Sequence[str] | None = None) -> None:
     with _short_errors(form), folders, protecting_inputs():
         sys.argv[1:] = for_hydra(form, arguments if writes else _without_folder(arguments))
         run_jobs()
+    if sweep.jobs:
+        print(f"\n{sweep.table()}\n\nAll scores: {sweep.folder / 'sweep.csv'}")
 
 
 def for_hydra(form: Form, arguments: Sequence[str]) -> list[str]:

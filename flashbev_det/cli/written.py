@@ -6,6 +6,7 @@ from pathlib import Path
 
 from flashbev_det.core.files import Outputs
 from flashbev_det.evaluation.detection.report import SCORES, scored_task
+from flashbev_det.evaluation.server import is_our_zip
 from flashbev_det.settings.scoring import Scoring
 from flashbev_det.viz.marks import has_our_mark
 
@@ -29,12 +30,16 @@ def _is_of_show(file: Path) -> bool:
 
 
 def _is_of_detection(file: Path) -> bool:
+    if file.suffix == ".zip":
+        return is_our_zip(file)
     return file.name == "results_nusc.json" or SCORES.is_ours(file)
 
 
 def _is_of_training(file: Path) -> bool:
     """A run's `config.yaml` is told by a key that it always has, and its `recipe.yaml` by its header."""
-    config = (file.parents[1] if file.name.startswith("events.") else file.parent) / "config.yaml"
+    config = (
+        file.parents[1] if file.name.startswith(("events.", "hparams.")) else file.parent
+    ) / "config.yaml"
     is_run = config.is_file() and b"\ncheckpoint_every: " in config.read_bytes()
     if is_run and file.name == "recipe.yaml":
         return b"# Planned by experiment=auto." in file.read_bytes()
@@ -57,14 +62,19 @@ def _is_of_analysis(file: Path) -> bool:
     return b"<title>Detection report: " in start or start.startswith(b'{\n "findings": [')
 
 
+HPARAMS = "tensorboard/hparams.yaml"  # Lightning writes it only if there is none.
 _PICTURES = ("[0-9]*.png", "scene.gif", "scene.mp4", "scene.rrd")
 
 PREDICT = Outputs((*_PICTURES, "[0-9]*_outputs.npz", "detections.json"), _is_of_frames)
 SHOW = Outputs(_PICTURES, _is_of_show)
 SCORE = replace(SCORES, subfolders=["results_kitti"])
 SCORE_TRACKING = Outputs(SCORES.patterns, lambda file: scored_task(file.parent) == "tracking")
-EVAL = Outputs((*SCORES.patterns, "results_nusc.json"), _is_of_detection, ["plain", "results_kitti"])
-TRAIN = Outputs(("config.yaml", "recipe.yaml", *SCORES.patterns, "tensorboard/events.out.*"), _is_of_training)
+EVAL = Outputs(
+    (*SCORES.patterns, "results_nusc.json", "results_nusc.zip"), _is_of_detection, ["plain", "results_kitti"]
+)
+TRAIN = Outputs(
+    ("config.yaml", "recipe.yaml", *SCORES.patterns, "tensorboard/events.out.*", HPARAMS), _is_of_training
+)
 EXPORT = Outputs(("model.pt2", "model.onnx", "model.json"), _is_of_export)
 ANALYZE = Outputs(("analysis.json", "report.html"), _is_of_analysis)
 ABLATE = Outputs(("ablation.md", "ablation.csv", "ablation.png"))

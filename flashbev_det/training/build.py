@@ -15,6 +15,7 @@ from flashbev_det.core.classes import parse_classes
 from flashbev_det.core.errors import require
 from flashbev_det.data.loader import NuScenesData
 from flashbev_det.data.tables.root import check_classes, open_data, with_defaults
+from flashbev_det.data.tables.splits import noting_overlap
 from flashbev_det.parts import BEVModel, build
 from flashbev_det.parts.model import Origin
 from flashbev_det.settings.data import DataSettings
@@ -76,6 +77,8 @@ def build_data(run: Train, model: BEVModel) -> NuScenesData:
     index = open_data(settings)
     check_classes(index)
     data = NuScenesData(index, settings, model.needs(), run.seed)
+    if settings.train_split:
+        data.val.split = noting_overlap(data.val.split, index, settings.train_split)
     for task in model.tasks.values():
         task.check_dataset(index)
     if model.temporal:

@@ -1,5 +1,7 @@
+import csv
 import json
 import shutil
+import zipfile
 
 import pytest
 import torch
@@ -73,6 +75,10 @@ def test_the_test_split_gives_a_submission_and_no_score(cli, checkpoint, world, 
     cli("eval", f"checkpoint={checkpoint}", f"data.root={root}", "output_dir=out")
     assert len(read_json(tmp_path / "out/results_nusc.json")["results"]) == 3
     assert not (tmp_path / "out/metrics.json").exists()
+    with zipfile.ZipFile(tmp_path / "out/results_nusc.zip") as archive:
+        [name] = archive.namelist()
+        assert archive.read(name) == (tmp_path / "out" / name).read_bytes()
+    assert "The server needs every sample" in capsys.readouterr().out
 
     (tmp_path / "out/metrics.json").write_bytes((checkpoint.parents[1] / "metrics.json").read_bytes())
     cli(
@@ -84,6 +90,10 @@ def test_the_test_split_gives_a_submission_and_no_score(cli, checkpoint, world, 
     )
     assert "Only 2 of the 3 samples of test are covered." in capsys.readouterr().out
     assert not (tmp_path / "out/metrics.json").exists()
+
+    zipfile.ZipFile(tmp_path / "out/results_nusc.zip", "w").close()  # A user's own.
+    with pytest.raises(SystemExit, match=r"results_nusc\.zip is no output of an earlier run"):
+        cli("eval", f"checkpoint={checkpoint}", f"data.root={root}", "output_dir=out")
 
 
 def test_a_stored_plan_is_a_record_and_never_trusted(cli, checkpoint, tmp_path, capsys):
@@ -103,6 +113,11 @@ def test_a_stored_plan_is_a_record_and_never_trusted(cli, checkpoint, tmp_path, 
 def test_a_sweep_keeps_its_outputs_apart(cli, checkpoint, tmp_path):
     cli("eval", "-m", f"checkpoint={checkpoint}", "ops=fused,tensorized")
     assert len(list(tmp_path.glob("outputs/eval/*/*/metrics.json"))) == 2
+    [folder] = tmp_path.glob("outputs/eval/*")
+    rows = list(csv.DictReader((folder / "sweep.csv").read_text().splitlines()))
+    assert [(row["job"], row["ops"]) for row in rows] == [("0", "fused"), ("1", "tensorized")]
+    assert float(rows[1]["vehicle_iou"]) == read_json(folder / "1/metrics.json")["vehicle_iou"]
+    assert "checkpoint" not in rows[0]
 
 
 def test_paths_need_no_quoting(cli, checkpoint, tmp_path):

@@ -148,12 +148,41 @@ def _advice(index: Index, split: str, key: str) -> str:
 def _scenes(index: Index, choice: str | list[str], key: str) -> tuple[str, list[str], bool]:
     """Give a split's name, its scenes' names, and whether it is official."""
     if isinstance(choice, list):
-        unknown = sorted(set(choice) - set(index.keyframes.scene.tolist()))
-        require(not unknown, f"{key}: {index.root / index.version} has no scene called {', '.join(unknown)}")
-        return "listed scenes", choice, False
-    splits = {name: list(scenes) for name, scenes in SPLITS.items()} | own_splits(index)
+        return "listed scenes", _listed_scenes(index, choice, key), False
+    splits = _all_splits(index)
     require(choice in splits, f"{key}: there is no split called {choice}; choose from {', '.join(splits)}")
     return choice, splits[choice], set(splits[choice]) == set(SPLITS.get(choice, ()))
+
+
+def _listed_scenes(index: Index, names: list[str], key: str) -> list[str]:
+    """Give the scenes of these names, and the present ones of any split among them."""
+    present = set(index.keyframes.scene.tolist())
+    others = [name for name in names if name not in present]
+    splits = _all_splits(index) if others else {}
+    unknown = ", ".join(sorted(set(others) - splits.keys()))
+    require(
+        not unknown, f"{key}: {index.root / index.version} has no scene called {unknown}, and no such split"
+    )
+    scenes = [name for name in names if name in present]
+    for name in others:
+        own = [scene for scene in splits[name] if scene in present]
+        require(own, f"{key}: {index.root / index.version} has no scene of the split {name}")
+        scenes += own
+    return scenes
+
+
+def _all_splits(index: Index) -> dict[str, list[str]]:
+    return {name: list(scenes) for name, scenes in SPLITS.items()} | own_splits(index)
+
+
+def noting_overlap(split: Split, index: Index, trained: str | list[str]) -> Split:
+    """Add a note to a split if some of its scenes are among those that a model is `trained` on."""
+    splits = _all_splits(index)
+    names = trained if isinstance(trained, list) else [trained]
+    scenes = set(split.keyframes.scene.tolist())
+    seen = scenes & {scene for name in names for scene in (name, *splits.get(name, ()))}
+    note = f"The model is trained on {len(seen)} of these {len(scenes)} scenes, so its scores are too good."
+    return replace(split, notes=(*split.notes, note)) if seen else split
 
 
 def own_splits(index: Index) -> dict[str, list[str]]:

@@ -77,12 +77,18 @@ def slices(run: Run, class_aps: dict[str, float]) -> dict[str, list[Slice]]:
     return found
 
 
-def by_distance(run: Run) -> Dimension:
-    """Divide the labels into at most six bands of a round width, out to the farthest scored one."""
-    farthest = max(ego_distances(own.wanted, run.truth).max(initial=1) for own in run.classes)
+def distance_bands(farthest: float) -> tuple[list[str], list[float]]:
+    """Name at most six bands of a round width that reach `farthest`, and give the metres between them."""
     step = next((step for step in (2, 5) if farthest <= 5 * step), 10 * math.ceil(farthest / 60))
     edges = np.arange(step, max(farthest, 2 * step), step).tolist()
-    return _measured(_bands(edges, " m"), lambda boxes: np.digitize(ego_distances(boxes, run.truth), edges))
+    return _bands(edges, " m"), edges
+
+
+def by_distance(run: Run) -> Dimension:
+    """Divide the labels into bands, out to the farthest scored one."""
+    farthest = max(ego_distances(own.wanted, run.truth).max(initial=1) for own in run.classes)
+    names, edges = distance_bands(farthest)
+    return _measured(names, lambda boxes: np.digitize(ego_distances(boxes, run.truth), edges))
 
 
 def _dimensions(run: Run) -> dict[str, Dimension]:

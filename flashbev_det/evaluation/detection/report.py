@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -15,6 +15,9 @@ from flashbev_det.evaluation.detection.scoring import DetectionScores, class_err
 
 _LACKED = {"orient_err": "headings", "vel_err": "velocities", "attr_err": "attributes"}
 _COUNTS = ("samples", "boxes", "eval_time", "synthetic", "imported")  # These describe the run.
+_DETAILS = ("cfg", "iou_thresholds", "label_aps", "label_tp_errors", "tp_scores", "label_metrics")
+_ERRORS = {"trans_err": "ATE", "scale_err": "ASE", "orient_err": "AOE", "vel_err": "AVE", "attr_err": "AAE"}
+_MOST_SHOWN = 9
 
 
 Report = dict[str, Any]  # Each of a model's tasks adds scores of its own, so the keys are open.
@@ -74,6 +77,33 @@ def numbers(scores: Report) -> dict[str, float]:
     return {key: value for key, value in single.items() if key not in _COUNTS}
 
 
+def all_scores(scores: Report) -> dict[str, float]:
+    """Give the single numbers, and those by class or by kind that are defined, by their paths in `scores`."""
+    groups = {
+        key: value
+        for key, value in scores.items()
+        if isinstance(value, dict) and key not in _DETAILS and not key.endswith("_rule")
+    }
+    if "unknown_errors" in scores:
+        groups["tp_errors"] = overall_errors(cast(DetectionScores, scores))
+    return numbers(scores) | dict(_fractions(groups))
+
+
+def _fractions(group: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for key, value in group.items():
+        if isinstance(value, dict):
+            yield from _fractions(value, f"{prefix}{key}/")
+        elif isinstance(value, float) and not math.isnan(value):
+            yield f"{prefix}{key}", value
+
+
+def main_scores(scores: Report) -> dict[str, str]:
+    """Choose those of `all_scores` that a table of several runs shows, with their names for people."""
+    every = all_scores(scores)
+    errors = {f"tp_errors/{key}": name for key, name in _ERRORS.items() if f"tp_errors/{key}" in every}
+    return headlines(scores) | errors or {key: key for key in list(every)[:_MOST_SHOWN]}
+
+
 def build_report(
     scores: Mapping[str, object], split: str, synthetic: bool, split_samples: int, notes: Sequence[str]
 ) -> Report:
@@ -122,6 +152,9 @@ def format_report(report: Report) -> str:
     apart = ("active_centres", "nd_score_known")
     figures += [f"{key} {value:.4f}" for key, value in rest.items() if key not in apart]
     lines.append("   ".join(figures))
+    for key in (key for key in report if key.endswith("_iou_by_range")):
+        bands = [f"{band}: {'-' if math.isnan(iou) else f'{iou:.3f}'}" for band, iou in report[key].items()]
+        lines.append(f"{key.removesuffix('_iou_by_range')} IoU {'   '.join(bands)}")
     if "kitti" in report:
         lines.append(format_kitti(report["kitti"]))
     lines += [f"Note: {note}" for note in report["notes"]]
@@ -143,7 +176,7 @@ def _class_table(scores: DetectionScores) -> str:
         scores["mean_ap"],
         *overall_errors(scores).values(),
     ]
-    headers = ["class", "boxes", "AP", "ATE", "ASE", "AOE", "AVE", "AAE"]
+    headers = ["class", "boxes", "AP", *_ERRORS.values()]
     if "iou_thresholds" in scores:
         headers += ["at IoU", "BEV AP", "3D AP"]
         for row, name in zip(rows, counts, strict=True):

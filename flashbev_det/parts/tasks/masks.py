@@ -16,6 +16,7 @@ from flashbev_det.data.masks import instance_maps, labelled_cells, object_masks
 from flashbev_det.data.sample import Sample
 from flashbev_det.data.tables.labels import covers
 from flashbev_det.data.tables.root import Index
+from flashbev_det.evaluation.analysis.slices import distance_bands
 from flashbev_det.models.layers import map_head
 from flashbev_det.models.losses import centre_loss, check_weights, mask_loss, offset_loss
 from flashbev_det.parts.base import Arrays, Report, Task
@@ -45,6 +46,7 @@ class MaskTask(Task):
         self.grid = grid
         self.classes = names
         self.weight = weight
+        self.bands, self.edges = distance_bands(float(np.abs([grid.x[:2], grid.y[:2]]).max()))
         self.head: nn.Module = map_head(channels, len(names))
         nn.init.constant_(self.head.get_parameter("1.bias"), -3.0)  # Few cells hold an object.
 
@@ -65,12 +67,19 @@ class MaskTask(Task):
         }
 
     def measure(self, prediction: Prediction, targets: Tensors) -> Tensors:
-        """Count (B, K, 2, 2) the intersection and the union, over the valid and the labelled cells."""
+        """Count (B, K, 2, 2) the intersection and the union, over the valid and the labelled cells.
+
+        The valid ones are also counted (B, K, 2, R) in each band of range.
+        """
         found = torch.stack([prediction.masks[name] > 0 for name in self.classes], 1)
         cells = torch.stack([found & targets["masks"], found | targets["masks"]], 2)
         if "labelled" in targets:  # A subclass's own targets may lack it.
             cells &= targets["labelled"][:, None, None]
-        return {"cells": torch.stack([cells & targets["valid"][:, :, None], cells], 2).sum((4, 5))}
+        valid = cells & targets["valid"][:, :, None]
+        x, y, _ = self.grid.centres(found.device)
+        bands = torch.bucketize(x[:, None].hypot(y), x.new_tensor(self.edges), right=True)
+        by_range = torch.stack([(valid & (bands == n)).sum((3, 4)) for n in range(len(self.bands))], -1)
+        return {"cells": torch.stack([valid, cells], 2).sum((4, 5)), "cells_by_range": by_range}
 
     def score(self, measured: Arrays) -> dict[str, float]:
         """Intersection and union are each summed over the split. An empty union gives NaN."""
@@ -89,7 +98,13 @@ class MaskTask(Task):
         folder: Path | None,
     ) -> Report:
         """An IoU compares only with one on the same cells and labels, so those are named beside it."""
-        scores = self.score(measured)
+        scores: Report = self.score(measured)
+        by_range = measured["cells_by_range"].sum(0).tolist() if "cells_by_range" in measured else []
+        for name, counts in zip(self.classes, by_range, strict=False):
+            scores[f"{name}_iou_by_range"] = {
+                band: both / either if either else np.nan
+                for band, both, either in zip(self.bands, *counts, strict=True)
+            }
         grid = {"frame": dataset.needs.frame, "x": list(self.grid.x), "y": list(self.grid.y)}
         rule = {"grid": grid, "labels": _LABEL_RULE, "threshold": 0.5}
         return scores | {f"{name}_iou_rule": rule for name in self.classes if f"{name}_iou" in scores}

@@ -39,6 +39,23 @@ def test_each_iou_is_a_ratio_of_sums_and_counts_a_sample_once():
     assert got["vehicle_iou_rule"]["labels"].startswith("SimpleBEV's")
 
 
+def test_the_iou_of_each_band_of_range():
+    task = MaskTask(BEVGrid((-10, 40, 50), (-20, 20, 20), (0, 1, 1)), 1, ["vehicle"], 1)
+    scores = Scores(SimpleNamespace(tasks={"masks": task}), SimpleNamespace(needs=needs(task.grid)))
+    found, masks, valid = torch.rand(3, 2, 1, 50, 20) > 0.4
+    targets = {"masks": {"masks": masks, "valid": valid}}
+    scores.update(
+        Batch(Frame(), torch.arange(2), targets), Prediction(masks={"vehicle": found[:, 0].float()})
+    )
+    metres = torch.from_numpy(np.hypot(np.arange(-9.5, 40)[:, None], np.arange(-19, 20, 2)))
+    bands = {"under 10 m": (0, 10), "10 to 20 m": (10, 20), "20 to 30 m": (20, 30), "over 30 m": (30, 99)}
+    want = {}
+    for name, (near, far) in bands.items():
+        counted = valid & (metres >= near) & (metres < far)
+        want[name] = int((found & masks & counted).sum()) / int(((found | masks) & counted).sum())
+    assert scores.compute()["vehicle_iou_by_range"] == want
+
+
 def test_ground_truth_comes_back_through_targets_decoding_and_submission(shared, tmp_path):
     root = shared / "nuscenes/mini_val_tables"
     grid = BEVGrid((-50, 50, 200), (-50, 50, 200), (-5, 5, 8))
