@@ -92,6 +92,7 @@ NEEDED = {
 EXAMPLES = {  # For advice that leaves the value to the user, or computes it. Any other is a path or a name.
     "data.cameras": "[CAM_BACK]",
     "data.classes": "[car]",
+    "data.radar_span": "10",
     "data.scan_columns": "[x,y,z,intensity]",
     "data.scan_dtype": "float64",
     "device": "cpu",
