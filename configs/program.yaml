@@ -17,8 +17,6 @@ hydra:
     template: |
       ${hydra.help.header}
       Settings, with their values (change one with key=value):
-
       ${keys:}
-
       ${hydra.help.footer}
     footer: "Run several values of a key with -m key=a,b. Print the settings of a command with --cfg job."

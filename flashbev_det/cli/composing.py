@@ -15,6 +15,8 @@ from flashbev_det.settings.schema import Config, Settings, UnknownKey, escaped, 
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.settings.verbs import VERBS, Convert, ShowTraining, Train
 
+_OF_EXPERIMENTS = (Train, ShowTraining)  # These settings are composed from the config of training.
+
 
 @dataclass(frozen=True)
 class Form:
@@ -30,6 +32,10 @@ class Form:
             return Form(verb, "show_training", ShowTraining)
         return Form(verb, verb, VERBS[verb][0])
 
+    @property
+    def has_experiment(self) -> bool:
+        return self.schema in _OF_EXPERIMENTS
+
 
 def typed_settings(schema: type[Settings], config: DictConfig, overrides: Sequence[str] = ()) -> Settings:
     """Check and build the settings that `config` holds. `overrides` are those that composed it."""
@@ -37,7 +43,7 @@ def typed_settings(schema: type[Settings], config: DictConfig, overrides: Sequen
     values = as_dictionary(config, resolve=True)
     typed = [_key_of(override) for override in overrides]
     variables = _interpolated_keys(written, overrides)
-    has_model = schema in (Train, ShowTraining)
+    has_model = schema in _OF_EXPERIMENTS
     if has_model:
         values["model"] = model_settings(written["model"], values["model"], variables, typed)
     elif schema is Convert:  # Its `model=` picks a config file, of which only the name is used.

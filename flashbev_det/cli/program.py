@@ -24,7 +24,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from flashbev_det.cli.composing import Form, as_dictionary, job_overrides, typed_settings
 from flashbev_det.cli.folders import Folders
-from flashbev_det.cli.help import describe_keys, explain_error
+from flashbev_det.cli.help import describe_keys, explain_error, split_topic
 from flashbev_det.cli.quoting import GROUPS, is_valid_interpolation, quote_arguments
 from flashbev_det.cli.recipes import AUTO, planned, shared_text, with_experiment
 from flashbev_det.cli.sweep import Sweep
@@ -37,7 +37,7 @@ from flashbev_det.settings.schema import escaped
 def run_verb(verb: str, arguments: Sequence[str] | None = None) -> None:
     """Run `verb` on its `arguments`, which by default are all of the command line's."""
     command_line = sys.argv[1:]
-    arguments = command_line if arguments is None else arguments
+    arguments, topic = split_topic(command_line if arguments is None else arguments)
     form = Form.of(verb, arguments)
     folders = Folders()
     sweep = Sweep()
@@ -54,7 +54,7 @@ def run_verb(verb: str, arguments: Sequence[str] | None = None) -> None:
         if writes and job.mode == RunMode.MULTIRUN and verb in ("train", "eval", "score"):
             sweep.add(Path(job.sweep.dir), str(job.sweep.subdir), job_overrides("task"))
 
-    _set_up_hydra(form, folders if writes else None)
+    _set_up_hydra(form, folders if writes else None, topic)
     if isinstance(sys.stdout, TextIOWrapper):  # A name need not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     with _short_errors(form), folders, protecting_inputs():
@@ -114,7 +114,7 @@ def _without_folder(arguments: Sequence[str]) -> list[str]:
     return [*others, "hydra/job_logging=disabled", "hydra.run.dir=."]
 
 
-def _set_up_hydra(form: Form, folders: Folders | None) -> None:
+def _set_up_hydra(form: Form, folders: Folders | None, topic: str | None) -> None:
     """Register the resolvers that `configs/program.yaml` uses."""
 
     @_short_errors(form)  # OmegaConf would put its own words around the message.
@@ -131,9 +131,13 @@ def _set_up_hydra(form: Form, folders: Folders | None) -> None:
             folders.hold(str(name))
         return str(name)
 
+    @_short_errors(form)
+    def keys(_root_: DictConfig) -> str:
+        return describe_keys(form, _root_, topic)
+
     OmegaConf.register_new_resolver("unused", unused, replace=True)
     OmegaConf.register_new_resolver("held", held, replace=True)
-    OmegaConf.register_new_resolver("keys", lambda _root_: describe_keys(form, _root_), replace=True)
+    OmegaConf.register_new_resolver("keys", keys, replace=True)
     # Hydra knows the verb too, but not yet when it names a sweep's folder.
     OmegaConf.register_new_resolver("verb", lambda: form.verb, replace=True)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves its own exceptions to us.

@@ -15,6 +15,8 @@ from flashbev_det.core.errors import UserError, require
 Settings = TypeVar("Settings")
 Config = dict[str, Any]
 
+_NEAR = 0.75  # Two words of four letters may differ in one.
+
 
 def key(description: str, default: Any = MISSING, *, limits: tuple = (), choices: tuple = ()) -> Any:
     """Declare a field with its line in `--help`. `limits` is `(lowest,)` or `(lowest, highest)`."""
@@ -98,13 +100,31 @@ def escaped(value: Any) -> Any:
 
 
 class UnknownKey(UserError):
-    """A key would have no effect. The message names the nearest of the `real` keys."""
+    """A key would have no effect. The message names the `nearest` of the `real` keys, if any is near."""
 
     def __init__(self, name: str, real: Iterable[str]) -> None:
         def likeness(other: str) -> float:
-            """The last word counts by itself too, because a key is often given in the wrong group."""
-            pairs = (name, other), (name.rpartition(".")[2], other.rpartition(".")[2])
-            return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
+            return _likeness(name, other) + _likeness(_last_word(name), _last_word(other))
 
-        nearest = max(real, key=likeness, default=None)
-        super().__init__(f"there is no key {name}" + (f"; the nearest is {nearest}" if nearest else ""))
+        keys = list(real)
+        groups = [".".join(other.split(".")[: name.count(".") + 1]) for other in keys]
+        near = [other for other in (*keys, *groups) if other != name and _is_near(name, other)]
+        self.nearest = max(near, key=likeness, default=None)
+        advice = f"; the nearest is {self.nearest}" if self.nearest else ""
+        super().__init__(f"there is no key {name}{advice}")
+
+
+def _is_near(name: str, other: str) -> bool:
+    """Go by the last word, since a key is often given in the wrong group, and a group's keys start alike."""
+    word = _last_word(name)
+    own = _last_word(other)
+    is_same = re.findall(r"[a-z0-9]", name.lower()) == re.findall(r"[a-z0-9]", other)
+    return is_same or word in own.split("_") or _likeness(word, own) >= _NEAR
+
+
+def _last_word(key: str) -> str:
+    return re.split(r"[./]", key)[-1].lower()
+
+
+def _likeness(one: str, other: str) -> float:
+    return difflib.SequenceMatcher(None, one, other).ratio()

@@ -138,7 +138,7 @@ def test_a_mistake_is_named(show, command, message):
 
 def test_help_lists_the_keys_of_training_samples(cli, capsys):
     with pytest.raises(SystemExit):
-        cli("show", "experiment=demo", "--help")
+        cli("show", "experiment=demo", "--help", "all")
     listed = set(re.findall(r"^([\w.]+)=\S+  +\S.{10,}$", capsys.readouterr().out, re.MULTILINE))
     assert {name for name in listed if not name.startswith("model.")} == {
         "output_dir",

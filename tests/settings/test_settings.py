@@ -30,10 +30,39 @@ def test_help_describes_every_key(cli, capsys, command):
     keys = {name for name, _ in flatten(yaml.safe_load(capsys.readouterr().out))}
     keys |= {name for name, each in keys_of(VERBS[command.split()[0]][0]) if each.metadata["description"]}
     with pytest.raises(SystemExit):
-        cli(*command.split(), "--help")
+        cli(*command.split(), "--help", "all")
     printed = capsys.readouterr().out
     described = dict(re.findall(r"^([\w.]+)=\S+  +(\S.{10,})$", printed, re.MULTILINE))
     assert keys - set(described) == set() and "An argument of" not in printed
+
+
+def help_of(cli, capsys, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        cli(*arguments)
+    assert not stop.value.code
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_help_fits_a_screen_and_shows_each_key_that_is_needed(cli, capsys, verb):
+    printed = help_of(cli, capsys, verb, "--help")
+    assert len(printed.splitlines()) <= 50 and "_target_" not in printed
+    needed = [
+        name
+        for name, each in keys_of(VERBS[verb][0])
+        if "." not in name and name in ("checkpoint", "results", "source")
+    ]
+    assert all(f"\n{name}=" in printed for name in needed)
+
+
+def test_help_lists_the_config_groups_and_a_topics_keys(cli, capsys):
+    usual = help_of(cli, capsys, "train", "--help")
+    assert all(each in usual for each in ("model/radar=cells|pillars", "model/time=aligned", "|voxelnext"))
+    assert "bev_flip=" not in usual
+    topic = help_of(cli, capsys, "train", "--help=data.augmentation", "experiment=demo")
+    assert "\ndata.augmentation.image_flip=false " in topic and "optimizer.lr=" not in topic
+    with pytest.raises(SystemExit, match="--help takes all, a key, or a group of keys such as data, model"):
+        cli("train", "--help", "dta")
 
 
 def test_the_trainers_keys_are_lightnings():
@@ -57,18 +86,22 @@ def test_the_trainers_keys_are_lightnings():
         ("train +model.head.treshold=0.2", "model.head.treshold", "model.head.nms_threshold"),
         ("train +model.chanels=8", "model.chanels", "model.channels"),
         ("train model.stages.join.wait=8", "model.stages.join.wait", ""),
-        ("score results=a +max_distance=30", "max_distance", ""),
+        ("score results=a +max_distance=30", "max_distance", "scoring.max_distance"),
         ("score results=a +data.class=[a]", "data.class", "data.classes"),
         ("eval checkpoint=a +model.head.rows=9", "model.head.rows", ""),
         ("eval checkpoint=a +trainer.max_steps=9", "trainer.max_steps", ""),
         ("eval checkpoint=a +data.augment=true", "data.augment", ""),
         ("export checkpoint=a format=onnx +tuned=true", "tuned", ""),
-        ("convert source=a model=voxelnext model.channels=8", "model.channels", "model"),
+        ("convert source=a model=voxelnext model.channels=8", "model.channels", ""),
+        ("train scoring.metric=a", "scoring.metric", ""),
+        ("train +trainer_max_steps=2", "trainer_max_steps", "trainer.max_steps"),
+        ("train model/radr=cells", "model/radr", "model/radar"),
         ("generate +scenes=3", "scenes", "val_scenes"),
     ],
 )
-def test_a_key_without_effect_is_refused_with_the_nearest_real_one(cli, command, key, nearest):
-    with pytest.raises(SystemExit, match=f"there is no key {key}; the nearest is {nearest}"):
+def test_a_key_without_effect_is_refused_with_any_real_one_that_is_near(cli, command, key, nearest):
+    advice = f"the nearest is {nearest}" if nearest else "`flashbev [a-z]+ --help all` lists the keys"
+    with pytest.raises(SystemExit, match=f"there is no key {key}; {advice}"):
         cli(*command.split())
 
 
