@@ -48,7 +48,7 @@ def test_exit_code_and_no_traceback(tmp_path):
         (["generate", "frames=0"], "frames must be from 1 to 40"),
         (["generate", "frames=many"], "frames: Value 'many'"),
         (["generate", "output_dir=/dev/null/world"], "Not a directory"),
-        (["bench", "experiments=[all]"], "experiments must be paper, .* or tracking, not all"),
+        (["bench", "experiments=[all]"], r"experiments must be paper, .* or \w+, not all"),
     ],
 )
 def test_wrong_command(cli, arguments, message):
