@@ -14,6 +14,7 @@ init_partial: false
 trusted_targets: []
 seed: 0
 tf32: true
+cuda_graph: true
 compile: false
 checkpoint_every: 1000
 freeze: []
@@ -24,6 +25,8 @@ loss_weights: null
 optimizer:
   method: adamw
   lr: 5.0e-4
+  base_lr: null
+  base_samples: null
   weight_decay: 0.01
   warmup: 0.05
   start: 0.04

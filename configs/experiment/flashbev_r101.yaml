@@ -1,6 +1,8 @@
 # @package _global_
-# flashbev_r50 with the encoder, the images and the schedule of plain_r101.
-# On several GPUs, lower accumulate_grad_batches to keep about 40 samples a step.
+# flashbev_r50 with the encoder, the images and the batches of plain_r101.
 defaults:
   - flashbev_r50
   - plain_r101
+
+trainer:
+  max_steps: null

@@ -1,8 +1,8 @@
 # @package _global_
-# flashbev_r50 with an earlier frame, from which it learns velocity.
+# flashbev_r50 with a memory of earlier frames, from which it learns velocity.
 defaults:
   - flashbev_r50
-  - override /model/time: aligned
+  - override /model/time: recurrent
   - override /model/velocity: map
 
 model:

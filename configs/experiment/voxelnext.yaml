@@ -1,6 +1,5 @@
 # @package _global_
 # VoxelNeXt as published: 20 class-balanced epochs, at 8 x 4 samples a step.
-# On several GPUs, lower accumulate_grad_batches to keep 32 samples a step.
 defaults:
   - override /data: lidar
   - override /model: voxelnext
@@ -9,7 +8,9 @@ data:
   balance: true
 
 optimizer:
-  lr: 1.0e-3
+  lr: null
+  base_lr: 1.0e-3
+  base_samples: 32
   warmup: 0.4
   start: 0.1
   rise: cosine

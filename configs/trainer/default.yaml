@@ -1,4 +1,5 @@
 # Arguments of Lightning's Trainer. A run ends at max_steps or max_epochs, whichever comes first.
+# Without either, it ends at max_samples.
 accelerator: auto
 devices: 1
 num_nodes: 1
@@ -7,6 +8,7 @@ sync_batchnorm: false
 precision: bf16-mixed
 max_steps: ???
 max_epochs: null
+max_samples: null
 accumulate_grad_batches: 1
 gradient_clip_val: 10.0
 val_check_interval: 10000

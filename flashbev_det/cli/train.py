@@ -65,7 +65,7 @@ def main(settings: Train, output_dir: Path, recipe: str | None = None) -> None:
 def _finish(trainer: Trainer, module: BEVModule, data: NuScenesData, last: Path) -> None:
     """Save the last step, and score it unless that has just been done."""
     if module.loaded_step == trainer.global_step:
-        limit = "early_stopping" if trainer.should_stop else "trainer.max_steps or max_epochs"
+        limit = "early_stopping" if trainer.should_stop else "trainer.max_steps, max_epochs or max_samples"
         log.warning("No steps are left after %d: raise %s to go on.", trainer.global_step, limit)
     trainer.save_checkpoint(last)
     if module.validated_step != trainer.global_step:
@@ -122,8 +122,8 @@ def resumed_run(settings: Train) -> Train:
 
 
 def _trainer(run: RunSettings, folder: Path) -> Trainer:
-    lengths = {run.trainer.max_steps, run.trainer.max_epochs} - {None, -1}
-    require(lengths, "the schedule needs trainer.max_steps or trainer.max_epochs")
+    lengths = {run.trainer.max_steps, run.trainer.max_epochs, run.trainer.max_samples} - {None, -1}
+    require(lengths, "the schedule needs trainer.max_steps, trainer.max_epochs or trainer.max_samples")
     strategy = run.trainer.strategy
     require(not forks(strategy), f"trainer.strategy={strategy} cannot save a run: set trainer.strategy=auto")
     saver = ModelCheckpoint(

@@ -70,6 +70,13 @@ class Batch(NamedTuple):
         return map_tensors(lambda tensor: tensor.to(device), self)
 
 
+class Carried(NamedTuple):
+    """A training step on clips leaves this for the next one."""
+
+    samples: Tensor  # (B,) int64: those that the memory ends with
+    memory: Memory
+
+
 class Detections(NamedTuple):
     """A sample's boxes lie in K slots, of which some are unused. A class group's come best first."""
 

@@ -41,6 +41,7 @@ class Needs:
     grid: BEVGrid
     targets: Mapping[str, Callable[[Sample], Mapping[str, ArrayLike]]]  # By task.
     past: int | None = None  # For a temporal model, how many earlier frames come with a sample; else None.
+    clip: int | None = None  # If set, training walks through clips of so many frames, and loads no past.
     gone: tuple[str, ...] = ()  # Those of the sensors that are left out, and that the model gets as empty.
     annotations: bool = True  # Whether any task learns from the dataset's boxes.
 
@@ -73,10 +74,15 @@ class FrameDataset(Dataset[Batch]):
                 not settings.augmentation.undo_flips,
                 "other frames' objects cannot be flipped back: set data.augmentation.mix=0",
             )
+            require(
+                not needs.clip,
+                "other frames' objects do not move along a clip: set data.augmentation.mix=0, or use "
+                "model/time=aligned",
+            )
             self.pool = ObjectPool(self._unaugmented, len(self), needs.grid)
         if augment and settings.augmentation.paste:
             require(
-                not needs.past,
+                not (needs.past or needs.clip),
                 "pasted objects have no past, so a temporal model needs data.augmentation.paste=0",
             )
             sources = settings.sweeps, split.keyframes.scan, split.scans, split.scan_layout, split.annotations
@@ -87,7 +93,11 @@ class FrameDataset(Dataset[Batch]):
         return len(self.split.keyframes)
 
     def __getitem__(self, sample: int) -> Batch:
-        rng = np.random.default_rng(int(torch.randint(2**62, ())))  # A run seeds torch for each sample.
+        seed = int(torch.randint(2**62, ()))  # A run seeds torch for each sample.
+        return self.drawn(sample, np.random.default_rng(seed))
+
+    def drawn(self, sample: int, rng: np.random.Generator) -> Batch:
+        """Give the item whose augmentation is drawn from `rng`."""
         ranges = self.settings.augmentation
         labels = self.split.labels(sample)
         recordings = self._read(sample)
@@ -315,10 +325,14 @@ def collate(items: list[Any]) -> Any:
         return None
     if all(item.shape == first.shape for item in items):
         return default_collate(items)
-    padding = math.nan if first.is_floating_point() else -1 if first.is_signed() else 0
-    padded = pad_sequence(items, batch_first=True, padding_value=padding)
+    padded = pad_sequence(items, batch_first=True, padding_value=padding_of(first))
     # Left to the queue's thread, a lack of shared memory would drop the batch, and the run would hang.
     return padded.share_memory_() if torch.utils.data.get_worker_info() else padded
+
+
+def padding_of(tensor: torch.Tensor) -> float:
+    """Give the value that fills up a tensor of this type."""
+    return math.nan if tensor.is_floating_point() else -1 if tensor.is_signed() else 0
 
 
 def _as_tensor(value: ArrayLike) -> torch.Tensor:

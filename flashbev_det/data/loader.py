@@ -1,15 +1,10 @@
-"""The data module decides which samples a run loads, in which order, and how its workers start.
-
-Each sample depends only on the seed and its position, so a run can start anywhere.
-"""
+"""The data module shares a run's samples among its processes, and starts the workers that load them."""
 
 import math
 import os
-import random
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import cv2
@@ -17,14 +12,12 @@ import numpy as np
 import torch
 from lightning_fabric.utilities.seed import pl_worker_init_function
 from pytorch_lightning import LightningDataModule
-from pytorch_lightning.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler, Subset
 
 from flashbev_det.core.batch import Batch, Frame, Memory, Prediction, map_tensors
-from flashbev_det.core.errors import require
-from flashbev_det.core.geometry.boxes import WorldBoxes
 from flashbev_det.data.building import build_dataset, settle_intensity, training_dataset
-from flashbev_det.data.dataset import FrameDataset, Needs, collate
+from flashbev_det.data.dataset import Needs, collate
+from flashbev_det.data.epochs import Positions, ShuffledEpochs, scenes_of, training_epochs
 from flashbev_det.data.tables.root import Index
 from flashbev_det.data.threads import start_method
 from flashbev_det.settings.data import DataSettings
@@ -49,81 +42,6 @@ def _exit_when_told(parent: int) -> None:
     os._exit(0)
 
 
-def balanced_samples(boxes: WorldBoxes, classes: int, rng: np.random.Generator) -> np.ndarray:
-    """Draw an epoch in which each class contributes equally many of its samples, with replacement."""
-    boxes = boxes[boxes.points != 0]
-    holders = [np.unique(boxes.sample[boxes.label == label]) for label in range(classes)]
-    total = sum(map(len, holders))
-    require(total, "data.balance=true needs boxes of a detection class in the training split")
-    share = max(total // classes, 1)
-    return np.concatenate([rng.choice(samples, share) for samples in holders if len(samples)])
-
-
-def seed_generators(stream: str, *numbers: int) -> int:
-    """Seed Python's, NumPy's and torch's global generators on the CPU, and return the seed.
-
-    A user's own parts may draw from any of them. Each `stream` is independent of the others.
-    """
-    random.seed(f"{stream} {numbers}")
-    seed = random.getrandbits(32)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    return seed
-
-
-class ShuffledEpochs(Dataset[Batch]):
-    """Epochs of `samples` follow one another. The length is one epoch's, but any later position is valid."""
-
-    def __init__(self, dataset: FrameDataset, samples: np.ndarray, seed: int) -> None:
-        self.dataset = dataset
-        self.end_of_mixing = math.inf  # Samples from this position on get no objects of other frames.
-        self.samples = samples
-        self.seed = seed
-        self.epoch = -1
-        self.order = samples
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def __getitem__(self, position: int) -> Batch:
-        epoch, offset = divmod(position, len(self))
-        if epoch != self.epoch:
-            rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=[epoch]))
-            self.order = rng.permutation(self.samples)
-            self.epoch = epoch
-        dataset = self.dataset if position < self.end_of_mixing else self.dataset.unmixed()
-        with isolate_rng(include_cuda=False):  # Without workers, the generators are the caller's own.
-            seed_generators("sample", self.seed, position)
-            return dataset[int(self.order[offset])]
-
-
-class Positions(DistributedSampler[int]):
-    """This sampler gives one process's share of an epoch of `ShuffledEpochs`.
-
-    Lightning leaves a sampler of this type alone. Where an epoch does not divide among the processes, the
-    next epoch's first samples fill it up. Each pass is a new epoch, also in a loop that never sets one.
-    """
-
-    def __init__(self, epochs: ShuffledEpochs, processes: int, rank: int, start: tuple[int, int]) -> None:
-        """`start` is the first epoch, and how many of its samples each process leaves out."""
-        super().__init__(epochs, processes, rank)
-        self.size = len(epochs)
-        self.start = start
-        self.epoch = start[0]
-
-    def __iter__(self) -> Iterator[int]:
-        first_epoch, skipped = self.start
-        epoch = self.epoch
-        share = range(epoch * self.size + self.rank, epoch * self.size + self.total_size, self.num_replicas)
-        return self._then_next_epoch(share[skipped:] if epoch == first_epoch else share, epoch)
-
-    def _then_next_epoch(self, share: range, epoch: int) -> Iterator[int]:
-        """A loader may make an iterator that it never reads, so only one that has ended counts."""
-        yield from share
-        if self.epoch == epoch:
-            self.epoch += 1
-
-
 class SceneBatches(DistributedSampler[list[int]]):
     """This sampler gives one process's batches, in which each row goes through whole scenes.
 
@@ -134,9 +52,8 @@ class SceneBatches(DistributedSampler[list[int]]):
     def __init__(self, scenes: np.ndarray, batch_size: int, processes: int, rank: int) -> None:
         """`scenes` (S,) names the scene of each sample, and those of one scene stand together."""
         super().__init__(scenes, processes, rank)  # type: ignore[arg-type]
-        whole = np.split(np.arange(len(scenes)), np.flatnonzero(scenes[1:] != scenes[:-1]) + 1)
         rows: list[list[int]] = [[] for _ in range(batch_size * processes)]
-        for scene in whole:
+        for scene in scenes_of(scenes):
             min(rows, key=len).extend(scene.tolist())
         rows.sort(key=len, reverse=True)
         own = [np.resize(rows[rank] or rows[0], len(rows[0])).tolist(), *rows[rank + processes :: processes]]
@@ -173,15 +90,6 @@ class Remembering:
         return prediction
 
 
-def training_epochs(dataset: FrameDataset, seed: int) -> ShuffledEpochs:
-    split = dataset.split
-    samples = np.arange(len(dataset))
-    if dataset.settings.balance:
-        rng = np.random.default_rng(seed)
-        samples = balanced_samples(split.annotations.boxes, len(split.classes.names), rng)
-    return ShuffledEpochs(dataset, samples, seed)
-
-
 class NuScenesData(LightningDataModule):
     """The data module checks its splits when it is built, so a missing file stops a run before it starts.
 
@@ -200,21 +108,25 @@ class NuScenesData(LightningDataModule):
         self.settings = settings
         self.seed = seed
         self.start = 0, 0  # A resumed run's epoch, and the samples of it that each process has had.
+        self._epochs: dict[int, ShuffledEpochs] = {}
         if seed is not None:
             settle_intensity(index, settings, needs)
         self.val = build_dataset(index, settings, needs.streamed(), settings.split, without=without)
         if seed is not None:
-            self.train = training_dataset(index, settings, needs)
+            self.train = training_dataset(index, settings, needs.streamed() if needs.clip else needs)
 
     @property
     def classes(self) -> tuple[str, ...]:
         """A box's class is a position in these names."""
         return tuple(self.val.split.classes.names)
 
-    @cached_property
+    @property
     def epochs(self) -> ShuffledEpochs:
         assert self.seed is not None
-        return training_epochs(self.train, self.seed)
+        rows = self.samples_per_batch  # It changes when a trainer starts its processes.
+        if rows not in self._epochs:
+            self._epochs[rows] = training_epochs(self.train, self.seed, rows)
+        return self._epochs[rows]
 
     @property
     def shard(self) -> tuple[int, int]:
@@ -231,7 +143,10 @@ class NuScenesData(LightningDataModule):
     def train_dataloader(self) -> DataLoader[Batch]:
         if (share := self.settings.augmentation.mix_until) < 1:
             self.epochs.end_of_mixing = share * self._samples_of_run() if share else 0
-        positions = Positions(self.epochs, *self.shard, self.start)
+        # A smaller batch at an epoch's end would fit neither a CUDA graph nor the memory that clips carry.
+        is_on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+        multiple = self.settings.batch_size if is_on_gpu or self.train.needs.clip else 1
+        positions = Positions(self.epochs, *self.shard, self.start, multiple)
         return self.loader(self.epochs, training=True, sampler=positions)
 
     def _samples_of_run(self) -> float:

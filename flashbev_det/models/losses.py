@@ -1,6 +1,7 @@
 """The losses take logits, and are computed in float32 whatever the network's precision."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 import torch
 import torch.nn.functional as F
@@ -51,7 +52,9 @@ def box_loss(
         others, velocity = error.split([8, 2], -1)
         smooth = F.smooth_l1_loss(velocity, torch.zeros_like(velocity), reduction="none", beta=velocity_beta)
         error = torch.cat([others, smooth], -1)
-    weighted = error.sum((0, 1)) * torch.tensor(weights).to(error.device, non_blocking=True)
+    # The weights are filled in on the device, since a CUDA graph cannot hold a copy from the host.
+    runs = [error.new_full((len(list(equal)),), weight) for weight, equal in groupby(weights)]
+    weighted = error.sum((0, 1)) * torch.cat(runs)
     return weighted.sum() / used.sum().clamp(min=1)
 
 

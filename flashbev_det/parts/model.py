@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from flashbev_det.core.batch import Batch, Frame, Memory, Motion, Prediction, Tensors
+from flashbev_det.core.batch import Batch, Carried, Frame, Memory, Motion, Prediction, Tensors, map_tensors
 from flashbev_det.core.errors import UserError, require
 from flashbev_det.data.dataset import Needs
 from flashbev_det.data.readers import READERS
@@ -88,6 +88,7 @@ class BEVModel(nn.Module):
         self.ops = Ops()  # These run where a call names no others.
         self.frozen: list[str] = []  # The paths of the parts that stay in evaluation mode.
         self.origin: Origin | None = None  # `fb.build_model` and `fb.load_model` record it.
+        self.carried: Carried | None = None  # It is no buffer, since DDP would make all processes share one.
 
     def train(self, mode: bool = True) -> "BEVModel":
         """Set the mode of all parts but the frozen ones, whose norm statistics must not change."""
@@ -99,6 +100,11 @@ class BEVModel(nn.Module):
     @property
     def temporal(self) -> TemporalStage | None:
         return self.stages[self._temporal] if self._temporal else None
+
+    @property
+    def clip(self) -> int | None:
+        """This is the length of the clips that the model trains on, if it does."""
+        return self.temporal.clip if self.temporal and self.temporal.clip > 1 else None
 
     def forward(self, frame: Frame, ops: Ops | None = None) -> Prediction:
         """Predict for a batch of frames, and merge what the tasks give."""
@@ -113,15 +119,25 @@ class BEVModel(nn.Module):
         return Prediction(boxes.detections, masks, boxes.active, outputs, memory)
 
     def losses(self, batch: Batch, ops: Ops | None = None) -> Tensors:
-        """Compute every task's weighted loss terms, by name. Training minimises their sum."""
-        ops = ops or self.ops
+        """Compute every task's weighted loss terms, by name. Training minimises their sum.
+
+        A model that trains on clips carries its memory from each call in training mode to the next.
+        """
+        losses, carried = self.step(batch, self.carried if self.training else None, ops or self.ops)
+        if self.training:
+            self.carried = carried
+        return losses
+
+    def step(self, batch: Batch, carried: Carried | None, ops: Ops) -> tuple[Tensors, Carried | None]:
+        """Do what `losses` does, with the memory as an argument and a result."""
         has_copies = self.training and bool(self.also_without)
         if has_copies:
             batch = with_dropout_copies(batch, self.also_without)
-        inputs, _ = self._inputs_and_memory(batch.frame, ops, has_copies)
-        return merged(
+        inputs, memory = self._inputs_and_memory(_continued(batch, carried), ops, has_copies)
+        losses = merged(
             task.losses(inputs[task.reads], batch.targets[name], ops) for name, task in self.tasks.items()
         )
+        return losses, Carried(batch.samples, memory) if memory and self.clip else None
 
     def features(self, frame: Frame, ops: Ops | None = None) -> Features:
         """Compute the BEV features that the tasks get."""
@@ -158,9 +174,9 @@ class BEVModel(nn.Module):
         """
         tasks = {name: deepcopy(task).cpu() for name, task in self.tasks.items()}
         targets = {name: task.targets for name, task in tasks.items()}
-        past = self.temporal.frames if self.temporal else None
+        past = self.temporal.history if self.temporal else None
         annotations = any(task.needs_annotations for task in tasks.values())
-        return Needs(self.sensors, self.frame, self.grid, targets, past, annotations=annotations)
+        return Needs(self.sensors, self.frame, self.grid, targets, past, self.clip, annotations=annotations)
 
     def search_only(self, sectors: Sequence[Sequence[float]] | None) -> None:
         """Keep the heads to `data.sectors`, if there are any."""
@@ -223,9 +239,19 @@ class BEVModel(nn.Module):
             maps, _ = self._run_branches(earlier, ops, has_copies)
             for stage in takewhile(lambda each: each is not temporal, self.stages.values()):
                 maps = [stage(*maps)]
-            memory = temporal.remember(maps[0], earlier.motion, memory)
+            memory = temporal.remember(maps[0], earlier.motion, memory, ops)
         torch.clear_autocast_cache()  # It now holds copies of the weights through which no gradient flows.
         return memory
+
+
+def _continued(batch: Batch, carried: Carried | None) -> Frame:
+    """Give the batch's frame the carried memory, in the rows whose sample follows the one that left it."""
+    frame = batch.frame
+    if carried is None or frame.motion is None or carried.samples.shape != batch.samples.shape:
+        return frame
+    samples, memory = map_tensors(lambda each: each.to(batch.samples.device), carried)
+    seconds = frame.motion.seconds * (batch.samples == samples + 1)
+    return frame._replace(motion=frame.motion._replace(seconds=seconds), memory=memory)
 
 
 def merged(entries: Iterable[Mapping[str, Value]]) -> dict[str, Value]:

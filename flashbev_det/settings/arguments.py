@@ -104,6 +104,10 @@ DropPath = Annotated[
 ]
 Frames = Annotated[int, Argument("frames", "How many earlier frames the stage sees.", (1, 16))]
 MaxGap = Annotated[float, Argument("max_gap", "The most seconds after which earlier frames still count.")]
+Decay = Annotated[float, Argument("decay", "The share of the older memory that stays in each new one.")]
+Clip = Annotated[
+    int, Argument("clip", "The frames of a training clip. With 1, each sample loads its past.", (1, 1000))
+]
 
 # Heads
 InChannels = Annotated[int, Argument("in_channels", "The width of the BEV features.", WIDTH)]

@@ -25,7 +25,9 @@ class OptimizerSettings:
     method: str = key(
         "The optimizer. Muon leaves all but convolutions to AdamW.", "adamw", choices=("adamw", "muon")
     )
-    lr: float = key("The peak learning rate.")
+    lr: float | None = key("The peak learning rate; null to scale base_lr to the step's samples.")
+    base_lr: float | None = key("The peak rate of a step that has base_samples.", None)
+    base_samples: int | None = key("Those samples. The rate goes with their root.", None, limits=(1,))
     weight_decay: float = key("AdamW's weight decay.", limits=(0,))
     warmup: float = key("The share of the steps before the peak.")
     start: float = key("The first learning rate, as a share of the peak.", 0.04, limits=(0, 1))
@@ -38,12 +40,24 @@ class OptimizerSettings:
 
     def __post_init__(self) -> None:
         self.lr_factors = _factors("optimizer.lr_factors", self.lr_factors, "{encoder:0.1}")
-        require(0 < self.lr < math.inf, f"optimizer.lr must be positive, not {self.lr}")
+        for name, rate in (("lr", self.lr), ("base_lr", self.base_lr)):
+            require(rate is None or 0 < rate < math.inf, f"optimizer.{name} must be positive, not {rate}")
+        require(
+            self.lr or (self.base_lr and self.base_samples),
+            "optimizer.lr is needed, or else optimizer.base_lr and optimizer.base_samples",
+        )
         require(0 < self.warmup < 1, f"optimizer.warmup must be between 0 and 1, not {self.warmup}")
         require(
             len(self.beta1) == 2 and all(0 <= beta < 1 for beta in (*self.beta1, self.beta2)),
             "optimizer.beta1 must be two numbers and beta2 one, each from 0 to below 1",
         )
+
+    def peak_rate(self, samples: int) -> float:
+        """Give the peak learning rate for steps of so many samples, over all processes."""
+        if self.lr is not None:
+            return self.lr
+        assert self.base_lr and self.base_samples
+        return self.base_lr * math.sqrt(samples / self.base_samples)
 
 
 @dataclass(kw_only=True)
@@ -88,8 +102,9 @@ class TrainerSettings(EvalTrainer):
     """Training takes these arguments of Lightning's Trainer too."""
 
     sync_batchnorm: bool = key("Whether batch norms take their statistics over all processes.", False)
-    max_steps: int | None = key("The run's length in steps; null to go by max_epochs alone.", None)
+    max_steps: int | None = key("The run's length in steps.", None)
     max_epochs: int | None = key("The run's length in epochs, if that comes first.", None)
+    max_samples: int | None = key("Its length in samples, if both of those are null.", None, limits=(1,))
     accumulate_grad_batches: int = key("Batches in an optimizer step.", 1)
     gradient_clip_val: float | None = key("The largest norm of a step's gradient.", None, limits=(0,))
     val_check_interval: int | float | None = key("Batches between validations, counted across epochs.", None)
@@ -129,7 +144,8 @@ class RunSettings:
     trainer: TrainerSettings
     seed: int = key("Seeds the weights, the data order and the augmentation.", limits=(0, 2**31 - 1))
     tf32: bool = key("Whether float32 convolutions and matrix products may use TF32.")
-    compile: bool = key("Whether to compile a camera model's dense parts for training on a GPU.", False)
+    cuda_graph: bool = key("Whether a GPU replays the forward and backward pass as one graph.", False)
+    compile: bool = key("Whether to compile those passes on a GPU, which takes minutes at first.", False)
     checkpoint_every: int = key("Steps between checkpoints; 0 saves at the end only.", limits=(0,))
     optimizer: OptimizerSettings
     scoring: ScoringRules = field(default_factory=ScoringRules)

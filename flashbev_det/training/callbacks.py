@@ -4,16 +4,18 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.loggers import TensorBoardLogger
+from torch import Tensor
 
 from flashbev_det.checkpoints.files import first_not_finite
-from flashbev_det.core.batch import Batch, map_tensors
+from flashbev_det.core.batch import Batch, Tensors, map_tensors
 from flashbev_det.core.errors import UserError
 from flashbev_det.core.result import Result
 from flashbev_det.data.loader import NuScenesData
@@ -22,6 +24,8 @@ from flashbev_det.viz.picture import draw_scene
 
 _REMEDY = "The last checkpoint is left as it was; a lower optimizer.lr may help."
 _THRESHOLD = 0.2  # A picture shows the boxes that score at least this.
+_SETTLED = 40  # By this batch the step is captured, and the workers' head start is used up.
+_TIMED = 60
 
 
 def data_of(trainer: Trainer) -> NuScenesData | None:
@@ -30,36 +34,93 @@ def data_of(trainer: Trainer) -> NuScenesData | None:
     return data if isinstance(data, NuScenesData) else None
 
 
+class _Vote:
+    """A vote tells whether a flag is set in any process. The host waits only when it reads the result.
+
+    A GPU's result is read one batch late, so that the device always has a step to work on.
+    """
+
+    def __init__(self, flag: Tensor, trainer: Trainer) -> None:
+        count = trainer.strategy.reduce(flag.int(), reduce_op="sum")
+        self.count = count.to("cpu", non_blocking=flag.is_cuda)
+        self.arrived = torch.cuda.current_stream().record_event() if flag.is_cuda else None
+
+    def __bool__(self) -> bool:
+        if self.arrived:
+            self.arrived.synchronize()
+        return bool(self.count)
+
+
+def _reads_late(trainer: Trainer) -> bool:
+    return trainer.strategy.root_device.type == "cuda"
+
+
+class _Outcome(NamedTuple):
+    step: int
+    losses: Tensors
+    samples: Tensor
+    total: Tensor  # The loss, on its way to the host.
+    has_diverged: _Vote
+
+
 class StopOnDivergence(Callback):
-    """This callback ends a run whose loss or weights are not finite, before a checkpoint gets them."""
+    """This callback ends a run whose loss or weights are not finite, before a checkpoint gets them.
+
+    It also shows the loss in the progress bar, for which Lightning would wait for the device.
+    """
+
+    def __init__(self) -> None:
+        self.unread: _Outcome | None = None
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Batch, batch_idx: int
     ) -> None:
-        fault = None
-        if not outputs["loss"].isfinite():
-            terms = {name: value for name, value in outputs.items() if name != "loss"}
-            fault = f"{first_not_finite(terms) or 'loss'} is not finite at step {trainer.global_step}"
-            if data := data_of(trainer):
-                tokens = data.train.split.keyframes.token[batch.samples.tolist()]
-                fault += f", on the samples {', '.join(tokens)}"
-        _stop_together(trainer, fault)
+        self._read(trainer)
+        loss = outputs["loss"]
+        total = loss.to("cpu", non_blocking=loss.is_cuda)
+        vote = _Vote(~loss.isfinite(), trainer)
+        self.unread = _Outcome(trainer.global_step, outputs, batch.samples, total, vote)
+        if not _reads_late(trainer):
+            self._read(trainer)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._read(trainer)
+
+    on_train_end = on_validation_start
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """Check the weights, since a gradient can overflow while its loss does not."""
+        """Check the weights too, since a gradient can overflow while its loss does not."""
+        self._read(trainer)
         broken = first_not_finite(checkpoint["state_dict"])
-        _stop_together(trainer, broken and f"{broken} is not finite at step {trainer.global_step}")
+        if trainer.strategy.reduce_boolean_decision(broken is not None, all=False):
+            _stop_together(trainer, broken and f"{broken} is not finite at step {trainer.global_step}")
+
+    def _read(self, trainer: Trainer) -> None:
+        outcome = self.unread
+        self.unread = None
+        if outcome is None:
+            return
+        if outcome.has_diverged:
+            _stop_together(trainer, None if outcome.total.isfinite() else _describe(outcome, trainer))
+        trainer.progress_bar_metrics["loss"] = outcome.total.item()
+
+
+def _describe(outcome: _Outcome, trainer: Trainer) -> str:
+    terms = {name: value for name, value in outcome.losses.items() if name != "loss"}
+    fault = f"{first_not_finite(terms) or 'loss'} is not finite at step {outcome.step}"
+    if data := data_of(trainer):
+        fault += f", on the samples {', '.join(data.train.split.keyframes.token[outcome.samples.tolist()])}"
+    return fault
 
 
 def _stop_together(trainer: Trainer, fault: str | None) -> None:
-    """Every process stops, with the same message, if any has a `fault`."""
-    if trainer.strategy.reduce_boolean_decision(fault is not None, all=False):
-        faults = [fault] * trainer.world_size
-        if trainer.world_size > 1:
-            torch.distributed.all_gather_object(faults, fault)
-        raise UserError(f"{next(filter(None, faults))}. {_REMEDY}")
+    """Every process stops, with the message of the first one that has a `fault`."""
+    faults = [fault] * trainer.world_size
+    if trainer.world_size > 1:
+        torch.distributed.all_gather_object(faults, fault)
+    raise UserError(f"{next(filter(None, faults))}. {_REMEDY}")
 
 
 class SaveOnSigterm(Callback):
@@ -68,6 +129,7 @@ class SaveOnSigterm(Callback):
     def __init__(self, path: Path) -> None:
         self.path = path
         self.signalled = False
+        self.unread: _Vote | None = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "signalled", True))
@@ -76,12 +138,19 @@ class SaveOnSigterm(Callback):
     on_train_start = on_validation_start = on_fit_start
 
     def on_train_batch_end(self, trainer: Trainer, *_: object, **__: object) -> None:
-        if trainer.strategy.reduce_boolean_decision(self.signalled, all=False):
+        if self._is_signalled(trainer):
             trainer.save_checkpoint(self.path)
             path = trainer.strategy.broadcast(self.path)
             raise UserError(f"stopped by SIGTERM at step {trainer.global_step}; continue with resume={path}")
 
     on_validation_batch_end = on_train_batch_end
+
+    def _is_signalled(self, trainer: Trainer) -> bool:
+        if trainer.world_size == 1:
+            return self.signalled
+        earlier = self.unread
+        self.unread = _Vote(torch.full((), self.signalled, device=trainer.strategy.root_device), trainer)
+        return bool(earlier if _reads_late(trainer) else self.unread)
 
 
 @contextmanager
@@ -97,10 +166,13 @@ def restoring_sigterm() -> Iterator[None]:
 class Speed(Callback):
     """This callback logs `speed/samples_per_second`, and `speed/data_wait` as a share of the time.
 
-    It must follow `StopOnDivergence`, which waits for the device. Then the device is idle between batches.
+    Once a run has settled, it says how long the rest will take. It must follow `StopOnDivergence`, which
+    keeps the host from running more than a step ahead of the device.
     """
 
     def __init__(self) -> None:
+        self.laps: list[float] = []  # The seconds of this start's first batches.
+        self.waited = 0.0
         self._reset()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -109,12 +181,18 @@ class Speed(Callback):
     on_validation_end = on_train_start
 
     def on_train_batch_start(self, *_: object, **__: object) -> None:
-        self.waiting += self._lap()
+        self.waited = self._lap()
+        self.waiting += self.waited
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: Batch, batch_idx: int
     ) -> None:
-        self.working += self._lap()
+        worked = self._lap()
+        self.working += worked
+        if len(self.laps) < _SETTLED + _TIMED:
+            self.laps.append(self.waited + worked)
+            if len(self.laps) == _SETTLED + _TIMED and trainer.is_global_zero:
+                self._forecast(trainer, pl_module, len(batch.samples) * trainer.world_size)
         self.samples += len(batch.samples) * trainer.world_size
         interval = trainer.log_every_n_steps * trainer.accumulate_grad_batches  # type: ignore[attr-defined]
         if interval and (trainer.fit_loop.total_batch_idx + 1) % interval == 0:
@@ -131,6 +209,14 @@ class Speed(Callback):
         figures = self.samples / seconds, self.waiting / seconds
         self._reset()
         return figures
+
+    def _forecast(self, trainer: Trainer, module: LightningModule, samples: int) -> None:
+        seconds = float(np.mean(self.laps[_SETTLED:]))
+        steps = trainer.max_steps - trainer.global_step
+        rest = timedelta(seconds=round(steps * trainer.accumulate_grad_batches * seconds))
+        module.print(
+            f"At {samples / seconds:.3g} samples/s, the other {steps:,} steps take {rest}, plus validations."
+        )
 
     def _reset(self) -> None:
         self.samples = 0

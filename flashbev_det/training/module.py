@@ -1,16 +1,14 @@
 """The Lightning module trains a model, and scores it from what its tasks measure of each sample."""
 
 import logging
-from collections.abc import Iterator
-from math import ceil, inf
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning import Callback, LightningModule
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
 from flashbev_det.checkpoints.files import stamp
@@ -28,10 +26,9 @@ from flashbev_det.evaluation.detection.report import (
     numbers,
     write_report,
 )
-from flashbev_det.models import DenseHead, DepthNet, ImageEncoder, SparseHead
 from flashbev_det.models.layers import synchronise
 from flashbev_det.models.tensor_cores import forget_tables
-from flashbev_det.parts import BEVModel, BoxTask, CameraBranch, MaskTask, UNetDecoder
+from flashbev_det.parts import BEVModel, BoxTask
 from flashbev_det.parts.base import Report
 from flashbev_det.parts.model import merged
 from flashbev_det.parts.runner import Predict, Runner, describe_ops
@@ -42,6 +39,8 @@ from flashbev_det.training.callbacks import StopOnDivergence, data_of
 from flashbev_det.training.ema import Averaging
 from flashbev_det.training.optimizer import build_optimizer
 from flashbev_det.training.resume import ExactResume
+from flashbev_det.training.schedule import Schedule, plan_schedule
+from flashbev_det.training.step import Step, WeightedLosses, suits_graph
 from flashbev_det.training.trainer import check_precision
 from flashbev_det.viz.curves import write_curves
 
@@ -84,7 +83,9 @@ class BEVModule(LightningModule):
         self.runner: Predict = Runner(model, ops)
         self.variant: str | None = None  # The name of the runner, if it is not the plain one.
         self.notes: list[str] = []  # What every report says of the runner.
-        self.compiled_batch: int | None = None
+        self.seen: int | None = None  # The samples that the loaded checkpoint's run has had.
+        self.schedule: Schedule | None = None  # That of the last fit.
+        self.step: Step | None = None  # It lasts as long as a fit.
 
     def switch_runner(self, runner: Predict, name: str, output_dir: Path) -> None:
         """Let the next pass use `runner`, and report by its `name` how it moves the last pass's scores."""
@@ -101,7 +102,7 @@ class BEVModule(LightningModule):
         if self.run and trainer.state.fn == "fit":
             self.guards = [Averaging(self.run.ema), StopOnDivergence()]
             if data := data_of(trainer):
-                self.guards.append(ExactResume(self.run.seed, data))
+                self.guards.append(ExactResume(self.run.seed, data, self.model))
         # The trainer may have run another module, or an earlier fit of this one.
         own = Averaging | StopOnDivergence | ExactResume
         trainer.callbacks = [*self.guards, *(each for each in trainer.callbacks if not isinstance(each, own))]
@@ -109,6 +110,7 @@ class BEVModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         check_precision(self.trainer)
+        self.seen = None  # Any checkpoint is loaded after this.
         data = data_of(self.trainer)
         require(
             data is None or data.val is self.dataset,
@@ -125,42 +127,37 @@ class BEVModule(LightningModule):
             log.info("Ops on %s: %s", device.type, describe_ops(self.ops, device))
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        assert self.run is not None
-        steps, lead = _schedule(self.trainer)
-        # Only steps end the run, because Lightning counts an epoch that was cut short as a whole one.
-        self.trainer.fit_loop.max_epochs = -1
-        self.trainer.fit_loop.epoch_loop.max_steps = max(steps - lead, 0)
-        optimizer, schedule = build_optimizer(self.model, self.run.optimizer, steps, lead)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+        run = self.run
+        assert run is not None
+        schedule = plan_schedule(self.trainer, run.data.batch_size, run.trainer.max_samples, self.seen)
+        self.schedule = schedule
+        if schedule.steps and self.trainer.is_global_zero:
+            rate = run.optimizer.peak_rate(schedule.samples_per_step)
+            steps = f"{schedule.steps:,} steps of {schedule.samples_per_step:,}"
+            log.info("The schedule has %s samples, and a peak learning rate of %.2g.", steps, rate)
+        optimizer, rates = build_optimizer(self.model, run.optimizer, schedule)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": rates, "interval": "step"}}
 
     def on_train_start(self) -> None:
-        assert self.run is not None
-        if self.run.trainer.sync_batchnorm and self.trainer.world_size > 1:
+        run = self.run
+        assert run is not None
+        is_synchronised = run.trainer.sync_batchnorm and self.trainer.world_size > 1
+        if is_synchronised:
             synchronise(self.model)
-        elif self.run.compile and self.device.type == "cuda":
-            self.compiled_batch = self.run.data.batch_size
-            for region in regions(self.model):
-                region.compile(dynamic=False)
+        is_static = self.device.type == "cuda" and not is_synchronised
+        captures = is_static and run.cuda_graph and suits_graph(self.trainer)
+        losses = WeightedLosses(self.model, self.ops, run.loss_weights or {})
+        self.step = Step(losses, captures, compiles=is_static and run.compile)
 
     def training_step(self, batch: Batch) -> dict[str, Tensor]:
-        size = len(batch.samples)  # An epoch's last, smaller batch is not worth compiling for.
-        with torch.compiler.set_stance("default" if size == self.compiled_batch else "force_eager"):
-            losses = self.model.losses(batch, self.ops)
-        for name, loss in losses.items():
-            require(isinstance(loss, Tensor) and loss.ndim == 0, f"the loss {name} must be a scalar tensor")
-        losses = self._weighted(losses)
-        total = torch.stack(list(losses.values())).sum()
-        terms = {f"loss/{name}": loss.detach() for name, loss in losses.items()}
-        self.log("loss", total, prog_bar=True, batch_size=size)
-        self.log_dict(terms, batch_size=size)
+        assert self.step is not None
+        total, losses, _ = self.step(batch)
+        terms = {f"loss/{name}": loss for name, loss in losses.items()}
+        self.log_dict({"loss": total.detach(), **terms}, batch_size=len(batch.samples))
         return {**terms, "loss": total}
 
-    def _weighted(self, losses: dict[str, Tensor]) -> dict[str, Tensor]:
-        assert self.run is not None
-        weights = self.run.loss_weights or {}
-        unknown = [name for name in weights if name not in losses]
-        require(not unknown, f"loss_weights: the terms are {', '.join(losses)}, and not {', '.join(unknown)}")
-        return {name: loss * weights[name] if name in weights else loss for name, loss in losses.items()}
+    def on_train_end(self) -> None:
+        self.step = None
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         assert self.run is not None
@@ -168,13 +165,18 @@ class BEVModule(LightningModule):
             for guard in self.guards:
                 guard.on_save_checkpoint(self.trainer, self, checkpoint)
         checkpoint.update(stamp(self.run, self.model))
+        if self.schedule:
+            checkpoint["samples_seen"] = self.schedule.samples_after(self.global_step)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.loaded_step = checkpoint.get("global_step")
+        self.seen = checkpoint.get("samples_seen")
 
     def on_validation_start(self) -> None:
         """Give every process the first one's norm statistics, since those are what checkpoints get."""
         self.remembering = Remembering(self)
+        if self.step:
+            self.step.release()
         if self.trainer.world_size > 1:
             for buffer in self.model.buffers():
                 torch.distributed.broadcast(buffer, src=0)
@@ -262,46 +264,3 @@ class Scores:
         ]
         scores = merged([*reports, {"samples": len(samples)}])
         return tree_map_only(np.generic, np.generic.item, scores)  # JSON has no NumPy numbers.
-
-
-def regions(model: nn.Module) -> Iterator[nn.Module]:
-    """Yield the parts that `compile=true` compiles, which are those whose shapes never change."""
-    for part in model.modules():
-        if isinstance(part, ImageEncoder):
-            yield from (*_blocks(part.backbone), part.neck)
-        elif isinstance(part, CameraBranch) and not isinstance(part.encoder, ImageEncoder):
-            yield part.encoder
-        elif isinstance(part, DepthNet):
-            yield part
-        elif isinstance(part, SparseHead | DenseHead):
-            yield from (part.heat, part.box)
-        elif isinstance(part, UNetDecoder | MaskTask):
-            yield part.head if isinstance(part, MaskTask) else part
-
-
-def _blocks(backbone: nn.Module) -> Iterator[nn.Module]:
-    """Yield a backbone's blocks. Equal ones share one compiled graph, which saves minutes."""
-    for layer in backbone.children():
-        if isinstance(layer, nn.Sequential):
-            yield from layer
-        else:
-            yield from [layer] if isinstance(layer, nn.BatchNorm2d) else _blocks(layer)
-
-
-def _schedule(trainer: Trainer) -> tuple[int, int]:
-    """Give the schedule's length in steps, and by how many steps it is ahead of the run's own count.
-
-    It is ahead, or behind, only if epochs end a run that was resumed with another size of step.
-    """
-    estimated = trainer.estimated_stepping_batches
-    require(0 <= estimated < inf, "the schedule needs a length: give the Trainer max_steps or max_epochs")
-    steps = int(estimated)
-    accumulated = trainer.accumulate_grad_batches
-    if trainer.max_epochs is None or trainer.max_epochs == -1:
-        return steps, 0
-    per_epoch = ceil(trainer.num_training_batches / accumulated)
-    done = trainer.current_epoch * per_epoch + ceil((trainer.fit_loop.batch_idx + 1) / accumulated)
-    length = trainer.max_epochs * per_epoch
-    lead = done - trainer.global_step
-    limit = inf if trainer.max_steps == -1 else trainer.max_steps
-    return (length, lead) if length - lead < limit else (trainer.max_steps, 0)

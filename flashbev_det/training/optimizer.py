@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from flashbev_det.core.errors import require
 from flashbev_det.parts import BEVModel
 from flashbev_det.settings.training import OptimizerSettings
+from flashbev_det.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
 
@@ -132,14 +133,17 @@ def _is_kernel(weight: Tensor) -> bool:
 
 
 def build_optimizer(
-    model: nn.Module, settings: OptimizerSettings, steps: int, lead: int = 0
+    model: nn.Module, settings: OptimizerSettings, schedule: Schedule
 ) -> tuple[AdamW, LRScheduler]:
-    """Build the optimizer and its schedule, which has `steps`, and is `lead` steps ahead of it."""
+    """Build the optimizer and its learning rates, for a model that is already on its device."""
     groups = _groups(model, settings.lr_factors or {})
+    fused = all(weight.is_cuda for weight in model.parameters())
     optimizer = {"adamw": AdamW, "muon": Muon}[settings.method](
-        groups, settings.lr, weight_decay=settings.weight_decay, foreach=True
+        groups, weight_decay=settings.weight_decay, foreach=not fused, fused=fused
     )
-    return optimizer, _OneCycle(optimizer, settings, steps, lead)
+    # A fused optimizer offers to unscale the gradients itself, and Lightning would then refuse to clip them.
+    optimizer._step_supports_amp_scaling = False
+    return optimizer, _OneCycle(optimizer, settings, schedule)
 
 
 def _groups(model: nn.Module, factors: dict[str, float]) -> list[dict[str, Any]]:
@@ -161,16 +165,15 @@ def _groups(model: nn.Module, factors: dict[str, float]) -> list[dict[str, Any]]
 class _OneCycle(LRScheduler):
     """This schedule stores only its step. OneCycleLR stores its length, so its run cannot be made longer."""
 
-    def __init__(self, optimizer: AdamW, settings: OptimizerSettings, steps: int, lead: int) -> None:
+    def __init__(self, optimizer: AdamW, settings: OptimizerSettings, schedule: Schedule) -> None:
         self.settings = settings
-        self.steps = max(steps, 1)
-        self.lead = lead
+        self.schedule = schedule
         super().__init__(optimizer)
 
     def get_lr(self) -> list[float | Tensor]:
         """Give each group's rate, and set its betas, as OneCycleLR does."""
         settings = self.settings
-        progress = min((self.last_epoch + self.lead) / self.steps, 1)
+        progress = min((self.last_epoch + self.schedule.lead) / max(self.schedule.steps, 1), 1)
         if progress < settings.warmup:
             low = settings.start
             height = _CURVES[settings.rise](progress / settings.warmup)
@@ -181,7 +184,8 @@ class _OneCycle(LRScheduler):
         outer, inner = settings.beta1
         for group in groups:
             group["betas"] = outer + (inner - outer) * height, settings.beta2
-        return [settings.lr * (low + (1 - low) * height) * group.get("factor", 1) for group in groups]
+        peak = settings.peak_rate(self.schedule.samples_per_step)
+        return [peak * (low + (1 - low) * height) * group.get("factor", 1) for group in groups]
 
     def state_dict(self) -> dict[str, Any]:
         return {"last_epoch": self.last_epoch}

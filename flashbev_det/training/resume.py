@@ -12,7 +12,10 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from flashbev_det.data.loader import NuScenesData, seed_generators
+from flashbev_det.core.batch import Carried, Memory
+from flashbev_det.data.epochs import seed_generators
+from flashbev_det.data.loader import NuScenesData
+from flashbev_det.parts import BEVModel
 
 
 @dataclass(frozen=True)
@@ -31,15 +34,18 @@ class ExactResume(Callback):
     due at that position, because it may not have ended.
     """
 
-    def __init__(self, seed: int, data: NuScenesData) -> None:
+    def __init__(self, seed: int, data: NuScenesData, model: BEVModel) -> None:
         self.seed = seed
+        self.model = model
         self.data = data
         self.step = 0
         self.position = Progress()
         self.buffers: dict[str, Tensor] = {}  # As they were before the step that is under way.
+        self.carried: Carried | None = None  # Likewise.
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.data.start = 0, 0  # An earlier fit on this data may have been resumed.
+        self.model.carried = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         wrapper = trainer.strategy.model
@@ -71,12 +77,15 @@ class ExactResume(Callback):
             self.position = Progress(trainer.current_epoch, samples, trainer.fit_loop.total_batch_idx + 1)
             self.step = trainer.global_step
             self.buffers = {}
+            self.carried = self.model.carried
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         buffers = {name: value for name, value in self.buffers.items() if name in checkpoint["state_dict"]}
         checkpoint["last_step"] = {"position": asdict(self.position), "buffers": buffers}
+        if self.carried:
+            checkpoint["last_step"]["carried"] = _of_all_processes(self.carried, trainer)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -90,6 +99,9 @@ class ExactResume(Callback):
         if stored := checkpoint.get("last_step"):
             self.position = Progress(**stored["position"])
             pl_module.load_state_dict(stored["buffers"], strict=False)
+            if len(stored.get("carried", ())) == trainer.world_size:
+                samples, *memory = stored["carried"][trainer.global_rank]
+                self.carried = self.model.carried = Carried(samples, Memory(*memory))
         elif self.step:  # An earlier release stored no position, so we go by the step.
             epoch, earlier = divmod(self.step - 1, ceil(length / accumulated))
             done = min((earlier + 1) * accumulated, length)
@@ -126,6 +138,15 @@ def deterministic_on_cpu(trainer: Trainer) -> Iterator[None]:
         yield
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def _of_all_processes(carried: Carried, trainer: Trainer) -> list[list[Tensor]]:
+    """Gather every process's carried memory in the first one, as plain lists of tensors."""
+    own = [each.cpu() for each in (carried.samples, *carried.memory)]
+    gathered = [own] * trainer.world_size
+    if trainer.world_size > 1:
+        torch.distributed.gather_object(own, gathered if trainer.is_global_zero else None)
+    return gathered
 
 
 def _mean_in_rank_order(_: None, bucket: torch.distributed.GradBucket) -> torch.futures.Future[Tensor]:

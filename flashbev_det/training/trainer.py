@@ -109,6 +109,8 @@ def build_trainer(settings: EvalTrainer, *, tf32: bool, callbacks: list[Callback
     arguments.pop("sync_batchnorm", None)  # Our module sees to that, because Lightning's way needs a GPU.
     if arguments.get("max_steps") is None:
         arguments["max_steps"] = -1
+    if arguments.pop("max_samples", None) and arguments["max_epochs"] is None:
+        arguments["max_epochs"] = -1  # Our module counts the samples. Lightning would assume 1,000 epochs.
     if arguments.get("check_val_every_n_epoch"):
         arguments["val_check_interval"] = 1.0
     if launch := find_launch():

@@ -13,7 +13,7 @@ from flashbev_det.core.geometry.frames import affine, transform
 from flashbev_det.core.geometry.lens import view_names
 from flashbev_det.data.augment.geometric import mirror
 from flashbev_det.data.dataset import FrameDataset, Needs
-from flashbev_det.data.loader import seed_generators, training_epochs
+from flashbev_det.data.epochs import seed_generators, training_epochs
 from flashbev_det.data.tables.labels import Labels
 from flashbev_det.data.tables.splits import Split
 from flashbev_det.settings.data import SampleChoice

@@ -7,7 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from flashbev_det.models import ImageEncoder
 from flashbev_det.models.layers import InstanceNorm, upsample
-from flashbev_det.training.module import regions
+from flashbev_det.training.step import regions
 
 
 @pytest.fixture(autouse=True)

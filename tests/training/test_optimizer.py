@@ -4,6 +4,7 @@ from helpers import train_settings
 from torch.optim.lr_scheduler import OneCycleLR
 
 from flashbev_det.training.optimizer import build_optimizer
+from flashbev_det.training.schedule import Schedule
 
 
 @pytest.mark.parametrize(
@@ -19,8 +20,10 @@ from flashbev_det.training.optimizer import build_optimizer
 )
 def test_the_recipes_follow_the_published_cycles(experiment, length, published):
     model = torch.nn.Linear(1, 1)
-    settings = train_settings(f"experiment={experiment}").optimizer
-    (ours, schedule), theirs = build_optimizer(model, settings, 2500), torch.optim.AdamW(model.parameters())
+    run = train_settings(f"experiment={experiment}")
+    samples = run.data.batch_size * run.trainer.accumulate_grad_batches
+    ours, schedule = build_optimizer(model, run.optimizer, Schedule(2500, samples))
+    theirs = torch.optim.AdamW(model.parameters())
     cycle = OneCycleLR(theirs, total_steps=length, **published)
     for _ in range(2499):
         got, want = ours.param_groups[0], theirs.param_groups[0]

@@ -95,3 +95,25 @@ def test_unequal_nodes_resume_and_so_does_one_process_after_them(tiny_run, tmp_p
     [rest] = train(tmp_path / "alone", [*longer, "trainer.max_steps=null"])
     [epoch] = train(tmp_path / "epoch", [*tiny_run, "trainer.max_epochs=1", "trainer.limit_val_batches=0"])
     assert samples_of(rest) == samples_of(epoch)[6:]
+
+
+def test_another_batch_size_keeps_the_samples_and_scales_the_rate(tiny_run, tmp_path):
+    length = ["trainer.max_steps=null", "trainer.max_samples=18", "optimizer.fall=linear"]
+    rate = ["optimizer.lr=null", "optimizer.base_lr=1e-2", "optimizer.base_samples=12"]
+    settings = [*tiny_run, *length, *rate, *BRIEF]
+    before, after = train(tmp_path, settings, [("term", "train", 6)], ["data.batch_size=3"])
+    assert (len(samples_of(before)), len(samples_of(after))) == (6, 12)
+    rates = logged(tmp_path, "lr-AdamW")
+    assert rates[3] == pytest.approx(1e-2 / 12**0.5 * 15 / 18 / 0.95)
+    assert [rates[step] for step in range(6, 10)] == pytest.approx(
+        [5e-3 * n / 6 / 0.95 for n in (4, 3, 2, 1)]
+    )
+
+
+def test_two_tasks_resume_in_the_middle_of_their_clips(tiny_run, tmp_path):
+    steps = ["trainer.accumulate_grad_batches=2", "trainer.max_steps=3", "optimizer.lr=0.05"]
+    settings = [*tiny_run, "model/time=recurrent", *steps, *BRIEF]
+    as_tasks([2], whole_and_stopped, tmp_path, settings, [("term", "train", 2), ("term", "train", 4)])
+    assert_same_ends(tmp_path / "stopped", tmp_path / "whole")
+    carried = torch.load(tmp_path / "whole/checkpoints/last.ckpt", weights_only=True)["last_step"]["carried"]
+    assert not torch.equal(carried[0][1], carried[1][1])

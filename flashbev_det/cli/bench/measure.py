@@ -9,7 +9,7 @@ from itertools import accumulate
 
 import torch
 
-from flashbev_det.inference.tuned.graphs import capture
+from flashbev_det.parts.capture import capture
 
 _IN_A_ROW = 20  # Calls between two waits for the device.
 _FLUSH_US = 100  # About what `do_bench` spends on flushing the cache before each call.

@@ -19,8 +19,8 @@ from flashbev_det.cli.bench.measure import Measurement, measure, replay
 from flashbev_det.cli.bench.tables import LATENCY_HEADERS, latency_rows, table, time_cell
 from flashbev_det.cli.bench.workload import box_difference, make_busy
 from flashbev_det.core.batch import Detections
-from flashbev_det.inference.tuned.graphs import capture
 from flashbev_det.models import SparseHead
+from flashbev_det.parts.capture import capture
 from flashbev_det.settings.ops import TENSORIZED, Ops
 from flashbev_ops import BEVGrid
 

@@ -21,6 +21,7 @@ from flashbev_det.settings.model import parts_of
 from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.training.optimizer import build_optimizer
+from flashbev_det.training.schedule import Schedule
 from flashbev_ops import Sites
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16}
@@ -197,7 +198,7 @@ def _steps(model: BEVModel, sample: Batch, run: RunSettings, backends: list[str]
     calls: Calls = {}
     for backend in backends:
         own = deepcopy(model).train()
-        optimizer, _ = build_optimizer(own, run.optimizer, 1000)
+        optimizer, _ = build_optimizer(own, run.optimizer, Schedule(1000, run.data.batch_size))
         scaler = torch.amp.GradScaler(init_scale=16.0)  # Low enough that no step is skipped.
         calls[f"{backend}, float16"] = partial(step, own, optimizer, scaler, Ops(sparse_conv=backend))
     return calls

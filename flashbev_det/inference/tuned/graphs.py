@@ -1,10 +1,9 @@
 """The tuned runner captures a model as CUDA graphs, and replays one for each frame."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from copy import deepcopy
-from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -20,15 +19,13 @@ from flashbev_det.inference.capacities import (
     sparse_layers,
     watching,
 )
-from flashbev_det.inference.tuned.compile_cache import keeping_compiled
 from flashbev_det.inference.tuned.folding import fold_blocks
 from flashbev_det.models import Voxelizer
 from flashbev_det.parts import BEVModel
+from flashbev_det.parts.capture import capture, keeping_compiled
 from flashbev_det.parts.runner import Runner
 from flashbev_det.settings.ops import GRAPH_ONLY, Ops
 from flashbev_ops import Sites
-
-Outputs = TypeVar("Outputs")
 
 _RADAR_CAPACITY = 4096  # Six sweeps of nuScenes' five radars have at most 3,750 points.
 
@@ -201,18 +198,6 @@ class CloudGraph:
         overlaps = len(self.model.branches) > 1 and _cloud(self.frame).is_cuda
         with _on_own_stream(self.lidar_branches) if overlaps else nullcontext():
             return run_and_count(self.model, self.frame, self.ops)
-
-
-def capture(call: Callable[[], Outputs]) -> tuple[torch.cuda.CUDAGraph, Outputs]:
-    """Capture `call` on the current GPU. Return the graph, and the tensors that each replay overwrites."""
-    # Compilation, tuning and first allocations cannot happen inside a capture.
-    for _ in range(2):
-        call()
-    graph = torch.cuda.CUDAGraph()
-    # torch's default stream for captures belongs to the GPU of the process's first capture. The mode lets a
-    # data loader's pinning thread call CUDA meanwhile.
-    with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-        return graph, call()
 
 
 def frozen_copy(model: BEVModel) -> BEVModel:

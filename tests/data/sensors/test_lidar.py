@@ -16,7 +16,7 @@ from flashbev_det.core.errors import UserError
 from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.data.augment.paste import points_inside
 from flashbev_det.data.dataset import FrameDataset
-from flashbev_det.data.loader import balanced_samples
+from flashbev_det.data.epochs import balanced_samples
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.data.tables.splits import select_split
 from flashbev_ops import BEVGrid

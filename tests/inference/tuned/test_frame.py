@@ -13,8 +13,9 @@ from flashbev_det.cli.bench.frame import frame_inputs
 from flashbev_det.cli.bench.latency import count_syncs
 from flashbev_det.core.batch import Cameras, Frame, map_tensors
 from flashbev_det.core.errors import UserError
-from flashbev_det.inference.tuned.graphs import FrameGraph, capture, check_tuned, tuning
+from flashbev_det.inference.tuned.graphs import FrameGraph, check_tuned, tuning
 from flashbev_det.models.tensor_cores import on_tensor_cores
+from flashbev_det.parts.capture import capture
 from flashbev_det.settings.ops import TENSORIZED, Ops
 
 

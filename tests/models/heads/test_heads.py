@@ -8,9 +8,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from flashbev_det.cli.bench.centerpoint import PlainHead
-from flashbev_det.inference.tuned.graphs import capture
 from flashbev_det.models import DenseHead, SparseHead
 from flashbev_det.models.heads import center
+from flashbev_det.parts.capture import capture
 from flashbev_det.selective import optimize, primitives
 from flashbev_det.settings.ops import TENSORIZED, Ops
 from flashbev_ops import BEVGrid

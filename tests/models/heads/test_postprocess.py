@@ -8,8 +8,8 @@ from flashbev_det.cli.bench.latency import count_launches, count_syncs
 from flashbev_det.cli.bench.postprocess import tail_inputs
 from flashbev_det.cli.bench.workload import box_difference
 from flashbev_det.core.classes import NUSCENES
-from flashbev_det.inference.tuned.graphs import capture
 from flashbev_det.models import SparseHead
+from flashbev_det.parts.capture import capture
 from flashbev_det.settings.ops import TENSORIZED, Ops
 from flashbev_ops import BEVGrid
 

@@ -31,16 +31,36 @@ def test_a_post_stays_in_place_while_the_car_drives_round_a_corner():
     stage = TemporalStage(BEVGrid((-4.5, 10.5, 15), (-6.5, 3.5, 10), (0, 1, 1)), 1, 2, max_gap=1)
     bev, half = torch.zeros(1, 1, 15, 10), torch.tensor([0.5])
     bev[0, 0, 4 + 7, 6 + 3] = 1  # It stands 7 m ahead and 3 m to the left.
-    memory = stage.remember(bev, Motion(turned_and_moved(0, 0, 0), 0 * half), stage.empty(1, "cpu"))
-    memory = stage.remember(0 * bev, Motion(turned_and_moved(0, 2, 0), half), memory)
+    memory = stage.remember(bev, Motion(turned_and_moved(0, 0, 0), 0 * half), stage.empty(1, "cpu"), Ops())
+    memory = stage.remember(0 * bev, Motion(turned_and_moved(0, 2, 0), half), memory, Ops())
     # After 2 m, then 3 m more and a left turn, it stands 3 m ahead and 2 m to the right.
-    memory = stage._advanced(memory, Motion(turned_and_moved(90, 3, 0), half))
+    memory = stage._advanced(memory, Motion(turned_and_moved(90, 3, 0), half), bev)
     maps, covered = stage.aligned(memory, Ops())
     want = torch.zeros(2, 15, 10)
     want[1, 4 + 3, 6 - 2] = 1
     torch.testing.assert_close(maps[0, :, 0], want)
     assert memory.ages.tolist() == [[0.5, 1.0]]
     assert covered[0, 1, : 4 + 4, 1:].all() and covered[0, 1].sum() == 8 * 9
+
+
+def test_a_recurrent_memory_holds_a_fading_trail_and_cannot_grow():
+    grid = BEVGrid((-4.5, 10.5, 15), (-6.5, 3.5, 10), (0, 1, 1))
+    stage = TemporalStage(grid, 1, 1, max_gap=1, decay=0.5)
+    ahead = Motion(turned_and_moved(0, 1, 0), torch.tensor([0.5]))
+    memory = stage.empty(1, "cpu")
+    for left in range(3):  # Something crosses the road 7 m ahead of the start, while the car drives on.
+        bev = torch.zeros(1, 1, 15, 10)
+        bev[0, 0, 4 + 7 - left, left] = 8
+        _, following = stage(bev, ahead, memory, Ops())
+        torch.testing.assert_close(stage.remember(bev, ahead, memory, Ops()), following)
+        memory = following
+    assert memory.maps[0, 0, 0, 4 + 5, :4].tolist() == pytest.approx([2, 2, 4, 0], abs=1e-5)
+    assert memory.maps.sum() == pytest.approx(8)
+
+    stage.mix.weight.data.fill_(5)
+    for _ in range(30):
+        _, memory = stage(torch.ones(1, 1, 15, 10), ahead, memory, Ops())
+    assert memory.maps.max() == pytest.approx(1) and stage.history == 9
 
 
 @pytest.fixture(scope="module")
@@ -93,8 +113,8 @@ def test_a_parked_car_stays_in_place_under_every_augmentation(winding, extra):
         frame = collate([dataset[sample]]).frame
         memory = stage.empty(1, "cpu")
         for earlier in frame.past:
-            memory = stage.remember(places, earlier.motion, memory)
-        maps, covered = stage.aligned(stage._advanced(memory, frame.motion), Ops())
+            memory = stage.remember(places, earlier.motion, memory, Ops())
+        maps, covered = stage.aligned(stage._advanced(memory, frame.motion, places), Ops())
         for age, earlier in enumerate(frame.past[::-1]):
             then_from_now = np.linalg.inv(global_from_camera(sample - 1 - age)) @ global_from_camera(sample)
             in_pixels = pixels_from_camera @ then_from_now @ np.linalg.inv(pixels_from_camera)

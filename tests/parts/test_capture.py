@@ -8,7 +8,7 @@ from torch._inductor.runtime import compile_tasks
 from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
 from flashbev_det.core.errors import UserError
-from flashbev_det.inference.tuned.compile_cache import keeping_compiled
+from flashbev_det.parts.capture import keeping_compiled
 from flashbev_det.settings.ops import tuned_mode
 
 

@@ -1,19 +1,39 @@
-"""Compiled code is kept in our cache between starts, since torch's own folder does not outlast a reboot."""
+"""Training and the tuned mode both capture CUDA graphs, and keep their compiled code between starts."""
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
+
+import torch
 
 import flashbev_ops
 from flashbev_det.data.cache import kept_folder
 
+Outputs = TypeVar("Outputs")
+
+
+def capture(call: Callable[[], Outputs], warm_ups: int = 2) -> tuple[torch.cuda.CUDAGraph, Outputs]:
+    """Capture `call` on the current GPU. Return the graph, and the tensors that each replay overwrites."""
+    # Compilation, tuning and first allocations cannot happen inside a capture.
+    for _ in range(warm_ups):
+        call()
+    graph = torch.cuda.CUDAGraph()
+    # torch's default stream for captures belongs to the GPU of the process's first capture. The mode lets a
+    # data loader's pinning thread call CUDA meanwhile.
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+        return graph, call()
+
 
 @contextmanager
 def keeping_compiled() -> Iterator[None]:
-    """Within the block, Inductor and Triton use our cache, unless the user has chosen a folder for them."""
+    """Within the block, Inductor and Triton use our cache, unless the user has chosen a folder for them.
+
+    torch's own folder does not outlast a reboot.
+    """
     from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
     from triton import knobs
 

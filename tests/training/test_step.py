@@ -1,0 +1,142 @@
+"""A captured step trains as an eager one does. On a CPU, a replay runs the captured call again."""
+
+from contextlib import nullcontext
+from copy import deepcopy
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import ALL_SENSORS, PILLARS, TINY, TINY_RADAR, TINY_SIMPLEBEV, model_and_batch, train_settings
+from interruptions import Counting, Noisy
+from pytorch_lightning.callbacks import BackboneFinetuning, ModelCheckpoint, TQDMProgressBar
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from flashbev_det.data.loader import NuScenesData
+from flashbev_det.data.tables.root import open_dataset
+from flashbev_det.parts.build import build_model
+from flashbev_det.settings.ops import TENSORIZED, Ops
+from flashbev_det.training import step as steps
+from flashbev_det.training.callbacks import Speed
+from flashbev_det.training.step import Step, WeightedLosses, suits_graph
+
+RECIPE = [*TINY, "model/time=recurrent", "model/depth=bins", "model/velocity=map", "model/objective=iou"]
+RECIPE += ["model/attributes=learned", *ALL_SENSORS[-2:]]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def graph_device(request, monkeypatch):
+    def rerun(call, warm_ups):
+        outputs = call()
+
+        @torch.autocast("cpu", enabled=False, cache_enabled=False)  # As it was during the capture.
+        def replay():
+            for static, new in zip(tree_leaves(outputs), tree_leaves(call()), strict=True):
+                if static is not None:
+                    static.copy_(new)
+
+        return SimpleNamespace(replay=replay), outputs
+
+    monkeypatch.setattr(steps, "_WATCHED", 2)
+    if request.param == "cpu":
+        monkeypatch.setattr(steps, "capture", rerun)
+        monkeypatch.setattr(steps, "_refusing_to_wait", nullcontext)
+    return torch.device(request.param)
+
+
+def model_and_batches(world, device, *overrides):
+    settings = train_settings(*overrides, "data.batch_size=2", "data.num_workers=0")
+    model = build_model(settings.model, pretrained=False).to(device)
+    data = NuScenesData(open_dataset(world, None), settings.data, model.needs(), seed=0)
+    loader = data.train_dataloader()
+    whole = [batch.to(device) for _ in range(2) for batch in loader if len(batch.samples) == 2]
+    return model, whole[:6]
+
+
+@pytest.mark.parametrize("overrides", [RECIPE, PILLARS], ids=["clips", "pillars"])
+def test_a_graph_accumulates_the_gradients_of_eager_steps(world, graph_device, overrides):
+    model, batches = model_and_batches(world, graph_device, *overrides)
+    eager = deepcopy(model)
+    step = Step(WeightedLosses(model, Ops(), {"box": 3.0}), captures=True, compiles=False)
+    for number, batch in enumerate(batches):
+        total, terms, _ = step(batch)
+        (total / 2).backward()
+        want = eager.losses(batch)
+        want["box"] = 3 * want["box"]
+        (sum(want.values()) / 2).backward()
+        torch.testing.assert_close(terms, want, rtol=1e-4, atol=1e-4)
+        assert (step.graph is not None) == (number >= 2 + bool(model.temporal))
+        if number == 3:
+            step.release()
+    assert any(step.shapes.is_ragged)
+    torch.testing.assert_close(dict(model.named_buffers()), dict(eager.named_buffers()), rtol=1e-4, atol=1e-4)
+    got, want = (torch.cat([each.grad.flatten() for each in own.parameters()]) for own in (model, eager))
+    assert (got - want).norm() < 1e-3 * want.norm()
+
+
+def test_a_compiled_step_is_whole_and_serves_longer_batches(world, graph_device, monkeypatch):
+    compiler = CompileCounterWithBackend("eager")
+    compile_ = torch.nn.Module.compile
+    monkeypatch.setattr(
+        WeightedLosses, "compile", lambda own: compile_(own, backend=compiler, fullgraph=True)
+    )
+    model, batches = model_and_batches(world, graph_device, *RECIPE)
+    ops = Ops() if graph_device.type == "cuda" else TENSORIZED
+    step = Step(WeightedLosses(model, ops, {}), captures=True, compiles=True)
+    for batch in batches[:4]:
+        step(batch)
+    own = batches[4].targets["velocity"]
+    longer = {name: values.repeat(1, 3, 1) for name, values in own.items()}
+    batch = batches[4]._replace(targets=batches[4].targets | {"velocity": longer})
+    want = model.step(batch, model.carried, ops)[0]
+    torch.testing.assert_close(step(batch).terms, want, rtol=1e-3, atol=1e-3)
+    assert step.graph is not None and compiler.frame_count == 1
+
+
+@pytest.mark.gpu
+def test_a_model_that_waits_for_its_counts_stays_eager(world, caplog):
+    caplog.set_level("INFO")
+    model, batches = model_and_batches(world, "cuda", *ALL_SENSORS)
+    step = Step(WeightedLosses(model, Ops(), {}), captures=True, compiles=False)
+    for batch in 2 * batches:
+        step(batch).total.backward()
+    assert step.graph is None and caplog.text.count("runs eagerly") == 1
+    assert model.branches.camera.encoder.backbone.bn1.num_batches_tracked == 12
+
+
+class OnlyOnTheDevice(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        assert all(each.is_meta or not each.ndim for each in tensors), f"{op} takes a tensor of the host"
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [RECIPE, PILLARS, TINY_SIMPLEBEV, [*TINY_RADAR, "model/time=aligned", "+model.also_without=[radar]"]],
+    ids=["clips", "pillars", "simplebev", "radar"],
+)
+def test_a_dense_models_step_needs_nothing_of_the_host(world, overrides):
+    """A tensor on the device "meta" has no values, so reading any raises."""
+    model, batch = model_and_batch(world, *overrides, augment=True)
+    model, batch = model.to("meta"), batch.to("meta")
+    with OnlyOnTheDevice():
+        sum(model.losses(batch, TENSORIZED).values()).backward()
+    assert not [
+        name for name, weight in model.named_parameters() if weight.requires_grad and weight.grad is None
+    ]
+
+
+def test_code_that_a_replay_would_skip_rules_a_graph_out():
+    def suits(*parts, callbacks=(), precision="bf16-mixed"):
+        own = [Speed(), TQDMProgressBar(), ModelCheckpoint(), *callbacks]
+        return suits_graph(
+            SimpleNamespace(lightning_module=torch.nn.Sequential(*parts), callbacks=own, precision=precision)
+        )
+
+    watched = torch.nn.ReLU()
+    watched.register_forward_hook(print)
+    assert suits(build_model(train_settings(*RECIPE).model, pretrained=False))
+    assert not (suits(Noisy()) or suits(watched) or suits(precision="16-mixed"))
+    assert not (suits(callbacks=[Counting()]) or suits(callbacks=[BackboneFinetuning()]))
