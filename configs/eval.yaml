@@ -25,6 +25,7 @@ data:
   sweeps: null
   radar_sweeps: null
   radar_filters: null
+  occupancy: null
   batch_size: null
   num_workers: null
 

@@ -35,6 +35,7 @@ data:
   sweeps: null
   radar_sweeps: null
   radar_filters: null
+  occupancy: null
 
 device: auto
 tuned: false

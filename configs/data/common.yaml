@@ -10,6 +10,7 @@ radars: null
 scan_columns: null
 scan_dtype: null
 sectors: null
+occupancy: null
 batch_size: 8
 num_workers: 8
 balance: false

@@ -28,7 +28,7 @@ def without_paths(config: Config) -> tuple[Config, dict[str, str]]:
     digests = {}
 
     def hide(key: str, value: Any) -> Any:
-        if f"{key}.".startswith("data.root.") and value is not None:
+        if f"{key}.".startswith(("data.root.", "data.occupancy.")) and value is not None:
             digests[key] = _remember(str(Path(value).expanduser().resolve()))
         elif key.startswith(("model.", "trainer.")) and _is_path(value):
             digests[key] = _remember(value)

@@ -75,7 +75,7 @@ def planned(
         elif key in known_groups or "/" in key:
             groups[key] = value or None
         else:
-            keys[key] = _from_home(value) if key in ("data.root", "init_from") else value
+            keys[key] = _from_home(value) if key in ("data.root", "data.occupancy", "init_from") else value
     del groups["experiment"]
     recipe = Recipe(keys, groups)
     if isinstance(settings, Train):

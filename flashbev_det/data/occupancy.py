@@ -8,11 +8,11 @@ from zipfile import BadZipFile
 import numpy as np
 
 from flashbev_det.core.errors import UserError, require
-from flashbev_det.core.geometry.frames import affine
+from flashbev_det.core.geometry.frames import from_indices
 
 SHAPE = (200, 200, 16)
 VOXEL = 0.4  # Metres.
-EGO_FROM_VOXEL = affine(VOXEL * np.eye(3), np.add((-40, -40, -1), VOXEL / 2))  # From indices to centres.
+EGO_FROM_VOXEL = from_indices((-40, -40, -1), [VOXEL] * 3)
 CLASSES = (
     *("others", "barrier", "bicycle", "bus", "car", "construction_vehicle", "motorcycle", "pedestrian"),
     *("traffic_cone", "trailer", "truck", "driveable_surface", "other_flat", "sidewalk", "terrain"),

@@ -35,7 +35,7 @@ from flashbev_det.inference.inputs import (
 )
 from flashbev_det.inference.tuned.graphs import TunedRunner, check_tuned
 from flashbev_det.parts.mirroring import MirroredRunner
-from flashbev_det.parts.runner import Predict, Runner
+from flashbev_det.parts.runner import Predict, Runner, result_of
 from flashbev_det.settings.ops import TENSORIZED, Ops, tuned_mode
 from flashbev_det.settings.schema import parse
 from flashbev_det.settings.verbs import Thresholds
@@ -182,7 +182,7 @@ class Predictor:
 
     def run(self, frame: Frame, ego_from_grid: np.ndarray) -> Result:
         """Internal: predict a frame that `prepare` gave."""
-        return Result.of(self.predict(frame), self.classes, self.model.grid, ego_from_grid)
+        return result_of(self.model, self.predict(frame), self.classes, ego_from_grid)
 
     @torch.inference_mode()
     def predict(self, frame: Frame) -> Prediction:
@@ -251,7 +251,7 @@ class Stream:
         """Internal: predict and track a frame that `Predictor.prepare` gave."""
         predictor = self._predictor
         prediction = predictor.predict(self.continued(frame, ego_from_grid, global_from_ego, seconds))
-        result = Result.of(prediction, predictor.classes, predictor.model.grid, ego_from_grid)
+        result = result_of(predictor.model, prediction, predictor.classes, ego_from_grid)
         boxes = self._tracked(result.boxes, global_from_ego, self._continue_tracks(seconds))
         memory = map_tensors(lambda each: each[0], prediction.memory)
         self._previous = _Previous(seconds, global_from_ego @ ego_from_grid, memory)

@@ -72,7 +72,8 @@ def predict_frame_file(
         frame, ego_from_grid = predictor.prepare(cameras, in_ego_frame, others.radars)
     views = [camera_view(c.name, c.image, c.intrinsic, c.lens, c.ego_from_camera) for c in cameras]
     sweeps = None if others.radars is None else as_sweeps(others.radars)
-    draw = partial(with_result, rig_scene(name, views, in_ego_frame, sweeps, predictor.classes))
+    scene = rig_scene(name, views, in_ego_frame, sweeps, predictor.classes)
+    draw = partial(with_result, scene, tasks=model.tasks.values())
     predicted = PredictedFrame(name, None, frame, predictor.run(frame, ego_from_grid), draw)
     return PredictedFrames(iter([predicted]), 1)
 
@@ -172,7 +173,7 @@ def _predict_samples(
                 result = stream.run(frame, *moment)
             else:
                 result = predictor.run(frame, ego_from_grid)
-            draw = partial(predicted_scene, dataset, sample)
+            draw = partial(predicted_scene, dataset, sample, tasks=predictor.model.tasks.values())
             yield PredictedFrame(str(frames.token[sample]), str(scenes[number]), frame, result, draw)
 
     return PredictedFrames(items(), len(samples), frame_rate(scenes, seconds), dataset.split, samples)

@@ -11,11 +11,13 @@ from torch import Tensor, nn
 
 from flashbev_det.core.batch import Frame, Prediction, Tensors
 from flashbev_det.core.geometry.mirror import Mirrored
+from flashbev_det.core.result import Result
 from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.data.sample import Sample
 from flashbev_det.data.tables.root import Index
 from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.scoring import ScoringRules
+from flashbev_det.viz.scene import Scene
 
 Arrays = Mapping[str, np.ndarray]
 # BEV features are a dense map (B, C, X, Y) on the model's grid, but those of `LidarBranch` are sparse, and
@@ -91,6 +93,17 @@ class Task(nn.Module, ABC):
         Masks are averaged anyway. An output that no task merges is that of the first, unmirrored frame.
         """
         return Prediction()
+
+    def decode(self, outputs: Tensors) -> Tensors:
+        """Turn all tasks' `Prediction.outputs` into those of a `Result`, by changing the task's own."""
+        return outputs
+
+    def draw(self, scene: Scene, result: Result, sample: Sample | None) -> Scene:
+        """Add to a picture and the 3D viewer. A dataset's `sample` has no sensors. This hook is internal."""
+        return scene
+
+    def check_labels(self, dataset: FrameDataset) -> None:
+        """Refuse a split whose labels the task cannot read, before training. This hook is internal."""
 
     def check_dataset(self, index: Index) -> None:
         """Refuse a dataset that the task cannot learn from. This hook is internal."""

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
 from flashbev_det.core.batch import Frame, Prediction
+from flashbev_det.core.classes import Classes
+from flashbev_det.core.result import Result
 from flashbev_det.models.sparse.spconv import check_spconv
 from flashbev_det.models.tensor_cores import on_tensor_cores
 from flashbev_det.parts.model import BEVModel
@@ -30,6 +33,13 @@ class Runner:
         device = next(leaf for leaf in tree_leaves(frame) if leaf is not None).device
         with on_tensor_cores(self.model, self.ops, device):
             return self.model(frame, self.ops)
+
+
+def result_of(model: BEVModel, prediction: Prediction, classes: Classes, ego_from_grid: np.ndarray) -> Result:
+    """Convert the first sample of a model's prediction, with the outputs as its tasks decode them."""
+    for task in model.tasks.values():
+        prediction = prediction._replace(outputs=task.decode(prediction.outputs))
+    return Result.of(prediction, classes, model.grid, ego_from_grid)
 
 
 def describe_ops(ops: Ops, device: torch.device) -> str:

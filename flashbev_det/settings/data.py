@@ -112,6 +112,7 @@ class DataSettings(SourceWithRadar):
         "Where the head looks, as [[from degrees,to degrees,metres]]; by default where objects are labelled.",
         None,
     )
+    occupancy: str | None = key("The folder of Occ3D's labels; by default gts in the dataset's.", None)
     batch_size: int = key("Samples in a batch, on each device.", limits=(1,))
     num_workers: int = key("Processes that load samples, for each device.", limits=(0, 1024))
     balance: bool = key("Whether training resamples so that each class brings equally many samples.", False)
@@ -250,6 +251,7 @@ class StoredData(SourceWithRadar):
     sweeps: int | None = as_in_training("sweeps")
     radar_sweeps: int | None = as_in_training("radar_sweeps")
     radar_filters: bool | None = as_in_training("radar_filters")
+    occupancy: str | None = as_in_training("occupancy")
 
     def given(self) -> dict[str, Any]:
         """Return the keys that are not None."""

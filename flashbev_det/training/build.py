@@ -81,6 +81,8 @@ def build_data(run: Train, model: BEVModel) -> NuScenesData:
         data.val.split = noting_overlap(data.val.split, index, settings.train_split)
     for task in model.tasks.values():
         task.check_dataset(index)
+        task.check_labels(data.train)
+        task.check_labels(data.val)
     if model.temporal:
         model.temporal.check_dataset(index)
 

@@ -6,7 +6,7 @@ from matplotlib import colormaps
 
 from flashbev_det.core.geometry.frames import affine
 from flashbev_det.core.geometry.radar import GROUND_VELOCITY
-from flashbev_det.viz.scene import Raster, Scene
+from flashbev_det.viz.scene import ClassMap, Raster, Scene
 from flashbev_det.viz.style import (
     GUIDE,
     LABEL,
@@ -31,7 +31,7 @@ _TAIL = 0.5  # Seconds: a radar point's line leads to where its radial velocity 
 
 
 def draw_above(scene: Scene, side: int) -> list[np.ndarray]:
-    """Draw a square for each of the boxes, the masks and the heat map that the scene has."""
+    """Draw a square for each of the boxes, the masks, the class maps and the heat map that the scene has."""
     scale = side / (2 * scene.radius)
     pixel_from_ego = affine(np.array([[0, -scale], [-scale, 0]]), (side - 1) / 2)
 
@@ -57,6 +57,13 @@ def draw_above(scene: Scene, side: int) -> list[np.ndarray]:
         draw_caption(
             panels[-1], [(f"{name.capitalize()} mask", TEXT), *(key if scene.labelled_masks else [])]
         )
+    for each in scene.class_maps:
+        colours = _from_above(each)
+        ego_from_cell = each.ego_from_voxel[:2, [0, 1, 3]]
+        channels = [raster(Raster(colours[..., channel], ego_from_cell)) for channel in range(3)]
+        panels.append(_with_guides(np.maximum(np.dstack(channels), PANEL).astype(np.uint8), scene, scale))
+        shown = [entry for number, entry in enumerate(each.key.items()) if number in each.classes]
+        draw_caption(panels[-1], [(f"{each.kind.capitalize()} {each.name}", TEXT), *shown], size=11)
     if scene.heat:
         heat = np.sqrt(raster(scene.heat))  # So that weak scores show.
         panels.append(
@@ -68,6 +75,15 @@ def draw_above(scene: Scene, side: int) -> list[np.ndarray]:
         )
         draw_caption(panels[-1], [("Heat map", TEXT)])
     return panels
+
+
+def _from_above(voxels: ClassMap) -> np.ndarray:
+    """Give the colour (X, Y, 3) of each column's highest voxel, which is the darker the lower it is."""
+    colours = voxels.colours
+    layers = colours.shape[2]
+    top = layers - 1 - colours[:, :, ::-1, 3].argmax(2)
+    highest = np.take_along_axis(colours, top[..., None, None], 2)[:, :, 0, :3]
+    return highest * (0.7 + 0.3 * (top[..., None] + 1) / layers)
 
 
 def _ground(scene: Scene, side: int, scale: float) -> np.ndarray:

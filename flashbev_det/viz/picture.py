@@ -21,7 +21,7 @@ def draw_scene(scene: Scene) -> Image.Image:
     if scene.predicted or scene.labelled:
         draw_caption(key, [*((name, class_colour(n)) for n, name in enumerate(scene.classes)), *compared])
 
-    count = scene.has_plan + len(scene.predicted_masks) + bool(scene.heat)
+    count = scene.has_plan + len(scene.predicted_masks) + len(scene.class_maps) + bool(scene.heat)
     columns = min(max(count, 1), 4)
     side = _WIDTH // max(columns, 2)
     above = blank(_WIDTH, -(-count // columns) * side + _GAP, BACKGROUND)

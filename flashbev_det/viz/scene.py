@@ -1,6 +1,6 @@
 """A scene is what one picture shows. All of it is in one frame, with x forward, y left and z up."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -36,6 +36,23 @@ class Raster:
 
 
 @dataclass(frozen=True)
+class ClassMap:
+    """A class map gives each voxel one class. With a single layer of voxels, it lies flat on the ground."""
+
+    name: str  # Such as "occupancy".
+    kind: str  # "predicted" or "labelled".
+    classes: np.ndarray  # (X, Y, Z): positions in `key`. A voxel with any higher number is empty.
+    key: Mapping[str, tuple[int, int, int]]  # Each class's colour.
+    ego_from_voxel: np.ndarray  # (4, 4), with the voxels' centres at integers
+
+    @property
+    def colours(self) -> np.ndarray:
+        """These are the RGBA colours (X, Y, Z, 4) in uint8. An empty voxel's are zeros."""
+        palette = [*((*colour, 255) for colour in self.key.values()), (0, 0, 0, 0)]
+        return np.array(palette, np.uint8).take(self.classes, axis=0, mode="clip")
+
+
+@dataclass(frozen=True)
 class Moment:
     """A moment says when and where a frame of a log was recorded."""
 
@@ -60,6 +77,7 @@ class Scene:
     depth: np.ndarray | None = None  # (N, h, w) metres, for the images as the model got them
     coverage: Coverage | None = None  # Where objects are labelled; None stands for everywhere.
     moment: Moment | None = None
+    class_maps: Sequence[ClassMap] = ()
 
     @property
     def has_plan(self) -> bool:

@@ -5,6 +5,7 @@
     world/ego/cameras/NAME    a frustum with its image
     world/ego/labels, predictions
     world/ego/masks/NAME
+    world/ego/map, occupancy  and any other class map, predicted and labelled
     world/tracks              the paths that objects have lately taken
     frame                     the frame's name
 
@@ -34,7 +35,7 @@ from flashbev_det.core.geometry.frames import affine, quaternions, transform
 from flashbev_det.core.geometry.lens import view_names
 from flashbev_det.data.sensors.camera import pinhole_images
 from flashbev_det.viz.marks import MARK
-from flashbev_det.viz.scene import Moment, Objects, Raster, Scene, View
+from flashbev_det.viz.scene import ClassMap, Moment, Objects, Scene, View
 from flashbev_det.viz.style import BACKGROUND, LABEL, RADAR, Colour, class_colour, tag_colour
 from flashbev_det.viz.video import USUAL_RATE
 
@@ -112,6 +113,7 @@ class ViewerFile:
             **{path: parts for path, (_, parts) in cameras.items()},
             **_boxes(scene),
             **_masks(scene),
+            **{_path(each.name, each.kind): _class_map(each) for each in scene.class_maps},
             **self._tracks(scene, world_from_ego),
         }
         if is_first or cameras.keys() - self._cameras.keys():
@@ -167,8 +169,15 @@ def _layout(scene: Scene, cameras: dict[str, str]) -> rrb.Blueprint:
         look_target=(0.15 * scene.radius, 0, 0),
         eye_up=(0, 0, 1),
     )
+    # A class map's labels would cover its prediction, so they start hidden.
+    covering = [_path(each.name, each.kind) for each in scene.class_maps if each.kind == "labelled"]
     space = rrb.Spatial3DView(
-        name="3D", origin=_EGO, contents="world/**", background=BACKGROUND, eye_controls=eye
+        name="3D",
+        origin=_EGO,
+        contents="world/**",
+        background=BACKGROUND,
+        eye_controls=eye,
+        overrides={path: rrb.EntityBehavior(visible=False) for path in covering},
     )
     # As in the pictures, points check the calibration unless there are predictions to look at.
     overlaid = ["labels", "predictions", *(["lidar", "radar"] if scene.predicted is None else [])]
@@ -273,18 +282,31 @@ def _masks(scene: Scene) -> Entities:
     entities: Entities = {}
     for kind, masks, colour in kinds:
         for name, mask in masks.items():
-            entities[_path(f"masks/{kind}", name)] = _sheet(mask, colour, _MASK_HEIGHT * (1 + len(entities)))
+            colours = np.empty((*mask.values.shape, 4), np.uint8)
+            colours[..., :3] = colour
+            colours[..., 3] = (255 * mask.values).round()  # The likelier a cell, the more opaque it is.
+            height = _MASK_HEIGHT * (1 + len(entities))
+            entities[_path(f"masks/{kind}", name)] = _sheet(colours, mask.ego_from_cell, height)
     return entities
 
 
-def _sheet(mask: Raster, colour: Colour, height: float) -> list[rr.AsComponents]:
-    """Give a mask as a level sheet of one colour, which is the more opaque the likelier a cell is."""
-    pixels = np.empty((*mask.values.T.shape, 4), np.uint8)
-    pixels[..., :3] = colour
-    pixels[..., 3] = (255 * mask.values.T[::-1]).round()  # Rerun's first row is that of the highest y.
+def _class_map(voxels: ClassMap) -> list[rr.AsComponents]:
+    colours = voxels.colours
+    if colours.shape[2] == 1:
+        return _sheet(colours[:, :, 0], voxels.ego_from_voxel[:2, [0, 1, 3]], 0)
+    is_filled = colours[..., 3] > 0
+    grid = rr.VoxelGridMap(
+        np.argwhere(is_filled), (1, 1, 1), colors=colours[is_filled], translation=(-0.5, -0.5, -0.5)
+    )
+    return [_pose(voxels.ego_from_voxel), grid]
+
+
+def _sheet(colours: np.ndarray, ego_from_cell: np.ndarray, height: float) -> list[rr.AsComponents]:
+    """Give the RGBA colours (X, Y, 4) of cells as a level sheet."""
+    pixels = colours.transpose(1, 0, 2)[::-1]  # Rerun's first row is that of the highest y.
     ego_from_sheet = np.eye(4)
-    ego_from_sheet[:2, :2] = mask.ego_from_cell[:, :2]
-    ego_from_sheet[:3, 3] = (*mask.ego_from_cell @ (-0.5, -0.5, 1), height)
+    ego_from_sheet[:2, :2] = ego_from_cell[:, :2]
+    ego_from_sheet[:3, 3] = (*ego_from_cell @ (-0.5, -0.5, 1), height)
     layout = rr.components.ImageFormat(
         width=pixels.shape[1], height=pixels.shape[0], color_model="RGBA", channel_datatype="U8"
     )

@@ -47,6 +47,11 @@ def affine(linear: np.ndarray, translation: ArrayLike) -> np.ndarray:
     return matrices
 
 
+def from_indices(low: ArrayLike, cell: ArrayLike) -> np.ndarray:
+    """Give the matrix that takes a cell's indices to its centre, given a grid's corner and its cell."""
+    return affine(np.diag(cell), np.add(low, np.divide(cell, 2)))
+
+
 def resizing(scale: ArrayLike) -> np.ndarray:
     """Give the (3, 3) from an image's pixels to those of its copy, `scale` (2,) times as wide and as high."""
     return affine(np.diag(scale), (np.asarray(scale) - 1) / 2)

@@ -7,10 +7,13 @@ undistorted already, so the coefficients beside their intrinsics do not apply.
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
+import shapely
 from tqdm import tqdm
 
-from flashbev_det.core.errors import blamed, require
+from flashbev_det.core.errors import UserError, blamed, require
+from flashbev_det.core.files import read_json
 from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.core.geometry.frames import affine, quaternions, rotation_matrices
 from flashbev_det.data.importers.names import IMAGES, files_by_frame
@@ -24,6 +27,7 @@ from flashbev_det.data.importers.recordings import (
 from flashbev_det.data.importers.timing import Trajectory, nearest, report_gaps, thinned
 from flashbev_det.data.sensors.calibration import CameraCalibration, Mount
 from flashbev_det.data.sensors.scan_formats import Fields, all_fields
+from flashbev_det.data.tables.expansion import Layers
 from flashbev_det.data.tables.index import LIDAR
 
 _POSES = "city_SE3_egovehicle.feather"
@@ -31,6 +35,33 @@ _POSE = ("qw", "qx", "qy", "qz", "tx_m", "ty_m", "tz_m")
 _SIZE = ("length_m", "width_m", "height_m")
 _SPLITS = ("train", "val", "test")
 _EGO_FROM_VEHICLE = affine(np.eye(3), [0, 0, 0.33])  # Our ego frame is on the ground below the axle.
+
+
+class _Point(msgspec.Struct, gc=False):
+    x: float
+    y: float
+
+
+class _Area(msgspec.Struct):
+    area_boundary: list[_Point]
+
+
+class _Crossing(msgspec.Struct):
+    edge1: list[_Point]
+    edge2: list[_Point]
+
+
+class _Lane(msgspec.Struct):
+    left_lane_boundary: list[_Point]
+    left_lane_mark_type: str
+    right_lane_boundary: list[_Point]
+    right_lane_mark_type: str
+
+
+class _VectorMap(msgspec.Struct):
+    drivable_areas: dict[str, _Area]
+    pedestrian_crossings: dict[str, _Crossing]
+    lane_segments: dict[str, _Lane]
 
 
 def read_argoverse2(source: Path, rate: float | None, tolerance: int) -> Recordings:
@@ -45,7 +76,8 @@ def read_argoverse2(source: Path, rate: float | None, tolerance: int) -> Recordi
     tables = [log / "annotations.feather" for log in logs]
     boxes = [_boxes(table, own) for table, own in zip(tables, by_time, strict=True) if table.is_file()]
     report_gaps(frames, sorted({sensor for frame in frames for sensor in frame.captures}), tolerance)
-    return Recordings(frames, LabelledBoxes.joined([LabelledBoxes.none(), *boxes]))
+    maps = {log.resolve().name: _map(path) for log in logs for path in log.glob("map/log_map_archive_*.json")}
+    return Recordings(frames, LabelledBoxes.joined([LabelledBoxes.none(), *boxes]), maps=maps)
 
 
 def find_logs(source: Path) -> list[Path]:
@@ -117,6 +149,36 @@ def _boxes(path: Path, frames: dict[int, RecordedFrame]) -> LabelledBoxes:
         track=table["track_uuid"].astype(str),
         visibility=np.full(len(rows), ""),
     )
+
+
+def _map(path: Path) -> Layers:
+    """Read a log's vector map as nuScenes' layers. A yellow line divides a road, and any other its lanes."""
+
+    def places(points: list[_Point]) -> list[tuple[float, float]]:
+        return [(point.x, point.y) for point in points]
+
+    try:
+        found: _VectorMap = read_json(path, _VectorMap)
+        areas = [shapely.Polygon(places(each.area_boundary)) for each in found.drivable_areas.values()]
+        crossings = [places(each.edge1 + each.edge2) for each in found.pedestrian_crossings.values()]
+        marks = {  # Neighbours share a boundary, in either direction.
+            shapely.LineString(places(boundary)).normalize(): mark
+            for lane in found.lane_segments.values()
+            for boundary, mark in (
+                (lane.left_lane_boundary, lane.left_lane_mark_type),
+                (lane.right_lane_boundary, lane.right_lane_mark_type),
+            )
+            if mark not in ("NONE", "UNKNOWN")
+        }
+    except (ValueError, shapely.errors.GEOSException) as error:
+        raise UserError(f"{path} is no vector map of Argoverse 2: {error}") from None
+    hulls = [shapely.MultiPoint(corners).convex_hull for corners in crossings]
+    return {
+        "drivable_area": areas,
+        "ped_crossing": [hull for hull in hulls if hull.area],
+        "road_divider": [line for line, mark in marks.items() if "YELLOW" in mark],
+        "lane_divider": [line for line, mark in marks.items() if "YELLOW" not in mark],
+    }
 
 
 def _files(folder: Path, endings: tuple[str, ...]) -> tuple[list[Path], np.ndarray]:

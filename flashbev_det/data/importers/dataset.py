@@ -20,6 +20,7 @@ from flashbev_det.data.importers.radars import read_radar_file, write_sweep
 from flashbev_det.data.importers.recordings import ORIGINAL, LabelledBoxes, RecordedFrame, Recordings
 from flashbev_det.data.importers.records import ImportedTables
 from flashbev_det.data.sensors.lidar import NUSCENES_LAYOUT, ScanLayout, read_scan
+from flashbev_det.data.tables.expansion import write_maps
 from flashbev_det.data.tables.labelled import LABELLED, labelled_json
 from flashbev_det.data.tables.origin import DEFAULTS, Defaults
 from flashbev_det.data.tables.point_counts import COUNTED, count_inside, stamp
@@ -65,6 +66,7 @@ def write_dataset(
         defaults.scan_columns = list(layout.columns)
         defaults.scan_dtype = layout.dtype
     _write_tables(root, tables, defaults)
+    write_maps(root, recordings.maps)
     write_file(root / VERSION / COUNTED, msgspec.json.encode(stamps))
     write_file(root / VERSION / "splits.json", json.dumps(splits, indent=1, ensure_ascii=False))
     write_file(root / VERSION / LABELLED, labelled_json(recordings.labelled, recordings.unlabelled))

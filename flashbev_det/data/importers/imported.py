@@ -24,6 +24,7 @@ from flashbev_det.data.importers.recordings import (
 from flashbev_det.data.sensors.calibration import read_calibration, read_mount
 from flashbev_det.data.sensors.radar import SELF_DESCRIBED
 from flashbev_det.data.tables import schema
+from flashbev_det.data.tables.expansion import FOLDER, read_map
 from flashbev_det.data.tables.labelled import infer_region, stated_labelled
 from flashbev_det.data.tables.origin import UNLABELLED, is_imported, read_stated
 from flashbev_det.data.tables.root import Index, open_dataset
@@ -53,6 +54,7 @@ def read_imported(root: Path) -> Recordings:
         _boxes(index),
         labelled=None if is_inferred else region,
         unlabelled=unlabelled,
+        maps={path.stem: read_map(path) for path in sorted((root / FOLDER).glob("[!.]*.json"))},
         is_stationary=stated.stationary,
         lidar_order=stated.lidars or [],
         scan_columns=stated.scan_columns,

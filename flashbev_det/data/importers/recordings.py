@@ -11,6 +11,7 @@ from flashbev_det.core.geometry.region import Region
 from flashbev_det.core.geometry.rows import Rows
 from flashbev_det.data.sensors.calibration import CameraCalibration, Mount
 from flashbev_det.data.sensors.radar import RadarFormat
+from flashbev_det.data.tables.expansion import Layers
 from flashbev_det.data.tables.index import in_camera_order
 from flashbev_det.data.tables.labelled import Frustum
 
@@ -111,6 +112,7 @@ class Recordings:
     labelled: Region | None = None  # None leaves it to the boxes to show.
     unlabelled: list[Frustum] = field(default_factory=list)
     files: dict[str, bytes] = field(default_factory=dict)  # More to keep, by path from the dataset's root.
+    maps: dict[str, Layers] = field(default_factory=dict)  # By scene, in the frame of the poses.
     is_stationary: bool = False  # Whether the rig is declared to stand still.
     lidar_order: list[str] = field(default_factory=list)  # The first LiDAR gives a cloud its frame.
     scan_columns: list[str] | None = None  # Of raw scans, if the format has its own.

@@ -38,14 +38,14 @@ class ImportedTables:
             for number, frame in enumerate(recordings.moments)
         }
         for scene, frames in groupby(recordings.frames, lambda frame: frame.scene):
-            self._add_scene(scene, list(frames))
+            self._add_scene(scene, list(frames), scene if scene in recordings.maps else "")
         self._add_boxes(recordings, points)
 
-    def _add_scene(self, name: str, frames: list[RecordedFrame]) -> None:
+    def _add_scene(self, name: str, frames: list[RecordedFrame], location: str) -> None:
         writer = self.writer
         scene = token("scene", name)
         samples = [writer.add_sample(frame.name, scene, self._times[frame.name]) for frame in frames]
-        writer.add_scene(scene, name, writer.add_log(token("log", name), name), samples)
+        writer.add_scene(scene, name, writer.add_log(token("log", name), name, location=location), samples)
 
         # By sensor: each frame that it recorded, with the tokens of its sample and its calibration.
         recorded: dict[str, list[tuple[RecordedFrame, str, str]]] = defaultdict(list)

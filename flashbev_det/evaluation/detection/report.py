@@ -61,6 +61,7 @@ def headlines(scores: Report) -> dict[str, str]:
     if scores.get("unknown_errors") and not scores.get("imported"):  # Otherwise it equals NDS.
         names["nd_score_known"] = "NDS-known"
     names |= {"mean_ap_bev": "BEV mAP", "mean_ap_3d": "3D mAP", "weighted_ap": "weighted AP"}
+    names |= {key: f"{key.removesuffix('_miou')} mIoU" for key in scores if key.endswith("_miou")}
     names |= {key: f"{key.removesuffix('_iou')} IoU" for key in masks}
     return {key: name for key, name in names.items() if key in scores}
 
@@ -144,6 +145,11 @@ def format_report(report: Report) -> str:
     lines = [f"{'Synthetic ' if report['synthetic'] else ''}{report['split']}, samples: {report['samples']}"]
     if "mean_ap" in report:
         lines.append(_class_table(cast(DetectionScores, report)))
+    for task in (key.removesuffix("_miou") for key in report if key.endswith("_miou")):
+        ious = [
+            (name, None if math.isnan(iou) else iou) for name, iou in report.get(f"{task}_iou", {}).items()
+        ]
+        lines.append(tabulate(ious, [task, "IoU"], floatfmt=".3f", missingval="-"))
     rest = numbers(report)
     figures = []
     for key, name in headlines(report).items():

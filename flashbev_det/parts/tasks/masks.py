@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from flashbev_det.core.batch import Prediction, Tensors
 from flashbev_det.core.classes import NUSCENES
 from flashbev_det.core.errors import require
+from flashbev_det.core.result import Result
 from flashbev_det.data.dataset import FrameDataset
 from flashbev_det.data.masks import instance_maps, labelled_cells, object_masks
 from flashbev_det.data.sample import Sample
@@ -23,6 +25,8 @@ from flashbev_det.parts.base import Arrays, Report, Task
 from flashbev_det.settings.arguments import Channels, MaskClasses, Weight
 from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.scoring import ScoringRules
+from flashbev_det.viz.frames import raster
+from flashbev_det.viz.scene import Scene
 from flashbev_ops import BEVGrid
 
 log = logging.getLogger(__name__)
@@ -108,6 +112,13 @@ class MaskTask(Task):
         grid = {"frame": dataset.needs.frame, "x": list(self.grid.x), "y": list(self.grid.y)}
         rule = {"grid": grid, "labels": _LABEL_RULE, "threshold": 0.5}
         return scores | {f"{name}_iou_rule": rule for name in self.classes if f"{name}_iou" in scores}
+
+    def draw(self, scene: Scene, result: Result, sample: Sample | None) -> Scene:
+        if sample is None or not scene.labelled:
+            return scene
+        masks = zip(self.classes, self.targets(sample)["masks"], strict=True)
+        labelled = {name: raster(mask, result) for name, mask in masks}
+        return replace(scene, labelled_masks=scene.labelled_masks | labelled)
 
     def check_dataset(self, index: Index) -> None:
         categories = index.categories.tolist()

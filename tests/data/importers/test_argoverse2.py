@@ -1,13 +1,20 @@
 """Part of a real log is imported, and compared with its own tables."""
 
+import json
+
 import numpy as np
 import pytest
+from map_oracle import LAYERS, devkit_masks
+from matplotlib.path import Path
+from nuscenes.map_expansion.map_api import NuScenesMap
 from PIL import Image
 from pyarrow import feather
 from scipy.spatial.transform import Rotation
 
 from flashbev_det.core.errors import UserError
+from flashbev_det.data.maps import Maps
 from flashbev_det.data.sensors import scan_formats
+from flashbev_ops import BEVGrid
 
 FIRST = 315966265259836000
 
@@ -84,3 +91,27 @@ def test_the_format_is_told_and_a_lower_rate_keeps_the_scans_as_sweeps(imported,
     assert sorted(index.keyframes.token) == list(map(str, times[::5]))
     scans = index.scans[index.scans.history(index.keyframes.scan[index.keyframes.token.argsort()[1]], 5)]
     assert scans.timestamp.tolist() == [time // 1000 for time in times[5:0:-1]]
+
+
+def test_the_vector_map_lies_under_the_traffic_and_equals_the_devkits_drawing(imported, log, tmp_path):
+    index = imported(log.parents[1], "format=argoverse2")
+    scene, ego = index.keyframes.scene[0], index.keyframes.global_from_ego[0]
+    grid = BEVGrid((-50, 50, 200), (-50, 50, 200), (0, 1, 1))
+    masks = Maps(index.root, index.version).draw(scene, np.linalg.inv(ego), grid, LAYERS)
+    assert masks.any((1, 2)).tolist() == [True, True, False, False, False, True, True]
+
+    (tmp_path / "maps/expansion").mkdir(parents=True)
+    (tmp_path / "maps/expansion/boston-seaport.json").symlink_to(index.root / f"maps/expansion/{scene}.json")
+    np.testing.assert_array_equal(masks, devkit_masks(NuScenesMap(str(tmp_path), "boston-seaport"), ego))
+
+    areas = json.loads(next(log.glob("map/*.json")).read_text())["drivable_areas"].values()
+    outlines = [Path([(point["x"], point["y"]) for point in area["area_boundary"]]) for area in areas]
+    places = (np.indices((200, 200)).reshape(2, -1).T / 2 - 50) @ ego[:2, :2].T + ego[:2, 3]
+    inside = np.any([outline.contains_points(places) for outline in outlines], 0).reshape(200, 200)
+    assert (masks[0] & inside).sum() > 0.9 * (masks[0] | inside).sum()
+    assert masks[0, 100, 100] and masks[0][masks[1]].mean() > 0.9
+
+    again = imported(index.root, to="again")
+    np.testing.assert_array_equal(
+        Maps(again.root, again.version).draw(scene, np.linalg.inv(ego), grid, LAYERS), masks
+    )
