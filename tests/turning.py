@@ -147,10 +147,12 @@ def write_folder(
             if sensor == "front":
                 (folder / sensor / f"{name(seconds)}.png").write_bytes(picture(seconds))
             else:
-                np.save(folder / sensor / f"{name(seconds)}.npy", scan(sensor, seconds))
+                points = sweep(seconds) if sensor == "nose" else scan(sensor, seconds)
+                np.save(folder / sensor / f"{name(seconds)}.npy", points)
     rig = {
         "cameras": [entry("front") | {"intrinsic": K.tolist()}],
-        "lidars": [entry(each) for each in sensors if each != "front"],
+        "lidars": [entry(each) for each in sensors if each not in ("front", "nose")],
+        "radars": [entry(each) for each in sensors if each == "nose"],
     }
     (folder / "rig.yaml").write_text(yaml.safe_dump(rig))
     rows = ["frame,x,y,z,qw,qx,qy,qz"]

@@ -85,7 +85,9 @@ def _files(index: Index, scene: str) -> Iterator[tuple[FileFault, np.ndarray, np
     def finding(sensor: str, files: np.ndarray, faults: Iterable[bytes] = ()) -> FileFault:
         recorded = int((files != b"").sum())
         messages = sorted({fault.decode() for fault in faults if fault})
-        return FileFault(sensor, scene, recorded, [], miscalibrated=messages, dropped=len(files) - recorded)
+        is_spare = index.members and not recorded  # Another of the joined datasets has this sensor.
+        dropped = 0 if is_spare else len(files) - recorded
+        return FileFault(sensor, scene, recorded, [], miscalibrated=messages, dropped=dropped)
 
     frames = index.keyframes[index.keyframes.scene == scene]
     for column, camera in enumerate(index.cameras):

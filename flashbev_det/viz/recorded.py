@@ -69,10 +69,9 @@ def recorded_scenes(split: Split, samples: list[int], *, identities: bool) -> It
     radius = _labels_radius(split, samples) if split.imported else None
     for sample in samples:
         scene = sample_scene(split, sample, identities=identities)
-        if len(scene.views) < len(split.cameras):
-            log.warning(
-                "%s: only %d of %d images are there.", scene.title, len(scene.views), len(split.cameras)
-            )
+        cameras = split.keyframes.image_size[sample].any(-1).sum()  # A joined dataset's rig may have fewer.
+        if len(scene.views) < cameras:
+            log.warning("%s: only %d of %d images are there.", scene.title, len(scene.views), cameras)
         yield replace(scene, radius=radius) if radius else scene
 
 

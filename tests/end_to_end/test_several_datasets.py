@@ -117,6 +117,13 @@ def test_a_planned_run_resumes_and_is_scored_after_its_datasets_have_moved(roots
     ]
 
 
+def test_a_smaller_rig_is_not_said_to_have_dropped_frames(roots, cli, capsys):
+    for verb, *keys in (("check",), ("show", "data.scene=c:c-val")):
+        cli(verb, f"data.root=[{','.join(roots)}]", *keys)
+    said = "".join(capsys.readouterr())
+    assert "bow|front" in said and "dropped" not in said and "images are there" not in said
+
+
 def test_a_dataset_without_labels_is_not_joined(roots, cli, tmp_path):
     cli("import", f"source={bags.write_bag(tmp_path / 'd.mcap', turning.entries(2))}", "output_dir=d")
     with pytest.raises(SystemExit, match="d has no labels"):

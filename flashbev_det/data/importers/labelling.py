@@ -25,7 +25,8 @@ def with_labels(recordings: Recordings, path: Path) -> Recordings:
         require(len(boxes), f"{table} has no boxes")
         labelled = set(boxes.frame.tolist())
     else:
-        corrected = read_sustechpoints(path, needs_origin=True)
+        inner = path / "sustechpoints"  # That is where `predict` puts the scenes.
+        corrected = read_sustechpoints(inner if inner.is_dir() else path, needs_origin=True)
         boxes = corrected.boxes
         labelled = {frame.name for frame in corrected.frames}
         unknown = sorted(labelled - names.names)

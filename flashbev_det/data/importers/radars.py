@@ -10,9 +10,9 @@ import numpy as np
 from numpy.lib.recfunctions import unstructured_to_structured
 
 from flashbev_det.core.files import write_file
-from flashbev_det.core.geometry.frames import transform
 from flashbev_det.core.geometry.radar import FIELDS, GROUND_VELOCITY, RELATIVE_VELOCITY
 from flashbev_det.data.importers.recordings import SCAN_GAP, RecordedFrame, SensorFile
+from flashbev_det.data.importers.timing import Trajectory, own_velocities
 from flashbev_det.data.sensors.radar import read_sweep, warn_of_unused_fields
 from flashbev_det.data.tables.writer import RADAR_POINT, radar_pcd
 
@@ -79,13 +79,14 @@ def _own_velocity(
 
     The result (3,) is along the radar's own axes, or None if no other frame is near in time.
     """
-    times = np.array([each.microseconds for each in around], float) - frame.microseconds
-    is_near = np.abs(times) <= SCAN_GAP
-    if is_near.sum() < 2:
+    now = frame.microseconds or 0
+    near = {
+        each.microseconds: each.pose for each in around if abs((each.microseconds or 0) - now) <= SCAN_GAP
+    }
+    if len(near) < 2:
         return None
-    poses = np.array([each.global_from_ego for each in around]) @ capture.ego_from_sensor
-    path = transform(np.linalg.inv(poses[times == 0][0]), poses[is_near, :3, 3])
-    return np.gradient(path, times[is_near] / 1e6, axis=0)[times[is_near] == 0][0]
+    path = Trajectory(np.array(list(near)), np.array(list(near.values())) @ capture.ego_from_sensor)
+    return own_velocities(path.at, np.array([now]))[0]
 
 
 def _meaning(captures: list[SensorFile]) -> str:

@@ -1,6 +1,7 @@
 """Sensors that are not in step are matched by their times, and the vehicle's pose is found for each time."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,6 +18,7 @@ USUAL_TOLERANCE = 60_000
 
 _LONGEST_GAP = 1_000_000  # Microseconds between two poses that are interpolated, unless all are that rare.
 _CLOUD = 500_000  # Microseconds that a model's sweeps span, in nuScenes' recipes and in the planned ones.
+_INSTANT = 50_000  # Microseconds before and after a time, between which a velocity is measured.
 _OVERHANG = 100_000  # Microseconds for which a motion is continued past its first and last pose.
 
 
@@ -107,6 +109,12 @@ class Trajectory:
             Rotation.from_rotvec(turn).as_matrix(), (_arc(turn) @ travel)[..., 0]
         )
         return np.where(is_known[:, None, None], poses, np.nan)
+
+
+def own_velocities(poses_at: Callable[[np.ndarray], np.ndarray], microseconds: np.ndarray) -> np.ndarray:
+    """Give a sensor's velocities (N, 3) over the ground along its own axes, from its poses at any times."""
+    before, now, after = (poses_at(microseconds + shift) for shift in (-_INSTANT, 0, _INSTANT))
+    return np.einsum("nij,ni->nj", now[:, :3, :3], (after - before)[:, :3, 3]) / (2e-6 * _INSTANT)
 
 
 def _arc(turn: np.ndarray) -> np.ndarray:

@@ -96,7 +96,8 @@ def select_split(
     selected = _with_samples(index, rows)
     scenes = len(set(selected.keyframes.scene))
     expected = len(set(wanted))
-    log.info("%s: %d of %d scenes, %d samples", name, scenes, expected, len(rows))
+    if not isinstance(choice, list) or scenes < expected:
+        log.info("%s: %d of %d scenes, %d samples", name, scenes, expected, len(rows))
     notes = []
     if index.synthetic:
         notes.append("The data is synthetic: these are not nuScenes scores.")

@@ -6,6 +6,8 @@ import pytest
 import turning
 from helpers import read_json
 
+from flashbev_det.data.tables.clouds import read_cloud
+
 
 def test_a_folder_without_labels_is_imported_and_shown(cli, imported, source, tmp_path):
     (source / "boxes.csv").rename(tmp_path / "later.csv")
@@ -49,6 +51,17 @@ def test_each_round_keeps_the_earlier_labels_and_their_splits(imported, tmp_path
     assert classes.tolist() == ["post", "pole", "pole", "post", "pole", "post", "post", "pole"]
     assert second.annotations.lidar_points.tolist() == [40] * 8
     turning.check_geometry(second)
+
+
+def test_a_thinned_log_keeps_its_sweeps_when_labels_are_added(imported, tmp_path):
+    imported(bags.write_bag(tmp_path / "drive.mcap", turning.entries(19)), "rate=3.34")
+    turning.write_labels(tmp_path / "boxes.csv", [0, 6, 9, 15, 18])
+    index = imported("out", "labels=boxes.csv", to="later")
+    sample = index.keyframes.token.tolist().index(str(turning.nanoseconds(0.6) // 1000))
+    points = read_cloud(index.root, index.scans[index.scans.history(index.keyframes.scan[sample], 7)])
+    post = points[points[:, 3] == 200]
+    assert np.abs(post[:, :3] - turning.seen("roof", 0.6, turning.POST)).max() < 0.08
+    np.testing.assert_allclose(np.unique(post[:, 4])[1::2], np.arange(7) / 10, atol=1e-6)
 
 
 def test_an_import_is_never_replaced_and_labels_must_be_of_its_frames(imported, source, tmp_path):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import turning
 
+from flashbev_det.core.geometry.radar import GROUND_VELOCITY
 from flashbev_det.data.importers.timing import Trajectory, at_rate
 
 NAMES = {
@@ -21,6 +22,15 @@ def test_each_file_has_the_pose_of_its_own_time(imported, tmp_path, name):
     assert sorted(index.keyframes.token) == [name(frame / 10) for frame in range(6)]
     turning.check_geometry(index)
     assert index.annotations.lidar_points.tolist() == [40] * 6
+
+
+def test_a_radar_sees_the_post_stand_still_from_the_first_frame_to_the_last(imported, tmp_path):
+    index = imported(turning.write_folder(tmp_path / "drive", sensors=("roof", "front", "nose")))
+    for sample in range(6):
+        [sweep] = index.read_sweeps(sample, 1, 0, np.eye(4))
+        place = sweep.world_from_radar @ [*sweep.points[0, :3], 1]
+        np.testing.assert_allclose(place[:3], turning.POST, atol=1e-3)
+        assert np.abs(sweep.points[:, GROUND_VELOCITY]).max() < 0.01
 
 
 def test_files_that_are_too_far_from_a_frame_are_not_taken(imported, tmp_path):

@@ -20,7 +20,7 @@ from flashbev_det.data.importers.rosbag.rig import BagRig, BagSensor, choose_rig
 from flashbev_det.data.importers.rosbag.storage import Bag, decode
 from flashbev_det.data.importers.rosbag.survey import Drive
 from flashbev_det.data.importers.rosbag.unindexed import RawMessage
-from flashbev_det.data.importers.timing import nearest, report_gaps, thinned, tolerance_of
+from flashbev_det.data.importers.timing import nearest, own_velocities, report_gaps, thinned, tolerance_of
 from flashbev_det.data.sensors.calibration import CameraCalibration, Mount
 from flashbev_det.data.sensors.radar import SELF_DESCRIBED
 from flashbev_det.settings.recordings import RecordingSource
@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 # All times are in microseconds.
 _OTHER_CLOCK = 2_000_000  # No driver delays its messages by so much more than the others do.
 _LAST_MOMENTS = 1_000_000  # Before a cut, the sensors' messages may still have been on their way.
-_INSTANT = 50_000  # A radar's own velocity is measured from so long before its sweep until so long after.
 _MOST_THREADS = 8
 
 
@@ -114,7 +113,7 @@ class BagScene:
             return captures
 
         is_radar = sensor.modality == "radar"
-        velocities = _own_velocities(self.rig, sensor, times) if is_radar else [None] * len(times)
+        velocities = _radar_velocities(self.rig, sensor, times) if is_radar else [None] * len(times)
         for row, calibration in zip(known, self._calibrations(name, mounts[known]), strict=True):
             captures[row] = SensorFile(
                 self._folder / name / f"{times[row]}{sensor.topic.ending}",
@@ -207,13 +206,9 @@ def _on_one_clock(rig: BagRig) -> dict[str, np.ndarray]:
     return times
 
 
-def _own_velocities(rig: BagRig, radar: BagSensor, times: np.ndarray) -> list[np.ndarray | None]:
+def _radar_velocities(rig: BagRig, radar: BagSensor, times: np.ndarray) -> list[np.ndarray | None]:
     """Give a radar's velocity (3,) over the ground along its own axes, at each time at which it is known."""
-    poses = []
-    for shift in (-_INSTANT, 0, _INSTANT):
-        if (global_from_ego := rig.global_from_ego(times + shift)) is None:
-            return [None] * len(times)
-        poses.append(global_from_ego @ rig.ego_from(radar.frame, times + shift))
-    before, now, after = poses
-    velocities = np.einsum("nij,ni->nj", now[:, :3, :3], (after - before)[:, :3, 3]) / (2e-6 * _INSTANT)
+    if rig.global_from_ego(times[:1]) is None:
+        return [None] * len(times)
+    velocities = own_velocities(lambda at: rig.global_from_ego(at) @ rig.ego_from(radar.frame, at), times)
     return [each if np.isfinite(each).all() else None for each in velocities]
