@@ -46,11 +46,6 @@ hydra:
         flashbev train experiment=flashbev_r50 data.root=/data/nuscenes
         flashbev train resume=outputs/train/RUN/checkpoints/last.ckpt
 
-      experiment=  auto (planned from the data; the default if it was imported), or a run's recipe.yaml;
-                   flashbev_r50 (the default otherwise), flashbev_r50_temporal (recommended), flashbev_r101,
-                   plain_r50, plain_r101, simplebev, flashbev_paper, voxelnext;
-                   with several sensors flashbev_radar, flashbev_fusion, simplebev_radar;
-                   for the generated world demo (CPU), and on a GPU synthetic, synthetic_temporal,
-                   synthetic_radar, synthetic_lidar and synthetic_fusion
-      ops=         fused (default) or tensorized
-      trainer.*    Lightning's Trainer; add an argument that is not listed with +trainer.NAME=
+      Imported data gets experiment=auto, which is planned from it; a run's recipe.yaml is an experiment too.
+      For nuScenes, flashbev_r50_temporal is recommended. demo and synthetic* are for the generated world.
+      Give any other argument of Lightning's Trainer as +trainer.NAME=.

@@ -80,7 +80,7 @@ def _write_settings(output_dir: Path, run: RunSettings, recipe: str | None, is_c
     texts = {"config.yaml": yaml.safe_dump(config, allow_unicode=True, sort_keys=False)}
     if recipe:
         texts["recipe.yaml"] = recipe
-    outputs = replace(written.TRAIN, patterns=list(texts)) if is_continued else written.TRAIN
+    outputs = replace(written.TRAIN, patterns=[*texts, written.HPARAMS]) if is_continued else written.TRAIN
     require(
         not has_other_scores(output_dir),
         f"{output_dir} has a metrics.json of tracks or of another tool: choose another output_dir",

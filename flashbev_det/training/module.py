@@ -20,10 +20,10 @@ from flashbev_det.data.loader import Remembering
 from flashbev_det.evaluation.detection.protocol import iou_thresholds, protocol_for
 from flashbev_det.evaluation.detection.report import (
     SCORES,
+    all_scores,
     build_report,
     format_report,
     headlines,
-    numbers,
     write_report,
 )
 from flashbev_det.models.layers import synchronise
@@ -37,6 +37,7 @@ from flashbev_det.settings.scoring import ScoringRules
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.training.callbacks import StopOnDivergence, data_of
 from flashbev_det.training.ema import Averaging
+from flashbev_det.training.logs import add_to_hparams_tab, log_settings
 from flashbev_det.training.optimizer import build_optimizer
 from flashbev_det.training.resume import ExactResume
 from flashbev_det.training.schedule import Schedule, plan_schedule
@@ -95,6 +96,9 @@ class BEVModule(LightningModule):
 
     def forward(self, frame: Frame) -> Prediction:
         return self.runner(frame)
+
+    def on_fit_start(self) -> None:
+        log_settings(self.trainer.loggers, self.run)
 
     def configure_callbacks(self) -> list[Callback]:
         """Put the run's own callbacks in front of the trainer's, since they must precede any that saves."""
@@ -204,9 +208,11 @@ class BEVModule(LightningModule):
             plain = self.scores
             changes = [f"{name} {scores[key] - plain[key]:+.4f}" for key, name in headlines(scores).items()]
             notes = [f"{self.variant} changes the plain scores by: {', '.join(changes)}."]
+        logged = {f"val/{name}": value for name, value in all_scores(scores).items()}
+        self.log_dict(logged, rank_zero_only=True)
+        if self.trainer.is_global_zero and not self.scores:
+            add_to_hparams_tab(self.trainer.loggers, logged)
         self.scores = scores
-        for name, value in numbers(scores).items():
-            self.log(f"val/{name}", value, rank_zero_only=True)
         if self.trainer.is_global_zero:
             notes = [*split.notes, *self.notes, *notes]
             report = build_report(scores, split.name, split.synthetic, len(split.keyframes), notes)

@@ -5,13 +5,38 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import yaml
 from helpers import data_settings, read_json
+from interruptions import logged
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
 from flashbev_det.cli.sweep import Sweep
 from flashbev_det.data.tables.labels import SPLITS
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.data.tables.splits import select_split
 from flashbev_det.evaluation.server import broken_rules
+
+
+def test_loggers_get_the_settings_each_classs_ap_and_the_errors(checkpoint, world):
+    run = checkpoint.parents[1]
+    text = (run / "tensorboard/hparams.yaml").read_text()
+    settings = yaml.safe_load(text)
+    stored = yaml.safe_load((run / "config.yaml").read_text())
+    assert str(world) not in text
+    assert all(settings[group] == stored[group] for group in ("data", "model", "optimizer", "seed"))
+    events = EventAccumulator(str(run / "tensorboard")).Reload()
+    start = events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
+    assert (
+        parse_session_start_info_plugin_data(start).hparams["optimizer.lr"].number_value
+        == stored["optimizer"]["lr"]
+    )
+
+    scores = read_json(run / "metrics.json")
+    for group, count in ("mean_dist_aps", 10), ("tp_errors", 5):
+        assert len(scores[group]) == count
+        for name, value in scores[group].items():
+            assert [*logged(run, f"val/{group}/{name}").values()] == pytest.approx([value])
 
 
 def test_a_sweeps_table_has_each_job_and_the_mean_over_seeds(tmp_path):

@@ -29,6 +29,8 @@ def test_a_logger_and_callbacks_join_a_run_and_its_resumption(cli, tiny_run, tmp
         cli(*longer)
     cli(*longer, "trusted_targets=[interruptions.Counting]")
     assert len(column(tmp_path / "run", "loss")) == 3
+    settings = (tmp_path / "run/tensorboard/hparams.yaml").read_text()
+    assert "max_steps: 3\n" in settings and "CSVLogger" not in settings  # A logger's own may hold a key.
     assert load_plain(tmp_path / "run/checkpoints/last.ckpt")["callbacks"]["Counting"] == {"batches": 3}
 
     scored = [
