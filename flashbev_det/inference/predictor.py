@@ -172,7 +172,8 @@ class Predictor:
         for sensor, name in zip(missing, names, strict=True):
             if sensor not in self._missed:
                 self._missed.add(sensor)
-                is_ready = self.settings.augment and self.settings.augmentation.dropout(sensor)
+                was_dropped = self.settings.augment and self.settings.augmentation.dropout(sensor)
+                is_ready = was_dropped or sensor in self.model.also_without
                 doubt = "" if is_ready else ", though it was not trained to"
                 log.warning("A frame has no %s, so the model does without%s.", name, doubt)
 

@@ -172,6 +172,13 @@ def test_a_lidar_models_boxes_follow_the_mount_of_a_frame_file(cli, checkpoints,
     np.testing.assert_allclose(centres[1], want, atol=1e-4)
 
 
+def test_a_model_with_dropout_copies_was_trained_to_do_without(predictor, inputs, caplog, monkeypatch):
+    monkeypatch.setattr(predictor.model, "also_without", ("lidar",))
+    monkeypatch.setattr(predictor, "_missed", set())
+    predictor(**inputs | {"points": None})
+    assert "A frame has no points, so the model does without." in caplog.text
+
+
 @pytest.mark.parametrize(("argument", "sensor"), [("cameras",) * 2, ("points", "lidar"), ("radar",) * 2])
 def test_a_missing_sensor_means_the_same_everywhere(predictor, world, inputs, caplog, argument, sensor):
     """That is in `Predictor`, in an evaluation without it, and in training."""
