@@ -22,6 +22,7 @@ data:
   sweeps: null
   radar_sweeps: null
 fixed_rig: true
+raw_images: true
 
 room:
   margin: 0.5
@@ -40,5 +41,5 @@ hydra:
         flashbev export checkpoint=fusion.ckpt format=aoti data.root=/data/nuscenes fixed_rig=false
 
       aoti writes model.pt2, which on a GPU holds the fused kernels; onnx writes model.onnx, of a camera model.
-      model.json describes either. With frame= or data.*, the file is for that one calibration of the cameras,
-      unless fixed_rig=false, and its capacity for LiDAR and radar points is measured on those frames.
+      model.json describes either, and run_model.py runs it. With frame= or data.*, the file is for that one rig
+      and takes its cameras' images as recorded, and its capacity for points is measured on those frames.

@@ -1,10 +1,12 @@
-"""What the tests of exported LiDAR, radar and fusion models share."""
+"""What the tests of exported models share."""
 
 import getpass
+import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
+import pytest
 import torch
 from helpers import give_every_branch_a_say, model_and_batch, train_settings
 
@@ -13,6 +15,29 @@ from flashbev_det.core.batch import Detections, Memory, Prediction
 from flashbev_det.inference.comparison import compare
 from flashbev_det.inference.export.capacities import padded
 from flashbev_det.inference.export.exporter import named_inputs
+
+
+def run_script(folder, *arguments):
+    """Runs an export's script in a process that cannot import this project, nor torch for an ONNX file."""
+    absent = ["flashbev_det", "flashbev_ops", *["torch"] * Path(folder, "model.onnx").exists()]
+    start = f"""
+import runpy, sys
+sys.modules.update(dict.fromkeys({absent}))
+runpy.run_path({f"{folder}/run_model.py"!r}, run_name="__main__")
+"""
+    return subprocess.run([sys.executable, "-c", start, *arguments], capture_output=True, text=True)
+
+
+def tensorrt_builds(onnx_file):
+    """Whether TensorRT for RTX parses a file's bytes and builds an engine for SM89, which needs no GPU."""
+    trt = pytest.importorskip("tensorrt_rtx")
+    logger = trt.Logger(trt.Logger.ERROR)
+    builder = trt.Builder(logger)
+    network, config = builder.create_network(0), builder.create_builder_config()
+    config.num_compute_capabilities = 1
+    config.set_compute_capability(trt.ComputeCapability.SM89, 0)
+    parser = trt.OnnxParser(network, logger)
+    return parser.parse(onnx_file) and builder.build_serialized_network(network, config) is not None
 
 
 def untrained(world, path, *overrides):

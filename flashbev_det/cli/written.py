@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from hashlib import sha256
 from pathlib import Path
 
 from flashbev_det.core.files import Outputs
@@ -52,6 +53,8 @@ def _is_of_export(file: Path) -> bool:
     text = description.read_bytes() if description.is_file() else b""
     if b'\n  "preprocessing": ' not in text:
         return False
+    if file.suffix in (".py", ".npz"):  # Its digest is listed, so a script that a user has edited is spared.
+        return sha256(file.read_bytes()).hexdigest().encode() in text
     return file == description or b'\n  "file": ' not in text or f'"{file.name}"'.encode() in text
 
 
@@ -75,7 +78,7 @@ EVAL = Outputs(
 TRAIN = Outputs(
     ("config.yaml", "recipe.yaml", *SCORES.patterns, "tensorboard/events.out.*", HPARAMS), _is_of_training
 )
-EXPORT = Outputs(("model.pt2", "model.onnx", "model.json"), _is_of_export)
+EXPORT = Outputs(("model.pt2", "model.onnx", "model.json", "run_model.py", "example.npz"), _is_of_export)
 ANALYZE = Outputs(("analysis.json", "report.html"), _is_of_analysis)
 ABLATE = Outputs(("ablation.md", "ablation.csv", "ablation.png"))
 BENCH = Outputs(("bench.json", "bench.md", "bench.png"))

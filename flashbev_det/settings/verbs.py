@@ -326,6 +326,7 @@ class Export(FromCheckpoint):
     frame: str | None = key("A frame file, as for predict, whose calibration and points to export for.", None)
     data: RigSample
     fixed_rig: bool = key("Whether the calibration of frame or data is fixed in the file.", True)
+    raw_images: bool = key("Whether a file for a fixed rig undistorts, resizes and crops the images.", True)
     room: Capacity
 
     def __post_init__(self) -> None:

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import numpy as np
 import onnx
@@ -8,33 +6,20 @@ import onnx_ir
 import onnxruntime
 import pytest
 import torch
+from exporting import assert_as_eager, run_script, tensorrt_builds
 from helpers import edit_table, read_json, writable_copy
 from nuscenes import NuScenes
 from PIL import Image
 from torch._inductor import config as inductor
 
-from flashbev_det.checkpoints.files import read_checkpoint
-from flashbev_det.cli.bench.cases import rig
-from flashbev_det.core.batch import Cameras, Detections, Frame, Prediction
+from flashbev_det.core.batch import Cameras, Frame
 from flashbev_det.inference import Camera, Predictor
-from flashbev_det.inference.comparison import compare
 from flashbev_det.inference.export import exporter as export
+from flashbev_det.inference.export.examples import generated_cameras
+from flashbev_det.inference.export.run_model import Model
 from flashbev_det.inference.export.tensorrt import beyond_limits
 from flashbev_det.inference.frame_file import read_frame
 from flashbev_det.settings.ops import Ops
-
-RUNTIMES = {
-    "aoti": """
-import torch
-torch.backends.cudnn.allow_tf32 = False
-run = torch._inductor.aoti_load_package("out/model.pt2")
-outputs = [each.cpu() for each in run(*[torch.tensor(each, device=sys.argv[1]) for each in inputs.values()])]
-""",
-    "onnx": """
-import onnxruntime
-outputs = onnxruntime.InferenceSession("out/model.onnx").run(None, inputs)
-""",
-}
 
 # For one small package, probing the CPU's vector units and optimising the C++ take longer than all the rest.
 QUICK_BUILD = {
@@ -57,39 +42,37 @@ QUICK_BUILD = {
 def test_it_runs_without_this_project_on_another_calibration(
     cli, checkpoints, tmp_path, kind, pipeline, device
 ):
-    cli(
-        "export",
-        f"checkpoint={checkpoints[pipeline]}",
-        f"format={kind}",
-        f"device={device}",
-        "cameras=3",
-        "output_dir=out",
+    stored = checkpoints[pipeline]
+    cli("export", f"checkpoint={stored}", f"format={kind}", f"device={device}", "cameras=3", "output_dir=out")
+    alone = run_script("out")
+    assert alone.returncode == 0 and "All outputs are as expected" in alone.stdout, alone.stderr
+
+    # The script prepares another rig's images of another size as a predictor does.
+    cameras = generated_cameras(3, np.random.default_rng(5))
+    for camera, size in zip(cameras, [(640, 360), (301, 360), (640, 111)], strict=True):
+        camera.image = camera.image.crop((0, 0, *size))
+    model, predictor = Model("out"), Predictor(stored, device="cpu")
+    inputs = model.cameras(
+        *zip(*[(np.asarray(c.image), c.intrinsic, c.ego_from_camera) for c in cameras], strict=True)
     )
-    inputs = {
-        "images": torch.randint(256, (1, 3, 3, 32, 64)).byte(),
-        "image_from_ego": torch.tensor(rig(6, 32, 64)[None, 3:]).float(),
-    }
-    np.savez("inputs.npz", **inputs)
-    script = f"""
-import sys, numpy
-sys.modules["flashbev_det"] = sys.modules["flashbev_ops"] = None
-inputs = dict(numpy.load("inputs.npz"))
-{RUNTIMES[kind]}
-numpy.savez("outputs.npz", *outputs)
-"""
-    subprocess.run([sys.executable, "-c", script, device], check=True)
-    names = read_json(tmp_path / "out/model.json")["outputs"]
-    got = dict(zip(names, map(torch.from_numpy, np.load("outputs.npz").values()), strict=True))
-    logits = got.pop("vehicle_logits")
-    want = read_checkpoint(checkpoints[pipeline]).model().eval()(Frame(Cameras(*inputs.values())), Ops())
-    difference = compare(Prediction(Detections(**got) if got else None, {"vehicle": logits}), want)
-    assert difference.largest < 5e-3 and difference.unmatched <= 0.02 * difference.boxes
-    assert (difference.boxes > 100) == (pipeline == "camera")
+    images, projections, _ = predictor.prepare(cameras, None)[0].cameras
+    np.testing.assert_allclose(inputs["images"], images.numpy().astype(int), atol=1)
+    np.testing.assert_allclose(inputs["image_from_ego"], projections, atol=1e-4)
+
+    outputs = model(images=images, image_from_ego=projections)
+    want = predictor.model(Frame(Cameras(images[None], projections[None])), Ops())
+    boxes = assert_as_eager(map_arrays(outputs), want)
+    assert (boxes > 100) == (pipeline == "camera") and abs(2 * len(model.boxes(outputs)) - boxes) <= 2
     if kind == "onnx":
-        model = onnx.load("out/model.onnx")
-        assert {node.domain for node in model.graph.node} == {""} and not model.functions
-        assert beyond_limits(onnx_ir.from_proto(model)) == []
-        assert b"flashbev_det" not in (tmp_path / "out/model.onnx").read_bytes()
+        graph = onnx.load("out/model.onnx")
+        assert {node.domain for node in graph.graph.node} == {""} and not graph.functions
+        assert beyond_limits(onnx_ir.from_proto(graph)) == []
+        assert not any(b"flashbev_det" in file.read_bytes() for file in tmp_path.glob("out/*"))
+        assert tensorrt_builds(graph.SerializeToString())
+
+
+def map_arrays(outputs):
+    return {name: torch.from_numpy(values) for name, values in outputs.items()}
 
 
 @pytest.mark.parametrize("output", [0, 3], ids=["boxes", "logits"])
@@ -106,14 +89,23 @@ def test_an_export_that_differs_fails_and_is_not_kept(cli, checkpoint, tmp_path,
 
 @pytest.fixture
 def rig_file(tmp_path):
-    """One camera that looks ahead and one that looks back."""
-    lens = {"intrinsic": [[90, 0, 80], [0, 90, 45], [0, 0, 1]], "translation": [1, 0, 1.5]}
-    turns = {"front": [0.5, -0.5, 0.5, -0.5], "back": [0.5, -0.5, -0.5, 0.5]}
-    for name in turns:
-        Image.fromarray(torch.randint(256, (90, 160, 3)).byte().numpy()).save(tmp_path / f"{name}.png")
-    cameras = [
-        {"name": name, "image": f"{name}.png", "rotation": turn, **lens} for name, turn in turns.items()
-    ]
+    """One camera that looks ahead, and one of another size and with a lens that looks back."""
+    rng = np.random.default_rng(0)
+    front = {
+        "name": "front",
+        "rotation": [0.5, -0.5, 0.5, -0.5],
+        "intrinsic": [[90, 0, 80], [0, 90, 45], [0, 0, 1]],
+    }
+    back = {
+        "name": "back",
+        "rotation": [0.5, -0.5, -0.5, 0.5],
+        "intrinsic": [[70, 0, 50], [0, 70, 60], [0, 0, 1]],
+    }
+    cameras = [front, back | {"distortion": [-0.2, 0.03, 0, 0]}]
+    for camera, size in zip(cameras, [(160, 90), (100, 120)], strict=True):
+        camera |= {"image": f"{camera['name']}.png", "translation": [1, 0, 1.5]}
+        blotches = Image.fromarray(rng.integers(256, size=(9, 12, 3), dtype=np.uint8))
+        blotches.resize(size, Image.Resampling.BICUBIC).save(tmp_path / camera["image"])
     (tmp_path / "rig.json").write_text(json.dumps({"cameras": cameras}))
     return tmp_path / "rig.json"
 
@@ -124,11 +116,43 @@ def uncompiled(monkeypatch):
     monkeypatch.setattr(export, "package", lambda module, _, path: path.touch() or module)
 
 
-def test_a_file_for_a_fixed_rig_takes_only_images_and_predicts_the_same(cli, checkpoints, rig_file, tmp_path):
+def test_a_file_for_a_fixed_rig_takes_raw_images_and_finds_the_predictors_boxes(
+    cli, checkpoint, rig_file, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("flashbev_det.models.heads.center.MAX_BOXES", 24)  # The exporter is then quicker.
+    cli("export", f"checkpoint={checkpoint}", "format=onnx", f"frame={rig_file}", "output_dir=out")
+    model = Model("out")
+    shapes = {name: entry["shape"] for name, entry in model.description["inputs"].items()}
+    assert shapes == {"image_front": [1, 90, 160, 3], "image_back": [1, 120, 100, 3]}
+    assert beyond_limits(onnx_ir.load("out/model.onnx")) == []
+
+    for name in ("front.png", "back.png"):  # The export has not seen these.
+        Image.open(name).transpose(Image.Transpose.ROTATE_180).save(name)
+    found = json.loads(run_script("out", "image_back=back.png", "image_front=front.png").stdout)
+    want = Predictor(checkpoint, device="cpu")(read_frame(rig_file)[0]).boxes
+    assert len(found) == len(want) > 20 and found == sorted(found, key=lambda box: -box["score"])
+    columns = "score", "x", "y", "z", "length", "width", "height", "yaw", "vx", "vy"
+    rows = np.array([[box[column] for column in columns] for box in found])
+    gaps = [np.abs(rows - [box.score, *box.centre, *box.size, box.yaw, *box.velocity]).max(1) for box in want]
+    assert sum(
+        gap.min() < 0.05 and found[gap.argmin()]["class"] == box.name
+        for gap, box in zip(gaps, want, strict=True)
+    ) >= 0.8 * len(want)
+
+    example = dict(np.load("out/example.npz"))
+    with pytest.raises(ValueError, match=r"image_front must be uint8 \(1, 90, 160, 3\), not float64"):
+        model(image_front=example["image_front"] / 255, image_back=example["image_back"])
+    with pytest.raises(ValueError, match=r"the inputs are \['image_front', 'image_back'\]"):
+        model(images=example["image_front"])
+    np.savez("out/example.npz", **example | {"image_front": example["image_front"][..., ::-1]})
+    assert "not as expected: boxes, vehicle_logits" in run_script("out").stderr
+    assert tensorrt_builds((tmp_path / "out/model.onnx").read_bytes())
+
+
+def test_a_file_for_a_fixed_rig_may_take_prepared_images(cli, checkpoints, rig_file, tmp_path):
     stored = checkpoints["simplebev"]
-    cli(
-        "export", f"checkpoint={stored}", "format=onnx", f"frame={rig_file}", "batch_size=2", "output_dir=out"
-    )
+    keys = f"frame={rig_file}", "raw_images=false", "batch_size=2"
+    cli("export", f"checkpoint={stored}", "format=onnx", *keys, "output_dir=out")
     description, graph = read_json(tmp_path / "out/model.json"), onnx_ir.load("out/model.onnx")
     assert list(description["inputs"]) == ["images"] and description["rig"]["cameras"] == ["front", "back"]
     assert beyond_limits(graph) == [] and "GridSample" not in {node.op_type for node in graph.graph}
@@ -176,11 +200,13 @@ def test_a_sample_that_lacks_a_camera_is_no_rig(cli, checkpoint, world, tmp_path
     [
         ("frame=rig.json cameras=4", "cameras is 4, but rig.json has 2"),
         ("frame=rig.json data.scene=a", r"give frame= or data.\*, not both"),
+        ("frame=twins.json", "twins.json must give each camera a name of its own"),
         ("frame=missing.yaml", "missing.yaml is not a file"),
         ("data.sample=a data.scene=a", "not both"),
         ("data.scene=a", "has no scene a"),
     ],
 )
 def test_a_rig_that_cannot_be_fixed_is_refused(cli, checkpoint, rig_file, overrides, message):
+    rig_file.with_name("twins.json").write_text(rig_file.read_text().replace('"back"', '"front"'))
     with pytest.raises(SystemExit, match=message):
         cli("export", f"checkpoint={checkpoint}", "format=onnx", *overrides.split())

@@ -1,7 +1,6 @@
 """Exports of models that read points. The traced graph stands in for the package, to spare the compiler."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -14,7 +13,6 @@ from helpers import (
     TINY_RADAR,
     TINY_SIMPLEBEV,
     TINY_VOXELNEXT,
-    blocks,
     read_json,
     writable_copy,
 )
@@ -23,6 +21,7 @@ from flashbev_det.core.batch import map_tensors
 from flashbev_det.core.geometry import radar
 from flashbev_det.data.tables.origin import DEFAULTS
 from flashbev_det.inference.export import exporter as export
+from flashbev_det.inference.export.run_model import Model
 from flashbev_det.settings.ops import Ops
 
 BOXES = "model.head.score_threshold=0"
@@ -99,7 +98,7 @@ def test_each_capacity_is_watched(exported, lidar, world):
 def test_all_sensors_with_depth_a_memory_and_a_fixed_rig(exported, world, tmp_path):
     overrides = *ALL_SENSORS, BOXES, "model/depth=bins", "model/time=aligned", "data.static_calibration=true"
     model, frames = untrained(world, tmp_path / "last.ckpt", *overrides)
-    description, graph = exported("last.ckpt", "data.scene=scene-0001", traced=True)
+    description, graph = exported("last.ckpt", "data.scene=scene-0001", "raw_images=false", traced=True)
     assert list(description["inputs"])[:4] == ["images", "lidar", "radar", "previous_from_grid"]
     assert description["inputs"]["radar"]["columns"] == list(radar.COLUMNS)
     assert description["outputs"][-3:] == ["next_memory_ages", *export.OVERFLOW_OUTPUTS]
@@ -174,17 +173,18 @@ def test_a_datasets_own_scan_layout_counts(exported, lidar, world, tmp_path):
     assert rooms[0] == rooms[1]
 
 
-def test_the_manuals_example_runs_and_refuses_a_cloud_that_does_not_fit(exported, lidar, world, monkeypatch):
+def test_the_script_pads_a_cloud_and_refuses_one_that_does_not_fit(exported, lidar, world, monkeypatch):
     path, _, frame = lidar
     _, module = exported(path, f"data.root={world}", "room.samples=1")
-    shutil.copy("out/model.json", ".")
-    monkeypatch.setattr(torch._inductor, "aoti_load_package", lambda _: module)
-    example, points = blocks("deployment.md", "python")[1].replace('"cuda"', '"cpu"'), frame.lidar[0, :1000]
-    exec(example, names := {"points": points})
-    assert (names["outputs"]["classes"] >= 0).sum() > 50
-    for too_many, message in ((scattered(points), "more room"), (points.repeat(500, 1), "size")):
-        with pytest.raises(RuntimeError, match=message):
-            exec(example, {"points": too_many})
+    monkeypatch.setattr(torch._inductor, "aoti_load_package", lambda _: torch.no_grad()(module))
+    model, points = Model("out"), frame.lidar[0, :1000]
+    assert len(model.boxes(model(lidar=points))) > 50
+    with pytest.raises(RuntimeError, match=r"larger room\.margin"):
+        model(lidar=scattered(points))
+    with pytest.raises(
+        ValueError, match=r"lidar must be float32 \(1, \d+, 5\), not float32 \(1, 500000, 5\)"
+    ):
+        model(lidar=points.repeat(500, 1))
 
 
 @pytest.mark.parametrize(

@@ -182,14 +182,19 @@ def test_an_export_replaces_one_of_the_other_format_but_not_a_users_model(cli, c
         "cameras=1",
         "output_dir=out",
     ]
+    ours = {"model.pt2", "model.json", "run_model.py", "example.npz"}
     Path("out/model.onnx").write_text("mine")
     cli(*export)
-    assert written.EXPORT.found_in(Path("out")) == {Path("out/model.pt2"), Path("out/model.json")}
+    assert written.EXPORT.found_in(Path("out")) == {Path("out", name) for name in ours}
 
     Path("out/model.pt2").unlink()
     Path("out/model.json").write_text(Path("out/model.json").read_text().replace("model.pt2", "model.onnx"))
     cli(*export)
-    assert set(files_of("out")) == out | {"model.pt2", "model.json"}
+    assert set(files_of("out")) == out | ours
+
+    Path("out/run_model.py").write_text(Path("out/run_model.py").read_text() + "print('mine')")
+    with pytest.raises(SystemExit, match=r"run_model\.py is no output of an earlier run"):
+        cli(*export)
 
 
 @pytest.mark.parametrize("tasks", [("detection", "tracking"), ("tracking", "detection")])

@@ -1,10 +1,13 @@
 """A temporal model through the verbs, a stream and an export."""
 
 import csv
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from exporting import tensorrt_builds
 from helpers import blocks, flashbev, read_json, run_cli
 from nuscenes import NuScenes
 from PIL import Image
@@ -170,6 +173,9 @@ def test_an_exported_model_takes_and_gives_the_memory(cli, temporal, recomputed,
     frames, _, masks = recomputed
     fields = *frames.cameras[:2], *frames.motion
     recording = [[field[step, None].contiguous().numpy() for field in fields] for step in range(3)]
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.delitem(sys.modules, "run_model", raising=False)
     exec(blocks("temporal.md", "python")[-1], example := {"recording": recording})
     got = torch.tensor(example["outputs"]["vehicle_logits"][0]).sigmoid()
     np.testing.assert_allclose(got, masks[2], atol=1e-3)
+    assert tensorrt_builds(Path("model.onnx").read_bytes())

@@ -56,14 +56,22 @@ def _filtered(image: Image.Image, width: int, height: int) -> np.ndarray:
     return F.interpolate(pixels, (height, width), mode="bilinear", antialias=True)[0].permute(1, 2, 0).numpy()
 
 
-def fit(source: tuple[int, int], target: tuple[int, int], crop_top: float) -> np.ndarray:
-    """Give the target_from_source (3, 3) that shrinks an image to just cover `target`, and cuts off the rest.
+def cover(
+    source: tuple[int, int], target: tuple[int, int], crop_top: float
+) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Give the size at which an image just covers `target`, and the corner from which that is cut out of it.
 
     The cut is even on the left and right, and takes the share `crop_top` of the spare rows from the top.
     """
-    covering = np.round(np.multiply(source, np.divide(target, source).max()))
-    cut = np.round((covering - target) * (0.5, crop_top))
-    return affine(np.eye(2), -cut) @ resizing(covering / source)
+    size = _scaled(source, np.full(2, np.divide(target, source).max()))
+    left, top = np.round(np.subtract(size, target) * (0.5, crop_top)).astype(int).tolist()
+    return size, (left, top)
+
+
+def fit(source: tuple[int, int], target: tuple[int, int], crop_top: float) -> np.ndarray:
+    """Give the target_from_source (3, 3) that resizes and cuts an image as `cover` says."""
+    size, corner = cover(source, target, crop_top)
+    return affine(np.eye(2), np.negative(corner)) @ resizing(np.divide(size, source))
 
 
 def warp_image(image: Image.Image, target: tuple[int, int], target_from_source: np.ndarray) -> np.ndarray:
@@ -76,11 +84,6 @@ def warp_image(image: Image.Image, target: tuple[int, int], target_from_source: 
     if is_cut and (corner >= 0).all() and (corner + target <= size).all():  # As always without augmentation.
         return resized(image, size, range(top, top + target[1]))[:, left : left + target[0]]
     return cv2.warpAffine(resized(image, size), rest[:2], target, flags=cv2.INTER_LINEAR)
-
-
-def shrunk(image: Image.Image, scale: np.ndarray) -> np.ndarray:
-    """Filter an image to (H, W, 3) uint8 RGB, of `scale` (2,) times its width and height in whole pixels."""
-    return resized(image, _scaled(image.size, scale))
 
 
 def _scaled(size: tuple[int, int], scale: np.ndarray) -> tuple[int, int]:
@@ -128,28 +131,31 @@ class Undistortion:
         *,
         nearest: bool = False,
     ) -> np.ndarray:
-        """Give the view's image (H, W, 3) in uint8 RGB, moved by the affine `target_from_view`.
+        """Give the view's image (H, W, 3) in uint8 RGB, moved by the affine `target_from_view`."""
+        size, positions = self.lookup(image.size, target, target_from_view, nearest=nearest)
+        pixels = np.asarray(image.convert("RGB")) if nearest else resized(image, size)
+        return cv2.remap(pixels, positions, None, cv2.INTER_NEAREST if nearest else cv2.INTER_LINEAR)  # type: ignore[call-overload, unused-ignore]
+
+    def lookup(
+        self, source: tuple[int, int], target: tuple[int, int], target_from_view: np.ndarray, *, nearest: bool
+    ) -> tuple[tuple[int, int], np.ndarray]:
+        """Give the size that the image is first filtered to, and where (H, W, 2) each pixel lies in that.
 
         The view's image is never made. The cached map is warped in its place, so the pixels are
         interpolated as often as without a lens.
         """
-        source = image.size
         ray_from_view = self.camera_from_view @ np.linalg.inv(self.pinhole)
         nodes, view_from_node = _map(self.lens, source, tuple(self.intrinsic.flat), tuple(ray_from_view.flat))
         positions = cv2.warpAffine(
             nodes, (target_from_view @ view_from_node)[:2], target, borderValue=[np.nan] * 4
         )
-        if nearest:
-            pixels = np.asarray(image.convert("RGB"))
-        else:  # The filter is for the middle of the view, where a wide lens needs the strongest.
-            scale = (
-                np.linalg.norm((target_from_view @ self.pinhole)[:2, :2], axis=0)
-                / self.intrinsic.diagonal()[:2]
-            )
-            pixels = shrunk(image, scale.clip(1 / min(source), 1))
-            positions = cv2.transform(positions, resizing(np.divide(pixels.shape[1::-1], source))[:2])
+        size = source
+        if not nearest:  # The filter is for the middle of the view, where a wide lens needs the strongest.
+            focal_lengths = np.linalg.norm((target_from_view @ self.pinhole)[:2, :2], axis=0)
+            size = _scaled(source, (focal_lengths / self.intrinsic.diagonal()[:2]).clip(1 / min(source), 1))
+            positions = cv2.transform(positions, resizing(np.divide(size, source))[:2])
         cv2.patchNaNs(positions, _NOWHERE)
-        return cv2.remap(pixels, positions, None, cv2.INTER_NEAREST if nearest else cv2.INTER_LINEAR)  # type: ignore[call-overload, unused-ignore]
+        return size, positions
 
 
 def pinhole_images(

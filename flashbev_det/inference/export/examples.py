@@ -4,7 +4,6 @@ Their rig comes from a frame file or a dataset. What those do not give comes fro
 """
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,16 +12,18 @@ import torch
 from numpy.lib.recfunctions import structured_to_unstructured
 
 from flashbev_det.core.batch import Cameras, Frame, Motion, map_tensors, motion_between
-from flashbev_det.core.errors import require
+from flashbev_det.core.errors import UserError, require
 from flashbev_det.core.geometry.frames import affine, quaternions, transform, yaw_matrices
-from flashbev_det.core.geometry.lens import Lens, view_names
+from flashbev_det.core.geometry.lens import view_count, view_names
 from flashbev_det.data.building import build_dataset
 from flashbev_det.data.dataset import FrameDataset
+from flashbev_det.data.readers import CameraReader
 from flashbev_det.data.synthetic import radar
 from flashbev_det.data.synthetic.scene import random_scene
 from flashbev_det.data.synthetic.sensors import photograph, random_rig, scan
 from flashbev_det.data.tables.root import open_stored
 from flashbev_det.inference import Camera, Predictor, Radar
+from flashbev_det.inference.export.raw_images import RawCamera, RawImages
 from flashbev_det.inference.frame_file import read_frame
 from flashbev_det.settings.data import StoredSamples
 from flashbev_det.settings.verbs import Export
@@ -43,6 +44,7 @@ class FixedRig:
     source: str  # For messages.
     names: list[str]  # Of the images that the model gets.
     cameras: Cameras  # One preprocessed frame, without a batch axis.
+    raw: RawImages | None  # What the file preprocesses its images with, if it does.
 
 
 def chosen_rig(predictor: Predictor, settings: Export) -> FixedRig | None:
@@ -51,7 +53,17 @@ def chosen_rig(predictor: Predictor, settings: Export) -> FixedRig | None:
     is_named = settings.frame or set(choice.given()) & _NAMING_A_RIG
     if not (settings.fixed_rig and "cameras" in predictor.model.sensors and is_named):
         return None
-    rig = _of_file(predictor, settings.frame) if settings.frame else _of_dataset(predictor, choice)
+    source, cameras, prepared = (
+        _of_file(predictor, settings.frame) if settings.frame else _of_dataset(predictor, choice)
+    )
+    names = [camera.name for camera in cameras]
+    raw = None
+    if settings.raw_images:
+        require(len(set(names)) == len(names), f"{source} must give each camera a name of its own")
+        raw = RawImages(cameras, predictor.settings).to(predictor.device)
+    elif distorted := ", ".join(camera.name for camera in cameras if camera.lens):
+        log.warning("The exported model does not undistort: give it the pinhole views of %s.", distorted)
+    rig = FixedRig(source, view_names(names, [camera.lens for camera in cameras]), prepared, raw)
     require(
         settings.cameras in (USUAL_CAMERAS, len(rig.names)),
         f"cameras is {settings.cameras}, but {rig.source} has {len(rig.names)}: leave that key out",
@@ -131,6 +143,9 @@ def _cameras(
 
     With a fixed rig all have its calibration, and the first has its images.
     """
+    if rig and rig.raw:
+        images = rig.raw(*rig.raw.examples(settings.batch_size, predictor.device).values())
+        return Cameras(images, rig.cameras.image_from_grid.expand(len(images), -1, -1, -1))
     count = len(rig.names) if rig else settings.cameras
     frames = [_prepared(predictor, generated_cameras(count, rng))[:2] for _ in range(settings.batch_size)]
     if rig:
@@ -159,32 +174,30 @@ def _prepared(predictor: Predictor, cameras: list[Camera]) -> Cameras:
     return prepared
 
 
-def _of_file(predictor: Predictor, file: str) -> FixedRig:
+def _of_file(predictor: Predictor, file: str) -> tuple[str, list[RawCamera], Cameras]:
+    """Give the rig's source for messages, its cameras, and their frame as the model gets it."""
     cameras, _ = read_frame(Path(file))
     require(cameras, f"{file} lists no cameras to fix: add them, or give fixed_rig=false")
-    names = _names([each.name for each in cameras], [each.lens for each in cameras])
-    return FixedRig(file, names, _prepared(predictor, cameras))
+    raw = [RawCamera(each.name, np.asarray(each.image), each.intrinsic, each.lens) for each in cameras]
+    return file, raw, _prepared(predictor, cameras)
 
 
-def _of_dataset(predictor: Predictor, choice: StoredSamples) -> FixedRig:
+def _of_dataset(predictor: Predictor, choice: StoredSamples) -> tuple[str, list[RawCamera], Cameras]:
     # A sample's own projections would include the vehicle's motion between its cameras' exposures.
     dataset = chosen_dataset(predictor, choice, static=True)
     sample = chosen_samples(choice, dataset.split)[0]
-    prepared = dataset[sample].frame.cameras
-    names = _names(dataset.split.cameras, dataset.split.keyframes.lenses(sample))
-    assert prepared is not None
     source = f"the sample {dataset.split.keyframes.token[sample]}"
-    for name, projection in zip(names, prepared.image_from_grid, strict=True):
-        require(projection.any(), f"{source} has no image of {name}: name another with data.sample=")
-    return FixedRig(source, names, prepared)
-
-
-def _names(cameras: Sequence[str], lenses: Sequence[Lens | None]) -> list[str]:
-    if distorted := [name for name, lens in zip(cameras, lenses, strict=True) if lens]:
-        log.warning(
-            "The exported model does not undistort: give it the pinhole views of %s.", ", ".join(distorted)
-        )
-    return view_names(cameras, lenses)
+    raw = []
+    recorded = CameraReader(predictor.settings).read(dataset.split, sample)
+    for name, camera in zip(dataset.split.cameras, recorded, strict=False):
+        if camera.open is None:
+            raise UserError(f"{source} has no image of {name}: name another with data.sample=")
+        with camera.open() as image:
+            raw.append(RawCamera(name, np.asarray(image.convert("RGB")), camera.intrinsics, camera.lens))
+    prepared = dataset[sample].frame.cameras
+    assert prepared is not None
+    views = sum(view_count(camera.lens) for camera in raw)  # Joined datasets pad to their most.
+    return source, raw, map_tensors(lambda tensor: tensor[:views], prepared)
 
 
 def _pose(ego_from_sensor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -5,18 +5,28 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from flashbev_det.core.batch import Cameras, Detections, Frame, Memory, Motion, Prediction, map_tensors
+from flashbev_det.core.batch import (
+    Cameras,
+    Detections,
+    Frame,
+    Memory,
+    Motion,
+    Prediction,
+    Tensors,
+    map_tensors,
+)
 from flashbev_det.core.errors import require
 from flashbev_det.inference.capacities import run_and_count, sparse_layers
 from flashbev_det.inference.comparison import Deviation, compare, errors
 from flashbev_det.inference.export.aoti import package
 from flashbev_det.inference.export.fixed_rig import with_fixed_rig
+from flashbev_det.inference.export.raw_images import RawImages
 from flashbev_det.models import Voxelizer
 from flashbev_det.parts import BEVModel
 from flashbev_det.settings.ops import TENSORIZED, Ops
@@ -33,6 +43,15 @@ _RMS_ERROR = 2e-3
 _UNMATCHED_SHARE = 0.05
 
 
+@dataclass(frozen=True)
+class Checked:
+    """This is the call on which a file was compared with the eager model."""
+
+    inputs: Tensors
+    outputs: Tensors
+    difference: Deviation
+
+
 @torch.no_grad()
 def export_model(
     model: BEVModel,
@@ -42,7 +61,8 @@ def export_model(
     second: Frame,
     fixed_rig: bool = False,
     capacities: Mapping[str, int] | None = None,
-) -> tuple[list[str], Deviation]:
+    raw: RawImages | None = None,
+) -> Checked:
     """Trace a model on `example`, write it, and compare the file with the eager model on `second`.
 
     Args:
@@ -50,13 +70,11 @@ def export_model(
         path: It is written before the comparison, so it should be one from `replacing`.
         fixed_rig: Whether the file holds the calibration of `second`, which all its frames must share.
         capacities: For a sparse backbone, the rows of each layer that makes sites, by its name.
-
-    Returns:
-        The names of the file's outputs, and how far they are from the eager model's.
+        raw: Whatever made the images of both frames from its examples. The file then takes those instead.
     """
-    inputs = named_inputs(example, fixed_rig)
-    checked = list(named_inputs(second, fixed_rig).values())
-    ops = exported_ops(kind, checked[0].device)
+    inputs = named_inputs(example, fixed_rig, raw)
+    checked = named_inputs(second, fixed_rig, raw)
+    ops = exported_ops(kind, next(iter(checked.values())).device)
     # This call also proves the head's plan, and fills the layers' caches with real tensors before the trace.
     want = map_tensors(Tensor.cpu, model.eval()(second, ops)._replace(active=None))
     rig = None
@@ -67,22 +85,27 @@ def export_model(
             model = with_fixed_rig(model, second, ops)
     if capacities:
         model = _with_capacities(model, capacities)
-    flat = _Flat(model, ops, list(inputs), rig, bool(capacities)).eval()
+    flat = _Flat(model, ops, list(inputs), rig, raw, bool(capacities)).eval()
     names = [*_output_names(want), *(OVERFLOW_OUTPUTS if capacities else ())]
-    outputs = iter(_write(kind, flat, inputs, names, path)(*checked))
-    got = map_tensors(lambda _: next(outputs).cpu(), want)
+    values = [each.cpu() for each in _write(kind, flat, inputs, names, path)(*checked.values())]
+    outputs = iter(values)
+    got = map_tensors(lambda _: next(outputs), want)
     require(
         not (capacities and next(outputs)),
         "the exported model overflows on the frame that it is checked on, so it is not written: "
         "raise room.margin",
     )
-    return names, _require_close(got, want)
+    return Checked(
+        map_tensors(Tensor.cpu, checked), dict(zip(names, values, strict=True)), _require_close(got, want)
+    )
 
 
-def named_inputs(frame: Frame, fixed_rig: bool) -> dict[str, Tensor]:
+def named_inputs(frame: Frame, fixed_rig: bool, raw: RawImages | None = None) -> Tensors:
     """Return an exported file's inputs for a batch, in order."""
     images, projections = frame.cameras[:2] if frame.cameras else (None, None)
     inputs = {"images": images, CALIBRATION: None if fixed_rig else projections}
+    if raw and images is not None:
+        inputs = {**raw.examples(len(images), images.device)}
     inputs |= {"lidar": frame.lidar, "radar": frame.radar}
     if frame.motion and frame.memory:
         inputs |= frame.motion._asdict() | dict(zip(_MEMORY, frame.memory, strict=True))
@@ -100,18 +123,26 @@ class _Flat(nn.Module):
     Args:
         inputs: The keys of `named_inputs`, whose values it takes.
         rig: The calibration, if that is no input.
+        raw: The preprocessing, if the inputs are the cameras' own images.
         may_overflow: Whether the model has capacities, and so gives the `OVERFLOW_OUTPUTS` too.
     """
 
     rig: Tensor | None
 
     def __init__(
-        self, model: BEVModel, ops: Ops, inputs: list[str], rig: Tensor | None, may_overflow: bool
+        self,
+        model: BEVModel,
+        ops: Ops,
+        inputs: list[str],
+        rig: Tensor | None,
+        raw: RawImages | None,
+        may_overflow: bool,
     ) -> None:
         super().__init__()
         self.model = model
         self.ops = ops
         self.inputs = inputs
+        self.raw = raw
         self.may_overflow = may_overflow
         self.register_buffer("rig", rig)
 
@@ -125,7 +156,7 @@ class _Flat(nn.Module):
         else:
             found = self.model(frame, self.ops)
         return (
-            *(found.detections or ()),
+            *(_best_first(found.detections) if found.detections else ()),
             *found.masks.values(),
             *found.outputs.values(),
             *(each.contiguous() for each in found.memory or ()),
@@ -135,6 +166,8 @@ class _Flat(nn.Module):
     def _frame(self, given: dict[str, Tensor]) -> Frame:
         """Undo `named_inputs`."""
         frame = Frame(lidar=given.get("lidar"), radar=given.get("radar"))
+        if self.raw:
+            given["images"] = self.raw(*(given[name] for name in self.raw.cameras))
         if "images" in given:
             projections = given[CALIBRATION] if self.rig is None else self.rig
             frame = frame._replace(cameras=Cameras(given["images"], projections))
@@ -142,6 +175,15 @@ class _Flat(nn.Module):
             motion = Motion(*(given[name] for name in Motion._fields))
             frame = frame._replace(motion=motion, memory=Memory(*(given[name] for name in _MEMORY)))
         return frame
+
+
+def _best_first(detections: Detections) -> Detections:
+    """Sort each sample's slots by score, with the unused ones last, in whichever order a head gives them."""
+    boxes, scores, classes = detections
+    order = scores.where(classes >= 0, -1).sort(dim=1, descending=True, stable=True).indices
+    return Detections(
+        boxes.gather(1, order[..., None].expand_as(boxes)), scores.gather(1, order), classes.gather(1, order)
+    )
 
 
 def _voided(prediction: Prediction, overflow: Tensor) -> Prediction:

@@ -1,6 +1,7 @@
 """An ONNX graph is checked against the limits that TensorRT 10 documents. Nothing here runs TensorRT.
 
 They come from the operator support matrix of its ONNX parser, release 10.15, and from its operator reference.
+TensorRT for RTX, which builds the graphs in the tests, allows more, such as a GridSample of a volume.
 """
 
 import math

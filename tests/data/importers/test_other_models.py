@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import yaml
 from helpers import TINY, TINY_VOXELNEXT, read_json
+from PIL import Image
 
 from flashbev_det.core.classes import NUSCENES
 from flashbev_det.inference.export import exporter as export
@@ -104,7 +105,7 @@ def test_a_camera_model_without_objects_or_cameras(cli, imported, source, checkp
 
 
 @pytest.mark.parametrize("rig", ["data.root=out", "frame=frame.yaml"])
-def test_an_export_takes_each_view_of_a_lens(cli, imported, source, checkpoint, monkeypatch, capsys, rig):
+def test_an_export_takes_each_view_of_a_lens(cli, imported, source, checkpoint, monkeypatch, rig):
     monkeypatch.setattr(export, "package", lambda module, _, path: path.touch() or module)  # No compiler.
     camera = yaml.safe_load((source / "rig.yaml").read_text())["cameras"][0]
     camera |= {"distortion": [-0.1, 0, 0, 0], "pinhole_views": [{"yaw": 20}, {"yaw": -20}]}
@@ -122,8 +123,11 @@ def test_an_export_takes_each_view_of_a_lens(cli, imported, source, checkpoint, 
     )
     description = read_json(Path("to/model.json"))
     assert description["rig"]["cameras"] == ["bow, view 1", "bow, view 2"]
-    assert description["inputs"]["images"]["shape"] == [2, 2, 3, 32, 64]
-    assert "does not undistort: give it the pinhole views of bow." in capsys.readouterr().out
+    height, width = np.asarray(Image.open(source / "bow/0008.png")).shape[:2]
+    assert (
+        description["inputs"]["image_bow"]["shape"] == [2, height, width, 3]
+        and len(description["inputs"]) == 1
+    )
 
 
 def test_a_class_that_no_model_can_have_is_refused(imported, source):

@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 import torch
-from exporting import assert_as_eager, inputs_for, local_folders_in, scattered, untrained
+from exporting import assert_as_eager, inputs_for, local_folders_in, run_script, scattered, untrained
 from helpers import ALL_SENSORS, TINY_SIMPLEBEV, TINY_VOXELNEXT, read_json, to_device
 
 from flashbev_det.core.batch import map_tensors
@@ -34,6 +34,7 @@ def exported(cli, world, tmp_path):
         model, frame = untrained(world, tmp_path / "last.ckpt", *overrides)
         keys = "format=aoti", "device=cuda", "batch_size=2", f"data.root={world}", "fixed_rig=false"
         cli("export", "checkpoint=last.ckpt", *keys, "room.margin=0.1", "output_dir=out")
+        assert "All outputs are as expected" in run_script("out").stdout
         return model.cuda(), frame
 
     return export

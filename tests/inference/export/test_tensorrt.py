@@ -1,6 +1,6 @@
-"""Exported graphs stay within TensorRT's documented limits, and ONNX Runtime gives the same results.
+"""Exported graphs stay within TensorRT 10's limits, TensorRT for RTX builds them, and ONNX Runtime agrees.
 
-tests/end_to_end/test_export.py checks two more graphs, which the command wrote.
+The tests of the command, of depth and of time build the other kinds of graph.
 """
 
 import numpy as np
@@ -10,6 +10,7 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
+from exporting import tensorrt_builds
 from helpers import TINY, train_settings
 
 from flashbev_det.cli.bench.cases import rig
@@ -94,6 +95,13 @@ def test_a_large_top_k_is_taken_in_rounds_with_the_same_ties(dtype, largest, k):
     assert_rewritten_alike(top_k(dtype, k=k, attributes=f"axis = -1, largest = {largest}"), x=values)
 
 
+def test_tensorrt_builds_a_large_top_k_only_once_it_is_rewritten():
+    model = graph(top_k(k=5000))
+    assert not tensorrt_builds(ir.to_proto(model).SerializeToString())
+    rewrite_for_tensorrt(model)
+    assert tensorrt_builds(ir.to_proto(model).SerializeToString())
+
+
 def test_the_other_rewrites_keep_their_results():
     assert_rewritten_alike(EQUAL, a=np.array([0, 0, 1, 1], bool), b=np.array([0, 1, 0, 1], bool))
     for bounds in ("low", "low, high", ", high"):
@@ -120,10 +128,11 @@ def test_a_model_is_within_the_limits_and_finds_the_same_boxes(tmp_path, monkeyp
         torch.tensor(rig(6, 32, 64)[None]).float(),
     )
     example, second = [Frame(Cameras(images[:, n : n + 2], projections[:, n : n + 2])) for n in (0, 3)]
-    _, difference = export_model(model, "onnx", path, example, second, fixed_rig)
+    difference = export_model(model, "onnx", path, example, second, fixed_rig).difference
     assert beyond_limits(ir.load(path)) == []
     assert difference.largest < 2e-3 and difference.unmatched == 0
     assert (difference.boxes > 30) == (model.box_head is not None)
+    assert tensorrt_builds(path.read_bytes())
 
 
 def test_a_part_of_ones_own_beyond_the_limits_is_exported_with_a_warning(tmp_path, caplog):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from exporting import tensorrt_builds
 from helpers import (
     TINY,
     TINY_FUSION,
@@ -234,6 +235,7 @@ def test_it_exports_within_tensorrts_limits(cli, trained, tmp_path, monkeypatch,
     description = read_json(tmp_path / "model.json")
     assert "camera_depth" in description["outputs"] and description["check"]["largest"] < 0.01
     assert "TensorRT may refuse" not in "".join(capsys.readouterr())
+    assert tensorrt_builds((tmp_path / "model.onnx").read_bytes())
 
 
 @pytest.mark.parametrize(
