@@ -12,6 +12,8 @@ defaults:
   - attributes: null
   - velocity: null
   - objective: null
+  - map: null
+  - occupancy: null
 
 _target_: flashbev_det.parts.BEVModel
 frame: ego

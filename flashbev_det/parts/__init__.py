@@ -19,7 +19,9 @@ from flashbev_det.parts.stages.join import AddMaps, SimpleBEVJoin
 from flashbev_det.parts.stages.temporal import TemporalStage
 from flashbev_det.parts.tasks.boxes import AttributeBoxTask, BoxTask
 from flashbev_det.parts.tasks.depth import DepthTask, ObjectDepthTask
+from flashbev_det.parts.tasks.maps import MapTask
 from flashbev_det.parts.tasks.masks import MaskTask, SimpleBEVTask
+from flashbev_det.parts.tasks.occupancy import OccupancyTask
 from flashbev_det.parts.tasks.velocity import VelocityTask
 from flashbev_det.settings.ops import Ops
 
@@ -35,8 +37,10 @@ BUILT_IN = (
     DepthTask,
     LidarBranch,
     LidarPillars,
+    MapTask,
     MaskTask,
     ObjectDepthTask,
+    OccupancyTask,
     OwnDecoderModel,
     RadarBranch,
     RadarPillars,
@@ -52,5 +56,5 @@ __all__ = ["Branch", "Frame", "Labels", "MaskedBatchNorm", "Ops", "Prediction", 
 __all__ += ["AddMaps", "BEVModel", "BoxTask", "CameraBranch", "LidarBranch", "MaskTask", "SimpleBEVTask"]
 __all__ += ["AttributeBoxTask", "BearingStage", "DenseLidarBranch", "DepthTask", "RadarBranch"]
 __all__ += ["SimpleBEVJoin", "SimpleBEVPoints", "TemporalStage", "UNetDecoder", "VelocityTask", "WithExtras"]
-__all__ += ["LidarPillars", "ObjectDepthTask", "RadarPillars"]
+__all__ += ["LidarPillars", "MapTask", "ObjectDepthTask", "OccupancyTask", "RadarPillars"]
 __all__ += ["Mirror", "mean_map"]

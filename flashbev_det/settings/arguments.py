@@ -151,6 +151,26 @@ MaskClasses = Annotated[
     Sequence[str],
     Argument("Task.classes", "The masks: vehicle, or any name that data.classes takes."),
 ]
+MapMasks = Annotated[
+    Sequence[str],
+    Argument("MapTask.classes", "The masks: layers of the map, or divider for both of its kinds."),
+]
+DiceWeight = Annotated[
+    float, Argument("dice_weight", "The weight of a Dice loss, by which rare classes count like common ones.")
+]
+Balance = Annotated[
+    float, Argument("balance", "A voxel's cross-entropy is weighted by its class's rarity to this power.")
+]
+OccupancyHidden = Annotated[
+    int, Argument("OccupancyTask.hidden", "The width of the head's last layer.", WIDTH)
+]
+Heights = Annotated[
+    tuple[float, float, int], Argument("heights", "The voxels along z: lowest and highest metres, and cells.")
+]
+VisibleOnly = Annotated[
+    bool,
+    Argument("visible_only", "Whether only the voxels that a camera sees are learned, as they are scored."),
+]
 
 _DECLARED = [
     note for alias in [*globals().values()] for note in get_args(alias) if isinstance(note, Argument)

@@ -17,8 +17,8 @@ from torch import Tensor
 from flashbev_det.checkpoints.files import first_not_finite
 from flashbev_det.core.batch import Batch, Tensors, map_tensors
 from flashbev_det.core.errors import UserError
-from flashbev_det.core.result import Result
 from flashbev_det.data.loader import NuScenesData
+from flashbev_det.parts.runner import result_of
 from flashbev_det.viz.frames import predicted_scene
 from flashbev_det.viz.picture import draw_scene
 
@@ -245,9 +245,9 @@ class LogSample(Callback):
         with torch.compiler.set_stance("force_eager"), trainer.precision_plugin.forward_context():
             prediction = pl_module(frame)
             heat = model.heat_map(frame, pl_module.ops)
-        result = Result.of(prediction, dataset.split.classes, model.grid, dataset.ego_from_grid(sample))
+        result = result_of(model, prediction, dataset.split.classes, dataset.ego_from_grid(sample))
         threshold = None if prediction.detections is None else _THRESHOLD
-        picture = draw_scene(predicted_scene(dataset, sample, result, heat, threshold))
+        picture = draw_scene(predicted_scene(dataset, sample, result, heat, threshold, model.tasks.values()))
         for board in boards:
             board.experiment.add_image(
                 "val/sample", np.asarray(picture), trainer.global_step, dataformats="HWC"

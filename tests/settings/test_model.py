@@ -22,6 +22,8 @@ defaults:
   - override /model/time: aligned
   - override /model/position: bearing
   - override /model/velocity: map
+  - override /model/map: layers
+  - override /model/occupancy: heights
 data:
   sensors: [cameras, lidar, radar]
   sweeps: 2
@@ -60,6 +62,7 @@ def parts(model):
 
 
 ALL = {"branches.camera", "branches.lidar", "branches.radar", "tasks.masks", "tasks.boxes", "tasks.depth"}
+ALL |= {"tasks.map", "tasks.occupancy"}
 ALL |= {"tasks.velocity", "stages.join", "stages.time", "stages.position", "stages.decoder"}
 LEFT_OUT = {
     "model/time=null": "stages.time",
@@ -71,6 +74,8 @@ LEFT_OUT = {
     "model/depth=null": "tasks.depth",
     "model.depth=null": "tasks.depth",
     "model/velocity=null": "tasks.velocity",
+    "model/map=null": "tasks.map",
+    "model/occupancy=null": "tasks.occupancy",
     "model/lidar=null": "branches.lidar",
     "model/radar=null": "branches.radar",
     "model/attributes=null": "",

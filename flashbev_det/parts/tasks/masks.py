@@ -116,8 +116,8 @@ class MaskTask(Task):
     def draw(self, scene: Scene, result: Result, sample: Sample | None) -> Scene:
         if sample is None or not scene.labelled:
             return scene
-        masks = zip(self.classes, self.targets(sample)["masks"], strict=True)
-        labelled = {name: raster(mask, result) for name, mask in masks}
+        masks = MaskTask.targets(self, sample)["masks"]  # A subclass's own may need files that are not there.
+        labelled = {name: raster(mask, result) for name, mask in zip(self.classes, masks, strict=True)}
         return replace(scene, labelled_masks=scene.labelled_masks | labelled)
 
     def check_dataset(self, index: Index) -> None:
