@@ -23,10 +23,10 @@ SMALL_PLAN = ["model.encoder.backbone=test_resnet", "model.encoder.pretrained=fa
 SMALL_PLAN += ["model.grid.x=[-56,56,56]", "model.grid.y=[-56,56,56]", "data.num_workers=0"]
 
 
-def correct(scene, world):
+def correct(scene, world, number):
     """Stand in for a person, who puts the true boxes in place of the model's and skips the first frame."""
     devkit = NuScenes("v1.0-trainval", str(world), verbose=False)
-    samples = [each for each in devkit.sample if each["scene_token"] == devkit.scene[0]["token"]]
+    samples = [each for each in devkit.sample if each["scene_token"] == devkit.scene[number]["token"]]
     files = sorted(scene.glob("label/*.json"))
     for file, sample in zip(files, samples, strict=True):
         labels = []
@@ -45,13 +45,15 @@ def test_the_page_runs_from_a_bag_to_the_next_bags_labels(cli, checkpoint, tmp_p
     world = tmp_path / "world"
     sizes = {"train_scenes": 1, "val_scenes": 1, "frames": 6, "image_width": 256, "radar_sweeps": 0}
     generate_world(world, Generate(seed=0, workers=1, **sizes))
-    for scene, day in enumerate(("monday", "tuesday")):
-        write_bag(f"{day}.mcap", world_entries(world, scene))
+    write_bag("monday.mcap", world_entries(world, 0))
+    write_bag("tuesday.mcap", world_entries(world, 1, ("CAM_FRONT",)))
     shutil.copy(checkpoint, "pretrained.ckpt")
     for line in "".join(blocks("own-data.md", "sh")).replace("\\\n", "").splitlines():
         _, verb, *arguments = shlex.split(line)
         if "labels=round1/sustechpoints" in arguments:
-            correct(tmp_path / "round1/sustechpoints/monday", world)
+            correct(tmp_path / "round1/sustechpoints/monday", world, 0)
+        if "labels=round2" in arguments:
+            correct(tmp_path / "round2/sustechpoints/tuesday", world, 1)
         is_planned = verb == "train" and "experiment=demo" not in arguments
         cli(verb, *arguments, *SMALL.get(verb, []), *SMALL_PLAN * is_planned)
 
@@ -77,4 +79,5 @@ def test_the_page_runs_from_a_bag_to_the_next_bags_labels(cli, checkpoint, tmp_p
     assert len(frames) == 6 and all(frame["boxes"][0]["name"] in YARD_CLASSES.values() for frame in frames)
     for file in ("look/scene.rrd", "report/report.html", "round2/scene.mp4", "round2/scene.rrd"):
         assert (tmp_path / file).stat().st_size > 1000
-    assert len(list(tmp_path.glob("round2/sustechpoints/*/label/*.json"))) == 6
+    assert len(list(tmp_path.glob("round2/sustechpoints/*/label/*.json"))) == 5
+    assert read_json(tmp_path / "run2/metrics.json")["samples"] == 2  # One of each dataset.
