@@ -13,14 +13,18 @@ from flashbev_det.settings.model import model_settings
 from flashbev_det.settings.omissions import leave_out_dependents
 from flashbev_det.settings.schema import Config, Settings, UnknownKey, escaped, flatten, keys_of, parse
 from flashbev_det.settings.training import RunSettings
-from flashbev_det.settings.verbs import VERBS, Convert, ShowTraining, Train
+from flashbev_det.settings.verbs import VERBS, Convert, ProfileExperiment, ShowTraining, Train
 
-_OF_EXPERIMENTS = (Train, ShowTraining)  # These settings are composed from the config of training.
+_OF_EXPERIMENTS = (
+    Train,
+    ShowTraining,
+    ProfileExperiment,
+)  # These settings are composed from the config of training.
 
 
 @dataclass(frozen=True)
 class Form:
-    """A form pairs a config file with the class of its settings. `show` has two, and any other verb one."""
+    """A form pairs a config file with the class of its settings. `show` and `profile` have two forms."""
 
     verb: str
     config_name: str
@@ -30,6 +34,8 @@ class Form:
     def of(verb: str, arguments: Sequence[str]) -> "Form":
         if verb == "show" and any(re.match(r"\+*(experiment\b|data\.augment)", each) for each in arguments):
             return Form(verb, "show_training", ShowTraining)
+        if verb == "profile" and any(re.match(r"\+*experiment=", each) for each in arguments):
+            return Form(verb, "profile_experiment", ProfileExperiment)
         return Form(verb, verb, VERBS[verb][0])
 
     @property
@@ -86,10 +92,10 @@ def job_overrides(kind: str) -> list[str]:
 
 
 def inherited_keys(schema: type) -> set[str]:
-    """Name the keys that `show` has no use for, but gets with the config of training."""
-    if schema is not ShowTraining:
+    """Name the keys that a verb has no use for, but gets with the config of training."""
+    if schema not in _OF_EXPERIMENTS:
         return set()
-    return {each.name for each in fields(Train)} - {each.name for each in fields(ShowTraining)}
+    return {each.name for each in fields(Train)} - {each.name for each in fields(schema)}
 
 
 def as_dictionary(config: object, *, resolve: bool) -> Config:

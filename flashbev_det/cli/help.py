@@ -131,7 +131,7 @@ def explain_error(form: Form, error: Exception) -> str:
     """
     if isinstance(error, OverrideParseException):  # Its message is that of a lexer.
         return f"cannot read {error.override}: write key=value, key=[a,b] or key=['a, b',c]"
-    groups = {*config_groups(form), *["experiment"] * (form.verb == "show")}
+    groups = {*config_groups(form), *["experiment"] * (form.verb in ("show", "profile"))}
     real = [*dict(keys_of(form.schema)), "output_dir", *sorted(groups)]
     match = re.match(r"Could not override '(.*?)'", str(error))
     if match and match[1] in KEY_OF_GROUP and "experiment" in groups:

@@ -71,7 +71,9 @@ def for_hydra(form: Form, arguments: Sequence[str]) -> list[str]:
     # `+trainer.NAME=` must go on working when NAME joins the listed ones.
     quoted = quote_arguments(arguments, form.schema)
     quoted = [f"+{each}" if each.startswith("+trainer.") else each for each in quoted]
-    return with_experiment(form.verb, quoted) if form.verb in ("train", "show") else quoted
+    has_both = {"checkpoint", "experiment"} <= {each.lstrip("+").partition("=")[0] for each in quoted}
+    require(form.verb != "profile" or not has_both, "give checkpoint= or experiment=, not both")
+    return with_experiment(form.verb, quoted) if form.has_experiment or form.verb == "show" else quoted
 
 
 def _run_job(form: Form, config: DictConfig, folders: Folders | None) -> None:

@@ -18,7 +18,7 @@ from flashbev_det.core.errors import UserError, require
 from flashbev_det.core.files import read_text
 from flashbev_det.settings.omissions import KEY_OF_GROUP
 from flashbev_det.settings.scoring import ScoringRules
-from flashbev_det.settings.verbs import ShowTraining, Train
+from flashbev_det.settings.verbs import ProfileExperiment, ShowTraining, Train
 
 if TYPE_CHECKING:
     from flashbev_det.planning.recipe import Recipe
@@ -30,7 +30,7 @@ _OF_ONE_RUN = ("output_dir", "resume", "samples", "video")
 
 
 def with_experiment(verb: str, arguments: Sequence[str]) -> list[str]:
-    """Complete a quoted command line of `train` or `show`, before Hydra reads it."""
+    """Complete a quoted command line that may name an experiment, before Hydra reads it."""
     values = {_key(each): each.partition("=")[2] for each in arguments if "=" in each}
     implied = []
     if values.get("model/view") == "cross_attention" and "model/depth" not in values:
@@ -53,7 +53,7 @@ def with_experiment(verb: str, arguments: Sequence[str]) -> list[str]:
 
 
 def planned(
-    config_name: str, settings: Train | ShowTraining, overrides: Sequence[str]
+    config_name: str, settings: Train | ShowTraining | ProfileExperiment, overrides: Sequence[str]
 ) -> tuple[DictConfig, "Recipe"]:
     """Plan a recipe for `settings`, which `experiment=auto` has composed, and compose that in their place.
 

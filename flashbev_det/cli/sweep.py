@@ -73,7 +73,7 @@ class Sweep:
         lines = [tabulate(rows, ["job", *swept, *shown.values()], "github", disable_numparse=True)]
         if len(rows) > len(self.jobs):
             lines.append("A mean has the seeds' standard deviation beside it.")
-        return "\n\n".join([*lines, *self._notes()])
+        return "\n\n".join([*lines, "\n".join(self._notes())]).rstrip()
 
     def _sheet(self) -> str:
         """Write a row for each job, with all its scores."""
@@ -99,7 +99,7 @@ class Sweep:
             for note in job.notes:
                 having.setdefault(note, []).append(job.name)
         return [
-            f"Note: {note}" if len(names) == len(self.jobs) else f"Note on {', '.join(names)}: {note}"
+            f"- {note}" if len(names) == len(self.jobs) else f"- Only job {', '.join(names)}: {note}"
             for note, names in having.items()
         ]
 

@@ -81,6 +81,9 @@ TRAIN = Outputs(
 EXPORT = Outputs(("model.pt2", "model.onnx", "model.json", "run_model.py", "example.npz"), _is_of_export)
 ANALYZE = Outputs(("analysis.json", "report.html"), _is_of_analysis)
 ABLATE = Outputs(("ablation.md", "ablation.csv", "ablation.png"))
+PROFILE = Outputs(
+    ("profile.json",), lambda file: file.read_bytes().startswith(b'{\n  "total": {\n    "parameters"')
+)
 BENCH = Outputs(("bench.json", "bench.md", "bench.png"))
 TRACK = Outputs(("results_tracking.json", "results_refined.json"))
 CHECK = Outputs(("check.json",))

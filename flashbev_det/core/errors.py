@@ -23,14 +23,17 @@ _SMALLER = {
     "A new camera model can also take a smaller data.image_size, or fewer cells in model.grid.",
     "eval": "Lower data.batch_size.",
     "ablate": "Lower data.batch_size.",
-    "export": "Lower batch_size.",
+    **dict.fromkeys(("export", "profile"), "Lower batch_size."),
     "bench": "Name fewer or smaller experiments, as in experiments=[paper].",
 }
 _WORKERS = {
     **dict.fromkeys(("train", "eval", "ablate"), "data.num_workers"),
     **dict.fromkeys(("generate", "check"), "workers"),
 }
-_ON_THE_CPU = {"eval": "trainer.accelerator=cpu", **dict.fromkeys(("predict", "ablate"), "device=cpu")}
+_ON_THE_CPU = {
+    "eval": "trainer.accelerator=cpu",
+    **dict.fromkeys(("predict", "ablate", "profile"), "device=cpu"),
+}
 
 
 class UserError(Exception):

@@ -335,6 +335,45 @@ class Export(FromCheckpoint):
 
 
 @dataclass(kw_only=True)
+class Profiling:
+    ops: Ops
+    device: str = _device()
+    tuned: Any = key(
+        "Whether to time the tuned mode too; by default on a GPU. graph skips torch.compile.", None
+    )
+    batch_size: int = key("Frames in a call.", 1, limits=(1, 64))
+    repeats: int | None = key(
+        "Timed calls; by default 50 on a GPU and 5 on a CPU.", None, limits=(1, 100_000)
+    )
+
+    def __post_init__(self) -> None:
+        self.tuned = None if self.tuned is None else tuned_mode(self.tuned)
+
+
+@dataclass(kw_only=True)
+class Profile(Profiling, FromCheckpoint):
+    checkpoint: str = key("A file written by flashbev train or convert, unless you name an experiment=.")
+    data: StoredSamples
+
+
+@dataclass(kw_only=True)
+class ExperimentSamples(DataSettings, SampleChoice):
+    """An experiment's data may also choose its sample."""
+
+
+@dataclass(kw_only=True)
+class ProfileExperiment(Profiling):
+    """This form of `profile` has those keys of `flashbev train` that decide a model and its inputs."""
+
+    data: ExperimentSamples
+    model: Config
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_limits(self.model)
+
+
+@dataclass(kw_only=True)
 class Convert:
     source: str = key("A checkpoint as its authors published it.")
     model: str = key("Whose it is: simplebev or voxelnext.", choices=("simplebev", "voxelnext"))
@@ -389,6 +428,7 @@ VERBS: dict[str, tuple[type, str]] = {
     "predict": (Predict, "predict on a sample, a scene or your own rig, with pictures"),
     "show": (Show, "draw a dataset's labels"),
     "ablate": (Ablate, "compare a checkpoint's fused and tensorized ops"),
+    "profile": (Profile, "measure each part's parameters, FLOPs, memory and latency"),
     "export": (Export, "write a model for AOTInductor or ONNX Runtime"),
     "convert": (Convert, "import a published SimpleBEV or VoxelNeXt checkpoint"),
     "import": (Import, "write your own recordings as a dataset"),

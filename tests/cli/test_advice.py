@@ -12,7 +12,7 @@ from helpers import ROOT, edit_table, read_json, writable_copy
 from flashbev_det.inference import Predictor
 from flashbev_det.settings.verbs import VERBS
 
-STORED = "eval predict ablate export"
+STORED = "eval predict ablate export profile"
 MODELS = "train eval predict ablate"  # These run a model on a dataset.
 SENSORS = f"{MODELS} check show"
 
@@ -23,7 +23,7 @@ PRINTED_BY = {
     "cli/convert": "train",
     "cli/generate": f"{SENSORS} score",
     "core/device trainer.accelerator": "train eval",
-    "core/device": "predict ablate export bench",
+    "core/device": "predict ablate export profile bench",
     "data/building": "train",  # Its remedies are those of a new run.
     "data/dataset": "train",
     "data/epochs": "train",
@@ -54,7 +54,7 @@ PRINTED_BY = {
     "inference/export/capacities": "export",
     "inference/export/examples": "export",
     "inference/prelabels": "predict",
-    "inference/tuned/graphs": "eval predict",
+    "inference/tuned/graphs": "eval predict profile",
     "models/camera/encoder": "train",
     "models/sparse/spconv": "train eval predict",
     "parts/branches/camera": "train",

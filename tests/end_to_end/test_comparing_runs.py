@@ -53,13 +53,13 @@ def test_a_sweeps_table_has_each_job_and_the_mean_over_seeds(tmp_path):
         sweep.add(
             tmp_path, str(job), [f"init_from='{tmp_path}/{start}/last.ckpt'", f"seed={seed}", "+ema=0.9"]
         )
-    table, _, *notes = (tmp_path / "sweep.md").read_text("utf-8").strip().split("\n\n")
+    table, _, notes = (tmp_path / "sweep.md").read_text("utf-8").strip().split("\n\n")
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()]
     assert rows[0] == ["job", "init_from", "seed", "mAP"]
     assert [row[0] for row in rows[2:]] == ["0", "2", "4", "mean", "1", "3", "mean"]
     assert rows[5] == ["mean", "a/last.ckpt", "3 seeds", f"0.3000 ± {np.std([0.1, 0.2, 0.6], ddof=1):.4f}"]
     assert rows[-1][-1] == "-"
-    assert notes == ["Note: Of all.", "Note on 3: Odd."]
+    assert notes == "- Of all.\n- Only job 3: Odd."
     sheet = (tmp_path / "sweep.csv").read_text().splitlines()
     assert sheet[:2] == ["job,init_from,seed,mean_ap,mean_dist_aps/car", "0,a/last.ckpt,0,0.1,0.25"]
 

@@ -75,7 +75,8 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
         call()
     assert profile.kineto_results is not None
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return max(accumulate(changes, initial=0))
 
 
 def wall_times(call: Callable[[], object], repeats: int) -> list[float]:
