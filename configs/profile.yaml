@@ -29,4 +29,4 @@ hydra:
         flashbev profile checkpoint=last.ckpt
         flashbev profile experiment=flashbev_r50 data.image_size=[448,800]
 
-      The frame is data.sample, or else the last of the split's first scene. Without a dataset it is generated.
+      The frame is a sample of the model's dataset, or without one a generated frame.

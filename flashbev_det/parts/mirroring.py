@@ -44,8 +44,8 @@ class MirroredRunner:
         self.radar_velocities = data.point_rules != "simplebev"
 
     def __str__(self) -> str:
-        axes = "; ".join(str(mirror) for mirror in self.mirrors[1:])
-        return f"Test-time augmentation merges each frame with its reflections along {axes}."
+        axes = "x, y and both" if self.mirrors[2:] else "x" if self.mirrors[1].x else "y"
+        return f"Test-time augmentation mirrors each frame along {axes}."
 
     def __call__(self, frame: Frame) -> Prediction:
         frames = self._copies(frame)

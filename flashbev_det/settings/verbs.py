@@ -351,14 +351,21 @@ class Profiling:
 
 
 @dataclass(kw_only=True)
+class ProfiledSample(StoredSamples):
+    sample: str | None = key("One sample's token; by default the last of the split's first scene.", None)
+    scene: str | None = key("A scene's name, for its last sample.", None)
+
+
+@dataclass(kw_only=True)
 class Profile(Profiling, FromCheckpoint):
     checkpoint: str = key("A file written by flashbev train or convert, unless you name an experiment=.")
-    data: StoredSamples
+    data: ProfiledSample
 
 
 @dataclass(kw_only=True)
 class ExperimentSamples(DataSettings, SampleChoice):
-    """An experiment's data may also choose its sample."""
+    sample: str | None = key("One sample's token; by default the last of the split's first scene.", None)
+    scene: str | None = key("A scene's name, for its last sample.", None)
 
 
 @dataclass(kw_only=True)

@@ -262,7 +262,7 @@ def test_the_edge_of_a_region_that_is_only_nearly_symmetric():
 def test_eval_and_predict_give_the_same_boxes(cli, checkpoint, tmp_path):
     given = f"checkpoint={checkpoint}", "tta=true"
     cli("eval", *given, "data.batch_size=2", "trainer.limit_val_batches=1", "output_dir=scored")
-    assert "Test-time augmentation merges" in " ".join(read_json(tmp_path / "scored/metrics.json")["notes"])
+    assert "each frame along x, y and both" in " ".join(read_json(tmp_path / "scored/metrics.json")["notes"])
     results = read_json(tmp_path / "scored/results_nusc.json")["results"]
     token, want = next(each for each in results.items() if each[1])
     scores = {}

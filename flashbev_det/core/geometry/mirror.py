@@ -18,9 +18,6 @@ class Mirror:
     y: bool = False
     images: bool = False
 
-    def __str__(self) -> str:
-        return " and ".join(axis for axis in "xy" if getattr(self, axis))
-
     def cells(self, maps: Tensor, x_axis: int = -2) -> Tensor:
         """Reflect maps whose `x_axis` runs along x, and whose next axis along y."""
         return maps.flip([x_axis] * self.x + [x_axis + 1] * self.y)
