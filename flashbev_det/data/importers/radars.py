@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.recfunctions import unstructured_to_structured
 
-from flashbev_det.core.files import write_file
+from flashbev_det.core.files import writing
 from flashbev_det.core.geometry.radar import FIELDS, GROUND_VELOCITY, RELATIVE_VELOCITY
 from flashbev_det.data.importers.recordings import SCAN_GAP, RecordedFrame, SensorFile
 from flashbev_det.data.importers.timing import Trajectory, own_velocities
@@ -67,9 +67,11 @@ def read_radar_file(capture: SensorFile) -> np.ndarray:
 
 
 def write_sweep(capture: SensorFile, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    """Write into a folder that nobody sees before it is whole, so no file needs to wait for the disk."""
     records = unstructured_to_structured(read_radar_file(capture)[:, : len(FIELDS)], RADAR_POINT)
-    write_file(path, radar_pcd(records))
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(radar_pcd(records))
 
 
 def _own_velocity(
