@@ -45,7 +45,8 @@ def _read(pictures: Sequence[Path], size: tuple[int, int]) -> Iterator[Image.Ima
 def _write_gif(path: Path, frames: Iterable[Image.Image], rate: float) -> None:
     """Write the frames one by one, since Pillow's `save_all` would hold them all until the end."""
     with path.open("wb") as file:
-        for number, frame in enumerate(each.quantize() for each in frames):
+        # Pillow's default method takes 18 times as long, and turns a rare colour such as a box's grey.
+        for number, frame in enumerate(each.quantize(method=Image.Quantize.FASTOCTREE) for each in frames):
             if number == 0:
                 file.writelines(GifImagePlugin.getheader(frame, info={"loop": 0, "comment": MARK})[0])
             blocks = GifImagePlugin.getdata(frame, duration=round(1000 / rate), include_color_table=True)

@@ -1,12 +1,13 @@
 """The cameras and the LiDAR of a rig like nuScenes' see a generated scene by casting rays."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from flashbev_det.core.geometry.boxes import Cuboids
+from flashbev_det.core.geometry.boxes import Cuboids, image_rectangles
 from flashbev_det.core.geometry.frames import affine, transform, yaw_matrices
 from flashbev_det.data.synthetic.scene import GeneratedScene
 from flashbev_det.data.tables.index import CAMERAS, LIDAR
@@ -26,6 +27,7 @@ _ELEVATIONS = (-30.67, 10.67)  # Of the lowest and the highest beam, in degrees.
 _FIRINGS = 1084  # Of each beam in one turn.
 _LIDAR_RANGE = 80.0
 _FAR = 400.0  # Where a ray that meets nothing ends.
+_RAYS_AT_ONCE = 1 << 14
 
 Window = tuple[slice, slice | np.ndarray]  # The rows and columns of the rays that may meet an actor.
 
@@ -49,8 +51,9 @@ class RaySensor:
             )
             rays = np.stack([np.cos(azimuth), np.sin(azimuth), np.tan(elevation)])
         else:
-            u, v = np.meshgrid(*map(np.arange, self.size))
-            rays = np.tensordot(np.linalg.inv(self.intrinsics), np.stack([u, v, np.ones_like(u)]), 1)
+            (across, _, left), (_, down, top), _ = np.linalg.inv(self.intrinsics)
+            u, v = map(np.arange, self.size)
+            rays = np.stack(np.broadcast_arrays(across * u + left, down * v[:, None] + top, 1.0))
         return (rays / np.linalg.norm(rays, axis=0)).astype(np.float32)
 
     def rays_towards(self, points: np.ndarray) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray]]:
@@ -97,10 +100,14 @@ def random_rig(width: int, rng: np.random.Generator) -> list[RaySensor]:
 def photograph(scene: GeneratedScene, camera: RaySensor, time: float) -> tuple[np.ndarray, Hits]:
     """Render an image (H, W, 3) in uint8 RGB."""
     hits = _cast(scene, camera, time)
-    clear = np.exp(-np.square(hits.distance / 170))[..., None]  # Haze turns into the sky.
     sky = scene.sky.astype(np.float32)
-    image = (sky + (hits.colour - sky) * clear) * scene.exposure
-    return image.clip(0, 255).astype(np.uint8), hits
+    image = np.empty(hits.colour.shape, np.uint8)
+    for rows in _bands(0, *hits.distance.shape):
+        clear = np.exp(-np.square(hits.distance[rows] / 170))  # Haze turns into the sky.
+        for channel in range(3):  # NumPy is slow along so short an axis.
+            hazy = sky[channel] + (hits.colour[rows, :, channel] - sky[channel]) * clear
+            image[rows, :, channel] = (hazy * scene.exposure).clip(0, 255)
+    return image, hits
 
 
 def scan(scene: GeneratedScene, lidar: RaySensor, time: float) -> tuple[np.ndarray, Hits]:
@@ -114,10 +121,14 @@ def scan(scene: GeneratedScene, lidar: RaySensor, time: float) -> tuple[np.ndarr
 def _cast(scene: GeneratedScene, sensor: RaySensor, time: float) -> Hits:
     global_from_sensor = scene.global_from_ego(time) @ sensor.ego_from_sensor
     x, y, height = global_from_sensor[:3, 3].tolist()
-    east, north, up = np.einsum("ij,jhw->ihw", global_from_sensor[:3, :3].astype(np.float32), sensor.rays)
-    distance = height / np.maximum(-up, height / _FAR)
-    colour = scene.ground.colours(x + east * distance, y + north * distance).astype(np.float32)
-    owner = np.full(distance.shape, -1)
+    turn = global_from_sensor[:3, :3].astype(np.float32)
+    distance = np.empty(sensor.rays.shape[1:], np.float32)
+    colour = np.empty((*distance.shape, 3), np.float32)
+    for rows in _bands(0, *distance.shape):
+        east, north, up = np.einsum("ij,jhw->ihw", turn, sensor.rays[:, rows])
+        distance[rows] = height / np.maximum(-up, height / _FAR)
+        colour[rows] = scene.ground.colours(x + east * distance[rows], y + north * distance[rows])
+    owner = np.full(distance.shape, -1, np.int32)
 
     boxes = scene.boxes(time)
     local = boxes.moved(np.linalg.inv(global_from_sensor))
@@ -128,7 +139,7 @@ def _cast(scene: GeneratedScene, sensor: RaySensor, time: float) -> Hits:
         origin = transform(np.linalg.inv(affine(axes, local.centre[actor])), np.zeros(3))
         rays = np.einsum("ji,jhw->ihw", axes.astype(np.float32), sensor.rays[:, window[0], window[1]])
         depth, block, face = _meet_blocks(shape.low - origin, shape.high - origin, rays)
-        unoccluded[actor] = np.isfinite(depth).sum()
+        unoccluded[actor] += np.isfinite(depth).sum()
         nearer = depth < distance[window]
         facing = -np.sign(np.take_along_axis(rays, face[None], 0)[0])
         light = 0.62 + 0.45 * np.maximum(facing * (scene.sun @ boxes.axes[actor])[face], 0)
@@ -155,19 +166,19 @@ def _meet_blocks(
 
 
 def _camera_windows(boxes: Cuboids, camera: RaySensor) -> Iterable[tuple[int, Window]]:
-    corners = boxes.corners() @ camera.intrinsics.T
-    size = np.array(camera.size)
-    scaled = corners[..., :2]
-    depth = corners[..., 2:]
-    # A box is out of sight if all its corners are beyond one side of the frustum.
-    beyond = np.concatenate([scaled < -depth, scaled > size * depth, depth <= 0], axis=-1).all(1).any(-1)
-    # One that reaches behind the camera may cover any pixel.
-    pixels = scaled / np.maximum(depth, 1e-6)
-    ahead = (depth > 0).all(1)
-    low = np.where(ahead, np.floor(pixels.min(1)), 0).clip(0, size).astype(int)
-    high = np.where(ahead, np.ceil(pixels.max(1)) + 1, size).clip(0, size).astype(int)
-    for actor in np.flatnonzero(~beyond & (low < high).all(-1)).tolist():
-        yield actor, (slice(low[actor, 1], high[actor, 1]), slice(low[actor, 0], high[actor, 0]))
+    projection = np.pad(camera.intrinsics, [(0, 0), (0, 1)])
+    rectangles = image_rectangles(boxes.corners(), projection, camera.size)
+    for actor, (left, top, right, bottom) in enumerate(rectangles.tolist()):
+        if left < right and top < bottom:
+            columns = slice(math.floor(left), math.ceil(right) + 1)
+            for rows in _bands(math.floor(top), math.ceil(bottom) + 1, columns.stop - columns.start):
+                yield actor, (rows, columns)
+
+
+def _bands(top: int, end: int, width: int) -> list[slice]:
+    """Split rows of rays into bands, whose temporary arrays stay in the cache."""
+    step = math.ceil(_RAYS_AT_ONCE / width)
+    return [slice(row, min(row + step, end)) for row in range(top, end, step)]
 
 
 def _lidar_windows(boxes: Cuboids) -> Iterable[tuple[int, Window]]:
