@@ -102,7 +102,7 @@ def photograph(scene: GeneratedScene, camera: RaySensor, time: float) -> tuple[n
     hits = _cast(scene, camera, time)
     sky = scene.sky.astype(np.float32)
     image = np.empty(hits.colour.shape, np.uint8)
-    for rows in _bands(0, len(image), image.shape[1]):
+    for rows in _bands(0, len(image), len(image[0])):
         clear = np.exp(-np.square(hits.distance[rows] / 170))  # Haze turns into the sky.
         for channel in range(3):  # NumPy is slow along so short an axis.
             hazy = sky[channel] + (hits.colour[rows, :, channel] - sky[channel]) * clear
@@ -124,7 +124,7 @@ def _cast(scene: GeneratedScene, sensor: RaySensor, time: float) -> Hits:
     turn = global_from_sensor[:3, :3].astype(np.float32)
     distance = np.empty(sensor.rays.shape[1:], np.float32)
     colour = np.empty((*distance.shape, 3), np.float32)
-    for rows in _bands(0, len(distance), distance.shape[1]):
+    for rows in _bands(0, len(distance), len(distance[0])):
         east, north, up = np.einsum("ij,jhw->ihw", turn, sensor.rays[:, rows])
         distance[rows] = height / np.maximum(-up, height / _FAR)
         colour[rows] = scene.ground.colours(x + east * distance[rows], y + north * distance[rows])
