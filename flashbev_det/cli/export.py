@@ -148,12 +148,16 @@ def _description(predictor: Predictor, settings: Export, checked: Checked, rig: 
         inputs[name]["layout"] = "batch, row, column, RGB; as recorded"
     for sensor in point_sensors(model):
         inputs[sensor] |= {"columns": _COLUMNS[sensor], "frame": _FRAMES[model.frame], "padding": "NaN"}
+    outputs = _shapes(checked.outputs)
+    for task in model.tasks.values():
+        for name, meaning in task.describe_outputs().items():
+            outputs.get(name, {}).update(meaning)
     return {
         "device": predictor.device.type,
         "inputs": inputs,
         "rig": fixed,
-        "outputs": list(checked.outputs),
-        "output_shapes": _shapes(checked.outputs),
+        "outputs": list(outputs),
+        "output_details": outputs,
         **({"boxes": _BOXES} if set(Detections._fields) <= set(checked.outputs) else {}),
         "classes": predictor.classes.names,
         "grid": asdict(model.grid),

@@ -98,6 +98,10 @@ class Task(nn.Module, ABC):
         """Turn all tasks' `Prediction.outputs` into those of a `Result`, by changing the task's own."""
         return outputs
 
+    def describe_outputs(self) -> dict[str, Report]:
+        """Say what each of the task's outputs holds, for an export's `model.json`. This hook is internal."""
+        return {}
+
     def draw(self, scene: Scene, result: Result, sample: Sample | None) -> Scene:
         """Add to a picture and the 3D viewer. A dataset's `sample` has no sensors. This hook is internal."""
         return scene

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import onnxruntime
 import pytest
+from exporting import tensorrt_builds
 from helpers import TINY, read_json, run_cli
 from PIL import Image
 from rerun.chunk import RrdReader
@@ -83,6 +84,9 @@ def test_the_predictor_and_an_export_agree(cli, run, tmp_path):
     walkway, voxels = session.run(["walkway_logits", "occupancy_logits"], inputs)
     np.testing.assert_allclose(1 / (1 + np.exp(-walkway[0])), result.masks["walkway"], atol=1e-4)
     np.testing.assert_array_equal(voxels[0].argmax(1).transpose(1, 2, 0), result.outputs["occupancy"])
+    described = read_json(tmp_path / "out/model.json")["output_details"]["occupancy_logits"]
+    assert described["shape"][1:3] == [described["grid"]["z"][2], len(described["classes"])]
+    assert tensorrt_builds((tmp_path / "out/model.onnx").read_bytes())
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ def format_peers(rows: list[PeerRow]) -> list[str]:
 
 def sparse_works(run: RunSettings, root: str | None) -> Iterator[Work]:
     """Give VoxelNeXt's backbone in float16 on each cloud. Every call builds its neighbour tables anew."""
-    for name, batch, settings in sparse._clouds(run, root):
+    for name, batch, settings in sparse.each_cloud(run, root):
         branch = busy_lidar_model(settings, batch.frame).branches["lidar"]
         voxels, sites = branch.voxels(batch.frame.lidar)
         yield from backbone_works(f"{name}, {len(voxels):,} voxels", branch.backbone, voxels, sites)
@@ -119,7 +119,7 @@ def sparse_works(run: RunSettings, root: str | None) -> Iterator[Work]:
 def backbone_works(name: str, backbone: VoxelBackbone, voxels: Tensor, sites: Sites) -> Iterator[Work]:
     def forward(network: nn.Module) -> list[Tensor]:
         with torch.autocast(voxels.device.type, torch.float16):
-            return [network(*sparse._without_tables(voxels, sites), "fused")[0]]
+            return [network(*sparse.without_tables(voxels, sites), "fused")[0]]
 
     def with_backward(network: nn.Module) -> list[Tensor]:
         [rows] = forward(network)

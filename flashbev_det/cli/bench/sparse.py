@@ -63,7 +63,7 @@ def run_sparse(run: RunSettings, root: str | None, repeats: int) -> list[CloudRe
     torch.backends.cuda.matmul.allow_tf32 = False
     backends = ["spconv", "fused"] if importlib.util.find_spec("spconv") else ["fused"]
     clouds = []
-    for name, batch, settings in _clouds(run, root):
+    for name, batch, settings in each_cloud(run, root):
         frame = batch.frame
         assert frame.lidar is not None
         model = busy_lidar_model(settings, frame)
@@ -111,7 +111,7 @@ def format_sparse(clouds: list[CloudResult]) -> list[str]:
     return parts
 
 
-def _clouds(run: RunSettings, root: str | None) -> Iterator[tuple[str, Batch, RunSettings]]:
+def each_cloud(run: RunSettings, root: str | None) -> Iterator[tuple[str, Batch, RunSettings]]:
     """Yield each cloud's name, its batch on the GPU, and the settings of a model that keeps its voxels."""
     generated = map_tensors(Tensor.cuda, generated_sample(run))
     yield "generated", generated, run
@@ -142,7 +142,7 @@ def _backbones(model: BEVModel, frame: Frame, backends: list[str]) -> Calls:
     voxels = branch.voxels(frame.lidar)
 
     def backbone(backend: str) -> Tensor:
-        return branch.backbone(*_without_tables(*voxels), backend)[0]
+        return branch.backbone(*without_tables(*voxels), backend)[0]
 
     return {
         f"{backend}, {name}": _inference(partial(backbone, backend), dtype)
@@ -151,7 +151,7 @@ def _backbones(model: BEVModel, frame: Frame, backends: list[str]) -> Calls:
     }
 
 
-def _without_tables(features: Tensor, sites: Sites) -> tuple[Tensor, Sites]:
+def without_tables(features: Tensor, sites: Sites) -> tuple[Tensor, Sites]:
     """Drop the sites' neighbour tables, which every timed call must build as for a new cloud."""
     sites = copy(sites)
     sites.tables = {}

@@ -198,6 +198,9 @@ class AttributeBoxTask(BoxTask):
         logits = mean_map(mirrored, "attribute_logits")
         return super().merge(mirrored, ops)._replace(outputs={"attribute_logits": logits})
 
+    def describe_outputs(self) -> dict[str, Report]:
+        return {"attribute_logits": {"layout": "batch, class, x, y", "classes": _ATTRIBUTES}}
+
     def measure(self, prediction: Prediction, targets: Tensors) -> Tensors:
         assert prediction.detections is not None
         centres = prediction.detections.boxes[..., :2]

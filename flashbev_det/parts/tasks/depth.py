@@ -14,7 +14,7 @@ from flashbev_det.data.sample import Sample
 from flashbev_det.data.tables.root import Index
 from flashbev_det.models.camera.depth import mean_depth, pixel_rays, resized
 from flashbev_det.models.losses import check_weights
-from flashbev_det.parts.base import Arrays, Task
+from flashbev_det.parts.base import Arrays, Report, Task
 from flashbev_det.settings.arguments import Weight
 from flashbev_det.settings.ops import Ops
 
@@ -84,6 +84,11 @@ class DepthTask(_DepthTerm):
     def merge(self, mirrored: Mirrored, ops: Ops) -> Prediction:
         depths = [mirror.pixels(prediction.outputs[DEPTH_OUTPUT]) for mirror, prediction in mirrored]
         return Prediction(outputs={DEPTH_OUTPUT: torch.stack(depths).mean(0)})
+
+    def describe_outputs(self) -> dict[str, Report]:
+        return {
+            DEPTH_OUTPUT: {"layout": "batch, prepared image, row, column; metres along the camera's axis"}
+        }
 
     def measure(self, prediction: Prediction, targets: Tensors) -> Tensors:
         truth = targets["depth"]

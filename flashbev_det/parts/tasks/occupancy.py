@@ -107,6 +107,9 @@ class OccupancyTask(Task):
         others = {name: values for name, values in outputs.items() if name != LOGITS}
         return others | {OUTPUT: _by_voxel(outputs).argmax(-1).to(torch.uint8)}
 
+    def describe_outputs(self) -> dict[str, Report]:
+        return {LOGITS: {"layout": "batch, z, class, x, y", "classes": CLASSES, "grid": asdict(self.voxels)}}
+
     def measure(self, prediction: Prediction, targets: Tensors) -> Tensors:
         """Count the visible voxels (B, 18, 18) by their labelled and their predicted class."""
         pairs = targets["classes"].long() * len(CLASSES) + _by_voxel(prediction.outputs).argmax(-1)
