@@ -22,4 +22,4 @@ hydra:
       So do spconv_triton and deformops, which time those libraries beside our kernels.
       evaluation times the loop of flashbev eval, which is very slow on a CPU.
       scale takes 20 minutes and 20 GB of memory, and needs Linux.
-      tracking takes a few minutes, and needs the nuScenes devkit with motmetrics.
+      tracking takes a few minutes, and needs the nuScenes devkit with motmetrics. maps needs the devkit too.

@@ -27,7 +27,6 @@ model:
     occupancy:
       hidden: 512
       weight: 1.0
-      balance: 0.0
       dice_weight: 0.0
 
 optimizer:

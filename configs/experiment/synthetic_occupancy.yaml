@@ -1,7 +1,8 @@
 # @package _global_
-# The network of the experiment synthetic for occupancy alone, on the town of synthetic_map.
+# The network of the experiment synthetic with depth, for occupancy alone, on the town of synthetic_map.
 defaults:
   - synthetic
+  - override /model/depth: bins
   - override /model/occupancy: heights
 
 data:
@@ -18,3 +19,5 @@ model:
   tasks:
     masks: null
     boxes: null
+    occupancy:
+      balance: 0.25

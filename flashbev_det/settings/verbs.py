@@ -25,7 +25,7 @@ MOST_POINTS = 2**24
 MAX_GAP = 3.25  # Seconds. At 2 Hz, that bridges five missed frames.
 
 VIEW_EXPERIMENTS = ("paper", "variants", "heights", "depth", "yardsticks")
-_LONG_EXPERIMENTS = ("start", "sensors", "sparse_conv", "training", "evaluation", "scale", "tracking")
+_LONG_EXPERIMENTS = ("start", "sensors", "sparse_conv", "training", "evaluation", "scale", "tracking", "maps")
 _PEERS = ("spconv_triton", "deformops")
 USUAL_EXPERIMENTS = (*VIEW_EXPERIMENTS, "tail", "frame", "centerpoint", "cross_attention")
 

@@ -8,6 +8,6 @@ model:
       hidden: 256
       heights: [-1, 5.4, 16]
       weight: 10.0
-      balance: 0.5
+      balance: 0.0
       dice_weight: 1.0
       visible_only: true

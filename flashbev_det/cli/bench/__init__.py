@@ -13,6 +13,7 @@ from flashbev_det.cli.bench import (
     centerpoint,
     evaluation,
     frame,
+    maps,
     peers,
     postprocess,
     scale,
@@ -111,6 +112,7 @@ def _other_experiments(
         ),
         "scale": section(lambda: scale.run_scale(recipe("plain_r101")), scale.format_scale),
         "tracking": section(tracking.run_tracking, tracking.format_tracking),
+        "maps": section(lambda: maps.run_maps(10 * repeats), maps.format_maps),
         # These are `_PROFILED`, and so come last.
         "spconv_triton": section(
             lambda: peers.run_peers(peers.sparse_works(recipe("voxelnext"), root), repeats),

@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import read_json
 
-from flashbev_det.cli.bench import attention, cases, centerpoint, jobs, peers, scale, tracking, view
+from flashbev_det.cli.bench import attention, cases, centerpoint, jobs, maps, peers, scale, tracking, view
 from flashbev_det.data.synthetic import scale as generated
 
 
@@ -58,6 +58,13 @@ def test_scale_compares_with_the_devkit(cli, monkeypatch, tmp_path):
     cli("bench", "device=cpu", "experiments=[scale]", "output_dir=out")
     result = read_json(tmp_path / "out/bench.json")["scale"]
     assert len(result["costs"]) == 7 and result["difference"] < 1e-9 and result["worker_mib"]["end"] > 0
+
+
+def test_maps_compares_with_the_devkit(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr(maps, "BLOCKS", 2)
+    cli("bench", "device=cpu", "experiments=[maps]", "repeats=2", "output_dir=out")
+    result = read_json(tmp_path / "out/bench.json")["maps"]
+    assert result["samples"] == 20 and result["differing"] < 1e-3
 
 
 def test_tracking_compares_with_the_devkit(cli, monkeypatch, tmp_path):
