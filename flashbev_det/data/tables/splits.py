@@ -96,7 +96,7 @@ def select_split(
     selected = _with_samples(index, rows)
     scenes = len(set(selected.keyframes.scene))
     expected = len(set(wanted))
-    if not isinstance(choice, list) or scenes < expected:
+    if not isinstance(choice, list) or scenes < expected or key == "data.train_split":
         log.info("%s: %d of %d scenes, %d samples", name, scenes, expected, len(rows))
     notes = []
     if index.synthetic:
