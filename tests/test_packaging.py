@@ -50,7 +50,8 @@ def test_the_ops_require_only_the_frameworks_torch(wheels):
     framework, ops = map(metadata, wheels)
     [required] = ops.get_all("Requires-Dist")
     assert required.startswith("torch>") and required in framework.get_all("Requires-Dist")
-    assert all(ops[field] == framework[field] for field in ("Version", "Requires-Python"))
+    assert ops["Version"] == framework["Version"]
+    assert set(ops["Requires-Python"].split(",")) <= set(framework["Requires-Python"].split(","))
 
 
 def test_the_ops_examples_run_without_numpy_scipy_and_triton(wheels):

@@ -99,7 +99,7 @@ def test_a_model_keeps_its_own_description(cli, checkpoint, tmp_path, monkeypatc
     before = {"model.pt2": b"earlier", "model.json": b'{\n  "preprocessing": {}\n}'}
     for name, content in before.items():
         (tmp_path / "out" / name).write_bytes(content)
-    with file_size_limit(200), pytest.raises(SystemExit, match=r"out/model\.json cannot be written"):
+    with file_size_limit(200), pytest.raises(SystemExit, match=r"out/run_model\.py cannot be written"):
         cli("export", f"checkpoint={checkpoint}", "format=aoti", "device=cpu", "cameras=1", "output_dir=out")
     assert files_of("out") == before
 
