@@ -1,6 +1,6 @@
 # @package _global_
 # plain_r50 with the paper's encoder and images, on SimpleBEV's schedule: 25,000 steps of 5 x 8 samples.
-# On several GPUs, lower accumulate_grad_batches to keep about 40 samples a step.
+# Its length and rate are fixed, so on several GPUs lower accumulate_grad_batches to keep 40 samples a step.
 data:
   image_size: [448, 800]
   batch_size: 8

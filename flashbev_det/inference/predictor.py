@@ -71,12 +71,12 @@ class Predictor:
         device: str | torch.device | None = None,
         ops: str | dict[str, str | bool] = "fused",
         tuned: bool | str = False,
-        tta: bool = False,
         trusted_targets: Sequence[str] = (),
         score_threshold: float | None = None,
         nms_threshold: float | None = None,
         peak_window: int | None = None,
         min_distance: dict[str, float] | None = None,
+        tta: bool = False,
     ) -> None:
         if isinstance(ops, dict):
             self.ops = parse(Ops, ops, "ops.")

@@ -1,4 +1,4 @@
-"""Training and the tuned mode both capture CUDA graphs, and keep their compiled code between starts."""
+"""Training and the tuned mode capture CUDA graphs, and compiled code is kept between starts."""
 
 import hashlib
 import os

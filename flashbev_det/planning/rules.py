@@ -298,7 +298,10 @@ class _Rules:
             chances = {f"drop_{sensor}": 0.15 for sensor in self.sensors}
             choose("Each sensor fails at times, so that the model relies on none alone.", **chances)
         usual = len(self.boxes) / self.survey.frames
-        if round(usual) < _OBJECTS and self.recipe.option("model/depth") != "bins":
+        can_mix = (
+            self.recipe.option("model/depth") != "bins" and self.recipe.option("model/time") != "recurrent"
+        )
+        if round(usual) < _OBJECTS and can_mix:
             reason = f"A frame has only {usual:.1f} labels, so it gets objects from other frames too."
             choose(reason, mix=_OBJECTS - round(usual))
             if self.is_lidar_alone:  # The other sensors' models would overfit meanwhile.

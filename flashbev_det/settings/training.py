@@ -145,7 +145,7 @@ class RunSettings:
     seed: int = key("Seeds the weights, the data order and the augmentation.", limits=(0, 2**31 - 1))
     tf32: bool = key("Whether float32 convolutions and matrix products may use TF32.")
     cuda_graph: bool = key("Whether a GPU replays the forward and backward pass as one graph.", False)
-    compile: bool = key("Whether to compile those passes on a GPU, which takes minutes at first.", False)
+    compile: bool = key("Whether a GPU runs compiled parts instead, after a minute's wait.", False)
     checkpoint_every: int = key("Steps between checkpoints; 0 saves at the end only.", limits=(0,))
     optimizer: OptimizerSettings
     scoring: ScoringRules = field(default_factory=ScoringRules)

@@ -41,7 +41,7 @@ from flashbev_det.training.logs import add_to_hparams_tab, log_settings
 from flashbev_det.training.optimizer import build_optimizer
 from flashbev_det.training.resume import ExactResume
 from flashbev_det.training.schedule import Schedule, plan_schedule
-from flashbev_det.training.step import Step, WeightedLosses, suits_graph
+from flashbev_det.training.step import Step, WeightedLosses, regions, suits_graph
 from flashbev_det.training.trainer import check_precision
 from flashbev_det.viz.curves import write_curves
 
@@ -149,9 +149,11 @@ class BEVModule(LightningModule):
         if is_synchronised:
             synchronise(self.model)
         is_static = self.device.type == "cuda" and not is_synchronised
-        captures = is_static and run.cuda_graph and suits_graph(self.trainer)
-        losses = WeightedLosses(self.model, self.ops, run.loss_weights or {})
-        self.step = Step(losses, captures, compiles=is_static and run.compile)
+        if is_static and run.compile:
+            for region in regions(self.model):
+                region.compile(dynamic=False)
+        captures = is_static and run.cuda_graph and not run.compile and suits_graph(self.trainer)
+        self.step = Step(WeightedLosses(self.model, self.ops, run.loss_weights or {}), captures)
 
     def training_step(self, batch: Batch) -> dict[str, Tensor]:
         assert self.step is not None

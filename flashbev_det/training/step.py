@@ -21,7 +21,7 @@ from flashbev_det.core.errors import require
 from flashbev_det.data.dataset import padding_of
 from flashbev_det.models import DenseHead, DepthNet, ImageEncoder, SparseHead
 from flashbev_det.parts import BEVModel, CameraBranch, MaskTask, UNetDecoder
-from flashbev_det.parts.capture import capture, keeping_compiled
+from flashbev_det.parts.capture import capture
 from flashbev_det.settings.ops import Ops
 
 log = logging.getLogger(__name__)
@@ -72,28 +72,19 @@ class Step:
     Args:
         captures: Whether to replay a graph, once the batches' shapes are known. A model whose shapes depend
             on its data, as a voxel backbone's do, is found out then, and stays eager.
-        compiles: Whether to compile all that the graph holds, or without a graph the model's `regions`.
     """
 
-    def __init__(self, losses: WeightedLosses, captures: bool, compiles: bool) -> None:
+    def __init__(self, losses: WeightedLosses, captures: bool) -> None:
         self.losses = losses
         self.captures = captures
-        self.compiles = compiles
         self.shapes: _Shapes | None = None
         self.graph: _Graph | None = None
-        self.is_compiled = False
-        if compiles and not captures:
-            self._compile_regions()
 
     def __call__(self, batch: Batch) -> Outputs:
         model = self.losses.model
         inputs = batch, model.carried
         graph = self._graph_for(inputs) if self.captures else None
-        if graph:
-            outputs = graph(inputs)
-        else:
-            with torch.compiler.set_stance("force_eager" if self.captures else "default"):
-                outputs = self.losses(*inputs)
+        outputs = graph(inputs) if graph else self.losses(*inputs)
         model.carried = outputs.carried
         return outputs
 
@@ -108,29 +99,15 @@ class Step:
         if self.shapes.grows_by(inputs):
             self.release()
         if self.graph is None and self.shapes.batches > _WATCHED:
-            self._capture(self.shapes.padded(inputs), self.shapes.is_ragged)
+            self._capture(self.shapes.padded(inputs))
         return self.graph
 
-    def _capture(self, inputs: Inputs, is_ragged: list[bool]) -> None:
+    def _capture(self, inputs: Inputs) -> None:
         try:
-            self.graph = _Graph(self.losses, inputs, is_ragged)
+            self.graph = _Graph(self.losses, inputs)
         except RuntimeError as error:  # If a kernel has failed, the eager step raises this again.
             log.info("The step does not fit a CUDA graph, and runs eagerly: %s", str(error).splitlines()[0])
             self.captures = False
-            if self.compiles:
-                self.losses = WeightedLosses(self.losses.model, self.losses.ops, self.losses.factors)
-                self._compile_regions()
-            return
-        if self.compiles and not self.is_compiled:  # Only now is it known that compiling it whole will pay.
-            log.info("Compiling the step. That takes minutes the first time, and is then kept.")
-            self.release()
-            self.losses.compile()
-            self.is_compiled = True
-            self._capture(inputs, is_ragged)
-
-    def _compile_regions(self) -> None:
-        for region in regions(self.losses.model):
-            region.compile(dynamic=False)
 
 
 class _Shapes:
@@ -175,11 +152,8 @@ class _Shapes:
 class _Graph:
     """This is a captured forward and backward pass, which keeps the given `inputs` as its own."""
 
-    def __init__(self, losses: WeightedLosses, inputs: Inputs, is_ragged: list[bool]) -> None:
+    def __init__(self, losses: WeightedLosses, inputs: Inputs) -> None:
         self.inputs = _tensors(inputs)
-        for tensor, varies in zip(self.inputs, is_ragged, strict=True):
-            if varies:  # Compiled code then serves longer ones too, and later starts.
-                torch._dynamo.maybe_mark_dynamic(tensor, 1)
         weights = {name: weight for name, weight in losses.named_parameters() if weight.requires_grad}
         device = self.inputs[0].device
 
@@ -242,7 +216,7 @@ def suits_graph(trainer: Trainer) -> bool:
 
 
 def regions(model: nn.Module) -> Iterator[nn.Module]:
-    """Yield the parts whose shapes never change, which can be compiled in any model."""
+    """Yield the parts whose shapes never change, which `compile=true` compiles."""
     for part in model.modules():
         if isinstance(part, ImageEncoder):
             yield from (*_blocks(part.backbone), part.neck)
@@ -274,8 +248,6 @@ def _rehearsal(model: nn.Module, device: torch.device) -> Iterator[None]:
         with (
             torch.random.fork_rng([device] if kind == "cuda" else []),
             torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False),
-            torch._dynamo.config.patch(optimize_ddp=False),  # All gradients arrive at once anyway.
-            keeping_compiled(),
         ):
             yield
     finally:

@@ -41,7 +41,7 @@ def test_trains_and_then_validates(cli, world, tmp_path, capsys, name, device, p
     first = next(key for key in before if key.endswith("weight"))
     assert not torch.equal(before[first], after[first])
 
-    cli("eval", "checkpoint=1/checkpoints/last.ckpt", *where, "output_dir=out")
+    cli("eval", "checkpoint=1/checkpoints/last.ckpt", *where, "tf32=true", "output_dir=out")  # As in train.
     got, want = (read_json(tmp_path / folder / "metrics.json") for folder in ("out", "1"))
     assert {"mean_ap", "vehicle_iou"} & set(got) == scores and got["samples"] == 6
     assert [got[key] for key in scores] == pytest.approx([want[key] for key in scores], abs=1e-3)

@@ -9,7 +9,6 @@ import torch
 from helpers import ALL_SENSORS, PILLARS, TINY, TINY_RADAR, TINY_SIMPLEBEV, model_and_batch, train_settings
 from interruptions import Counting, Noisy
 from pytorch_lightning.callbacks import BackboneFinetuning, ModelCheckpoint, TQDMProgressBar
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -58,7 +57,7 @@ def model_and_batches(world, device, *overrides):
 def test_a_graph_accumulates_the_gradients_of_eager_steps(world, graph_device, overrides):
     model, batches = model_and_batches(world, graph_device, *overrides)
     eager = deepcopy(model)
-    step = Step(WeightedLosses(model, Ops(), {"box": 3.0}), captures=True, compiles=False)
+    step = Step(WeightedLosses(model, Ops(), {"box": 3.0}), captures=True)
     for number, batch in enumerate(batches):
         total, terms, _ = step(batch)
         (total / 2).backward()
@@ -75,30 +74,24 @@ def test_a_graph_accumulates_the_gradients_of_eager_steps(world, graph_device, o
     assert (got - want).norm() < 1e-3 * want.norm()
 
 
-def test_a_compiled_step_is_whole_and_serves_longer_batches(world, graph_device, monkeypatch):
-    compiler = CompileCounterWithBackend("eager")
-    compile_ = torch.nn.Module.compile
-    monkeypatch.setattr(
-        WeightedLosses, "compile", lambda own: compile_(own, backend=compiler, fullgraph=True)
-    )
+def test_a_longer_batch_is_captured_again(world, graph_device):
     model, batches = model_and_batches(world, graph_device, *RECIPE)
-    ops = Ops() if graph_device.type == "cuda" else TENSORIZED
-    step = Step(WeightedLosses(model, ops, {}), captures=True, compiles=True)
+    step = Step(WeightedLosses(model, Ops(), {}), captures=True)
     for batch in batches[:4]:
         step(batch)
-    own = batches[4].targets["velocity"]
-    longer = {name: values.repeat(1, 3, 1) for name, values in own.items()}
+    first = step.graph
+    longer = {name: values.repeat(1, 3, 1) for name, values in batches[4].targets["velocity"].items()}
     batch = batches[4]._replace(targets=batches[4].targets | {"velocity": longer})
-    want = model.step(batch, model.carried, ops)[0]
+    want = model.step(batch, model.carried, Ops())[0]
     torch.testing.assert_close(step(batch).terms, want, rtol=1e-3, atol=1e-3)
-    assert step.graph is not None and compiler.frame_count == 1
+    assert first is not None and step.graph not in (None, first)
 
 
 @pytest.mark.gpu
 def test_a_model_that_waits_for_its_counts_stays_eager(world, caplog):
     caplog.set_level("INFO")
     model, batches = model_and_batches(world, "cuda", *ALL_SENSORS)
-    step = Step(WeightedLosses(model, Ops(), {}), captures=True, compiles=False)
+    step = Step(WeightedLosses(model, Ops(), {}), captures=True)
     for batch in 2 * batches:
         step(batch).total.backward()
     assert step.graph is None and caplog.text.count("runs eagerly") == 1

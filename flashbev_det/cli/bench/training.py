@@ -24,7 +24,7 @@ from flashbev_det.training.callbacks import Speed, StopOnDivergence
 from flashbev_det.training.module import BEVModule
 from flashbev_det.training.trainer import build_trainer
 
-_WARM_UP = 2  # Optimizer steps, of several batches each.
+_WARM_UP = 3  # Optimizer steps of five batches each, by when a graph is captured.
 
 
 @dataclass(frozen=True)
@@ -47,15 +47,15 @@ def run_training(run: RunSettings, root: str | None, batches: int) -> TrainingRe
         if root is None:
             generate_world(Path(scratch), Generate(0, 7, 1, frames=1, image_width=1600, workers=0))
         run = replace(run, data=replace(run.data, root=root or scratch))
-        variants = {
-            "tensorized": (TENSORIZED, False),
-            "fused": (Ops(), False),
-            "tensorized, compiled": (TENSORIZED, True),
-            "fused, compiled": (Ops(), True),
+        modes = {
+            "": replace(run, cuda_graph=False),
+            ", graph": replace(run, cuda_graph=True),
+            ", compiled": replace(run, compile=True),
         }
         runs = {
-            name: _throughput(replace(run, ops=ops, compile=compiled), batches, Path(scratch))
-            for name, (ops, compiled) in variants.items()
+            name + mode: _throughput(replace(settings, ops=ops), batches, Path(scratch))
+            for mode, settings in modes.items()
+            for name, ops in (("tensorized", TENSORIZED), ("fused", Ops()))
         }
     images = "generated images" if root is None else "the dataset's images"
     setting = f"{images}, batches of {run.data.batch_size}, {run.data.num_workers} workers"

@@ -21,6 +21,17 @@ def composed(cli, capsys, *arguments):
     return yaml.safe_load(capsys.readouterr().out)
 
 
+def in_steps(config):
+    """The same settings, with the rate and the steps that a schedule in samples comes to on one GPU."""
+    optimizer, trainer = config["optimizer"], config["trainer"]
+    samples = config["data"]["batch_size"] * trainer["accumulate_grad_batches"]
+    if optimizer["lr"] is None:
+        optimizer["lr"] = optimizer["base_lr"] * (samples / optimizer["base_samples"]) ** 0.5
+    if trainer["max_steps"] is None and trainer["max_samples"]:
+        trainer["max_steps"] = trainer["max_samples"] / samples
+    return config
+
+
 def assert_has(config, values):
     for key, want in values.items():
         node = config
@@ -41,7 +52,9 @@ def test_a_verb_keeps_its_defaults_and_takes_its_keys(cli, capsys, verb):
 
 @pytest.mark.parametrize("choice", INTERFACE["choices"])
 def test_a_config_file_keeps_its_values(cli, capsys, choice):
-    assert_has(composed(cli, capsys, "train", *choice.split()), INTERFACE["choices"][choice])
+    upgrade = ["trainer.max_samples=1000000"] * (choice == "experiment=flashbev_r101")  # As in CHANGELOG.md.
+    config = composed(cli, capsys, "train", *choice.split(), *upgrade)
+    assert_has(in_steps(config), INTERFACE["choices"][choice])
 
 
 @pytest.mark.parametrize("name", [name for name in INTERFACE["names"] if not name.endswith(REMOVED)])
