@@ -42,11 +42,15 @@ def _read(pictures: Sequence[Path], size: tuple[int, int]) -> Iterator[Image.Ima
             yield picture.convert("RGB").resize(size)
 
 
+def _with_palette(frame: Image.Image) -> Image.Image:
+    """The median cut keeps up to 256 colours exactly. With more it is slow, and loses the rare ones."""
+    return frame.quantize(method=Image.Quantize.MEDIANCUT if frame.getcolors() else Image.Quantize.FASTOCTREE)
+
+
 def _write_gif(path: Path, frames: Iterable[Image.Image], rate: float) -> None:
     """Write the frames one by one, since Pillow's `save_all` would hold them all until the end."""
     with path.open("wb") as file:
-        # Pillow's default method takes 18 times as long, and turns a rare colour such as a box's grey.
-        for number, frame in enumerate(each.quantize(method=Image.Quantize.FASTOCTREE) for each in frames):
+        for number, frame in enumerate(map(_with_palette, frames)):
             if number == 0:
                 file.writelines(GifImagePlugin.getheader(frame, info={"loop": 0, "comment": MARK})[0])
             blocks = GifImagePlugin.getdata(frame, duration=round(1000 / rate), include_color_table=True)

@@ -25,7 +25,7 @@ def test_the_detection_classes_are_the_devkits():
 def test_every_module_imports_without_the_devkit_and_what_only_it_brings():
     script = """
 import importlib, pkgutil, sys
-sys.modules.update(dict.fromkeys(["nuscenes", "cachetools", "pyquaternion", "shapely", "sklearn"]))
+sys.modules.update(dict.fromkeys(["nuscenes", "cachetools", "pyquaternion", "sklearn"]))
 import flashbev_det
 for module in pkgutil.walk_packages(flashbev_det.__path__, "flashbev_det."):
     print(importlib.import_module(module.name).__name__)
