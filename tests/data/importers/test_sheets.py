@@ -111,7 +111,7 @@ def test_timestamps_that_fit_two_units_must_name_theirs(source, step):
         return read_folder(source).frames[1].microseconds
 
     with pytest.raises(
-        UserError, match="seconds or milliseconds; in frames.csv, call the column timestamp_s or timestamp_ms"
+        UserError, match=r"or milliseconds; in frames\.csv, call the column timestamp_s or timestamp_ms"
     ):
         interval("timestamp")
     assert (interval("timestamp_s"), interval("Timestamp (ms)")) == (step * 10**6, step * 10**3)
