@@ -2,4 +2,5 @@
 
 from flashbev_det.cli.program import run_verb
 
-run_verb("bench")
+if __name__ == "__main__":
+    run_verb("bench")
