@@ -66,7 +66,8 @@ def test_help_lists_the_config_groups_and_a_topics_keys(cli, capsys):
 
 
 def test_the_trainers_keys_are_lightnings():
-    assert set(dict(keys_of(TrainerSettings))) <= set(inspect.signature(Trainer).parameters)
+    own = set(dict(keys_of(TrainerSettings))) - set(inspect.signature(Trainer).parameters)
+    assert own == {"max_samples"}  # Lightning counts only steps and epochs.
 
 
 @pytest.mark.parametrize(
