@@ -1,7 +1,5 @@
 """The networks share these norms, convolutions and operations on maps."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from timm.layers import BatchNormAct2d
@@ -88,21 +86,26 @@ def masked_batch_norm(
     if not training or (mask is None and not synchronised and values.numel() > channels):
         return F.batch_norm(values, running_mean, running_var, scale, shift, training, momentum or 0.0, eps)
 
-    used = values if mask is None else values.where(mask.view(-1, *[1] * (values.ndim - 1)), 0.0)
-    total, squares = _Sums.apply(used)
+    axes = [0, *range(2, values.ndim)]
+    trailing = [1] * (values.ndim - 2)
+    used = values if mask is None else values.where(mask.view(-1, 1, *trailing), 0.0)
+    dtype = torch.promote_types(values.dtype, torch.float32)
+    # These two reductions save only their input for the backward pass, and they take an empty batch.
+    total = used.sum(axes, dtype=dtype)
+    root = torch.linalg.vector_norm(used, dim=axes, dtype=dtype)
     count = torch.zeros_like(total) + (len(values) if mask is None else mask.sum()) * values.shape[2:].numel()
-    sums = torch.stack([total, squares, count])
+    sums = torch.stack([total, root.square(), count])
     total, squares, count = _SumOverProcesses.apply(sums) if synchronised else sums
     mean = total / count.clamp(min=1)
     variance = (squares / count.clamp(min=1) - mean.square()).clamp(min=0)
     with torch.no_grad():
-        share = momentum * (count > 1).to(total.dtype)
+        share = momentum * (count > 1).to(dtype)
         running_mean.lerp_(mean, share)
         running_var.lerp_(variance * count / (count - 1).clamp(min=1), share)
 
     factor = (variance.where(count > 1, running_var) + eps).rsqrt() * (1 if scale is None else scale)
     offset = (0 if shift is None else shift) - mean.where(count > 1, running_mean) * factor
-    return _scaled(used, factor, offset)
+    return torch.addcmul(offset.view(-1, *trailing), used, factor.view(-1, *trailing)).to(values.dtype)
 
 
 def synchronise(model: nn.Module) -> None:
@@ -181,27 +184,6 @@ def upsample(coarse: Tensor, like: Tensor) -> Tensor:
 def flip(maps: Tensor, chosen: Tensor | None, axis: int) -> Tensor:
     """Reverse along `axis` those of the maps (..., C, H, W) that `chosen` (...) marks."""
     return maps if chosen is None else torch.where(chosen[..., None, None, None], maps.flip(axis), maps)
-
-
-class _Sums(torch.autograd.Function):
-    """This gives each channel's sum and its sum of squares, and their gradient in a single pass."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(values)
-        axes = [0, *range(2, values.ndim)]
-        dtype = torch.promote_types(values.dtype, torch.float32)
-        return values.sum(axes, dtype=dtype), torch.linalg.vector_norm(values, dim=axes, dtype=dtype).square()
-
-    @staticmethod
-    def backward(ctx: Any, of_total: Tensor, of_squares: Tensor) -> Tensor:
-        [values] = ctx.saved_tensors
-        return _scaled(values, 2 * of_squares, of_total)
-
-
-def _scaled(values: Tensor, factor: Tensor, offset: Tensor) -> Tensor:
-    """Compute `values * factor + offset` by channel. A batch norm does it in one pass, in any precision."""
-    return F.batch_norm(values, torch.zeros_like(factor), torch.ones_like(factor), factor, offset, eps=1e-30)
 
 
 class _SumOverProcesses(torch.autograd.Function):

@@ -21,10 +21,8 @@ from flashbev_det.core.errors import require
 from flashbev_det.data.dataset import padding_of
 from flashbev_det.models import DenseHead, DepthNet, ImageEncoder, SparseHead
 from flashbev_det.parts import BEVModel, CameraBranch, MaskTask, UNetDecoder
-from flashbev_det.parts.capacities import SparseLayer, capacity_for, overflow_flags, sparse_layers, watching
 from flashbev_det.parts.capture import capture
 from flashbev_det.settings.ops import Ops
-from flashbev_ops import Sites
 
 log = logging.getLogger(__name__)
 
@@ -72,8 +70,8 @@ class Step:
     """A step gives a batch's losses, whose total is ready for `backward`.
 
     Args:
-        captures: Whether to replay a graph, once the batches' shapes are known. A model that must wait for
-            the device is found out then, and stays eager.
+        captures: Whether to replay a graph, once the batches' shapes are known. A model whose shapes depend
+            on its data, as a voxel backbone's do, is found out then, and stays eager.
     """
 
     def __init__(self, losses: WeightedLosses, captures: bool) -> None:
@@ -81,31 +79,18 @@ class Step:
         self.captures = captures
         self.shapes: _Shapes | None = None
         self.graph: _Graph | None = None
-        self.capacities = dict.fromkeys(sparse_layers(losses.model.branches), 0)
 
     def __call__(self, batch: Batch) -> Outputs:
         model = self.losses.model
         inputs = batch, model.carried
         graph = self._graph_for(inputs) if self.captures else None
-        outputs = (graph(inputs) if graph else None) or self._eagerly(inputs)
+        outputs = graph(inputs) if graph else self.losses(*inputs)
         model.carried = outputs.carried
         return outputs
 
     def release(self) -> None:
         """Free the graph's memory for other work. The next batch captures it again."""
         self.graph = None
-
-    def _eagerly(self, inputs: Inputs) -> Outputs:
-        """Run without a graph. If there is to be one, measure the capacities that it needs for this batch."""
-        if not self.captures:
-            return self.losses(*inputs)
-
-        def note(layer: SparseLayer, features: Tensor, sites: Sites) -> None:
-            self.capacities[layer] = max(self.capacities[layer], capacity_for(len(sites), _MARGIN - 1))
-
-        self.release()
-        with torch.compiler.set_stance("force_eager"), watching(list(self.capacities), note):
-            return self.losses(*inputs)
 
     def _graph_for(self, inputs: Inputs) -> "_Graph | None":
         if self.shapes is None or not self.shapes.is_like(inputs):
@@ -119,7 +104,7 @@ class Step:
 
     def _capture(self, inputs: Inputs) -> None:
         try:
-            self.graph = _Graph(self.losses, inputs, self.capacities)
+            self.graph = _Graph(self.losses, inputs)
         except RuntimeError as error:  # If a kernel has failed, the eager step raises this again.
             log.info("The step does not fit a CUDA graph, and runs eagerly: %s", str(error).splitlines()[0])
             self.captures = False
@@ -167,25 +152,15 @@ class _Shapes:
 class _Graph:
     """This is a captured forward and backward pass, which keeps the given `inputs` as its own."""
 
-    def __init__(
-        self,
-        losses: WeightedLosses,
-        inputs: Inputs,
-        capacities: Mapping[SparseLayer, int],
-    ) -> None:
+    def __init__(self, losses: WeightedLosses, inputs: Inputs) -> None:
         self.inputs = _tensors(inputs)
         weights = {name: weight for name, weight in losses.named_parameters() if weight.requires_grad}
         device = self.inputs[0].device
 
-        self.buffers = list(losses.buffers()) if capacities else []
-        self.spares = [buffer.clone() for buffer in self.buffers]  # They undo a replay that overflowed.
-
-        def passes() -> tuple[Outputs, Tensors, Tensor | None]:
-            _copy(self.spares, self.buffers)
+        def passes() -> tuple[Outputs, dict[str, Tensor]]:
             # The weights themselves are tied to the usual stream by DDP, and a capture may not touch that.
             aliases: Tensors = {name: nn.Parameter(weight.detach()) for name, weight in weights.items()}
-            with overflow_flags(list(capacities)) as flags:
-                outputs = torch.func.functional_call(losses, aliases, inputs)
+            outputs = torch.func.functional_call(losses, aliases, inputs)
             with torch.autocast(device.type, enabled=False):
                 found = torch.autograd.grad(outputs.total, list(aliases.values()), allow_unused=True)
             gradients = {
@@ -193,25 +168,20 @@ class _Graph:
                 for name, gradient in zip(weights, found, strict=True)
                 if gradient is not None
             }
-            overflow = torch.stack(list(flags.values())).any() if flags else None
-            return outputs._replace(total=outputs.total.detach()), gradients, overflow
+            return outputs._replace(total=outputs.total.detach()), gradients
 
-        with _rehearsal(losses, device), _holding(capacities):
+        with _rehearsal(losses, device):
             passes()  # A first call may wait, to fill a cache.
             with _refusing_to_wait():
                 passes()
-            self.graph, (self.outputs, gradients, self.overflow) = capture(passes, warm_ups=0)
+            self.graph, (self.outputs, gradients) = capture(passes, warm_ups=0)
         self.weights = [weights[name] for name in gradients]
         self.gradients = list(gradients.values())
 
-    def __call__(self, inputs: Inputs) -> Outputs | None:
-        """Replay the graph. If the batch has more voxels than it holds, undo that and give None."""
+    def __call__(self, inputs: Inputs) -> Outputs:
         for own, given in zip(self.inputs, _tensors(inputs), strict=True):
             _fill(own, given)
         self.graph.replay()
-        if self.overflow is not None and self.overflow.item():
-            _copy(self.buffers, self.spares)
-            return None
         outputs = map_tensors(Tensor.clone, self.outputs)
         return outputs._replace(total=_WithGradients.apply(outputs.total, self.gradients, *self.weights))
 
@@ -286,18 +256,6 @@ def _rehearsal(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def _holding(capacities: Mapping[SparseLayer, int]) -> Iterator[None]:
-    """Give the layers their capacities for a while. Validations and eager steps need none."""
-    for layer, capacity in capacities.items():
-        layer.capacity = capacity
-    try:
-        yield
-    finally:
-        for layer in capacities:
-            layer.capacity = None
-
-
-@contextmanager
 def _refusing_to_wait() -> Iterator[None]:
     """Raise where the host would wait for the GPU. Within a capture, that would spoil the CUDA context."""
     before = torch.cuda.get_sync_debug_mode()
@@ -308,11 +266,6 @@ def _refusing_to_wait() -> Iterator[None]:
             yield
         finally:
             torch.cuda.set_sync_debug_mode(before)
-
-
-def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(targets, sources)
 
 
 def _tensors(inputs: Inputs) -> list[Tensor]:

@@ -1,7 +1,6 @@
 """A head's branches are packed, so that one product or one kernel serves them all."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -49,13 +48,9 @@ class Branches(nn.Module):
         self.output = layer(sum(widths))
         self.bias = nn.Parameter(torch.full((groups, sum(widths)), bias))
 
-    def forward(self, features: Tensor, real: Tensor | None = None) -> Tensor:
-        """Compute all outputs (B, G, R, outputs), with a gradient. For a map, R is X * Y.
-
-        If some cells are padding, `real` (B * R,) marks the others.
-        """
-        norm = partial(self._norm, real=real) if self.training else None
-        return train_branches(features, self._weights(), self.widths, norm)
+    def forward(self, features: Tensor) -> Tensor:
+        """Compute all outputs (B, G, R, outputs), with a gradient. For a map, R is X * Y."""
+        return train_branches(features, self._weights(), self.widths, self._norm if self.training else None)
 
     def infer(self, features: Tensor, selected: Tensor | None, backend: Backend) -> Tensor:
         """Compute the outputs without a gradient, in the `selected` cells or in all."""
@@ -65,9 +60,9 @@ class Branches(nn.Module):
         """Run `infer` on all cells, as one step of a traced dataflow."""
         return primitives.branches(features, list(self._weights()), list(self.widths), None)
 
-    def _norm(self, hidden: Tensor, real: Tensor | None) -> Tensor:
+    def _norm(self, hidden: Tensor) -> Tensor:
         state = self.running_mean, self.running_var, self.scale, self.shift
-        return masked_batch_norm(hidden, real, *state, 0.1, BRANCH_NORM_EPS, self.synchronised)
+        return masked_batch_norm(hidden, None, *state, 0.1, BRANCH_NORM_EPS, self.synchronised)
 
     def _weights(self) -> BranchWeights:
         return BranchWeights(

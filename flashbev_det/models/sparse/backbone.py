@@ -114,9 +114,7 @@ class HeightCompression(nn.Module):
         # One more row takes the voxels that an overflow leaves without a column.
         sums = rows.new_zeros(len(kept) + 1, rows.shape[1])
         column = torch.searchsorted(kept, keys)
-        if self.capacity is not None:  # Padding adds zeros. It is spread out, or its atomics would queue.
-            if self.training:
-                rows = rows.where(keys[:, None] < volume, 0.0)
+        if self.capacity is not None:  # Padding is all zeros. It is spread out, or its atomics would queue.
             column = column.where(keys < volume, torch.arange(len(rows), device=device) % len(sums))
         sums.index_add_(0, column, rows)
         return sums[:-1], sites_from_keys(

@@ -1,7 +1,5 @@
 """These sparse convolutions have size 3 and no bias. Their `backend` is the value of `ops.sparse_conv`."""
 
-from functools import partial
-
 import torch
 from torch import Tensor, nn
 
@@ -14,11 +12,6 @@ from flashbev_ops.lowlevel import conv_epilogue, convolve_by_table, sites_from_k
 def own_backend(backend: str) -> Backend:
     """Choose the backend of the steps that spconv does not do for us, such as voxelisation."""
     return "tensorized" if backend == "tensorized" else "fused"
-
-
-def is_real(sites: Sites) -> Tensor:
-    """Mark the rows (R,) that are not padding, among sites that an op has made."""
-    return sites.indices[:, 0] < sites.batch
 
 
 class SwitchableConv(flashbev_ops.SparseConv):
@@ -41,9 +34,6 @@ class SwitchableConv(flashbev_ops.SparseConv):
             features, sites = spconv.convolve(features, sites, self.weight, self.window)
             return conv_epilogue(features, norm, residual, relu), sites
         form = own_backend(backend)
-        if sites.padded and norm is not None and norm.training:  # The padding does not stay zero then.
-            features, sites = super().forward(features, sites, backend=form)
-            return conv_epilogue(features, partial(norm, mask=is_real(sites)), residual, relu), sites
         return super().forward(features, sites, norm=norm, residual=residual, relu=relu, backend=form)
 
 

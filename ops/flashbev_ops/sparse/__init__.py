@@ -1,6 +1,6 @@
 """A sparse convolution reads and writes only the active cells of a map."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -165,9 +165,7 @@ def convolve(
     return result, outputs
 
 
-def conv_epilogue(
-    result: Tensor, norm: Callable[[Tensor], Tensor] | None, residual: Tensor | None, relu: bool
-) -> Tensor:
+def conv_epilogue(result: Tensor, norm: nn.Module | None, residual: Tensor | None, relu: bool) -> Tensor:
     """Compute `relu(norm(result) + residual)` in plain PyTorch, as `sparse_conv` does after its product."""
     dtype = result.dtype
     result = result if norm is None else norm(result)
