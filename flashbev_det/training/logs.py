@@ -27,4 +27,4 @@ def add_to_hparams_tab(loggers: Iterable[Logger], scores: Iterable[str]) -> None
                 for key, value in flatten(logger.hparams)
             }
             for summary in hparams(settings, dict.fromkeys(scores, 0)):
-                logger.experiment.file_writer.add_summary(summary)
+                logger.experiment._get_file_writer().add_summary(summary)  # It reopens a closed one.
