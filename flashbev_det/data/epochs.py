@@ -16,6 +16,7 @@ from flashbev_det.core.batch import Batch
 from flashbev_det.core.errors import require
 from flashbev_det.core.geometry.boxes import WorldBoxes
 from flashbev_det.data.dataset import FrameDataset
+from flashbev_det.data.tables.splits import scenes_of
 
 
 def balanced_samples(boxes: WorldBoxes, classes: int, rng: np.random.Generator) -> np.ndarray:
@@ -102,7 +103,7 @@ class ClipEpochs(ShuffledEpochs):
         clips = []
         for scene in scenes_of(self.dataset.split.keyframes.scene):
             first = rng.integers(self.length) + 1 if len(scene) > self.length else len(scene)
-            clips += np.split(scene, range(first, len(scene), self.length))
+            clips += np.split(np.array(scene), range(first, len(scene), self.length))
         return clips
 
     def _item(self, dataset: FrameDataset, offset: int) -> Batch:
@@ -125,11 +126,6 @@ def training_epochs(dataset: FrameDataset, seed: int, rows: int = 1) -> Shuffled
     if dataset.needs.clip:
         return ClipEpochs(dataset, samples, seed, dataset.needs.clip, rows)
     return ShuffledEpochs(dataset, samples, seed)
-
-
-def scenes_of(names: np.ndarray) -> list[np.ndarray]:
-    """List each scene's samples. `names` (S,) has each sample's scene, and those of one stand together."""
-    return np.split(np.arange(len(names)), np.flatnonzero(names[1:] != names[:-1]) + 1)
 
 
 class Positions(DistributedSampler[int]):

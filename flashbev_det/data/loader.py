@@ -17,8 +17,9 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler, S
 from flashbev_det.core.batch import Batch, Frame, Memory, Prediction, map_tensors
 from flashbev_det.data.building import build_dataset, settle_intensity, training_dataset
 from flashbev_det.data.dataset import Needs, collate
-from flashbev_det.data.epochs import Positions, ShuffledEpochs, scenes_of, training_epochs
+from flashbev_det.data.epochs import Positions, ShuffledEpochs, training_epochs
 from flashbev_det.data.tables.root import Index
+from flashbev_det.data.tables.splits import scenes_of
 from flashbev_det.data.threads import start_method
 from flashbev_det.settings.data import DataSettings
 
@@ -54,7 +55,7 @@ class SceneBatches(DistributedSampler[list[int]]):
         super().__init__(scenes, processes, rank)  # type: ignore[arg-type]
         rows: list[list[int]] = [[] for _ in range(batch_size * processes)]
         for scene in scenes_of(scenes):
-            min(rows, key=len).extend(scene.tolist())
+            min(rows, key=len).extend(scene)
         rows.sort(key=len, reverse=True)
         own = [np.resize(rows[rank] or rows[0], len(rows[0])).tolist(), *rows[rank + processes :: processes]]
         self.batches = [[row[step] for row in own if step < len(row)] for step in range(len(rows[0]))]

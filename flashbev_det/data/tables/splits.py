@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import msgspec
 import numpy as np
@@ -184,6 +185,12 @@ def noting_overlap(split: Split, index: Index, trained: str | list[str]) -> Spli
     seen = scenes & {scene for name in names for scene in (name, *splits.get(name, ()))}
     note = f"The model is trained on {len(seen)} of these {len(scenes)} scenes, so its scores are too good."
     return replace(split, notes=(*split.notes, note)) if seen else split
+
+
+def scenes_of(names: np.ndarray) -> list[range]:
+    """List each scene's samples. `names` (S,) has each sample's scene, and those of one stand together."""
+    bounds = [0, *(np.flatnonzero(names[1:] != names[:-1]) + 1).tolist(), len(names)]
+    return [range(start, end) for start, end in pairwise(bounds)]
 
 
 def own_splits(index: Index) -> dict[str, list[str]]:

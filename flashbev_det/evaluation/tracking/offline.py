@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from flashbev_det.core.errors import require
 from flashbev_det.core.geometry.boxes import WorldBoxes
-from flashbev_det.data.tables.splits import Split
+from flashbev_det.data.tables.splits import Split, scenes_of
 from flashbev_det.evaluation.submission import Submission, SubmissionFile
 from flashbev_det.evaluation.tracking.protocol import tracked_names
 from flashbev_det.evaluation.tracking.tracker import Tracker
@@ -21,7 +21,7 @@ def tracked_scenes(detections: SubmissionFile, split: Split, max_gap: float) -> 
     is_tracked = np.isin(split.classes.names, tracked_names(split.classes))
     with_velocity = detections.labels_with_velocity()
     tracker = Tracker(max_gap)
-    for samples in scenes_of(frames.scene, "Tracking"):
+    for samples in scenes_with_progress(frames.scene, "Tracking"):
         scene = detections.submission(samples)
         boxes = scene.boxes[is_tracked[scene.boxes.label]]
         unturned = frames.token[boxes.sample[np.isnan(boxes.cuboids.axes[:, 0, 0])]]
@@ -54,11 +54,8 @@ def tracking_notes(detections: SubmissionFile, split: Split, max_gap: float, box
     return notes
 
 
-def scenes_of(scene: np.ndarray, work: str) -> Iterator[range]:
-    """Give the samples of each scene, with a progress bar. The samples' `scene` (S,) must be in order."""
-    bounds = [0, *(np.flatnonzero(scene[1:] != scene[:-1]) + 1).tolist(), len(scene)]
-    for start, end in tqdm([*pairwise(bounds)], work, unit="scene", leave=False, disable=None):
-        yield range(start, end)
+def scenes_with_progress(scene: np.ndarray, work: str) -> Iterator[range]:
+    yield from tqdm(scenes_of(scene), work, unit="scene", leave=False, disable=None)
 
 
 def track_scene(

@@ -17,7 +17,7 @@ from flashbev_det.data.tables.splits import Split
 from flashbev_det.evaluation.detection.overlap import box_ious
 from flashbev_det.evaluation.detection.protocol import PROTOCOL
 from flashbev_det.evaluation.submission import Submission, SubmissionFile, is_moving, to_world
-from flashbev_det.evaluation.tracking.offline import scenes_of, track_scene
+from flashbev_det.evaluation.tracking.offline import scenes_with_progress, track_scene
 from flashbev_det.evaluation.tracking.tracker import Tracker
 
 _SAME_OBJECT = 0.2  # The IoU from above at which two boxes of a frame are guesses at one object.
@@ -41,7 +41,7 @@ def refined_scenes(detections: SubmissionFile, split: Split, max_gap: float) -> 
     """Refine a file's scenes in turn. Every track stays, since the weak ones raise a score too."""
     frames = split.keyframes
     unmoved = np.broadcast_to(np.eye(4), frames.global_from_ego.shape)
-    for samples in scenes_of(frames.scene, "Refining"):
+    for samples in scenes_with_progress(frames.scene, "Refining"):
         scene = detections.submission(samples)
         boxes = scene.boxes[~np.isnan(scene.boxes.cuboids.axes[:, 0, 0])]  # Those have no yaw.
         boxes = _refine_scene(boxes, samples, frames.timestamp, max_gap, 0).boxes
@@ -66,7 +66,7 @@ def refine_scenes(
     """
     parts = []
     issued = 0
-    for samples in scenes_of(scene, "Refining"):
+    for samples in scenes_with_progress(scene, "Refining"):
         own = slice(*np.searchsorted(boxes.sample, [samples.start, samples.stop]))
         tracks = _refine_scene(boxes[own], samples, timestamp, max_gap, least_score)
         parts.append(replace(tracks, identities=tracks.identities + issued))
