@@ -146,6 +146,7 @@ def synchronised(rank, folder, rows):
                 whole.state_dict(),
             ),
         )
+    torch.distributed.destroy_process_group()  # Gloo's threads can abort a process that ends while they run.
 
 
 def test_synchronised_batch_norm_equals_one_over_the_whole_batch(tmp_path):
