@@ -16,6 +16,7 @@ seed: 0
 tf32: true
 cuda_graph: true
 compile: false
+threads: null
 checkpoint_every: 1000
 freeze: []
 ema: null
@@ -47,5 +48,5 @@ hydra:
         flashbev train resume=outputs/train/RUN/checkpoints/last.ckpt
 
       Imported data gets experiment=auto, which is planned from it; a run's recipe.yaml is an experiment too.
-      For nuScenes, flashbev_r50_temporal is recommended. demo and synthetic* are for the generated world.
+      For nuScenes, flashbev_r50_temporal is recommended. demo* and synthetic* are for the generated world.
       Give any other argument of Lightning's Trainer as +trainer.NAME=.

@@ -173,6 +173,12 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
 
 
+def manual_camera(*, in_rig=False):
+    """The YAML of the manual's camera, for a frame file or a rig file."""
+    text = blocks("cameras.md", "yaml")[0]
+    return re.sub(".*image:.*\n", "", text) if in_rig else text
+
+
 def read_json(path):
     return json.loads(path.read_text())
 

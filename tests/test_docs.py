@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import ROOT, blocks
+from helpers import ROOT, blocks, manual_camera
 from PIL import Image
 
 from flashbev_det.inference.frame_file import read_frame
@@ -57,13 +57,13 @@ def test_the_prediction_examples_run(tmp_path, monkeypatch, capsys):
     exec(blocks("deployment.md", "python")[0], {})
     assert len(capsys.readouterr().out.splitlines()) == 3
     Image.new("RGB", (1600, 900)).save("front.jpg")
-    (tmp_path / "rig.yaml").write_text(*blocks("deployment.md", "yaml"))
+    (tmp_path / "rig.yaml").write_text(manual_camera())
     [camera], _ = read_frame(tmp_path / "rig.yaml")
     assert camera.ego_from_camera[:3, 2] == pytest.approx([1, 0, 0])  # It looks ahead.
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+    "page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name
 )
 def test_links_lead_somewhere(page):
     prose = re.sub("```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)

@@ -4,6 +4,9 @@ defaults:
   - override /model/view: sampling_stack
   - override /model/head: voxelnext_small
 
+# Its operations are so small that a second thread gains little, and on a busy machine halves the speed.
+threads: 1
+
 data:
   image_size: [64, 320]
   crop_top: 0.62

@@ -15,6 +15,7 @@ from flashbev_det.checkpoints.paths import record_in_run, without_paths
 from flashbev_det.cli import written
 from flashbev_det.cli.composing import typed_keys, with_overrides
 from flashbev_det.cli.program import run_verb
+from flashbev_det.core.device import cpu_threads
 from flashbev_det.core.errors import require
 from flashbev_det.core.files import replacing_together, stop_recording_inputs, write_file
 from flashbev_det.core.ranks import is_first_process
@@ -44,7 +45,7 @@ def main(settings: Train, output_dir: Path, recipe: str | None = None) -> None:
     folder = output_dir / "checkpoints"
     resumed = Path(run.resume).expanduser() if run.resume else None
     trainer = _trainer(run, folder)
-    with claim(folder, resumed) if is_first_process() else nullcontext():
+    with cpu_threads(run.threads), claim(folder, resumed) if is_first_process() else nullcontext():
         if not resumed:
             with_defaults(run.data)  # A missing data.root must show before any weights are downloaded.
         seed_everything(run.seed, workers=True, verbose=False)

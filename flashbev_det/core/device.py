@@ -4,8 +4,8 @@ import logging
 import os
 import re
 import subprocess
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -49,6 +49,20 @@ def choose_accelerator(accelerator: str, strategy: str) -> str:
 def allow_tf32(allowed: bool) -> None:
     """Allow or forbid TF32. Without it, both op sets give the same boxes."""
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+
+
+@contextmanager
+def cpu_threads(count: int | None) -> Iterator[None]:
+    """Let torch compute on so many threads meanwhile, or with None on those that it has."""
+    before = torch.get_num_threads()
+    if count is None or count == before:
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def why_unusable(gpus: Sequence[int]) -> str | None:

@@ -149,6 +149,9 @@ class RunSettings:
     checkpoint_every: int = key("Steps between checkpoints; 0 saves at the end only.", limits=(0,))
     optimizer: OptimizerSettings
     scoring: ScoringRules = field(default_factory=ScoringRules)
+    threads: int | None = key(
+        "Torch's threads on the CPU; by default one for each core.", None, limits=(1, 1024)
+    )
     freeze: list[str] = key("Parts whose weights and norm statistics stay as they are, as in [encoder].", [])
     ema: float | None = key("The decay of a moving average of the weights, which is what is scored.", None)
     early_stopping: int | None = key("Stop after so many validations without a new best.", None, limits=(1,))

@@ -124,6 +124,11 @@ class BEVModule(LightningModule):
             data or self.trainer.world_size == 1,
             "only the data module shares samples among processes: give the Trainer that, not its loaders",
         )
+        if stage == "fit" and self.run and self.run.compile:
+            require(
+                not self._is_synchronised(),
+                "compile=true has no effect with trainer.sync_batchnorm=true: set either to false",
+            )
         if stage == "fit" and not self.model.training:  # Lightning would train it in evaluation mode.
             self.model.train()
         if self.trainer.is_global_zero and not self.global_step:
@@ -145,7 +150,7 @@ class BEVModule(LightningModule):
     def on_train_start(self) -> None:
         run = self.run
         assert run is not None
-        is_synchronised = run.trainer.sync_batchnorm and self.trainer.world_size > 1
+        is_synchronised = self._is_synchronised()
         if is_synchronised:
             synchronise(self.model)
         is_static = self.device.type == "cuda" and not is_synchronised
@@ -154,6 +159,10 @@ class BEVModule(LightningModule):
                 region.compile(dynamic=False)
         captures = is_static and run.cuda_graph and not run.compile and suits_graph(self.trainer)
         self.step = Step(WeightedLosses(self.model, self.ops, run.loss_weights or {}), captures)
+
+    def _is_synchronised(self) -> bool:
+        """Tell whether the batch norms take their statistics over several processes."""
+        return bool(self.run and self.run.trainer.sync_batchnorm) and self.trainer.world_size > 1
 
     def training_step(self, batch: Batch) -> dict[str, Tensor]:
         assert self.step is not None

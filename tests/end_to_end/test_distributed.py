@@ -124,6 +124,11 @@ def test_one_nodes_divergence_stops_both(cli, tiny_run):
         assert code == 1 and "is not finite at step" in errors and "Traceback" not in errors
 
 
+def test_compiling_is_refused_where_synchronised_norms_would_switch_it_off(cli, tiny_run):
+    for code, _, errors in on_two_nodes("train", *tiny_run, "compile=true", "trainer.sync_batchnorm=true"):
+        assert code == 1 and "compile=true has no effect with trainer.sync_batchnorm" in errors
+
+
 def synchronised(rank, folder, rows):
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     for counts in rows:

@@ -35,6 +35,15 @@ def test_the_same_seed_gives_the_same_weights(cli, tiny_run, checkpoint):
     )
 
 
+def test_a_run_computes_on_its_own_number_of_threads(cli, tiny_run, monkeypatch):
+    before = torch.get_num_threads()
+    counts = []
+    monkeypatch.setattr(BEVModule, "on_train_batch_start", lambda *_: counts.append(torch.get_num_threads()))
+    for threads in (before + 1, "null"):
+        cli("train", *tiny_run, "trainer.max_steps=1", "trainer.limit_val_batches=1", f"threads={threads}")
+    assert counts == [before + 1, before]
+
+
 def test_resume_needs_only_the_checkpoint(cli, checkpoint, tmp_path):
     shutil.copytree(checkpoint.parents[1], tmp_path / "run")
     cli(

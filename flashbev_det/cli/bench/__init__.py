@@ -1,4 +1,4 @@
-"""`flashbev bench` checks and times what docs/benchmarks.md reports. Each experiment has a module here."""
+"""`flashbev bench` checks and times what docs/speed.md reports. Each experiment has a module here."""
 
 from collections.abc import Callable
 from pathlib import Path

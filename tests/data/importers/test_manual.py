@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, blocks, read_json
+from helpers import ROOT, blocks, manual_camera, read_json
 from PIL import Image
 
 from flashbev_det.core.errors import UserError
@@ -22,7 +22,8 @@ def test_the_examples_import(imported, tmp_path):
     for frame in ("000123", "000124"):
         Image.new("RGB", (1600, 900)).save(source / f"front/{frame}.jpg")
         np.save(source / f"roof/{frame}.npy", [[12, -3, -1, 50]])
-    texts = [*blocks("import.md", "yaml"), *blocks("import.md", "csv")]
+    [lidar] = blocks("import.md", "yaml")
+    texts = [manual_camera(in_rig=True) + lidar, *blocks("import.md", "csv")]
     for name, text in zip(("rig.yaml", "boxes.csv", "frames.csv"), texts, strict=True):
         (source / name).write_text(text)
     boxes = imported(source).annotations.boxes

@@ -7,7 +7,7 @@ from functools import partial
 import cv2
 import numpy as np
 import pytest
-from helpers import TINY, blocks, data_settings, edit_table, needs, read_json
+from helpers import TINY, blocks, data_settings, edit_table, manual_camera, needs, read_json
 from lens_oracle import AHEAD, CAMERA_FROM_EGO, INTRINSIC, LENSES, SIZE, colours, photograph, rays_of
 from PIL import Image
 
@@ -113,7 +113,8 @@ def test_views_count_as_cameras(reader):
 
 @pytest.mark.parametrize("kept", [190, 118])
 def test_the_manuals_fisheye_in_a_frame_file_and_in_an_imported_rig(reader, cli, tmp_path, capsys, kept):
-    [text], intrinsic = blocks("lenses.md", "yaml"), np.array([[386, 0, 639.5], [0, 386, 359.5], [0, 0, 1]])
+    intrinsic = np.array([[386, 0, 639.5], [0, 386, 359.5], [0, 0, 1]])
+    text = re.sub(" +(intrinsic|distortion):.*\n", "", manual_camera()) + blocks("cameras.md", "yaml")[1]
     text = text if kept == 190 else text.partition("    pinhole_views")[0]
     (tmp_path / "yard/front").mkdir(parents=True)
     Image.fromarray(photograph((1280, 720), intrinsic, [0] * 4, "fisheye")).save("yard/front/0.png")
@@ -136,9 +137,10 @@ def test_the_manuals_fisheye_in_a_frame_file_and_in_an_imported_rig(reader, cli,
     np.testing.assert_allclose(got.image_from_grid, matrices, atol=1e-4)
 
 
-def test_the_manuals_view_keeps_a_whole_barrel_lens():
-    exec(*blocks("lenses.md", "python"), example := {})
-    front = example["front"]
+def test_the_manuals_view_keeps_a_whole_barrel_lens(tmp_path):
+    Image.new("RGB", (1600, 900)).save(tmp_path / "front.jpg")
+    (tmp_path / "frame.yaml").write_text(manual_camera())
+    [front], _ = read_frame(tmp_path / "frame.yaml")
     lens = {"distortion": front.lens.coefficients, "pinhole_views": [{"field": 76}]}
     wide = Camera("a", front.image, front.intrinsic, **AHEAD, **lens)
     fields = [each.lens.fields(front.intrinsic, (1600, 900)) for each in (front, wide)]

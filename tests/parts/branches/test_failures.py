@@ -14,6 +14,7 @@ from helpers import (
     TINY_RADAR,
     blocks,
     edit_table,
+    manual_camera,
     model_and_batch,
     read_json,
     train_settings,
@@ -233,7 +234,7 @@ def test_the_manuals_examples_run(cli, fused, entries, tmp_path):
     Image.new("RGB", (1600, 900)).save("front.jpg")
     exec(*blocks("sensors.md", "python"), example := {})
     assert example["result"].boxes
-    (tmp_path / "rig.yaml").write_text(*blocks("sensors.md", "yaml"))
+    (tmp_path / "rig.yaml").write_text(manual_camera() + blocks("sensors.md", "yaml")[0])
     cameras, others = read_frame(tmp_path / "rig.yaml")
     assert (len(cameras), len(others.radars)) == (1, 2) and others.ego_from_lidar[2, 3] == 1.84
 
