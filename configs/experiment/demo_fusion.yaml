@@ -8,7 +8,6 @@ defaults:
 
 data:
   sweeps: 1
-  num_workers: 1
   balance: true
   augmentation:
     bev_shift: 0.0
@@ -29,7 +28,6 @@ model:
     widths: [32, 32, 48]
     norm: batch
   head:
-    rows: 384
     score_threshold: 0.01
     min_distance: 0.5
     objective:
@@ -42,4 +40,4 @@ optimizer:
   weight_decay: 0.05
 
 trainer:
-  max_steps: 1000
+  max_steps: 700

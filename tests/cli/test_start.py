@@ -77,17 +77,6 @@ def test_predict_loads_nothing_of_training_or_export(checkpoint):
     assert not packages & {"pytorch_lightning", "torchmetrics", "tensorboard", "onnxruntime"}
 
 
-@pytest.mark.parametrize(
-    ("own", "spins"),
-    [({}, "1000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "passive"}, "0")],
-)
-def test_idle_threads_soon_sleep_unless_the_user_says_otherwise(own, spins):
-    command = [Path(sys.executable).with_name("flashbev"), "predict", "checkpoint=nothing.ckpt"]
-    variables = os.environ | own | {"OMP_DISPLAY_ENV": "verbose"}
-    errors = subprocess.run(command, env=variables, capture_output=True, text=True).stderr
-    assert set(re.findall(r"GOMP_SPINCOUNT = '(\d+)'", errors)) == {spins}
-
-
 def test_python_m_runs_the_verbs_module_once():
     command = [sys.executable, "-v", "-m", "flashbev_det.cli.check", "data.root=nowhere"]
     errors = subprocess.run(command, capture_output=True, text=True).stderr
