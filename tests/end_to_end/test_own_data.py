@@ -54,7 +54,7 @@ def test_the_page_runs_from_a_bag_to_the_next_bags_labels(cli, checkpoint, tmp_p
             correct(tmp_path / "round1/sustechpoints/monday", world, 0)
         if "labels=round2" in arguments:
             correct(tmp_path / "round2/sustechpoints/tuesday", world, 1)
-        is_planned = verb == "train" and "experiment=demo" not in arguments
+        is_planned = verb == "train" and "experiment=demo_fusion" not in arguments
         cli(verb, *arguments, *SMALL.get(verb, []), *SMALL_PLAN * is_planned)
 
     yard = open_data(SensorSource(root="yard"))

@@ -21,6 +21,7 @@ from flashbev_det.evaluation.tracking.offline import scenes_with_progress, track
 from flashbev_det.evaluation.tracking.tracker import Tracker
 
 _SAME_OBJECT = 0.2  # The IoU from above at which two boxes of a frame are guesses at one object.
+_FAINT = 1 / 3  # A box with a smaller share of its track's best score may be noise that the track ran into.
 _LONGEST_FILL = 1.6  # Seconds between two boxes, up to which the frames between them get one too.
 _FILLED_SCORE = 0.5  # The share of its track's score that such a box gets.
 _DOUBT = 1.5  # Seconds. A track is scored as if it had also been missed for this long, so a stray one sinks.
@@ -83,7 +84,7 @@ def _refine_scene(
     with_velocity = [0] if is_moving(boxes.cuboids.velocity[:, :2]).any() else []
     track = np.zeros(len(boxes), int)
     track[is_leader] = track_scene(Tracker(max_gap), classless, samples, timestamp, with_velocity)[1] - 1
-    track = track[leader]
+    track = _split_off_faint_ends(track[leader], boxes)
 
     seen = np.flatnonzero(is_leader)[np.argsort(track[is_leader], kind="stable")]
     spans = _spans(track[seen], boxes.sample[seen], timestamp)
@@ -99,17 +100,20 @@ def _refine_scene(
     source, step = _ragged(spans)
     sample = boxes.sample[seen][source] + step
     seconds = (timestamp - timestamp[samples.start]) / 1e6
-    leaders = boxes[seen]
-    paths = _Paths(number[track[seen]], seconds[leaders.sample], leaders.cuboids.flat(), _trust(leaders))
+    labels, sizes, guess = _classes_and_sizes(boxes, track, leader)
+    guesses = boxes[guess[seen]]
+    paths = _Paths(number[track[seen]], seconds[guesses.sample], guesses.cuboids.flat(), _trust(guesses))
     own = paths.track[source]
     centres, velocities, yaws = paths.at(own, source + (step > 0), seconds[sample], paths.spreads())
     yaws = _headings(paths, own, step == 0, velocities, yaws)
-    best, sizes = _classes_and_sizes(boxes[is_kept[track]], number[track[is_kept[track]]])
+    # A box's own score counts too, since even a sure track is less well placed where it is hardly seen.
+    score = np.sqrt(scores[is_kept][own] * boxes.score[seen][source].clip(0))
     refined = replace(
-        best[own],
+        guesses[source],
         sample=sample,
-        cuboids=Cuboids.from_flat(np.column_stack([centres, sizes[own], yaws, velocities[:, :2]])),
-        score=scores[is_kept][own] * np.where(step == 0, 1, _FILLED_SCORE),
+        label=labels[is_kept][own],
+        cuboids=Cuboids.from_flat(np.column_stack([centres, sizes[is_kept][own], yaws, velocities[:, :2]])),
+        score=score * np.where(step == 0, 1, _FILLED_SCORE),
     )
     return Tracks(refined, own + 1)[np.argsort(sample, kind="stable")]
 
@@ -128,6 +132,23 @@ def _leaders(boxes: WorldBoxes, samples: range) -> np.ndarray:
             if leader[strong] == strong and leader[weak] == weak:
                 leader[weak] = strong
     return np.array(leader, dtype=int)
+
+
+def _split_off_faint_ends(track: np.ndarray, boxes: WorldBoxes) -> np.ndarray:
+    """Make tracks of their own of the boxes before a track's first clear one, and of those after its last.
+
+    Once an object is out of sight, its track goes on through faint boxes, which would pull its score down.
+    """
+    count = track.max(initial=0) + 1
+    best = np.zeros(count)
+    np.maximum.at(best, track, boxes.score)
+    is_clear = boxes.score >= _FAINT * best[track]
+    first = np.full(count, np.inf)
+    last = np.full(count, -np.inf)
+    np.minimum.at(first, track[is_clear], boxes.sample[is_clear])
+    np.maximum.at(last, track[is_clear], boxes.sample[is_clear])
+    parts = 3 * track + (boxes.sample >= first[track]) + (boxes.sample > last[track])
+    return np.unique(parts, return_inverse=True)[1]
 
 
 def _doubt(timestamp: np.ndarray) -> float:
@@ -150,16 +171,30 @@ def _ragged(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return group, np.arange(len(group)) - (counts.cumsum() - counts)[group]
 
 
-def _classes_and_sizes(guesses: WorldBoxes, track: np.ndarray) -> tuple[WorldBoxes, np.ndarray]:
-    """Give each track's best box of the class that its `guesses` vote for, and that class's mean size."""
-    trust = _trust(guesses)
-    votes = np.zeros((track.max() + 1, guesses.label.max() + 1))
-    np.add.at(votes, (track, guesses.label), trust)
-    alike = np.flatnonzero(guesses.label == votes.argmax(1)[track])
-    alike = alike[np.lexsort((-guesses.score[alike], track[alike]))]
-    starts = np.searchsorted(track[alike], np.arange(len(votes)))
-    sizes = np.add.reduceat(guesses.cuboids.size[alike] * trust[alike, None], starts)
-    return guesses[alike[starts]], sizes / votes.max(1, keepdims=True)
+def _classes_and_sizes(
+    boxes: WorldBoxes, track: np.ndarray, leader: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Let each track's boxes vote for its class.
+
+    In each frame only a class's best box votes, or the many small guesses inside a bus would make it a car.
+
+    Returns:
+        Each track's class (T,) and that class's mean size (T, 3). Then for each leader (M,), the row of its
+        guess of that class, or else its own.
+    """
+    trust = _trust(boxes)
+    classes = boxes.label.max() + 1
+    ranked = np.argsort(-boxes.score, kind="stable")
+    voters = ranked[np.unique((leader * classes + boxes.label)[ranked], return_index=True)[1]]
+    votes = np.zeros((track.max() + 1, classes))
+    np.add.at(votes, (track[voters], boxes.label[voters]), trust[voters])
+    labels = votes.argmax(1)
+    alike = voters[boxes.label[voters] == labels[track[voters]]]
+    sizes = np.zeros((len(votes), 3))
+    np.add.at(sizes, track[alike], boxes.cuboids.size[alike] * trust[alike, None])
+    guess = np.arange(len(boxes))
+    guess[leader[alike]] = alike
+    return labels, sizes / votes.max(1, keepdims=True), guess
 
 
 def _headings(
@@ -179,7 +214,8 @@ def _headings(
 
 
 def _trust(boxes: WorldBoxes) -> np.ndarray:
-    return np.maximum(boxes.score, 1e-3) ** 2
+    """Weigh boxes steeply by score, so that a few clear views outweigh many doubtful ones."""
+    return np.maximum(boxes.score, 1e-3) ** 4
 
 
 @dataclass(frozen=True)

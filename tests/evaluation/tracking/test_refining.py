@@ -46,6 +46,20 @@ def test_short_gaps_are_filled_and_long_ones_and_strays_are_not_labelled():
     np.testing.assert_allclose(tracks.boxes.cuboids.centre[3:5, :2], [[6, 5], [8, 5]], atol=1e-6)
 
 
+def test_several_smaller_guesses_inside_a_truck_do_not_make_it_a_car():
+    rows = [box(frame, 0, 0, size=(9, 2.5, 3), label=TRUCK, score=0.5) for frame in range(20)]
+    rows += [box(frame, x, 0, score=0.45) for frame in range(20) for x in (-2.2, 2.2)]
+    boxes = refined(rows).boxes
+    assert boxes.label.tolist() == [TRUCK] * 20
+    np.testing.assert_allclose(boxes.cuboids.flat()[:, [0, 3]], [[0, 9]] * 20, atol=1e-6)
+
+
+def test_faint_boxes_around_a_track_neither_sink_it_nor_become_labels():
+    scores = [0.05] * 10 + [0.6, 0.6, 0.6, 0.1, 0.6, 0.6, 0.6, 0.6] + [0.05] * 12
+    boxes = refined([box(frame, 0, 0, score=score) for frame, score in enumerate(scores)], 30).boxes
+    assert boxes.sample.tolist() == list(range(10, 18)) and boxes.score.argmin() == 3
+
+
 @pytest.mark.parametrize(("rate", "most_error"), [(2, 0.2), (10, 0.15)])
 def test_a_sharp_turn_is_not_cut(rate, most_error):
     """The car takes a bend of 12 m at 5 m/s, and its yaw passes through a half turn."""
