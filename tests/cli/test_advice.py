@@ -74,6 +74,7 @@ PRINTED_BY = {
     "training/build": "train",
     "training/callbacks": "train",
     "training/cluster": "train eval",
+    "training/module": "train",
     "training/saving": "train",
     "viz/frame_writer": "predict show",
     "viz/video": "predict show",
