@@ -106,13 +106,14 @@ def _refine_scene(
     own = paths.track[source]
     centres, velocities, yaws = paths.at(own, source + (step > 0), seconds[sample], paths.spreads())
     yaws = _headings(paths, own, step == 0, velocities, yaws)
+    origin = seen[source]  # The leader that each refined box stands for.
     # A box's own score counts too, since even a sure track is less well placed where it is hardly seen.
-    score = np.sqrt(scores[is_kept][own] * boxes.score[seen][source].clip(0))
+    score = np.sqrt(scores[track[origin]] * boxes.score[origin].clip(0))
     refined = replace(
         guesses[source],
         sample=sample,
-        label=labels[is_kept][own],
-        cuboids=Cuboids.from_flat(np.column_stack([centres, sizes[is_kept][own], yaws, velocities[:, :2]])),
+        label=labels[track[origin]],
+        cuboids=Cuboids.from_flat(np.column_stack([centres, sizes[track[origin]], yaws, velocities[:, :2]])),
         score=score * np.where(step == 0, 1, _FILLED_SCORE),
     )
     return Tracks(refined, own + 1)[np.argsort(sample, kind="stable")]
