@@ -4,7 +4,7 @@ defaults:
   - override /model/view: sampling_stack
   - override /model/head: voxelnext_small
 
-# Its operations are so small that a second thread gains little, and on a busy machine halves the speed.
+# Its operations are so small that a second thread gains little, and on a busy machine can halve the speed.
 threads: 1
 
 data:
