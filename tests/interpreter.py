@@ -12,8 +12,7 @@ def load_interpreted_kernels():
     the kernels on a CPU, which the `kernel_device` fixture does for single tests.
     """
     os.environ["TRITON_INTERPRET"] = "1"
-    for op in ("attention", "branches", "decode", "nms", "selection", "sparse", "view", "voxels"):
-        importlib.import_module(f"flashbev_ops.{op}")
+    importlib.import_module("flashbev_ops.lowlevel")
     del os.environ["TRITON_INTERPRET"]
 
     from triton.runtime import interpreter

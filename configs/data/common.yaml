@@ -13,6 +13,7 @@ sectors: null
 occupancy: null
 batch_size: 8
 num_workers: 8
+gpu_decode: null
 balance: false
 
 # The files beside this one set those of the keys below that their sensor uses.

@@ -4,4 +4,5 @@ sparse_conv: fused
 branches: fused
 decode: fused
 nms: fused
+layers: fused
 row_selective: true

@@ -4,4 +4,5 @@ sparse_conv: tensorized
 branches: tensorized
 decode: tensorized
 nms: tensorized
+layers: tensorized
 row_selective: false

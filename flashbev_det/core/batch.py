@@ -18,12 +18,22 @@ Tensors = dict[str, Tensor]
 DEPTH_OUTPUT = "camera_depth"  # In `Prediction.outputs`: (B, N, h, w) metres along each camera's axis.
 
 
+class Jpegs(NamedTuple):
+    """These images are on their way from the data workers to a GPU, which decodes them for the model."""
+
+    files: Tensor  # (B, L) uint8: one after another
+    lengths: Tensor  # (B, N) int64; 0 for an image that is already decoded
+    source_from_image: Tensor  # (B, N, 2, 3) float32: from the encoder's pixels to the file's
+    colours: Tensor  # (B, N, 3, 4) float32: from (red, green, blue, 1) to the augmented colour
+
+
 class Cameras(NamedTuple):
     """The N cameras of a frame come as their images and their projections."""
 
     images: Tensor  # (B, N, 3, H, W) uint8, RGB
     image_from_grid: Tensor  # (B, N, 3, 4) float32: metres to homogeneous pixels, with centres at integers
     mirrored: Tensor | None = None  # (B, N) bool: in training, the images that the encoder is to see mirrored
+    jpegs: Jpegs | None = None  # Until they are decoded, their images are black.
 
 
 class Motion(NamedTuple):

@@ -44,6 +44,7 @@ class Needs:
     clip: int | None = None  # If set, training walks through clips of so many frames, and loads no past.
     gone: tuple[str, ...] = ()  # Those of the sensors that are left out, and that the model gets as empty.
     annotations: bool = True  # Whether any task learns from the dataset's boxes.
+    pixels: bool = True  # Whether a task may look at the images to build its targets.
 
     @property
     def working(self) -> tuple[str, ...]:
@@ -152,6 +153,14 @@ class FrameDataset(Dataset[Batch]):
         """Give the same samples without the objects of other frames."""
         other = copy(self)
         other.pool = None
+        return other
+
+    def leaving_jpegs(self) -> "FrameDataset":
+        """Give the same samples with their JPEGs still encoded, unless something here needs their pixels."""
+        if "cameras" not in self.readers or self.pool or self.needs.pixels:
+            return self
+        other = copy(self)
+        other.readers = self.readers | {"cameras": replace(self.readers["cameras"], leaves_jpegs=True)}
         return other
 
     @cached_property

@@ -6,6 +6,7 @@ Each sample depends only on the seed and its position, so a run can start anywhe
 import math
 import random
 from collections.abc import Iterator
+from copy import copy
 
 import numpy as np
 import torch
@@ -64,6 +65,11 @@ class ShuffledEpochs(Dataset[Batch]):
         with isolate_rng(include_cuda=False):  # Without workers, the generators are the caller's own.
             seed_generators("sample", self.seed, position)
             return self._item(dataset, offset)
+
+    def leaving_jpegs(self) -> "ShuffledEpochs":
+        other = copy(self)
+        other.dataset = self.dataset.leaving_jpegs()
+        return other
 
     def _shuffle(self, rng: np.random.Generator) -> None:
         self.order = rng.permutation(self.samples)

@@ -18,6 +18,7 @@ from flashbev_det.core.batch import Batch, Frame, Memory, Prediction, map_tensor
 from flashbev_det.data.building import build_dataset, settle_intensity, training_dataset
 from flashbev_det.data.dataset import Needs, collate
 from flashbev_det.data.epochs import Positions, ShuffledEpochs, training_epochs
+from flashbev_det.data.sensors.jpegs import decoded, has_decoder
 from flashbev_det.data.tables.root import Index
 from flashbev_det.data.tables.splits import scenes_of
 from flashbev_det.data.threads import start_method
@@ -148,7 +149,20 @@ class NuScenesData(LightningDataModule):
         is_on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         multiple = self.settings.batch_size if is_on_gpu or self.train.needs.clip else 1
         positions = Positions(self.epochs, *self.shard, self.start, multiple)
-        return self.loader(self.epochs, training=True, sampler=positions)
+        epochs = self.epochs.leaving_jpegs() if self._decodes_on_device() else self.epochs
+        return self.loader(epochs, training=True, sampler=positions)
+
+    def _decodes_on_device(self) -> bool:
+        """Only a trainer that runs will call the hook that decodes."""
+        if self.trainer is None or self.trainer.state.status != "running":
+            return False
+        wish = self.settings.gpu_decode
+        device = self.trainer.strategy.root_device
+        return has_decoder(device) if wish is None else wish
+
+    def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
+        assert self.trainer is not None
+        return batch._replace(frame=decoded(batch.frame, self.trainer.strategy.root_device))
 
     def _samples_of_run(self) -> float:
         """Count the samples that the trainer will take. A loop without a trainer has no known end."""

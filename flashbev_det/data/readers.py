@@ -19,7 +19,12 @@ from flashbev_det.core.batch import Cameras
 from flashbev_det.core.geometry import radar
 from flashbev_det.core.geometry.frames import affine, resizing, transform
 from flashbev_det.core.geometry.lens import Lens, view_count
-from flashbev_det.data.augment.geometric import random_colours, random_image_warp, random_window
+from flashbev_det.data.augment.geometric import (
+    random_colour_matrix,
+    random_colours,
+    random_image_warp,
+    random_window,
+)
 from flashbev_det.data.sensors.camera import (
     Undistortion,
     cut_intrinsics,
@@ -29,6 +34,7 @@ from flashbev_det.data.sensors.camera import (
     warp_image,
 )
 from flashbev_det.data.sensors.image_files import open_image
+from flashbev_det.data.sensors.jpegs import Encoded, packed, plain_jpeg
 from flashbev_det.data.sensors.lidar import Cloud
 from flashbev_det.data.sensors.plausibility import check_views
 from flashbev_det.data.sensors.radar_sweeps import NEAR, Sweep, compensated, gathered
@@ -68,6 +74,7 @@ class CameraReader:
     """This reader gives a model its images, with the matrices that project the grid into them."""
 
     settings: DataSettings
+    leaves_jpegs: bool = False  # Whether the images that a GPU can decode are left to it.
 
     def read(self, split: Split, sample: int) -> list[CameraImage]:
         frames = split.keyframes
@@ -102,20 +109,33 @@ class CameraReader:
         if rng and ranges.image_flip and ranges.undo_flips:
             mirrored = torch.from_numpy(rng.random(len(views)) < 0.5)
         projections = torch.from_numpy(np.stack(intrinsics) @ camera_from_grid[:, :3]).float()
-        return Cameras(torch.from_numpy(planes(images)), projections, mirrored)
+        if not self.leaves_jpegs:
+            return Cameras(torch.from_numpy(planes(images)), projections, mirrored)
+        pixels = np.zeros((len(images), 3, *self._size[::-1]), np.uint8)
+        for own, image in zip(pixels, images, strict=True):
+            if not isinstance(image, Encoded):
+                own[:] = planes([image])[0]
+        jpegs = packed([image if isinstance(image, Encoded) else Encoded() for image in images])
+        return Cameras(torch.from_numpy(pixels), projections, mirrored, jpegs)
 
     def nothing(self) -> Cameras:
         return self.prepare([CameraImage(None, np.eye(3), np.eye(4))], np.eye(4))
 
-    def _view(
-        self, camera: CameraImage, number: int, rng: Rng, in_mirror: bool
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Give the encoder's input (H, W, 3), and the intrinsics and the pose that belong to it."""
+    @property
+    def _size(self) -> Size:
         assert self.settings.image_size is not None
         height, width = self.settings.image_size
+        return width, height
+
+    def _view(
+        self, camera: CameraImage, number: int, rng: Rng, in_mirror: bool
+    ) -> tuple[np.ndarray | Encoded, np.ndarray, np.ndarray]:
+        """Give the encoder's input (H, W, 3), and the intrinsics and the pose that belong to it."""
+        ranges = self.settings.augmentation
+        size = self._size
         pose = camera.world_from_camera
         if camera.open is None:  # It keeps its place in the batch, but a matrix of zeros sees no voxel.
-            return np.zeros((height, width, 3), np.uint8), np.zeros((3, 3)), pose
+            return np.zeros((*size[::-1], 3), np.uint8), np.zeros((3, 3)), pose
         with camera.open() as image:
             intrinsics = camera.intrinsics
             undistortion = None
@@ -123,27 +143,18 @@ class CameraReader:
                 intrinsics, camera_from_view = camera.lens.pinholes(camera.intrinsics, image.size)[number]
                 undistortion = Undistortion(camera.lens, camera.intrinsics, intrinsics, camera_from_view)
                 pose = pose @ affine(camera_from_view, 0)
-            resize = (
-                self._stretched
-                if self.settings.resize == "nearest"
-                else partial(self._cropped, in_mirror=in_mirror)
-            )
-            pixels, intrinsics = resize(image, (width, height), intrinsics, undistortion, rng)
-        return random_colours(self.settings.augmentation, pixels, rng) if rng else pixels, intrinsics, pose
-
-    def _cropped(
-        self,
-        image: Image,
-        size: Size,
-        intrinsics: np.ndarray,
-        undistortion: Undistortion | None,
-        rng: Rng,
-        in_mirror: bool,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        warp = fit(image.size, size, self.settings.crop_top or 0)
-        if rng:
-            warp = random_image_warp(self.settings.augmentation, size, rng, in_mirror) @ warp
-        return (undistortion.warp if undistortion else warp_image)(image, size, warp), warp @ intrinsics
+            if self.settings.resize == "nearest":
+                pixels, intrinsics = self._stretched(image, size, intrinsics, undistortion, rng)
+            else:
+                warp = fit(image.size, size, self.settings.crop_top or 0)
+                if rng:
+                    warp = random_image_warp(ranges, size, rng, in_mirror) @ warp
+                intrinsics = warp @ intrinsics
+                if self.leaves_jpegs and not undistortion and (file := plain_jpeg(image)):
+                    colours = random_colour_matrix(ranges, rng) if rng else np.eye(3, 4)
+                    return Encoded(file, np.linalg.inv(warp)[:2], colours), intrinsics, pose
+                pixels = (undistortion.warp if undistortion else warp_image)(image, size, warp)
+        return random_colours(ranges, pixels, rng) if rng else pixels, intrinsics, pose
 
     def _stretched(
         self, image: Image, size: Size, intrinsics: np.ndarray, undistortion: Undistortion | None, rng: Rng

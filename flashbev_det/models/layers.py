@@ -1,5 +1,10 @@
 """The networks share these norms, convolutions and operations on maps."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from timm.layers import BatchNormAct2d
@@ -8,6 +13,24 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from flashbev_det.core.errors import require
 from flashbev_det.settings.arguments import Norm
+from flashbev_ops import Backend
+from flashbev_ops.lowlevel import Activation, NormState, normalize, upsample_twice
+
+_backend = ContextVar[Backend]("layers", default="tensorized")
+
+
+@contextmanager
+def layers_in(backend: Backend) -> Iterator[None]:
+    """Run the layers within the block in this form. They lie too deep in a network to be passed `Ops`."""
+    token = _backend.set(backend)
+    try:
+        yield
+    finally:
+        _backend.reset(token)
+
+
+def layers_backend() -> Backend:
+    return "tensorized" if torch.compiler.is_compiling() else _backend.get()
 
 
 class BatchNorm(nn.BatchNorm2d):
@@ -18,7 +41,7 @@ class BatchNorm(nn.BatchNorm2d):
 
     def forward(self, maps: Tensor) -> Tensor:
         if self.training:
-            return super().forward(maps)
+            return normalized(self, maps) if fuses(self) else super().forward(maps)
         statistics = self.running_mean, self.running_var
         return torch.native_batch_norm(maps, self.weight, self.bias, *statistics, False, 0.0, self.eps)[0]
 
@@ -30,8 +53,10 @@ class InstanceNorm(nn.GroupNorm):
         super().__init__(channels, channels, affine=False)
 
     def forward(self, maps: Tensor) -> Tensor:
-        is_tuned = torch.compiler.is_compiling() and torch.is_autocast_enabled(maps.device.type)
-        if not (is_tuned or _compiles_gradient(maps)):
+        if fuses(self):
+            return normalized(self, maps)
+        is_mixed = torch.is_autocast_enabled(maps.device.type)
+        if not (torch.compiler.is_compiling() and (is_mixed or maps.requires_grad)):
             return super().forward(maps)
         # A compiled group norm would sum in NCHW order, across the channels-last strides.
         maps = maps.float()
@@ -48,11 +73,11 @@ class MaskedBatchNorm(_BatchNorm):
 
     def forward(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
         """Only the entries that `mask` (R,) marks enter the statistics."""
-        momentum = self.momentum if self.training else None
-        if self.training and self.num_batches_tracked is not None:
-            self.num_batches_tracked.add_(1)
-        state = self.running_mean, self.running_var, self.weight, self.bias
-        values = masked_batch_norm(values, mask, *state, momentum, self.eps, self.synchronised)
+        if self.training:
+            values = normalized(self, values, mask=mask)
+        else:
+            statistics = self.running_mean, self.running_var
+            values = F.batch_norm(values, *statistics, self.weight, self.bias, eps=self.eps)
         for layer in self.children():  # timm's norms hold their activation, and `synchronise` keeps that.
             values = layer(values)
         return values
@@ -65,47 +90,32 @@ def norm_layer(norm: Norm, channels: int) -> nn.Module:
     return BatchNorm(channels) if norm == "batch" else InstanceNorm(channels)
 
 
-def masked_batch_norm(
+def fuses(layer: nn.Module) -> bool:
+    """Tell whether `layer` is a norm that should now run as one op with what follows it."""
+    return layer.training and layers_backend() == "fused" and is_plain_norm(layer)
+
+
+def is_plain_norm(layer: nn.Module) -> bool:
+    """Tell whether `normalized` does all that this layer does in training."""
+    if type(layer) in (BatchNorm, MaskedBatchNorm, nn.BatchNorm1d, nn.BatchNorm2d):
+        return None not in (layer.momentum, layer.running_mean) and not layer._modules
+    return type(layer) is InstanceNorm
+
+
+def normalized(
+    norm: Any,
     values: Tensor,
-    mask: Tensor | None,
-    running_mean: Tensor,
-    running_var: Tensor,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    momentum: float | None,
-    eps: float,
-    synchronised: bool,
+    residual: Tensor | None = None,
+    activation: Activation = None,
+    mask: Tensor | None = None,
 ) -> Tensor:
-    """Normalise as `F.batch_norm` does, and train if there is a `momentum`.
-
-    With fewer than two values of a channel there are no statistics, so the running ones stand in. That is
-    decided on the device, and the same way in every process, so that none waits for another.
-    """
-    channels = values.shape[1]
-    training = momentum is not None
-    if not training or (mask is None and not synchronised and values.numel() > channels):
-        return F.batch_norm(values, running_mean, running_var, scale, shift, training, momentum or 0.0, eps)
-
-    axes = [0, *range(2, values.ndim)]
-    trailing = [1] * (values.ndim - 2)
-    used = values if mask is None else values.where(mask.view(-1, 1, *trailing), 0.0)
-    dtype = torch.promote_types(values.dtype, torch.float32)
-    # These two reductions save only their input for the backward pass, and they take an empty batch.
-    total = used.sum(axes, dtype=dtype)
-    root = torch.linalg.vector_norm(used, dim=axes, dtype=dtype)
-    count = torch.zeros_like(total) + (len(values) if mask is None else mask.sum()) * values.shape[2:].numel()
-    sums = torch.stack([total, root.square(), count])
-    total, squares, count = _SumOverProcesses.apply(sums) if synchronised else sums
-    mean = total / count.clamp(min=1)
-    variance = (squares / count.clamp(min=1) - mean.square()).clamp(min=0)
-    with torch.no_grad():
-        share = momentum * (count > 1).to(dtype)
-        running_mean.lerp_(mean, share)
-        running_var.lerp_(variance * count / (count - 1).clamp(min=1), share)
-
-    factor = (variance.where(count > 1, running_var) + eps).rsqrt() * (1 if scale is None else scale)
-    offset = (0 if shift is None else shift) - mean.where(count > 1, running_mean) * factor
-    return torch.addcmul(offset.view(-1, *trailing), used, factor.view(-1, *trailing)).to(values.dtype)
+    """Compute `activation(norm(values) + residual)`, for a batch norm or an instance norm in training."""
+    state = NormState(norm.eps, norm.weight, norm.bias)
+    if isinstance(norm, _BatchNorm):
+        state = state._replace(mean=norm.running_mean, variance=norm.running_var)
+        state = state._replace(momentum=norm.momentum or 0.0, calls=norm.num_batches_tracked)
+    synchronised = getattr(norm, "synchronised", False)
+    return normalize(values, state, residual, activation, mask, synchronised, layers_backend())
 
 
 def synchronise(model: nn.Module) -> None:
@@ -168,6 +178,19 @@ def zero_init_block(in_channels: int, out_channels: int) -> nn.Sequential:
     return nn.Sequential(nn.Conv2d(in_channels, out_channels, 3, padding=1, bias=False), norm)
 
 
+def aligned_conv(conv: nn.Conv2d, pieces: Sequence[Tensor]) -> Tensor:
+    """Convolve maps (B, C, X, Y) as if they were joined along their channels, in the dtype of the first.
+
+    Tensor cores take half precision in multiples of 8 channels, to which cuDNN would pad by another copy.
+    """
+    first = pieces[0]
+    spare = -conv.in_channels % 8 if first.is_cuda and torch.is_autocast_enabled("cuda") else 0
+    padding = 0, 0, 0, 0, 0, spare
+    pieces = [*pieces[:-1], F.pad(pieces[-1], padding)] if spare else pieces
+    joined = torch.cat([piece.movedim(1, -1).to(first.dtype) for piece in pieces], -1).movedim(-1, 1)
+    return conv._conv_forward(joined, F.pad(conv.weight, padding), conv.bias) if spare else conv(joined)
+
+
 def map_head(in_channels: int, out_channels: int) -> nn.Sequential:
     """Build a small head that predicts `out_channels` values in each cell of a map."""
     return nn.Sequential(conv_block(in_channels, in_channels), nn.Conv2d(in_channels, out_channels, 1))
@@ -175,35 +198,11 @@ def map_head(in_channels: int, out_channels: int) -> nn.Sequential:
 
 def upsample(coarse: Tensor, like: Tensor) -> Tensor:
     """Resize bilinearly to the height and width of `like`."""
-    if _compiles_gradient(coarse) and like.shape[-2:] == (2 * coarse.shape[-2], 2 * coarse.shape[-1]):
-        # The gradient of slices is gathered. That of `interpolate` would be scattered, by slow atomics.
-        return _double(_double(coarse.movedim(1, -1), 1), 2).movedim(-1, 1)
+    if like.shape[-2:] == (2 * coarse.shape[-2], 2 * coarse.shape[-1]):
+        return upsample_twice(coarse, layers_backend())
     return F.interpolate(coarse, like.shape[-2:], mode="bilinear", align_corners=False)
 
 
 def flip(maps: Tensor, chosen: Tensor | None, axis: int) -> Tensor:
     """Reverse along `axis` those of the maps (..., C, H, W) that `chosen` (...) marks."""
     return maps if chosen is None else torch.where(chosen[..., None, None, None], maps.flip(axis), maps)
-
-
-class _SumOverProcesses(torch.autograd.Function):
-    """The gradient of a sum over processes is again a sum over processes."""
-
-    @staticmethod
-    def forward(ctx: torch.autograd.function.FunctionCtx, values: Tensor) -> Tensor:
-        total = values.clone(memory_format=torch.contiguous_format)
-        torch.distributed.all_reduce(total)
-        return total
-
-    backward = forward
-
-
-def _double(maps: Tensor, axis: int) -> Tensor:
-    size = maps.shape[axis]
-    padded = torch.cat([maps.narrow(axis, 0, 1), maps, maps.narrow(axis, size - 1, 1)], axis)
-    halves = [0.75 * maps + 0.25 * padded.narrow(axis, start, size) for start in (0, 2)]
-    return torch.stack(halves, axis + 1).flatten(axis, axis + 1)
-
-
-def _compiles_gradient(maps: Tensor) -> bool:
-    return torch.compiler.is_compiling() and maps.requires_grad

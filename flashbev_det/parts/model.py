@@ -14,6 +14,7 @@ from flashbev_det.core.batch import Batch, Carried, Frame, Memory, Motion, Predi
 from flashbev_det.core.errors import UserError, require
 from flashbev_det.data.dataset import Needs
 from flashbev_det.data.readers import READERS
+from flashbev_det.models.fusing import fusing_layers
 from flashbev_det.models.heads import CenterHead
 from flashbev_det.models.layers import flip
 from flashbev_det.parts.base import Branch, Features, Task, WithExtras
@@ -133,10 +134,11 @@ class BEVModel(nn.Module):
         has_copies = self.training and bool(self.also_without)
         if has_copies:
             batch = with_dropout_copies(batch, self.also_without)
-        inputs, memory = self._inputs_and_memory(_continued(batch, carried), ops, has_copies)
-        losses = merged(
-            task.losses(inputs[task.reads], batch.targets[name], ops) for name, task in self.tasks.items()
-        )
+        with fusing_layers(self, ops, batch.samples.device):
+            inputs, memory = self._inputs_and_memory(_continued(batch, carried), ops, has_copies)
+            losses = merged(
+                task.losses(inputs[task.reads], batch.targets[name], ops) for name, task in self.tasks.items()
+            )
         return losses, Carried(batch.samples, memory) if memory and self.clip else None
 
     def features(self, frame: Frame, ops: Ops | None = None) -> Features:
@@ -176,7 +178,8 @@ class BEVModel(nn.Module):
         targets = {name: task.targets for name, task in tasks.items()}
         past = self.temporal.history if self.temporal else None
         annotations = any(task.needs_annotations for task in tasks.values())
-        return Needs(self.sensors, self.frame, self.grid, targets, past, self.clip, annotations=annotations)
+        pixels = not all(type(task).__module__.startswith("flashbev_det.") for task in tasks.values())
+        return Needs(self.sensors, self.frame, self.grid, targets, past, self.clip, (), annotations, pixels)
 
     def search_only(self, sectors: Sequence[Sequence[float]] | None) -> None:
         """Keep the heads to `data.sectors`, if there are any."""

@@ -115,6 +115,9 @@ class DataSettings(SourceWithRadar):
     occupancy: str | None = key("The folder of Occ3D's labels; by default gts in the dataset's.", None)
     batch_size: int = key("Samples in a batch, on each device.", limits=(1,))
     num_workers: int = key("Processes that load samples, for each device.", limits=(0, 1024))
+    gpu_decode: bool | None = key(
+        "Whether training decodes JPEGs on the GPU; by default so if that has a hardware decoder.", None
+    )
     balance: bool = key("Whether training resamples so that each class brings equally many samples.", False)
     augment: bool = key("Whether training samples are augmented at all.")
     pipeline: str = key(

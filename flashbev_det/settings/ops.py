@@ -8,7 +8,7 @@ from omegaconf import BooleanNode, ValidationError
 from flashbev_det.core.errors import UserError
 from flashbev_det.settings.schema import key
 
-SWITCHES = ("view_transform", "cross_attention", "sparse_conv", "branches", "decode", "nms")
+SWITCHES = ("view_transform", "cross_attention", "sparse_conv", "branches", "decode", "nms", "layers")
 GRAPH_ONLY = "graph"  # The value of `tuned=` that captures a CUDA graph without compiling.
 
 
@@ -25,6 +25,7 @@ class Ops:
     nms: str = _switch("How overlapping boxes are suppressed.")
     row_selective: bool = key("Whether the box branches run only on the selected candidates.", True)
     cross_attention: str = _switch("How model/view=cross_attention samples the images.")
+    layers: str = _switch("How training runs the norms, activations and upsampling between convolutions.")
 
     def backend(self, op: str) -> Literal["fused", "tensorized"]:
         return getattr(self, op)

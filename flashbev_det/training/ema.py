@@ -22,12 +22,14 @@ class Averaging(Callback):
         self.decay = decay
         self.step = 0
         self.spare: Tensors = {}  # The average, or if `is_swapped` the weights under training.
+        self.own: list[torch.Tensor] = []  # The module's, in the same order.
         self.is_swapped = False
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.decay:
             own = _tensors(pl_module)
             self.spare = {name: each.clone().copy_(self.spare.get(name, each)) for name, each in own.items()}
+            self.own = list(own.values())
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, *_: object, **__: object
@@ -36,8 +38,7 @@ class Averaging(Callback):
             self.step = trainer.global_step
             # Without this warm-up, the average of a short run would consist mostly of its first weights.
             decay = min(self.decay, (1 + self.step) / (10 + self.step))
-            own = _tensors(pl_module)
-            torch._foreach_lerp_([self.spare[name] for name in own], list(own.values()), 1 - decay)
+            torch._foreach_lerp_(list(self.spare.values()), self.own, 1 - decay)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit":

@@ -158,7 +158,8 @@ class BEVModule(LightningModule):
             for region in regions(self.model):
                 region.compile(dynamic=False)
         captures = is_static and run.cuda_graph and not run.compile and suits_graph(self.trainer)
-        self.step = Step(WeightedLosses(self.model, self.ops, run.loss_weights or {}), captures)
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        self.step = Step(WeightedLosses(self.model, self.ops, run.loss_weights or {}), captures, scaler)
 
     def _is_synchronised(self) -> bool:
         """Tell whether the batch norms take their statistics over several processes."""

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from pytorch_lightning import Trainer
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 from flashbev_det.core.batch import Batch, Carried, Tensors, map_tensors
@@ -21,8 +22,10 @@ from flashbev_det.core.errors import require
 from flashbev_det.data.dataset import padding_of
 from flashbev_det.models import DenseHead, DepthNet, ImageEncoder, SparseHead
 from flashbev_det.parts import BEVModel, CameraBranch, MaskTask, UNetDecoder
+from flashbev_det.parts.capacities import SparseLayer, capacity_for, overflow_flags, sparse_layers, watching
 from flashbev_det.parts.capture import capture
 from flashbev_det.settings.ops import Ops
+from flashbev_ops import Sites
 
 log = logging.getLogger(__name__)
 
@@ -70,27 +73,42 @@ class Step:
     """A step gives a batch's losses, whose total is ready for `backward`.
 
     Args:
-        captures: Whether to replay a graph, once the batches' shapes are known. A model whose shapes depend
-            on its data, as a voxel backbone's do, is found out then, and stays eager.
+        captures: Whether to replay a graph, once the batches' shapes are known. A model that must wait for
+            the device is found out then, and stays eager.
+        scaler: In float16, that which will scale the total.
     """
 
-    def __init__(self, losses: WeightedLosses, captures: bool) -> None:
+    def __init__(self, losses: WeightedLosses, captures: bool, scaler: GradScaler | None = None) -> None:
         self.losses = losses
         self.captures = captures
+        self.scaler = scaler or GradScaler(enabled=False)
         self.shapes: _Shapes | None = None
         self.graph: _Graph | None = None
+        self.capacities = dict.fromkeys(sparse_layers(losses.model.branches), 0)
 
     def __call__(self, batch: Batch) -> Outputs:
         model = self.losses.model
         inputs = batch, model.carried
         graph = self._graph_for(inputs) if self.captures else None
-        outputs = graph(inputs) if graph else self.losses(*inputs)
+        outputs = (graph(inputs) if graph else None) or self._eagerly(inputs)
         model.carried = outputs.carried
         return outputs
 
     def release(self) -> None:
         """Free the graph's memory for other work. The next batch captures it again."""
         self.graph = None
+
+    def _eagerly(self, inputs: Inputs) -> Outputs:
+        """Run without a graph. If there is to be one, measure the capacities that it needs for this batch."""
+        if not self.captures:
+            return self.losses(*inputs)
+
+        def note(layer: SparseLayer, features: Tensor, sites: Sites) -> None:
+            self.capacities[layer] = max(self.capacities[layer], capacity_for(len(sites), _MARGIN - 1))
+
+        self.release()
+        with torch.compiler.set_stance("force_eager"), watching(list(self.capacities), note):
+            return self.losses(*inputs)
 
     def _graph_for(self, inputs: Inputs) -> "_Graph | None":
         if self.shapes is None or not self.shapes.is_like(inputs):
@@ -104,7 +122,7 @@ class Step:
 
     def _capture(self, inputs: Inputs) -> None:
         try:
-            self.graph = _Graph(self.losses, inputs)
+            self.graph = _Graph(self.losses, inputs, self.capacities, self.scaler)
         except RuntimeError as error:  # If a kernel has failed, the eager step raises this again.
             log.info("The step does not fit a CUDA graph, and runs eagerly: %s", str(error).splitlines()[0])
             self.captures = False
@@ -152,17 +170,33 @@ class _Shapes:
 class _Graph:
     """This is a captured forward and backward pass, which keeps the given `inputs` as its own."""
 
-    def __init__(self, losses: WeightedLosses, inputs: Inputs) -> None:
+    def __init__(
+        self,
+        losses: WeightedLosses,
+        inputs: Inputs,
+        capacities: Mapping[SparseLayer, int],
+        scaler: GradScaler,
+    ) -> None:
+        self.scaler = scaler
         self.inputs = _tensors(inputs)
         weights = {name: weight for name, weight in losses.named_parameters() if weight.requires_grad}
         device = self.inputs[0].device
 
-        def passes() -> tuple[Outputs, dict[str, Tensor]]:
+        self.buffers = list(losses.buffers()) if capacities else []
+        self.spares = [buffer.clone() for buffer in self.buffers]  # They undo a replay that overflowed.
+        self.overflow = _Flag(device)
+
+        def passes() -> tuple[Outputs, Tensors]:
+            _copy(self.spares, self.buffers)
             # The weights themselves are tied to the usual stream by DDP, and a capture may not touch that.
             aliases: Tensors = {name: nn.Parameter(weight.detach()) for name, weight in weights.items()}
-            outputs = torch.func.functional_call(losses, aliases, inputs)
+            with overflow_flags(list(capacities)) as flags:
+                outputs = torch.func.functional_call(losses, aliases, inputs)
+            if flags:
+                self.overflow.send(torch.stack(list(flags.values())).any())
             with torch.autocast(device.type, enabled=False):
-                found = torch.autograd.grad(outputs.total, list(aliases.values()), allow_unused=True)
+                scaled = scaler.scale(outputs.total)
+                found = torch.autograd.grad(scaled, list(aliases.values()), allow_unused=True)
             gradients = {
                 name: torch.empty_like(weights[name]).copy_(gradient)  # Laid out as its weight is.
                 for name, gradient in zip(weights, found, strict=True)
@@ -170,7 +204,7 @@ class _Graph:
             }
             return outputs._replace(total=outputs.total.detach()), gradients
 
-        with _rehearsal(losses, device):
+        with _rehearsal(losses, device), _holding(capacities):
             passes()  # A first call may wait, to fill a cache.
             with _refusing_to_wait():
                 passes()
@@ -178,38 +212,63 @@ class _Graph:
         self.weights = [weights[name] for name in gradients]
         self.gradients = list(gradients.values())
 
-    def __call__(self, inputs: Inputs) -> Outputs:
+    def __call__(self, inputs: Inputs) -> Outputs | None:
+        """Replay the graph. If the batch has more voxels than it holds, undo that and give None."""
         for own, given in zip(self.inputs, _tensors(inputs), strict=True):
             _fill(own, given)
         self.graph.replay()
+        if self.overflow:
+            _copy(self.buffers, self.spares)
+            return None
         outputs = map_tensors(Tensor.clone, self.outputs)
-        return outputs._replace(total=_WithGradients.apply(outputs.total, self.gradients, *self.weights))
+        scale = self.scaler.scale(torch.ones_like(outputs.total))
+        return outputs._replace(
+            total=_WithGradients.apply(outputs.total, self.gradients, scale, *self.weights)
+        )
+
+
+class _Flag:
+    """A graph sends this to the host midway, so the host can go on while the backward pass still runs."""
+
+    def __init__(self, device: torch.device) -> None:
+        is_gpu = device.type == "cuda"
+        self.value = torch.zeros((), dtype=torch.bool, pin_memory=is_gpu)
+        self.arrived = torch.cuda.Event(external=True) if is_gpu else None
+
+    def send(self, value: Tensor) -> None:
+        self.value.copy_(value, non_blocking=True)
+        if self.arrived is not None:
+            self.arrived.record()
+
+    def __bool__(self) -> bool:
+        if self.arrived is not None:
+            self.arrived.synchronize()
+        return bool(self.value)
 
 
 class _WithGradients(torch.autograd.Function):
-    """This makes a loss depend on the weights, by gradients that are already computed."""
+    """This makes a loss depend on the weights, by the gradients of `scale` times that loss."""
 
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *weights: Tensor) -> Tensor:
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], scale: Tensor, *weights: Tensor) -> Tensor:
         ctx.gradients = gradients
+        ctx.scale = scale
         return loss.clone()
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         """The products are new tensors, so the next replay cannot change an accumulated gradient."""
-        return None, None, *torch._foreach_mul(ctx.gradients, scale)
+        return None, None, None, *torch._foreach_mul(ctx.gradients, factor / ctx.scale)
 
 
 def suits_graph(trainer: Trainer) -> bool:
     """Tell whether a fit can do without its model's Python code, which a replay skips.
 
-    A user's part may keep a state or draw random numbers there, and a callback may change the model. Training
-    in float16 must scale the loss before the backward pass.
+    A user's part may keep a state or draw random numbers there, and a callback may change the model.
     """
     parts = list(trainer.lightning_module.modules())
     return (
-        trainer.precision != "16-mixed"
-        and all(type(part).__module__.startswith(_KNOWN_CODE) for part in parts)
+        all(type(part).__module__.startswith(_KNOWN_CODE) for part in parts)
         and not any(part._forward_hooks or part._forward_pre_hooks or part._backward_hooks for part in parts)
         and all(type(each).__module__.startswith(_PASSIVE_CALLBACKS) for each in trainer.callbacks)  # type: ignore[attr-defined]
     )
@@ -256,6 +315,18 @@ def _rehearsal(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
+def _holding(capacities: Mapping[SparseLayer, int]) -> Iterator[None]:
+    """Give the layers their capacities for a while. Validations and eager steps need none."""
+    for layer, capacity in capacities.items():
+        layer.capacity = capacity
+    try:
+        yield
+    finally:
+        for layer in capacities:
+            layer.capacity = None
+
+
+@contextmanager
 def _refusing_to_wait() -> Iterator[None]:
     """Raise where the host would wait for the GPU. Within a capture, that would spoil the CUDA context."""
     before = torch.cuda.get_sync_debug_mode()
@@ -266,6 +337,11 @@ def _refusing_to_wait() -> Iterator[None]:
             yield
         finally:
             torch.cuda.set_sync_debug_mode(before)
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
 
 
 def _tensors(inputs: Inputs) -> list[Tensor]:

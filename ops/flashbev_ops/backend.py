@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from flashbev_ops.operators import is_traced
 from flashbev_ops.toolchain import MissingTool, check_toolchain
 
 Backend = Literal["fused", "tensorized"]  # "tensorized" is the plain PyTorch implementation.
@@ -29,6 +30,26 @@ def uses_kernels(backend: str, device: torch.device) -> bool:
     if not HAS_TRITON:
         raise MissingTool("backend='fused' needs Triton on a GPU: install it, or use 'tensorized'")
     return not is_gpu or _can_launch()
+
+
+def suits_row_kernels(values: Tensor, backend: str) -> bool:
+    """Return whether a layer's kernels take `values` (N, C, ...), which they read as rows of channels.
+
+    A compiler gets the plain form, which it can fuse with the layers around it.
+    """
+    return (
+        backend == "fused"
+        and not is_traced(values)
+        and uses_kernels(backend, values.device)
+        and values.dtype != torch.float64
+        and values.numel() > 0
+        and values.movedim(1, -1).is_contiguous()
+    )
+
+
+def channels_last(values: Tensor) -> Tensor:
+    """Lay `values` (N, C, ...) out as rows of channels, copying only if necessary."""
+    return values.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 @torch.compiler.assume_constant_result  # The compiler runs it as it traces, and leaves it out of the graph.

@@ -41,6 +41,7 @@ PRINTED_BY = {
     "data/loader": "train",
     "data/occupancy occupancy": "generate",
     "data/occupancy": "train eval ablate",
+    "data/sensors/jpegs": "train",
     "data/sensors/lidar": f"{SENSORS} import",
     "data/tables/origin": "import",
     "data/tables/root": f"{SENSORS} score track",

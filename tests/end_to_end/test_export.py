@@ -55,7 +55,7 @@ def test_it_runs_without_this_project_on_another_calibration(
     inputs = model.cameras(
         *zip(*[(np.asarray(c.image), c.intrinsic, c.ego_from_camera) for c in cameras], strict=True)
     )
-    images, projections, _ = predictor.prepare(cameras, None)[0].cameras
+    images, projections, *_ = predictor.prepare(cameras, None)[0].cameras
     np.testing.assert_allclose(inputs["images"], images.numpy().astype(int), atol=1)
     np.testing.assert_allclose(inputs["image_from_ego"], projections, atol=1e-4)
 

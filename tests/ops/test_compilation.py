@@ -7,7 +7,8 @@ import pytest
 
 KERNELS = {"attend", "attend_backward", "gather", "scatter", "channels_last", "decode", "iou", "overlap"}
 KERNELS |= {"greedy", "keep", "branch", "select", "indices", "reach", "table", "convolve", "weight_gradient"}
-KERNELS |= {"point_keys", "voxel_starts", "voxel_means"}
+KERNELS |= {"point_keys", "voxel_starts", "voxel_means", "doubling", "warp", "normalize", "norm_sums"}
+KERNELS |= {"norm_moments", "norm_gradient_sums", "norm_totals", "norm_gradient"}
 SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # The most that a block can have.
 TENSOR_MEMORY_COLUMNS = 512  # Only sm_100 has any.
 
@@ -117,6 +118,23 @@ def call_the_sparse_ops():
         fused.sparse_weight_gradient(features, features, table)
 
 
+def call_the_layers():
+    import torch
+
+    from flashbev_ops.norm.fused import Normalize
+    from flashbev_ops.norm.state import NormState
+    from flashbev_ops.upsample.fused import Doubling
+    from flashbev_ops.warp.fused import warp_images
+
+    maps = torch.zeros(2, 4, 4, 64, dtype=torch.bfloat16).movedim(-1, 1).requires_grad_()
+    weights = [torch.ones(64, requires_grad=True) for _ in range(2)]
+    batch = NormState(1e-5, *weights, torch.zeros(64), torch.ones(64), 0.1, torch.tensor(0))
+    Normalize.apply(maps, *weights, maps, batch, "relu", torch.ones(2).bool()).backward(maps)
+    Normalize.apply(maps, None, None, None, NormState(1e-5), "gelu", None).backward(maps)
+    Doubling.apply(maps).sum().backward()
+    warp_images(torch.zeros(1, 3, 9, 9).byte(), torch.zeros(1, 2, 3), torch.zeros(1, 3, 4), (4, 4))
+
+
 if __name__ == "__main__":
     architecture = int(sys.argv[1])
 
@@ -133,3 +151,4 @@ if __name__ == "__main__":
     # The oldest GPUs get the half-precision variants, since they lack instructions for those.
     call_every_op({90: slice(None), 75: slice(1, None)}.get(architecture, slice(1)))
     call_the_sparse_ops()
+    call_the_layers()

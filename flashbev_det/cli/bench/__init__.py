@@ -104,7 +104,8 @@ def _other_experiments(
             lambda: attention.run_attention(device, repeats), attention.format_attention
         ),
         "training": section(
-            lambda: training.run_training(recipe("plain_r101"), root, repeats), training.format_training
+            lambda: training.run_training({name: recipe(name) for name in training.RECIPES}, root, repeats),
+            training.format_training,
         ),
         "evaluation": section(
             lambda: evaluation.run_evaluation(recipe("plain_r50"), root, device, repeats),

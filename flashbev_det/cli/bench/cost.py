@@ -17,9 +17,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from flashbev_det.cli.bench.measure import peak_bytes
 from flashbev_det.core.batch import Frame, map_tensors
-from flashbev_det.inference.capacities import sparse_layers
 from flashbev_det.inference.tuned.graphs import TunedRunner
 from flashbev_det.parts import BEVModel
+from flashbev_det.parts.capacities import sparse_layers
 from flashbev_det.parts.runner import Runner
 from flashbev_det.settings.ops import GRAPH_ONLY, Ops
 from flashbev_ops import Sites, SparseConv, sparse_conv

@@ -22,11 +22,13 @@ from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.training.optimizer import build_optimizer
 from flashbev_det.training.schedule import Schedule
+from flashbev_det.training.step import Step, WeightedLosses
 from flashbev_ops import Sites
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16}
 _BOUNDS = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.25}  # Unrelated features would differ by 1.
 _MOST_VOXELS = 1_600_000  # Of the large cloud: ten times the recipe's limit.
+_GRAPH = "fused, float16 in a graph"  # As flashbev train runs a step.
 
 Calls = dict[str, Callable[[], Any]]
 
@@ -99,7 +101,11 @@ def format_sparse(clouds: list[CloudResult]) -> list[str]:
             peers = [each for each in peers if row.precision != "float32" or each.precision == "float32"]
             best = min((each.latency.time_us for each in peers), default=None)
             ratio = f"{best / row.latency.time_us:.2f}x" if best else "-"
-            peak = "-" if "tuned" in row.precision else f"{row.latency.peak_mib:,.0f}"
+            peak = (
+                "-"
+                if "tuned" in row.precision or "graph" in row.precision
+                else f"{row.latency.peak_mib:,.0f}"
+            )
             figures = time_cell(row.latency), ratio, f"{row.device_us:,.0f}", peak
             rows.append(
                 [row.work, row.backend, row.precision, *figures, f"{row.error:.1e}" if row.error else "-"]
@@ -187,18 +193,24 @@ def _steps(model: BEVModel, sample: Batch, run: RunSettings, backends: list[str]
     """Build steps of forward, backward and AdamW in float16. The batch repeats the sample."""
     batch = map_tensors(lambda tensor: torch.cat([tensor] * run.data.batch_size), sample)
 
-    def step(own: BEVModel, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, ops: Ops) -> None:
+    def whole(step: Step, optimizer: torch.optim.Optimizer) -> None:
         with torch.autocast("cuda", torch.float16):
-            loss = torch.stack(list(own.losses(batch, ops).values())).sum()
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
+            loss = step(batch).total
+        step.scaler.scale(loss).backward()
+        step.scaler.step(optimizer)
+        step.scaler.update()
         optimizer.zero_grad()
 
+    variants = {f"{backend}, float16": Ops(sparse_conv=backend) for backend in backends}
+    if "spconv" in backends:  # Where the host bounds a step, PyTorch's own norms may be the faster ones.
+        variants["spconv, float16 with plain layers"] = Ops(sparse_conv="spconv", layers="tensorized")
     calls: Calls = {}
-    for backend in backends:
+    for name, ops in (variants | {_GRAPH: Ops()}).items():
         own = deepcopy(model).train()
         optimizer, _ = build_optimizer(own, run.optimizer, Schedule(1000, run.data.batch_size))
         scaler = torch.amp.GradScaler(init_scale=16.0)  # Low enough that no step is skipped.
-        calls[f"{backend}, float16"] = partial(step, own, optimizer, scaler, Ops(sparse_conv=backend))
+        step = Step(WeightedLosses(own, ops, {}), name == _GRAPH, scaler)
+        calls[name] = partial(whole, step, optimizer)
+        while step.captures and step.graph is None:
+            calls[name]()
     return calls

@@ -32,14 +32,19 @@ def random_image_warp(
     return affine(linear[:2, :2], middle - linear[:2, :2] @ middle + shift)
 
 
-def random_colours(ranges: Augmentation, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Change the brightness, contrast, saturation and white balance of an image (H, W, 3), in one pass."""
+def random_colour_matrix(ranges: Augmentation, rng: np.random.Generator) -> np.ndarray:
+    """Draw a (3, 4) that changes the brightness, contrast, saturation and white balance of (R, G, B, 1)."""
     if not ranges.image_colour:
-        return image
+        return np.eye(3, 4)
     brightness, contrast, saturation = 1 + ranges.image_colour * rng.uniform(-1, 1, 3)
     gains = brightness * (1 + ranges.image_colour / 4 * rng.uniform(-1, 1, (3, 1)))
     linear = contrast * (saturation * np.eye(3) + (1 - saturation) * _LUMA)
-    return cv2.transform(image, gains * np.column_stack([linear, np.full(3, (1 - contrast) * _MID_GREY)]))
+    return gains * np.column_stack([linear, np.full(3, (1 - contrast) * _MID_GREY)])
+
+
+def random_colours(ranges: Augmentation, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Change the colours of an image (H, W, 3), in one pass."""
+    return cv2.transform(image, random_colour_matrix(ranges, rng)) if ranges.image_colour else image
 
 
 def random_window(ranges: Augmentation, size: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:

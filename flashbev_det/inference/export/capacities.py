@@ -15,7 +15,6 @@ from flashbev_det.core.batch import Frame, map_tensors
 from flashbev_det.core.errors import require
 from flashbev_det.data.sensors.lidar import ScanLayout
 from flashbev_det.inference import Predictor
-from flashbev_det.inference.capacities import SparseLayer, capacity_for, sparse_layers, watching
 from flashbev_det.inference.export.examples import (
     chosen_dataset,
     generated_cameras,
@@ -24,6 +23,7 @@ from flashbev_det.inference.export.examples import (
 )
 from flashbev_det.inference.frame_file import PointSensors, read_frame
 from flashbev_det.parts import BEVModel
+from flashbev_det.parts.capacities import SparseLayer, capacity_for, sparse_layers, watching
 from flashbev_det.settings.ops import Ops
 from flashbev_det.settings.verbs import Export
 from flashbev_det.viz.frame_writer import chosen_samples

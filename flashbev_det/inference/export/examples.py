@@ -150,7 +150,8 @@ def _cameras(
     frames = [_prepared(predictor, generated_cameras(count, rng))[:2] for _ in range(settings.batch_size)]
     if rig:
         frames = [rig.cameras[:2], *((images, rig.cameras.image_from_grid) for images, _ in frames[1:])]
-    return Cameras(*map(torch.stack, zip(*frames, strict=True)))
+    images, projections = map(torch.stack, zip(*frames, strict=True))
+    return Cameras(images, projections)
 
 
 @torch.no_grad()

@@ -22,13 +22,13 @@ from flashbev_det.core.batch import (
     map_tensors,
 )
 from flashbev_det.core.errors import require
-from flashbev_det.inference.capacities import run_and_count, sparse_layers
 from flashbev_det.inference.comparison import Deviation, compare, errors
 from flashbev_det.inference.export.aoti import package
 from flashbev_det.inference.export.fixed_rig import with_fixed_rig
 from flashbev_det.inference.export.raw_images import RawImages
 from flashbev_det.models import Voxelizer
 from flashbev_det.parts import BEVModel
+from flashbev_det.parts.capacities import run_and_count, sparse_layers
 from flashbev_det.settings.ops import TENSORIZED, Ops
 
 FILES = {"aoti": "model.pt2", "onnx": "model.onnx"}

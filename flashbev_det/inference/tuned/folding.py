@@ -3,77 +3,31 @@
 A compiler leaves convolutions to cuDNN, and so needs another pass over the maps after each of them.
 """
 
-from itertools import islice
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.layers import DropPath
-from timm.models import FeatureListNet
-from timm.models import resnet as timm_resnet
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
-from torchvision.models import resnet as torchvision_resnet
 
-from flashbev_det.models.layers import BatchNorm, StridedPointwise
-
-_BLOCKS = timm_resnet.BasicBlock, timm_resnet.Bottleneck, torchvision_resnet.BasicBlock
-_CONVOLUTIONS = (nn.Conv2d, StridedPointwise)
-_NORMS = (nn.BatchNorm2d, BatchNorm)
-_IDLE = (nn.Identity, DropPath)  # These do nothing in evaluation.
-_STEM_OWNERS = timm_resnet.ResNet, FeatureListNet  # These call their first three layers once each, in order.
+from flashbev_det.models.fusing import is_plain_block, plain_stem, shortcut_steps
 
 
 def fold_blocks(network: nn.Module) -> None:
     """Replace the plain blocks of a network in evaluation mode. One with any other layer stays as it is."""
     _fold_stem(network)
     for name, child in network.named_children():
-        if _is_plain_block(child):
+        if is_plain_block(child):
             setattr(network, name, _FoldedBlock(child))
         else:
             fold_blocks(child)
 
 
-def _is_plain_block(block: nn.Module) -> bool:
-    if type(block) not in _BLOCKS or _has_hooks(block):
-        return False
-    layers = dict(block.named_children())
-    pairs = [(layers.pop(f"conv{n}"), layers.pop(f"bn{n}")) for n in "123" if f"conv{n}" in layers]
-    if (shortcut := layers.pop("downsample", None)) is not None:
-        steps = _steps(shortcut)
-        if type(shortcut) is not nn.Sequential or len(steps) != 2:
-            return False
-        pairs.append((steps[0], steps[1]))
-    return all(_is_plain_pair(*pair) for pair in pairs) and all(
-        type(layer) in ((nn.ReLU,) if name.startswith(("act", "relu")) else _IDLE)
-        for name, layer in layers.items()
-    )
-
-
-def _steps(shortcut: nn.Module) -> list[Any]:
-    return [each for each in shortcut.children() if type(each) is not nn.Identity]
-
-
-def _is_plain_pair(conv: nn.Module, norm: nn.Module) -> bool:
-    if type(conv) not in _CONVOLUTIONS or type(norm) not in _NORMS:
-        return False
-    return conv.padding_mode == "zeros" and isinstance(conv.padding, tuple) and norm.running_mean is not None
-
-
-def _has_hooks(*modules: nn.Module) -> bool:
-    return any(
-        each._forward_hooks or each._forward_pre_hooks for module in modules for each in module.modules()
-    )
-
-
 def _fold_stem(network: nn.Module) -> None:
     """Replace the first three layers of timm's ResNet, if `network` is one."""
-    layers: dict[str, Any] = dict(islice(network.named_children(), 3))
-    if type(network) not in _STEM_OWNERS or list(layers) != ["conv1", "bn1", "act1"]:
+    if not (stem := plain_stem(network)):
         return
-    conv, norm, activation = layers.values()
-    if not _is_plain_pair(conv, norm) or type(activation) is not nn.ReLU or _has_hooks(*layers.values()):
-        return
+    conv, norm, _ = stem
     if (conv.in_channels, *conv.kernel_size, *conv.stride, *conv.padding) == (3, 7, 7, 2, 2, 3, 3):
         network.conv1 = _FoldedStem(fuse_conv_bn_eval(conv, norm))
         network.bn1 = nn.Identity()
@@ -110,7 +64,7 @@ class _FoldedBlock(nn.Module):
         ]
         self.shortcut: Any = nn.Identity()
         if "downsample" in layers:
-            self.shortcut = fuse_conv_bn_eval(*_steps(layers["downsample"]))
+            self.shortcut = fuse_conv_bn_eval(*shortcut_steps(layers["downsample"]))
             # A bias without a ReLU would be a pass of its own.
             convs[-1].bias.data += self.shortcut.bias
             self.shortcut.bias = None

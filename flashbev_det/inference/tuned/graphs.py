@@ -12,16 +12,16 @@ from torch.utils._pytree import tree_leaves
 
 from flashbev_det.core.batch import Frame, Prediction, map_tensors
 from flashbev_det.core.errors import UserError, require
-from flashbev_det.inference.capacities import (
+from flashbev_det.inference.tuned.folding import fold_blocks
+from flashbev_det.models import Voxelizer
+from flashbev_det.parts import BEVModel
+from flashbev_det.parts.capacities import (
     SparseLayer,
     capacity_for,
     run_and_count,
     sparse_layers,
     watching,
 )
-from flashbev_det.inference.tuned.folding import fold_blocks
-from flashbev_det.models import Voxelizer
-from flashbev_det.parts import BEVModel
 from flashbev_det.parts.capture import capture, keeping_compiled
 from flashbev_det.parts.runner import Runner
 from flashbev_det.settings.ops import GRAPH_ONLY, Ops

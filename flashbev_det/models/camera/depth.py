@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flashbev_det.models.layers import BatchNorm
+from flashbev_det.models.fusing import run_in_order
+from flashbev_det.models.layers import BatchNorm, aligned_conv
 from flashbev_det.settings.arguments import Bins, Channels, DepthRange, Hidden
 
 _USUAL_FOCAL = 500.0  # Pixels. It only centres an input of the network.
@@ -39,9 +40,11 @@ class DepthNet(nn.Module):
 
     def forward(self, features: Tensor, image_from_grid: Tensor, image_size: Sequence[int]) -> Tensor:
         """Predict logits (B, N, D, h, w) from a map (B, N, C, h, w) and its projections (B, N, 3, 4)."""
-        rays = ray_features(image_from_grid, image_size, features.shape[-2:]).to(features.dtype)
-        joined = torch.cat([features, rays], 2).flatten(0, 1).contiguous(memory_format=torch.channels_last)
-        return self.layers(joined).unflatten(0, features.shape[:2])
+        rays = ray_features(image_from_grid, image_size, features.shape[-2:])
+        first, *others = self.layers
+        assert isinstance(first, nn.Conv2d)
+        hidden = aligned_conv(first, [features.flatten(0, 1), rays.flatten(0, 1)])
+        return run_in_order(others, hidden).unflatten(0, features.shape[:2])
 
 
 def bin_weights(logits: Tensor, size: Sequence[int]) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from flashbev_det.models.fusing import run_in_order
 from flashbev_det.models.layers import norm_layer
 from flashbev_det.settings.arguments import Activate, Channels, Height, Norm, Pixels
 from flashbev_det.settings.ops import Ops
@@ -63,8 +64,12 @@ class SamplingView(nn.Module):
         bev = self.op(levels, projections, self.grid, self.height, margin, backend, **depth)
         if self.height == "sum":
             return bev
-        # Channel c * Z + z, laid out channels-last in a single copy.
-        return self.compressor(bev.permute(0, 3, 4, 1, 2).flatten(3).permute(0, 3, 1, 2))
+        # The weights' channels are c * Z + z. In the order z * C + c, the maps are copied in whole rows.
+        conv, *others = self.compressor
+        assert isinstance(conv, nn.Conv2d)
+        weight = conv.weight.unflatten(1, bev.shape[1:3]).transpose(1, 2).flatten(1, 2)
+        maps = bev.permute(0, 3, 4, 2, 1).flatten(3).permute(0, 3, 1, 2)
+        return run_in_order(others, conv._conv_forward(maps, weight, None))
 
 
 def _to_feature_pixels(

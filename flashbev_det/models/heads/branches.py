@@ -1,14 +1,22 @@
 """A head's branches are packed, so that one product or one kernel serves them all."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from flashbev_det.models.layers import masked_batch_norm
+from flashbev_det.models.layers import layers_backend
 from flashbev_det.selective import primitives
 from flashbev_ops import Backend
-from flashbev_ops.lowlevel import BRANCH_NORM_EPS, BranchWeights, infer_branches, train_branches
+from flashbev_ops.lowlevel import (
+    BRANCH_NORM_EPS,
+    BranchWeights,
+    NormState,
+    infer_branches,
+    normalize,
+    train_branches,
+)
 
 MAX_CHANNELS = 256  # A cell's hidden values must fit the kernel's registers.
 
@@ -48,9 +56,13 @@ class Branches(nn.Module):
         self.output = layer(sum(widths))
         self.bias = nn.Parameter(torch.full((groups, sum(widths)), bias))
 
-    def forward(self, features: Tensor) -> Tensor:
-        """Compute all outputs (B, G, R, outputs), with a gradient. For a map, R is X * Y."""
-        return train_branches(features, self._weights(), self.widths, self._norm if self.training else None)
+    def forward(self, features: Tensor, real: Tensor | None = None) -> Tensor:
+        """Compute all outputs (B, G, R, outputs), with a gradient. For a map, R is X * Y.
+
+        If some cells are padding, `real` (B * R,) marks the others.
+        """
+        norm = partial(self._norm, real=real) if self.training else None
+        return train_branches(features, self._weights(), self.widths, norm)
 
     def infer(self, features: Tensor, selected: Tensor | None, backend: Backend) -> Tensor:
         """Compute the outputs without a gradient, in the `selected` cells or in all."""
@@ -60,9 +72,9 @@ class Branches(nn.Module):
         """Run `infer` on all cells, as one step of a traced dataflow."""
         return primitives.branches(features, list(self._weights()), list(self.widths), None)
 
-    def _norm(self, hidden: Tensor) -> Tensor:
-        state = self.running_mean, self.running_var, self.scale, self.shift
-        return masked_batch_norm(hidden, None, *state, 0.1, BRANCH_NORM_EPS, self.synchronised)
+    def _norm(self, hidden: Tensor, real: Tensor | None) -> Tensor:
+        state = NormState(BRANCH_NORM_EPS, self.scale, self.shift, self.running_mean, self.running_var, 0.1)
+        return normalize(hidden, state, None, "relu", real, self.synchronised, layers_backend())
 
     def _weights(self) -> BranchWeights:
         return BranchWeights(

@@ -237,21 +237,25 @@ class CenterHead(nn.Module):
             return targets
         return around_centres(targets, self.group_of[classes.clamp(min=0)], self.grid)
 
-    def branch_losses(self, features: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
-        """Compute the heat-map loss and the box loss, each summed over the class groups."""
-        logits = self.heat(features)[:, 0].clamp(-self.logit_limit, self.logit_limit)
+    def branch_losses(
+        self, features: Tensor, targets: Targets, real: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Compute the heat-map loss and the box loss, each summed over the class groups.
+
+        If some cells are padding, `real` (B * R,) marks the others, and only those may be `targets.labelled`.
+        """
+        logits = self.heat(features, real)[:, 0].clamp(-self.logit_limit, self.logit_limit)
+        # The box branches run on all cells, so that batch norm has steady statistics with few boxes too.
+        codes = self.box(features, real)
         if self.objective:
             velocity = self.code_weights[-1], self.velocity_beta
-            return self.objective.losses(
-                logits, self.box(features), targets, self.group_of, self.grid, velocity
-            )
+            return self.objective.losses(logits, codes, targets, self.group_of, self.grid, velocity)
         by_group = zip(
             logits.split(self.group_sizes, -1), targets.heat.split(self.group_sizes, -1), strict=True
         )
         heat_loss = torch.stack([focal_loss(own, heat, targets.labelled) for own, heat in by_group]).sum()
-        # The box branches run on all cells, so that batch norm has steady statistics with few boxes too.
         indices = targets.indices[:, None].expand(-1, len(self.group_sizes), -1)
-        codes = take_selected(self.box(features), indices)
+        codes = take_selected(codes, indices)
         bounds = pairwise(accumulate(self.group_sizes, initial=0))
         members = [(targets.classes >= first) & (targets.classes < stop) for first, stop in bounds]
         box_losses = [

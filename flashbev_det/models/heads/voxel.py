@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flashbev_det.core.batch import Detections
@@ -12,6 +13,7 @@ from flashbev_det.models.heads.targets import nearest_cell_targets
 from flashbev_det.models.layers import MaskedBatchNorm
 from flashbev_det.models.sparse import Sites, SwitchableConv
 from flashbev_det.models.sparse.backbone import STRIDE
+from flashbev_det.models.sparse.layers import is_real
 from flashbev_det.settings.arguments import (
     HeadChannels,
     InChannels,
@@ -80,14 +82,20 @@ class VoxelHead(CenterHead):
         labelled: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Compute the heat-map and box losses for flat boxes (B, M, 9) of `classes` (B, M)."""
-        # All samples go as one, so that no padding enters the norms' statistics.
-        targets = nearest_cell_targets(
-            boxes, classes, sites.indices[:, 0], _cells(sites), self.grid, sum(self.group_sizes)
-        )
+        sample, y, x = sites.indices.long().unbind(1)
+        known = real = None
+        if sites.padded:  # The padding counts as one more sample, which has no boxes and is not labelled.
+            known = real = is_real(sites)
+            boxes = F.pad(boxes, (0, 0, 0, 0, 0, 1))
+            classes = F.pad(classes, (0, 0, 0, 1), value=-1)
         if labelled is not None:
-            sample, y, x = sites.indices.long().unbind(1)
-            targets = targets._replace(labelled=labelled[sample, x, y][None, :, None])
-        return self.branch_losses(self.mix(rows, sites, ops)[None], targets)
+            known = F.pad(labelled, (0, 0, 0, 0, 0, 1))[sample, x, y]
+        # All samples go as one, so that they need no padding to an equal number of cells.
+        targets = nearest_cell_targets(
+            boxes, classes, sample, _cells(sites), self.grid, sum(self.group_sizes)
+        )
+        targets = targets._replace(labelled=None if known is None else known[None, :, None])
+        return self.branch_losses(self.mix(rows, sites, ops)[None], targets, real)
 
     def heat_map(self, rows: Tensor, sites: Sites, ops: Ops) -> Tensor:
         """Lay out `best_scores` as a map (B, X, Y), with 0 in inactive cells."""

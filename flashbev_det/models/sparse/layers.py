@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 import flashbev_ops
+from flashbev_det.models.layers import fuses, normalized
 from flashbev_det.models.sparse import spconv
 from flashbev_ops import Backend, Sites
 from flashbev_ops.lowlevel import conv_epilogue, convolve_by_table, sites_from_keys, uses_kernels
@@ -12,6 +13,11 @@ from flashbev_ops.lowlevel import conv_epilogue, convolve_by_table, sites_from_k
 def own_backend(backend: str) -> Backend:
     """Choose the backend of the steps that spconv does not do for us, such as voxelisation."""
     return "tensorized" if backend == "tensorized" else "fused"
+
+
+def is_real(sites: Sites) -> Tensor:
+    """Mark the rows (R,) that are not padding, among sites that an op has made."""
+    return sites.indices[:, 0] < sites.batch
 
 
 class SwitchableConv(flashbev_ops.SparseConv):
@@ -30,11 +36,18 @@ class SwitchableConv(flashbev_ops.SparseConv):
         relu: bool = False,
         backend: str = "fused",
     ) -> tuple[Tensor, Sites]:
+        form = own_backend(backend)
+        trains_apart = norm is not None and (fuses(norm) or (norm.training and sites.padded))
         if backend == "spconv" and len(features):  # spconv fails on a map without sites.
             features, sites = spconv.convolve(features, sites, self.weight, self.window)
+        elif trains_apart:
+            features, sites = super().forward(features, sites, backend=form)
+        else:
+            return super().forward(features, sites, norm=norm, residual=residual, relu=relu, backend=form)
+        if not trains_apart:
             return conv_epilogue(features, norm, residual, relu), sites
-        form = own_backend(backend)
-        return super().forward(features, sites, norm=norm, residual=residual, relu=relu, backend=form)
+        real = is_real(sites) if sites.padded else None
+        return normalized(norm, features, residual, "relu" if relu else None, real), sites
 
 
 class SubmanifoldConv(SwitchableConv):

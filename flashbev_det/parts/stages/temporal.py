@@ -5,13 +5,13 @@ import math
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flashbev_det.core.batch import Memory, Motion
 from flashbev_det.core.errors import UserError
 from flashbev_det.data.tables.root import Index
 from flashbev_det.models.cells import Warp, cells_of
+from flashbev_det.models.layers import aligned_conv
 from flashbev_det.parts.base import Stage
 from flashbev_det.settings.arguments import Channels, Clip, Decay, Frames, MaxGap
 from flashbev_det.settings.ops import Ops
@@ -66,14 +66,7 @@ class TemporalStage(Stage):
         following = self._with_newest(self._averaged(bev, maps, covered), memory)
         # A map's age says what speed a shift stands for. It is 0 where that map has seen nothing.
         ages = covered * memory.ages[..., None, None]
-        # cuDNN would copy the maps once more for a multiple of 8 channels. The tuned mode saves that.
-        is_tuned = torch.compiler.is_compiling() and torch.is_autocast_enabled(bev.device.type)
-        spare = -self.mix.in_channels % 8 if is_tuned else 0
-        padding = 0, 0, 0, 0, 0, spare
-        pieces = bev, *maps.unbind(1), F.pad(ages, padding)
-        joined = torch.cat([piece.movedim(1, -1).to(bev.dtype) for piece in pieces], -1).movedim(-1, 1)
-        mixed = F.conv2d(joined, F.pad(self.mix.weight, padding), padding=1) if spare else self.mix(joined)
-        return bev + mixed, following
+        return bev + aligned_conv(self.mix, [bev, *maps.unbind(1), ages]), following
 
     def remember(self, bev: Tensor, motion: Motion, memory: Memory, ops: Ops) -> Memory:
         """Give the memory that `forward` gives, for an earlier frame of which nothing is predicted."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flashbev_ops.branches.weights import BRANCH_NORM_EPS, BranchWeights
 
-Norm = Callable[[Tensor], Tensor]
+Norm = Callable[[Tensor], Tensor]  # A batch norm in training, with the ReLU after it.
 
 
 def pointwise_branches(
@@ -29,10 +29,10 @@ def pointwise_branches(
     normed = (
         norm(hidden.flatten(0, 1))
         if norm
-        else F.batch_norm(hidden.flatten(0, 1), *statistics, eps=BRANCH_NORM_EPS)
+        else F.batch_norm(hidden.flatten(0, 1), *statistics, eps=BRANCH_NORM_EPS).relu_()
     )
     groups, _, size = weights.output.shape
-    branches = normed.relu_().view(*hidden.shape[:2], groups, len(widths), size).unbind(3)
+    branches = normed.view(*hidden.shape[:2], groups, len(widths), size).unbind(3)
     outputs = [
         torch.einsum("brgh,goh->bgro", branch, weight)
         for branch, weight in zip(branches, weights.output.split(list(widths), dim=1), strict=True)

@@ -48,7 +48,7 @@ def window_branches(
 
 def _activate(hidden: Tensor, weights: BranchWeights, norm: Norm | None) -> Tensor:
     if norm:
-        return norm(hidden).relu_()
+        return norm(hidden)
     statistics = weights.mean, weights.variance
     # cuDNN's channels-last float32 kernel is several times slower than PyTorch's own.
     normed, *_ = torch.native_batch_norm(

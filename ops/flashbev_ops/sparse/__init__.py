@@ -158,7 +158,7 @@ def convolve(
     if outputs.padded and norm is not None and norm.training:
         raise ValueError("a norm cannot train on padded sites, since the padding would enter its statistics")
     result = conv_epilogue(result if bias is None else result + bias.to(result.dtype), norm, residual, relu)
-    if outputs.padded:
+    if outputs.padded and not (bias is None and norm is None and residual is None):
         result = result.where(is_site(outputs)[:, None], 0.0)
     if outputs.overflow is not None and not window.submanifold:
         result = result.masked_fill(outputs.overflow, torch.nan)

@@ -71,7 +71,7 @@ def test_an_op_that_needs_the_host_is_refused(sensor, ops, key):
 )
 def test_replays_follow_images_and_calibration(ops, compiled):
     model, first = frame_inputs(train_settings("experiment=demo"), torch.device("cuda"))
-    graph, (images, projections, _) = FrameGraph(model, ops, compiled), first.cameras
+    graph, (images, projections, *_) = FrameGraph(model, ops, compiled), first.cameras
     graph(map_tensors(lambda tensor: torch.cat([tensor] * 2), Frame(Cameras(0 * images, projections))))
     frames = [
         first,

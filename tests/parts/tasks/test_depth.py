@@ -192,7 +192,7 @@ def test_a_fixed_rig_still_follows_each_frames_depth(world, height):
     model, batch = model_and_batch(world, *SMALL, f"model.view.height={height}", "model.encoder.pyramid=true")
     open_residual_blocks(model)
     model.branches["camera"].depth.layers[-1].weight.data *= 30
-    images, projections, _ = batch.frame.cameras
+    images, projections, *_ = batch.frame.cameras
     first, later = [Frame(Cameras(each, projections[[0, 0]])) for each in (images, 255 - images)]
     with torch.no_grad():
         fixed = with_fixed_rig(model.eval(), first, TENSORIZED)

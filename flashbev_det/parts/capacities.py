@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from flashbev_det.core.batch import Frame, Prediction
 from flashbev_det.models import Voxelizer
 from flashbev_det.models.sparse.backbone import HeightCompression
-from flashbev_det.parts import BEVModel
+from flashbev_det.parts.model import BEVModel
 from flashbev_det.settings.ops import Ops
 from flashbev_ops import Sites, SparseConv
 
@@ -42,6 +42,19 @@ def watching(
         yield
 
 
+@contextmanager
+def overflow_flags(layers: Sequence[SparseLayer]) -> Iterator[dict[int, Tensor]]:
+    """Collect the running layers' overflow flags by identity, since submanifold layers share theirs."""
+    flags: dict[int, Tensor] = {}
+
+    def note(layer: SparseLayer, features: Tensor, sites: Sites) -> None:
+        if sites.overflow is not None:
+            flags[id(sites.overflow)] = sites.overflow
+
+    with watching(layers, note):
+        yield flags
+
+
 def run_and_count(model: BEVModel, frame: Frame, ops: Ops) -> tuple[Prediction, Tensor]:
     """Run a model whose capacities are set, without reading anything from the device.
 
@@ -51,13 +64,7 @@ def run_and_count(model: BEVModel, frame: Frame, ops: Ops) -> tuple[Prediction, 
     """
     assert frame.lidar is not None
     layers = sparse_layers(model)
-    flags: dict[int, Tensor] = {}  # By identity, since submanifold layers share their sites.
-
-    def note(layer: SparseLayer, features: Tensor, sites: Sites) -> None:
-        if sites.overflow is not None:
-            flags[id(sites.overflow)] = sites.overflow
-
-    with watching(layers, note):
+    with overflow_flags(layers) as flags:
         prediction = model(frame, ops)
     zero = frame.lidar.new_zeros((), dtype=torch.int64)
     counts = [torch.stack([zero.bool(), *flags.values()]).sum()]

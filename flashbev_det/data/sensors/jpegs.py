@@ -1,0 +1,117 @@
+"""A GPU with a JPEG decoder takes the decoding, the warping and the colours off the data workers.
+
+The workers draw the same augmentation as ever, and pass it on as matrices, together with the files.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor
+from torchvision import io
+
+from flashbev_det.core.batch import Cameras, Frame, Jpegs
+from flashbev_det.core.errors import UserError
+from flashbev_ops.lowlevel import warp_images
+
+# The A100, the H100 and the B200 decode in hardware. Elsewhere nvJPEG does much of its work on one CPU core.
+_WITH_DECODER = (8, 0), (9, 0), (10, 0)
+_END_OF_IMAGE = b"\xff\xd9"
+
+
+class Encoded(NamedTuple):
+    """This is one image of `Jpegs`. Without a file, it stands for an image that is already decoded."""
+
+    file: bytes = b""
+    source_from_image: np.ndarray = np.zeros((2, 3))
+    colours: np.ndarray = np.eye(3, 4)
+
+
+def has_decoder(device: torch.device) -> bool:
+    is_offered = hasattr(io, "decode_jpeg")  # torchvision has announced its move to another package.
+    return is_offered and device.type == "cuda" and torch.cuda.get_device_capability(device) in _WITH_DECODER
+
+
+def plain_jpeg(image: Image) -> bytes | None:
+    """Give the file of an opened image if it is a whole baseline JPEG in colour, as the hardware takes it."""
+    if image.format != "JPEG" or image.mode != "RGB" or "progressive" in image.info or "adobe" in image.info:
+        return None
+    file = image.fp  # type: ignore[attr-defined]
+    file.seek(0)
+    content: bytes = file.read()
+    return content if content.endswith(_END_OF_IMAGE) else None
+
+
+def packed(images: Sequence[Encoded]) -> Jpegs:
+    files, warps, colours = zip(*images, strict=True)
+    return Jpegs(
+        torch.from_numpy(np.concatenate([np.frombuffer(file, np.uint8) for file in files])),
+        torch.tensor([len(file) for file in files]),
+        torch.from_numpy(np.stack(warps)).float(),
+        torch.from_numpy(np.stack(colours)).float(),
+    )
+
+
+def decoded(frame: Frame, device: torch.device) -> Frame:
+    """Turn the JPEGs of a batch on the host into images on `device`."""
+    if frame.cameras is None or frame.cameras.jpegs is None:
+        return frame
+    cameras = frame.cameras._replace(images=_images(frame.cameras, device), jpegs=None)
+    return frame._replace(cameras=cameras, past=tuple(decoded(each, device) for each in frame.past))
+
+
+def _images(cameras: Cameras, device: torch.device) -> Tensor:
+    jpegs = cameras.jpegs
+    assert jpegs is not None
+    files = [
+        file
+        for row, lengths in zip(jpegs.files, jpegs.lengths.tolist(), strict=True)
+        for file in row[: sum(lengths)].split(lengths)
+    ]
+    sources = iter(_sources([file for file in files if len(file)], device))
+    images = [next(sources) if len(file) else None for file in files]
+    warps, colours = [each.flatten(0, 1).to(device, non_blocking=True) for each in jpegs[2:]]
+    height, width = cameras.images.shape[-2:]
+
+    pieces = []  # Neighbours of one size go through the kernel together.
+    for shape, places in groupby(range(len(images)), lambda n: getattr(images[n], "shape", None)):
+        own = list(places)
+        run = slice(own[0], own[-1] + 1)
+        if shape is None:
+            pieces.append(cameras.images.flatten(0, 1)[run].to(device, non_blocking=True))
+        else:
+            stacked = torch.stack(images[run])  # type: ignore[arg-type]
+            pieces.append(warp_images(stacked, warps[run], colours[run], (height, width), "fused"))
+    return torch.cat(pieces).view(cameras.images.shape)
+
+
+def _sources(files: list[Tensor], device: torch.device) -> list[Tensor]:
+    """Decode files to (3, H, W) each, while the GPU still works on the step before."""
+    if not files:
+        return []
+    try:
+        if device.type != "cuda":
+            return list(io.decode_jpeg(files, io.ImageReadMode.RGB))
+        # The decoder writes its results without waiting for any stream, so they must not take the place of
+        # tensors that a queued kernel still needs. A stream of their own keeps their memory apart.
+        current = torch.cuda.current_stream(device)
+        with torch.cuda.stream(_stream(device)):
+            images: list[Tensor] = io.decode_jpeg(files, io.ImageReadMode.RGB, device)
+    except RuntimeError as error:
+        raise UserError(
+            f"a JPEG cannot be decoded on the GPU ({str(error).splitlines()[0]}): flashbev check lists "
+            "damaged files, and data.gpu_decode=false decodes on the CPU"
+        ) from error
+    current.wait_stream(_stream(device))
+    for image in images:
+        image.record_stream(current)
+    return images
+
+
+@cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -1,0 +1,104 @@
+"""Images that are left to the device come out as the data workers would have made them."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import TINY, train_settings, writable_copy
+from PIL import Image
+from pytorch_lightning import Callback, Trainer
+from torch.utils._pytree import tree_leaves
+
+import flashbev_det as fb
+from flashbev_det.core.errors import UserError
+from flashbev_det.data.building import build_dataset
+from flashbev_det.data.dataset import collate
+from flashbev_det.data.sensors.jpegs import decoded
+from flashbev_det.data.tables.root import open_dataset
+from flashbev_det.parts import MaskTask
+from flashbev_det.parts.build import build_model
+
+AUGMENTED = [
+    f"data.augmentation.image_{each}" for each in ("zoom=0.2", "rotation=5", "colour=0.3", "flip=true")
+]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def decoder(request):
+    return torch.device(request.param)
+
+
+def model_and_dataset(root, *overrides):
+    settings = train_settings(*TINY, "data.image_size=[48,96]", *AUGMENTED, *overrides)
+    model = build_model(settings.model, pretrained=False)
+    return model, build_dataset(open_dataset(root, None), settings.data, model.needs(), "train", augment=True)
+
+
+def batch_of(dataset, samples=(0, 1)):
+    return collate([dataset.drawn(sample, np.random.default_rng(sample)) for sample in samples])
+
+
+def first_images(dataset):
+    return [dataset.split.root / file.decode() for file in dataset.split.keyframes.image_file[0]]
+
+
+def test_the_device_gives_the_same_batch_up_to_the_filter(world, decoder):
+    _, dataset = model_and_dataset(world, "model/time=aligned")
+    want, left = batch_of(dataset), batch_of(dataset.leaving_jpegs())
+    assert left.frame.past[0].cameras.jpegs.lengths.all() and not left.frame.cameras.images.any()
+    got = left._replace(frame=decoded(left.frame, decoder)).to("cpu")
+    for own, other in zip(tree_leaves(got), tree_leaves(want), strict=True):
+        if own is not None and own.dtype == torch.uint8 and own.ndim == 5:
+            error = (own.float() - other).abs().mean()
+            shifted = [(own.roll(by, axis).float() - other).abs().mean() for by in (-1, 1) for axis in (3, 4)]
+            assert error < min(2, min(shifted) / 2)
+        else:
+            torch.testing.assert_close(own, other, rtol=0, atol=0, equal_nan=True)
+
+
+def test_other_files_are_still_decoded_by_the_workers(world, tmp_path, decoder):
+    _, dataset = model_and_dataset(writable_copy(world, tmp_path / "world"))
+    files = first_images(dataset)
+    Image.open(files[0]).save(files[0], "PNG")
+    Image.open(files[2]).save(files[2], progressive=True)
+    Image.open(files[3]).convert("L").save(files[3])
+    want, left = batch_of(dataset).frame, batch_of(dataset.leaving_jpegs()).frame
+    assert (left.cameras.jpegs.lengths[0] > 0).tolist() == [False, True, False, False, True, True]
+    errors = (decoded(left, decoder).cameras.images.cpu().float() - want.cameras.images).abs().mean((2, 3, 4))
+    assert not errors[0, [0, 2, 3]].any() and errors.max() < 3
+
+
+def test_a_file_that_is_cut_short_is_named(world, tmp_path):
+    _, dataset = model_and_dataset(writable_copy(world, tmp_path / "world"))
+    file = first_images(dataset)[1]
+    file.write_bytes(file.read_bytes()[:-500])
+    with pytest.raises(UserError, match=file.name):
+        batch_of(dataset.leaving_jpegs())
+
+
+def test_code_that_may_read_pixels_gets_them(world):
+    _, mixing = model_and_dataset(world, "data.augmentation.mix=2")
+    assert batch_of(mixing.leaving_jpegs()).frame.cameras.jpegs is None
+
+    model, dataset = model_and_dataset(world)
+    with pytest.raises(UserError, match="gpu_decode"):
+        model.losses(batch_of(dataset.leaving_jpegs()))
+    assert not model.needs().pixels
+    model.tasks["masks"].__class__ = type("OwnTask", (MaskTask,), {})
+    assert model.needs().pixels
+
+
+def test_a_trainer_decodes_before_its_step(world, decoder):
+    class Watching(Callback):
+        def on_train_batch_start(self, trainer, module, batch, number):
+            assert trainer.train_dataloader.dataset[0].frame.cameras.jpegs
+            seen.append(batch.frame.cameras.images.float().mean())
+
+    seen = []
+    run = train_settings(*TINY, f"data.root={world}", "data.gpu_decode=true", "data.num_workers=0")
+    model = fb.build_model(run)
+    data = fb.build_data(run, model)
+    quiet = {"logger": False, "enable_checkpointing": False, "limit_val_batches": 0}
+    trainer = Trainer(accelerator=decoder.type, devices=1, max_steps=2, callbacks=[Watching()], **quiet)
+    trainer.fit(fb.build_module(run, model, data), data)
+    assert len(seen) == 2 and min(seen) > 30
+    assert next(iter(data.train_dataloader())).frame.cameras.jpegs is None
