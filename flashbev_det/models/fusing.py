@@ -31,8 +31,9 @@ _Forwards = Iterator[tuple[nn.Module, Callable[[Tensor], Tensor]]]
 
 
 @contextmanager
-def fusing_layers(model: nn.Module, ops: Ops, device: torch.device) -> Iterator[None]:
+def fusing_layers(model: nn.Module, ops: Ops) -> Iterator[None]:
     """Fuse the layers of a model in training mode within the block, if `ops` asks for that."""
+    device = next(model.parameters()).device
     if not (model.training and uses_kernels(ops.layers, device)) or torch.compiler.is_compiling():
         yield
         return

@@ -55,8 +55,8 @@ class InstanceNorm(nn.GroupNorm):
     def forward(self, maps: Tensor) -> Tensor:
         if fuses(self):
             return normalized(self, maps)
-        is_mixed = torch.is_autocast_enabled(maps.device.type)
-        if not (torch.compiler.is_compiling() and (is_mixed or maps.requires_grad)):
+        is_compiled = torch.compiler.is_compiling()
+        if not (is_compiled and (maps.requires_grad or torch.is_autocast_enabled(maps.device.type))):
             return super().forward(maps)
         # A compiled group norm would sum in NCHW order, across the channels-last strides.
         maps = maps.float()

@@ -134,7 +134,7 @@ class BEVModel(nn.Module):
         has_copies = self.training and bool(self.also_without)
         if has_copies:
             batch = with_dropout_copies(batch, self.also_without)
-        with fusing_layers(self, ops, batch.samples.device):
+        with fusing_layers(self, ops):
             inputs, memory = self._inputs_and_memory(_continued(batch, carried), ops, has_copies)
             losses = merged(
                 task.losses(inputs[task.reads], batch.targets[name], ops) for name, task in self.tasks.items()

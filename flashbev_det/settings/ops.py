@@ -8,7 +8,7 @@ from omegaconf import BooleanNode, ValidationError
 from flashbev_det.core.errors import UserError
 from flashbev_det.settings.schema import key
 
-SWITCHES = ("view_transform", "cross_attention", "sparse_conv", "branches", "decode", "nms", "layers")
+SWITCHES = ("view_transform", "cross_attention", "sparse_conv", "branches", "decode", "nms")  # Of inference.
 GRAPH_ONLY = "graph"  # The value of `tuned=` that captures a CUDA graph without compiling.
 
 
@@ -31,7 +31,7 @@ class Ops:
         return getattr(self, op)
 
 
-TENSORIZED = Ops(**dict.fromkeys(SWITCHES, "tensorized"), row_selective=False)
+TENSORIZED = Ops(**dict.fromkeys(SWITCHES, "tensorized"), row_selective=False, layers="tensorized")
 
 
 def tuned_mode(value: object) -> bool | str:

@@ -48,7 +48,7 @@ def test_a_resnet_trains_as_it_is_written(kernel_device, activations, options):
     torch.manual_seed(1)
     plain(images).square().sum().backward()
     torch.manual_seed(1)
-    with fusing_layers(network, FUSED_LAYERS, kernel_device):
+    with fusing_layers(network, FUSED_LAYERS):
         network(images).square().sum().backward()
     assert_same_training(network, plain)
     assert activations.count("relu") == {"": 16, "drop_path_rate": 12, "act_layer": 0}["".join(options)]
@@ -60,7 +60,7 @@ def test_hooks_still_run_and_frozen_norms_stay_frozen(kernel_device):
     calls = []
     network.layer1[0].bn2.register_forward_hook(lambda *_: calls.append(1))
     frozen = network.layer2[0].bn1.eval()
-    with fusing_layers(network, FUSED_LAYERS, kernel_device):
+    with fusing_layers(network, FUSED_LAYERS):
         network(torch.randn(2, 40, 40, 3, device=kernel_device).movedim(-1, 1))
     assert calls == [1] and not frozen.running_mean.any() and network.layer2[0].bn2.running_mean.any()
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from flashbev_det.models.fusing import run_in_order
 from flashbev_det.models.layers import norm_layer
 from flashbev_det.settings.arguments import Activate, Channels, Height, Norm, Pixels
 from flashbev_det.settings.ops import Ops
@@ -40,7 +39,7 @@ class SamplingView(nn.Module):
         self.op: Callable[..., Tensor] = view_transform  # An export for a fixed rig replaces it.
         if height == "stack":
             self.compressor = nn.Sequential(
-                nn.Conv2d(channels * grid.shape[2], channels, 3, padding=1, bias=False),
+                _HeightsConv(channels * grid.shape[2], channels, 3, padding=1, bias=False),
                 *([norm_layer(norm, channels), nn.GELU()] if activate else []),
             )
 
@@ -62,14 +61,16 @@ class SamplingView(nn.Module):
         margin = 1.0 if self.pixels == "simplebev" else 0.5
         backend = ops.backend("view_transform")
         bev = self.op(levels, projections, self.grid, self.height, margin, backend, **depth)
-        if self.height == "sum":
-            return bev
-        # The weights' channels are c * Z + z. In the order z * C + c, the maps are copied in whole rows.
-        conv, *others = self.compressor
-        assert isinstance(conv, nn.Conv2d)
-        weight = conv.weight.unflatten(1, bev.shape[1:3]).transpose(1, 2).flatten(1, 2)
-        maps = bev.permute(0, 3, 4, 2, 1).flatten(3).permute(0, 3, 1, 2)
-        return run_in_order(others, conv._conv_forward(maps, weight, None))
+        return bev if self.height == "sum" else self.compressor(bev)
+
+
+class _HeightsConv(nn.Conv2d):
+    """This convolves a volume (B, C, Z, X, Y) as a map whose channels are c * Z + z."""
+
+    def forward(self, volume: Tensor) -> Tensor:
+        # In the order z * C + c the volume is copied in whole rows, so the weights are reordered instead.
+        weight = self.weight.unflatten(1, volume.shape[1:3]).transpose(1, 2).flatten(1, 2)
+        return self._conv_forward(volume.permute(0, 3, 4, 2, 1).flatten(3).permute(0, 3, 1, 2), weight, None)
 
 
 def _to_feature_pixels(

@@ -119,7 +119,7 @@ def test_simplebev_outputs_and_losses(shared, spec, recipe, root, imported, size
     task.centre.register_forward_pre_hook(lambda _, inputs: seen.update(feat=task.embedding(*inputs)[0]))
     if mode == "compress":
         camera.view.compressor.register_forward_pre_hook(
-            lambda _, inputs: seen.update(volume=inputs[0][0].unflatten(0, (128, -1)).transpose(1, 2))
+            lambda _, inputs: seen.update(volume=inputs[0][0].transpose(1, 2))
         )
     losses = model.to(host).losses(to_device(batch, host), Ops())
     seen.update(image_features=seen["image_features"][0, order], center=seen["center"].sigmoid())

@@ -106,7 +106,7 @@ def test_the_two_branches_equal_one_compressor_of_both_volumes(world, experiment
     model, batch = model_and_batch(world, f"experiment={experiment}", *TINY_SIMPLEBEV[1:], augment=True)
     camera, points, volumes, joined = *model.branches.values(), [], []
     for layer in (camera.view.compressor, points.compressor):
-        layer.register_forward_pre_hook(lambda _, given: volumes.append(given[0]))
+        layer.register_forward_pre_hook(lambda _, given: volumes.append(given[0].flatten(1, -3)))
     model.stages["join"].register_forward_hook(lambda *call: joined.append(call[2]))
     sum(model.losses(batch, Ops()).values()).backward()
 
