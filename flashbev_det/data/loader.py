@@ -4,6 +4,7 @@ import math
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -110,6 +111,7 @@ class NuScenesData(LightningDataModule):
         self.settings = settings
         self.seed = seed
         self.start = 0, 0  # A resumed run's epoch, and the samples of it that each process has had.
+        self.decoding_seconds = 0.0  # Of the last batch, on the device.
         self._epochs: dict[int, ShuffledEpochs] = {}
         if seed is not None:
             settle_intensity(index, settings, needs)
@@ -162,7 +164,10 @@ class NuScenesData(LightningDataModule):
 
     def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
         assert self.trainer is not None
-        return batch._replace(frame=decoded(batch.frame, self.trainer.strategy.root_device))
+        began = time.perf_counter()
+        frame = decoded(batch.frame, self.trainer.strategy.root_device)
+        self.decoding_seconds = time.perf_counter() - began
+        return batch._replace(frame=frame)
 
     def _samples_of_run(self) -> float:
         """Count the samples that the trainer will take. A loop without a trainer has no known end."""

@@ -17,7 +17,7 @@ from PIL.Image import Image
 
 from flashbev_det.core.batch import Cameras
 from flashbev_det.core.geometry import radar
-from flashbev_det.core.geometry.frames import affine, resizing, transform
+from flashbev_det.core.geometry.frames import affine, move_points, resizing
 from flashbev_det.core.geometry.lens import Lens, view_count
 from flashbev_det.data.augment.geometric import (
     random_colour_matrix,
@@ -190,7 +190,7 @@ class LidarReader:
         points = cloud.points.take(order, axis=0)
         grid_from_lidar = grid_from_world @ cloud.world_from_lidar
         if not np.allclose(grid_from_lidar, np.eye(4), rtol=0, atol=1e-9):
-            points[:, :3] = transform(grid_from_lidar, points[:, :3])
+            move_points(grid_from_lidar, points)
         if self._as_simplebev and len(points) < _LIDAR_CAPACITY * (self.settings.sweeps or 1):
             world_from_ego = cloud.world_from_lidar if cloud.world_from_ego is None else cloud.world_from_ego
             points = _with_origin(points, grid_from_world @ world_from_ego)

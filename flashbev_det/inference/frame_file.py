@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from flashbev_det.core.errors import UserError, blamed, require
-from flashbev_det.core.geometry.frames import transform
+from flashbev_det.core.geometry.frames import move_points, transform
 from flashbev_det.data.sensors.calibration import (
     CAMERA_KEYS,
     parse_rig_file,
@@ -53,7 +53,7 @@ class PointSensors:
         clouds = [read_scan(path, layout) for path, _ in self.scans]
         gains = lidar_gains([scale_of(cloud[:, 3]) for cloud in clouds])
         for cloud, gain, (_, mount) in zip(clouds, gains, self.scans, strict=True):
-            cloud[:, :3] = transform(np.linalg.solve(self.ego_from_lidar, mount), cloud[:, :3])
+            move_points(np.linalg.solve(self.ego_from_lidar, mount), cloud)
             cloud[:, 3] *= gain
         points = np.concatenate(clouds)
         points[:, 3] *= intensity_gain(points[:, 3], intensity_scale, self.scans[0][0])

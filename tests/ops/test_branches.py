@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import pytest
 import torch
 from torch import nn
@@ -111,3 +113,20 @@ def test_the_kernel_follows_every_change_of_the_weights(kernel_device):
         after = branches.eval().infer(rows, None, "fused")
         assert not torch.equal(after, before)
         assert_right(before := after, branches, rows)
+
+
+@pytest.mark.parametrize("count", [1, 23, 60])
+def test_training_at_some_cells_equals_training_on_all(device, count):
+    branches = Branches(7, 2, WIDTHS).to(device)
+    whole = deepcopy(branches)
+    rows = (2 + torch.randn(2, 30, 7, device=device)).requires_grad_()
+    real = torch.arange(60, device=device) < count
+    cells = torch.randint(min(count, 30), (2, 5), device=device)
+    weights = torch.randn(2, 2, 5, sum(WIDTHS), device=device) * real[[0, 59]].view(2, 1, 1, 1)
+    got = branches.at(rows, cells, real) * weights
+    want = whole(rows, real).take_along_dim(cells[:, None, :, None], 2) * weights
+    got, want = [
+        (result, torch.autograd.grad(result.sum(), [rows, *own.parameters()]), list(own.buffers()))
+        for result, own in ((got, branches), (want, whole))
+    ]
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)

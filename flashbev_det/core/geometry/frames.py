@@ -62,6 +62,13 @@ def transform(a_from_b: np.ndarray, points: np.ndarray) -> np.ndarray:
     return rotate(a_from_b, points) + a_from_b[..., :3, 3]
 
 
+def move_points(a_from_b: np.ndarray, cloud: np.ndarray) -> None:
+    """Transform a cloud (P, 3+) in place. By columns, NumPy does it three times as fast as by points."""
+    turned = a_from_b[:3, :3] @ cloud.T[:3].astype(float, order="C")
+    for axis, column in enumerate(turned):
+        cloud[:, axis] = column + a_from_b[axis, 3]
+
+
 def rotate(a_from_b: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     """Apply (..., 4, 4) or (..., 3, 3) to the directions (..., 3)."""
     if a_from_b.ndim == 2:  # For a cloud, one product is many times as fast as one for each point.

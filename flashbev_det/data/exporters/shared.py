@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from flashbev_det.core.geometry.frames import transform
+from flashbev_det.core.geometry.frames import move_points
 from flashbev_det.data.importers.recordings import LabelledBoxes
 from flashbev_det.data.sensors.camera import pinhole_images
 from flashbev_det.data.sensors.image_files import open_image
@@ -57,7 +57,7 @@ class LabelledSamples:
     def cloud(self, sample: int, ego_from_cloud: np.ndarray, top_intensity: float) -> np.ndarray:
         """Give all LiDARs' points (P, 4) in another frame, with intensities up to `top_intensity`."""
         points = self.split.read_scan(sample)[:, :4]
-        points[:, :3] = transform(np.linalg.inv(ego_from_cloud) @ self.ego_from_lidar(sample), points[:, :3])
+        move_points(np.linalg.inv(ego_from_cloud) @ self.ego_from_lidar(sample), points)
         points[:, 3] *= top_intensity / self._intensity_scale
         return points.astype("<f4")
 

@@ -159,7 +159,7 @@ def _check_lens(lens: Lens, intrinsic: np.ndarray, size: tuple[int, int]) -> Non
 
 def check_ranges(points: np.ndarray) -> None:
     """Refuse points (P, 3+) in a sensor's frame that are not in metres. Most may be empty rays, near zero."""
-    x, y, z = np.abs(points[:, :3].T)
+    x, y, z = np.abs(points[:, :3].T, order="C")
     extent = np.maximum(np.maximum(x, y), z)
     extent = extent[extent > 0]
     low, high = _USUAL_RANGE

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from flashbev_det.core.errors import UserError
-from flashbev_det.core.geometry.frames import transform
+from flashbev_det.core.geometry.frames import move_points
 from flashbev_det.data.sensors.intensity import scale_of
 from flashbev_det.data.sensors.lidar import NUSCENES_LAYOUT, ScanLayout, read_scan
 from flashbev_det.data.tables.index import Scans
@@ -75,11 +75,12 @@ def merge_scans(scans: Scans, points: Sequence[np.ndarray], near: float | None =
     clouds = []
     for number, scan in enumerate(points):
         if near or number >= scans.lidar_count:
-            cloud = scan.compress(np.abs(scan[:, :2]).max(1) >= (near or _OWN_CAR), axis=0)
+            distances = np.maximum(np.abs(scan[:, 0]), np.abs(scan[:, 1]))
+            cloud = scan.compress(distances >= (near or _OWN_CAR), axis=0)
         else:
             cloud = scan.copy()
         if number:
-            cloud[:, :3] = transform(first_from_lidar[number], cloud[:, :3])
+            move_points(first_from_lidar[number], cloud)
         cloud[:, 4] = 1e-6 * (scans.timestamp[0] - scans.timestamp[number])
         clouds.append(cloud)
     return np.concatenate(clouds)

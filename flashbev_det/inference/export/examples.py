@@ -13,7 +13,7 @@ from numpy.lib.recfunctions import structured_to_unstructured
 
 from flashbev_det.core.batch import Cameras, Frame, Motion, map_tensors, motion_between
 from flashbev_det.core.errors import UserError, require
-from flashbev_det.core.geometry.frames import affine, quaternions, transform, yaw_matrices
+from flashbev_det.core.geometry.frames import affine, move_points, quaternions, yaw_matrices
 from flashbev_det.core.geometry.lens import view_count, view_names
 from flashbev_det.data.building import build_dataset
 from flashbev_det.data.dataset import FrameDataset
@@ -117,7 +117,7 @@ def generated_cloud(sweeps: int, frame: str, rng: np.random.Generator) -> np.nda
     own_from_global = np.linalg.inv(scene.global_from_ego(now) @ (mount if frame == "lidar" else np.eye(4)))
     for age in np.arange(sweeps) * _SCAN_INTERVAL:
         points, _ = scan(scene, lidar, now - age)
-        points[:, :3] = transform(own_from_global @ scene.global_from_ego(now - age) @ mount, points[:, :3])
+        move_points(own_from_global @ scene.global_from_ego(now - age) @ mount, points)
         points[:, 4] = age
         clouds.append(points)
     return np.concatenate(clouds)

@@ -15,10 +15,12 @@ from flashbev_ops.lowlevel import (
     NormState,
     infer_branches,
     normalize,
+    take_selected,
     train_branches,
 )
 
 MAX_CHANNELS = 256  # A cell's hidden values must fit the kernel's registers.
+_MOMENTUM = 0.1
 
 
 class Branches(nn.Module):
@@ -64,6 +66,23 @@ class Branches(nn.Module):
         norm = partial(self._norm, real=real) if self.training else None
         return train_branches(features, self._weights(), self.widths, norm)
 
+    def at(self, features: Tensor, cells: Tensor, real: Tensor | None = None) -> Tensor:
+        """Give what `forward` gives in the `cells` (B, K), as (B, G, K, outputs).
+
+        The norm's statistics are still those of all cells. Since a pointwise layer is linear, they follow
+        from the mean and the covariance of its input, and the other cells' hidden values are never computed.
+        """
+        if features.ndim == 4 or self.synchronised or not self.training:
+            return take_selected(self(features, real), cells[:, None].expand(-1, len(self.bias), -1))
+        mean, variance = self._statistics(features.flatten(0, 1), real)
+        factor = self.scale * (variance + BRANCH_NORM_EPS).rsqrt()
+
+        def norm(hidden: Tensor) -> Tensor:
+            return torch.addcmul(self.shift - mean * factor, hidden, factor).relu_()
+
+        rows = take_selected(features[:, None], cells[:, None])[:, 0]
+        return train_branches(rows, self._weights(), self.widths, norm)
+
     def infer(self, features: Tensor, selected: Tensor | None, backend: Backend) -> Tensor:
         """Compute the outputs without a gradient, in the `selected` cells or in all."""
         return infer_branches(features, self._weights(), self.widths, selected, backend)
@@ -73,8 +92,31 @@ class Branches(nn.Module):
         return primitives.branches(features, list(self._weights()), list(self.widths), None)
 
     def _norm(self, hidden: Tensor, real: Tensor | None) -> Tensor:
-        state = NormState(BRANCH_NORM_EPS, self.scale, self.shift, self.running_mean, self.running_var, 0.1)
+        running = self.running_mean, self.running_var, _MOMENTUM
+        state = NormState(BRANCH_NORM_EPS, self.scale, self.shift, *running)
         return normalize(hidden, state, None, "relu", real, self.synchronised, layers_backend())
+
+    def _statistics(self, rows: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Compute the hidden values' mean and variance over `rows` (R, C), and update the running ones.
+
+        As in `normalize`, the running ones stand in if there are fewer than two rows.
+        """
+        used = (rows.new_ones(len(rows), dtype=torch.bool) if real is None else real)[:, None]
+        count = used.sum()
+        rows = rows.to(self.hidden.dtype).where(used, 0.0)
+        centre = rows.sum(0) / count.clamp(min=1)
+        centred = (rows - centre).where(used, 0.0)
+        with torch.autocast("cuda" if rows.is_cuda else "cpu", enabled=False):
+            covariance = (centred.T @ centred).double() / count.clamp(min=1)
+        weight = self.hidden.flatten(0, 1).double()  # Rounding here could drown a small variance.
+        mean = (weight @ centre.double()).to(rows.dtype)
+        variance = (weight @ covariance * weight).sum(1).clamp(min=0).to(rows.dtype)
+        is_known = count > 1
+        with torch.no_grad():
+            share = _MOMENTUM * is_known.to(rows.dtype)
+            self.running_mean.lerp_(mean, share)
+            self.running_var.lerp_(variance * count / (count - 1).clamp(min=1), share)
+        return mean.where(is_known, self.running_mean), variance.where(is_known, self.running_var)
 
     def _weights(self) -> BranchWeights:
         return BranchWeights(

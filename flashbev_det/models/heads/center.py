@@ -245,8 +245,7 @@ class CenterHead(nn.Module):
         If some cells are padding, `real` (B * R,) marks the others, and only those may be `targets.labelled`.
         """
         logits = self.heat(features, real)[:, 0].clamp(-self.logit_limit, self.logit_limit)
-        # The box branches run on all cells, so that batch norm has steady statistics with few boxes too.
-        codes = self.box(features, real)
+        codes = self.box.at(features, targets.indices, real)
         if self.objective:
             velocity = self.code_weights[-1], self.velocity_beta
             return self.objective.losses(logits, codes, targets, self.group_of, self.grid, velocity)
@@ -254,8 +253,6 @@ class CenterHead(nn.Module):
             logits.split(self.group_sizes, -1), targets.heat.split(self.group_sizes, -1), strict=True
         )
         heat_loss = torch.stack([focal_loss(own, heat, targets.labelled) for own, heat in by_group]).sum()
-        indices = targets.indices[:, None].expand(-1, len(self.group_sizes), -1)
-        codes = take_selected(codes, indices)
         bounds = pairwise(accumulate(self.group_sizes, initial=0))
         members = [(targets.classes >= first) & (targets.classes < stop) for first, stop in bounds]
         box_losses = [

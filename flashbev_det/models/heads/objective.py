@@ -51,7 +51,7 @@ class IoUObjective:
 
         Args:
             logits: (B, R, classes) of the heat maps.
-            codes: (B, G, R, 13): what each class group predicts in each cell.
+            codes: (B, G, M, 13): what each class group predicts in the targets' cells.
             targets: Those of `around_centres`, or plain ones with one cell for each box.
             group_of: (classes,) each class's group.
             velocity: The weight of the velocity's loss, and the error below which it is quadratic.
@@ -64,8 +64,7 @@ class IoUObjective:
         by_group = (counts.clamp(min=1) * counts.sum().clamp(min=1)).rsqrt()
         heat = (focal_terms(logits, targets.heat, targets.labelled).sum((0, 1)) * by_group[group_of]).sum()
 
-        places = (groups * codes.shape[2] + targets.indices)[..., None]
-        found = codes.flatten(1, 2).take_along_dim(places, 1).float()
+        found = codes.take_along_dim(groups[:, None, :, None], 1)[:, 0].float()
         wanted = targets.codes.where(used[..., None], 0.0)
         iou = estimated_iou(found, wanted, grid)
         box = _code_errors(found, wanted, *velocity) + self.iou_weight * (1 - iou)

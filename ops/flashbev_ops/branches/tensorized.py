@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flashbev_ops.branches.weights import BRANCH_NORM_EPS, BranchWeights
+from flashbev_ops.branches.weights import BRANCH_NORM_EPS, BranchWeights, joined_outputs
 
 Norm = Callable[[Tensor], Tensor]  # A batch norm in training, with the ReLU after it.
 
@@ -18,20 +18,21 @@ def pointwise_branches(
     selected: Tensor | None,
     norm: Norm | None = None,
 ) -> Tensor:
-    """See `flashbev_ops.branches.pointwise_branches`. In training, `norm` replaces the running statistics."""
+    """See `flashbev_ops.branches.pointwise_branches`. Training gives a `norm`, and selects no cells."""
     if selected is None:
         hidden = F.linear(rows, weights.hidden.flatten(0, 1))
     else:
         hidden = torch.einsum(
             "bgkc,ghc->bkgh", take_selected(rows[:, None], selected), weights.hidden
         ).flatten(2)
-    statistics = weights.mean, weights.variance, weights.scale, weights.shift
-    normed = (
-        norm(hidden.flatten(0, 1))
-        if norm
-        else F.batch_norm(hidden.flatten(0, 1), *statistics, eps=BRANCH_NORM_EPS).relu_()
-    )
     groups, _, size = weights.output.shape
+    if norm:
+        # Tensor cores are far slower on a number of outputs that is no multiple of 8.
+        last = F.pad(joined_outputs(weights.output, widths), (0, 0, 0, -sum(widths) % 8))
+        normed = norm(hidden.flatten(0, 1)).view(*hidden.shape[:2], groups, last.shape[2])
+        return torch.einsum("brgh,goh->bgro", normed, last)[..., : sum(widths)] + weights.bias[:, None]
+    statistics = weights.mean, weights.variance, weights.scale, weights.shift
+    normed = F.batch_norm(hidden.flatten(0, 1), *statistics, eps=BRANCH_NORM_EPS).relu_()
     branches = normed.view(*hidden.shape[:2], groups, len(widths), size).unbind(3)
     outputs = [
         torch.einsum("brgh,goh->bgro", branch, weight)

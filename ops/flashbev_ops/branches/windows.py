@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flashbev_ops.branches.tensorized import Norm
-from flashbev_ops.branches.weights import BRANCH_NORM_EPS, BranchWeights
+from flashbev_ops.branches.weights import BRANCH_NORM_EPS, BranchWeights, joined_outputs
 
 
 def window_branches(
@@ -58,17 +58,8 @@ def _activate(hidden: Tensor, weights: BranchWeights, norm: Norm | None) -> Tens
 
 
 def _joined(weights: BranchWeights, widths: Sequence[int]) -> Tensor:
-    """Join each group's last kernels into one, (G * O, n * H, 3, 3), with zeros between the branches.
-
-    Their few outputs fill a tensor core's tile no better apart, and this way take one launch.
-    """
-    kernels = weights.output.unflatten(0, weights.bias.shape)
-    joined = kernels.new_zeros(*weights.bias.shape, len(widths), *kernels.shape[2:])
-    start = 0
-    for branch, width in enumerate(widths):
-        joined[:, start : start + width, branch] = kernels[:, start : start + width]
-        start += width
-    return joined.flatten(2, 3).flatten(0, 1)
+    """Join each group's last kernels into one, (G * O, n * H, 3, 3), with zeros between the branches."""
+    return joined_outputs(weights.output.unflatten(0, weights.bias.shape), widths).flatten(0, 1)
 
 
 def _windows(maps: Tensor, selected: Tensor) -> tuple[Tensor, Tensor]:
