@@ -5,3 +5,9 @@
 defaults:
   - synthetic
   - override /model/map: layers
+
+ema: 0.999
+
+optimizer:
+  method: muon
+  weight_decay: 0.05

@@ -21,3 +21,9 @@ model:
     boxes: null
     occupancy:
       balance: 0.25
+
+ema: 0.999
+
+optimizer:
+  method: muon
+  weight_decay: 0.05

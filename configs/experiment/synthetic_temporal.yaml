@@ -29,7 +29,6 @@ model:
 
 optimizer:
   method: muon
-  lr: 2.0e-3
   weight_decay: 0.05
 
 trainer:

@@ -105,10 +105,8 @@ def _points(fields: Fields) -> np.ndarray:
         points = points[np.isfinite(points).all(1)]
         require(len(points), "none of its points is finite")
 
-    require(
-        not len(points) or any(map(np.any, points.T[:3])),
-        "all its points are zero, as in a file never filled",
-    )
+    is_filled = any(column.any() for column in points.T[:3])
+    require(is_filled or not len(points), "all its points are zero, as in a file never filled")
     check_ranges(points)
     odd = np.count_nonzero((points[:, 3] < 0) | (points[:, 3] > 65535))
     require(odd <= 0.01 * len(points), f"{odd} of its {len(points)} intensities are not from 0 to 65535")
