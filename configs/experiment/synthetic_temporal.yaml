@@ -1,7 +1,7 @@
 # @package _global_
 # The experiment synthetic with depth, a recurrent memory and the IoU objective, on a longer schedule.
 # A scene's first keyframe has no past, so give it longer scenes:
-#   flashbev generate output_dir=world train_scenes=700 val_scenes=100 frames=8 sweeps=0 image_width=640
+#   flashbev generate output_dir=world train_scenes=400 val_scenes=40 frames=8 sweeps=0 image_width=640
 defaults:
   - synthetic
   - override /model/depth: bins
@@ -13,6 +13,8 @@ defaults:
 ema: 0.999
 
 data:
+  batch_size: 12
+  num_workers: 6
   augmentation:  # Mirroring hides which side traffic keeps to, and a short run has no need of it.
     image_flip: false
     bev_flip: false
@@ -32,5 +34,5 @@ optimizer:
   weight_decay: 0.05
 
 trainer:
-  max_steps: 6000
-  val_check_interval: 3000
+  max_steps: 5000
+  val_check_interval: 5000

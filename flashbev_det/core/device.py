@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import subprocess
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,9 @@ import torch
 from flashbev_det.core.errors import UserError, require
 
 log = logging.getLogger(__name__)
+
+# Another thread holds this while it calls CUDA, since its waits for the GPU would spoil a graph's capture.
+NOT_CAPTURING = threading.Lock()
 
 _ROOT = Path("/")
 _NO_DEVICES = 6  # nvidia-smi's exit code if the driver works, but a scheduler has given us no GPU.

@@ -155,10 +155,13 @@ class FrameDataset(Dataset[Batch]):
         other.pool = None
         return other
 
+    @property
+    def can_leave_jpegs(self) -> bool:
+        """Tell whether there are images, and nothing here needs their pixels."""
+        return "cameras" in self.readers and not (self.pool or self.needs.pixels)
+
     def leaving_jpegs(self) -> "FrameDataset":
-        """Give the same samples with their JPEGs still encoded, unless something here needs their pixels."""
-        if "cameras" not in self.readers or self.pool or self.needs.pixels:
-            return self
+        """Give the same samples with their JPEGs still encoded."""
         other = copy(self)
         other.readers = self.readers | {"cameras": replace(self.readers["cameras"], leaves_jpegs=True)}
         return other

@@ -4,8 +4,8 @@ import math
 import os
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import cv2
@@ -19,7 +19,7 @@ from flashbev_det.core.batch import Batch, Frame, Memory, Prediction, map_tensor
 from flashbev_det.data.building import build_dataset, settle_intensity, training_dataset
 from flashbev_det.data.dataset import Needs, collate
 from flashbev_det.data.epochs import Positions, ShuffledEpochs, training_epochs
-from flashbev_det.data.sensors.jpegs import decoded, has_decoder
+from flashbev_det.data.sensors.jpegs import decoding_ahead, has_decoder
 from flashbev_det.data.tables.root import Index
 from flashbev_det.data.tables.splits import scenes_of
 from flashbev_det.data.threads import start_method
@@ -79,6 +79,17 @@ class InBatches(Dataset[list[Batch]]):
         return [self.dataset[sample] for sample in samples]
 
 
+class DecodingLoader(DataLoader[Batch]):
+    """This loader's workers leave their JPEGs to the device `decoder`, on which its batches' images lie."""
+
+    def __init__(self, *arguments: Any, decoder: torch.device, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.decoder = decoder
+
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        return decoding_ahead(super().__iter__(), self.decoder)
+
+
 class Remembering:
     """This runs a model on the frames of `SceneBatches`, and hands each the memory of the one before."""
 
@@ -111,7 +122,6 @@ class NuScenesData(LightningDataModule):
         self.settings = settings
         self.seed = seed
         self.start = 0, 0  # A resumed run's epoch, and the samples of it that each process has had.
-        self.decoding_seconds = 0.0  # Of the last batch, on the device.
         self._epochs: dict[int, ShuffledEpochs] = {}
         if seed is not None:
             settle_intensity(index, settings, needs)
@@ -151,23 +161,17 @@ class NuScenesData(LightningDataModule):
         is_on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         multiple = self.settings.batch_size if is_on_gpu or self.train.needs.clip else 1
         positions = Positions(self.epochs, *self.shard, self.start, multiple)
-        epochs = self.epochs.leaving_jpegs() if self._decodes_on_device() else self.epochs
-        return self.loader(epochs, training=True, sampler=positions)
+        decoder = self._decoder()
+        epochs = self.epochs.leaving_jpegs() if decoder else self.epochs
+        return self.loader(epochs, training=True, sampler=positions, decoder=decoder)
 
-    def _decodes_on_device(self) -> bool:
-        """Only a trainer that runs will call the hook that decodes."""
-        if self.trainer is None or self.trainer.state.status != "running":
-            return False
-        wish = self.settings.gpu_decode
+    def _decoder(self) -> torch.device | None:
+        """Give the device that decodes the training's JPEGs, or None if the workers do."""
+        if self.trainer is None or not self.train.can_leave_jpegs:
+            return None
         device = self.trainer.strategy.root_device
-        return has_decoder(device) if wish is None else wish
-
-    def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
-        assert self.trainer is not None
-        began = time.perf_counter()
-        frame = decoded(batch.frame, self.trainer.strategy.root_device)
-        self.decoding_seconds = time.perf_counter() - began
-        return batch._replace(frame=frame)
+        wish = self.settings.gpu_decode
+        return device if (has_decoder(device) if wish is None else wish) else None
 
     def _samples_of_run(self) -> float:
         """Count the samples that the trainer will take. A loop without a trainer has no known end."""
@@ -191,10 +195,16 @@ class NuScenesData(LightningDataModule):
         return self.loader(InBatches(first), training=False, sampler=batches)
 
     def loader(
-        self, dataset: Dataset[Any], *, training: bool, sampler: Sampler[Any] | None = None
+        self,
+        dataset: Dataset[Any],
+        *,
+        training: bool,
+        sampler: Sampler[Any] | None = None,
+        decoder: torch.device | None = None,
     ) -> DataLoader[Batch]:
         settings = self.settings
-        return DataLoader(
+        kind = partial(DecodingLoader, decoder=decoder) if decoder else DataLoader
+        return kind(
             dataset,
             batch_size=None if isinstance(dataset, InBatches) else settings.batch_size,
             shuffle=training and sampler is None,

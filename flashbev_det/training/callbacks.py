@@ -180,11 +180,8 @@ class Speed(Callback):
 
     on_validation_end = on_train_start
 
-    def on_train_batch_start(self, trainer: Trainer, *_: object, **__: object) -> None:
-        data = data_of(trainer)
-        decoding = data.decoding_seconds if data else 0.0  # It is work, which more workers would not shorten.
-        self.waited = self._lap() - decoding
-        self.mark -= decoding
+    def on_train_batch_start(self, *_: object, **__: object) -> None:
+        self.waited = self._lap()
         self.waiting += self.waited
 
     def on_train_batch_end(

@@ -18,6 +18,7 @@ from torch.amp import GradScaler
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 from flashbev_det.core.batch import Batch, Carried, Tensors, map_tensors
+from flashbev_det.core.device import NOT_CAPTURING
 from flashbev_det.core.errors import require
 from flashbev_det.data.dataset import padding_of
 from flashbev_det.models import DenseHead, DepthNet, ImageEncoder, SparseHead
@@ -198,13 +199,13 @@ class _Graph:
                 scaled = scaler.scale(outputs.total)
                 found = torch.autograd.grad(scaled, list(aliases.values()), allow_unused=True)
             gradients = {
-                name: torch.empty_like(weights[name]).copy_(gradient)  # Laid out as its weight is.
+                name: _laid_out_as(weights[name], gradient)
                 for name, gradient in zip(weights, found, strict=True)
                 if gradient is not None
             }
             return outputs._replace(total=outputs.total.detach()), gradients
 
-        with _rehearsal(losses, device), _holding(capacities):
+        with NOT_CAPTURING, _rehearsal(losses, device), _holding(capacities):
             passes()  # A first call may wait, to fill a cache.
             with _refusing_to_wait():
                 passes()
@@ -340,8 +341,14 @@ def _refusing_to_wait() -> Iterator[None]:
 
 
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(targets, sources)
+    """Copy with one launch for each type. A list of several types would take one for each tensor."""
+    for dtype in dict.fromkeys(each.dtype for each in targets):
+        into, out_of = [[each for each in tensors if each.dtype == dtype] for tensors in (targets, sources)]
+        torch._foreach_copy_(into, out_of)
+
+
+def _laid_out_as(weight: Tensor, gradient: Tensor) -> Tensor:
+    return gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)
 
 
 def _tensors(inputs: Inputs) -> list[Tensor]:

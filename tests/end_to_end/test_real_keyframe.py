@@ -12,6 +12,8 @@ def test_learns_a_real_keyframe(shared, tmp_path):
     settings = [
         "data.augment=false",
         "data.balance=false",
+        "data.batch_size=1",
+        "data.num_workers=0",
         "model.head.score_threshold=0.1",
         "model.encoder.pretrained=false",
         "trainer.max_steps=400",
@@ -50,7 +52,7 @@ def _numbers(box):
 
 def test_the_fusion_model_learns_a_real_keyframe(shared, tmp_path):
     data = [f"data.root={shared}/nuscenes/keyframes", "data.split=mini_train", "data.augment=false"]
-    data += ["data.sweeps=1", "data.num_workers=0", "data.balance=false"]
+    data += ["data.sweeps=1", "data.num_workers=0", "data.balance=false", "data.batch_size=1"]
     settings = ["model.encoder.pretrained=false", "trainer.max_steps=600", "optimizer.lr=1e-3"]
     log = flashbev("train", tmp_path, "experiment=flashbev_fusion", *data, *settings)
     assert "view_transform: Triton" in log and "sparse_conv: Triton" in log

@@ -81,7 +81,11 @@ def test_a_graph_accumulates_the_gradients_of_eager_steps(world, graph_device, o
     for number, batch in enumerate(batches):
         total, terms, _ = step(batch)
         (total / 2).backward()
-        want = eager.losses(batch)
+        # Padding reorders a kernel's sums. That can tip a ReLU, which moves so small a model's gradient.
+        is_padded = step.graph is not None and graph_device.type == "cuda"
+        capacities = zip(sparse_layers(eager.branches), step.capacities.values(), strict=True)
+        with steps._holding(dict(capacities) if is_padded else {}):
+            want = eager.losses(batch)
         want["box"] = 3 * want["box"]
         (sum(want.values()) / 2).backward()
         torch.testing.assert_close(terms, want, rtol=1e-4, atol=1e-4)

@@ -3,7 +3,9 @@
 The workers draw the same augmentation as ever, and pass it on as matrices, together with the files.
 """
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from itertools import groupby
 from typing import NamedTuple
@@ -14,12 +16,14 @@ from PIL.Image import Image
 from torch import Tensor
 from torchvision import io
 
-from flashbev_det.core.batch import Cameras, Frame, Jpegs
+from flashbev_det.core.batch import Batch, Cameras, Frame, Jpegs
+from flashbev_det.core.device import NOT_CAPTURING
 from flashbev_det.core.errors import UserError
 from flashbev_ops.lowlevel import warp_images
 
 # The A100, the H100 and the B200 decode in hardware. Elsewhere nvJPEG does much of its work on one CPU core.
 _WITH_DECODER = (8, 0), (9, 0), (10, 0)
+_AHEAD = 2  # Batches.
 _END_OF_IMAGE = b"\xff\xd9"
 
 
@@ -56,11 +60,47 @@ def packed(images: Sequence[Encoded]) -> Jpegs:
     )
 
 
+def decoding_ahead(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:
+    """Turn the JPEGs of batches on the host into images on `device`.
+
+    The decoder waits for the work that the GPU has queued. Another thread therefore calls it, so that this
+    one can queue the next step meanwhile.
+    """
+    stream = _stream(device) if device.type == "cuda" else None
+    reader = torch.cuda.current_stream(device) if stream else None
+
+    def decode(batch: Batch) -> Batch:
+        if stream is None:
+            return batch._replace(frame=decoded(batch.frame, device))
+        with NOT_CAPTURING, torch.cuda.stream(stream):
+            frame = decoded(batch.frame, device)
+            for each in (frame, *frame.past):
+                each.cameras.images.record_stream(reader)  # type: ignore[union-attr, arg-type]
+        return batch._replace(frame=frame)
+
+    with ThreadPoolExecutor(1) as thread:
+        pending: deque[Future[Batch]] = deque()
+        for batch in batches:
+            pending.append(thread.submit(decode, batch))
+            if len(pending) > _AHEAD:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+@cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    """Each stream keeps memory of its own, so all epochs share one."""
+    return torch.cuda.Stream(device)
+
+
 def decoded(frame: Frame, device: torch.device) -> Frame:
-    """Turn the JPEGs of a batch on the host into images on `device`."""
-    if frame.cameras is None or frame.cameras.jpegs is None:
-        return frame
-    cameras = frame.cameras._replace(images=_images(frame.cameras, device), jpegs=None)
+    """Decode the JPEGs of a frame and of its past ones, and wait until their images are on `device`."""
+    assert frame.cameras is not None
+    images = _images(frame.cameras, device)
+    if images.is_cuda:  # The decoder heeds no stream, so it could overwrite the pixels that a warp awaits.
+        torch.cuda.current_stream(device).synchronize()
+    cameras = frame.cameras._replace(images=images, jpegs=None)
     return frame._replace(cameras=cameras, past=tuple(decoded(each, device) for each in frame.past))
 
 
@@ -90,28 +130,11 @@ def _images(cameras: Cameras, device: torch.device) -> Tensor:
 
 
 def _sources(files: list[Tensor], device: torch.device) -> list[Tensor]:
-    """Decode files to (3, H, W) each, while the GPU still works on the step before."""
-    if not files:
-        return []
+    """Decode files to (3, H, W) each."""
     try:
-        if device.type != "cuda":
-            return list(io.decode_jpeg(files, io.ImageReadMode.RGB))
-        # The decoder writes its results without waiting for any stream, so they must not take the place of
-        # tensors that a queued kernel still needs. A stream of their own keeps their memory apart.
-        current = torch.cuda.current_stream(device)
-        with torch.cuda.stream(_stream(device)):
-            images: list[Tensor] = io.decode_jpeg(files, io.ImageReadMode.RGB, device)
+        return list(io.decode_jpeg(files, io.ImageReadMode.RGB, device)) if files else []
     except RuntimeError as error:
         raise UserError(
             f"a JPEG cannot be decoded on the GPU ({str(error).splitlines()[0]}): flashbev check lists "
             "damaged files, and data.gpu_decode=false decodes on the CPU"
         ) from error
-    current.wait_stream(_stream(device))
-    for image in images:
-        image.record_stream(current)
-    return images
-
-
-@cache
-def _stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)

@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from flashbev_det.core.batch import Frame
-from flashbev_det.core.errors import require
 from flashbev_det.models import CrossAttentionView, ImageEncoder, SamplingView
 from flashbev_det.models.camera.depth import DepthNet, bin_weights
 from flashbev_det.models.layers import flip
@@ -37,10 +36,6 @@ class CameraBranch(Branch):
 
     def forward(self, frame: Frame, ops: Ops) -> Tensor | WithExtras:
         assert frame.cameras is not None
-        require(
-            frame.cameras.jpegs is None,
-            "this batch's JPEGs are decoded only on its way into a Trainer's step: set data.gpu_decode=false",
-        )
         images = frame.cameras.images
         mirrored = frame.cameras.mirrored
         levels = [flip(level, mirrored, -1) for level in self.encoder(flip(images, mirrored, -1))]

@@ -5,17 +5,19 @@ import pytest
 import torch
 from helpers import TINY, train_settings, writable_copy
 from PIL import Image
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Trainer
 from torch.utils._pytree import tree_leaves
 
 import flashbev_det as fb
 from flashbev_det.core.errors import UserError
 from flashbev_det.data.building import build_dataset
 from flashbev_det.data.dataset import collate
+from flashbev_det.data.loader import DecodingLoader
 from flashbev_det.data.sensors.jpegs import decoded
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.parts import MaskTask
 from flashbev_det.parts.build import build_model
+from flashbev_det.training.module import BEVModule
 
 AUGMENTED = [
     f"data.augmentation.image_{each}" for each in ("zoom=0.2", "rotation=5", "colour=0.3", "flip=true")
@@ -76,29 +78,30 @@ def test_a_file_that_is_cut_short_is_named(world, tmp_path):
 
 
 def test_code_that_may_read_pixels_gets_them(world):
-    _, mixing = model_and_dataset(world, "data.augmentation.mix=2")
-    assert batch_of(mixing.leaving_jpegs()).frame.cameras.jpegs is None
-
+    assert not model_and_dataset(world, "data.augmentation.mix=2")[1].can_leave_jpegs
     model, dataset = model_and_dataset(world)
-    with pytest.raises(UserError, match="gpu_decode"):
-        model.losses(batch_of(dataset.leaving_jpegs()))
-    assert not model.needs().pixels
+    assert dataset.can_leave_jpegs
     model.tasks["masks"].__class__ = type("OwnTask", (MaskTask,), {})
     assert model.needs().pixels
 
 
-def test_a_trainer_decodes_before_its_step(world, decoder):
-    class Watching(Callback):
-        def on_train_batch_start(self, trainer, module, batch, number):
-            assert trainer.train_dataloader.dataset[0].frame.cameras.jpegs
-            seen.append(batch.frame.cameras.images.float().mean())
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_fit_gets_the_same_samples_from_either_decoder(world, decoder, workers, monkeypatch):
+    def fit(on_device):
+        def note(module, batch, number):
+            seen.append((batch.samples.tolist(), batch.frame.cameras.images.float().mean().item()))
 
-    seen = []
-    run = train_settings(*TINY, f"data.root={world}", "data.gpu_decode=true", "data.num_workers=0")
-    model = fb.build_model(run)
-    data = fb.build_data(run, model)
-    quiet = {"logger": False, "enable_checkpointing": False, "limit_val_batches": 0}
-    trainer = Trainer(accelerator=decoder.type, devices=1, max_steps=2, callbacks=[Watching()], **quiet)
-    trainer.fit(fb.build_module(run, model, data), data)
-    assert len(seen) == 2 and min(seen) > 30
-    assert next(iter(data.train_dataloader())).frame.cameras.jpegs is None
+        seen = []
+        monkeypatch.setattr(BEVModule, "on_train_batch_start", note)
+        keys = f"data.gpu_decode={on_device}", f"data.num_workers={workers}", "data.batch_size=3"
+        run = train_settings(*TINY, f"data.root={world}", *keys)
+        model = fb.build_model(run)
+        data = fb.build_data(run, model)
+        quiet = {"logger": False, "enable_checkpointing": False, "limit_val_batches": 0}
+        trainer = Trainer(accelerator=decoder.type, devices=1, max_steps=14, **quiet)
+        trainer.fit(fb.build_module(run, model, data), data)
+        assert isinstance(trainer.train_dataloader, DecodingLoader) == on_device
+        return zip(*seen, strict=True)
+
+    (samples, means), (wanted_samples, wanted_means) = fit(True), fit(False)
+    assert samples == wanted_samples and means == pytest.approx(wanted_means, abs=0.5)
