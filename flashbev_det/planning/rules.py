@@ -206,14 +206,17 @@ class _Rules:
         )
         recipe.choose({"data.image_size": size, "data.crop_top": crop_top}, reason)
 
+        is_deep = self.is_large or self.sensors == ["cameras"]  # Alone, it must also judge every distance.
         encoder: dict[str, object] = {
-            "model.encoder.backbone": "resnet50.a1_in1k" if self.is_large else "resnet18.a1_in1k",
+            "model.encoder.backbone": "resnet50.a1_in1k" if is_deep else "resnet18.a1_in1k",
             "model.encoder.neck_channels": 256 if self.is_large else 128,
         }
         if self._has_built_in("encoder"):  # A user's own may have no backbone.
             recipe.choose({"model.encoder.norm": "batch"}, _BATCH_NORM)
             encoder["optimizer.lr_factors"] = {"encoder.backbone": 0.25}
-        recipe.choose(encoder, "The encoder suits the dataset's size, and keeps what ImageNet taught.")
+        recipe.choose(
+            encoder, "The encoder suits the sensors and the dataset's size, and starts from ImageNet."
+        )
         reason = "Heights are stacked, and the labels teach each object's depth, as far as the grid reaches."
         view = recipe.use("model/view", "sampling_stack", reason)
         if view == "sampling_stack" and not recipe.has_typed_below("model.view"):

@@ -221,3 +221,8 @@ def test_a_kitti_frame_is_planned_for_and_learned(cli, shared):
     )
     cli("show", "experiment=auto", "data.root=imported", "samples=1", "output_dir=shown")
     assert Image.open("shown/000.png").width > 500
+
+
+def test_cameras_alone_get_the_deeper_encoder(planned, astyx):
+    runs = [planned(f"data.root={astyx}", f"data.sensors=[cameras{more}]") for more in ("", ",radar")]
+    assert [run.model["encoder"]["backbone"] for run in runs] == ["resnet50.a1_in1k", "resnet18.a1_in1k"]

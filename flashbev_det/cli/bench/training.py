@@ -101,6 +101,7 @@ def _throughput(run: RunSettings, batches: int, scratch: Path) -> Throughput:
         max_steps=steps,
         max_samples=None,
         max_epochs=None,
+        benchmark=True,  # As in a run of full length.
         limit_val_batches=0,
         log_every_n_steps=0,
         enable_progress_bar=False,
