@@ -74,12 +74,19 @@ class MapTask(MaskTask):
         return dict(zip(self.classes, terms.unbind(), strict=True))
 
     def measure(self, prediction: Prediction, targets: Tensors) -> Tensors:
-        """Count each mask's labelled cells (B, K), and by threshold (B, K, T) the found and the right."""
+        """Count each mask's labelled cells (B, K), and by threshold (B, K, T) the found and the right.
+
+        At a threshold of 0.5, the intersection and the union are also counted (B, K, 2, R) by range.
+        """
         chances = torch.stack([prediction.masks[name] for name in self.classes], 1).float().sigmoid()
         found = torch.stack([chances >= threshold for threshold in THRESHOLDS], 2)
         right = found & targets["masks"][:, :, None]
         cells = {"labelled": targets["masks"], "found": found, "right": right}
-        return {name: each.sum((-2, -1)) for name, each in cells.items()}
+        likely = chances >= 0.5
+        by_range = self._count_by_range(
+            torch.stack([likely & targets["masks"], likely | targets["masks"]], 2)
+        )
+        return {name: each.sum((-2, -1)) for name, each in cells.items()} | {"cells_by_range": by_range}
 
     def score(self, measured: Arrays) -> Report:
         """Counts are summed over the split. A mask without labels gets NaN, and is left out of the means."""
@@ -100,7 +107,8 @@ class MapTask(MaskTask):
         folder: Path | None,
     ) -> Report:
         grid = {"frame": dataset.needs.frame, "x": list(self.grid.x), "y": list(self.grid.y)}
-        return self.score(measured) | {"map_rule": {"grid": grid, "thresholds": list(THRESHOLDS)}}
+        rule = {"grid": grid, "thresholds": list(THRESHOLDS)}
+        return self.score(measured) | self._ious_by_range(measured) | {"map_rule": rule}
 
     def check_dataset(self, index: Index) -> None:
         for dataset in [own for _, own in index.members] or [index]:

@@ -80,10 +80,14 @@ class MaskTask(Task):
         if "labelled" in targets:  # A subclass's own targets may lack it.
             cells &= targets["labelled"][:, None, None]
         valid = cells & targets["valid"][:, :, None]
-        x, y, _ = self.grid.centres(found.device)
+        counts = torch.stack([valid, cells], 2).sum((4, 5))
+        return {"cells": counts, "cells_by_range": self._count_by_range(valid)}
+
+    def _count_by_range(self, cells: Tensor) -> Tensor:
+        """Count the marked cells (..., X, Y) in each band of range, as (..., R)."""
+        x, y, _ = self.grid.centres(cells.device)
         bands = torch.bucketize(x[:, None].hypot(y), x.new_tensor(self.edges), right=True)
-        by_range = torch.stack([(valid & (bands == n)).sum((3, 4)) for n in range(len(self.bands))], -1)
-        return {"cells": torch.stack([valid, cells], 2).sum((4, 5)), "cells_by_range": by_range}
+        return torch.stack([(cells & (bands == n)).sum((-2, -1)) for n in range(len(self.bands))], -1)
 
     def score(self, measured: Arrays) -> dict[str, float]:
         """Intersection and union are each summed over the split. An empty union gives NaN."""
@@ -103,15 +107,20 @@ class MaskTask(Task):
     ) -> Report:
         """An IoU compares only with one on the same cells and labels, so those are named beside it."""
         scores: Report = self.score(measured)
-        by_range = measured["cells_by_range"].sum(0).tolist() if "cells_by_range" in measured else []
-        for name, counts in zip(self.classes, by_range, strict=False):
-            scores[f"{name}_iou_by_range"] = {
-                band: both / either if either else np.nan
-                for band, both, either in zip(self.bands, *counts, strict=True)
-            }
+        scores |= self._ious_by_range(measured)
         grid = {"frame": dataset.needs.frame, "x": list(self.grid.x), "y": list(self.grid.y)}
         rule = {"grid": grid, "labels": _LABEL_RULE, "threshold": 0.5}
         return scores | {f"{name}_iou_rule": rule for name in self.classes if f"{name}_iou" in scores}
+
+    def _ious_by_range(self, measured: Arrays) -> Report:
+        by_range = measured["cells_by_range"].sum(0).tolist() if "cells_by_range" in measured else []
+        return {
+            f"{name}_iou_by_range": {
+                band: both / either if either else np.nan
+                for band, both, either in zip(self.bands, *counts, strict=True)
+            }
+            for name, counts in zip(self.classes, by_range, strict=False)
+        }
 
     def draw(self, scene: Scene, result: Result, sample: Sample | None) -> Scene:
         if sample is None or not scene.labelled:

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import shapely
@@ -41,6 +43,23 @@ def test_scores_equal_scikit_learns():
     for suffix, want in (("", ious.max(1)), ("_50", ious[:, 3])):
         np.testing.assert_allclose(list(scores[f"map_iou{suffix}"].values()), [*want, np.nan])
         assert scores[f"map_miou{suffix}"] == pytest.approx(want.mean())
+
+
+def test_the_iou_by_range_is_that_of_each_ring():
+    task = MapTask(BEVGrid((-50, 50, 20), (-50, 50, 10), (0, 1, 1)), 4, ["walkway"], 1)
+    truth = torch.rand(3, 1, 20, 10) < 0.5
+    logits = truth[:, 0] + torch.randn(3, 20, 10) - 0.5
+    measured = task.measure(Prediction(masks={"walkway": logits}), {"masks": truth})
+    dataset = SimpleNamespace(needs=SimpleNamespace(frame="ego"))
+    report = task.report_split(
+        {name: each.numpy() for name, each in measured.items()}, None, dataset, None, None
+    )
+    rings = np.digitize(np.hypot(np.arange(-47.5, 50, 5)[:, None], np.arange(-45, 50, 10)), task.edges)
+    want = [
+        jaccard_score(truth[:, 0, rings == ring].flatten(), logits[:, rings == ring].flatten() >= 0)
+        for ring in range(len(task.bands))
+    ]
+    assert len(want) > 1 and list(report["walkway_iou_by_range"].values()) == pytest.approx(want)
 
 
 def test_the_loss_is_the_focal_loss_and_dices():
