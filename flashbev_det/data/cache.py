@@ -15,9 +15,11 @@ import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import fields, is_dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import joblib
 import numpy as np
 
 from flashbev_det.core.errors import UserError
@@ -25,6 +27,7 @@ from flashbev_det.core.files import lease
 
 log = logging.getLogger(__name__)
 
+_INDEX_VERSION = 9  # Raise it with any change to `Contents` or `Radars`, or to how the tables are read.
 _CHECKSUMS = "checksums.json"
 _PARTIAL = "partial"
 _UNUSED_SECONDS = 30 * 86_400
@@ -154,3 +157,25 @@ def load_arrays(folder: Path, schema: type[Arrays]) -> Arrays:
         return load(folder, schema)
     except (OSError, ValueError, EOFError) as error:
         raise damaged(folder) from error
+
+
+def cached_arrays(
+    folder: Path, kind: str, schema: type[Arrays], parse: Callable[[Path], Arrays], inputs: object = None
+) -> Arrays:
+    """Map what `parse` gives from the cache, under a name that changes when a JSON file or `inputs` do."""
+    stats = {table.name: table.stat() for table in folder.glob("*.json") if table.is_file()}
+    state = {name: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()}
+    family = f"{kind}-{_INDEX_VERSION}-{joblib.hash(str(folder.resolve()))}"
+    try:
+        cached = cached_folder(
+            family, str(joblib.hash((state, inputs))), partial(_index, folder, kind, parse)
+        )
+    except CacheError as error:
+        log.warning("The tables are parsed at every start, because %s", error)
+        return parse(folder)
+    return load_arrays(cached, schema)
+
+
+def _index(folder: Path, kind: str, parse: Callable[[Path], object], target: Path) -> None:
+    log.info("Indexing %s%s, once", "" if kind == "index" else f"the {kind} of ", folder)
+    save_arrays(target, parse(folder))

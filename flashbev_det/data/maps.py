@@ -15,9 +15,9 @@ import shapely
 
 from flashbev_det.core.errors import require
 from flashbev_det.core.geometry.frames import affine, headings, yaw_matrices
+from flashbev_det.data.cache import cached_arrays
 from flashbev_det.data.tables import schema
 from flashbev_det.data.tables.expansion import AREAS, FOLDER, LINES, read_map
-from flashbev_det.data.tables.root import cached_arrays
 from flashbev_ops import BEVGrid
 
 _LAYERS = (*AREAS, *LINES)

@@ -2,14 +2,13 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from operator import attrgetter
 from pathlib import Path
 from typing import TypeVar
 
-import joblib
 import numpy as np
 
 from flashbev_det.core.classes import NUSCENES, Classes, parse_classes
@@ -17,7 +16,7 @@ from flashbev_det.core.errors import require
 from flashbev_det.core.geometry.lens import view_count
 from flashbev_det.core.geometry.radar import AGE
 from flashbev_det.core.geometry.region import Coverage, Region
-from flashbev_det.data.cache import CacheError, cached_folder, load_arrays, save_arrays
+from flashbev_det.data.cache import cached_arrays
 from flashbev_det.data.sensors.lidar import NUSCENES_LAYOUT, ScanLayout
 from flashbev_det.data.sensors.radar import read_sweep
 from flashbev_det.data.sensors.radar_sweeps import Sweep
@@ -42,10 +41,7 @@ from flashbev_det.settings.data import DataSettings, LabelSource, SensorSource, 
 
 log = logging.getLogger(__name__)
 
-_INDEX_VERSION = 9  # Raise it with any change to `Contents` or `Radars`, or to how the tables are read.
-
 AnySource = TypeVar("AnySource", bound=LabelSource)
-Arrays = TypeVar("Arrays")
 
 
 class FileListing:
@@ -413,28 +409,6 @@ def _with_present_counts(tables: Path, contents: Contents) -> Contents:
     points = np.where(lidar_points < 0, -1, lidar_points + annotations.radar_points)
     boxes = replace(annotations.boxes, points=points)
     return replace(contents, annotations=replace(annotations, boxes=boxes, lidar_points=lidar_points))
-
-
-def cached_arrays(
-    folder: Path, kind: str, schema: type[Arrays], parse: Callable[[Path], Arrays], inputs: object = None
-) -> Arrays:
-    """Map what `parse` gives from the cache, under a name that changes when a JSON file or `inputs` do."""
-    stats = {table.name: table.stat() for table in folder.glob("*.json") if table.is_file()}
-    state = {name: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()}
-    family = f"{kind}-{_INDEX_VERSION}-{joblib.hash(str(folder.resolve()))}"
-    try:
-        cached = cached_folder(
-            family, str(joblib.hash((state, inputs))), partial(_build, folder, kind, parse)
-        )
-    except CacheError as error:
-        log.warning("The tables are parsed at every start, because %s", error)
-        return parse(folder)
-    return load_arrays(cached, schema)
-
-
-def _build(folder: Path, kind: str, parse: Callable[[Path], object], target: Path) -> None:
-    log.info("Indexing %s%s, once", "" if kind == "index" else f"the {kind} of ", folder)
-    save_arrays(target, parse(folder))
 
 
 def _labels(categories: list[str], classes: Classes) -> np.ndarray:
