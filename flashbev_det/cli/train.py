@@ -27,7 +27,13 @@ from flashbev_det.settings.schema import as_config, parse
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.settings.verbs import Train
 from flashbev_det.training.build import build_data, build_model, build_module
-from flashbev_det.training.callbacks import LogSample, SaveOnSigterm, Speed, restoring_sigterm
+from flashbev_det.training.callbacks import (
+    LogSample,
+    SaveOnSigterm,
+    Speed,
+    TuneConvolutions,
+    restoring_sigterm,
+)
 from flashbev_det.training.cluster import forks
 from flashbev_det.training.module import BEVModule
 from flashbev_det.training.resume import deterministic_on_cpu
@@ -131,10 +137,13 @@ def _trainer(run: RunSettings, folder: Path) -> Trainer:
         folder, Path(LAST).stem, every_n_train_steps=run.checkpoint_every, enable_version_counter=False
     )
     best = KeepBest(folder / BEST, run.early_stopping)
+    callbacks = [SaveOnSigterm(folder / LAST), Speed(), LogSample(), saver, best, LearningRateMonitor()]
+    if run.trainer.benchmark is None:
+        callbacks.append(TuneConvolutions())
     return build_trainer(
         run.trainer,
         tf32=run.tf32,
-        callbacks=[SaveOnSigterm(folder / LAST), Speed(), LogSample(), saver, best, LearningRateMonitor()],
+        callbacks=callbacks,
         logger=TensorBoardLogger(folder.parent, name="tensorboard", version="", default_hp_metric=False),
         plugins=[AtomicFiles()],
         default_root_dir=folder,  # Under SLURM, Lightning would resume any run that it finds there.

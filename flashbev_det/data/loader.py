@@ -19,11 +19,12 @@ from flashbev_det.core.batch import Batch, Frame, Memory, Prediction, map_tensor
 from flashbev_det.data.building import build_dataset, settle_intensity, training_dataset
 from flashbev_det.data.dataset import Needs, collate
 from flashbev_det.data.epochs import Positions, ShuffledEpochs, training_epochs
-from flashbev_det.data.sensors.jpegs import decoding_ahead, has_decoder
+from flashbev_det.data.sensors.jpegs import Decoder, has_decoder
 from flashbev_det.data.tables.root import Index
 from flashbev_det.data.tables.splits import scenes_of
 from flashbev_det.data.threads import start_method
 from flashbev_det.settings.data import DataSettings
+from flashbev_ops import Backend
 
 
 def start_worker(number: int) -> None:
@@ -80,14 +81,14 @@ class InBatches(Dataset[list[Batch]]):
 
 
 class DecodingLoader(DataLoader[Batch]):
-    """This loader's workers leave their JPEGs to the device `decoder`, on which its batches' images lie."""
+    """This loader's workers leave their JPEGs to a `decoder`, on whose device its batches' images lie."""
 
-    def __init__(self, *arguments: Any, decoder: torch.device, **options: Any) -> None:
+    def __init__(self, *arguments: Any, decoder: Decoder, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.decoder = decoder
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
-        return decoding_ahead(super().__iter__(), self.decoder)
+        return self.decoder.ahead(super().__iter__())
 
 
 class Remembering:
@@ -122,6 +123,7 @@ class NuScenesData(LightningDataModule):
         self.settings = settings
         self.seed = seed
         self.start = 0, 0  # A resumed run's epoch, and the samples of it that each process has had.
+        self.backend: Backend = "tensorized"  # Of the images' warp on a device. A module gives its own.
         self._epochs: dict[int, ShuffledEpochs] = {}
         if seed is not None:
             settle_intensity(index, settings, needs)
@@ -165,13 +167,15 @@ class NuScenesData(LightningDataModule):
         epochs = self.epochs.leaving_jpegs() if decoder else self.epochs
         return self.loader(epochs, training=True, sampler=positions, decoder=decoder)
 
-    def _decoder(self) -> torch.device | None:
-        """Give the device that decodes the training's JPEGs, or None if the workers do."""
-        if self.trainer is None or not self.train.can_leave_jpegs:
+    def _decoder(self) -> Decoder | None:
+        """Say what decodes the JPEGs of a fit that is under way, or give None if the workers do."""
+        trainer = self.trainer
+        if trainer is None or trainer.state.status != "running" or not self.train.can_leave_jpegs:
             return None
-        device = self.trainer.strategy.root_device
+        device = trainer.strategy.root_device
         wish = self.settings.gpu_decode
-        return device if (has_decoder(device) if wish is None else wish) else None
+        is_faster = has_decoder(device) and self.backend == "fused"
+        return Decoder(device, self.backend) if (is_faster if wish is None else wish) else None
 
     def _samples_of_run(self) -> float:
         """Count the samples that the trainer will take. A loop without a trainer has no known end."""
@@ -200,7 +204,7 @@ class NuScenesData(LightningDataModule):
         *,
         training: bool,
         sampler: Sampler[Any] | None = None,
-        decoder: torch.device | None = None,
+        decoder: Decoder | None = None,
     ) -> DataLoader[Batch]:
         settings = self.settings
         kind = partial(DecodingLoader, decoder=decoder) if decoder else DataLoader

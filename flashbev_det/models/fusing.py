@@ -26,15 +26,23 @@ _CONVOLUTIONS = (nn.Conv2d, StridedPointwise)
 _NORMS = (nn.BatchNorm2d, BatchNorm)
 _IDLE = (nn.Identity, DropPath)  # These do nothing in evaluation.
 _STEM_OWNERS = timm_resnet.ResNet, FeatureListNet  # These call their first three layers once each, in order.
+_KNOWN_CODE = "flashbev_det.", "flashbev_ops.", "timm.", "torch.", "torchvision."
 
 _Forwards = Iterator[tuple[nn.Module, Callable[[Tensor], Tensor]]]
 
 
 @contextmanager
 def fusing_layers(model: nn.Module, ops: Ops) -> Iterator[None]:
-    """Fuse the layers of a model in training mode within the block, if `ops` asks for that."""
+    """Fuse the layers of a model in training mode within the block, if `ops` asks for that.
+
+    Gradient checkpointing would run them again after the block, in the other form. So a model that has it
+    stays as it is, and so does one with a user's part, which may have it.
+    """
     device = next(model.parameters()).device
-    if not (model.training and uses_kernels(ops.layers, device)) or torch.compiler.is_compiling():
+    is_wanted = model.training and uses_kernels(ops.layers, device) and not torch.compiler.is_compiling()
+    if not is_wanted or any(
+        not is_known_code(part) or vars(part).get("grad_checkpointing") for part in model.modules()
+    ):
         yield
         return
     with layers_in("fused"):
@@ -46,6 +54,11 @@ def fusing_layers(model: nn.Module, ops: Ops) -> Iterator[None]:
         finally:
             for module in forwards:
                 del vars(module)["forward"]
+
+
+def is_known_code(part: nn.Module) -> bool:
+    """Tell whether a module's class is ours or a library's that we build on, and so not a user's."""
+    return type(part).__module__.startswith(_KNOWN_CODE)
 
 
 def run_in_order(layers: Iterable[nn.Module], maps: Tensor) -> Tensor:

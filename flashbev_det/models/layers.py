@@ -73,6 +73,7 @@ class MaskedBatchNorm(_BatchNorm):
 
     def forward(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
         """Only the entries that `mask` (R,) marks enter the statistics."""
+        require(self.running_mean is not None, "MaskedBatchNorm needs track_running_stats")
         if self.training:
             values = normalized(self, values, mask=mask)
         else:
@@ -98,7 +99,7 @@ def fuses(layer: nn.Module) -> bool:
 def is_plain_norm(layer: nn.Module) -> bool:
     """Tell whether `normalized` does all that this layer does in training."""
     if type(layer) in (BatchNorm, MaskedBatchNorm, nn.BatchNorm1d, nn.BatchNorm2d):
-        return None not in (layer.momentum, layer.running_mean) and not layer._modules
+        return bool(layer.track_running_stats) and layer.momentum is not None and not layer._modules
     return type(layer) is InstanceNorm
 
 

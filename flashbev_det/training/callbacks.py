@@ -26,6 +26,7 @@ _REMEDY = "The last checkpoint is left as it was; a lower optimizer.lr may help.
 _THRESHOLD = 0.2  # A picture shows the boxes that score at least this.
 _SETTLED = 40  # By this batch the step is captured, and the workers' head start is used up.
 _TIMED = 60
+_LONG_RUN = 10_000  # Steps.
 
 
 def data_of(trainer: Trainer) -> NuScenesData | None:
@@ -161,6 +162,14 @@ def restoring_sigterm() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, handler)
+
+
+class TuneConvolutions(Callback):
+    """In a long run, cuDNN first times its algorithms. That takes some 15 s, and saves 5% of each step."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        is_long = trainer.max_steps >= _LONG_RUN
+        torch.backends.cudnn.benchmark = is_long and not torch.are_deterministic_algorithms_enabled()
 
 
 class Speed(Callback):

@@ -47,8 +47,6 @@ from flashbev_det.viz.curves import write_curves
 
 log = logging.getLogger(__name__)
 
-_LONG_RUN = 10_000  # Steps. Timing cuDNN's algorithms takes some 15 s, and saves a twentieth of each.
-
 
 class BEVModule(LightningModule):
     """The module scores a model on `dataset`, and with the settings of a `run` it also trains it.
@@ -122,6 +120,8 @@ class BEVModule(LightningModule):
             data is None or data.val is self.dataset,
             "this module was built for other data: call build_module with the data that the Trainer gets",
         )
+        if data:
+            data.backend = self.ops.backend("layers")
         require(
             data or self.trainer.world_size == 1,
             "only the data module shares samples among processes: give the Trainer that, not its loaders",
@@ -159,9 +159,6 @@ class BEVModule(LightningModule):
         if is_static and run.compile:
             for region in regions(self.model):
                 region.compile(dynamic=False)
-        is_long = self.schedule is not None and self.schedule.steps >= _LONG_RUN
-        if is_long and run.trainer.benchmark is None and not torch.are_deterministic_algorithms_enabled():
-            torch.backends.cudnn.benchmark = True
         captures = is_static and run.cuda_graph and not run.compile and suits_graph(self.trainer)
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         self.step = Step(WeightedLosses(self.model, self.ops, run.loss_weights or {}), captures, scaler)

@@ -22,6 +22,7 @@ from flashbev_det.core.device import NOT_CAPTURING
 from flashbev_det.core.errors import require
 from flashbev_det.data.dataset import padding_of
 from flashbev_det.models import DenseHead, DepthNet, ImageEncoder, SparseHead
+from flashbev_det.models.fusing import is_known_code
 from flashbev_det.parts import BEVModel, CameraBranch, MaskTask, UNetDecoder
 from flashbev_det.parts.capacities import SparseLayer, capacity_for, overflow_flags, sparse_layers, watching
 from flashbev_det.parts.capture import capture
@@ -32,7 +33,6 @@ log = logging.getLogger(__name__)
 
 _WATCHED = 10  # So many batches run eagerly, and show which tensors differ in length.
 _MARGIN = 1.25  # Those get so many times the longest length so far.
-_KNOWN_CODE = "flashbev_det.", "flashbev_ops.", "timm.", "torch."
 _PASSIVE_CALLBACKS = (
     "flashbev_det.",
     *(
@@ -90,8 +90,7 @@ class Step:
     def __call__(self, batch: Batch) -> Outputs:
         model = self.losses.model
         inputs = batch, model.carried
-        graph = self._graph_for(inputs) if self.captures else None
-        outputs = (graph(inputs) if graph else None) or self._eagerly(inputs)
+        outputs = (self._replayed(inputs) if self.captures else None) or self._eagerly(inputs)
         model.carried = outputs.carried
         return outputs
 
@@ -111,7 +110,8 @@ class Step:
         with torch.compiler.set_stance("force_eager"), watching(list(self.capacities), note):
             return self.losses(*inputs)
 
-    def _graph_for(self, inputs: Inputs) -> "_Graph | None":
+    def _replayed(self, inputs: Inputs) -> Outputs | None:
+        """Replay a graph that fits the batch, or give None if there is none yet, or if it overflows."""
         if self.shapes is None or not self.shapes.is_like(inputs):
             self.release()
             self.shapes = _Shapes(inputs)
@@ -119,7 +119,7 @@ class Step:
             self.release()
         if self.graph is None and self.shapes.batches > _WATCHED:
             self._capture(self.shapes.padded(inputs))
-        return self.graph
+        return self.graph(inputs) if self.graph else None
 
     def _capture(self, inputs: Inputs) -> None:
         try:
@@ -269,7 +269,7 @@ def suits_graph(trainer: Trainer) -> bool:
     """
     parts = list(trainer.lightning_module.modules())
     return (
-        all(type(part).__module__.startswith(_KNOWN_CODE) for part in parts)
+        all(map(is_known_code, parts))
         and not any(part._forward_hooks or part._forward_pre_hooks or part._backward_hooks for part in parts)
         and all(type(each).__module__.startswith(_PASSIVE_CALLBACKS) for each in trainer.callbacks)  # type: ignore[attr-defined]
     )

@@ -8,6 +8,7 @@ import timm
 import torch
 from helpers import ALL_SENSORS, model_and_batch, open_residual_blocks
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from flashbev_det.models import layers
 from flashbev_det.models.fusing import fusing_layers
@@ -60,9 +61,30 @@ def test_hooks_still_run_and_frozen_norms_stay_frozen(kernel_device):
     calls = []
     network.layer1[0].bn2.register_forward_hook(lambda *_: calls.append(1))
     frozen = network.layer2[0].bn1.eval()
+    kept = network.layer3[0].bn1
+    kept.track_running_stats = False
     with fusing_layers(network, FUSED_LAYERS):
         network(torch.randn(2, 40, 40, 3, device=kernel_device).movedim(-1, 1))
-    assert calls == [1] and not frozen.running_mean.any() and network.layer2[0].bn2.running_mean.any()
+    assert not (frozen.running_mean.any() or kept.running_mean.any())
+    assert calls == [1] and network.layer2[0].bn2.running_mean.any()
+
+
+class Recomputed(nn.Sequential):
+    def forward(self, maps):
+        return checkpoint(self[0], maps, use_reentrant=False)
+
+
+@pytest.mark.parametrize("by_timm", [False, True])
+def test_gradient_checkpointing_still_works(kernel_device, by_timm):
+    resnet = small_resnet(kernel_device)
+    plain = deepcopy(resnet)
+    resnet.set_grad_checkpointing(by_timm)
+    network = resnet if by_timm else Recomputed(resnet)
+    images = torch.randn(4, 40, 40, 3, device=kernel_device).movedim(-1, 1)
+    with fusing_layers(network, FUSED_LAYERS):
+        loss = network(images).square().sum()
+    (loss + plain(images).square().sum()).backward()
+    assert (resnet.conv1.weight.grad - plain.conv1.weight.grad).norm() < 1e-3 * plain.conv1.weight.grad.norm()
 
 
 @pytest.mark.gpu

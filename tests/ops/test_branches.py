@@ -130,3 +130,15 @@ def test_training_at_some_cells_equals_training_on_all(device, count):
         for result, own in ((got, branches), (want, whole))
     ]
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+def test_half_precision_weights_do_not_overflow_the_statistics():
+    branches = Branches(4, 1, WIDTHS)
+    half = deepcopy(branches).half()
+    rows = 3 + 2 * torch.randn(1, 40_000, 4)
+    cells = torch.arange(5)[None]
+    got, want = [
+        (own.at(each, cells).float(), own.running_var.float())
+        for own, each in ((half, rows.half()), (branches, rows))
+    ]
+    torch.testing.assert_close(got, want, rtol=0.02, atol=0.02)

@@ -28,7 +28,7 @@ from flashbev_det.parts.build import build_model
 from flashbev_det.parts.capacities import sparse_layers
 from flashbev_det.settings.ops import TENSORIZED, Ops
 from flashbev_det.training import step as steps
-from flashbev_det.training.callbacks import Speed
+from flashbev_det.training.callbacks import Speed, TuneConvolutions
 from flashbev_det.training.step import Step, WeightedLosses, suits_graph
 
 RECIPE = [*TINY, "model/time=recurrent", "model/depth=bins", "model/velocity=map", "model/objective=iou"]
@@ -184,3 +184,10 @@ def test_code_that_a_replay_would_skip_rules_a_graph_out():
     assert suits(build_model(train_settings(*RECIPE).model, pretrained=False))
     assert not (suits(Noisy()) or suits(watched))
     assert not (suits(callbacks=[Counting()]) or suits(callbacks=[BackboneFinetuning()]))
+
+
+def test_only_a_long_run_lets_cudnn_tune(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    for length, tunes in ((312_500, True), (2_000, False)):
+        TuneConvolutions().on_train_start(SimpleNamespace(max_steps=length), None)
+        assert torch.backends.cudnn.benchmark == tunes

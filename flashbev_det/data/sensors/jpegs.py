@@ -6,6 +6,7 @@ The workers draw the same augmentation as ever, and pass it on as matrices, toge
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from torchvision import io
 from flashbev_det.core.batch import Batch, Cameras, Frame, Jpegs
 from flashbev_det.core.device import NOT_CAPTURING
 from flashbev_det.core.errors import UserError
+from flashbev_ops import Backend
 from flashbev_ops.lowlevel import warp_images
 
 # The A100, the H100 and the B200 decode in hardware. Elsewhere nvJPEG does much of its work on one CPU core.
@@ -60,81 +62,82 @@ def packed(images: Sequence[Encoded]) -> Jpegs:
     )
 
 
-def decoding_ahead(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:
-    """Turn the JPEGs of batches on the host into images on `device`.
+@dataclass(frozen=True)
+class Decoder:
+    """A decoder turns the JPEGs of batches on the host into images on `device`."""
 
-    The decoder waits for the work that the GPU has queued. Another thread therefore calls it, so that this
-    one can queue the next step meanwhile.
-    """
-    stream = _stream(device) if device.type == "cuda" else None
-    reader = torch.cuda.current_stream(device) if stream else None
+    device: torch.device
+    backend: Backend = "fused"  # Of the warp.
 
-    def decode(batch: Batch) -> Batch:
-        if stream is None:
-            return batch._replace(frame=decoded(batch.frame, device))
-        with NOT_CAPTURING, torch.cuda.stream(stream):
-            frame = decoded(batch.frame, device)
-            for each in (frame, *frame.past):
-                each.cameras.images.record_stream(reader)  # type: ignore[union-attr, arg-type]
-        return batch._replace(frame=frame)
+    def ahead(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Decode in another thread, since nvJPEG waits for the GPU, and this one must queue the next step."""
+        reader = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
 
-    with ThreadPoolExecutor(1) as thread:
-        pending: deque[Future[Batch]] = deque()
-        for batch in batches:
-            pending.append(thread.submit(decode, batch))
-            if len(pending) > _AHEAD:
+        def decode(batch: Batch) -> Batch:
+            if reader is None:
+                return batch._replace(frame=self.decoded(batch.frame))
+            torch.cuda.set_device(reader.device)  # A new thread starts on the first GPU.
+            with NOT_CAPTURING, torch.cuda.stream(_stream(self.device)):
+                frame = self.decoded(batch.frame)
+                for each in (frame, *frame.past):
+                    assert each.cameras is not None
+                    each.cameras.images.record_stream(reader)
+            return batch._replace(frame=frame)
+
+        with ThreadPoolExecutor(1) as thread:
+            pending: deque[Future[Batch]] = deque()
+            for batch in batches:
+                pending.append(thread.submit(decode, batch))
+                if len(pending) > _AHEAD:
+                    yield pending.popleft().result()
+            while pending:
                 yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+
+    def decoded(self, frame: Frame) -> Frame:
+        """Decode the JPEGs of a frame and of its past ones, and wait until their images are ready."""
+        assert frame.cameras is not None
+        images = self._images(frame.cameras)
+        if images.is_cuda:  # nvJPEG heeds no stream, so it could overwrite the pixels that a warp awaits.
+            torch.cuda.current_stream(self.device).synchronize()
+        cameras = frame.cameras._replace(images=images, jpegs=None)
+        return frame._replace(cameras=cameras, past=tuple(map(self.decoded, frame.past)))
+
+    def _images(self, cameras: Cameras) -> Tensor:
+        jpegs = cameras.jpegs
+        assert jpegs is not None
+        files = [
+            file
+            for row, lengths in zip(jpegs.files, jpegs.lengths.tolist(), strict=True)
+            for file in row[: sum(lengths)].split(lengths)
+        ]
+        sources = iter(self._sources([file for file in files if len(file)]))
+        images = [next(sources) if len(file) else None for file in files]
+        warps, colours = [each.flatten(0, 1).to(self.device, non_blocking=True) for each in jpegs[2:]]
+        height, width = cameras.images.shape[-2:]
+
+        pieces = []  # Neighbours of one size go through the kernel together.
+        for shape, places in groupby(range(len(images)), lambda n: getattr(images[n], "shape", None)):
+            own = list(places)
+            run = slice(own[0], own[-1] + 1)
+            if shape is None:
+                pieces.append(cameras.images.flatten(0, 1)[run].to(self.device, non_blocking=True))
+            else:
+                stacked = torch.stack(images[run])  # type: ignore[arg-type]
+                pieces.append(warp_images(stacked, warps[run], colours[run], (height, width), self.backend))
+        return torch.cat(pieces).view(cameras.images.shape)
+
+    def _sources(self, files: list[Tensor]) -> list[Tensor]:
+        """Decode files to (3, H, W) each."""
+        try:
+            return list(io.decode_jpeg(files, io.ImageReadMode.RGB, self.device)) if files else []
+        except RuntimeError as error:
+            raise UserError(
+                f"a JPEG cannot be decoded on the GPU ({str(error).splitlines()[0]}): flashbev check lists "
+                "damaged files, and data.gpu_decode=false decodes on the CPU"
+            ) from error
 
 
 @cache
 def _stream(device: torch.device) -> torch.cuda.Stream:
     """Each stream keeps memory of its own, so all epochs share one."""
     return torch.cuda.Stream(device)
-
-
-def decoded(frame: Frame, device: torch.device) -> Frame:
-    """Decode the JPEGs of a frame and of its past ones, and wait until their images are on `device`."""
-    assert frame.cameras is not None
-    images = _images(frame.cameras, device)
-    if images.is_cuda:  # The decoder heeds no stream, so it could overwrite the pixels that a warp awaits.
-        torch.cuda.current_stream(device).synchronize()
-    cameras = frame.cameras._replace(images=images, jpegs=None)
-    return frame._replace(cameras=cameras, past=tuple(decoded(each, device) for each in frame.past))
-
-
-def _images(cameras: Cameras, device: torch.device) -> Tensor:
-    jpegs = cameras.jpegs
-    assert jpegs is not None
-    files = [
-        file
-        for row, lengths in zip(jpegs.files, jpegs.lengths.tolist(), strict=True)
-        for file in row[: sum(lengths)].split(lengths)
-    ]
-    sources = iter(_sources([file for file in files if len(file)], device))
-    images = [next(sources) if len(file) else None for file in files]
-    warps, colours = [each.flatten(0, 1).to(device, non_blocking=True) for each in jpegs[2:]]
-    height, width = cameras.images.shape[-2:]
-
-    pieces = []  # Neighbours of one size go through the kernel together.
-    for shape, places in groupby(range(len(images)), lambda n: getattr(images[n], "shape", None)):
-        own = list(places)
-        run = slice(own[0], own[-1] + 1)
-        if shape is None:
-            pieces.append(cameras.images.flatten(0, 1)[run].to(device, non_blocking=True))
-        else:
-            stacked = torch.stack(images[run])  # type: ignore[arg-type]
-            pieces.append(warp_images(stacked, warps[run], colours[run], (height, width), "fused"))
-    return torch.cat(pieces).view(cameras.images.shape)
-
-
-def _sources(files: list[Tensor], device: torch.device) -> list[Tensor]:
-    """Decode files to (3, H, W) each."""
-    try:
-        return list(io.decode_jpeg(files, io.ImageReadMode.RGB, device)) if files else []
-    except RuntimeError as error:
-        raise UserError(
-            f"a JPEG cannot be decoded on the GPU ({str(error).splitlines()[0]}): flashbev check lists "
-            "damaged files, and data.gpu_decode=false decodes on the CPU"
-        ) from error

@@ -78,7 +78,7 @@ class Branches(nn.Module):
         factor = self.scale * (variance + BRANCH_NORM_EPS).rsqrt()
 
         def norm(hidden: Tensor) -> Tensor:
-            return torch.addcmul(self.shift - mean * factor, hidden, factor).relu_()
+            return torch.addcmul(self.shift - mean * factor, hidden, factor).relu_().to(hidden.dtype)
 
         rows = take_selected(features[:, None], cells[:, None])[:, 0]
         return train_branches(rows, self._weights(), self.widths, norm)
@@ -103,7 +103,7 @@ class Branches(nn.Module):
         """
         used = (rows.new_ones(len(rows), dtype=torch.bool) if real is None else real)[:, None]
         count = used.sum()
-        rows = rows.to(self.hidden.dtype).where(used, 0.0)
+        rows = rows.to(torch.promote_types(self.hidden.dtype, torch.float32)).where(used, 0.0)
         centre = rows.sum(0) / count.clamp(min=1)
         centred = (rows - centre).where(used, 0.0)
         with torch.autocast("cuda" if rows.is_cuda else "cpu", enabled=False):
@@ -113,9 +113,9 @@ class Branches(nn.Module):
         variance = (weight @ covariance * weight).sum(1).clamp(min=0).to(rows.dtype)
         is_known = count > 1
         with torch.no_grad():
-            share = _MOMENTUM * is_known.to(rows.dtype)
-            self.running_mean.lerp_(mean, share)
-            self.running_var.lerp_(variance * count / (count - 1).clamp(min=1), share)
+            unbiased = variance * count / (count - 1).clamp(min=1)
+            for running, new in ((self.running_mean, mean), (self.running_var, unbiased)):
+                running += _MOMENTUM * (new - running).where(is_known, 0.0)
         return mean.where(is_known, self.running_mean), variance.where(is_known, self.running_var)
 
     def _weights(self) -> BranchWeights:

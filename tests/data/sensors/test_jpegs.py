@@ -13,7 +13,7 @@ from flashbev_det.core.errors import UserError
 from flashbev_det.data.building import build_dataset
 from flashbev_det.data.dataset import collate
 from flashbev_det.data.loader import DecodingLoader
-from flashbev_det.data.sensors.jpegs import decoded
+from flashbev_det.data.sensors.jpegs import Decoder
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.parts import MaskTask
 from flashbev_det.parts.build import build_model
@@ -47,7 +47,7 @@ def test_the_device_gives_the_same_batch_up_to_the_filter(world, decoder):
     _, dataset = model_and_dataset(world, "model/time=aligned")
     want, left = batch_of(dataset), batch_of(dataset.leaving_jpegs())
     assert left.frame.past[0].cameras.jpegs.lengths.all() and not left.frame.cameras.images.any()
-    got = left._replace(frame=decoded(left.frame, decoder)).to("cpu")
+    got = left._replace(frame=Decoder(decoder).decoded(left.frame)).to("cpu")
     for own, other in zip(tree_leaves(got), tree_leaves(want), strict=True):
         if own is not None and own.dtype == torch.uint8 and own.ndim == 5:
             error = (own.float() - other).abs().mean()
@@ -65,7 +65,11 @@ def test_other_files_are_still_decoded_by_the_workers(world, tmp_path, decoder):
     Image.open(files[3]).convert("L").save(files[3])
     want, left = batch_of(dataset).frame, batch_of(dataset.leaving_jpegs()).frame
     assert (left.cameras.jpegs.lengths[0] > 0).tolist() == [False, True, False, False, True, True]
-    errors = (decoded(left, decoder).cameras.images.cpu().float() - want.cameras.images).abs().mean((2, 3, 4))
+    errors = (
+        (Decoder(decoder).decoded(left).cameras.images.cpu().float() - want.cameras.images)
+        .abs()
+        .mean((2, 3, 4))
+    )
     assert not errors[0, [0, 2, 3]].any() and errors.max() < 3
 
 
@@ -101,7 +105,21 @@ def test_a_fit_gets_the_same_samples_from_either_decoder(world, decoder, workers
         trainer = Trainer(accelerator=decoder.type, devices=1, max_steps=14, **quiet)
         trainer.fit(fb.build_module(run, model, data), data)
         assert isinstance(trainer.train_dataloader, DecodingLoader) == on_device
+        assert not isinstance(data.train_dataloader(), DecodingLoader)
         return zip(*seen, strict=True)
 
     (samples, means), (wanted_samples, wanted_means) = fit(True), fit(False)
     assert samples == wanted_samples and means == pytest.approx(wanted_means, abs=0.5)
+
+
+@pytest.mark.parametrize("ops", ["fused", "tensorized"])
+def test_only_the_fused_ops_take_a_decoder_by_default(world, ops, monkeypatch):
+    monkeypatch.setattr("flashbev_det.data.loader.has_decoder", lambda device: True)
+    run = train_settings(*TINY, f"data.root={world}", f"ops={ops}")
+    model = fb.build_model(run)
+    data = fb.build_data(run, model)
+    trainer = Trainer(
+        accelerator="cpu", max_steps=1, limit_val_batches=0, logger=False, enable_checkpointing=False
+    )
+    trainer.fit(fb.build_module(run, model, data), data)
+    assert isinstance(trainer.train_dataloader, DecodingLoader) == (ops == "fused")

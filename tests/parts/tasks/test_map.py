@@ -23,7 +23,7 @@ NAMES = ["drivable_area", "walkway", "divider"]
 
 
 def test_scores_equal_scikit_learns():
-    task = MapTask(GRID, 4, NAMES, 1)
+    task = MapTask(BEVGrid((-9, 9, 9), (-7, 7, 7), (0, 1, 1)), 4, NAMES, 1)
     truth = torch.rand(5, 3, 9, 7) < torch.tensor([0.5, 0.1, 0])[:, None, None]
     logits = truth + torch.randn(5, 3, 9, 7) - 0.3
     prediction = Prediction(masks=dict(zip(NAMES, logits.unbind(1), strict=True)))
