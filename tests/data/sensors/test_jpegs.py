@@ -65,11 +65,8 @@ def test_other_files_are_still_decoded_by_the_workers(world, tmp_path, decoder):
     Image.open(files[3]).convert("L").save(files[3])
     want, left = batch_of(dataset).frame, batch_of(dataset.leaving_jpegs()).frame
     assert (left.cameras.jpegs.lengths[0] > 0).tolist() == [False, True, False, False, True, True]
-    errors = (
-        (Decoder(decoder).decoded(left).cameras.images.cpu().float() - want.cameras.images)
-        .abs()
-        .mean((2, 3, 4))
-    )
+    got = Decoder(decoder).decoded(left).to("cpu")
+    errors = (got.cameras.images.float() - want.cameras.images).abs().mean((2, 3, 4))
     assert not errors[0, [0, 2, 3]].any() and errors.max() < 3
 
 
