@@ -73,10 +73,10 @@ def _to_format_2(content: Content) -> None:
 
 
 def _to_format_3(content: Content) -> None:
-    ops = content["flashbev"]["config"].get("ops") or {}
+    config = content["flashbev"]["config"]
+    ops = config.get("ops") or {}
     if ops and "fused" not in ops.values():  # A run without any kernel may be on a machine that has none.
         ops["layers"] = "tensorized"
-    config = content["flashbev"]["config"]
     model = config["model"]
     for _, part in list(parts_of(model)):
         _modernise(part)

@@ -211,7 +211,6 @@ class NuScenesData(LightningDataModule):
         return kind(
             dataset,
             batch_size=None if isinstance(dataset, InBatches) else settings.batch_size,
-            shuffle=training and sampler is None,
             sampler=sampler,
             num_workers=settings.num_workers,
             persistent_workers=training and settings.num_workers > 0,

@@ -67,7 +67,7 @@ def run_in_order(layers: Iterable[nn.Module], maps: Tensor) -> Tensor:
     while waiting:
         layer = waiting.pop(0)
         activation = _activation(waiting[0]) if waiting and fuses(layer) else None
-        if activation and not _has_hooks(layer, waiting[0]):
+        if activation and not has_hooks(layer, waiting[0]):
             maps = normalized(layer, maps, activation=activation)
             waiting.pop(0)
         else:
@@ -77,10 +77,12 @@ def run_in_order(layers: Iterable[nn.Module], maps: Tensor) -> Tensor:
 
 def is_plain_block(block: nn.Module) -> bool:
     """Tell whether a module is a ResNet's block of nothing but convolutions, batch norms and ReLUs."""
-    if type(block) not in _BLOCKS or _has_hooks(block):
+    if type(block) not in _BLOCKS or has_hooks(block):
         return False
-    layers = dict(block.named_children())
-    pairs = [(layers.pop(f"conv{n}"), layers.pop(f"bn{n}")) for n in "123" if f"conv{n}" in layers]
+    pairs = conv_norm_pairs(block)
+    layers = {
+        name: layer for name, layer in block.named_children() if not any(layer in pair for pair in pairs)
+    }
     if (shortcut := layers.pop("downsample", None)) is not None:
         steps = shortcut_steps(shortcut)
         if type(shortcut) is not nn.Sequential or len(steps) != 2:
@@ -102,16 +104,14 @@ def plain_stem(network: nn.Module) -> list[Any]:
     if type(network) not in _STEM_OWNERS or list(layers) != ["conv1", "bn1", "act1"]:
         return []
     conv, norm, activation = stem = list(layers.values())
-    return (
-        stem if _is_plain_pair(conv, norm) and type(activation) is nn.ReLU and not _has_hooks(*stem) else []
-    )
+    return stem if _is_plain_pair(conv, norm) and type(activation) is nn.ReLU and not has_hooks(*stem) else []
 
 
 def _fused_forwards(module: nn.Module) -> _Forwards:
     if not module.training or "forward" in vars(module) or module._compiled_call_impl:
         return
     if is_plain_block(module):
-        if all(fuses(norm) for _, norm in _pairs(module)):
+        if all(fuses(norm) for _, norm in conv_norm_pairs(module)):
             yield module, partial(_run_block, module)
         return
     if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
@@ -125,7 +125,7 @@ def _fused_forwards(module: nn.Module) -> _Forwards:
 
 def _run_block(block: Any, maps: Tensor) -> Tensor:
     shortcut = maps if block.downsample is None else block.downsample(maps)
-    *inner, (last_conv, last_norm) = _pairs(block)
+    *inner, (last_conv, last_norm) = conv_norm_pairs(block)
     for conv, norm in inner:
         maps = normalized(norm, conv(maps), activation="relu")
     if getattr(block, "drop_path", None) is None:
@@ -133,7 +133,7 @@ def _run_block(block: Any, maps: Tensor) -> Tensor:
     return (block.drop_path(normalized(last_norm, last_conv(maps))) + shortcut).relu_()
 
 
-def _pairs(block: nn.Module) -> list[tuple[Any, Any]]:
+def conv_norm_pairs(block: nn.Module) -> list[tuple[Any, Any]]:
     layers = block._modules
     return [(layers[f"conv{n}"], layers[f"bn{n}"]) for n in "123" if f"conv{n}" in layers]
 
@@ -150,7 +150,7 @@ def _is_plain_pair(conv: nn.Module, norm: nn.Module) -> bool:
     return conv.padding_mode == "zeros" and isinstance(conv.padding, tuple) and norm.running_mean is not None
 
 
-def _has_hooks(*modules: nn.Module) -> bool:
+def has_hooks(*modules: nn.Module) -> bool:
     return any(
         each._forward_hooks or each._forward_pre_hooks or each._backward_hooks
         for module in modules

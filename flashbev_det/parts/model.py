@@ -179,7 +179,16 @@ class BEVModel(nn.Module):
         past = self.temporal.history if self.temporal else None
         annotations = any(task.needs_annotations for task in tasks.values())
         pixels = not all(type(task).__module__.startswith("flashbev_det.") for task in tasks.values())
-        return Needs(self.sensors, self.frame, self.grid, targets, past, self.clip, (), annotations, pixels)
+        return Needs(
+            self.sensors,
+            self.frame,
+            self.grid,
+            targets,
+            past,
+            self.clip,
+            annotations=annotations,
+            pixels=pixels,
+        )
 
     def search_only(self, sectors: Sequence[Sequence[float]] | None) -> None:
         """Keep the heads to `data.sectors`, if there are any."""

@@ -22,7 +22,7 @@ from flashbev_det.core.device import NOT_CAPTURING
 from flashbev_det.core.errors import require
 from flashbev_det.data.dataset import padding_of
 from flashbev_det.models import DenseHead, DepthNet, ImageEncoder, SparseHead
-from flashbev_det.models.fusing import is_known_code
+from flashbev_det.models.fusing import has_hooks, is_known_code
 from flashbev_det.parts import BEVModel, CameraBranch, MaskTask, UNetDecoder
 from flashbev_det.parts.capacities import SparseLayer, capacity_for, overflow_flags, sparse_layers, watching
 from flashbev_det.parts.capture import capture
@@ -107,7 +107,7 @@ class Step:
             self.capacities[layer] = max(self.capacities[layer], capacity_for(len(sites), _MARGIN - 1))
 
         self.release()
-        with torch.compiler.set_stance("force_eager"), watching(list(self.capacities), note):
+        with watching(list(self.capacities), note):
             return self.losses(*inputs)
 
     def _replayed(self, inputs: Inputs) -> Outputs | None:
@@ -267,10 +267,10 @@ def suits_graph(trainer: Trainer) -> bool:
 
     A user's part may keep a state or draw random numbers there, and a callback may change the model.
     """
-    parts = list(trainer.lightning_module.modules())
+    module = trainer.lightning_module
     return (
-        all(map(is_known_code, parts))
-        and not any(part._forward_hooks or part._forward_pre_hooks or part._backward_hooks for part in parts)
+        all(map(is_known_code, module.modules()))
+        and not has_hooks(module)
         and all(type(each).__module__.startswith(_PASSIVE_CALLBACKS) for each in trainer.callbacks)  # type: ignore[attr-defined]
     )
 

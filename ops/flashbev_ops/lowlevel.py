@@ -17,7 +17,7 @@ from flashbev_ops.norm.state import Activation, NormState
 from flashbev_ops.operators import is_traced
 from flashbev_ops.selection import Candidates, select_candidates
 from flashbev_ops.sparse import conv_epilogue, sites_from_keys
-from flashbev_ops.sparse.sites import marked_indices, site_keys
+from flashbev_ops.sparse.sites import is_site, marked_indices, site_keys
 from flashbev_ops.sparse.tensorized import convolve_by_table
 from flashbev_ops.sparse.window import MAX_KERNEL, Window
 from flashbev_ops.upsample import upsample_twice
@@ -42,6 +42,7 @@ __all__ = [  # noqa: RUF022
     # Voxels, and sparse layers of one's own.
     "voxelize",
     "site_keys",
+    "is_site",
     "marked_indices",
     "sites_from_keys",
     "conv_epilogue",

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from flashbev_det.core.geometry.frames import transform
+from flashbev_det.core.geometry.frames import move_points
 
 FIELDS = (
     *("x", "y", "z", "dyn_prop", "id", "rcs", "vx", "vy", "vx_comp", "vy_comp"),
@@ -19,7 +19,7 @@ GROUND_VELOCITY = slice(8, 10)
 def moved(points: np.ndarray, a_from_b: np.ndarray, *, velocities: bool = True) -> np.ndarray:
     """Move points (P, 19) into frame a. Like a label's, their `velocities` turn, mirror and scale along."""
     result = points.copy()
-    result[:, :3] = transform(a_from_b, points[:, :3])
+    move_points(a_from_b, result)
     for columns in (RELATIVE_VELOCITY, GROUND_VELOCITY) if velocities else ():
         result[:, columns] = points[:, columns] @ a_from_b[:2, :2].T
     return result

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from flashbev_det.models.fusing import is_plain_block, plain_stem, shortcut_steps
+from flashbev_det.models.fusing import conv_norm_pairs, is_plain_block, plain_stem, shortcut_steps
 
 
 def fold_blocks(network: nn.Module) -> None:
@@ -59,9 +59,7 @@ class _FoldedBlock(nn.Module):
     def __init__(self, block: nn.Module) -> None:
         super().__init__()
         layers: dict[str, Any] = dict(block.named_children())
-        convs = [
-            fuse_conv_bn_eval(layers[f"conv{n}"], layers[f"bn{n}"]) for n in "123" if f"conv{n}" in layers
-        ]
+        convs = [fuse_conv_bn_eval(*pair) for pair in conv_norm_pairs(block)]
         self.shortcut: Any = nn.Identity()
         if "downsample" in layers:
             self.shortcut = fuse_conv_bn_eval(*shortcut_steps(layers["downsample"]))

@@ -13,7 +13,6 @@ from flashbev_det.models.heads.targets import nearest_cell_targets
 from flashbev_det.models.layers import MaskedBatchNorm
 from flashbev_det.models.sparse import Sites, SwitchableConv
 from flashbev_det.models.sparse.backbone import STRIDE
-from flashbev_det.models.sparse.layers import is_real
 from flashbev_det.settings.arguments import (
     HeadChannels,
     InChannels,
@@ -24,6 +23,7 @@ from flashbev_det.settings.arguments import (
 )
 from flashbev_det.settings.ops import Ops
 from flashbev_ops import BEVGrid
+from flashbev_ops.lowlevel import is_site
 
 
 class VoxelHead(CenterHead):
@@ -85,7 +85,7 @@ class VoxelHead(CenterHead):
         sample, y, x = sites.indices.long().unbind(1)
         known = real = None
         if sites.padded:  # The padding counts as one more sample, which has no boxes and is not labelled.
-            known = real = is_real(sites)
+            known = real = is_site(sites)
             boxes = F.pad(boxes, (0, 0, 0, 0, 0, 1))
             classes = F.pad(classes, (0, 0, 0, 1), value=-1)
         if labelled is not None:

@@ -7,17 +7,12 @@ import flashbev_ops
 from flashbev_det.models.layers import fuses, normalized
 from flashbev_det.models.sparse import spconv
 from flashbev_ops import Backend, Sites
-from flashbev_ops.lowlevel import conv_epilogue, convolve_by_table, sites_from_keys, uses_kernels
+from flashbev_ops.lowlevel import conv_epilogue, convolve_by_table, is_site, sites_from_keys, uses_kernels
 
 
 def own_backend(backend: str) -> Backend:
     """Choose the backend of the steps that spconv does not do for us, such as voxelisation."""
     return "tensorized" if backend == "tensorized" else "fused"
-
-
-def is_real(sites: Sites) -> Tensor:
-    """Mark the rows (R,) that are not padding, among sites that an op has made."""
-    return sites.indices[:, 0] < sites.batch
 
 
 class SwitchableConv(flashbev_ops.SparseConv):
@@ -46,7 +41,7 @@ class SwitchableConv(flashbev_ops.SparseConv):
             return super().forward(features, sites, norm=norm, residual=residual, relu=relu, backend=form)
         if not trains_apart:
             return conv_epilogue(features, norm, residual, relu), sites
-        real = is_real(sites) if sites.padded else None
+        real = is_site(sites) if sites.padded else None
         return normalized(norm, features, residual, "relu" if relu else None, real), sites
 
 

@@ -82,10 +82,9 @@ class MapTask(MaskTask):
         found = torch.stack([chances >= threshold for threshold in THRESHOLDS], 2)
         right = found & targets["masks"][:, :, None]
         cells = {"labelled": targets["masks"], "found": found, "right": right}
-        likely = chances >= 0.5
-        by_range = self._count_by_range(
-            torch.stack([likely & targets["masks"], likely | targets["masks"]], 2)
-        )
+        half = THRESHOLDS.index(0.5)
+        overlap = torch.stack([right[:, :, half], found[:, :, half] | targets["masks"]], 2)
+        by_range = self._count_by_range(overlap)
         return {name: each.sum((-2, -1)) for name, each in cells.items()} | {"cells_by_range": by_range}
 
     def score(self, measured: Arrays) -> Report:
