@@ -5,12 +5,13 @@ import triton.language as tl
 
 from flashbev_ops.view.kernels.depth import depth_window, read_depth
 from flashbev_ops.view.kernels.geometry import cameras_near, centre, nth_sighting, span, window
-from flashbev_ops.view.kernels.tiles import locate_tile, pick, zero_tile
+from flashbev_ops.view.kernels.tiles import locate_tile, pick, widened, zero_tile
 
 
 @triton.jit
-def _taps(sighting: tl.tuple, H: tl.tensor, W: tl.tensor, volume: tl.tuple, on_grid: tl.tensor) -> tl.tuple:
-    """Return a 2 x 2 window's row * 64 + camera (-1 if unseen), its column, and its four taps' weights."""
+def _taps(sighting: tl.tuple, layout: tl.tuple, volume: tl.tuple, on_grid: tl.tensor) -> tl.tuple:
+    """Return a 2 x 2 window's offset in the units of `layout` (-1 if unseen), and its four taps' weights."""
+    H, W, steps = layout
     count, camera, u, v, distance = sighting
     column, left, right = window(u, W)
     row, top, bottom = window(v, H)
@@ -23,8 +24,10 @@ def _taps(sighting: tl.tuple, H: tl.tensor, W: tl.tensor, volume: tl.tuple, on_g
         lower += right * read_depth(volume, camera, next_row, next_column, bins)
         weight = top * upper + bottom * lower
         top, bottom = top * weight, bottom * weight
-    top, bottom = top / tl.maximum(count, 1), bottom / tl.maximum(count, 1)
-    return row * 64 + camera, column, top * left, top * right, bottom * left, bottom * right
+    share = 1.0 / tl.maximum(count, 1)
+    top, bottom = top * share, bottom * share
+    offset = camera * steps[0] + row * steps[1] + column * steps[2]
+    return tl.where(camera >= 0, offset, -1), top * left, top * right, bottom * left, bottom * right
 
 
 @triton.jit
@@ -33,23 +36,17 @@ def _add_sample(
     lane: tl.tensor, C: tl.constexpr, CHUNKS: tl.constexpr, LANES: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Add to `tile` the bilinear samples of one voxel per cell, which column `height` of `taps` describes."""
-    stride_n, stride_h, stride_w = strides
-    packed, column = pick(taps[0], height), pick(taps[1], height)
-    seen, packed = packed >= 0, tl.maximum(packed, 0).to(tl.int64)
-    upper = maps + (packed & 63) * stride_n + (packed >> 6) * stride_h + column.to(tl.int64) * stride_w + lane
-    corners = upper, upper + stride_w, upper + stride_h, upper + stride_h + stride_w
-    weights = (
-        pick(taps[2], height),
-        pick(taps[3], height),
-        pick(taps[4], height),
-        pick(taps[5], height),
-    )
+    UNIT, down, right = strides
+    offset = pick(taps[0], height)
+    seen, upper = offset >= 0, maps + tl.maximum(offset, 0).to(tl.int64) * UNIT + lane
+    corners = upper, upper + right, upper + down, upper + down + right
+    weights = pick(taps[1], height), pick(taps[2], height), pick(taps[3], height), pick(taps[4], height)
     added: tl.tuple = ()
     for chunk in tl.static_range(CHUNKS):
         total = tile[chunk]
         inside = None if C % (CHUNKS * LANES) == 0 else lane + chunk * LANES < C
         for corner in tl.static_range(4):
-            total += tl.load(corners[corner] + chunk * LANES, inside).to(tl.float32) * weights[corner]
+            total += widened(tl.load(corners[corner] + chunk * LANES, inside)) * weights[corner]
         added += (tl.where(seen, total, tile[chunk]),)
     return added
 
@@ -73,7 +70,7 @@ def gather_kernel(
     partial: tl.tensor,  # like `out`: the sum of the pyramid's earlier levels, if ADD
     out: tl.tensor,  # (B, Z, X, Y, C) if STACK, else (B, X, Y, C)
     depth: tl.tensor,  # (B, N, D, H, W) in any strides, or None
-    stride_b: tl.tensor, stride_n: tl.tensor, stride_h: tl.tensor, stride_w: tl.tensor,
+    stride_b: tl.tensor, stride_n: tl.tensor, stride_h: tl.tensor, STRIDE_W: tl.constexpr,
     H: tl.tensor, W: tl.tensor,
     depth_b: tl.tensor, depth_n: tl.tensor, depth_d: tl.tensor, depth_h: tl.tensor, depth_w: tl.tensor,
     D: tl.constexpr, NEAR: tl.constexpr, PER_METRE: tl.constexpr,
@@ -83,6 +80,8 @@ def gather_kernel(
     CELL_X: tl.constexpr, CELL_Y: tl.constexpr, CELL_Z: tl.constexpr,
     BLOCK_N: tl.constexpr, TILE_C: tl.constexpr, TILE_X: tl.constexpr, TILE_Y: tl.constexpr,
     LANES: tl.constexpr, HEIGHTS: tl.constexpr, STACK: tl.constexpr, ADD: tl.constexpr,
+    UNIT: tl.constexpr,  # It divides the strides within a sample, which Triton forgets in a shuffle.
+    NARROW: tl.constexpr,  # Whether 32 bits hold an offset in that unit, which saves a shuffle.
 ) -> None:  # fmt: skip
     """A program handles a tile of neighbouring BEV cells, whose taps mostly share pixels in the L1 cache.
 
@@ -105,7 +104,13 @@ def gather_kernel(
         span(0, Z, LOW_Z, CELL_Z),
     )
     cameras = cameras_near(matrices, box, view, N, BLOCK_N)
-    strides = stride_n, stride_h * (H > 1), stride_w * (W > 1)
+    OFFSET: tl.constexpr = tl.int32 if NARROW else tl.int64
+    steps = (
+        tl.cast(stride_n // UNIT, OFFSET),
+        tl.cast(stride_h // UNIT, OFFSET),
+        tl.cast(STRIDE_W // UNIT, OFFSET),
+    )
+    layout, strides = (H, W, steps), (UNIT, steps[1].to(tl.int64) * UNIT, STRIDE_W)
     volume = None
     if depth is not None:
         volume = depth + sample * depth_b, (depth_n, depth_d, depth_h, depth_w), (D, NEAR, PER_METRE)
@@ -115,7 +120,9 @@ def gather_kernel(
         iz = first_z + tl.arange(0, HEIGHTS)[None, :]
         z = centre(iz, LOW_Z, CELL_Z)
         sighting = nth_sighting(matrices, cameras, 0, x, y, z, view)
-        first_taps, sightings = _taps(sighting, H, W, volume, iz < Z), tl.max(sighting[0])
+        first_taps, sightings = _taps(sighting, layout, volume, iz < Z), 1
+        if cameras & (cameras - 1):  # Most tiles have one camera, and are spared the barrier.
+            sightings = tl.max(sighting[0])
         heights = tl.minimum(Z - first_z, HEIGHTS)
         if STACK:
             for height in range(heights):
@@ -124,7 +131,7 @@ def gather_kernel(
                 for nth in range(sightings):
                     if nth > 0:
                         taps = _taps(
-                            nth_sighting(matrices, cameras, nth, x, y, z, view), H, W, volume, iz < Z
+                            nth_sighting(matrices, cameras, nth, x, y, z, view), layout, volume, iz < Z
                         )
                     tile = _add_sample(tile, maps, strides, taps, height, lane, C, CHUNKS, LANES)
                 layer = tl.cast(first_z + height, tl.int64) * (X * Y * C)
@@ -133,7 +140,7 @@ def gather_kernel(
             taps = first_taps
             for nth in range(sightings):
                 if nth > 0:
-                    taps = _taps(nth_sighting(matrices, cameras, nth, x, y, z, view), H, W, volume, iz < Z)
+                    taps = _taps(nth_sighting(matrices, cameras, nth, x, y, z, view), layout, volume, iz < Z)
                 for height in range(heights):
                     tile = _add_sample(tile, maps, strides, taps, height, lane, C, CHUNKS, LANES)
     if not STACK:

@@ -10,6 +10,11 @@ def divide(index: tl.tensor, size: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def either(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a | b
+
+
+@triton.jit
 def locate_tile(
     index: tl.tensor, X: tl.constexpr, Y: tl.constexpr, C: tl.constexpr,
     TILE_X: tl.constexpr, TILE_Y: tl.constexpr, TILE_C: tl.constexpr,
@@ -40,3 +45,12 @@ def pick(table: tl.tensor, index: tl.tensor) -> tl.tensor:
     operand comes last, and only the loads' layout keeps the sum out of shared memory.
     """
     return tl.gather(table, tl.full((table.shape[0], 1), 0, tl.int32) + index, 1)
+
+
+@triton.jit
+def widened(values: tl.tensor) -> tl.tensor:
+    """Convert to float32. For a pair of bfloat16, this takes two instructions, and a cast takes three."""
+    if values.dtype == tl.bfloat16:
+        return (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        return values.to(tl.float32)
