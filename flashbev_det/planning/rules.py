@@ -15,11 +15,12 @@ from flashbev_det.core.errors import require
 from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.core.geometry.frames import yaw_matrices
 from flashbev_det.core.geometry.radar import RCS
-from flashbev_det.data.sensors.intensity import scale_of
+from flashbev_det.data.sensors.intensity import NUSCENES_SCALE, scale_of
 from flashbev_det.data.sensors.radar_sweeps import needed_span, static_share
 from flashbev_det.data.tables.root import check_classes, open_data, with_defaults
 from flashbev_det.data.tables.splits import select_split
 from flashbev_det.data.tables.usable import dataset_intensities
+from flashbev_det.models.sparse.backbone import STRIDE
 from flashbev_det.planning.recipe import Recipe
 from flashbev_det.planning.survey import Survey
 from flashbev_det.settings.data import DataSettings
@@ -40,6 +41,8 @@ _LONGEST_FRAME_GAP = 1.5  # In seconds, as for model/time=aligned.
 _ONE_SIDED = 0.1  # With a smaller share of the labels on one side, the world is not mirrored to that side.
 _KEPT = 0.95  # The share of the labels that a turn of the world must leave on the grid.
 _POINTS_OF_BATCH = 250_000
+_VOXEL_LEVELS = 24
+_ALL_VOXELS = 2**24
 _BATCH_NORM = "Batch norm treats a crowded scene as it does an empty one, unlike instance norm."
 _OBJECTS = 24  # Mixing draws what a frame lacks of so many objects.
 
@@ -118,7 +121,7 @@ class _Rules:
         if self._has_built_in("decoder"):
             recipe.choose({"model.decoder.norm": "batch"}, _BATCH_NORM)
             if self.is_lidar_alone:
-                reason = "The decoder is all of a LiDAR's network, so it is wide, and skips blocks at random."
+                reason = "A LiDAR alone leaves time for a wide decoder, which skips blocks at random."
                 recipe.choose(
                     {"model.decoder.widths": [128, 192, 256], "model.decoder.drop_path": 0.1}, reason
                 )
@@ -232,8 +235,35 @@ class _Rules:
         self.recipe.choose({"data.sweeps": sweeps}, f"The LiDAR's scans have {count:,} points. {why}")
         own = scale_of(dataset_intensities(self.survey.split))
         self.recipe.choose({"data.intensity_scale": own}, f"Its intensities are on a scale up to {own:g}.")
-        gain = (self.recipe["data.intensity_scale"] or own) / own if own else 1
-        self._pillars("lidar", gain * np.concatenate(scans)[:, 3])
+        if self.is_lidar_alone:
+            reason = "A LiDAR alone must tell objects by their shapes, which fine voxels keep."
+            self.recipe.use("model/lidar", "voxelnext", reason)
+        if self.recipe.option("model/lidar") == "voxelnext":
+            self._voxels(has_intensities=own > 0)
+        else:
+            gain = (self.recipe["data.intensity_scale"] or own) / own if own else 1
+            self._pillars("lidar", gain * np.concatenate(scans)[:, 3])
+
+    def _voxels(self, has_intensities: bool) -> None:
+        recipe = self.recipe
+        grid = {}
+        for axis in "xy":
+            low, high, cells = recipe[f"model.grid.{axis}"]
+            grid[f"model.voxels.grid.{axis}"] = [low, high, STRIDE * cells]
+        bottom, top, _ = recipe["model.grid.z"]
+        step = _rounded(1.25 * (top - bottom) / _VOXEL_LEVELS)
+        start = round((bottom + top) / 2 / step - _VOXEL_LEVELS / 2) * step
+        grid["model.voxels.grid.z"] = [round(start, 4), round(start + _VOXEL_LEVELS * step, 4), _VOXEL_LEVELS]
+        reason = (
+            f"A cell is {STRIDE} voxels wide. They reach a little past the labels' heights, and all are kept."
+        )
+        place = {"model.branches.lidar.mount": [0, 0, 0, 0], "model.voxels.training_voxels": _ALL_VOXELS}
+        recipe.choose(grid | place, reason)
+        widths = [16, 32, 64, recipe["model.channels"]]
+        recipe.choose({"model.backbone.widths": widths}, "The sparse backbone ends at the size of a cell.")
+        if has_intensities:
+            reason = "The backbone takes intensities as they are, so they are brought to the usual scale."
+            recipe.choose({"data.intensity_scale": float(NUSCENES_SCALE)}, reason)
 
     def radar(self) -> None:
         survey = self.survey
@@ -329,7 +359,7 @@ class _Rules:
         batch_size = 8
         if self.is_lidar_alone:  # Thin clouds leave a GPU idle.
             cloud = self.scan_points * recipe["data.sweeps"]
-            batch_size = int(np.clip(_POINTS_OF_BATCH // cloud, 8, 24))
+            batch_size = int(np.clip(_POINTS_OF_BATCH // cloud, 8, 16))
         batch_size = min(batch_size, frames)
         reason = (
             "The schedule grows with the root of the dataset's size, and is longer for a model with cheap "

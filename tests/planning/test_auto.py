@@ -96,7 +96,8 @@ def test_the_plan_fits_real_frames_that_are_labelled_only_ahead(planned, astyx, 
     ids=["indoors", "beside and below", "far"],
 )
 def test_the_plan_follows_the_datasets_scale_and_side(planned, tmp_path, low, high, sizes, flips):
-    run = planned(_scans(tmp_path, low, high, sizes))
+    root = _scans(tmp_path, low, high, sizes)
+    run = planned(root)
     for axis, first, last in zip("xyz", low, high, strict=True):
         start, end, _ = run.model["grid"][axis]
         assert start <= first + 0.1 and end >= last - 0.1 and end - start < 1.4 * (last - first) + 3
@@ -104,7 +105,14 @@ def test_the_plan_follows_the_datasets_scale_and_side(planned, tmp_path, low, hi
     assert (end - start) / cells <= min(size[1] for size in sizes.values()) / 1.9
     assert run.data.augmentation.flip_axes == flips
     assert len(run.data.classes) == (2 if "walker" in sizes else 1)
-    assert run.model["branches"]["lidar"]["intensity"] == pytest.approx([0.5, 0.3], abs=0.02)
+
+    grid, voxels = run.model["grid"], run.model["voxels"]["grid"]
+    assert [voxels[axis] for axis in "xy"] == [[*grid[axis][:2], 8 * grid[axis][2]] for axis in "xy"]
+    (bottom, top, _), (lowest, highest, _) = grid["z"], voxels["z"]
+    assert lowest < bottom and top < highest < lowest + 1.4 * (top - bottom)
+    assert run.data.intensity_scale == 255  # The files' go up to 1.
+    pillars = planned(root, "model/lidar=pillars").model["branches"]["lidar"]
+    assert pillars["intensity"] == pytest.approx([0.5, 0.3], abs=0.02)
 
 
 @pytest.mark.parametrize(
@@ -216,9 +224,7 @@ def test_a_kitti_frame_is_planned_for_and_learned(cli, shared):
             )
     cli("import", "source=kitti", "format=kitti", "output_dir=imported")
     cli("train", "data.root=imported", "data.sensors=[lidar]", *SMALL, "output_dir=run")
-    assert (
-        yaml.safe_load(Path("run/recipe.yaml").read_text())["model"]["branches"]["lidar"]["intensity"][0] < 1
-    )
+    assert yaml.safe_load(Path("run/recipe.yaml").read_text())["data"]["intensity_scale"] == 255
     cli("show", "experiment=auto", "data.root=imported", "samples=1", "output_dir=shown")
     assert Image.open("shown/000.png").width > 500
 
