@@ -8,7 +8,7 @@ import pytest
 KERNELS = {"attend", "attend_backward", "gather", "scatter", "channels_last", "decode", "iou", "overlap"}
 KERNELS |= {"greedy", "keep", "branch", "select", "indices", "reach", "table", "convolve", "weight_gradient"}
 KERNELS |= {"point_keys", "voxel_starts", "voxel_means", "doubling", "warp", "normalize", "norm_sums"}
-KERNELS |= {"norm_moments", "norm_gradient_sums", "norm_totals", "norm_gradient", "strip"}
+KERNELS |= {"norm_moments", "norm_gradient_sums", "norm_totals", "norm_gradient"}
 SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # The most that a block can have.
 TENSOR_MEMORY_COLUMNS = 512  # Only sm_100 has any.
 
@@ -57,7 +57,7 @@ def call_every_op(variants):
     from flashbev_ops.decode.fused import decode_boxes
     from flashbev_ops.nms.fused import keep_best, pairwise_iou, suppress
     from flashbev_ops.selection.fused import select_candidates
-    from flashbev_ops.view.fused import depth_view_transform, level_gradient, view_transform
+    from flashbev_ops.view.fused import depth_view_transform, view_transform
 
     for dtype, channels, size, stack in (
         (torch.float32, 128, (56, 100), False),
@@ -68,8 +68,6 @@ def call_every_op(variants):
         axes = [-50, 50, 200, -50, 50, 200, -5, 5, 8]
         out = view_transform([features] * 2, [torch.zeros(1, 6, 3, 4)] * 2, axes, stack, 0.5)
         out.backward(torch.zeros_like(out))
-        grad = torch.zeros(1, 200, 200, channels, dtype=torch.bfloat16 if stack else torch.float16)
-        level_gradient(grad, torch.zeros(1, 6, 3, 4), *size, axes, False, 0.5)
         depth = torch.zeros(1, 6, 64, *size, dtype=dtype, requires_grad=True)
         out = depth_view_transform(
             [features], [torch.zeros(1, 6, 3, 4)], axes, stack, 0.5, [depth], 1.0, 64.0

@@ -41,16 +41,13 @@ def test_opcheck(device, stack):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    ("height", "dtype"), [("sum", torch.float32), ("stack", torch.float32), ("sum", torch.float16)]
-)
-def test_compiles_whole_and_follows_new_shapes(device, height, dtype):
+@pytest.mark.parametrize("height", ["sum", "stack"])
+def test_compiles_whole_and_follows_new_shapes(device, height):
     torch.compiler.reset()
     compiled = torch.compile(
         Lift(height), fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager"
     )
-    for features, rig in (inputs(device), inputs(device, batch=3, size=(9, 14))):
-        arguments = features.detach().to(dtype).requires_grad_(), rig
+    for arguments in (inputs(device), inputs(device, batch=3, size=(9, 14))):
         got, want = with_gradient(compiled, *arguments), with_gradient(Lift(height), *arguments)
         torch.testing.assert_close(got, want, atol=1e-3, rtol=1e-4)
 

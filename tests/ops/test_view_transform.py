@@ -5,7 +5,6 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
-from scipy.spatial.transform import Rotation
 from view_oracle import expected, random_rig
 
 from flashbev_ops import BEVGrid, view_transform
@@ -61,11 +60,10 @@ def test_any_shape(device, cameras, channels, size, cells):
     check(torch.randn(1, cameras, channels, *size, device=device), random_rig(1, cameras, *size), grid)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_the_last_of_the_most_cameras_counts(device, dtype):
+def test_the_last_of_the_most_cameras_counts(device):
     rig = torch.zeros(1, 64, 3, 4)
-    rig[:, [0, 31, 32, 63]] = random_rig(1, 4, 4, 1)
-    check(torch.randn(1, 64, 2, 4, 1, device=device).to(dtype), rig)
+    rig[:, [0, 31, 32, 63]] = random_rig(1, 4, 4, 5)
+    check(torch.randn(1, 64, 2, 4, 5, device=device), rig)
 
 
 @pytest.mark.parametrize("layout", ["channels_last", "sliced", "sliced_channels_last", "shared_by_cameras"])
@@ -80,6 +78,14 @@ def test_any_strides(device, layout):
     }[layout]
     rig = random_rig(*features.shape[:2], *features.shape[3:])
     check(features, rig.mT.contiguous().mT)
+
+
+def test_cameras_past_two_to_the_31_elements_apart(kernel_device):
+    """An odd stride leaves the kernel no larger unit. The memory between the cameras is never touched."""
+    apart = 2**31 + 1
+    storage = torch.empty(apart + 35 * 3, dtype=torch.float16, device=kernel_device)
+    features = storage.as_strided((1, 2, 3, 5, 7), (0, apart, 1, 21, 3)).normal_()
+    check(features, random_rig(1, 2, 5, 7))
 
 
 def test_gradient_of_a_plain_sum_has_zero_strides(device):
@@ -101,51 +107,15 @@ def test_half_precision_rounds_only_its_result(device, dtype, backend):
         )
 
 
-@pytest.mark.parametrize(
-    ("batch", "cameras", "channels", "size", "cells"),
-    [
-        (2, 3, 4, (5, 7), (5, 6, 2)),
-        (1, 1, 1, (1, 1), (5, 5, 1)),
-        (1, 2, 130, (70, 2), (9, 40, 3)),  # Two tiles of channels, and two strips in a column.
-        (1, 2, 3, (6, 3), (300, 3, 2)),  # More lines than one table holds.
-    ],
-)
-def test_half_precision_takes_any_shape(device, batch, cameras, channels, size, cells):
-    grid = BEVGrid((-6, 9, cells[0]), (-5, 4, cells[1]), (-1, 1, cells[2]))
-    features = torch.randn(batch, cameras, channels, *size, device=device).half()
-    check(features, random_rig(batch, cameras, *size), grid, margin=1)
-
-
-@pytest.mark.parametrize(
-    "angles",
-    [(90, 0, 0), (0, 90, 0), (0, 0, 90), (0, 0, 0), (25, -40, 130)],
-    ids="{0[0]},{0[1]},{0[2]}".format,
-)
-def test_half_precision_takes_cameras_at_any_angle(device, angles):
-    """Along the grid's axes, an image column's wedge has sides that are parallel to its lines."""
-    intrinsics = np.array([[3, 0, 2, 0], [0, 3, 2.2, 0], [0, 0, 1, 0]])
-    poses = np.stack([np.eye(4)] * 2)
-    poses[:, :3, :3] = [[0, -1, 0], [0, 0, -1], [1, 0, 0]] @ Rotation.from_euler(
-        "xyz", angles, True
-    ).as_matrix()
-    poses[:, :3, 3] = [[0.1, 0.2, 2.3], [1.3, -0.4, 4.1]]
-    rig = torch.tensor(intrinsics @ poses).float()[None]
-    grid = BEVGrid((-6, 9, 11), (-5, 4, 9), (-1, 2, 3))
-    check(torch.randn(1, 2, 3, 6, 5, device=device).bfloat16(), rig, grid)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_gradient_of_a_cell_that_no_camera_sees_is_not_read(device, dtype):
+def test_the_gradient_of_a_cell_that_no_camera_sees_is_not_read(device):
     """A norm's gradient is NaN just there, where the result is zero."""
-    features = torch.randn(1, 1, 3, 5, 7, device=device).to(dtype).requires_grad_()
-    out = view_transform(
-        features, random_rig(1, 1, 5, 7).to(device), BEVGrid((-3, 8, 22), (-7, 7, 28), (-1, 2, 2))
-    )
+    features = torch.randn(1, 1, 3, 5, 7, device=device, requires_grad=True)
+    out = view_transform(features, random_rig(1, 1, 5, 7).to(device), GRID)
     is_seen = out.detach() != 0
-    assert not is_seen.all()
-    (want,) = torch.autograd.grad(out, features, is_seen.to(dtype), retain_graph=True)
-    (got,) = torch.autograd.grad(out, features, torch.where(is_seen, 1, torch.nan).to(dtype))
-    torch.testing.assert_close(got, want, atol=1e-4, rtol=TOLERANCE[dtype])
+    assert is_seen.any() and not is_seen.all()
+    (want,) = torch.autograd.grad(out, features, is_seen.float(), retain_graph=True)
+    (got,) = torch.autograd.grad(out, features, torch.where(is_seen, 1, torch.nan))
+    torch.testing.assert_close(got, want)
 
 
 @pytest.mark.parametrize("backend", ["fused", "tensorized"])
@@ -175,9 +145,8 @@ def test_pyramid_adds_its_levels(device, backend, height, dtype):
 
 @pytest.mark.parametrize("backend", ["fused", "tensorized"])
 @pytest.mark.parametrize("fill", [0, float("nan"), float("inf")])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_a_broken_camera_sees_nothing(device, backend, fill, dtype):
-    features, rig = torch.randn(1, 4, 3, 5, 7, device=device).to(dtype), random_rig(1, 4, 5, 7).to(device)
+def test_a_broken_camera_sees_nothing(device, backend, fill):
+    features, rig = torch.randn(1, 4, 3, 5, 7, device=device), random_rig(1, 4, 5, 7).to(device)
     want = view_transform(features[:, :3], rig[:, :3], GRID, backend=backend)
     rig[:, 3], features[:, 3] = fill, float("nan")
     got = view_transform(features.requires_grad_(), rig, GRID, backend=backend)

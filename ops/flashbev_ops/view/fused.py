@@ -14,14 +14,12 @@ from flashbev_ops.launch import wrap_triton
 from flashbev_ops.operators import operator
 from flashbev_ops.view.kernels.gather import gather_kernel
 from flashbev_ops.view.kernels.scatter import scatter_kernel
-from flashbev_ops.view.kernels.strips import strip_kernel
 from flashbev_ops.view.kernels.transpose import channels_last_kernel
 from flashbev_ops.view.operator import as_grid, depth_gradient, plain_gradient, volume_shape
 
 # Tuned by a sweep on an H200. Larger tiles share more pixels, but leave fewer programs to hide latency.
 _FORWARD_TILE = (2, 4)
 _BACKWARD_TILE = (4, 8)
-_STRIP = (64, 64)  # Its rows, and the cells of one product.
 _TILE_CHANNELS = 128
 _FORWARD_LANES = 64
 
@@ -31,8 +29,6 @@ def level_gradient(
     grad: Tensor, projections: Tensor, height: int, width: int, axes: list[float], stack: bool, margin: float
 ) -> Tensor:
     grid = as_grid(axes)
-    if grad.element_size() == 2 and not stack:
-        return _by_strips(grad, projections, height, width, grid, margin)
     scales = _fixed_point_scales(_largest_by_channel(grad), grid) if _uses_fixed_point() else None
     out = _zero_sums(grad, (*projections.shape[:2], height, width, grad.shape[-1]))
     _scatter(grad, projections, height, width, grid, stack, margin, scales, out)
@@ -160,24 +156,6 @@ def _layout(level: Tensor) -> tuple[tuple[int, ...], int, bool]:
     return (stride_b, stride_n, stride_h, stride_w), unit, is_narrow
 
 
-def _by_strips(
-    grad: Tensor, projections: Tensor, height: int, width: int, grid: BEVGrid, margin: float
-) -> Tensor:
-    batch, cameras, _, _ = projections.shape
-    channels = int(grad.shape[-1])
-    out = grad.new_empty(batch, cameras, height, width, channels)
-    rows = max(power_of_two(height, _STRIP[0]), 16)  # A tensor core's step is 16 wide.
-    tile_channels = max(power_of_two(channels, _TILE_CHANNELS), 16)
-    programs = batch * cameras * blocks(channels, tile_channels) * blocks(height, rows) * width
-    wrap_triton(strip_kernel, out)[(programs,)](
-        *(grad, projections.contiguous(), out, *grad.stride(), height, width),
-        *_geometry(int(cameras), channels, grid, float(margin)),
-        *(tile_channels, rows, _STRIP[1]),
-        INTERPRETED=not grad.is_cuda,
-    )
-    return out
-
-
 def _scatter(
     grad: Tensor,
     projections: Tensor,
@@ -223,13 +201,8 @@ def _tiling(
     """Return the number of tiles per sample, and the arguments of both kernels from N to TILE_Y."""
     tile_channels = power_of_two(channels, _TILE_CHANNELS)
     tiles = blocks(channels, tile_channels) * blocks(grid.x[2], tile[0]) * blocks(grid.y[2], tile[1])
-    return tiles, (*_geometry(cameras, channels, grid, margin), power_of_two(cameras), tile_channels, *tile)
-
-
-@lru_cache(64)
-def _geometry(cameras: int, channels: int, grid: BEVGrid, margin: float) -> tuple[float, ...]:
-    """Return every kernel's arguments from N to CELL_Z."""
-    return cameras, channels, margin, *grid.shape, *grid.low, *grid.cell
+    geometry = margin, *grid.shape, *grid.low, *grid.cell
+    return tiles, (cameras, channels, *geometry, power_of_two(cameras), tile_channels, *tile)
 
 
 def _channels_last(features: Tensor) -> Tensor:

@@ -3,8 +3,6 @@
 import triton
 import triton.language as tl
 
-from flashbev_ops.view.kernels.tiles import either
-
 
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
@@ -31,6 +29,11 @@ def _gather(
     return tl.load(rows + channel, (source[:, None] >= 0) & (channel < C), 0.0)
 
 
+@triton.jit
+def _either(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a | b
+
+
 @triton.jit(do_not_specialize=["R"])
 def convolve_kernel(
     features: tl.tensor,  # (any, C), or its halves
@@ -52,7 +55,7 @@ def convolve_kernel(
     row = tl.program_id(0) // TILES * BLOCK_R + tl.arange(0, BLOCK_R)
     column = tl.program_id(0) % TILES * BLOCK_O + tl.arange(0, BLOCK_O)
     pattern = tl.load(table + tl.full((), TAPS, tl.int64) * R + row, row < R, 0)
-    lines = tl.reduce(pattern, 0, either) & 0x7FFFFFFF
+    lines = tl.reduce(pattern, 0, _either) & 0x7FFFFFFF
 
     total = tl.zeros((BLOCK_R, BLOCK_O), tl.float32)
     # One flat loop without a branch, so that the compiler can prefetch across taps.

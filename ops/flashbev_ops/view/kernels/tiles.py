@@ -10,11 +10,6 @@ def divide(index: tl.tensor, size: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def either(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return a | b
-
-
-@triton.jit
 def locate_tile(
     index: tl.tensor, X: tl.constexpr, Y: tl.constexpr, C: tl.constexpr,
     TILE_X: tl.constexpr, TILE_Y: tl.constexpr, TILE_C: tl.constexpr,
