@@ -33,7 +33,7 @@ class Cameras(NamedTuple):
     images: Tensor  # (B, N, 3, H, W) uint8, RGB
     image_from_grid: Tensor  # (B, N, 3, 4) float32: metres to homogeneous pixels, with centres at integers
     mirrored: Tensor | None = None  # (B, N) bool: in training, the images that the encoder is to see mirrored
-    jpegs: Jpegs | None = None  # Only within a data loader, where their images are still black.
+    jpegs: Jpegs | None = None  # Only within a data loader. `images` then holds just the decoded ones.
 
 
 class Motion(NamedTuple):

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, default_collate
 
 from flashbev_det.core.batch import Batch, Frame, motion_between
@@ -337,9 +336,12 @@ def collate(items: list[Any]) -> Any:
         return None
     if all(item.shape == first.shape for item in items):
         return default_collate(items)
-    padded = pad_sequence(items, batch_first=True, padding_value=padding_of(first))
-    # Left to the queue's thread, a lack of shared memory would drop the batch, and the run would hang.
-    return padded.share_memory_() if torch.utils.data.get_worker_info() else padded
+    # In a worker, `default_collate` puts the batch straight into shared memory, which spares it a copy.
+    blank = first.new_full((), padding_of(first)).expand(max(map(len, items)), *first.shape[1:])
+    padded = default_collate([blank] * len(items))
+    for row, item in zip(padded, items, strict=True):
+        row[: len(item)] = item
+    return padded
 
 
 def padding_of(tensor: torch.Tensor) -> float:

@@ -111,10 +111,8 @@ class CameraReader:
         projections = torch.from_numpy(np.stack(intrinsics) @ camera_from_grid[:, :3]).float()
         if not self.leaves_jpegs:
             return Cameras(torch.from_numpy(planes(images)), projections, mirrored)
-        pixels = np.zeros((len(images), 3, *self._size[::-1]), np.uint8)
-        for own, image in zip(pixels, images, strict=True):
-            if not isinstance(image, Encoded):
-                own[:] = planes([image])[0]
+        decoded = [image for image in images if not isinstance(image, Encoded)]
+        pixels = planes(decoded) if decoded else np.empty((0, 3, *self._size[::-1]), np.uint8)
         jpegs = packed([image if isinstance(image, Encoded) else Encoded() for image in images])
         return Cameras(torch.from_numpy(pixels), projections, mirrored, jpegs)
 

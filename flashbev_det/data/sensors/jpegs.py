@@ -114,17 +114,21 @@ class Decoder:
         images = [next(sources) if len(file) else None for file in files]
         warps, colours = [each.flatten(0, 1).to(self.device, non_blocking=True) for each in jpegs[2:]]
         height, width = cameras.images.shape[-2:]
+        rows = cameras.images.to(self.device, non_blocking=True)
+        counts = (jpegs.lengths == 0).sum(1).tolist()
+        ready = torch.cat([row[:count] for row, count in zip(rows, counts, strict=True)])
 
         pieces = []  # Neighbours of one size go through the kernel together.
         for shape, places in groupby(range(len(images)), lambda n: getattr(images[n], "shape", None)):
             own = list(places)
             run = slice(own[0], own[-1] + 1)
             if shape is None:
-                pieces.append(cameras.images.flatten(0, 1)[run].to(self.device, non_blocking=True))
+                pieces.append(ready[: len(own)])
+                ready = ready[len(own) :]
             else:
                 stacked = torch.stack(images[run])  # type: ignore[arg-type]
                 pieces.append(warp_images(stacked, warps[run], colours[run], (height, width), self.backend))
-        return torch.cat(pieces).view(cameras.images.shape)
+        return torch.cat(pieces).unflatten(0, jpegs.lengths.shape)
 
     def _sources(self, files: list[Tensor]) -> list[Tensor]:
         """Decode files to (3, H, W) each."""

@@ -120,7 +120,9 @@ def _check_width(numbers: np.ndarray, width: int) -> None:
     sample = np.arcsinh(np.nan_to_num(numbers[:_SAMPLE].astype(float)))  # This tames outliers.
 
     def contrast(width: int) -> float:
-        return sample[: len(sample) // width * width].reshape(-1, width).mean(0).var()
+        rows = len(sample) // width
+        means = np.ones(rows) @ sample[: rows * width].reshape(rows, width) / rows  # Faster than `mean`.
+        return (means @ means - means.sum() ** 2 / width) / width
 
     # A multiple of the right width can do better still, where the beams take turns.
     other = max((each for each in _WIDTHS if each % width), key=contrast)

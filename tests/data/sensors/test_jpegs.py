@@ -46,7 +46,7 @@ def first_images(dataset):
 def test_the_device_gives_the_same_batch_up_to_the_filter(world, decoder):
     _, dataset = model_and_dataset(world, "model/time=aligned")
     want, left = batch_of(dataset), batch_of(dataset.leaving_jpegs())
-    assert left.frame.past[0].cameras.jpegs.lengths.all() and not left.frame.cameras.images.any()
+    assert left.frame.past[0].cameras.jpegs.lengths.all() and not left.frame.cameras.images.numel()
     got = left._replace(frame=Decoder(decoder).decoded(left.frame)).to("cpu")
     for own, other in zip(tree_leaves(got), tree_leaves(want), strict=True):
         if own is not None and own.dtype == torch.uint8 and own.ndim == 5:
@@ -63,11 +63,13 @@ def test_other_files_are_still_decoded_by_the_workers(world, tmp_path, decoder):
     Image.open(files[0]).save(files[0], "PNG")
     Image.open(files[2]).save(files[2], progressive=True)
     Image.open(files[3]).convert("L").save(files[3])
-    want, left = batch_of(dataset).frame, batch_of(dataset.leaving_jpegs()).frame
+    other = dataset.split.root / dataset.split.keyframes.image_file[1, 5].decode()
+    Image.open(other).save(other, "PNG")
+    want, left = [batch_of(each, (0, 2, 1, 0)).frame for each in (dataset, dataset.leaving_jpegs())]
     assert (left.cameras.jpegs.lengths[0] > 0).tolist() == [False, True, False, False, True, True]
     got = Decoder(decoder).decoded(left).to("cpu")
     errors = (got.cameras.images.float() - want.cameras.images).abs().mean((2, 3, 4))
-    assert not errors[0, [0, 2, 3]].any() and errors.max() < 3
+    assert not errors[left.cameras.jpegs.lengths == 0].any() and errors.max() < 3
 
 
 def test_a_file_that_is_cut_short_is_named(world, tmp_path):
