@@ -30,7 +30,6 @@ from flashbev_det.training.build import build_data, build_model, build_module
 from flashbev_det.training.callbacks import (
     LogSample,
     SaveOnSigterm,
-    Speed,
     TuneConvolutions,
     restoring_sigterm,
 )
@@ -38,6 +37,7 @@ from flashbev_det.training.cluster import forks
 from flashbev_det.training.module import BEVModule
 from flashbev_det.training.resume import deterministic_on_cpu
 from flashbev_det.training.saving import BEST, LAST, AtomicFiles, KeepBest, claim
+from flashbev_det.training.speed import Speed
 from flashbev_det.training.trainer import build_trainer, is_lightnings, trainer_errors
 
 log = logging.getLogger(__name__)

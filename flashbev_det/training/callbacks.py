@@ -1,10 +1,8 @@
-"""These callbacks keep a run's checkpoint when it goes wrong, time it, and draw its samples."""
+"""These callbacks keep a run's checkpoint when it goes wrong, tune its convolutions, and draw its samples."""
 
 import signal
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,8 +22,6 @@ from flashbev_det.viz.picture import draw_scene
 
 _REMEDY = "The last checkpoint is left as it was; a lower optimizer.lr may help."
 _THRESHOLD = 0.2  # A picture shows the boxes that score at least this.
-_SETTLED = 40  # By this batch the step is captured, and the workers' head start is used up.
-_TIMED = 60
 _LONG_RUN = 10_000  # Steps.
 
 
@@ -170,72 +166,6 @@ class TuneConvolutions(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         is_long = trainer.max_steps >= _LONG_RUN
         torch.backends.cudnn.benchmark = is_long and not torch.are_deterministic_algorithms_enabled()
-
-
-class Speed(Callback):
-    """This callback logs `speed/samples_per_second`, and `speed/data_wait` as a share of the time.
-
-    Once a run has settled, it says how long the rest will take. It must follow `StopOnDivergence`, which
-    keeps the host from running more than a step ahead of the device.
-    """
-
-    def __init__(self) -> None:
-        self.laps: list[float] = []  # The seconds of this start's first batches.
-        self.waited = 0.0
-        self._reset()
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.mark = time.perf_counter()
-
-    on_validation_end = on_train_start
-
-    def on_train_batch_start(self, *_: object, **__: object) -> None:
-        self.waited = self._lap()
-        self.waiting += self.waited
-
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: Batch, batch_idx: int
-    ) -> None:
-        worked = self._lap()
-        self.working += worked
-        if len(self.laps) < _SETTLED + _TIMED:
-            self.laps.append(self.waited + worked)
-            if len(self.laps) == _SETTLED + _TIMED and trainer.is_global_zero:
-                self._forecast(trainer, pl_module, len(batch.samples) * trainer.world_size)
-        self.samples += len(batch.samples) * trainer.world_size
-        interval = trainer.log_every_n_steps * trainer.accumulate_grad_batches  # type: ignore[attr-defined]
-        if interval and (trainer.fit_loop.total_batch_idx + 1) % interval == 0:
-            rate, wait = self.take()
-            for logger in trainer.loggers:
-                logger.log_metrics(
-                    {"speed/samples_per_second": rate, "speed/data_wait": wait}, trainer.global_step
-                )
-            trainer.progress_bar_metrics.update({"samples/s": rate, "data_wait": wait})
-
-    def take(self) -> tuple[float, float]:
-        """Give both figures for the time since the last call."""
-        seconds = self.waiting + self.working
-        figures = self.samples / seconds, self.waiting / seconds
-        self._reset()
-        return figures
-
-    def _forecast(self, trainer: Trainer, module: LightningModule, samples: int) -> None:
-        seconds = float(np.mean(self.laps[_SETTLED:]))
-        steps = trainer.max_steps - trainer.global_step
-        rest = timedelta(seconds=round(steps * trainer.accumulate_grad_batches * seconds))
-        module.print(
-            f"At {samples / seconds:.3g} samples/s, the other {steps:,} steps take {rest}, plus validations."
-        )
-
-    def _reset(self) -> None:
-        self.samples = 0
-        self.waiting = 0.0  # Seconds, as is the next.
-        self.working = 0.0
-
-    def _lap(self) -> float:
-        previous = self.mark
-        self.mark = time.perf_counter()
-        return self.mark - previous
 
 
 class LogSample(Callback):

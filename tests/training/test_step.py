@@ -28,7 +28,8 @@ from flashbev_det.parts.build import build_model
 from flashbev_det.parts.capacities import sparse_layers
 from flashbev_det.settings.ops import TENSORIZED, Ops
 from flashbev_det.training import step as steps
-from flashbev_det.training.callbacks import Speed, TuneConvolutions
+from flashbev_det.training.callbacks import TuneConvolutions
+from flashbev_det.training.speed import Speed
 from flashbev_det.training.step import Step, WeightedLosses, suits_graph
 
 RECIPE = [*TINY, "model/time=recurrent", "model/depth=bins", "model/velocity=map", "model/objective=iou"]

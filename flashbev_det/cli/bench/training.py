@@ -21,8 +21,9 @@ from flashbev_det.parts.build import build_model
 from flashbev_det.settings.ops import TENSORIZED
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.settings.verbs import Generate
-from flashbev_det.training.callbacks import Speed, StopOnDivergence
+from flashbev_det.training.callbacks import StopOnDivergence
 from flashbev_det.training.module import BEVModule
+from flashbev_det.training.speed import Speed
 from flashbev_det.training.trainer import build_trainer
 
 RECIPES = ("flashbev_r50", "flashbev_r50_temporal", "flashbev_r101", "flashbev_fusion", "voxelnext")
