@@ -65,7 +65,8 @@ def plan(recipe: Recipe, data: DataSettings, scoring: ScoringRules, accelerator:
         f"data.sensors must be some of [{','.join(survey.sensors)}], which the split {split.name} has, "
         f"not [{','.join(wanted)}]",
     )
-    rules = _Rules(recipe, survey, [sensor for sensor in survey.sensors if sensor in wanted])
+    has_gpu = accelerator != "cpu" and torch.cuda.device_count() > 0
+    rules = _Rules(recipe, survey, [sensor for sensor in survey.sensors if sensor in wanted], has_gpu)
     rules.network()
     rules.head()
     rules.grid()
@@ -75,7 +76,7 @@ def plan(recipe: Recipe, data: DataSettings, scoring: ScoringRules, accelerator:
     rules.time()
     rules.augmentation()
     rules.schedule()
-    rules.machine(accelerator)
+    rules.machine()
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ class _Rules:
     recipe: Recipe
     survey: Survey
     sensors: list[str]
+    has_gpu: bool
 
     @property
     def is_large(self) -> bool:
@@ -235,7 +237,7 @@ class _Rules:
         self.recipe.choose({"data.sweeps": sweeps}, f"The LiDAR's scans have {count:,} points. {why}")
         own = scale_of(dataset_intensities(self.survey.split))
         self.recipe.choose({"data.intensity_scale": own}, f"Its intensities are on a scale up to {own:g}.")
-        if self.is_lidar_alone:
+        if self.is_lidar_alone and self.has_gpu:  # On a CPU, they take several times the time and memory.
             reason = "A LiDAR alone must tell objects by their shapes, which fine voxels keep."
             self.recipe.use("model/lidar", "voxelnext", reason)
         if self.recipe.option("model/lidar") == "voxelnext":
@@ -374,9 +376,9 @@ class _Rules:
         if not by_epochs and recipe.typed("trainer.limit_train_batches") is None:
             recipe.choose({"trainer.val_check_interval": max(length // 4, 100)}, reason)
 
-    def machine(self, accelerator: str) -> None:
+    def machine(self) -> None:
         cores = joblib.cpu_count()
-        if accelerator != "cpu" and torch.cuda.device_count():
+        if self.has_gpu:
             settings = {"trainer.precision": "bf16-mixed", "data.num_workers": min(cores - 1, 8)}
             self.recipe.choose(settings, f"The run has a GPU and {cores} cores.")
         else:

@@ -95,8 +95,11 @@ def test_the_plan_fits_real_frames_that_are_labelled_only_ahead(planned, astyx, 
     ],
     ids=["indoors", "beside and below", "far"],
 )
-def test_the_plan_follows_the_datasets_scale_and_side(planned, tmp_path, low, high, sizes, flips):
+def test_the_plan_follows_the_datasets_scale_and_side(
+    planned, tmp_path, monkeypatch, low, high, sizes, flips
+):
     root = _scans(tmp_path, low, high, sizes)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     run = planned(root)
     for axis, first, last in zip("xyz", low, high, strict=True):
         start, end, _ = run.model["grid"][axis]
@@ -111,7 +114,7 @@ def test_the_plan_follows_the_datasets_scale_and_side(planned, tmp_path, low, hi
     (bottom, top, _), (lowest, highest, _) = grid["z"], voxels["z"]
     assert lowest < bottom and top < highest < lowest + 1.4 * (top - bottom)
     assert run.data.intensity_scale == 255  # The files' go up to 1.
-    pillars = planned(root, "model/lidar=pillars").model["branches"]["lidar"]
+    pillars = planned(root, "trainer.accelerator=cpu").model["branches"]["lidar"]
     assert pillars["intensity"] == pytest.approx([0.5, 0.3], abs=0.02)
 
 
@@ -223,7 +226,8 @@ def test_a_kitti_frame_is_planned_for_and_learned(cli, shared):
                 shared / f"kitti/training/{part}/000001.{ending}"
             )
     cli("import", "source=kitti", "format=kitti", "output_dir=imported")
-    cli("train", "data.root=imported", "data.sensors=[lidar]", *SMALL, "output_dir=run")
+    voxels = "data.sensors=[lidar]", "model/lidar=voxelnext"
+    cli("train", "data.root=imported", *voxels, *SMALL, "output_dir=run")
     assert yaml.safe_load(Path("run/recipe.yaml").read_text())["data"]["intensity_scale"] == 255
     cli("show", "experiment=auto", "data.root=imported", "samples=1", "output_dir=shown")
     assert Image.open("shown/000.png").width > 500
