@@ -27,7 +27,7 @@ from flashbev_det.cli.folders import Folders
 from flashbev_det.cli.help import describe_keys, explain_error, split_topic
 from flashbev_det.cli.quoting import GROUPS, is_valid_interpolation, quote_arguments
 from flashbev_det.cli.recipes import AUTO, planned, shared_text, with_experiment
-from flashbev_det.cli.sweep import Sweep
+from flashbev_det.cli.sweep import SweepTables
 from flashbev_det.core.errors import UserError, memory_errors, require
 from flashbev_det.core.files import protecting_inputs
 from flashbev_det.core.ranks import is_first_process
@@ -40,7 +40,7 @@ def run_verb(verb: str, arguments: Sequence[str] | None = None) -> None:
     arguments, topic = split_topic(command_line if arguments is None else arguments)
     form = Form.of(verb, arguments)
     folders = Folders()
-    sweep = Sweep()
+    sweep = SweepTables()
     # Of a distributed run's processes, only the first writes files and holds a folder.
     writes = verb not in ("train", "eval") or is_first_process()
 

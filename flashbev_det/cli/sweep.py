@@ -31,7 +31,7 @@ class Job:
     notes: Sequence[str]
 
 
-class Sweep:
+class SweepTables:
     """This rewrites a sweep's tables after each job, so that a failure loses no row."""
 
     def __init__(self) -> None:

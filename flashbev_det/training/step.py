@@ -44,7 +44,7 @@ _PASSIVE_CALLBACKS = (
 Inputs = tuple[Batch, Carried | None]
 
 
-class Outputs(NamedTuple):
+class StepLosses(NamedTuple):
     total: Tensor
     terms: Tensors  # Weighted, and without gradients.
     carried: Carried | None
@@ -59,7 +59,7 @@ class WeightedLosses(nn.Module):
         self.ops = ops
         self.factors = factors
 
-    def forward(self, batch: Batch, carried: Carried | None) -> Outputs:
+    def forward(self, batch: Batch, carried: Carried | None) -> StepLosses:
         losses, carried = self.model.step(batch, carried, self.ops)
         for name, loss in losses.items():
             require(isinstance(loss, Tensor) and loss.ndim == 0, f"the loss {name} must be a scalar tensor")
@@ -67,7 +67,7 @@ class WeightedLosses(nn.Module):
         require(not unknown, f"loss_weights: the terms are {', '.join(losses)}, and not {', '.join(unknown)}")
         losses |= {name: losses[name] * factor for name, factor in self.factors.items()}
         total = torch.stack(list(losses.values())).sum()
-        return Outputs(total, {name: loss.detach() for name, loss in losses.items()}, carried)
+        return StepLosses(total, {name: loss.detach() for name, loss in losses.items()}, carried)
 
 
 class Step:
@@ -87,7 +87,7 @@ class Step:
         self.graph: _Graph | None = None
         self.capacities = dict.fromkeys(sparse_layers(losses.model.branches), 0)
 
-    def __call__(self, batch: Batch) -> Outputs:
+    def __call__(self, batch: Batch) -> StepLosses:
         model = self.losses.model
         inputs = batch, model.carried
         outputs = (self._replayed(inputs) if self.captures else None) or self._eagerly(inputs)
@@ -98,7 +98,7 @@ class Step:
         """Free the graph's memory for other work. The next batch captures it again."""
         self.graph = None
 
-    def _eagerly(self, inputs: Inputs) -> Outputs:
+    def _eagerly(self, inputs: Inputs) -> StepLosses:
         """Run without a graph. If there is to be one, measure the capacities that it needs for this batch."""
         if not self.captures:
             return self.losses(*inputs)
@@ -110,7 +110,7 @@ class Step:
         with watching(list(self.capacities), note):
             return self.losses(*inputs)
 
-    def _replayed(self, inputs: Inputs) -> Outputs | None:
+    def _replayed(self, inputs: Inputs) -> StepLosses | None:
         """Replay a graph that fits the batch, or give None if there is none yet, or if it overflows."""
         if self.shapes is None or not self.shapes.is_like(inputs):
             self.release()
@@ -187,7 +187,7 @@ class _Graph:
         self.spares = [buffer.clone() for buffer in self.buffers]  # They undo a replay that overflowed.
         self.overflow = _Flag(device)
 
-        def passes() -> tuple[Outputs, Tensors]:
+        def passes() -> tuple[StepLosses, Tensors]:
             _copy(self.spares, self.buffers)
             # The weights themselves are tied to the usual stream by DDP, and a capture may not touch that.
             aliases: Tensors = {name: nn.Parameter(weight.detach()) for name, weight in weights.items()}
@@ -213,7 +213,7 @@ class _Graph:
         self.weights = [weights[name] for name in gradients]
         self.gradients = list(gradients.values())
 
-    def __call__(self, inputs: Inputs) -> Outputs | None:
+    def __call__(self, inputs: Inputs) -> StepLosses | None:
         """Replay the graph. If the batch has more voxels than it holds, undo that and give None."""
         for own, given in zip(self.inputs, _tensors(inputs), strict=True):
             _fill(own, given)

@@ -11,7 +11,7 @@ from interruptions import logged
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
-from flashbev_det.cli.sweep import Sweep
+from flashbev_det.cli.sweep import SweepTables
 from flashbev_det.data.tables.labels import SPLITS
 from flashbev_det.data.tables.root import open_dataset
 from flashbev_det.data.tables.splits import select_split
@@ -40,7 +40,7 @@ def test_loggers_get_the_settings_each_classs_ap_and_the_errors(checkpoint, worl
 
 
 def test_a_sweeps_table_has_each_job_and_the_mean_over_seeds(tmp_path):
-    sweep = Sweep()
+    sweep = SweepTables()
     scores = {("a", 0): 0.1, ("b", 0): 0.5, ("a", 1): 0.2, ("b", 1): np.nan, ("a", 2): 0.6}
     for job, ((start, seed), score) in enumerate(scores.items()):
         (tmp_path / str(job)).mkdir()

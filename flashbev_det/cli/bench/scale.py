@@ -20,21 +20,21 @@ SHARES = (0.1, 0.3, 1.0)  # Of nuScenes' size. The devkit runs on the last.
 
 
 @dataclass(frozen=True)
-class Cost:
+class Usage:
     seconds: float  # Without imports.
     peak_mib: float  # Resident, of the whole process.
 
 
 @dataclass(frozen=True)
 class ScaleResult:
-    costs: dict[str, Cost]
+    costs: dict[str, Usage]
     difference: float  # The largest between our scores and the devkit's.
     worker_mib: dict[str, float]  # A data worker's private memory, early in an epoch and at its end.
 
 
 def run_scale(run: RunSettings) -> ScaleResult:
     """Run all jobs for a camera model. That takes 5 GB of disk, and the devkit needs 20 GB of memory."""
-    costs: dict[str, Cost] = {}
+    costs: dict[str, Usage] = {}
     for share in SHARES:
         with tempfile.TemporaryDirectory() as scratch:
             root = Path(scratch, "root")
@@ -66,14 +66,14 @@ def format_scale(scale: ScaleResult) -> list[str]:
     ]
 
 
-def _measure(job: str, root: Path) -> tuple[Cost, dict[str, Any]]:
+def _measure(job: str, root: Path) -> tuple[Usage, dict[str, Any]]:
     environment = os.environ | {"FLASHBEV_CACHE": str(root.with_name("cache"))}
     out = root.with_name("out.json")
     subprocess.run(
         [sys.executable, "-m", "flashbev_det.cli.bench.jobs", job, root, out], env=environment, check=True
     )
     figures = json.loads(out.read_text())
-    return Cost(figures["seconds"], figures["peak_mib"]), figures["result"]
+    return Usage(figures["seconds"], figures["peak_mib"]), figures["result"]
 
 
 def _figures(scores: dict[str, Any]) -> np.ndarray:

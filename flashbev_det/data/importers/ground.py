@@ -22,7 +22,7 @@ _LEAST_SHARE = 0.3  # Of the cells.
 
 
 @dataclass(frozen=True)
-class Ground:
+class GroundPlane:
     """The ground is a plane in a sensor's frame, whose x is roughly forward and whose z is roughly up."""
 
     up: np.ndarray  # (3,): its unit normal
@@ -41,22 +41,22 @@ class Ground:
         return affine(np.array([np.cross(left, self.up), left, self.up]), [0, 0, self.height])
 
 
-def ground_under(floors: np.ndarray, usual_height: float) -> Ground:
+def ground_under(floors: np.ndarray, usual_height: float) -> GroundPlane:
     """Fit the ground to the middles (M, 3) of labels' floors, in a sensor's frame.
 
     The sensor counts as level and at its `usual_height`, unless the labels clearly show otherwise.
     """
     up = _UP
     if len(floors) >= _LEAST_LABELS:
-        fitted = Ground(_normal(floors), usual_height)
+        fitted = GroundPlane(_normal(floors), usual_height)
         if fitted.tilt > _LEVEL and _spread(floors[:, 2]) > max(3 * _spread(floors @ fitted.up), _ROUGHNESS):
             up = fitted.up
     height = -float(np.median(floors @ up))
     is_usual = up is _UP and abs(height - usual_height) < _ROUGHNESS + _SCATTER / np.sqrt(len(floors))
-    return Ground(up, usual_height if is_usual else height)
+    return GroundPlane(up, usual_height if is_usual else height)
 
 
-def ground_in_scans(scans: list[np.ndarray], sensor: np.ndarray) -> Ground | None:
+def ground_in_scans(scans: list[np.ndarray], sensor: np.ndarray) -> GroundPlane | None:
     """Find the plane on which most of the lowest points around a `sensor` (3,) lie, if there is one.
 
     The scans (P, 3) are in a frame whose z is roughly up, and the result is that frame's ground. Its
@@ -74,9 +74,9 @@ def ground_in_scans(scans: list[np.ndarray], sensor: np.ndarray) -> Ground | Non
     on_ground = lowest[is_on[:, is_on.sum(0).argmax()]]
     if len(on_ground) < max(_LEAST_CELLS, _LEAST_SHARE * len(lowest)):
         return None
-    fitted = Ground(_normal(on_ground), 0)
+    fitted = GroundPlane(_normal(on_ground), 0)
     height = -float(np.median(on_ground @ fitted.up))
-    return Ground(fitted.up if fitted.tilt > _LEVEL else _UP, round(height, 2))
+    return GroundPlane(fitted.up if fitted.tilt > _LEVEL else _UP, round(height, 2))
 
 
 def _lowest_in_cells(points: np.ndarray, sensor: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ from flashbev_det.core.files import read_text
 from flashbev_det.core.geometry.boxes import Cuboids
 from flashbev_det.core.geometry.frames import affine, headings, transform, yaw_matrices
 from flashbev_det.core.geometry.region import Region
-from flashbev_det.data.importers.ground import Ground, ground_under
+from flashbev_det.data.importers.ground import GroundPlane, ground_under
 from flashbev_det.data.importers.names import (
     IMAGES,
     SCANS,
@@ -137,7 +137,7 @@ class _Files:
     scan: Path | None
     calibration: _Calibration
     lidar_from_rectified: np.ndarray  # (4, 4)
-    ground: Ground | None  # In the LiDAR's frame, if `denorm` states it.
+    ground: GroundPlane | None  # In the LiDAR's frame, if `denorm` states it.
 
     @staticmethod
     def read(calibration: Path, plane: Path, image: Path | None, scan: Path | None) -> "_Files":
@@ -239,7 +239,7 @@ def _label_files(training: _Part, splits: dict[str, str]) -> dict[str, Path]:
     return {name: files[name] for name in wanted}
 
 
-def _stated_ground(path: Path, lidar_from_rectified: np.ndarray) -> Ground:
+def _stated_ground(path: Path, lidar_from_rectified: np.ndarray) -> GroundPlane:
     """Read the plane ax + by + cz + d = 0 of the rectified frame, which roadside datasets give."""
     plane = np.array([number for origin, words in _lines(path) for number in _numbers(origin, words)])
     require(
@@ -247,10 +247,10 @@ def _stated_ground(path: Path, lidar_from_rectified: np.ndarray) -> Ground:
     )
     plane = -np.sign(plane[1]) * plane @ np.linalg.inv(lidar_from_rectified)
     plane /= np.linalg.norm(plane[:3])
-    return Ground(plane[:3], float(plane[3]))
+    return GroundPlane(plane[:3], float(plane[3]))
 
 
-def _grounds(files: dict[str, _Files], labels: list[_Label], height: float | None) -> dict[str, Ground]:
+def _grounds(files: dict[str, _Files], labels: list[_Label], height: float | None) -> dict[str, GroundPlane]:
     """Find each frame's ground: the stated one, or else that on which its rig's labels stand."""
     poses = np.array([files[label.frame].lidar_from_rectified for label in labels])
     floors = transform(poses, np.array([label.floor for label in labels]))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from flashbev_det.core.errors import UserError, require
-from flashbev_det.data.importers.ground import Ground, ground_in_scans
+from flashbev_det.data.importers.ground import GroundPlane, ground_in_scans
 from flashbev_det.data.importers.rosbag.cameras import CameraInfo, is_rectified
 from flashbev_det.data.importers.rosbag.survey import Drive, Topic
 from flashbev_det.data.importers.rosbag.transforms import FrameTree, Link, frame_name
@@ -253,12 +253,12 @@ def _stand_on_ground(rig: BagRig, is_named: bool, lidar_height: float | None) ->
         scans = [points @ mount[:3, :3].T + mount[:3, 3] for points in lidar.topic.samples]
         ground = ground_in_scans(scans, mount[:3, 3])
         if lidar_height is not None:
-            ground = Ground(
+            ground = GroundPlane(
                 ground.up if ground and not _is_base(rig.base) else np.eye(3)[2], lidar_height - mount[2, 3]
             )
         elif _is_base(rig.base):
             is_off = ground and abs(ground.height) > _OFF_THE_GROUND
-            ground = Ground(np.eye(3)[2], ground.height) if ground and is_off else None
+            ground = GroundPlane(np.eye(3)[2], ground.height) if ground and is_off else None
         elif ground is None:
             raise UserError(
                 f"it has no base_link, and {lidar.topic.name} shows no ground; give lidar_height="
