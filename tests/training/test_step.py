@@ -72,7 +72,9 @@ def model_and_batches(world, device, *overrides):
 
 
 @pytest.mark.parametrize(
-    "overrides", [RECIPE, PILLARS, TINY_VOXELNEXT, FUSION], ids=["clips", "pillars", "voxels", "fusion"]
+    "overrides",
+    [RECIPE, PILLARS, TINY_VOXELNEXT, FUSION, [*ALL_SENSORS, "model/time=aligned"]],
+    ids=["clips", "pillars", "voxels", "fusion", "voxels with a past"],
 )
 def test_a_graph_accumulates_the_gradients_of_eager_steps(world, graph_device, overrides):
     model, batches = model_and_batches(world, graph_device, *overrides)
@@ -90,7 +92,7 @@ def test_a_graph_accumulates_the_gradients_of_eager_steps(world, graph_device, o
         want["box"] = 3 * want["box"]
         (sum(want.values()) / 2).backward()
         torch.testing.assert_close(terms, want, rtol=1e-4, atol=1e-4)
-        assert (step.graph is not None) == (number >= 2 + bool(model.temporal))
+        assert (step.graph is not None) == (number >= 2 + bool(model.needs().clip))
         if number == 3:
             step.release()
     assert any(step.shapes.is_ragged)

@@ -138,7 +138,7 @@ def test_an_experiments_settings_suit_its_model(name):
 
 def test_the_synthetic_experiments_share_a_schedule_and_a_backbone():
     camera = train_settings("experiment=synthetic")
-    for name in ("temporal", "radar", "lidar", "fusion"):
+    for name in ("radar", "lidar", "fusion"):
         other = train_settings(f"experiment=synthetic_{name}")
         assert (other.trainer, other.optimizer) == (camera.trainer, camera.optimizer)
         assert (other.data.batch_size, other.data.balance) == (camera.data.batch_size, camera.data.balance)
