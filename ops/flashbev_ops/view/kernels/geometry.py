@@ -88,29 +88,40 @@ def nth_sighting(
 
 
 @triton.jit
-def _reaches(row: tl.tuple, depth: tl.tuple, sign: tl.constexpr, edge: tl.tensor, box: tl.tuple) -> tl.tensor:
-    """Say whether any part of `box` is on the visible side of one image edge.
-
-    That holds where `sign * (pixel - edge) * depth` is positive, and this expression is linear in the point.
-    """
-    # Allow 1/16 pixel for rounding: an extra camera only costs time, but a missing one gives a wrong result.
+def inside_edge(row: tl.tuple, depth: tl.tuple, sign: tl.constexpr, edge: tl.tensor) -> tl.tuple:
+    """Return the plane `sign * (pixel - edge) * depth`, which is positive on one side of an image's line."""
+    # Allow 1/16 pixel for rounding: an extra candidate only costs time, but a missing one is a wrong result.
     edge = edge - sign * 0.0625
-    best = sign * (row[3] - edge * depth[3])
+    plane: tl.tuple = ()
+    for axis in tl.static_range(4):
+        plane += (sign * (row[axis] - edge * depth[axis]),)
+    return plane
+
+
+@triton.jit
+def _reaches(plane: tl.tuple, box: tl.tuple) -> tl.tensor:
+    best = plane[3]
     for axis in tl.static_range(3):
-        slope = sign * (row[axis] - edge * depth[axis])
-        best += tl.maximum(slope * box[axis][0], slope * box[axis][1])
+        best += tl.maximum(plane[axis] * box[axis][0], plane[axis] * box[axis][1])
     return best > 0
+
+
+@triton.jit
+def meets_view(matrix: tl.tuple, box: tl.tuple, view: tl.tuple) -> tl.tensor:
+    """Say whether a camera's frustum may meet `box`, which is a (low, high) pair for each of x, y and z."""
+    u, v, depth = matrix
+    meets = _reaches(inside_edge(u, depth, 1, view[0]), box)
+    meets &= _reaches(inside_edge(u, depth, -1, view[1]), box)
+    meets &= _reaches(inside_edge(v, depth, 1, view[0]), box)
+    return meets & _reaches(inside_edge(v, depth, -1, view[2]), box)
 
 
 @triton.jit
 def cameras_near(
     matrices: tl.tensor, box: tl.tuple, view: tl.tuple, N: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tensor:
-    """Return the cameras whose frustum may meet `box`, which is a (low, high) pair for each of x, y and z."""
+    """Return the set of cameras whose frustum may meet `box`."""
     camera = tl.arange(0, BLOCK_N)
-    u, v, depth = load_matrix(matrices, tl.minimum(camera, N - 1))
-    near = _reaches(u, depth, 1, view[0], box) & _reaches(u, depth, -1, view[1], box)
-    near &= _reaches(v, depth, 1, view[0], box) & _reaches(v, depth, -1, view[2], box)
-    near &= camera < N
+    near = meets_view(load_matrix(matrices, tl.minimum(camera, N - 1)), box, view) & (camera < N)
     word: tl.constexpr = tl.int64 if N > 32 else tl.int32
     return tl.sum(near.to(word) << camera.to(word))
