@@ -336,7 +336,8 @@ def collate(items: list[Any]) -> Any:
         return None
     if all(item.shape == first.shape for item in items):
         return default_collate(items)
-    # In a worker, `default_collate` puts the batch straight into shared memory, which spares it a copy.
+    # In a worker, `default_collate` puts the batch straight into shared memory. Left to the queue's thread,
+    # that would take a copy, and a lack of such memory would drop the batch and hang the run.
     blank = first.new_full((), padding_of(first)).expand(max(map(len, items)), *first.shape[1:])
     padded = default_collate([blank] * len(items))
     for row, item in zip(padded, items, strict=True):

@@ -176,8 +176,7 @@ class _Rules:
         axes = {}
         for axis, first, last in zip("xy", low.tolist(), high.tolist(), strict=True):
             cells = 8 * max(math.ceil((last - first) / cell / 8), 2)  # The decoder halves them three times.
-            start = round((first + last) / 2 / cell - cells / 2) * cell
-            axes[f"model.grid.{axis}"] = [round(start, 4), round(start + cells * cell, 4), cells]
+            axes[f"model.grid.{axis}"] = _axis_around(first, last, cell, cells)
         reason = (
             f"{survey.split.labelled} The grid holds those that are scored, with cells of {cell:g} m for "
             f"common objects that are {narrowest:.1f} m wide."
@@ -254,8 +253,7 @@ class _Rules:
             grid[f"model.voxels.grid.{axis}"] = [low, high, STRIDE * cells]
         bottom, top, _ = recipe["model.grid.z"]
         step = _rounded(1.25 * (top - bottom) / _VOXEL_LEVELS)
-        start = round((bottom + top) / 2 / step - _VOXEL_LEVELS / 2) * step
-        grid["model.voxels.grid.z"] = [round(start, 4), round(start + _VOXEL_LEVELS * step, 4), _VOXEL_LEVELS]
+        grid["model.voxels.grid.z"] = _axis_around(bottom, top, step, _VOXEL_LEVELS)
         reason = (
             f"A cell is {STRIDE} voxels wide. They reach a little past the labels' heights, and all are kept."
         )
@@ -414,6 +412,12 @@ def _sweeps(interval: float | None, most: int) -> tuple[int, str]:
         return 1, f"They are {interval:.2g} s apart, too far to make one cloud."
     count = min(max(round(_CLOUD_SECONDS / interval), 1), most)
     return count, f"They come every {interval:.2g} s, so {count} make a cloud."
+
+
+def _axis_around(low: float, high: float, cell: float, cells: int) -> list[float]:
+    """Centre a grid's axis on a range, as nearly as borders at multiples of `cell` allow."""
+    start = round((low + high) / 2 / cell - cells / 2) * cell
+    return [round(start, 4), round(start + cells * cell, 4), cells]
 
 
 def _rounded(value: float) -> float:

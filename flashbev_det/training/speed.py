@@ -74,13 +74,15 @@ class Speed(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: Batch, batch_idx: int
     ) -> None:
-        worked = self._lap()
-        self.seconds += self.waited + worked
+        seconds = self.waited + self._lap()
+        self.seconds += seconds
         if self.idle:
             self.idle.begin()
-        self.waiting += self.idle.take() if self.idle else self.waited
+            self.waiting += self.idle.take()
+        else:
+            self.waiting += self.waited
         if len(self.laps) < _SETTLED + _TIMED:
-            self.laps.append(self.waited + worked)
+            self.laps.append(seconds)
             if len(self.laps) == _SETTLED + _TIMED and trainer.is_global_zero:
                 self._forecast(trainer, pl_module, len(batch.samples) * trainer.world_size)
         self.samples += len(batch.samples) * trainer.world_size

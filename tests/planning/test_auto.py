@@ -226,9 +226,13 @@ def test_a_kitti_frame_is_planned_for_and_learned(cli, shared):
                 shared / f"kitti/training/{part}/000001.{ending}"
             )
     cli("import", "source=kitti", "format=kitti", "output_dir=imported")
-    voxels = "data.sensors=[lidar]", "model/lidar=voxelnext"
-    cli("train", "data.root=imported", *voxels, *SMALL, "output_dir=run")
-    assert yaml.safe_load(Path("run/recipe.yaml").read_text())["data"]["intensity_scale"] == 255
+    recipes = {}
+    for kind in ("pillars", "voxelnext"):
+        lidar = "data.sensors=[lidar]", f"model/lidar={kind}"
+        cli("train", "data.root=imported", *lidar, *SMALL, f"output_dir={kind}")
+        recipes[kind] = yaml.safe_load(Path(kind, "recipe.yaml").read_text())
+    assert recipes["pillars"]["model"]["branches"]["lidar"]["intensity"][0] < 1
+    assert recipes["voxelnext"]["data"]["intensity_scale"] == 255
     cli("show", "experiment=auto", "data.root=imported", "samples=1", "output_dir=shown")
     assert Image.open("shown/000.png").width > 500
 

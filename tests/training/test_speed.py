@@ -45,10 +45,8 @@ def test_only_an_idle_device_counts_as_waiting(monkeypatch, device, loading, lau
         for _ in range(10):
             clock.host += loading
             callback.on_train_batch_start()
-            clock.host, clock.gpu = (
-                max(clock.host + launching, clock.gpu),
-                clock.gpu + 50 * (device == "cuda"),
-            )
+            clock.host = max(clock.host + launching, clock.gpu)
+            clock.gpu += 50 * (device == "cuda")
             callback.on_train_batch_end(trainer, None, None, SimpleNamespace(samples=range(8)), 0)
         figures = callback.take()
     assert figures == pytest.approx((8e3 / period, wait))
