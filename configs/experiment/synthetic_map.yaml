@@ -5,8 +5,15 @@
 defaults:
   - synthetic
   - override /model/map: layers
+  - override /model/attributes: learned
+  - override /model/objective: iou
 
 ema: 0.999
+
+data:
+  augmentation:  # Mirroring hides which side traffic keeps to, and a short run has no need of it.
+    image_flip: false
+    bev_flip: false
 
 optimizer:
   method: muon

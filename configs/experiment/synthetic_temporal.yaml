@@ -26,13 +26,13 @@ model:
     score_threshold: 0.01
     min_distance: 0.5
     # With the default loss, a short run learns that nothing moves.
-    velocity_weight: 2.0
-    velocity_beta: 4.0
+    velocity_weight: 3.0
+    velocity_beta: 1.0
 
 optimizer:
   method: muon
   weight_decay: 0.05
 
 trainer:
-  max_steps: 6500
-  val_check_interval: 6500
+  max_steps: 7500
+  val_check_interval: 7500

@@ -6,5 +6,5 @@ model:
       grid: ${model.grid}
       channels: ${model.channels}
       classes: [drivable_area, ped_crossing, walkway, stop_line, carpark_area, divider]
-      weight: 10.0
+      weight: 5.0
       dice_weight: 0.1
