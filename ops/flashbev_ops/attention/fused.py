@@ -11,7 +11,7 @@ from flashbev_ops.backend import blocks, power_of_two
 from flashbev_ops.launch import wrap_triton
 from flashbev_ops.operators import Gradient, operator
 
-_WARPS = 4
+_WARPS = 2
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
@@ -45,6 +45,7 @@ def cross_attention(
     out = value.new_empty(*logits.shape[:2], value.shape[3] * value.shape[4])
     inputs = [tensor.contiguous() for tensor in (value, offsets, logits, anchors, projections)]
     programs, settings = _launch(value, logits, anchors, heights, widths)
+    settings["THIN"] = 1 in map(int, widths)
     wrap_triton(attend_kernel, out)[(programs,)](*inputs, out, logits.shape[1], **settings)
     return out
 

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 
 from flashbev_ops.attention import tensorized
-from flashbev_ops.view.kernels.geometry import apply_row, first_camera, load_matrix
-from flashbev_ops.view.kernels.tiles import pick
+from flashbev_ops.view.kernels.geometry import apply_row, first_camera, load_matrix, window
+from flashbev_ops.view.kernels.tiles import pick, widened
 
 MIN_DEPTH = tl.constexpr(tensorized.MIN_DEPTH)
 
@@ -90,19 +90,53 @@ def _level(
 
 
 @triton.jit
-def _window(
+def _position(
     matrix: tl.tuple, anchor: tl.tuple, shift: tl.tuple, level: tl.tuple, counts: tl.tensor
 ) -> tl.tuple:
-    """Locate a bilinear sample, and return its window and its fractional position in x and y.
-
-    A window is the top-left tap's pixel index * 16, plus one bit for each tap that is inside the map.
-    """
-    first, H, W = level
+    """Return a sample's x and y in pixels, and whether it counts and touches the map. Else those are 0."""
+    _, H, W = level
     u, v, _ = _project(matrix, anchor)
     x, y = tl.fma(u, W.to(tl.float32), shift[0] - 0.5), tl.fma(v, H.to(tl.float32), shift[1] - 0.5)
     # An anchor behind the camera would overflow an integer. A NaN fails every comparison and is masked too.
     near = counts & (x >= -1) & (x < W) & (y >= -1) & (y < H)
-    x, y = tl.where(near, x, 0.0), tl.where(near, y, 0.0)
+    return tl.where(near, x, 0.0), tl.where(near, y, 0.0), near
+
+
+@triton.jit
+def _add_samples(
+    total: tl.tensor, plane: tl.tensor, position: tl.tuple, level: tl.tuple, weight: tl.tensor,
+    inside: tl.tensor, PIXEL: tl.constexpr, THIN: tl.constexpr, TURNS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Add each row's TURNS samples to `total`. Their windows slide into the map, as masks cost more."""
+    x, y, near = position
+    first, H, W = level
+    column, left, right = window(x, W)
+    row, top, bottom = window(y, H)
+    uppers = first + row * W + column
+    lowers, uppers = uppers + tl.where(H > 1, W, 0), tl.where(near, uppers, -1)
+    top, bottom = top * weight, bottom * weight
+    shares = top * left, top * right, bottom * left, bottom * right
+    for turn in tl.static_range(TURNS):
+        index, across = pick(uppers, turn), PIXEL
+        if THIN:
+            across = tl.where(pick(W.broadcast_to(x.shape), turn) > 1, PIXEL, 0)
+        upper = plane + tl.maximum(index, 0).to(tl.int64) * PIXEL
+        lower = plane + pick(lowers, turn).to(tl.int64) * PIXEL
+        taps, added = (upper, upper + across, lower, lower + across), total
+        for tap in tl.static_range(4):
+            added += pick(shares[tap], turn) * widened(tl.load(taps[tap], inside))
+        total = tl.where(index >= 0, added, total)
+    return total
+
+
+@triton.jit
+def _masked_window(position: tl.tuple, level: tl.tuple) -> tl.tuple:
+    """Return a bilinear sample's bits, and its fractional position in x and y.
+
+    The bits are the top-left tap's pixel index * 16, plus one for each tap that is inside the map.
+    """
+    x, y, near = position
+    first, H, W = level
     left, top = tl.floor(x), tl.floor(y)
     column, row = left.to(tl.int32), top.to(tl.int32)
     columns = tl.where(column >= 0, 0b0101, 0) | tl.where(column < W - 1, 0b1010, 0)
@@ -118,15 +152,20 @@ def _shares(right: tl.tensor, down: tl.tensor, weight: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _taps(window: tl.tensor, W: tl.tensor, lane: tl.tensor, M: tl.constexpr, D: tl.constexpr) -> tl.tuple:
-    """Return the four taps' offsets into one camera's values, and their load masks."""
-    upper, real = (window >> 4) * (M * D) + lane, lane < D
-    lower = upper + W * (M * D)
+def _taps(
+    plane: tl.tensor, bits: tl.tensor, W: tl.tensor, lane: tl.tensor, M: tl.constexpr, D: tl.constexpr
+) -> tl.tuple:
+    """Return pointers to the four taps in one camera's values, and their load masks.
+
+    A pointer plus a constant costs no instruction, where an offset of its own would cost several.
+    """
+    upper, real = plane + lane + (bits >> 4).to(tl.int64) * (M * D), lane < D
+    lower = upper + W.to(tl.int64) * (M * D)
     exists = (
-        real & (window & 1 != 0),
-        real & (window & 2 != 0),
-        real & (window & 4 != 0),
-        real & (window & 8 != 0),
+        real & (bits & 1 != 0),
+        real & (bits & 2 != 0),
+        real & (bits & 4 != 0),
+        real & (bits & 8 != 0),
     )
     return (upper, upper + M * D, lower, lower + M * D), exists
 
@@ -144,6 +183,7 @@ def attend_kernel(
     L: tl.constexpr, P: tl.constexpr, A: tl.constexpr, HEIGHTS: tl.constexpr, WIDTHS: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_L: tl.constexpr,
     TURNS: tl.constexpr,
+    THIN: tl.constexpr,  # Whether any level is one pixel wide.
 ) -> None:  # fmt: skip
     sample, head, query, real, row = _locate(Q, M, BLOCK_Q)
     matrices, anchors = projections + sample * (N * 12), anchors + query * (A * 3)
@@ -151,12 +191,13 @@ def attend_kernel(
     own, cameras, count = _cameras(matrices, anchors, N, A, BLOCK_N)
     top, mass = _softmax_terms(logits, L * P, BLOCK_L)
     lane, turns = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, TURNS)[None, :]
+    inside = None if D == BLOCK_D else lane < D
 
     total = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
     while cameras != 0:
         camera = first_camera(cameras)
         cameras &= cameras - 1
-        plane = value + ((sample * N + camera) * S * M + head) * D
+        plane = value + ((sample * N + camera) * S * M + head) * D + lane
         for start in range(0, L * P, TURNS):
             point = start + turns
             pair, valid = offsets + _along_rows(point, 2), point < L * P
@@ -165,14 +206,8 @@ def attend_kernel(
             anchor = _load_anchor(anchors + _along_rows(point % P % A, 3))
             level = _level(point, L, P, HEIGHTS, WIDTHS)
             counts = ((own >> camera) & 1 != 0) & valid
-            window, right, down = _window(load_matrix(matrices, camera), anchor, shift, level, counts)
-            shares, W = _shares(right, down, weight), level[2].broadcast_to(BLOCK_Q, TURNS)
-            for turn in tl.static_range(TURNS):
-                taps, exists = _taps(pick(window, turn), pick(W, turn), lane, M, D)
-                for tap in tl.static_range(4):
-                    total += pick(shares[tap], turn) * tl.load(plane + taps[tap], exists[tap], 0.0).to(
-                        tl.float32
-                    )
+            position = _position(load_matrix(matrices, camera), anchor, shift, level, counts)
+            total = _add_samples(total, plane, position, level, weight, inside, M * D, THIN, TURNS)
     tl.store(out + row * D + lane, total / (mass * tl.maximum(count, 1)), real & (lane < D))
 
 
@@ -218,21 +253,22 @@ def attend_backward_kernel(
             camera = first_camera(cameras)
             cameras &= cameras - 1
             plane, counts = ((sample * N + camera) * S * M + head) * D, used & ((own >> camera) & 1 != 0)
-            window, right, down = _window(load_matrix(matrices, camera), anchor, shift, level, counts)
+            position = _position(load_matrix(matrices, camera), anchor, shift, level, counts)
+            bits, right, down = _masked_window(position, level)
             shares = _shares(right, down, weight)
             slopes = zeros, zeros, zeros, zeros  # For each tap, dot(grad, the tap's values).
             for turn in range(TURNS):
-                taps, exists = _taps(pick(window, turn), pick(W, turn), lane, M, D)
+                taps, exists = _taps(value + plane, pick(bits, turn), pick(W, turn), lane, M, D)
                 found: tl.tuple = ()
                 for tap in tl.static_range(4):
-                    values = tl.load(value + plane + taps[tap], exists[tap], 0.0).to(tl.float32)
+                    values = widened(tl.load(taps[tap], exists[tap], 0.0))
                     found += (tl.where(turns == turn, tl.sum(wanted * values, 1)[:, None], slopes[tap]),)
                 slopes = found[0], found[1], found[2], found[3]
             for turn in range(TURNS):  # A separate loop keeps the addresses out of shared memory.
-                taps, exists = _taps(pick(window, turn), pick(W, turn), lane, M, D)
+                taps, exists = _taps(grad_value + plane, pick(bits, turn), pick(W, turn), lane, M, D)
                 for tap in tl.static_range(4):
                     added = pick(shares[tap], turn) * wanted
-                    tl.atomic_add(grad_value + plane + taps[tap], added, exists[tap], "relaxed")
+                    tl.atomic_add(taps[tap], added, exists[tap], "relaxed")
             along_upper, along_lower = slopes[1] - slopes[0], slopes[3] - slopes[2]
             upper, lower = slopes[0] + right * along_upper, slopes[2] + right * along_lower
             by_weight += upper + down * (lower - upper)
