@@ -290,6 +290,8 @@ def test_wrong_arguments_are_named(indices, arguments, message):
 
 @pytest.mark.gpu
 def test_opcheck():
+    import flashbev_ops.voxels  # noqa: F401  # It registers the voxels' operators.
+
     sites, ops = random_sites((5, 8, 7), 2, 0.3, "cuda"), torch.ops.flashbev
     features, weight = [leaf.detach() for leaf in leaves(sites, 16, 16, (3, 3, 3))]
     indices, shape, geometry = sites.indices, [5, 8, 7], [3, 3, 3, 1, 1, 1, 1, 1, 1]
