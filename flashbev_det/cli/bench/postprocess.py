@@ -92,7 +92,6 @@ def tail_inputs(device: torch.device) -> tuple[SparseHead, Tensor, Tensor]:
     """Build an untrained head on a smooth random map, so that candidates cluster as around objects."""
     grid = BEVGrid((-50, 50, 200), (-50, 50, 200), (-5, 5, 8))
     head = SparseHead(grid, _CHANNELS, _CHANNELS, _ROWS, score_threshold=0.1, nms_threshold=0.2)
-    head.equal_shares = True  # This is VoxelNeXt's published tail.
     head.to(device).eval()
     bev = F.interpolate(torch.randn(1, _CHANNELS, 40, 40, device=device), (200, 200), mode="bicubic")
     rows, cells, _ = head.active_cells(bev, TENSORIZED)

@@ -73,6 +73,7 @@ def test_no_rows_no_survivors_and_nan_give_no_boxes(kernel_device, ops, count, v
 @torch.inference_mode()
 def test_full_size_tail_is_six_launches_without_the_host_and_replays():
     head, rows, cells = tail_inputs(torch.device("cuda"))
+    head.equal_shares = True  # Sharing the boxes adds plain PyTorch steps.
     want = head.detect(rows, cells, Ops())
     assert (want.classes >= 0).sum() > 100
     assert box_difference(want, head.detect(rows, cells, TENSORIZED)) < 1e-4
