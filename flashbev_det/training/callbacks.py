@@ -17,6 +17,7 @@ from flashbev_det.core.batch import Batch, Tensors, map_tensors
 from flashbev_det.core.errors import UserError
 from flashbev_det.data.loader import NuScenesData
 from flashbev_det.parts.runner import result_of
+from flashbev_det.training.flags import Flag
 from flashbev_det.viz.frames import predicted_scene
 from flashbev_det.viz.picture import draw_scene
 
@@ -31,24 +32,13 @@ def data_of(trainer: Trainer) -> NuScenesData | None:
     return data if isinstance(data, NuScenesData) else None
 
 
-class _Vote:
-    """A vote tells whether a flag is set in any process. The host waits only when it reads the result.
-
-    A GPU's result is read one batch late, so that the device always has a step to work on.
-    """
-
-    def __init__(self, flag: Tensor, trainer: Trainer) -> None:
-        count = trainer.strategy.reduce(flag.int(), reduce_op="sum")
-        self.count = count.to("cpu", non_blocking=flag.is_cuda)
-        self.arrived = torch.cuda.current_stream().record_event() if flag.is_cuda else None
-
-    def __bool__(self) -> bool:
-        if self.arrived:
-            self.arrived.synchronize()
-        return bool(self.count)
+def _vote(value: Tensor, trainer: Trainer) -> Flag:
+    """Find out whether `value` is true in any process."""
+    return Flag(value.device).send(trainer.strategy.reduce(value.int(), reduce_op="sum") > 0)
 
 
 def _reads_late(trainer: Trainer) -> bool:
+    """A GPU's vote is read one batch late, so that the device always has a step to work on."""
     return trainer.strategy.root_device.type == "cuda"
 
 
@@ -57,7 +47,7 @@ class _Outcome(NamedTuple):
     losses: Tensors
     samples: Tensor
     total: Tensor  # The loss, on its way to the host.
-    has_diverged: _Vote
+    has_diverged: Flag
 
 
 class StopOnDivergence(Callback):
@@ -75,7 +65,7 @@ class StopOnDivergence(Callback):
         self._read(trainer)
         loss = outputs["loss"]
         total = loss.to("cpu", non_blocking=loss.is_cuda)
-        vote = _Vote(~loss.isfinite(), trainer)
+        vote = _vote(~loss.isfinite(), trainer)
         self.unread = _Outcome(trainer.global_step, outputs, batch.samples, total, vote)
         if not _reads_late(trainer):
             self._read(trainer)
@@ -126,7 +116,7 @@ class SaveOnSigterm(Callback):
     def __init__(self, path: Path) -> None:
         self.path = path
         self.signalled = False
-        self.unread: _Vote | None = None
+        self.unread: Flag | None = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "signalled", True))
@@ -146,7 +136,7 @@ class SaveOnSigterm(Callback):
         if trainer.world_size == 1:
             return self.signalled
         earlier = self.unread
-        self.unread = _Vote(torch.full((), self.signalled, device=trainer.strategy.root_device), trainer)
+        self.unread = _vote(torch.full((), self.signalled, device=trainer.strategy.root_device), trainer)
         return bool(earlier if _reads_late(trainer) else self.unread)
 
 

@@ -27,6 +27,7 @@ from flashbev_det.parts import BEVModel, CameraBranch, MaskTask, UNetDecoder
 from flashbev_det.parts.capacities import SparseLayer, capacity_for, overflow_flags, sparse_layers, watching
 from flashbev_det.parts.capture import capture
 from flashbev_det.settings.ops import Ops
+from flashbev_det.training.flags import Flag
 from flashbev_ops import Sites
 
 log = logging.getLogger(__name__)
@@ -185,7 +186,7 @@ class _Graph:
 
         self.buffers = list(losses.buffers()) if capacities else []
         self.spares = [buffer.clone() for buffer in self.buffers]  # They undo a replay that overflowed.
-        self.overflow = _Flag(device)
+        self.overflow = Flag(device)
 
         def passes() -> tuple[StepLosses, Tensors]:
             _copy(self.spares, self.buffers)
@@ -226,25 +227,6 @@ class _Graph:
         return outputs._replace(
             total=_WithGradients.apply(outputs.total, self.gradients, scale, *self.weights)
         )
-
-
-class _Flag:
-    """A graph sends this to the host midway, so the host can go on while the backward pass still runs."""
-
-    def __init__(self, device: torch.device) -> None:
-        is_gpu = device.type == "cuda"
-        self.value = torch.zeros((), dtype=torch.bool, pin_memory=is_gpu)
-        self.arrived = torch.cuda.Event(external=True) if is_gpu else None
-
-    def send(self, value: Tensor) -> None:
-        self.value.copy_(value, non_blocking=True)
-        if self.arrived is not None:
-            self.arrived.record()
-
-    def __bool__(self) -> bool:
-        if self.arrived is not None:
-            self.arrived.synchronize()
-        return bool(self.value)
 
 
 class _WithGradients(torch.autograd.Function):

@@ -3,6 +3,7 @@
 The workers draw the same augmentation as ever, and pass it on as matrices, together with the files.
 """
 
+import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,6 +23,10 @@ from flashbev_det.core.device import NOT_CAPTURING
 from flashbev_det.core.errors import UserError
 from flashbev_ops import Backend
 from flashbev_ops.lowlevel import warp_images
+
+# nvJPEG has over a dozen streams. With CUDA's default of 8 queues, some share one with the training step, and
+# the decoding stalls until that ends. CUDA reads this variable when it starts.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 # The A100, the H100 and the B200 decode in hardware. Elsewhere nvJPEG does much of its work on one CPU core.
 _WITH_DECODER = (8, 0), (9, 0), (10, 0)
