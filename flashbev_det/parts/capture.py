@@ -2,13 +2,15 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 import flashbev_ops
 from flashbev_det.data.cache import kept_folder
@@ -26,6 +28,36 @@ def capture(call: Callable[[], Outputs], warm_ups: int = 2) -> tuple[torch.cuda.
     # data loader's pinning thread call CUDA meanwhile.
     with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
         return graph, call()
+
+
+def side_by_side(calls: Sequence[Callable[[], Outputs]], inputs: object) -> list[Outputs]:
+    """Make independent calls, which read the tensors in `inputs`. In a CUDA graph they run at the same time.
+
+    One call's small kernels then fill the gaps of another's, in the backward pass too. Eagerly that would
+    gain nothing, since the host launches one call after the other.
+    """
+    is_possible = len(calls) > 1 and not torch.compiler.is_compiling() and _on_gpu(inputs)
+    if not (is_possible and torch.cuda.is_current_stream_capturing()):
+        return [call() for call in calls]
+    usual = torch.cuda.current_stream()
+    streams = [torch.cuda.Stream() for _ in calls[1:]]
+    for stream in streams:
+        stream.wait_stream(usual)
+        for tensor in _on_gpu(inputs):  # Else its own stream could reuse its memory while this one reads it.
+            tensor.record_stream(stream)
+    results = []
+    for call, stream in zip(calls, (usual, *streams), strict=True):
+        with torch.cuda.stream(stream):
+            results.append(call())
+    for stream in streams:
+        usual.wait_stream(stream)
+    for tensor in _on_gpu(results[1:]):
+        tensor.record_stream(usual)
+    return results
+
+
+def _on_gpu(tree: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.is_cuda]
 
 
 @contextmanager

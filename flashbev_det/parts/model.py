@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from flashbev_det.models.fusing import fusing_layers
 from flashbev_det.models.heads import CenterHead
 from flashbev_det.models.layers import flip
 from flashbev_det.parts.base import Branch, Features, Task, WithExtras
+from flashbev_det.parts.capture import side_by_side
 from flashbev_det.parts.dropout import originals, repeated, with_dropout_copies
 from flashbev_det.parts.stages.temporal import TemporalStage
 from flashbev_det.parts.tasks.boxes import BoxTask
@@ -136,9 +138,11 @@ class BEVModel(nn.Module):
             batch = with_dropout_copies(batch, self.also_without)
         with fusing_layers(self, ops):
             inputs, memory = self._inputs_and_memory(_continued(batch, carried), ops, has_copies)
-            losses = merged(
-                task.losses(inputs[task.reads], batch.targets[name], ops) for name, task in self.tasks.items()
-            )
+            calls = [
+                partial(task.losses, inputs[task.reads], batch.targets[name], ops)
+                for name, task in self.tasks.items()
+            ]
+            losses = merged(side_by_side(calls, (inputs, batch.targets)))
         return losses, Carried(batch.samples, memory) if memory and self.clip else None
 
     def features(self, frame: Frame, ops: Ops | None = None) -> Features:
@@ -227,13 +231,15 @@ class BEVModel(nn.Module):
 
         If the frame `has_copies` for dropout, a branch whose sensors those keep runs on the originals alone.
         """
+
+        def run(branch: Branch) -> Any:
+            if has_copies and set(branch.sensors).isdisjoint(self.also_without):
+                return repeated(branch(originals(frame), ops))
+            return branch(frame, ops)
+
         maps: list[Features] = []
         extras: dict[str, Features] = {}
-        for branch in self.branches.values():
-            if has_copies and set(branch.sensors).isdisjoint(self.also_without):
-                found = repeated(branch(originals(frame), ops))
-            else:
-                found = branch(frame, ops)
+        for found in side_by_side([partial(run, branch) for branch in self.branches.values()], frame):
             if isinstance(found, WithExtras):
                 extras.update(found.extras)
                 found = found.bev

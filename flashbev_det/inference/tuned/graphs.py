@@ -1,8 +1,8 @@
 """The tuned runner captures a model as CUDA graphs, and replays one for each frame."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 
 import torch
@@ -115,8 +115,7 @@ class CloudGraph:
     The counts stay on the device. After a replay, one read says whether any of them overflowed. The frame
     is then captured again with larger ones, and rerun. Capacities never shrink, so that soon stops happening.
 
-    If the model has other sensors too, their branches run beside the LiDAR's, whose many small kernels leave
-    much of the GPU idle. `compiled` then applies to every part without a sparse layer.
+    If the model has other sensors too, `compiled` applies to every part without a sparse layer.
     """
 
     def __init__(self, model: BEVModel, ops: Ops, compiled: bool = True) -> None:
@@ -126,8 +125,7 @@ class CloudGraph:
         self.voxelizers = [layer for layer in self.layers if isinstance(layer, Voxelizer)]
         self.capacities: dict[SparseLayer, int] = {}
         self.frame = Frame()  # The graph's inputs.
-        self.lidar_branches = [branch for branch in self.model.branches.values() if "lidar" in branch.sensors]
-        others = [branch for branch in self.model.branches.values() if branch not in self.lidar_branches]
+        others = [branch for branch in self.model.branches.values() if "lidar" not in branch.sensors]
         if others and compiled:
             for part in (*others, *self.model.stages.values(), *self.model.tasks.values()):
                 if not sparse_layers(part):
@@ -178,7 +176,9 @@ class CloudGraph:
             self._measure(frame)
             cloud = _cloud(frame).new_full((batch, points, channels), torch.nan)
             self.frame = map_tensors(Tensor.clone, frame._replace(lidar=None))._replace(lidar=cloud)
-            self.graph, (self.outputs, self.counts) = capture(self._run)
+            self.graph, (self.outputs, self.counts) = capture(
+                lambda: run_and_count(self.model, self.frame, self.ops)
+            )
 
     def _measure(self, frame: Frame) -> None:
         """Run the frame without capacities, and give each layer one that holds its sites with a margin."""
@@ -193,11 +193,6 @@ class CloudGraph:
             self.model(frame, self.ops)
         for layer, capacity in self.capacities.items():
             layer.capacity = capacity
-
-    def _run(self) -> tuple[Prediction, Tensor]:
-        overlaps = len(self.model.branches) > 1 and _cloud(self.frame).is_cuda
-        with _on_own_stream(self.lidar_branches) if overlaps else nullcontext():
-            return run_and_count(self.model, self.frame, self.ops)
 
 
 def frozen_copy(model: BEVModel) -> BEVModel:
@@ -238,24 +233,6 @@ def _fastest_convolutions() -> Iterator[None]:
         yield
     finally:
         cudnn.enabled, cudnn.benchmark, cudnn.deterministic = before
-
-
-@contextmanager
-def _on_own_stream(branches: Sequence[nn.Module]) -> Iterator[None]:
-    """Run `branches` on a second stream for one call, so that a graph overlaps them with earlier ones."""
-    usual = torch.cuda.current_stream()
-    own = torch.cuda.Stream()
-    own.wait_stream(usual)
-
-    def join(*_: object) -> None:
-        torch.cuda.set_stream(usual)
-        usual.wait_stream(own)
-
-    with ExitStack() as hooks:
-        for branch in branches:
-            hooks.enter_context(branch.register_forward_pre_hook(lambda *_: torch.cuda.set_stream(own)))
-            hooks.enter_context(branch.register_forward_hook(join, always_call=True))
-        yield
 
 
 def _cloud(frame: Frame) -> Tensor:

@@ -41,8 +41,9 @@ class SwitchableConv(flashbev_ops.SparseConv):
             return super().forward(features, sites, norm=norm, residual=residual, relu=relu, backend=form)
         if not trains_apart:
             return conv_epilogue(features, norm, residual, relu), sites
-        real = is_site(sites) if sites.padded else None
-        return normalized(norm, features, residual, "relu" if relu else None, real), sites
+        if sites.padded and "real" not in sites.tables:  # The layers of a stage share it.
+            sites.tables["real"] = is_site(sites)
+        return normalized(norm, features, residual, "relu" if relu else None, sites.tables.get("real")), sites
 
 
 class SubmanifoldConv(SwitchableConv):

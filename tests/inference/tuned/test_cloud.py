@@ -4,10 +4,10 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from helpers import TINY_VOXELNEXT, model_and_batch, rerun
+from helpers import ALL_SENSORS, TINY_VOXELNEXT, give_every_branch_a_say, model_and_batch, rerun
 
 from flashbev_det.cli.bench.latency import count_syncs
-from flashbev_det.core.batch import Frame
+from flashbev_det.core.batch import Frame, map_tensors
 from flashbev_det.inference.tuned import graphs as cloud
 from flashbev_det.settings.ops import Ops
 
@@ -56,7 +56,7 @@ def test_any_one_capacity_is_watched(setup):
     for layer in bounded:
         layer.capacity = 3
         with torch.inference_mode(), torch.autocast(points.device.type, torch.bfloat16):
-            graph.graph, (graph.outputs, graph.counts) = cloud.capture(graph._run)
+            graph.graph, (graph.outputs, graph.counts) = cloud.capture(captures[0])
         captures.clear()
         assert assert_as_eager(graph, model, points) > 20 and len(captures) == 1
 
@@ -70,3 +70,15 @@ def test_voxels_past_the_models_limit_are_reported(setup, caplog):
     assert "left out" not in caplog.text
     graph(Frame(lidar=points))
     assert "voxels were left out" in caplog.text
+
+
+@pytest.mark.gpu
+def test_branches_that_run_side_by_side_give_the_eager_result(world):
+    model, batch = model_and_batch(world, *ALL_SENSORS, samples=(1, 5))
+    give_every_branch_a_say(model, batch.frame)
+    graph, both = cloud.CloudGraph(model.eval().cuda(), Ops(), compiled=False), batch.to("cuda").frame
+    for frame in (both, map_tensors(lambda tensor: tensor.flip(0), both), both):
+        got = graph(frame).masks["vehicle"]
+        with torch.inference_mode(), cloud.tuning(torch.device("cuda")):
+            want = graph.model(frame, Ops()).masks["vehicle"]
+        assert (got - want).std() < 0.1 * want.std()
