@@ -15,6 +15,7 @@ from flashbev_det.settings.schema import Config, Settings, UnknownKey, escaped, 
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.settings.verbs import VERBS, Convert, ProfileExperiment, ShowTraining, Train
 
+_OF_PLANNED_VOXELS = "model.voxels.", "model.backbone."
 _OF_EXPERIMENTS = (
     Train,
     ShowTraining,
@@ -43,15 +44,21 @@ class Form:
         return self.schema in _OF_EXPERIMENTS
 
 
-def typed_settings(schema: type[Settings], config: DictConfig, overrides: Sequence[str] = ()) -> Settings:
-    """Check and build the settings that `config` holds. `overrides` are those that composed it."""
+def typed_settings(
+    schema: type[Settings], config: DictConfig, overrides: Sequence[str] = (), is_draft: bool = False
+) -> Settings:
+    """Check and build the settings that `config` holds. `overrides` are those that composed it.
+
+    A draft is what `experiment=auto` plans from. It has pillars, but the plan may have voxels.
+    """
     written = as_dictionary(config, resolve=False)
     values = as_dictionary(config, resolve=True)
     typed = [_key_of(override) for override in overrides]
     variables = _interpolated_keys(written, overrides)
     has_model = schema in _OF_EXPERIMENTS
     if has_model:
-        values["model"] = model_settings(written["model"], values["model"], variables, typed)
+        checked = [key for key in typed if not (is_draft and key.startswith(_OF_PLANNED_VOXELS))]
+        values["model"] = model_settings(written["model"], values["model"], variables, checked)
     elif schema is Convert:  # Its `model=` picks a config file, of which only the name is used.
         values["model"] = HydraConfig.get().runtime.choices.get("model") or "???"
         for name in typed:

@@ -56,8 +56,9 @@ def _compose(form: Form, arguments: list[str]) -> Train:
     with open_dict(config):
         del config["hydra"]
     overrides = job_overrides("task")
-    run = typed_settings(Train, config, overrides)
-    if HydraConfig.get().runtime.choices.get("experiment") == AUTO:
+    is_auto = HydraConfig.get().runtime.choices.get("experiment") == AUTO
+    run = typed_settings(Train, config, overrides, is_draft=is_auto)
+    if is_auto:
         config, recipe = planned(form.config_name, run, overrides)
         print(f"experiment=auto has planned this recipe:\n\n{recipe.table()}\n")
         run = typed_settings(Train, config, overrides)

@@ -81,13 +81,14 @@ def _run_job(form: Form, config: DictConfig, folders: Folders | None) -> None:
     _escape_runtime_paths()
     runtime = HydraConfig.get().runtime
     overrides = [*job_overrides("task"), *job_overrides("hydra")]
-    settings: Any = typed_settings(form.schema, config, overrides)
+    is_auto = runtime.choices.get("experiment") == AUTO
+    settings: Any = typed_settings(form.schema, config, overrides, is_draft=is_auto)
     # Hydra has made the folder, with one inside for each job of a sweep.
     folder = Path(str(runtime.output_dir if folders else config.output_dir))
     with folders.holding(folder) if folders else nullcontext():
         module = _load(form.verb)
         extras = {}
-        if runtime.choices.get("experiment") == AUTO:
+        if is_auto:
             config, recipe = planned(form.config_name, settings, job_overrides("task"))
             settings = typed_settings(form.schema, config, overrides)
             if form.verb == "train":

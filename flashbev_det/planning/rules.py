@@ -236,7 +236,9 @@ class _Rules:
         self.recipe.choose({"data.sweeps": sweeps}, f"The LiDAR's scans have {count:,} points. {why}")
         own = scale_of(dataset_intensities(self.survey.split))
         self.recipe.choose({"data.intensity_scale": own}, f"Its intensities are on a scale up to {own:g}.")
-        if self.is_lidar_alone and self.has_gpu:  # On a CPU, they take several times the time and memory.
+        wants_pillars = self.recipe.has_typed_below("model.branches.lidar")
+        # On a CPU, voxels take several times the time and memory.
+        if self.is_lidar_alone and self.has_gpu and not wants_pillars:
             reason = "A LiDAR alone must tell objects by their shapes, which fine voxels keep."
             self.recipe.use("model/lidar", "voxelnext", reason)
         if self.recipe.option("model/lidar") == "voxelnext":

@@ -118,6 +118,17 @@ def test_the_plan_follows_the_datasets_scale_and_side(
     assert pillars["intensity"] == pytest.approx([0.5, 0.3], abs=0.02)
 
 
+def test_typed_keys_reach_planned_voxels_or_keep_the_pillars(planned, tmp_path, monkeypatch):
+    root = _scans(tmp_path, (-30, -30, 0), (30, 30, 1), {"car": (4, 2, 1.5)})
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    keys = "model.backbone.blocks=1", "model.voxels.grid.z=[-2,2,16]"
+    model = planned(root, *keys).model
+    assert model["backbone"]["blocks"] == 1 and model["voxels"]["grid"]["z"] == [-2, 2, 16]
+    assert planned(root, "model.branches.lidar.pillars=1").model["branches"]["lidar"]["pillars"] == 1
+    with pytest.raises(SystemExit, match=r"model\.backbone\.blocks has no effect"):
+        planned(root, *keys[:1], "trainer.accelerator=cpu")
+
+
 @pytest.mark.parametrize(
     "seconds, points, sweeps, has_past",
     [

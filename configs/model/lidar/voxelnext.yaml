@@ -1,5 +1,6 @@
 # @package _global_
 # The voxels and the backbone are those of model=voxelnext, so that its checkpoints fit.
+# experiment=auto fits them to the dataset instead.
 data:
   sweeps: 10
 
