@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -17,6 +18,9 @@ from flashbev_det.data.cache import kept_folder
 
 Outputs = TypeVar("Outputs")
 
+# By GPU. All captures share them, since each stream keeps memory of its own.
+_SIDE_STREAMS: defaultdict[int, list[torch.cuda.Stream]] = defaultdict(list)
+
 
 def capture(call: Callable[[], Outputs], warm_ups: int = 2) -> tuple[torch.cuda.CUDAGraph, Outputs]:
     """Capture `call` on the current GPU. Return the graph, and the tensors that each replay overwrites."""
@@ -27,33 +31,50 @@ def capture(call: Callable[[], Outputs], warm_ups: int = 2) -> tuple[torch.cuda.
     # torch's default stream for captures belongs to the GPU of the process's first capture. The mode lets a
     # data loader's pinning thread call CUDA meanwhile.
     with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-        return graph, call()
+        try:
+            return graph, call()
+        finally:  # After an error too, since a capture cannot end while another stream is a part of it.
+            _join(_SIDE_STREAMS[torch.cuda.current_device()])
 
 
 def side_by_side(calls: Sequence[Callable[[], Outputs]], inputs: object) -> list[Outputs]:
-    """Make independent calls, which read the tensors in `inputs`. In a CUDA graph they run at the same time.
+    """Make independent calls, which within `capture` run at the same time.
 
     One call's small kernels then fill the gaps of another's, in the backward pass too. Eagerly that would
     gain nothing, since the host launches one call after the other.
+
+    Args:
+        inputs: Every tensor that the calls read, in tuples, lists and dictionaries. The calls must not change
+            those, nor share any other state, such as the tables of `Sites`.
     """
-    is_possible = len(calls) > 1 and not torch.compiler.is_compiling() and _on_gpu(inputs)
-    if not (is_possible and torch.cuda.is_current_stream_capturing()):
+    shared = [] if torch.compiler.is_compiling() or len(calls) < 2 else _on_gpu(inputs)
+    if not (shared and torch.cuda.is_current_stream_capturing()):
         return [call() for call in calls]
     usual = torch.cuda.current_stream()
-    streams = [torch.cuda.Stream() for _ in calls[1:]]
+    known = _SIDE_STREAMS[torch.cuda.current_device()]
+    known += [torch.cuda.Stream() for _ in calls[1 + len(known) :]]
+    streams = known[: len(calls) - 1]
     for stream in streams:
         stream.wait_stream(usual)
-        for tensor in _on_gpu(inputs):  # Else its own stream could reuse its memory while this one reads it.
+        for tensor in shared:  # Else its own stream could reuse its memory while this one reads it.
             tensor.record_stream(stream)
     results = []
     for call, stream in zip(calls, (usual, *streams), strict=True):
         with torch.cuda.stream(stream):
             results.append(call())
-    for stream in streams:
-        usual.wait_stream(stream)
+    _join(streams)
     for tensor in _on_gpu(results[1:]):
         tensor.record_stream(usual)
     return results
+
+
+def _join(streams: Sequence[torch.cuda.Stream]) -> None:
+    """Let the current stream wait for those of `streams` that are a part of its capture."""
+    usual = torch.cuda.current_stream()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            if torch.cuda.is_current_stream_capturing():
+                usual.wait_stream(stream)
 
 
 def _on_gpu(tree: object) -> list[Tensor]:

@@ -14,7 +14,7 @@ class Flag:
         self.arrived = torch.cuda.Event(blocking=True, external=True) if is_gpu else None
 
     def send(self, value: Tensor) -> "Flag":
-        self.value.copy_(value, non_blocking=True)
+        self.value.copy_(value, non_blocking=self.arrived is not None)
         if self.arrived is not None:
             self.arrived.record()
         return self

@@ -1,5 +1,6 @@
 """A measurement is the time and the memory that one call takes on its device."""
 
+import gc
 import os
 import statistics
 import time
@@ -66,6 +67,7 @@ def median_and_spread(times: list[float]) -> tuple[float, tuple[float, float]]:
 
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     if device.type == "cuda":
+        gc.collect()  # Garbage that was freed during the call would hide its peak.
         # Requested bytes, since the allocator may hand out a larger block that it has cached.
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]

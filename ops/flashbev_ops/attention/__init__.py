@@ -33,7 +33,8 @@ def spatial_cross_attention(
     A camera counts for a query if any of its anchors has a depth over 1e-5 and lies strictly within the
     image. Then point p of level l is read at `(u * W, v * H) - 0.5 + offset` of anchor `p % A`, whether
     that anchor is in view or not. Pixel centres are at integers, and sampling is bilinear with zeros
-    outside. Geometry and sums are at least float32, whatever the dtypes, autocast and TF32 say.
+    outside. Geometry and sums are at least float32, whatever the dtypes, autocast and TF32 say. In the
+    kernels, a value that is not finite also spoils a sample at the map's edge that is next to it.
 
     Args:
         value: (B, N, S, M, D) for N cameras and M heads. S holds each level's flattened pixels in turn.

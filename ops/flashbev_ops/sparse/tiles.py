@@ -42,7 +42,7 @@ def gradient_tiles(
     tiles = _gradient_tiles(*_arithmetic(features, channels), outputs)
     count = taps * blocks(channels, tiles.channels) * blocks(outputs, tiles.outputs)
     # Enough programs to fill the GPU, but no more, since each one's sum is written out and read again.
-    is_largest = tiles.outputs == tiles.channels == 128  # Only two of those fit a multiprocessor.
+    is_largest = tiles.outputs == tiles.channels == 128  # Two fit each of some 120 multiprocessors.
     shares = blocks(240 if is_largest else {1: 4000, 2: 1500, 4: 500}[tiles.warps], count)
     return tiles, count, max(256, blocks(rows, shares * tiles.rows) * tiles.rows)
 

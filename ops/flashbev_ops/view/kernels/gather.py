@@ -80,7 +80,7 @@ def gather_kernel(
     CELL_X: tl.constexpr, CELL_Y: tl.constexpr, CELL_Z: tl.constexpr,
     BLOCK_N: tl.constexpr, TILE_C: tl.constexpr, TILE_X: tl.constexpr, TILE_Y: tl.constexpr,
     LANES: tl.constexpr, HEIGHTS: tl.constexpr, STACK: tl.constexpr, ADD: tl.constexpr,
-    UNIT: tl.constexpr,  # It divides the strides within a sample, which Triton forgets in a shuffle.
+    UNIT: tl.constexpr,  # Offsets are shuffled in this unit, so Triton still knows their alignment.
     NARROW: tl.constexpr,  # Whether 32 bits hold an offset in that unit, which saves a shuffle.
 ) -> None:  # fmt: skip
     """A program handles a tile of neighbouring BEV cells, whose taps mostly share pixels in the L1 cache.

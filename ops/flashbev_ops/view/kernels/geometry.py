@@ -88,7 +88,7 @@ def nth_sighting(
 
 
 @triton.jit
-def inside_edge(row: tl.tuple, depth: tl.tuple, sign: tl.constexpr, edge: tl.tensor) -> tl.tuple:
+def _inside_edge(row: tl.tuple, depth: tl.tuple, sign: tl.constexpr, edge: tl.tensor) -> tl.tuple:
     """Return the plane `sign * (pixel - edge) * depth`, which is positive on one side of an image's line."""
     # Allow 1/16 pixel for rounding: an extra candidate only costs time, but a missing one is a wrong result.
     edge = edge - sign * 0.0625
@@ -107,13 +107,13 @@ def _reaches(plane: tl.tuple, box: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def meets_view(matrix: tl.tuple, box: tl.tuple, view: tl.tuple) -> tl.tensor:
+def _meets_view(matrix: tl.tuple, box: tl.tuple, view: tl.tuple) -> tl.tensor:
     """Say whether a camera's frustum may meet `box`, which is a (low, high) pair for each of x, y and z."""
     u, v, depth = matrix
-    meets = _reaches(inside_edge(u, depth, 1, view[0]), box)
-    meets &= _reaches(inside_edge(u, depth, -1, view[1]), box)
-    meets &= _reaches(inside_edge(v, depth, 1, view[0]), box)
-    return meets & _reaches(inside_edge(v, depth, -1, view[2]), box)
+    meets = _reaches(_inside_edge(u, depth, 1, view[0]), box)
+    meets &= _reaches(_inside_edge(u, depth, -1, view[1]), box)
+    meets &= _reaches(_inside_edge(v, depth, 1, view[0]), box)
+    return meets & _reaches(_inside_edge(v, depth, -1, view[2]), box)
 
 
 @triton.jit
@@ -122,6 +122,6 @@ def cameras_near(
 ) -> tl.tensor:
     """Return the set of cameras whose frustum may meet `box`."""
     camera = tl.arange(0, BLOCK_N)
-    near = meets_view(load_matrix(matrices, tl.minimum(camera, N - 1)), box, view) & (camera < N)
+    near = _meets_view(load_matrix(matrices, tl.minimum(camera, N - 1)), box, view) & (camera < N)
     word: tl.constexpr = tl.int64 if N > 32 else tl.int32
     return tl.sum(near.to(word) << camera.to(word))
