@@ -12,12 +12,12 @@ from omegaconf import DictConfig
 from flashbev_det.cli.composing import Form, as_dictionary, inherited_keys
 from flashbev_det.core.errors import require
 from flashbev_det.settings.model import describe_model, referred_key
-from flashbev_det.settings.omissions import KEY_OF_GROUP
 from flashbev_det.settings.schema import UnknownKey, flatten, keys_of
 
 _ALL = "all"
 _SCREEN = 20  # A verb with no more keys than this shows them all.
 _WIDTH = 110
+_WIDEST = 140  # A key's line is wrapped only beyond this, so that most keys can be found with grep.
 
 # Of any other verb, `--help` shows the keys that are in no group, but for the rare ones, and the common ones.
 _RARE = ("trusted_targets", "tf32", "init_partial", "checkpoint_every", "early_stopping", "loss_weights")
@@ -60,7 +60,10 @@ def describe_keys(form: Form, config: DictConfig, topic: str | None) -> str:
 
     settings = {key: f"{key}={_as_typed(values[key])}" for key in keys}
     width = min(max(map(len, settings.values())), 43)
-    lines = [f"{setting:{width}}  {described.get(key, '')}" for key, setting in settings.items()]
+    wrapper = textwrap.TextWrapper(_WIDEST, subsequent_indent=" " * (width + 2), break_long_words=False)
+    lines = [
+        wrapper.fill(f"{setting:{width}}  {described.get(key, '')}") for key, setting in settings.items()
+    ]
     if not topic and (groups := config_groups(form)):
         lines += ["", "Config groups, with their choices:", *_laid_out(groups)]
     if not topic and (rest := [key for key in plain if key not in keys]):
@@ -134,7 +137,7 @@ def explain_error(form: Form, error: Exception) -> str:
     groups = {*config_groups(form), *["experiment"] * (form.verb in ("show", "profile"))}
     real = [*dict(keys_of(form.schema)), "output_dir", *sorted(groups)]
     match = re.match(r"Could not override '(.*?)'", str(error))
-    if match and match[1] in KEY_OF_GROUP and "experiment" in groups:
+    if match and match[1].startswith("model/") and match[1] in groups:
         return f"this model has no choice of {match[1]}: leave that out"
     if isinstance(error, UnknownKey):
         return _with_pointer(form, error)

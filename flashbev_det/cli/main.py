@@ -12,7 +12,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="flashbev",
         usage="flashbev VERB [key=value ...]",
-        description="Bird's-eye-view perception on nuScenes. `flashbev VERB --help` lists a verb's keys.",
+        description="Train, score and deploy BEV perception. `flashbev VERB --help` lists a verb's keys.",
     )
     parser.add_argument("--version", action="version", version=version("flashbev-det"))
     verbs = parser.add_subparsers(dest="verb", metavar="VERB", required=True)

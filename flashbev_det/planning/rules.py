@@ -44,6 +44,7 @@ _POINTS_OF_BATCH = 250_000
 _VOXEL_LEVELS = 24
 _ALL_VOXELS = 2**24
 _BATCH_NORM = "Batch norm treats a crowded scene as it does an empty one, unlike instance norm."
+_VALIDATIONS = "A run is validated four times, or every 100 steps if it is short."
 _OBJECTS = 24  # Mixing draws what a frame lacks of so many objects.
 
 
@@ -363,10 +364,7 @@ class _Rules:
             cloud = self.scan_points * recipe["data.sweeps"]
             batch_size = int(np.clip(_POINTS_OF_BATCH // cloud, 8, 16))
         batch_size = min(batch_size, frames)
-        reason = (
-            "The schedule grows with the root of the dataset's size, and is longer for a model with cheap "
-            f"steps. This one makes {steps * batch_size / frames:.0f} passes, and is validated four times."
-        )
+        reason = "The schedule grows with the root of the dataset's size, and is longer if steps are cheap."
         by_epochs = recipe.typed("trainer.max_epochs") is not None
         recipe.choose(
             {"data.batch_size": batch_size, "trainer.max_steps": None if by_epochs else steps}, reason
@@ -374,7 +372,7 @@ class _Rules:
         length = recipe.typed("trainer.max_steps")
         length = length if isinstance(length, int) and length > 0 else steps
         if not by_epochs and recipe.typed("trainer.limit_train_batches") is None:
-            recipe.choose({"trainer.val_check_interval": max(length // 4, 100)}, reason)
+            recipe.choose({"trainer.val_check_interval": max(length // 4, 100)}, _VALIDATIONS)
 
     def machine(self) -> None:
         cores = joblib.cpu_count()

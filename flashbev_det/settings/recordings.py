@@ -13,7 +13,7 @@ class BagChoice:
     cameras: list[str] | None = key("Its topics of images.", None)
     radars: list[str] | None = key("Its topics of radars' clouds.", None)
     ego_frame: str | None = key(
-        "Its frame on the ground with x forward and z up; by default base_link.", None
+        "Its frame on the ground with x forward and z up; by default base_footprint or base_link.", None
     )
     poses: str | None = key("Its fixed frame, such as odom, or its topic of Odometry, or stationary.", None)
     mounts: str | None = key("A YAML file of mounts that its transforms lack, or have wrong.", None)

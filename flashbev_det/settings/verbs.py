@@ -82,7 +82,7 @@ class BinaryScans:
 class Import(RecordingSource):
     source: str = key("Your recordings: a folder, a bag, a folder of bags, or an earlier import.")
     format: str | None = key(
-        "Its layout; by default bags, Argoverse 2 and imports are told from the folder format.",
+        "Its layout; by default folder, unless it is a bag, Argoverse 2 or an earlier import.",
         None,
         choices=("folder", "rosbag", "dataset", "kitti", "argoverse2", "sustechpoints"),
     )

@@ -151,6 +151,7 @@ def test_an_optional_argument_needs_no_plus_and_a_misspelt_part_is_refused(built
         ("experiment=auto model.branches.camera=null", "data.sensors"),
         ("experiment=voxelnext model/time=null", "no choice of model/time"),
         ("experiment=simplebev model/lidar=null", "no choice of model/lidar"),
+        ("experiment=simplebev model/map=layers", "no choice of model/map"),
         ("model=null", "model cannot be null"),
         ("ops=null", "ops cannot be null"),
         ("model.grid=null", "model.grid must be a group"),
