@@ -99,15 +99,21 @@ def _run_job(form: Form, config: DictConfig, folders: Folders | None) -> None:
 
 
 def _load(verb: str) -> ModuleType:
-    """Import a verb's module. The garbage collector would find nothing, and take a fifth of torch's time."""
+    """Import a verb's module, and hide all that the imports made from the garbage collector.
+
+    It would find nothing there, and take two seconds over torch's objects: now, later and at the exit.
+    """
     name = f"flashbev_det.cli.{verb}"
+    if name in sys.modules:  # A later job of a sweep must not keep the earlier ones' garbage forever.
+        return sys.modules[name]
     started = sys.modules["__main__"]
     if started.__spec__ and started.__spec__.name == name:  # `python -m` has run the module already.
-        return started
+        sys.modules[name] = started
     gc.disable()
     try:
         return import_module(name)
     finally:
+        gc.freeze()
         gc.enable()
 
 

@@ -103,6 +103,7 @@ def test_a_padded_batch_without_shared_memory_does_not_hang():
 
 def test_the_command_line_says_so(cli, tiny_run, monkeypatch):
     monkeypatch.setattr(FrameDataset, "__getitem__", lambda *_: die())
+    monkeypatch.setattr(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.2)
     with pytest.raises(SystemExit, match=r"^flashbev train: a worker process was killed"):
         cli("train", *tiny_run, "data.num_workers=1")
 

@@ -66,6 +66,7 @@ def test_captures_share_their_side_streams_and_join_them_even_after_an_error(str
     assert side_by_side([where] * 2, None) == [None, None]
     three, two = streams_of(*[where] * 3), streams_of(*[where] * 2)
     assert len(set(three)) == 3 and two[1] is three[1]
+    assert two[0] is not three[0]  # torch's own stream for captures would be of the first one's GPU.
     with pytest.raises(ZeroDivisionError):
         streams_of(where, lambda: 1 / 0)
 

@@ -101,14 +101,5 @@ def test_a_capture_on_the_second_gpu_follows_one_on_the_first():
         torch.testing.assert_close(result, values.exp())
 
 
-def test_each_capture_takes_a_new_stream_of_the_current_gpu(monkeypatch):
-    streams = []
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", object)
-    monkeypatch.setattr(torch.cuda, "Stream", object)
-    monkeypatch.setattr(torch.cuda, "graph", lambda _, stream=None, **__: nullcontext(streams.append(stream)))
-    assert [capture(lambda: 7)[1] for _ in range(2)] == [7, 7]
-    assert None not in streams and streams[0] is not streams[1]
-
-
 if __name__ == "__main__":
     print_traced_ops()
