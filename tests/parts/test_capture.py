@@ -1,105 +1,59 @@
-"""Calls that a CUDA graph runs side by side."""
+import os
+from pathlib import Path
 
-from collections import defaultdict
-from contextlib import contextmanager
-from types import SimpleNamespace
-from unittest.mock import Mock
-
+import numpy as np
 import pytest
-import torch
+import triton
+from torch._inductor.runtime import compile_tasks
+from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
-from flashbev_det.parts import capture as graphs
-from flashbev_det.parts.capture import capture, side_by_side
-
-
-@pytest.fixture
-def streams(monkeypatch):
-    """Stands in for CUDA's rules: waiting draws a stream into a capture, which ends once all are joined."""
-    state = SimpleNamespace(current=None, made=[])
-
-    class Stream:
-        def __init__(self):
-            self.is_captured, self.is_joined = False, True
-            state.made.append(self)
-
-        def wait_stream(self, other):
-            assert other.is_captured, "a capture may not wait for work outside it"
-            self.is_joined &= self.is_captured
-            self.is_captured = other.is_joined = True
-
-    @contextmanager
-    def on(stream):
-        before, state.current = state.current, stream
-        try:
-            yield
-        finally:
-            state.current = before
-
-    @contextmanager
-    def capturing(graph, stream, capture_error_mode):
-        stream.is_captured = True
-        try:
-            with on(stream):
-                yield
-        finally:
-            assert all(each.is_joined for each in state.made)
-            for each in state.made:
-                each.is_captured = False
-
-    fakes = {"Stream": Stream, "stream": on, "graph": capturing, "CUDAGraph": object, "current_device": int}
-    fakes["current_stream"] = lambda: state.current
-    fakes["is_current_stream_capturing"] = lambda: bool(state.current and state.current.is_captured)
-    for name, fake in fakes.items():
-        monkeypatch.setattr(torch.cuda, name, fake)
-    monkeypatch.setattr(graphs, "_SIDE_STREAMS", defaultdict(list))
-    monkeypatch.setattr(graphs, "_on_gpu", lambda _: [Mock()])
-    return state
+from flashbev_det.core.errors import UserError
+from flashbev_det.parts.capture import keeping_compiled
+from flashbev_det.settings.ops import tuned_mode
 
 
-def test_captures_share_their_side_streams_and_join_them_even_after_an_error(streams):
-    def streams_of(*calls):
-        return capture(lambda: side_by_side(calls, None), warm_ups=0)[1]
-
-    def where():
-        return streams.current
-
-    assert side_by_side([where] * 2, None) == [None, None]
-    three, two = streams_of(*[where] * 3), streams_of(*[where] * 2)
-    assert len(set(three)) == 3 and two[1] is three[1]
-    assert two[0] is not three[0]  # torch's own stream for captures would be of the first one's GPU.
-    with pytest.raises(ZeroDivisionError):
-        streams_of(where, lambda: 1 / 0)
+@pytest.fixture(autouse=True)
+def unchosen(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())  # As torch sets it on import.
+    monkeypatch.setenv("FLASHBEV_CACHE", str(tmp_path / "cache"))
 
 
-@pytest.mark.gpu
-def test_each_call_and_its_gradient_follow_the_inputs():
-    values = torch.zeros(1 << 20, device="cuda")
-
-    def passes():
-        leaf = values.clone().requires_grad_()
-        doubled = 2 * leaf
-        total = sum(side_by_side([doubled.sin, doubled.square, doubled.exp], doubled))
-        return total.detach(), *torch.autograd.grad(total.sum(), leaf)
-
-    graph, got = capture(passes)
-    for _ in range(3):
-        twice = 2 * values.uniform_()
-        graph.replay()
-        want = twice.sin() + twice**2 + twice.exp(), 2 * (twice.cos() + 2 * twice + twice.exp())
-        torch.testing.assert_close(got, want)
+def test_the_compiler_uses_our_cache_within_the_block_only(tmp_path):
+    before = dict(os.environ)
+    with keeping_compiled():
+        assert Path(cache_dir()).parent == tmp_path / "cache/compiled"
+    assert dict(os.environ) == before
 
 
-@pytest.mark.gpu
-def test_an_error_in_one_call_is_raised_as_it_is_and_leaves_the_gpu_usable():
-    values = torch.ones(8, device="cuda")
+def test_a_folder_that_the_user_chose_stays(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "own"))
+    with keeping_compiled():
+        assert cache_dir() == str(tmp_path / "own")
 
-    def fail():
-        values.cos()
-        raise torch.OutOfMemoryError("no room")
 
-    with pytest.raises(torch.OutOfMemoryError, match="no room"):
-        capture(lambda: side_by_side([values.neg, fail], values), warm_ups=0)
-    assert torch.rand(8, device="cuda").sum() > 0
-    graph, got = capture(lambda: side_by_side([values.neg, values.exp], values))
-    graph.replay()
-    torch.testing.assert_close(got, [-values, values.exp()])
+def test_torchs_folder_serves_if_ours_cannot_be_made(tmp_path):
+    (tmp_path / "cache").write_text("a file")
+    with keeping_compiled():
+        assert cache_dir() == default_cache_dir()
+
+
+def test_inductor_does_not_switch_the_assembler_that_tritons_cache_keys_name(monkeypatch, tmp_path):
+    """A CUDA build of torch has a `ptxas` of its own, so the test gives it one too."""
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/ptxas").touch(0o755)
+    monkeypatch.setattr(compile_tasks, "__file__", str(tmp_path / "_inductor/runtime/compile_tasks.py"))
+    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if k != "TRITON_PTXAS_PATH"})
+    switch = compile_tasks._set_triton_ptxas_path.__wrapped__
+    with keeping_compiled():
+        switch()
+        assert Path(os.environ["TRITON_PTXAS_PATH"]).is_relative_to(Path(triton.__file__).parent)
+    switch()
+    with keeping_compiled():  # A choice that was made before the block stays.
+        assert os.environ["TRITON_PTXAS_PATH"] == str(tmp_path / "bin/ptxas")
+
+
+def test_the_values_of_tuned():
+    modes = [tuned_mode(value) for value in (True, "yes", np.True_, False, "off", 0, None, "graph")]
+    assert modes == [True] * 3 + [False] * 4 + ["graph"]
+    with pytest.raises(UserError, match="true, false or graph, not grpah"):
+        tuned_mode("grpah")
