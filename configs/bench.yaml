@@ -6,6 +6,7 @@ device: auto
 experiments: null
 repeats: null
 root: null
+recipes: null
 
 hydra:
   help:
@@ -15,6 +16,7 @@ hydra:
 
         flashbev bench
         flashbev bench experiments=[paper,heights] repeats=200
+        flashbev bench experiments=[training] "recipes=[voxelnext,'voxelnext data.batch_size=8']"
 
       depth is paper with weights for 64 depths.
       The experiments tail (post-processing), frame, start, sensors, sparse_conv, cross_attention

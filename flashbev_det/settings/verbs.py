@@ -424,6 +424,9 @@ class Bench:
     )
     repeats: int | None = key("Timed calls; by default 50 on a GPU and 5 on a CPU.", limits=(2, 100_000))
     root: str | None = key("A dataset for training, evaluation and sparse_conv, besides generated data.")
+    recipes: list[str] | None = key(
+        "What training times: each an experiment's name, then any keys. By default every nuScenes recipe."
+    )
 
 
 VERBS: dict[str, tuple[type, str]] = {

@@ -58,6 +58,7 @@ def main(settings: Bench, output_dir: Path) -> None:
     repeats = settings.repeats or (50 if on_gpu else 5)
     names = settings.experiments or (USUAL_EXPERIMENTS if on_gpu else ["paper"])
     require(on_gpu or not set(_GPU_ONLY) & set(names), f"{', '.join(_GPU_ONLY)} need a CUDA GPU")
+    require("training" in names or not settings.recipes, "recipes needs experiments=[training]")
     profiled = [name for name in _PROFILED if name in names]
     require(len(profiled) < 2, f"{' and '.join(profiled)} would slow each other: run them one at a time")
     peers.require_installed(names)
@@ -69,7 +70,7 @@ def main(settings: Bench, output_dir: Path) -> None:
     }
     benchmark = Benchmark(describe_system(device), repeats, cases)
     _save(output_dir, benchmark)
-    for name, run in _other_experiments(device, repeats, settings.root).items():
+    for name, run in _other_experiments(device, repeats, settings).items():
         if name in names:
             benchmark.sections[name] = run()
             _save(output_dir, benchmark)  # At once, since a later one may fail.
@@ -77,9 +78,11 @@ def main(settings: Bench, output_dir: Path) -> None:
 
 
 def _other_experiments(
-    device: torch.device, repeats: int, root: str | None
+    device: torch.device, repeats: int, settings: Bench
 ) -> dict[str, Callable[[], Section]]:
     """Return the experiments beside the view transform's cases, in the order in which they run."""
+    root = settings.root
+    recipes = settings.recipes or training.RECIPES
 
     def section(
         run: Callable[[], Measured], describe: Callable[[Measured], list[str]]
@@ -104,7 +107,7 @@ def _other_experiments(
             lambda: attention.run_attention(device, repeats), attention.format_attention
         ),
         "training": section(
-            lambda: training.run_training({name: recipe(name) for name in training.RECIPES}, root, repeats),
+            lambda: training.run_training({name: recipe(name) for name in recipes}, root, repeats),
             training.format_training,
         ),
         "evaluation": section(

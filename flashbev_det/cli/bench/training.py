@@ -1,6 +1,7 @@
 """The nuScenes recipes are trained as `flashbev train` trains them, on JPEGs of 1600 x 900."""
 
 import gc
+import math
 import tempfile
 import time
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
+from tqdm import tqdm
 
 from flashbev_det.cli.bench.tables import table
 from flashbev_det.core.errors import UserError
@@ -18,7 +20,6 @@ from flashbev_det.data.synthetic.world import generate_world
 from flashbev_det.data.tables.root import open_data
 from flashbev_det.parts import BEVModel
 from flashbev_det.parts.build import build_model
-from flashbev_det.settings.ops import TENSORIZED
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.settings.verbs import Generate
 from flashbev_det.training.callbacks import StopOnDivergence
@@ -26,14 +27,35 @@ from flashbev_det.training.module import BEVModule
 from flashbev_det.training.speed import Speed
 from flashbev_det.training.trainer import build_trainer
 
-RECIPES = ("flashbev_r50", "flashbev_r50_temporal", "flashbev_r101", "flashbev_fusion", "voxelnext")
+RECIPES = (
+    "flashbev_r50",
+    "flashbev_r50 ops=tensorized cuda_graph=false data.gpu_decode=false",
+    "flashbev_r50_temporal",
+    "flashbev_r101",
+    "flashbev_radar",
+    "flashbev_fusion",
+    "flashbev_map",
+    "flashbev_occupancy",
+    "plain_r50",
+    "plain_r101",
+    "voxelnext",
+    "flashbev_paper",
+    "simplebev",
+    "simplebev_radar",
+    "simplebev_radar_binary",
+    "simplebev_lidar",
+)
 
+_WORLD = Generate(0, 4, 1, 8, 1600, workers=0, sweeps=9, radar_sweeps=6, roads="town", occupancy=True)
+_EPOCH = 28_130  # The samples of nuScenes' training split.
+_BALANCED_EPOCH = 123_580  # The same with data.balance=true.
 _WARM_UP = 30  # Batches. By then the step is captured, and the workers' head start is used up.
 
 
 @dataclass(frozen=True)
 class Throughput:
     samples_per_second: float
+    hours: float  # Projected for the whole schedule on nuScenes, without validations.
     data_wait: float  # A share of the time.
     peak_gib: float  # Reserved, since a graph's memory counts as free.
     start_seconds: float  # Of the warm-up, with any compilation.
@@ -49,13 +71,11 @@ def run_training(recipes: Mapping[str, RunSettings], root: str | None, batches: 
     """Train on the repeated samples of `root`, or else on generated ones."""
     with tempfile.TemporaryDirectory() as scratch:
         if root is None:
-            generate_world(Path(scratch), Generate(0, 4, 1, 8, image_width=1600, workers=0, radar_sweeps=0))
+            generate_world(Path(scratch), _WORLD)
         runs = {}
-        for name, recipe in recipes.items():
+        for name, recipe in tqdm(recipes.items(), "training", leave=False, disable=None):
             run = replace(recipe, data=replace(recipe.data, root=root or scratch))
-            plain = replace(run, ops=TENSORIZED, cuda_graph=False, data=replace(run.data, gpu_decode=False))
             runs[name] = _throughput(run, batches, Path(scratch))
-            runs[f"{name}, plain"] = _throughput(plain, batches, Path(scratch))
     return TrainingResult("generated samples" if root is None else "the dataset's samples", runs)
 
 
@@ -64,15 +84,25 @@ def format_training(training: TrainingResult) -> list[str]:
         [
             name,
             f"{run.samples_per_second:.1f}",
+            f"{run.hours:.1f}",
             f"{run.data_wait:.1%}",
             f"{run.peak_gib:.1f}",
             f"{run.start_seconds:.0f}",
         ]
         for name, run in training.runs.items()
     ]
-    headers = "Recipe", "Samples/s", "Data wait", "Peak GiB", "Warm-up s"
-    plain = "ops=tensorized cuda_graph=false data.gpu_decode=false"
-    return [f"Training on {training.setting}. A plain run has {plain}.", table(rows, headers)]
+    headers = "Recipe", "Samples/s", "Hours", "Data wait", "Peak GiB", "Warm-up s"
+    hours = "The hours are projected for each recipe's schedule on nuScenes, without validations."
+    return [f"Training on {training.setting}. {hours}", table(rows, headers)]
+
+
+def samples_on_nuscenes(run: RunSettings) -> float:
+    """Count the samples of the run's whole schedule on one GPU."""
+    trainer = run.trainer
+    epoch = _BALANCED_EPOCH if run.data.balance else _EPOCH
+    step = trainer.accumulate_grad_batches * run.data.batch_size
+    lengths = (trainer.max_steps or 0) * step, (trainer.max_epochs or 0) * epoch
+    return min((length for length in lengths if length > 0), default=trainer.max_samples or math.inf)
 
 
 class _AfterWarmUp(Callback):
@@ -114,7 +144,9 @@ def _throughput(run: RunSettings, batches: int, scratch: Path) -> Throughput:
         quiet, tf32=run.tf32, callbacks=callbacks, logger=False, enable_checkpointing=False
     )
     trainer.fit(BEVModule(model, run.ops, data.val, scratch, replace(run, trainer=quiet)), data)
-    return Throughput(*speed.take(), torch.cuda.max_memory_reserved() / 2**30, warm_up.seconds)
+    rate, wait = speed.take()
+    hours = samples_on_nuscenes(run) / rate / 3600
+    return Throughput(rate, hours, wait, torch.cuda.max_memory_reserved() / 2**30, warm_up.seconds)
 
 
 def _model_and_data(run: RunSettings) -> tuple[BEVModel, NuScenesData]:
