@@ -20,6 +20,7 @@ from flashbev_ops.sparse import conv_epilogue, sites_from_keys
 from flashbev_ops.sparse.sites import is_site, marked_indices, site_keys
 from flashbev_ops.sparse.tensorized import convolve_by_table
 from flashbev_ops.sparse.window import MAX_KERNEL, Window
+from flashbev_ops.sums import sum_rows
 from flashbev_ops.upsample import upsample_twice
 from flashbev_ops.view import MAX_CAMERAS
 from flashbev_ops.view.gather import view_depth_taps, view_taps
@@ -45,6 +46,7 @@ __all__ = [  # noqa: RUF022
     "is_site",
     "marked_indices",
     "sites_from_keys",
+    "sum_rows",
     "conv_epilogue",
     "convolve_by_table",
     "Window",

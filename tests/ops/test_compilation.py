@@ -8,7 +8,7 @@ import pytest
 KERNELS = {"attend", "attend_backward", "gather", "scatter", "channels_last", "decode", "iou", "overlap"}
 KERNELS |= {"greedy", "keep", "branch", "select", "indices", "reach", "table", "convolve", "weight_gradient"}
 KERNELS |= {"point_keys", "voxel_starts", "voxel_means", "doubling", "warp", "normalize", "norm_sums"}
-KERNELS |= {"norm_moments", "norm_gradient_sums", "norm_totals", "norm_gradient"}
+KERNELS |= {"norm_moments", "norm_gradient_sums", "norm_totals", "norm_gradient", "sum_rows"}
 SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # The most that a block can have.
 TENSOR_MEMORY_COLUMNS = 512  # Only sm_100 has any.
 
@@ -99,6 +99,7 @@ def call_the_sparse_ops():
     import torch
 
     from flashbev_ops.sparse import fused, tables
+    from flashbev_ops.sums.fused import sum_rows
     from flashbev_ops.voxels import fused as voxels
 
     indices, keys = torch.zeros(9, 4, dtype=torch.int32), torch.zeros(9, dtype=torch.int64)
@@ -111,6 +112,7 @@ def call_the_sparse_ops():
         voxels.voxel_starts(keys.int(), keys, keys.int() if variant else None, 9, 125, 5, variant)
     voxels.point_keys(torch.zeros(1, 9, 5), 5, shape, [0.0, 0, 0, 1, 1, 1])
     voxels.voxel_means(torch.zeros(1, 9, 5), keys.int(), keys, keys, 125, 10)
+    sum_rows(torch.zeros(9, 128, dtype=torch.bfloat16, requires_grad=True), indices).sum().backward()
     for dtype, channels in ((torch.float32, 8), (torch.float32, 128), (torch.bfloat16, 128)):
         table = torch.empty(28, 2**17, dtype=torch.int32)  # Many sites get the largest tiles.
         features, weight = torch.empty(2**17, channels, dtype=dtype), torch.empty(channels, 3, 3, 3, channels)

@@ -290,7 +290,7 @@ def test_wrong_arguments_are_named(indices, arguments, message):
 
 @pytest.mark.gpu
 def test_opcheck():
-    import flashbev_ops.voxels  # noqa: F401  # It registers the voxels' operators.
+    import flashbev_ops.lowlevel  # noqa: F401  # It registers the operators of voxels and sums.
 
     sites, ops = random_sites((5, 8, 7), 2, 0.3, "cuda"), torch.ops.flashbev
     features, weight = [leaf.detach() for leaf in leaves(sites, 16, 16, (3, 3, 3))]
@@ -312,6 +312,7 @@ def test_opcheck():
             (features, weight, table, False, ones, features, True, *[ones] * 4, 0.1),
         ),
         (ops.sparse_weight_gradient, (features, features, table)),
+        (ops.sum_rows, (points[0].clone().requires_grad_(), torch.arange(51).int().cuda().view(17, 3))),
         (ops.point_keys, grid),
         (ops.voxel_starts, (voxel_keys, numbers, None, 50, 128, 9, False)),
         (ops.voxel_means, (points, voxel_keys, numbers, torch.arange(3, device="cuda"), 128, 3)),

@@ -2,7 +2,7 @@
 
 import logging
 from functools import cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from flashbev_det.models.layers import MaskedBatchNorm
 from flashbev_det.models.sparse.layers import SwitchableConv, own_backend
 from flashbev_det.settings.arguments import Blocks, TrainingVoxels, VoxelPoints, Voxels, VoxelWidths
 from flashbev_ops import BEVGrid, Sites
-from flashbev_ops.lowlevel import marked_indices, site_keys, sites_from_keys, voxelize
+from flashbev_ops.lowlevel import marked_indices, site_keys, sites_from_keys, sum_rows, voxelize
 
 log = logging.getLogger(__name__)
 
@@ -100,26 +100,23 @@ class HeightCompression(nn.Module):
     capacity: int | None = None  # The fixed number of output rows, for a static graph.
 
     def forward(self, maps: list[tuple[Tensor, Sites]], backend: str) -> tuple[Tensor, Sites]:
-        _, height, width = maps[0][1].shape
-        batch = maps[0][1].batch
+        rows = torch.cat([rows for rows, _ in maps])
+        levels = [sites for _, sites in maps]
+        _, height, width = levels[0].shape
+        batch = levels[0].batch
         volume = batch * height * width
-        device = maps[0][0].device
-        steps = _key_steps(height, width, len(maps), device)
-        keys = torch.cat([sites.indices * step for (_, sites), step in zip(maps, steps, strict=True)]).sum(1)
-        # On so coarse a map, a flag for each cell costs less than a sort. The last flag is padding's.
-        is_used = keys.new_zeros(volume + 1, dtype=torch.bool).index_fill_(0, keys, True)
-        columns = marked_indices(is_used[:-1], self.capacity, volume)
-        kept = columns[: self.capacity]
-        rows = torch.cat([rows for rows, _ in maps]).float()
-        # One more row takes the voxels that an overflow leaves without a column.
-        sums = rows.new_zeros(len(kept) + 1, rows.shape[1])
-        column = torch.searchsorted(kept, keys)
-        if self.capacity is not None:  # Padding is all zeros. It is spread out, or its atomics would queue.
-            column = column.where(keys < volume, torch.arange(len(rows), device=device) % len(sums))
-        sums.index_add_(0, column, rows)
-        return sums[:-1], sites_from_keys(
-            columns, (height, width), batch, self.capacity, own_backend(backend)
-        )
+        depths = tuple(sites.shape[0] for sites in levels)
+        layout = zip(levels, _place_terms(depths, height, width, rows.device), strict=True)
+        places = torch.cat([first.addcmul(sites.indices, steps) for sites, (first, steps) in layout]).sum(1)
+        # On so coarse a map, a place for each voxel costs less than a sort. The last column is padding's.
+        numbers = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
+        members = numbers.new_full((volume + 1, sum(depths)), len(rows))
+        members.view(-1)[places] = numbers
+        columns = marked_indices(members[:-1].amin(1) < len(rows), self.capacity, volume)
+        members[-1] = len(rows)
+        form = own_backend(backend)
+        sums = sum_rows(rows, members[columns[: self.capacity]], form)
+        return sums, sites_from_keys(columns, (height, width), batch, self.capacity, form)
 
 
 class ConvNorm(nn.Module):
@@ -162,7 +159,14 @@ class _Block(nn.Module):
 
 
 @cache
-def _key_steps(height: int, width: int, levels: int, device: torch.device) -> tuple[Tensor, ...]:
-    """List, for each level, what a site's sample, z, y and x each add to the key of its column."""
-    steps = [[height * width, 0, width * 2**level, 2**level] for level in range(levels)]
-    return torch.tensor(steps, device=device).unbind()
+def _place_terms(depths: tuple[int, ...], height: int, width: int, device: torch.device) -> list[Tensor]:
+    """Give each level's terms (2, 4) for a site's place: a constant, and the steps of sample, z, y and x.
+
+    A column has one place for each height of each level, and the columns follow one another.
+    """
+    column = sum(depths)
+    terms = [
+        [[first, 0, 0, 0], [height * width * column, 1, 2**level * width * column, 2**level * column]]
+        for level, first in enumerate(accumulate(depths[:-1], initial=0))
+    ]
+    return list(torch.tensor(terms, device=device))

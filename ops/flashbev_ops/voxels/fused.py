@@ -24,7 +24,7 @@ def voxelize(
     volume = len(points) * math.prod(shape)
     keys, numbers = point_keys(points, shape[0], list(grid.shape), [*grid.low, *grid.cell]).sort(stable=True)
     opened = None
-    if length > limit:
+    if length > limit and (capacity is None or capacity >= limit):  # Else an overflow would come first.
         opened = voxel_starts(keys, numbers, None, length, volume, limit, True).cumsum(0, dtype=torch.int32)
     starts = marked_indices(voxel_starts(keys, numbers, opened, length, volume, limit, False), capacity)
     means, keys = voxel_means(points, keys, numbers, starts, volume, members)

@@ -5,8 +5,9 @@ from helpers import TINY_VOXELNEXT, model_and_batch, to_device, with_boxes
 
 from flashbev_det.core.batch import Frame
 from flashbev_det.models import Voxelizer
+from flashbev_det.models.sparse.backbone import HeightCompression
 from flashbev_det.settings.ops import TENSORIZED, Ops
-from flashbev_ops import BEVGrid
+from flashbev_ops import BEVGrid, Sites
 
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -41,6 +42,17 @@ def test_voxels_open_in_point_order(device, limit, capacity):
     assert voxelizer(points.to(device))[1].overflow and not sites.overflow
 
 
+@pytest.mark.parametrize(("capacity", "overflows"), [(3, True), (4, False), (5, False)])
+def test_a_cloud_over_the_limit_overflows_only_a_smaller_capacity(device, capacity, overflows):
+    voxelizer = Voxelizer(BEVGrid((0, 9, 9), (0, 1, 1), (0, 1, 1)), 3, training_voxels=4, voxels=4)
+    voxelizer.capacity = capacity
+    points = torch.zeros(1, 7, 5, device=device)
+    points[0, :, 0] = 6 - torch.arange(7)
+    _, sites = voxelizer(points)
+    assert sites.overflow == overflows
+    assert overflows or (sites.indices[:4, 3].tolist(), voxelizer.dropped) == ([3, 4, 5, 6], 3)
+
+
 def test_points_on_the_voxels_faces_fall_as_float32_division_has_it(kernel_device):
     faces = np.float32(np.arange(1441) * 0.075 - 54)
     x = np.concatenate([np.nextafter(faces, -99), faces, np.nextafter(faces, 99)])
@@ -61,6 +73,36 @@ def test_voxels_that_the_limit_drops_are_reported_once(device, caplog):
     assert not caplog.messages
     assert len(voxelizer(points)[0]) == len(voxelizer(points)[0]) == 4
     assert [message[:22] for message in caplog.messages] == ["3 voxels were left out"]
+
+
+@pytest.mark.parametrize("capacity", [None, 80])
+@pytest.mark.parametrize("channels", [5, 130])
+def test_height_compression_adds_dense_maps_and_passes_their_gradient(device, channels, capacity):
+    shapes = (5, 7, 5), (3, 4, 3), (2, 2, 2)
+    dense, used, maps = torch.zeros(2, 7, 5, channels, dtype=torch.float64), torch.zeros(2, 7, 5).bool(), []
+    leaves = []
+    for level, shape in enumerate(shapes):
+        indices = (torch.rand(2, *shape) < 0.25).nonzero()
+        leaves.append(torch.randn(len(indices), channels, requires_grad=True))
+        for (sample, _, y, x), row in zip(indices.tolist(), leaves[-1], strict=True):
+            dense[sample, y * 2**level, x * 2**level] += row
+            used[sample, y * 2**level, x * 2**level] = True
+        padding = torch.tensor([[2, 0, 0, 0]] * 3)[: 3 * bool(capacity)]
+        rows = torch.cat([leaves[-1], torch.ones(len(padding), channels)])
+        sites = Sites(torch.cat([indices, padding]).to(device), shape, 2, padded=bool(capacity))
+        maps.append((rows.to(device), sites))
+    compression = HeightCompression()
+    compression.capacity = capacity
+    sums, sites = compression(maps, "fused")
+    count, want = int(used.sum()), dense[used].float()
+    assert sites.indices[:count].tolist() == used.nonzero().tolist()
+    assert len(sums) == (capacity or count) and not sums[count:].any() and not sites.overflow
+    torch.testing.assert_close(sums[:count].cpu(), want)
+    weights = torch.randn_like(want)
+    gradients = [torch.autograd.grad(each, leaves, weights) for each in (sums[:count].cpu(), want)]
+    torch.testing.assert_close(*gradients)
+    compression.capacity = count - 1
+    assert compression(maps, "fused")[1].overflow
 
 
 @on_each_device
