@@ -18,6 +18,7 @@ from flashbev_ops.operators import is_traced
 from flashbev_ops.selection import Candidates, select_candidates
 from flashbev_ops.sparse import conv_epilogue, sites_from_keys
 from flashbev_ops.sparse.sites import is_site, marked_indices, site_keys
+from flashbev_ops.sparse.streams import beside_products
 from flashbev_ops.sparse.tensorized import convolve_by_table
 from flashbev_ops.sparse.window import MAX_KERNEL, Window
 from flashbev_ops.sums import sum_rows
@@ -46,6 +47,7 @@ __all__ = [  # noqa: RUF022
     "is_site",
     "marked_indices",
     "sites_from_keys",
+    "beside_products",
     "sum_rows",
     "conv_epilogue",
     "convolve_by_table",

@@ -18,8 +18,8 @@ def test_kernels_compile(architecture):
     # Another process, because this one may have loaded Triton's interpreter.
     result = subprocess.run([sys.executable, __file__, str(architecture)], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    halves = {"halves"} if SHARED_KIB[architecture] > 100 else set()
-    assert set(result.stdout.split()) == {f"{name}_kernel" for name in KERNELS | halves}
+    roomy = {"halves", "narrow_convolve"} if SHARED_KIB[architecture] > 100 else set()
+    assert set(result.stdout.split()) == {f"{name}_kernel" for name in KERNELS | roomy}
 
 
 def compile_instead_of_launching(architecture, report):

@@ -82,11 +82,12 @@ def assert_equals_dense(sites, channels, outputs, kernel, dtype=torch.float32, b
     ids=str,
 )
 def test_every_window(device, shape, kernel, window):
-    assert_equals_dense(random_sites(shape, 3, 0.15, device), 3, 2, kernel, **window)
+    """The forward pass takes the kernel for narrow layers, and the features' gradient the other."""
+    assert_equals_dense(random_sites(shape, 3, 0.15, device), 3, 17, kernel, **window)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-@pytest.mark.parametrize(("channels", "outputs"), [(1, 1), (5, 16), (37, 20), (150, 131)])
+@pytest.mark.parametrize(("channels", "outputs"), [(1, 1), (5, 16), (12, 29), (37, 20), (150, 131)])
 def test_any_channels_in_each_dtype(kernel_device, channels, outputs, dtype):
     sites = random_sites((12, 11), 1, 0.6, kernel_device)
     assert_equals_dense(sites, channels, outputs, (3, 3), dtype, stride=1 if channels == 37 else None)
@@ -184,9 +185,11 @@ def fitted_norm(channels, device, **options):
 
 
 @pytest.mark.parametrize("mode", ["inference", "gradient", "training", "no affine"])
-def test_bias_norm_residual_and_relu(device, mode):
+@pytest.mark.parametrize("channels", [4, 20])
+def test_bias_norm_residual_and_relu(device, channels, mode):
     sites, norm = random_sites((9, 7), 2, 0.5, device), fitted_norm(6, device, affine=mode != "no affine")
-    conv, features = SparseConv(2, 4, 6, bias=True).to(device), torch.randn(len(sites), 4, device=device)
+    conv = SparseConv(2, channels, 6, bias=True).to(device)
+    features = torch.randn(len(sites), channels, device=device)
     nn.init.normal_(conv.bias)
     residual = torch.randn(6, len(sites), device=device).T
     with torch.set_grad_enabled(mode == "gradient"):

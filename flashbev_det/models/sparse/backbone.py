@@ -1,7 +1,7 @@
 """VoxelNeXt's sparse network turns points into voxels, and voxels into the active cells of a BEV map."""
 
 import logging
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, pairwise
 
 import torch
@@ -10,8 +10,15 @@ from torch import Tensor, nn
 from flashbev_det.models.layers import MaskedBatchNorm
 from flashbev_det.models.sparse.layers import SwitchableConv, own_backend
 from flashbev_det.settings.arguments import Blocks, TrainingVoxels, VoxelPoints, Voxels, VoxelWidths
-from flashbev_ops import BEVGrid, Sites
-from flashbev_ops.lowlevel import marked_indices, site_keys, sites_from_keys, sum_rows, voxelize
+from flashbev_ops import Backend, BEVGrid, Sites
+from flashbev_ops.lowlevel import (
+    beside_products,
+    marked_indices,
+    site_keys,
+    sites_from_keys,
+    sum_rows,
+    voxelize,
+)
 
 log = logging.getLogger(__name__)
 
@@ -100,23 +107,33 @@ class HeightCompression(nn.Module):
     capacity: int | None = None  # The fixed number of output rows, for a static graph.
 
     def forward(self, maps: list[tuple[Tensor, Sites]], backend: str) -> tuple[Tensor, Sites]:
-        rows = torch.cat([rows for rows, _ in maps])
+        form = own_backend(backend)
         levels = [sites for _, sites in maps]
+        find = partial(self._columns, levels, form)
+        # The last level's sites come from all the others, so these are ready when they are.
+        sites, members = (
+            beside_products(find, levels[-1], True, maps[0][0].dtype) if backend == "fused" else find()
+        )
+        assert sites is not None
+        return sum_rows(torch.cat([rows for rows, _ in maps]), members, form), sites
+
+    def _columns(self, levels: list[Sites], backend: Backend) -> tuple[Sites, Tensor]:
+        """Find the columns that have a voxel, and their members as `sum_rows` takes them."""
         _, height, width = levels[0].shape
         batch = levels[0].batch
         volume = batch * height * width
+        device = levels[0].indices.device
         depths = tuple(sites.shape[0] for sites in levels)
-        layout = zip(levels, _place_terms(depths, height, width, rows.device), strict=True)
+        layout = zip(levels, _place_terms(depths, height, width, device), strict=True)
         places = torch.cat([first.addcmul(sites.indices, steps) for sites, (first, steps) in layout]).sum(1)
         # On so coarse a map, a place for each voxel costs less than a sort. The last column is padding's.
-        numbers = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
-        members = numbers.new_full((volume + 1, sum(depths)), len(rows))
-        members.view(-1)[places] = numbers
-        columns = marked_indices(members[:-1].amin(1) < len(rows), self.capacity, volume)
-        members[-1] = len(rows)
-        form = own_backend(backend)
-        sums = sum_rows(rows, members[columns[: self.capacity]], form)
-        return sums, sites_from_keys(columns, (height, width), batch, self.capacity, form)
+        count = len(places)
+        members = torch.full((volume + 1, sum(depths)), count, dtype=torch.int32, device=device)
+        members.view(-1)[places] = torch.arange(count, dtype=torch.int32, device=device)
+        members[-1] = count
+        columns = marked_indices(members[:-1].amin(1) < count, self.capacity, volume)
+        sites = sites_from_keys(columns, (height, width), batch, self.capacity, backend)
+        return sites, members[columns[: self.capacity]]
 
 
 class ConvNorm(nn.Module):

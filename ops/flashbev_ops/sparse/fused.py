@@ -10,7 +10,11 @@ from flashbev_ops.backend import blocks, power_of_two
 from flashbev_ops.launch import wrap_triton
 from flashbev_ops.operators import operator
 from flashbev_ops.sparse.kernels.halves import halves_kernel
-from flashbev_ops.sparse.kernels.products import convolve_kernel, weight_gradient_kernel
+from flashbev_ops.sparse.kernels.products import (
+    convolve_kernel,
+    narrow_convolve_kernel,
+    weight_gradient_kernel,
+)
 from flashbev_ops.sparse.sites import Sites, sorted_keys
 from flashbev_ops.sparse.tables import geometry_of, neighbour_table
 from flashbev_ops.sparse.tiles import convolution_tiles, gradient_tiles
@@ -39,10 +43,15 @@ def sparse_convolve(
     taps = math.prod(kernel)
     tiles = convolution_tiles(features, count, channels, outputs, taps)
     weight = weight if weight.dtype == features.dtype else weight.to(features.dtype)
-    operands = features.contiguous(), weight.contiguous()
-    wrap_triton(convolve_kernel, out)[(blocks(count, tiles.rows) * blocks(outputs, tiles.outputs),)](
-        *(_halves(*operands) if tiles.precision == "halves" else (*operands, None, None)),
-        *(table, out),
+    features, weight = features.contiguous(), weight.contiguous()
+    operands: tuple[Tensor | None, ...] = features, weight
+    if tiles.warps == 1:
+        launch = wrap_triton(narrow_convolve_kernel, out)
+    else:
+        launch = wrap_triton(convolve_kernel, out)
+        operands = _halves(features, weight) if tiles.precision == "halves" else (*operands, None, None)
+    launch[(blocks(count, tiles.rows) * blocks(outputs, tiles.outputs),)](
+        *(*operands, table, out),
         *(bias, mean, variance, scale, shift, residual),
         *(count, channels, outputs, taps, kernel[-1], eps, relu, mirrored, *tiles[:4]),
         num_warps=tiles.warps,

@@ -21,7 +21,7 @@ class Tiles(NamedTuple):
     rows: int
     outputs: int
     channels: int
-    warps: int
+    warps: int  # A convolution with one is that of `narrow_convolve_kernel`.
     stages: int
 
 
@@ -31,7 +31,7 @@ def convolution_tiles(features: Tensor, rows: int, channels: int, outputs: int, 
     is_long = channels >= 64 and rows * taps * channels * outputs >= _HALVES_FROM
     if is_long and precision == "three passes" and architecture in _ROOMY:
         return Tiles("halves", 64, _block(outputs, 128), 32 if outputs > 64 else 64, 4, 5)
-    amount = 3 if rows >= 2**17 else 2 if rows >= 2**15 else 1 if rows >= 3000 else 0
+    amount = sum(1 for fewest in (3000, 2**13, 2**15, 2**17) if rows >= fewest)
     return _convolution_tiles(*arithmetic, amount, outputs)
 
 
@@ -64,14 +64,19 @@ def _convolution_tiles(
     architecture: int, channels: int, size: int, precision: str, amount: int, outputs: int
 ) -> Tiles:
     """A small `amount` of rows gets small tiles, so that there are enough programs."""
+    is_narrow = channels <= 16 and outputs <= 32
     if not architecture:  # The interpreter's time goes by the number of steps.
-        return Tiles(precision, 128, _block(outputs, 128), _block(channels, 128), 4, 1)
+        return Tiles(precision, 128, _block(outputs, 128), _block(channels, 128), 1 if is_narrow else 4, 1)
     block_c = _block(channels, 128 // size)
     if architecture not in _ROOMY:
         return Tiles(precision, 64, _block(outputs, 64), block_c, 4, 3)
-    block_o = _block(outputs, (32, 64, 128, 128)[amount])
-    is_tall = block_o in (32, 64) and amount >= (2 if size == 2 else 3)
-    if (block_o, block_c, size, amount) == (32, 32, 2, 3):
+    if is_narrow:
+        return Tiles(precision, 32, _block(outputs, 32), block_c, 1, 1)
+    if size == 2 and amount < 2:  # A few programs wait for each step's loads, so their steps are long.
+        block_c = _block(channels, 128)
+    block_o = _block(outputs, (32, 64, 256 // size, 128, 128)[amount])
+    is_tall = block_o in (32, 64) and amount >= (3 if size == 2 else 4)
+    if (block_o, block_c, size, amount) == (32, 32, 2, 4):
         return Tiles(precision, 256, block_o, block_c, 4, 5)
     return Tiles(precision, 128 if is_tall else 64, block_o, block_c, 2 if block_o == 16 else 4, 5)
 

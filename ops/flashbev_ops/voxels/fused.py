@@ -63,5 +63,5 @@ def voxel_means(
     voxel_keys = torch.empty_like(starts)
     sizes = count, keys.shape[0], volume, channels, members, power_of_two(channels), 32
     launch = wrap_triton(voxel_means_kernel, means)[(blocks(count, 32),)]
-    launch(points, keys, numbers, starts, means, voxel_keys, *sizes)
+    launch(points, keys, numbers, starts, means, voxel_keys, *sizes, num_warps=1)
     return means, voxel_keys

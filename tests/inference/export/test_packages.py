@@ -23,7 +23,8 @@ calls = [[each.cuda() for each in inputs] for inputs in torch.load("inputs.pt")]
 torch.save([[each.cpu() for each in run(*inputs)] for inputs in calls], "outputs.pt")
 """
 BOXES = "model.head.score_threshold=0"
-SPARSE_KERNELS = {"point_keys", "voxel_starts", "voxel_means", "indices", "reach", "table", "convolve"}
+SPARSE_KERNELS = {"point_keys", "voxel_starts", "voxel_means", "indices", "reach", "table", "sum_rows"}
+SPARSE_KERNELS |= {"narrow_convolve"}
 
 
 @pytest.fixture

@@ -34,6 +34,46 @@ def _either(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a | b
 
 
+@triton.jit
+def _lines_of(table: tl.tensor, row: tl.tensor, R: tl.tensor, TAPS: tl.constexpr) -> tl.tuple:
+    """Return the rows' patterns, a bit for each line of taps that any row has, and the count of those."""
+    pattern = tl.load(table + tl.full((), TAPS, tl.int64) * R + row, row < R, 0)
+    lines = tl.reduce(pattern, 0, _either) & 0x7FFFFFFF
+    return pattern, lines, tl.sum(lines >> tl.arange(0, 32) & 1)
+
+
+@triton.jit
+def _lowest_bit(bits: tl.tensor) -> tl.tensor:
+    return ((bits & -bits).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+
+
+@triton.jit
+def _finish(
+    total: tl.tensor, out: tl.tensor,
+    bias: tl.tensor, mean: tl.tensor, variance: tl.tensor, scale: tl.tensor, shift: tl.tensor,
+    residual: tl.tensor, row: tl.tensor, column: tl.tensor, pattern: tl.tensor, line_count: tl.tensor,
+    R: tl.tensor, O: tl.constexpr, EPS: tl.constexpr, RELU: tl.constexpr,  # noqa: E741
+) -> None:  # fmt: skip
+    """Store `relu(norm(total + bias) + residual)`. A row of padding gets zeros, and an overflow NaNs."""
+    if bias is not None:
+        total += tl.load(bias + column, column < O, 0.0).to(tl.float32)
+    # Without a branch on `line_count` the residual is loaded early, and its registers lower the occupancy.
+    if mean is not None and line_count > 0:
+        factor = tl.rsqrt(tl.load(variance + column, column < O, 1.0).to(tl.float32) + EPS)
+        if scale is not None:
+            factor *= tl.load(scale + column, column < O, 0.0).to(tl.float32)
+        total = (total - tl.load(mean + column, column < O, 0.0).to(tl.float32)) * factor
+        if shift is not None:
+            total += tl.load(shift + column, column < O, 0.0).to(tl.float32)
+    target, stored = row[:, None].to(tl.int64) * O + column, (row[:, None] < R) & (column < O)
+    if residual is not None:
+        total += tl.load(residual + target, stored, 0.0).to(tl.float32)
+    if RELU:
+        total = tl.maximum(total, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    total = tl.where(pattern[:, None] > 0, total, tl.where(pattern[:, None] < 0, float("nan"), 0.0))
+    tl.store(out + target, total, stored)
+
+
 @triton.jit(do_not_specialize=["R"])
 def convolve_kernel(
     features: tl.tensor,  # (any, C), or its halves
@@ -54,14 +94,13 @@ def convolve_kernel(
     PARTS: tl.constexpr = 1 if feature_scales is None else 2
     row = tl.program_id(0) // TILES * BLOCK_R + tl.arange(0, BLOCK_R)
     column = tl.program_id(0) % TILES * BLOCK_O + tl.arange(0, BLOCK_O)
-    pattern = tl.load(table + tl.full((), TAPS, tl.int64) * R + row, row < R, 0)
-    lines = tl.reduce(pattern, 0, _either) & 0x7FFFFFFF
+    pattern, lines, line_count = _lines_of(table, row, R, TAPS)
 
     total = tl.zeros((BLOCK_R, BLOCK_O), tl.float32)
     # One flat loop without a branch, so that the compiler can prefetch across taps.
-    for step in range(tl.sum(lines >> tl.arange(0, 32) & 1) * STEPS):
-        line = ((lines & -lines).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127  # The lowest set bit.
-        tap, channel = line * KX + step % STEPS // CHUNKS, step % CHUNKS * BLOCK_C + tl.arange(0, BLOCK_C)
+    for step in range(line_count * STEPS):
+        tap = _lowest_bit(lines) * KX + step % STEPS // CHUNKS
+        channel = step % CHUNKS * BLOCK_C + tl.arange(0, BLOCK_C)
         source = tl.load(table + tap.to(tl.int64) * R + row, row < R, -1)
         inputs, inside = _gather(features, source, channel, C, PARTS), (channel[:, None] < C) & (column < O)
         offset = (column * (PARTS * TAPS) + (TAPS - 1 - tap if MIRRORED else tap)) * C + channel[:, None]
@@ -78,22 +117,73 @@ def convolve_kernel(
 
     if weight_scales is not None:
         total *= tl.load(weight_scales + column, column < O, 0.0)
-    if bias is not None:
-        total += tl.load(bias + column, column < O, 0.0).to(tl.float32)
-    if mean is not None:
-        factor = 1 / tl.sqrt_rn(tl.load(variance + column, column < O, 1.0).to(tl.float32) + EPS)
-        if scale is not None:
-            factor *= tl.load(scale + column, column < O, 0.0).to(tl.float32)
-        total = (total - tl.load(mean + column, column < O, 0.0).to(tl.float32)) * factor
-        if shift is not None:
-            total += tl.load(shift + column, column < O, 0.0).to(tl.float32)
-    target, stored = row[:, None].to(tl.int64) * O + column, (row[:, None] < R) & (column < O)
-    if residual is not None:
-        total += tl.load(residual + target, stored, 0.0).to(tl.float32)
-    if RELU:
-        total = tl.maximum(total, 0.0, propagate_nan=tl.PropagateNan.ALL)
-    total = tl.where(pattern[:, None] > 0, total, tl.where(pattern[:, None] < 0, float("nan"), 0.0))
-    tl.store(out + target, total, stored)
+    _finish(
+        total, out, bias, mean, variance, scale, shift, residual,
+        row, column, pattern, line_count, R, O, EPS, RELU,
+    )  # fmt: skip
+
+
+@triton.jit
+def _sources(table: tl.tensor, lines: tl.tensor, row: tl.tensor, R: tl.tensor, KX: tl.constexpr) -> tl.tuple:
+    """Return the input rows under each tap of the first of `lines`, or -1."""
+    first = _lowest_bit(lines).to(tl.int64) * KX
+    sources: tl.tuple = ()
+    for n in tl.static_range(KX):
+        sources += (tl.load(table + (first + n) * R + row, (row < R) & (lines != 0), -1),)
+    return sources
+
+
+@triton.jit
+def _operand(
+    values: tl.tensor, rows: tl.tensor, STRIDE: tl.constexpr, C: tl.constexpr, K: tl.constexpr
+) -> tl.tensor:
+    """Load C channels of the `rows` (1, N) as (K, N), with zeros where a row is -1.
+
+    Four threads each load a quarter of them. The channels are then renumbered, so that this is just how a
+    tensor core wants them spread. Both operands get the same order, so their product is unchanged.
+    """
+    N: tl.constexpr = rows.shape[1]
+    WORD: tl.constexpr = 32 // values.dtype.element_ty.primitive_bitwidth  # The numbers in a register.
+    channel = tl.max_contiguous(tl.arange(0, K), K // 4)[:, None]
+    loaded = tl.load(values + channel + rows.to(tl.int64) * STRIDE, (rows >= 0) & (channel < C), 0.0)
+    return loaded.reshape(4, K // 4 // WORD, WORD, N).permute(1, 0, 2, 3).reshape(K, N)
+
+
+@triton.jit(do_not_specialize=["R"])
+def narrow_convolve_kernel(
+    features: tl.tensor, weight: tl.tensor, table: tl.tensor, out: tl.tensor,
+    bias: tl.tensor, mean: tl.tensor, variance: tl.tensor, scale: tl.tensor, shift: tl.tensor,
+    residual: tl.tensor,
+    R: tl.tensor, C: tl.constexpr, O: tl.constexpr, TAPS: tl.constexpr, KX: tl.constexpr,  # noqa: E741
+    EPS: tl.constexpr, RELU: tl.constexpr, MIRRORED: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_O: tl.constexpr, BLOCK_C: tl.constexpr,
+) -> None:  # fmt: skip
+    """This is `convolve_kernel` for channels that fit one tile, with one warp for a program.
+
+    Staging such short rows in shared memory would cost more than their products, so they go straight into
+    registers, a line at a time. The result is summed transposed, which spares them a further move.
+    """
+    row, column = tl.program_id(0) * BLOCK_R + tl.arange(0, BLOCK_R), tl.arange(0, BLOCK_O)
+    pattern, lines, line_count = _lines_of(table, row, R, TAPS)
+
+    total = tl.zeros((BLOCK_O, BLOCK_R), tl.float32)
+    outputs = tl.where(column < O, column, -1)[None, :]
+    coming = _sources(table, lines, row, R, KX)
+    for _ in range(line_count):
+        first, sources = _lowest_bit(lines) * KX, coming
+        lines &= lines - 1
+        coming = _sources(table, lines, row, R, KX)  # They arrive during this line's products.
+        inputs: tl.tuple = ()
+        for n in tl.static_range(KX):
+            inputs += (_operand(features, sources[n][None, :], C, C, BLOCK_C),)
+        for n in tl.static_range(KX):
+            tap = TAPS - 1 - first - n if MIRRORED else first + n
+            factors = _operand(weight + tap * C, outputs, TAPS * C, C, BLOCK_C)
+            total = _dot(factors.T, inputs[n], total, PRECISION)
+    _finish(
+        total.T, out, bias, mean, variance, scale, shift, residual,
+        row, column, pattern, line_count, R, O, EPS, RELU,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["R", "SHARE"])

@@ -134,6 +134,7 @@ def table_kernel(
         line_key = ((sample.to(KEY) * KEYS_D + other_z) * KEYS_H + other_y) * KEYS_W
         searched += (real & has_z & has_y,)
         lowest += (tl.where(searched[line], line_key + first_x, 0),)
+    N = tl.where(tl.max(real.to(tl.int32)) > 0, N, 0)  # A block of padding searches nothing.
     starts, pattern = _count_below(keys, N, lowest, KZ * KY), tl.zeros((BLOCK,), tl.int32)
 
     for line in tl.static_range(KZ * KY):
