@@ -71,7 +71,8 @@ def _convolution_tiles(
     if architecture not in _ROOMY:
         return Tiles(precision, 64, _block(outputs, 64), block_c, 4, 3)
     if is_narrow:
-        return Tiles(precision, 32, _block(outputs, 32), block_c, 1, 1)
+        rows = 64 if precision == "tf32" and amount >= 3 else 32
+        return Tiles(precision, rows, _block(outputs, 32), block_c, 1, 1)
     if size == 2 and amount < 2:  # A few programs wait for each step's loads, so their steps are long.
         block_c = _block(channels, 128)
     block_o = _block(outputs, (32, 64, 256 // size, 128, 128)[amount])
