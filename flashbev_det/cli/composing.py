@@ -9,13 +9,12 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from flashbev_det.settings.model import model_settings
+from flashbev_det.settings.model import draft_model, model_settings
 from flashbev_det.settings.omissions import leave_out_dependents
 from flashbev_det.settings.schema import Config, Settings, UnknownKey, escaped, flatten, keys_of, parse
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.settings.verbs import VERBS, Convert, ProfileExperiment, ShowTraining, Train
 
-_OF_PLANNED_VOXELS = "model.voxels.", "model.backbone."
 _OF_EXPERIMENTS = (
     Train,
     ShowTraining,
@@ -49,16 +48,17 @@ def typed_settings(
 ) -> Settings:
     """Check and build the settings that `config` holds. `overrides` are those that composed it.
 
-    A draft is what `experiment=auto` plans from. It has pillars, but the plan may have voxels.
+    A draft is what `experiment=auto` plans from. Its model has no parts yet.
     """
     written = as_dictionary(config, resolve=False)
     values = as_dictionary(config, resolve=True)
     typed = [_key_of(override) for override in overrides]
     variables = _interpolated_keys(written, overrides)
     has_model = schema in _OF_EXPERIMENTS
+    if is_draft:
+        written["model"] = draft_model(written["model"], typed)
     if has_model:
-        checked = [key for key in typed if not (is_draft and key.startswith(_OF_PLANNED_VOXELS))]
-        values["model"] = model_settings(written["model"], values["model"], variables, checked)
+        values["model"] = model_settings(written["model"], values["model"], variables, typed)
     elif schema is Convert:  # Its `model=` picks a config file, of which only the name is used.
         values["model"] = HydraConfig.get().runtime.choices.get("model") or "???"
         for name in typed:

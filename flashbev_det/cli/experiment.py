@@ -15,10 +15,10 @@ from hydra.version import VersionBase
 from omegaconf import open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from flashbev_det.cli.composing import Form, job_overrides, typed_settings
+from flashbev_det.cli.composing import Form
 from flashbev_det.cli.help import explain_error
 from flashbev_det.cli.program import for_hydra
-from flashbev_det.cli.recipes import AUTO, planned
+from flashbev_det.cli.recipes import job_settings
 from flashbev_det.core.errors import UserError, require
 from flashbev_det.settings.verbs import Train
 
@@ -55,13 +55,7 @@ def _compose(form: Form, arguments: list[str]) -> Train:
     HydraConfig.instance().set_config(config)
     with open_dict(config):
         del config["hydra"]
-    overrides = job_overrides("task")
-    is_auto = HydraConfig.get().runtime.choices.get("experiment") == AUTO
-    run = typed_settings(Train, config, overrides, is_draft=is_auto)
-    if is_auto:
-        config, recipe = planned(form.config_name, run, overrides)
-        print(f"experiment=auto has planned this recipe:\n\n{recipe.table()}\n")
-        run = typed_settings(Train, config, overrides)
+    run, _ = job_settings(form, config)
     if run.resume:
         from flashbev_det.cli.train import resumed_run  # It loads torch.
 

@@ -12,7 +12,6 @@ from importlib import import_module
 from io import TextIOWrapper
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import hydra
 from hydra._internal.hydra import Hydra
@@ -22,11 +21,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
-from flashbev_det.cli.composing import Form, as_dictionary, job_overrides, typed_settings
+from flashbev_det.cli.composing import Form, as_dictionary, job_overrides
 from flashbev_det.cli.folders import Folders
 from flashbev_det.cli.help import describe_keys, explain_error, split_topic
 from flashbev_det.cli.quoting import GROUPS, is_valid_interpolation, quote_arguments
-from flashbev_det.cli.recipes import AUTO, planned, shared_text, with_experiment
+from flashbev_det.cli.recipes import job_settings, shared_text, with_experiment
 from flashbev_det.cli.sweep import SweepTables
 from flashbev_det.core.errors import UserError, memory_errors, require
 from flashbev_det.core.files import protecting_inputs
@@ -79,23 +78,13 @@ def for_hydra(form: Form, arguments: Sequence[str]) -> list[str]:
 def _run_job(form: Form, config: DictConfig, folders: Folders | None) -> None:
     """Call the verb's `main`, as a sweep does for each job. A process that only helps has no `folders`."""
     _escape_runtime_paths()
-    runtime = HydraConfig.get().runtime
-    overrides = [*job_overrides("task"), *job_overrides("hydra")]
-    is_auto = runtime.choices.get("experiment") == AUTO
-    settings: Any = typed_settings(form.schema, config, overrides, is_draft=is_auto)
+    # Planning needs torch, which `_load` imports sooner.
+    settings, recipe = job_settings(form, config, folders is not None, lambda: _load(form.verb))
+    extras = {"recipe": shared_text(recipe)} if recipe and form.verb == "train" else {}
     # Hydra has made the folder, with one inside for each job of a sweep.
-    folder = Path(str(runtime.output_dir if folders else config.output_dir))
+    folder = Path(str(HydraConfig.get().runtime.output_dir if folders else config.output_dir))
     with folders.holding(folder) if folders else nullcontext():
-        module = _load(form.verb)
-        extras = {}
-        if is_auto:
-            config, recipe = planned(form.config_name, settings, job_overrides("task"))
-            settings = typed_settings(form.schema, config, overrides)
-            if form.verb == "train":
-                extras["recipe"] = shared_text(recipe)
-            if folders:
-                print(f"experiment=auto has planned this recipe:\n\n{recipe.table()}\n", flush=True)
-        module.main(settings, folder, **extras)
+        _load(form.verb).main(settings, folder, **extras)
 
 
 def _load(verb: str) -> ModuleType:

@@ -1,7 +1,7 @@
 """A command line's experiment is its default, the planned `experiment=auto`, or a user's file."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from flashbev_det.cli.composing import Form, job_overrides, typed_settings
 from flashbev_det.core.errors import UserError, require
 from flashbev_det.core.files import read_text
 from flashbev_det.settings.omissions import KEY_OF_GROUP
@@ -52,14 +53,26 @@ def with_experiment(verb: str, arguments: Sequence[str]) -> list[str]:
     return [_rewritten(each, is_auto) for each in (*arguments[:first], *implied, *arguments[first:])]
 
 
-def planned(
-    config_name: str, settings: Train | ShowTraining | ProfileExperiment, overrides: Sequence[str]
-) -> tuple[DictConfig, "Recipe"]:
-    """Plan a recipe for `settings`, which `experiment=auto` has composed, and compose that in their place.
+def job_settings(
+    form: Form, config: DictConfig, prints: bool = True, before_planning: Callable[[], object] = lambda: None
+) -> tuple[Any, "Recipe | None"]:
+    """Check and build the running job's settings, and give the recipe too if `experiment=auto` plans one.
 
-    Returns:
-        The new config, and the `Recipe`. It holds the command line's `overrides` too, so it repeats the run.
+    A planned model's keys are checked only after the plan, which decides what parts it has.
     """
+    overrides = [*job_overrides("task"), *job_overrides("hydra")]
+    recipe = None
+    if HydraConfig.get().runtime.choices.get("experiment") == AUTO:
+        draft: Any = typed_settings(form.schema, config, overrides, is_draft=True)
+        before_planning()
+        config, recipe = _planned(form, draft)
+        if prints:
+            print(f"experiment=auto has planned this recipe:\n\n{recipe.table()}\n", flush=True)
+    return typed_settings(form.schema, config, overrides), recipe
+
+
+def _planned(form: Form, settings: Train | ShowTraining | ProfileExperiment) -> tuple[DictConfig, "Recipe"]:
+    """Plan a recipe for the draft `settings`, and compose it. It holds the command line's overrides too."""
     from flashbev_det.planning.recipe import Recipe
     from flashbev_det.planning.rules import plan  # It loads torch.
 
@@ -67,7 +80,7 @@ def planned(
     keys = {}
     others = []
     known_groups = HydraConfig.get().runtime.choices
-    for override in OverridesParser.create().parse_overrides(list(overrides)):
+    for override in OverridesParser.create().parse_overrides(job_overrides("task")):
         key = override.key_or_group
         value = None if override.is_delete() else override.value()
         if key in _OF_ONE_RUN:
@@ -83,7 +96,7 @@ def planned(
     else:
         plan(recipe, settings.data, ScoringRules(), "auto")
     name = _registered(recipe.text())
-    return hydra.compose(config_name, [f"experiment={name}", *others]), recipe
+    return hydra.compose(form.config_name, [f"experiment={name}", *others]), recipe
 
 
 def shared_text(recipe: "Recipe") -> str:

@@ -95,6 +95,10 @@ class _Rules:
     def is_lidar_alone(self) -> bool:
         return self.sensors == ["lidar"]
 
+    @property
+    def width(self) -> int:
+        return 128 if self.is_large else 96 if self.is_lidar_alone else 64
+
     @cached_property
     def scan_points(self) -> int:
         return max(int(np.median([len(scan) for scan in self.survey.scans])), 1)
@@ -118,9 +122,8 @@ class _Rules:
         recipe.choose({"data.sensors": self.sensors}, reason)
         if not recipe.has_typed_below("model.tasks.masks"):
             recipe.choose({"model.tasks.masks": None}, reason)
-        width = 128 if self.is_large else 96 if self.is_lidar_alone else 64
         reason = f"The network's width suits its sensors, and {self.survey.frames:,} training frames."
-        recipe.choose({"model.channels": width, "model.head.channels": width}, reason)
+        recipe.choose({"model.channels": self.width, "model.head.channels": self.width}, reason)
         if self._has_built_in("decoder"):
             recipe.choose({"model.decoder.norm": "batch"}, _BATCH_NORM)
             if self.is_lidar_alone:
@@ -262,7 +265,7 @@ class _Rules:
         )
         place = {"model.branches.lidar.mount": [0, 0, 0, 0], "model.voxels.training_voxels": _ALL_VOXELS}
         recipe.choose(grid | place, reason)
-        widths = [16, 32, 64, recipe["model.channels"]]
+        widths = [16, 32, 64, recipe.typed("model.channels") or self.width]
         recipe.choose({"model.backbone.widths": widths}, "The sparse backbone ends at the size of a cell.")
         if has_intensities:
             reason = "The backbone takes intensities as they are, so they are brought to the usual scale."

@@ -101,6 +101,17 @@ def model_settings(
     return without_unused_parts(model)
 
 
+def draft_model(written: Config, typed: Collection[str]) -> Config:
+    """Reduce a model that is yet to be planned to its grid, which the plan's rules compute with.
+
+    A long spelling is refused first. In a recipe it would no longer show, since Hydra copies the part there.
+    """
+    for path, node in _places_of_parts(written):
+        if isinstance(node, dict):
+            _refuse_long_spelling(dict.fromkeys(SHORT_PARTS) | written, path, node, typed)
+    return {"_target_": MODEL, "grid": written.get("grid")}
+
+
 def _with_references(written: Any, values: Any) -> Any:
     if referred_key(written):
         return written

@@ -13,6 +13,7 @@ from helpers import read_json, run_cli
 from PIL import Image
 from recordings import write_csv, write_recordings
 
+import flashbev_det as fb
 from flashbev_det.cli import train
 from flashbev_det.inference import Predictor
 
@@ -129,6 +130,21 @@ def test_typed_keys_reach_planned_voxels_or_keep_the_pillars(planned, tmp_path, 
         planned(root, *keys[:1], "trainer.accelerator=cpu")
 
 
+def test_typed_keys_reach_whichever_parts_the_plan_chooses(planned, world):
+    keys = "model.time.max_gap=2", "model.tasks.velocity.weight=3", "data.sensors=[radar]"
+    run = planned("experiment=auto", f"data.root={world}", *keys)
+    assert run.model["time"]["max_gap"] == 2 and run.model["tasks"]["velocity"]["weight"] == 3
+    assert fb.experiment("auto", f"data.root={world}", *keys) == run
+    with pytest.raises(fb.UserError, match=r"the nearest is model\.time\.max_gap"):
+        fb.experiment("auto", f"data.root={world}", "model.time.max_gab=2")
+
+
+def test_a_key_of_a_part_that_the_plan_leaves_out_is_refused(planned, tmp_path):
+    root = _scans(tmp_path, (-30, -30, 0), (30, 30, 1), {"car": (4, 2, 1.5)})
+    with pytest.raises(SystemExit, match=r"model\.time\.max_gap has no effect .* which model/time= sets"):
+        planned(root, "model.time.max_gap=2")
+
+
 @pytest.mark.parametrize(
     "seconds, points, sweeps, has_past",
     [
@@ -181,6 +197,7 @@ def test_each_job_of_a_sweep_gets_its_own_plan(cli, yard, monkeypatch):
         (["data.sensors=[lidar]", "model.encoder.backbone=resnet34"], "model.encoder.backbone"),
         (["model.head.rowz=3"], "the nearest is model.head.rows"),
         (["model.grid.x=3"], "model.grid.x"),
+        (["data.sensors=[lidar]", "model/lidar=voxelnext", "model.channels.x=1"], "model.channels must be"),
         (["experiment=auto", "model=voxelnext"], "name another experiment"),
         (["scoring.max_distance=0.01"], "scoring.max_distance"),
         (["experiment=lost/recipe.yaml"], "is not a file"),

@@ -130,6 +130,9 @@ def test_only_a_typed_key_is_blamed_for_having_no_effect(built, overrides, key):
         ("model.tasks.boxes.head.grid.x", "model.grid.x"),
         ("model.view.grid.x", "model.grid.x"),
         ("experiment=auto model.tasks.boxes.head.rows", "model.head.rows"),
+        ("experiment=auto model.branches.lidar.backbone.blocks", "model.backbone.blocks"),
+        ("experiment=auto model.stages.time.frames", "model.time.frames"),
+        ("experiment=auto model.tasks.velocity.grid.x", "model.grid.x"),
     ],
 )
 def test_a_long_spelling_is_told_its_short_key(built, long, short):
