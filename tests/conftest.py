@@ -1,12 +1,11 @@
 import gc
 import logging
 import os
-import sys
 from pathlib import Path
 
 import pytest
 import torch
-from hydra._internal.hydra import Hydra
+from composition import compose_sooner
 from interpreter import load_interpreted_kernels
 
 from flashbev_det.data.synthetic.world import generate_world
@@ -15,7 +14,7 @@ from flashbev_det.settings.verbs import Generate
 if not torch.cuda.is_available():
     load_interpreted_kernels()
 
-SLOWEST_FILES = ("test_compilation", "test_distributed", "test_export", "test_resuming", "test_simplebev")
+SLOWEST_FILES = ("test_compilation", "test_distributed", "test_export", "test_resume", "test_simplebev")
 
 
 def pytest_collection_modifyitems(items):
@@ -27,16 +26,9 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def composing_once():
-    """Hydra composes each command's settings a second time, only to see whether they ask for a sweep."""
-    get_mode = Hydra.get_mode
-
-    def if_it_may_differ(*given, **named):
-        may_differ = any(each.lstrip("+").startswith(("hydra", "-")) for each in sys.argv[1:])
-        return get_mode(*given, **named) if may_differ else None
-
+def composing_sooner():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Hydra, "get_mode", if_it_may_differ)
+        compose_sooner(patch)
         yield
 
 
