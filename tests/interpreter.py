@@ -15,12 +15,15 @@ def load_interpreted_kernels():
     importlib.import_module("flashbev_ops.lowlevel")
     del os.environ["TRITON_INTERPRET"]
 
+    import triton.language as tl
     from triton.runtime import interpreter
 
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)  # It would ignore what it finds.
     _patch_the_language_once(interpreter.InterpretedFunction)
     _reduce_xor_in_numpy(interpreter.ReduceOps)
+    _look_up_each_dtype_once(interpreter)
+    _describe_each_shape_once(tl.tensor, tl.block_type)
 
 
 def _patch_the_language_once(function):
@@ -47,3 +50,35 @@ def _reduce_xor_in_numpy(reduction):
         return [self.to_tensor(result, tensors[0].dtype)]
 
     reduction.generic_reduce = reduce
+
+
+def _look_up_each_dtype_once(interpreter):
+    """The interpreter would build its table of NumPy's types for every value."""
+    look_up, known = interpreter._get_np_dtype, {}
+
+    def remembered(kind):
+        if kind.name not in known:
+            known[kind.name] = look_up(kind)
+        return known[kind.name]
+
+    interpreter._get_np_dtype = remembered
+
+
+def _describe_each_shape_once(tensor, block_type):
+    """Every value and its type would check their shape and wrap its sizes, which outlasts the arithmetic."""
+    make_tensor, make_type, tensors, types = tensor.__init__, block_type.__init__, {}, {}
+
+    def init_tensor(self, handle, type):
+        if type.name not in tensors:
+            make_tensor(self, None, type)
+            tensors[type.name] = vars(self).copy()
+        vars(self).update(tensors[type.name], handle=handle, type=type, dtype=type.scalar)
+
+    def init_type(self, element_ty, shape):
+        key = element_ty.name, repr(list(shape))
+        if key not in types:
+            make_type(self, element_ty, shape)
+            types[key] = vars(self).copy()
+        vars(self).update(types[key], element_ty=element_ty)
+
+    tensor.__init__, block_type.__init__ = init_tensor, init_type
