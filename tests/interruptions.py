@@ -10,6 +10,7 @@ import socket
 import numpy as np
 import pytest
 import torch
+from forks import CONTEXT
 from helpers import read_json, run_cli
 from pytorch_lightning import Callback
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -113,12 +114,10 @@ def as_tasks(tasks_per_node, function, *arguments):
 
     The tasks import `function` by name, so it cannot be in a test file, which only pytest can import.
     """
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["flashbev_det.cli.train", "nuscenes.eval.detection.evaluate"])
     with socket.create_server(("127.0.0.1", 0)) as server:
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.getsockname()[1])}
     tasks = [
-        context.Process(target=_task, args=(os.environ | meeting | variables, function, arguments))
+        CONTEXT.Process(target=_task, args=(os.environ | meeting | variables, function, arguments))
         for variables in srun(*tasks_per_node)
     ]
     for task in tasks:

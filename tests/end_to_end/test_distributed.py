@@ -7,8 +7,9 @@ import sys
 from pathlib import Path
 
 import torch
+from forks import run_file
 from helpers import TINY_VOXELNEXT, assert_same_scores, read_json, writable_copy
-from interruptions import srun
+from interruptions import as_tasks, srun
 from timm.layers import BatchNormAct2d
 
 from flashbev_det.models.layers import synchronise
@@ -155,10 +156,8 @@ def synchronised(rank, folder, rows):
 
 
 def test_synchronised_batch_norm_equals_one_over_the_whole_batch(tmp_path):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    ranks = [subprocess.Popen([sys.executable, __file__, rank, tmp_path], env=environment) for rank in "01"]
-    assert [rank.wait(timeout=200) for rank in ranks] == [0, 0]
+    as_tasks([2], run_file, __file__, tmp_path)
 
 
 if __name__ == "__main__":
-    synchronised(int(sys.argv[1]), sys.argv[2], [(3, 1), (0, 2)])
+    synchronised(int(os.environ["SLURM_PROCID"]), sys.argv[1], [(3, 1), (0, 2)])

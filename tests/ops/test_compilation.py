@@ -1,9 +1,9 @@
 """Every kernel compiles within six GPUs' resources, with the arguments that the ops really give it."""
 
-import subprocess
 import sys
 
 import pytest
+from forks import output_of
 
 KERNELS = {"attend", "attend_backward", "gather", "scatter", "channels_last", "decode", "iou", "overlap"}
 KERNELS |= {"greedy", "keep", "branch", "select", "indices", "reach", "table", "convolve", "weight_gradient"}
@@ -14,12 +14,11 @@ TENSOR_MEMORY_COLUMNS = 512  # Only sm_100 has any.
 
 
 @pytest.mark.parametrize("architecture", SHARED_KIB)
-def test_kernels_compile(architecture):
+def test_kernels_compile(tmp_path, architecture):
     # Another process, because this one may have loaded Triton's interpreter.
-    result = subprocess.run([sys.executable, __file__, str(architecture)], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    compiled = output_of(tmp_path, __file__, architecture).split()
     roomy = {"halves", "narrow_convolve"} if SHARED_KIB[architecture] > 100 else set()
-    assert set(result.stdout.split()) == {f"{name}_kernel" for name in KERNELS | roomy}
+    assert set(compiled) == {f"{name}_kernel" for name in KERNELS | roomy}
 
 
 def compile_instead_of_launching(architecture, report):

@@ -1,12 +1,11 @@
 import os
-import subprocess
 import sys
 from contextlib import nullcontext
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from forks import output_of
 from helpers import TINY, train_settings
 
 from flashbev_det.cli.bench.frame import frame_inputs
@@ -29,14 +28,13 @@ def test_tuning_keeps_a_precision_that_the_caller_has_set(monkeypatch):
         assert not cudnn.benchmark and cudnn.conv.fp32_precision == precision
 
 
-def test_a_frame_traces_as_one_graph_with_every_kernel_op():
+def test_a_frame_traces_as_one_graph_with_every_kernel_op(tmp_path):
     # Another process, because interpreted kernels cannot be traced.
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    result = subprocess.run([sys.executable, __file__], capture_output=True, text=True, env=environment)
+    traced = output_of(tmp_path, __file__).split()
     branches = "pointwise_branches"
     want = ["view_transform", "indices_of", "neighbour_table", "sparse_convolve"]
     want += [branches, "select_candidates", branches, "decode_boxes", "keep_best"]
-    assert result.stdout.split() == want, result.stderr
+    assert traced == want
 
 
 def print_traced_ops():

@@ -13,15 +13,16 @@ from helpers import (
     TINY_FUSION,
     TINY_RADAR,
     TINY_VOXELNEXT,
-    flashbev,
     give_every_branch_a_say,
     model_and_batch,
     open_residual_blocks,
     read_json,
     rerun,
+    run_cli,
     to_device,
     train_settings,
 )
+from interruptions import as_tasks
 from scipy.interpolate import RegularGridInterpolator
 
 from flashbev_det.checkpoints.files import read_checkpoint, write_weights
@@ -216,9 +217,8 @@ def test_two_processes_train_while_sensors_fail(world, tmp_path):
         "trainer.accelerator=cpu",
         "trainer.max_steps=4",
     ]
-    flashbev(
-        "train", tmp_path, *ALL_SENSORS, TIME, *lossy, *run, f"data.root={world}", "trainer.logger=false"
-    )
+    places = f"data.root={world}", f"output_dir={tmp_path}", "trainer.logger=false"
+    as_tasks([2], run_cli, "train", *ALL_SENSORS, TIME, *lossy, *run, *places)
     assert read_json(tmp_path / "metrics.json")["samples"] == 6
     weights = read_checkpoint(tmp_path / "checkpoints/last.ckpt").weights
     assert weights["branches.radar.spread.3.1.weight"].all() and weights["branches.lidar.mix.1.weight"].all()
