@@ -117,8 +117,9 @@ def uncompiled(monkeypatch):
 
 
 def test_a_file_for_a_fixed_rig_takes_raw_images_and_finds_the_predictors_boxes(
-    cli, checkpoint, rig_file, tmp_path
+    cli, checkpoint, rig_file, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr("flashbev_det.models.heads.center.MAX_BOXES", 24)  # The exporter is then quicker.
     cli("export", f"checkpoint={checkpoint}", "format=onnx", f"frame={rig_file}", "output_dir=out")
     model = Model("out")
     shapes = {name: entry["shape"] for name, entry in model.description["inputs"].items()}

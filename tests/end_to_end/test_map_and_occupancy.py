@@ -68,7 +68,8 @@ def test_predict_draws_both_with_labels_and_does_without(cli, run, unlabelled, t
     assert (picture == (70, 170, 120)).all(-1).sum() > 1000  # The walkways.
 
 
-def test_the_predictor_and_an_export_agree(cli, run, tmp_path):
+def test_the_predictor_and_an_export_agree(cli, run, tmp_path, monkeypatch):
+    monkeypatch.setattr("flashbev_det.models.heads.center.MAX_BOXES", 24)  # The exporter is then quicker.
     predictor = Predictor(run / "checkpoints/last.ckpt", device="cpu")
     image = np.random.default_rng(0).integers(256, size=(90, 160, 3), dtype=np.uint8)
     intrinsic = [[120, 0, 80], [0, 120, 45], [0, 0, 1]]

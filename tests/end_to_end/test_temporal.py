@@ -168,6 +168,7 @@ def test_a_stream_needs_timestamps_and_poses_unless_its_rig_is_stationary(tempor
 
 
 def test_an_exported_model_takes_and_gives_the_memory(cli, temporal, recomputed, monkeypatch):
+    monkeypatch.setattr("flashbev_det.models.heads.center.MAX_BOXES", 24)  # The exporter is then quicker.
     cli("export", f"checkpoint={temporal}", "format=onnx", "output_dir=.")
     frames, _, masks = recomputed
     fields = *frames.cameras[:2], *frames.motion

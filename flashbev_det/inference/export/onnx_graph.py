@@ -38,7 +38,7 @@ def write_onnx(
     rewrite_for_tensorrt(program.model)
     if faults := beyond_limits(program.model):
         log.warning("TensorRT may refuse this graph, although ONNX Runtime takes it: %s.", "; ".join(faults))
-    for node in program.model.graph.all_nodes():
+    for node in program.model.graph:
         node.metadata_props.clear()  # Stack traces, with this computer's paths.
     program.save(path, external_data=False)
     session = onnxruntime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
@@ -134,21 +134,6 @@ def _resize(op: _Builder, node: ir.Node, *_: ir.Value | None) -> list[ir.Value]:
     return [op.constant(values, values.dtype)]
 
 
-def _scan(op: _Builder, node: ir.Node, *inputs: ir.Value) -> Sequence[ir.Value]:
-    """Scan takes no integers, but Loop does. It can stand in if the scanned tensor only counts the steps."""
-    *states, steps = inputs
-    body = node.attributes["body"].as_graph()
-    is_forward = not any(node.attributes.get_ints("scan_output_directions", []))
-    only_counts = node.attributes.get_int("num_scan_inputs") == 1 and not body.inputs[-1].uses()
-    if steps.shape is None or not (is_forward and only_counts):
-        return []
-    goes_on = ir.val("goes_on", ir.DataType.BOOL, ir.Shape([]))
-    body.inputs[:] = [ir.val("step", ir.DataType.INT64, ir.Shape([])), goes_on, *body.inputs[:-1]]
-    body.outputs.insert(0, goes_on)
-    count = op.constant(steps.shape.numpy()[0])
-    return op.op_multi_out("Loop", [count, None, *states], {"body": body}, num_outputs=len(node.outputs))
-
-
 def _grid_sample(op: _Builder, node: ir.Node, volume: ir.Value, grid: ir.Value) -> list[ir.Value]:
     """GridSample takes no volume, such as the depth weights. So its slices become one tall image.
 
@@ -192,7 +177,6 @@ _RULES: dict[str, Callable[..., Sequence[ir.Value]]] = {
     "Equal": _equal,
     "GridSample": _grid_sample,
     "Resize": _resize,
-    "Scan": _scan,
     "TopK": _top_k,
 }
 

@@ -37,7 +37,7 @@ _OPERATORS = [
     (
         _ANY,
         """Cast CastLike Concat Constant ConstantOfShape Expand Flatten Gather GatherElements GatherND
-        Identity Loop Reshape Shape Size Slice Split Squeeze Tile Transpose Trilu Unsqueeze Where""",
+        Identity Reshape Shape Size Slice Split Squeeze Tile Transpose Trilu Unsqueeze Where""",
     ),
     ({ir.DataType.BOOL}, "And Not Or Xor"),
 ]
@@ -61,7 +61,7 @@ _FIRST_OUTPUT_ONLY = ("BatchNormalization", "LayerNormalization", "MaxPool")
 
 def beyond_limits(model: ir.Model) -> list[str]:
     """Return one phrase for each way in which the graph leaves the limits."""
-    found = [f"{node.op_type} {fault}" for node in model.graph.all_nodes() for fault in _faults(node)]
+    found = [f"{node.op_type} {fault}" for node in model.graph for fault in _faults(node)]
     return list(dict.fromkeys(found))
 
 
@@ -75,7 +75,7 @@ def _faults(node: ir.Node) -> Iterator[str]:
         yield from _size_faults(value)
 
     # An operator's other inputs are indices, sizes or of the same type as its first.
-    computed = [*(node.outputs if operator in ("Cast", "Constant", "Loop", "Where") else ()), *inputs[:1]]
+    computed = [*(node.outputs if operator in ("Cast", "Constant", "Where") else ()), *inputs[:1]]
     for value in computed:
         if value.dtype not in _TYPES[operator] and not _converts_a_byte_input(node):
             yield f"works on {value.dtype}"

@@ -11,7 +11,6 @@ from itertools import compress
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._higher_order_ops import scan
 
 from flashbev_ops.nms.nearby import Circles, Search
 
@@ -125,19 +124,13 @@ def _suppress_in_a_graph(boxes: Tensor, valid: Tensor, threshold: float, limit: 
     # That box's row raises those it removes to `total`. The extra row is read once a set has none left.
     rows = F.pad(removes.int().flatten(0, 1) * total, (0, 0, 0, 1))
     waiting = index.where(valid, total)[:, None]
-
-    def step(waiting: Tensor, _: object) -> tuple[Tensor, Tensor]:
-        best = waiting.amin(2)
-        return waiting.maximum(F.embedding(best, rows)), best
-
-    if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():  # ONNX holds the step only once.
-        survivors = scan(step, waiting, boxes.new_zeros(limit))[1][..., 0].T
-    else:
-        kept = []
-        for slot in range(limit):  # Any other graph holds every step, so each is only three operators.
-            waiting, best = step(waiting, slot)
-            kept.append(best)
-        survivors = torch.cat(kept, dim=1)
+    kept = []
+    # A graph holds every step, so each is only three operators. An ONNX Loop would be smaller, but runtimes
+    # cannot capture one in a CUDA graph.
+    for _ in range(limit):
+        kept.append(waiting.amin(2))
+        waiting = waiting.maximum(F.embedding(kept[-1], rows))
+    survivors = torch.cat(kept, dim=1)
     return (survivors - index[:, :1]).where(survivors < total, -1)
 
 

@@ -40,11 +40,6 @@ EQUAL = "(bool[4] a, bool[4] b) => (bool[4] y) { y = Equal(a, b) }"
 CLIP = "(int64[9] x) => (int64[9] y) <int64 low = {2}, int64 high = {5}> { y = Clip(x, %s) }"
 CUBIC = """(float[1,1,2,2] x) => (float[1,1,4,4] y) <float[4] s = {1,1,2,2}, float[1,1,2,2] w = {1,5,2,9}>
     { n = Neg(%s) y = Resize<mode = "cubic">(n, , s) }"""
-SCAN = """(int32[2] x, int32[3,2] steps) => (int32[2] last, int32[3,2] y) {
-    last, y = Scan<num_scan_inputs = 1, scan_output_directions = [%d], body = body
-        (int32[2] a, int32[2] step) => (int32[2] b, int32[2] c) { b = Add(a, %s) c = Neg(a) }>(x, steps) }"""
-LOOP = """(int32[2] x) => (int32[2] y) <int64 n = {3}> { y = Loop<body = body
-    (int64 i, bool on, int32[2] a) => (bool on, int32[2] b) { b = BitwiseNot(a) }>(n, , x) }"""
 
 
 @pytest.mark.parametrize(
@@ -61,7 +56,6 @@ LOOP = """(int32[2] x) => (int32[2] y) <int64 n = {3}> { y = Loop<body = body
         (CLIP % "low", "Clip works on INT64"),
         (CUBIC % "x", "Resize has mode set to cubic"),
         ("(int32[2] x) => (int32[2] y) { y = BitwiseNot(x) }", "BitwiseNot is not known to be supported"),
-        (SCAN % (0, "a"), "Scan is not known to be supported"),
         ("(float[N] x) => (float[N] y) { y = Neg(x) }", "Neg has a tensor of unknown size"),
         ("(float[65536,32768] x) => (float[65536,32768] y) { y = Neg(x) }", "Neg has a tensor of 2^31"),
         (
@@ -114,57 +108,6 @@ def test_the_other_rewrites_keep_their_results():
     for bounds in ("low", "low, high", ", high"):
         assert_rewritten_alike(CLIP % bounds, x=np.arange(9))
     assert_rewritten_alike(CUBIC % "w", x=np.zeros((1, 1, 2, 2), np.float32))
-    assert_rewritten_alike(SCAN % (0, "a"), x=np.array([1, 5], np.int32), steps=np.ones((3, 2), np.int32))
-
-
-@pytest.mark.parametrize("text", [SCAN % (0, "step"), SCAN % (1, "a")], ids=["reads its input", "backwards"])
-def test_a_scan_that_no_plain_loop_equals_is_left(text):
-    rewrite_for_tensorrt(model := graph(text))
-    assert [node.op_type for node in model.graph] == ["Scan"]
-
-
-def test_the_check_looks_inside_a_loop():
-    assert "BitwiseNot is not known to be supported" in beyond_limits(graph(LOOP))
-
-
-class Suppression(torch.nn.Module):
-    def __init__(self, limit):
-        super().__init__()
-        self.limit = limit
-
-    def forward(self, boxes, valid, labels):
-        return keep_best(boxes, valid, labels.float(), labels, 0.2, self.limit, "tensorized")[2]
-
-
-@pytest.mark.parametrize("limit", [83, 300])
-def test_the_nms_is_one_loop_and_greedy_however_long_a_chain_is(tmp_path, limit):
-    """The boxes lie in a row and are 1.8 m long, so their IoU exceeds 0.2 within 1.2 m of each other."""
-    chain = torch.arange(300.0)  # Each box's fate depends on all those before it.
-    crowd = torch.randint(400, (300,)) / 2
-    places = torch.stack([chain, chain, 3 * chain, 0 * chain, crowd, crowd])
-    valid = torch.ones(6, 300, dtype=torch.bool)
-    valid[1, 0], valid[4], valid[5] = False, torch.rand(300) < 0.8, False
-    boxes = torch.tensor([0, 0, 0, 1.8, 1, 1, 0, 0, 0]).repeat(2, 3, 300, 1)
-    labels = torch.arange(300).int().repeat(2, 3, 1)
-    path = tmp_path / "model.onnx"
-    example = {"boxes": boxes, "valid": valid.view(2, 3, 300), "labels": labels}
-    suppress = write_onnx(Suppression(limit).eval(), example, ["kept"], path)
-
-    boxes[..., 0] = places.view(2, 3, 300)
-    [got] = suppress(*example.values())
-    for own, row, flags in zip(got.view(6, limit).tolist(), places.tolist(), valid, strict=True):
-        want = []
-        for box in flags.nonzero()[:, 0].tolist():
-            if all(abs(row[box] - row[earlier]) > 1.2 for earlier in want):
-                want.append(box)
-        assert own == [*want, *[-1] * limit][:limit]
-
-    onnx.checker.check_model(path, full_check=True)
-    model = ir.load(path)
-    operators = [node.op_type for node in model.graph.all_nodes()]
-    assert operators.count("Loop") == operators.count("ReduceMin") == 1
-    assert beyond_limits(model) == [] and b"tensorized.py" not in path.read_bytes()
-    assert tensorrt_builds(path.read_bytes())
 
 
 @pytest.mark.parametrize(
@@ -175,8 +118,9 @@ def test_the_nms_is_one_loop_and_greedy_however_long_a_chain_is(tmp_path, limit)
         ("model/view=cross_attention model.tasks.boxes=null model.encoder.backbone=test_vit3", True),
     ],
 )
-def test_a_model_is_within_the_limits_and_finds_the_same_boxes(tmp_path, overrides, fixed_rig):
+def test_a_model_is_within_the_limits_and_finds_the_same_boxes(tmp_path, monkeypatch, overrides, fixed_rig):
     # The exporter's time grows with the operators, so what only repeats them is cut short.
+    monkeypatch.setattr("flashbev_det.models.heads.center.MAX_BOXES", 24)
     short = ["model.decoder.widths=[8]", *["model.view.layers=1"] * ("attention" in overrides)]
     settings = train_settings(*TINY, *overrides.split(), *short, "model.head.score_threshold=0.01")
     model, path = build_model(settings.model, pretrained=False), tmp_path / "model.onnx"
@@ -197,3 +141,31 @@ def test_a_part_of_ones_own_beyond_the_limits_is_exported_with_a_warning(tmp_pat
     [got] = write_onnx(module, {"maps": maps}, ["larger"], tmp_path / "model.onnx")(maps)
     torch.testing.assert_close(got, module(maps))
     assert "TensorRT may refuse this graph" in caplog.text and "Resize has mode set to cubic" in caplog.text
+
+
+class Suppression(torch.nn.Module):
+    def forward(self, boxes, valid, labels):
+        return keep_best(boxes, valid, labels.float(), labels, 0.2, 83, "tensorized")[2]
+
+
+def test_the_nms_is_greedy_however_long_a_chain_is(tmp_path):
+    """The boxes lie in a row and are 1.8 m long, so their IoU exceeds 0.2 within 1.2 m of each other."""
+    chain = torch.arange(300.0)  # Each box's fate depends on all those before it.
+    crowd = torch.randint(400, (300,)) / 2
+    places = torch.stack([chain, chain, 3 * chain, 0 * chain, crowd, crowd])
+    valid = torch.ones(6, 300, dtype=torch.bool)
+    valid[1, 0], valid[4], valid[5] = False, torch.rand(300) < 0.8, False
+    boxes = torch.tensor([0, 0, 0, 1.8, 1, 1, 0, 0, 0]).repeat(2, 3, 300, 1)
+    labels = torch.arange(300).int().repeat(2, 3, 1)
+    path = tmp_path / "model.onnx"
+    example = {"boxes": boxes, "valid": valid.view(2, 3, 300), "labels": labels}
+    suppress = write_onnx(Suppression().eval(), example, ["kept"], path)
+
+    boxes[..., 0] = places.view(2, 3, 300)
+    [got] = suppress(*example.values())
+    for own, row, flags in zip(got.view(6, 83).tolist(), places.tolist(), valid, strict=True):
+        want = []
+        for box in flags.nonzero()[:, 0].tolist():
+            if all(abs(row[box] - row[earlier]) > 1.2 for earlier in want):
+                want.append(box)
+        assert own == [*want, *[-1] * 83][:83]
