@@ -87,7 +87,7 @@ def main(settings: Export, output_dir: Path) -> None:
     if capacities:
         rows = " and ".join(f"{rows:,} {sensor} points" for sensor, rows in capacities.points.items())
         print(f"The file has room for {rows} a frame.")
-    print("Exporting, which may take a minute or more.", flush=True)
+    print("Exporting, which takes a minute or more.", flush=True)
     with replacing_together(
         output_dir, written.EXPORT, [path.name, "model.json", _SCRIPT, _EXAMPLE]
     ) as folder:

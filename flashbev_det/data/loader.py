@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 from lightning_fabric.utilities.seed import pl_worker_init_function
@@ -22,7 +21,7 @@ from flashbev_det.data.epochs import Positions, ShuffledEpochs, training_epochs
 from flashbev_det.data.sensors.jpegs import Decoder, has_decoder
 from flashbev_det.data.tables.root import Index
 from flashbev_det.data.tables.splits import scenes_of
-from flashbev_det.data.threads import start_method
+from flashbev_det.data.threads import limit_threads, start_method
 from flashbev_det.settings.data import DataSettings
 from flashbev_ops import Backend
 
@@ -33,8 +32,7 @@ def start_worker(number: int) -> None:
     A scheduler signals every process of a job. A worker that died of that would stop the run before it saves.
     """
     pl_worker_init_function(number)
-    # The workers already fill the cores, and OpenCV would give each one a spinning thread for every core.
-    cv2.setNumThreads(0)
+    limit_threads(number)
     if hasattr(signal, "sigwaitinfo"):  # Linux.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         threading.Thread(target=_exit_when_told, args=(os.getppid(),), daemon=True).start()

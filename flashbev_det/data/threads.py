@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
 
+import cv2
 from joblib import cpu_count
+from threadpoolctl import threadpool_limits
 from torch.utils.data import get_worker_info
 
 Result = TypeVar("Result")
@@ -21,6 +23,15 @@ def start_method(workers: int) -> str | None:
     the process that must end them. Only on Linux is forking safe.
     """
     return "fork" if workers and sys.platform == "linux" else None
+
+
+def limit_threads(worker: int) -> None:
+    """Keep a new worker's libraries on one thread, as a `DataLoader` does only for torch.
+
+    The workers already fill the cores, and OpenCV and NumPy would give each a spinning thread for every core.
+    """
+    cv2.setNumThreads(0)
+    threadpool_limits(1)
 
 
 def results_of(calls: Sequence[Callable[[], Result]]) -> list[Result]:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import data_settings, needs, writable_copy
+from threadpoolctl import threadpool_info, threadpool_limits
 from torch.utils.data import DataLoader
 
 from flashbev_det.core.errors import UserError
@@ -59,6 +60,19 @@ def test_opencv_has_no_threads_of_its_own_in_a_worker():
     counts = list(DataLoader([0], num_workers=1, collate_fn=lambda _: cv2.getNumThreads(), **options))
     cv2.setNumThreads(before)
     assert counts == [1]
+
+
+def test_numpy_multiplies_on_one_thread_in_a_worker(world):
+    def counts(_):
+        np.ones((400, 400)) @ np.ones((400, 400))
+        return max(each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas")
+
+    wanted = needs(BEVGrid((-8, 8, 4), (-8, 8, 4), (-1, 1, 1)))
+    data = NuScenesData(open_dataset(world, None), data_settings("data.num_workers=1"), wanted)
+    loader = data.loader([0], training=False)
+    loader.collate_fn = counts
+    with threadpool_limits(4, "blas"):
+        assert list(loader) == [1] and counts(None) == 4
 
 
 def test_workers_are_forked_and_can_be_ended_whatever_the_default_is(world):

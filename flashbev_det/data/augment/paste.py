@@ -18,7 +18,7 @@ from flashbev_det.data.cache import cached_folder, damaged
 from flashbev_det.data.sensors.lidar import Cloud
 from flashbev_det.data.tables.labels import Labels
 from flashbev_det.data.tables.splits import Split
-from flashbev_det.data.threads import start_method
+from flashbev_det.data.threads import limit_threads, start_method
 from flashbev_ops import rotated_iou
 
 log = logging.getLogger(__name__)
@@ -132,6 +132,7 @@ def _write_bank(read: Read, samples: int, workers: int, folder: Path) -> None:
         batch_size=None,
         collate_fn=partial(_cut, read),
         num_workers=workers,
+        worker_init_fn=limit_threads,
         multiprocessing_context=start_method(workers),
         generator=torch.Generator(),
     )

@@ -228,7 +228,8 @@ def test_only_the_depths_own_score_needs_scans(cli, tiny_run, trained, world, tm
     assert "0 of the dataset's 15 samples have a LiDAR scan" in "".join(capsys.readouterr())
 
 
-def test_it_exports_within_tensorrts_limits(cli, trained, tmp_path, capsys):
+def test_it_exports_within_tensorrts_limits(cli, trained, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("flashbev_det.models.heads.center.MAX_BOXES", 24)  # The exporter is then quicker.
     thinned = ["model.head.peak_window=3", "model.head.min_distance={car:4}"]
     cli("export", f"checkpoint={trained}", "format=onnx", *thinned, "output_dir=.")
     description = read_json(tmp_path / "model.json")
