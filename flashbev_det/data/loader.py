@@ -32,10 +32,10 @@ def start_worker(number: int) -> None:
     A scheduler signals every process of a job. A worker that died of that would stop the run before it saves.
     """
     pl_worker_init_function(number)
-    limit_threads(number)
     if hasattr(signal, "sigwaitinfo"):  # Linux.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         threading.Thread(target=_exit_when_told, args=(os.getppid(),), daemon=True).start()
+    limit_threads(number)  # It comes last, since the threads that OpenBLAS starts must block SIGTERM too.
 
 
 def _exit_when_told(parent: int) -> None:

@@ -1,7 +1,11 @@
 """A worker with a second core gives the batches and the errors of one without."""
 
 import multiprocessing
+import os
+import subprocess
+import sys
 import threading
+import time
 
 import cv2
 import numpy as np
@@ -73,6 +77,18 @@ def test_numpy_multiplies_on_one_thread_in_a_worker(world):
     loader.collate_fn = counts
     with threadpool_limits(4, "blas"):
         assert list(loader) == [1] and counts(None) == 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does a worker outlast a SIGTERM")
+def test_no_thread_of_a_worker_takes_a_schedulers_sigterm():
+    def signalled(_):
+        subprocess.run(["sh", "-c", f"kill -TERM {os.getpid()}"], check=True)
+        time.sleep(0.05)
+        return "alive"
+
+    options = {"worker_init_fn": start_worker, "multiprocessing_context": "fork", "timeout": 60}
+    with threadpool_limits(4, "blas"):  # As without OMP_NUM_THREADS, which the tests set.
+        assert list(DataLoader(range(3), num_workers=1, collate_fn=signalled, **options)) == ["alive"] * 3
 
 
 def test_workers_are_forked_and_can_be_ended_whatever_the_default_is(world):
