@@ -62,6 +62,7 @@ def main(settings: Bench, output_dir: Path) -> None:
     profiled = [name for name in _PROFILED if name in names]
     require(len(profiled) < 2, f"{' and '.join(profiled)} would slow each other: run them one at a time")
     peers.require_installed(names)
+    others = _other_experiments(device, repeats, settings)
     torch.manual_seed(0)
     cases = {
         name: [view.run_case(case, device, repeats) for case in tqdm(own, name, leave=False, disable=None)]
@@ -70,7 +71,7 @@ def main(settings: Bench, output_dir: Path) -> None:
     }
     benchmark = Benchmark(describe_system(device), repeats, cases)
     _save(output_dir, benchmark)
-    for name, run in _other_experiments(device, repeats, settings).items():
+    for name, run in others.items():
         if name in names:
             benchmark.sections[name] = run()
             _save(output_dir, benchmark)  # At once, since a later one may fail.
@@ -82,7 +83,7 @@ def _other_experiments(
 ) -> dict[str, Callable[[], Section]]:
     """Return the experiments beside the view transform's cases, in the order in which they run."""
     root = settings.root
-    recipes = settings.recipes or training.RECIPES
+    recipes = training.read_recipes(settings.recipes) if "training" in (settings.experiments or ()) else {}
 
     def section(
         run: Callable[[], Measured], describe: Callable[[Measured], list[str]]
@@ -107,7 +108,7 @@ def _other_experiments(
             lambda: attention.run_attention(device, repeats), attention.format_attention
         ),
         "training": section(
-            lambda: training.run_training({name: recipe(name) for name in recipes}, root, repeats),
+            lambda: training.run_training(recipes, root, repeats),
             training.format_training,
         ),
         "evaluation": section(

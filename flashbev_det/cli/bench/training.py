@@ -4,7 +4,7 @@ import gc
 import math
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,11 +14,11 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from tqdm import tqdm
 
 from flashbev_det.cli.bench.tables import table
-from flashbev_det.core.errors import UserError
+from flashbev_det.cli.experiment import experiment
+from flashbev_det.core.errors import UserError, require
 from flashbev_det.data.loader import NuScenesData
 from flashbev_det.data.synthetic.world import generate_world
 from flashbev_det.data.tables.root import open_data
-from flashbev_det.parts import BEVModel
 from flashbev_det.parts.build import build_model
 from flashbev_det.settings.training import RunSettings
 from flashbev_det.settings.verbs import Generate
@@ -65,6 +65,19 @@ class Throughput:
 class TrainingResult:
     setting: str
     runs: dict[str, Throughput]
+    failures: dict[str, str]  # The reason, for each recipe that the dataset or the GPU does not suit.
+
+
+def read_recipes(names: Sequence[str] | None) -> dict[str, RunSettings]:
+    """Give the settings of each experiment's name and its keys, as `flashbev train` would take them."""
+    recipes = {}
+    for name in names or RECIPES:
+        require(
+            name.split() and "data.root" not in name,
+            f"recipes: {name!r} must name an experiment, and no dataset",
+        )
+        recipes[name] = experiment(*name.split()).stored()
+    return recipes
 
 
 def run_training(recipes: Mapping[str, RunSettings], root: str | None, batches: int) -> TrainingResult:
@@ -73,10 +86,16 @@ def run_training(recipes: Mapping[str, RunSettings], root: str | None, batches: 
         if root is None:
             generate_world(Path(scratch), _WORLD)
         runs = {}
+        failures = {}
         for name, recipe in tqdm(recipes.items(), "training", leave=False, disable=None):
             run = replace(recipe, data=replace(recipe.data, root=root or scratch))
-            runs[name] = _throughput(run, batches, Path(scratch))
-    return TrainingResult("generated samples" if root is None else "the dataset's samples", runs)
+            try:
+                runs[name] = _throughput(run, batches, Path(scratch))
+            except (UserError, torch.OutOfMemoryError) as error:
+                failures[name] = str(error).splitlines()[-1]  # A worker's traceback comes before that.
+    # The reasons advise keys of flashbev train, which bench does not have.
+    require(runs, f"no recipe could be timed. flashbev train would say: {next(iter(failures.values()), '')}")
+    return TrainingResult("generated samples" if root is None else "the dataset's samples", runs, failures)
 
 
 def format_training(training: TrainingResult) -> list[str]:
@@ -93,7 +112,8 @@ def format_training(training: TrainingResult) -> list[str]:
     ]
     headers = "Recipe", "Samples/s", "Hours", "Data wait", "Peak GiB", "Warm-up s"
     hours = "The hours are projected for each recipe's schedule on nuScenes, without validations."
-    return [f"Training on {training.setting}. {hours}", table(rows, headers)]
+    failures = [f"{name} was not timed: {reason}" for name, reason in training.failures.items()]
+    return [f"Training on {training.setting}. {hours}", table(rows, headers), *failures]
 
 
 def samples_on_nuscenes(run: RunSettings) -> float:
@@ -122,7 +142,8 @@ def _throughput(run: RunSettings, batches: int, scratch: Path) -> Throughput:
     gc.collect()  # The previous run's tensors.
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    model, data = _model_and_data(run)
+    model = build_model(run.model, pretrained=False)
+    data = NuScenesData(open_data(run.data), run.data, model.needs(), seed=0)
     accumulated = run.trainer.accumulate_grad_batches
     steps = -(-(_WARM_UP + batches) // accumulated)
     # An epoch twice as long as the run keeps the workers as busy at its end as a real one does.
@@ -147,13 +168,3 @@ def _throughput(run: RunSettings, batches: int, scratch: Path) -> Throughput:
     rate, wait = speed.take()
     hours = samples_on_nuscenes(run) / rate / 3600
     return Throughput(rate, hours, wait, torch.cuda.max_memory_reserved() / 2**30, warm_up.seconds)
-
-
-def _model_and_data(run: RunSettings) -> tuple[BEVModel, NuScenesData]:
-    model = build_model(run.model, pretrained=False)
-    try:
-        return model, NuScenesData(open_data(run.data), run.data, model.needs(), seed=0)
-    except UserError as error:  # Its advice is of keys that bench does not have.
-        raise UserError(
-            f"root must be a dataset that flashbev train takes as it is. That says: {error}"
-        ) from None

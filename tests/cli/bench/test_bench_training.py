@@ -1,13 +1,13 @@
 """`flashbev bench experiments=[training]`."""
 
-from dataclasses import replace
+import re
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import read_json, train_settings
 
 from flashbev_det.cli.bench import training
-from flashbev_det.data.synthetic.world import generate_world
 
 EXPERIMENTS = Path(__file__).parents[3] / "configs/experiment"
 
@@ -37,19 +37,44 @@ def test_recipes_are_refused_without_their_experiment(cli):
         cli("bench", "device=cpu", "recipes=[voxelnext]", "output_dir=out")
 
 
-@pytest.mark.gpu
-def test_it_trains_the_named_recipes_and_projects_their_hours(cli, tmp_path):
-    generate_world(tmp_path / "world", replace(training._WORLD, train_scenes=1, frames=2, image_width=320))
-    recipe = "demo data.num_workers=0 trainer.max_steps=3600"
-    cli(
-        "bench",
-        "experiments=[training]",
-        f"recipes=['{recipe}']",
-        "root=world",
-        "repeats=4",
-        "output_dir=out",
-    )
-    [(name, run)] = read_json(tmp_path / "out/bench.json")["training"]["runs"].items()
-    assert name == recipe
-    assert run["hours"] == pytest.approx(1 / run["samples_per_second"])
-    assert 0 <= run["data_wait"] <= 1
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def bench(request, cli, monkeypatch):
+    """Times the given recipes. On a CPU, the GPU's memory counts as none."""
+    if request.param == "cpu":
+        monkeypatch.setattr("flashbev_det.cli.bench._GPU_ONLY", ())
+        monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
+        monkeypatch.setattr(training, "_WARM_UP", 2)
+
+    def run(root, *recipes):
+        keys = f"device={request.param}", f"root={root}", "repeats=2", "output_dir=out"
+        cli("bench", "experiments=[training]", f"recipes={list(recipes)}", *keys)
+
+    return run
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_recipe_that_the_data_does_not_suit_spoils_no_other(bench, world, tmp_path, workers):
+    timed = "demo data.num_workers=0 trainer.max_steps=3600 model/depth=null"
+    unsuited = f"demo model/occupancy=heights data.num_workers={workers}"
+    bench(world, unsuited, timed)
+    result = read_json(tmp_path / "out/bench.json")["training"]
+    assert list(result["runs"]) == [timed] and list(result["failures"]) == [unsuited]
+    run = result["runs"][timed]
+    assert run["hours"] == pytest.approx(1 / run["samples_per_second"]) and 0 <= run["data_wait"] <= 1
+    report = (tmp_path / "out/bench.md").read_text("utf-8")
+    assert re.search(f"{unsuited} was not timed: .*occupancy", report) and "Traceback" not in report
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        ("", "must name an experiment"),
+        ("demo data.root=other", "and no dataset"),
+        ("auto", "data.root"),
+        ("demo data.batchsize=2", "data.batch_size"),
+        ("demo", "no recipe could be timed"),
+    ],
+)
+def test_a_mistake_is_named(bench, tmp_path, recipe, message):
+    with pytest.raises(SystemExit, match=message):
+        bench(tmp_path, recipe)
