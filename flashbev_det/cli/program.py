@@ -78,8 +78,10 @@ def for_hydra(form: Form, arguments: Sequence[str]) -> list[str]:
 def _run_job(form: Form, config: DictConfig, folders: Folders | None) -> None:
     """Call the verb's `main`, as a sweep does for each job. A process that only helps has no `folders`."""
     _escape_runtime_paths()
-    # Planning needs torch, which `_load` imports sooner.
-    settings, recipe = job_settings(form, config, folders is not None, lambda: _load(form.verb))
+    # Planning would import torch itself, but more slowly than `_load` does.
+    settings, recipe = job_settings(
+        form, config, prints=folders is not None, before_planning=lambda: _load(form.verb)
+    )
     extras = {"recipe": shared_text(recipe)} if recipe and form.verb == "train" else {}
     # Hydra has made the folder, with one inside for each job of a sweep.
     folder = Path(str(HydraConfig.get().runtime.output_dir if folders else config.output_dir))

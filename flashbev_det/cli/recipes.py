@@ -90,6 +90,10 @@ def _planned(form: Form, settings: Train | ShowTraining | ProfileExperiment) -> 
         else:
             keys[key] = _from_home(value) if key in ("data.root", "data.occupancy", "init_from") else value
     del groups["experiment"]
+    for key, value in keys.items():
+        if axis := re.match(r"model\.grid\.[xyz]\b", key):
+            is_plain = key == axis[0] and isinstance(value, list) and "${" not in str(value)
+            require(is_plain, f"experiment=auto computes with {axis[0]}: give its three numbers as a list")
     recipe = Recipe(keys, groups)
     if isinstance(settings, Train):
         plan(recipe, settings.data, settings.scoring, settings.trainer.accelerator)

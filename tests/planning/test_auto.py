@@ -197,6 +197,8 @@ def test_each_job_of_a_sweep_gets_its_own_plan(cli, yard, monkeypatch):
         (["data.sensors=[lidar]", "model.encoder.backbone=resnet34"], "model.encoder.backbone"),
         (["model.head.rowz=3"], "the nearest is model.head.rows"),
         (["model.grid.x=3"], "model.grid.x"),
+        (["model.grid.y=${model.grid.x}"], "computes with model.grid.y"),
+        (["model.grid.x.2=64"], "computes with model.grid.x"),
         (["data.sensors=[lidar]", "model/lidar=voxelnext", "model.channels.x=1"], "model.channels must be"),
         (["experiment=auto", "model=voxelnext"], "name another experiment"),
         (["scoring.max_distance=0.01"], "scoring.max_distance"),
