@@ -112,9 +112,11 @@ def call_the_sparse_ops():
     voxels.point_keys(torch.zeros(1, 9, 5), 5, shape, [0.0, 0, 0, 1, 1, 1])
     voxels.voxel_means(torch.zeros(1, 9, 5), keys.int(), keys, keys, 125, 10)
     sum_rows(torch.zeros(9, 128, dtype=torch.bfloat16, requires_grad=True), indices).sum().backward()
-    for dtype, channels in ((torch.float32, 8), (torch.float32, 128), (torch.bfloat16, 128)):
-        table = torch.empty(28, 2**17, dtype=torch.int32)  # Many sites get the largest tiles.
-        features, weight = torch.empty(2**17, channels, dtype=dtype), torch.empty(channels, 3, 3, 3, channels)
+    half, full, many = torch.bfloat16, torch.float32, 2**17  # Many sites get tall tiles, and few deep ones.
+    cases = (full, 8, many), (half, 16, many), (full, 128, many), (half, 128, many), (half, 128, 4000)
+    for dtype, channels, count in cases:
+        table = torch.empty(28, count, dtype=torch.int32)
+        features, weight = torch.empty(count, channels, dtype=dtype), torch.empty(channels, 3, 3, 3, channels)
         fused.sparse_convolve(features, weight, table, False, None, features, True, *[keys.float()] * 4)
         fused.sparse_weight_gradient(features, features, table)
 

@@ -110,7 +110,6 @@ class HeightCompression(nn.Module):
         form = own_backend(backend)
         levels = [sites for _, sites in maps]
         find = partial(self._columns, levels, form)
-        # The last level's sites come from all the others, so these are ready when they are.
         sites, members = (
             beside_products(find, levels[-1], True, maps[0][0].dtype) if backend == "fused" else find()
         )

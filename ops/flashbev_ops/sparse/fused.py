@@ -45,7 +45,7 @@ def sparse_convolve(
     weight = weight if weight.dtype == features.dtype else weight.to(features.dtype)
     features, weight = features.contiguous(), weight.contiguous()
     operands: tuple[Tensor | None, ...] = features, weight
-    if tiles.warps == 1:
+    if tiles.is_narrow:
         launch = wrap_triton(narrow_convolve_kernel, out)
     else:
         launch = wrap_triton(convolve_kernel, out)

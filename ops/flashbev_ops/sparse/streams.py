@@ -21,7 +21,7 @@ _FEWEST_IN_FLOAT32 = 2**16
 
 
 def beside_products(find: Callable[[], Found], sites: Sites, reads_count: bool, dtype: torch.dtype) -> Found:
-    """Return `find()`, which may read only `sites`, ready for use on the current stream."""
+    """Return `find()`, ready for the current stream. It may read only `sites`, and those they came from."""
     indices = sites.indices
     if is_traced(indices) or not indices.is_cuda:
         return find()

@@ -21,8 +21,9 @@ class Tiles(NamedTuple):
     rows: int
     outputs: int
     channels: int
-    warps: int  # A convolution with one is that of `narrow_convolve_kernel`.
+    warps: int
     stages: int
+    is_narrow: bool = False  # Whether a convolution takes `narrow_convolve_kernel`.
 
 
 def convolution_tiles(features: Tensor, rows: int, channels: int, outputs: int, taps: int) -> Tiles:
@@ -66,13 +67,13 @@ def _convolution_tiles(
     """A small `amount` of rows gets small tiles, so that there are enough programs."""
     is_narrow = channels <= 16 and outputs <= 32
     if not architecture:  # The interpreter's time goes by the number of steps.
-        return Tiles(precision, 128, _block(outputs, 128), _block(channels, 128), 1 if is_narrow else 4, 1)
+        return Tiles(precision, 128, _block(outputs, 128), _block(channels, 128), 4, 1, is_narrow)
     block_c = _block(channels, 128 // size)
     if architecture not in _ROOMY:
         return Tiles(precision, 64, _block(outputs, 64), block_c, 4, 3)
     if is_narrow:
         rows = 64 if precision == "tf32" and amount >= 3 else 32
-        return Tiles(precision, rows, _block(outputs, 32), block_c, 1, 1)
+        return Tiles(precision, rows, _block(outputs, 32), block_c, 1, 1, is_narrow)
     if size == 2 and amount < 2:  # A few programs wait for each step's loads, so their steps are long.
         block_c = _block(channels, 128)
     block_o = _block(outputs, (32, 64, 256 // size, 128, 128)[amount])

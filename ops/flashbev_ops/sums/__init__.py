@@ -1,6 +1,6 @@
 """This op adds up groups of rows, such as the voxels of each column of a map.
 
-It gathers them, so unlike `index_add` it needs no atomics and no float32 copy, and every run agrees.
+Its kernel gathers them, so unlike `index_add` it needs no atomics and no float32 copy, and every run agrees.
 """
 
 from torch import Tensor
@@ -13,7 +13,7 @@ if HAS_TRITON:
 
 
 def sum_rows(rows: Tensor, members: Tensor, backend: Backend = "fused") -> Tensor:
-    """Sum rows (R, C) into (G, C), in float32 arithmetic.
+    """Sum rows (R, C) into (G, C), in at least float32 arithmetic.
 
     `members` (G, M) int32 lists each group's rows, with R in an empty place. A row is in one group at most.
     """
