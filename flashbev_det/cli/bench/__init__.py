@@ -1,6 +1,6 @@
 """`flashbev bench` checks and times what docs/speed.md reports. Each experiment has a module here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -62,7 +62,7 @@ def main(settings: Bench, output_dir: Path) -> None:
     profiled = [name for name in _PROFILED if name in names]
     require(len(profiled) < 2, f"{' and '.join(profiled)} would slow each other: run them one at a time")
     peers.require_installed(names)
-    others = _other_experiments(device, repeats, settings)
+    recipes = training.read_recipes(settings.recipes) if "training" in names else {}
     torch.manual_seed(0)
     cases = {
         name: [view.run_case(case, device, repeats) for case in tqdm(own, name, leave=False, disable=None)]
@@ -71,7 +71,7 @@ def main(settings: Bench, output_dir: Path) -> None:
     }
     benchmark = Benchmark(describe_system(device), repeats, cases)
     _save(output_dir, benchmark)
-    for name, run in others.items():
+    for name, run in _other_experiments(device, repeats, settings.root, recipes).items():
         if name in names:
             benchmark.sections[name] = run()
             _save(output_dir, benchmark)  # At once, since a later one may fail.
@@ -79,11 +79,9 @@ def main(settings: Bench, output_dir: Path) -> None:
 
 
 def _other_experiments(
-    device: torch.device, repeats: int, settings: Bench
+    device: torch.device, repeats: int, root: str | None, recipes: Mapping[str, RunSettings]
 ) -> dict[str, Callable[[], Section]]:
     """Return the experiments beside the view transform's cases, in the order in which they run."""
-    root = settings.root
-    recipes = training.read_recipes(settings.recipes) if "training" in (settings.experiments or ()) else {}
 
     def section(
         run: Callable[[], Measured], describe: Callable[[Measured], list[str]]
@@ -107,10 +105,7 @@ def _other_experiments(
         "cross_attention": section(
             lambda: attention.run_attention(device, repeats), attention.format_attention
         ),
-        "training": section(
-            lambda: training.run_training(recipes, root, repeats),
-            training.format_training,
-        ),
+        "training": section(lambda: training.run_training(recipes, root, repeats), training.format_training),
         "evaluation": section(
             lambda: evaluation.run_evaluation(recipe("plain_r50"), root, device, repeats),
             evaluation.format_evaluation,
