@@ -10,6 +10,8 @@ from flashbev_ops.sparse import fused, streams, tiles
 
 TOLERANCES = {torch.float32: 3e-6, torch.float16: 2e-3, torch.bfloat16: 1e-2}  # Of the relative norm.
 
+each_kernel = pytest.mark.parametrize("channels", [4, 20], ids=["narrow", "wide"])
+
 
 def random_sites(shape, batch, share, device):
     """In a random order. The second sample is empty, and the last has both of its far corners."""
@@ -185,7 +187,7 @@ def fitted_norm(channels, device, **options):
 
 
 @pytest.mark.parametrize("mode", ["inference", "gradient", "training", "no affine"])
-@pytest.mark.parametrize("channels", [4, 20])
+@each_kernel
 def test_bias_norm_residual_and_relu(device, channels, mode):
     sites, norm = random_sites((9, 7), 2, 0.5, device), fitted_norm(6, device, affine=mode != "no affine")
     conv = SparseConv(2, channels, 6, bias=True).to(device)
@@ -206,10 +208,12 @@ def test_bias_norm_residual_and_relu(device, channels, mode):
 @pytest.mark.parametrize(
     "side", [7, 500]
 )  # Output sites are marked on a small map, and sorted on a large one.
-def test_a_capacity_pads_and_an_overflow_is_loud(device, side, grad):
+@each_kernel
+def test_a_capacity_pads_and_an_overflow_is_loud(device, channels, side, grad):
     exact = Sites(random_sites((6, 7), 3, 0.3, device).indices, (side, side), 3)
-    features, weight = leaves(exact, 4, 4, (3, 3))
-    norm, padding = fitted_norm(4, device), torch.tensor([[-1, 0, 0], [0, 1, side], [3, 1, 1]], device=device)
+    features, weight = leaves(exact, channels, channels, (3, 3))
+    norm = fitted_norm(channels, device)
+    padding = torch.tensor([[-1, 0, 0], [0, 1, side], [3, 1, 1]], device=device)
     padded = Sites(torch.cat([padding, exact.indices]), exact.shape, 3, padded=True)
 
     def two_layers(rows, sites, capacity):
@@ -324,9 +328,10 @@ def test_opcheck():
 
 
 @pytest.mark.gpu
-def test_compiles_with_its_gradient():
+@pytest.mark.parametrize("channels", [16, 32], ids=["narrow", "wide"])
+def test_compiles_with_its_gradient(channels):
     indices = random_sites((20, 20), 2, 0.3, "cuda").indices
-    features, weight = leaves(Sites(indices, (20, 20), 2), 16, 16, (3, 3))
+    features, weight = leaves(Sites(indices, (20, 20), 2), channels, channels, (3, 3))
 
     def two_layers(features, weight):
         features, sites = sparse_conv(features, Sites(indices, (20, 20), 2), weight, relu=True)
