@@ -125,8 +125,8 @@ def _suppress_in_a_graph(boxes: Tensor, valid: Tensor, threshold: float, limit: 
     rows = F.pad(removes.int().flatten(0, 1) * total, (0, 0, 0, 1))
     waiting = index.where(valid, total)[:, None]
     kept = []
-    # A graph holds every step, so each is only three operators. An ONNX Loop would be smaller, but runtimes
-    # cannot capture one in a CUDA graph.
+    # A graph holds every step, so each is only three operators. An ONNX Loop would be smaller, but may keep
+    # a runtime from capturing a CUDA graph.
     for _ in range(limit):
         kept.append(waiting.amin(2))
         waiting = waiting.maximum(F.embedding(kept[-1], rows))
